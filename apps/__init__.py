@@ -1,0 +1,1 @@
+"""Pipelines, models and commands, built from the public language alone."""

@@ -1,0 +1,1 @@
+"""Programs, targets, devices and execution. Nothing here knows of the compiler."""

@@ -1,0 +1,71 @@
+"""Element types."""
+
+from __future__ import annotations
+
+from typing import Any, Literal
+
+import ml_dtypes
+import numpy as np
+
+Kind = Literal["bool", "int", "uint", "float"]
+
+
+class DType:
+    """An element type. There is one instance of each, so compare with `is`."""
+
+    __slots__ = ("bits", "is_float", "is_integer", "is_signed", "itemsize", "kind", "name", "numpy")
+
+    def __init__(self, name: str, kind: Kind, bits: int, scalar_type: Any) -> None:
+        self.name, self.kind, self.bits = name, kind, bits
+        self.numpy: np.dtype[Any] = np.dtype(scalar_type)
+        self.itemsize = bits // 8
+        self.is_float = kind == "float"
+        self.is_integer = kind in ("int", "uint")
+        self.is_signed = kind == "int"
+
+    @property
+    def min(self) -> int:
+        """The smallest value of an integer or bool type."""
+        return -(1 << self.bits - 1) if self.is_signed else 0
+
+    @property
+    def max(self) -> int:
+        """The largest value of an integer or bool type."""
+        return 1 if self.kind == "bool" else (1 << self.bits - self.is_signed) - 1
+
+    def __repr__(self) -> str:
+        return self.name
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _named, (self.name,)
+
+
+bool_ = DType("bool", "bool", 8, np.bool_)
+i8 = DType("i8", "int", 8, np.int8)
+i16 = DType("i16", "int", 16, np.int16)
+i32 = DType("i32", "int", 32, np.int32)
+i64 = DType("i64", "int", 64, np.int64)
+u8 = DType("u8", "uint", 8, np.uint8)
+u16 = DType("u16", "uint", 16, np.uint16)
+u32 = DType("u32", "uint", 32, np.uint32)
+u64 = DType("u64", "uint", 64, np.uint64)
+f16 = DType("f16", "float", 16, np.float16)
+bf16 = DType("bf16", "float", 16, ml_dtypes.bfloat16)
+f32 = DType("f32", "float", 32, np.float32)
+f64 = DType("f64", "float", 64, np.float64)
+
+DTYPES = {dtype.name: dtype for dtype in (bool_, i8, i16, i32, i64, u8, u16, u32, u64, f16, bf16, f32, f64)}
+_BY_NUMPY = {dtype.numpy: dtype for dtype in DTYPES.values()}
+
+
+def _named(name: str) -> DType:
+    return DTYPES[name]
+
+
+def from_numpy(dtype: np.dtype[Any]) -> DType | None:
+    """The element type that a NumPy dtype of either byte order stands for, if any."""
+    return _BY_NUMPY.get(dtype if dtype.isnative else dtype.newbyteorder("="))
+
+
+def integer_type(bits: int, signed: bool) -> DType:
+    return DTYPES[f"{'i' if signed else 'u'}{bits}"]

@@ -1,0 +1,29 @@
+"""Every error that Pumice raises on purpose."""
+
+
+class PumiceError(Exception):
+    """Base of all Pumice errors. The message names the cause and a fix."""
+
+
+class DefinitionError(PumiceError):
+    """An algorithm is malformed."""
+
+
+class ScheduleError(PumiceError):
+    """A schedule is malformed, unsafe, or over the target's limits."""
+
+
+class ArgumentError(PumiceError):
+    """A call's arguments don't fit the program."""
+
+
+class UnsupportedError(PumiceError):
+    """The target, or Pumice itself, lacks something that was asked for."""
+
+
+class DeviceError(PumiceError):
+    """No device could be opened, or the driver failed."""
+
+
+class FormatError(PumiceError):
+    """A file or text is damaged, or isn't in the expected format."""

@@ -1,0 +1,72 @@
+"""What the compiler may assume of a device."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+from .dtypes import DType
+
+# Each optional capability, and the Vulkan features that a device must have to claim it.
+FEATURES = {
+    "int8": "shaderInt8 and storageBuffer8BitAccess",
+    "int16": "shaderInt16 and storageBuffer16BitAccess",
+    "int64": "shaderInt64",
+    "float16": "shaderFloat16, shaderInt16 and storageBuffer16BitAccess",
+    "float64": "shaderFloat64",
+    "bfloat16_matrix": "shaderBFloat16Type and shaderBFloat16CooperativeMatrix",
+    "preserve_nan32": "shaderSignedZeroInfNanPreserveFloat32",
+    "preserve_nan16": "shaderSignedZeroInfNanPreserveFloat16",
+    "preserve_nan64": "shaderSignedZeroInfNanPreserveFloat64",
+    "round_even16": "shaderRoundingModeRTEFloat16",
+    "atomic_float_add": "shaderBufferFloat32AtomicAdd and shaderSharedFloat32AtomicAdd",
+    "shared_aliasing": "workgroupMemoryExplicitLayout, with its 8- and 16-bit access",
+    "subgroups": "subgroupSizeControl, computeFullSubgroups, and subgroup shuffles in compute shaders",
+    "cooperative_matrix": "cooperativeMatrix and vulkanMemoryModel (with device scope)",
+    "workgroup_matrix": "VK_NV_cooperative_matrix2: workgroup scope, flexible dimensions, reductions, conversions, "
+    "per-element operations and tensor addressing",
+}
+
+
+@dataclass(frozen=True)
+class MatrixShape:
+    """A product that a subgroup's matrix unit does in one step: (rows × depth) by (depth × columns)."""
+
+    rows: int
+    columns: int
+    depth: int
+    operand: DType
+    accumulator: DType
+
+
+@dataclass(frozen=True)
+class Target:
+    """Features and limits. The defaults are Vulkan 1.1's guaranteed minimum."""
+
+    name: str = "portable"
+    vulkan_version: tuple[int, int] = (1, 1)
+    features: frozenset[str] = field(default_factory=frozenset)
+    max_invocations: int = 128
+    max_workgroup_size: tuple[int, int, int] = (128, 128, 64)
+    max_workgroups: tuple[int, int, int] = (65535, 65535, 65535)
+    max_shared_bytes: int = 16384
+    max_storage_buffers: int = 4
+    max_buffer_bytes: int = 1 << 27
+    max_sampled_images: int = 16
+    max_storage_images: int = 4
+    max_image_2d: int = 4096
+    max_image_3d: int = 256
+    # With the "subgroups" feature, the size that kernels using subgroups are pinned to.
+    subgroup_size: int = 0
+    matrix_shapes: tuple[MatrixShape, ...] = ()
+    # Shared memory that the driver takes from a kernel that uses "workgroup_matrix".
+    workgroup_matrix_reserved_bytes: int = 0
+    # Driver faults that change what the compiler emits.
+    quirks: frozenset[str] = field(default_factory=frozenset)
+    # Hints for choosing schedules. They never affect whether a program runs.
+    is_cpu: bool = False
+    compute_units: int = 16
+
+    @staticmethod
+    def portable() -> Target:
+        """What every Vulkan 1.1 device offers."""
+        return Target()
