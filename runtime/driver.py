@@ -1,0 +1,111 @@
+"""A software Vulkan driver and the SPIR-V tools, installed for one user on a machine that lacks them."""
+
+from __future__ import annotations
+
+import os
+import shutil
+import sys
+from pathlib import Path
+
+from .errors import DeviceError
+
+PACKAGES = (
+    "mesa-lavapipe>=26",
+    "libvulkan-loader",
+    "libvulkan-headers",
+    "spirv-tools",
+    "vulkan-validation-layers",
+)
+INSTALL_HINT = "`pumice driver install` fetches a software driver, the validation layers and the SPIR-V tools"
+_STAMP = "installed.txt"
+
+
+def location() -> Path:
+    """The folder that `install` fills. It is user data, not a cache: PUMICE_CACHE_DIR doesn't move it."""
+    import platformdirs
+
+    return platformdirs.user_data_path("pumice", appauthor=False) / "driver"
+
+
+def installed() -> Path | None:
+    """The folder of a finished installation, if there is one. It holds bin/, include/, lib/ and share/."""
+    prefix = location()
+    return prefix if (prefix / _STAMP).is_file() else None
+
+
+def install(*, progress: bool = False) -> Path:
+    """Installs lavapipe, the loader, the headers, spirv-tools and the validation layers, unless they are there."""
+    if sys.platform != "linux":
+        raise DeviceError("The software driver is only packaged for Linux. Install your GPU's Vulkan driver instead.")
+    import filelock
+
+    prefix, wanted = location(), "\n".join(PACKAGES)
+    stamp = prefix / _STAMP
+    try:
+        prefix.parent.mkdir(parents=True, exist_ok=True)
+        with filelock.FileLock(prefix.with_suffix(".lock")):
+            if not stamp.is_file() or stamp.read_text() != wanted:
+                shutil.rmtree(prefix, ignore_errors=True)  # what an interrupted attempt left
+                _fetch(prefix, progress)
+                stamp.write_text(wanted)
+    except Exception as error:  # rattler's errors share no base class
+        raise DeviceError(
+            f"Could not install the software driver in {prefix}: {error}\n"
+            "Check the network connection and that the folder is writable (XDG_DATA_HOME moves it), then try again."
+        ) from error
+    return prefix
+
+
+def _fetch(prefix: Path, progress: bool) -> None:
+    import asyncio
+    import tempfile
+
+    import rattler
+
+    async def solve_and_link(downloads: Path) -> None:
+        records = await rattler.solve(
+            ["conda-forge"],
+            PACKAGES,
+            gateway=rattler.Gateway(cache_dir=downloads / "index"),
+            virtual_packages=rattler.VirtualPackage.detect(),
+        )
+        await rattler.install(records, prefix, cache_dir=downloads / "packages", show_progress=progress)
+
+    with tempfile.TemporaryDirectory(dir=prefix.parent) as downloads:
+        asyncio.run(solve_and_link(Path(downloads)))
+
+
+def find_tool(name: str) -> Path | None:
+    """A program such as spirv-val. The installed copy comes first: a system's may predate what we emit."""
+    prefix = installed()
+    found = (prefix and shutil.which(name, path=prefix / "bin")) or shutil.which(name)
+    return Path(found) if found else None
+
+
+def expose() -> None:
+    """Lets this process's Vulkan loader find the installation, beside the system's own drivers."""
+    prefix = installed()
+    if prefix is None:
+        return
+    import ctypes
+
+    # Once it is loaded by path, a later request for the bare name gets this copy.
+    ctypes.CDLL(str(prefix / "lib" / "libvulkan.so.1"))
+    for manifest in sorted((prefix / "share" / "vulkan" / "icd.d").glob("*.json")):
+        extend_search_path("VK_ADD_DRIVER_FILES", manifest)
+    extend_search_path("VK_ADD_LAYER_PATH", prefix / "share" / "vulkan" / "explicit_layer.d")
+
+
+def expose_validation_layer() -> None:
+    """Loads the installed layer, whose manifest names it without a folder."""
+    prefix = installed()
+    if prefix is not None:
+        import ctypes
+
+        ctypes.CDLL(str(prefix / "lib" / "libVkLayer_khronos_validation.so"))
+
+
+def extend_search_path(variable: str, path: Path) -> None:
+    entries = [entry for entry in os.environ.get(variable, "").split(os.pathsep) if entry]
+    if str(path) not in entries:
+        os.environ[variable] = os.pathsep.join([*entries, str(path)])
