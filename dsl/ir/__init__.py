@@ -1,0 +1,1 @@
+"""The intermediate representation: typed expressions, index arithmetic and statements."""

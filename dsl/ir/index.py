@@ -1,0 +1,299 @@
+"""Exact index arithmetic in one normal form: a constant plus sorted coefficient × atom terms.
+
+Atoms are variables, sizes, products of atoms, and divisions, remainders, minima, maxima and selects that ranges could
+not fold. Bounds, alignment, view fusion and tail removal all rest on equal indices being the same node.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from functools import reduce
+from math import gcd
+from operator import attrgetter
+
+from pumice.runtime.dtypes import bool_
+
+from .node import Node, Op, Variable, index_type, make
+
+Terms = dict[Node, int]
+Index = Node | int
+
+TRUE = make(Op.CONST, bool_, (), True)
+FALSE = make(Op.CONST, bool_, (), False)
+_small = {n: make(Op.CONST, index_type, (), n) for n in range(-16, 257)}
+ZERO, ONE = _small[0], _small[1]
+_order = attrgetter("order")
+
+
+def const(value: Index) -> Node:
+    if isinstance(value, Node):
+        return value
+    return _small.get(value) or make(Op.CONST, index_type, (), value)
+
+
+def variable(name: str, extent: Index, depth: int) -> Node:
+    """A new variable that counts from 0 to below `extent`."""
+    extent = const(extent)
+    limit = None if extent.op is Op.CONST else extent
+    return make(Op.LOCAL, index_type, (), Variable(name, 0, max(extent.hi - 1, 0), depth, limit))
+
+
+def split_terms(node: Node) -> tuple[Terms, int]:
+    if node.op is Op.SUM:
+        return dict(zip(node.args, node.value[0])), node.value[1]
+    return ({}, node.value) if node.op is Op.CONST else ({node: 1}, 0)
+
+
+def join_terms(terms: Terms, constant: int = 0) -> Node:
+    atoms = [atom for atom, coefficient in terms.items() if coefficient]
+    if not atoms:
+        return const(constant)
+    if len(atoms) == 1:
+        if constant == 0 and terms[atoms[0]] == 1:
+            return atoms[0]
+    else:
+        for atom in atoms:
+            if atom.op is Op.MOD and (whole := _rejoin_digits(atom, terms, constant)) is not None:
+                return whole
+        atoms.sort(key=_order)
+    return make(Op.SUM, index_type, tuple(atoms), (tuple([terms[atom] for atom in atoms]), constant))
+
+
+def _rejoin_digits(remainder: Node, terms: Terms, constant: int) -> Node | None:
+    """n * (x // n) + x % n is x, and n * (x // n % m) + x % n is x % (n * m)."""
+    x, n = remainder.args
+    weight = terms[remainder]
+    if n.lo < 0 or (n.op is Op.CONST and weight * n.value not in terms.values()):
+        return None
+    quotient = floordiv(x, n)
+    candidates = [(quotient, x)]
+    for atom in terms:
+        if atom.op is Op.MOD and atom.args[0] is quotient and n.op is atom.args[1].op is Op.CONST:
+            candidates.append((atom, mod(x, mul(n, atom.args[1]))))
+    for high_digits, whole in candidates:
+        high, offset = split_terms(mul(high_digits, n))
+        if high and all(terms.get(atom) == weight * coefficient for atom, coefficient in high.items()):
+            rest = [(atom, c) for atom, c in terms.items() if atom is not remainder and atom not in high]
+            return linear([*rest, (whole, weight)], constant - weight * offset)
+    return None
+
+
+def linear(parts: Iterable[tuple[Index, int]], constant: int = 0) -> Node:
+    """The sum of index × weight over `parts`, plus a constant."""
+    terms: Terms = {}
+    for part, weight in parts:
+        if isinstance(part, int):
+            constant += part * weight
+        elif part.op is Op.SUM:
+            constant += part.value[1] * weight
+            for atom, coefficient in zip(part.args, part.value[0]):
+                terms[atom] = terms.get(atom, 0) + coefficient * weight
+        elif part.op is Op.CONST:
+            constant += part.value * weight
+        else:
+            terms[part] = terms.get(part, 0) + weight
+    return join_terms(terms, constant)
+
+
+def add(*parts: Index) -> Node:
+    return linear([(part, 1) for part in parts])
+
+
+def sub(a: Index, b: Index) -> Node:
+    return linear(((a, 1), (b, -1)))
+
+
+def factors(atom: Node) -> tuple[Node, ...]:
+    return atom.args if atom.op is Op.PRODUCT else (atom,)
+
+
+def _monomial(atoms: Iterable[Node]) -> Node:
+    ordered = sorted(atoms, key=_order)
+    return make(Op.PRODUCT, index_type, tuple(ordered)) if len(ordered) > 1 else ordered[0] if ordered else ONE
+
+
+def mul(a: Index, b: Index) -> Node:
+    a, b = const(a), const(b)
+    if a.op is Op.CONST:
+        return linear(((b, a.value),))
+    if b.op is Op.CONST:
+        return linear(((a, b.value),))
+    (left, left_constant), (right, right_constant) = split_terms(a), split_terms(b)
+    crossed = [(_monomial(factors(x) + factors(y)), c * d) for x, c in left.items() for y, d in right.items()]
+    return linear([*crossed, (a, right_constant), (b, left_constant)], -left_constant * right_constant)
+
+
+def product(parts: Iterable[Index]) -> Node:
+    return reduce(mul, map(const, parts), ONE)
+
+
+def _divide_terms(a: Node, n: int) -> tuple[Node, Node]:
+    """(q, r) with a == n * q + r, where r has no term that n divides."""
+    terms, constant = split_terms(a)
+    quotient = join_terms({atom: c // n for atom, c in terms.items() if c % n == 0}, constant // n)
+    return quotient, join_terms({atom: c for atom, c in terms.items() if c % n}, constant % n)
+
+
+def _low_digits(a: Node, n: int) -> tuple[int, Node, Node] | None:
+    """(g, p, s) with a == g * p + s and 0 <= s < g, for some g > 1 that divides n."""
+    if a.op is Op.SUM:
+        for g in sorted({gcd(n, coefficient) for coefficient in a.value[0]} - {1}, reverse=True):
+            high, low = _divide_terms(a, g)
+            carry = low.lo // g
+            if carry == low.hi // g:
+                return g, add(high, carry), sub(low, carry * g)
+    return None
+
+
+def _divide_by_size(a: Node, d: Node) -> tuple[Node, Node] | None:
+    """(a // d, a % d) where `a` is visibly q * d + r with 0 <= r < d."""
+    divisor, constant = split_terms(d)
+    if d.lo < 0 or constant or len(divisor) != 1:
+        return None
+    ((unit, scale),) = divisor.items()
+    terms, constant = split_terms(a)
+    quotient, rest = [], {}
+    for atom, coefficient in terms.items():
+        remaining = list(factors(atom))
+        for factor in factors(unit):
+            if factor in remaining:
+                remaining.remove(factor)
+        if coefficient % scale == 0 and len(remaining) + len(factors(unit)) == len(factors(atom)):
+            quotient.append((_monomial(remaining), coefficient // scale))
+        else:
+            rest[atom] = coefficient
+    remainder = join_terms(rest, constant)
+    if remainder.lo < 0:
+        return None
+    largest = linear([(product(map(_largest, factors(atom))) if c > 0 else 0, c) for atom, c in rest.items()], constant)
+    return (linear(quotient), remainder) if sub(d, largest).lo > 0 else None
+
+
+def _largest(atom: Node) -> Node:
+    if atom.op is Op.LOCAL and atom.value.limit is not None:
+        return sub(atom.value.limit, 1)
+    return sub(atom.args[1], 1) if atom.op is Op.MOD and atom.args[1].lo >= 0 else atom
+
+
+def floordiv(a: Index, d: Index) -> Node:
+    a, d = const(a), const(d)
+    if a is ZERO or d is ZERO:
+        return ZERO
+    if d.op is not Op.CONST:
+        exact = _divide_by_size(a, d)
+        return exact[0] if exact else make(Op.FLOOR_DIV, index_type, (a, d))
+    n = d.value
+    if n < 0:
+        return floordiv(mul(a, -1), -n)
+    quotient, rest = _divide_terms(a, n)
+    if rest.lo // n == rest.hi // n:
+        return add(quotient, rest.lo // n)
+    if digits := _low_digits(rest, n):
+        return add(quotient, floordiv(digits[1], n // digits[0]))
+    terms, constant = split_terms(rest)
+    if len(terms) == 1:
+        ((atom, coefficient),) = terms.items()
+        if coefficient == 1 and atom.op in (Op.FLOOR_DIV, Op.MOD) and atom.args[1].op is Op.CONST:
+            x, m = atom.args[0], atom.args[1].value
+            if atom.op is Op.FLOOR_DIV:
+                return add(quotient, floordiv(add(x, constant * m), m * n))
+            if constant == 0 and m % n == 0:
+                return add(quotient, mod(floordiv(x, n), m // n))
+    return add(quotient, make(Op.FLOOR_DIV, index_type, (rest, d)))
+
+
+def ceildiv(a: Index, n: int) -> Node:
+    return floordiv(add(a, n - 1), n)
+
+
+def round_up(a: Index, n: int) -> Node:
+    return mul(ceildiv(a, n), n)
+
+
+def mod(a: Index, d: Index) -> Node:
+    a, d = const(a), const(d)
+    if a is ZERO or d is ZERO:
+        return ZERO
+    if d.op is not Op.CONST:
+        exact = _divide_by_size(a, d)
+        return exact[1] if exact else make(Op.MOD, index_type, (a, d))
+    n = d.value
+    if n < 0:
+        return mul(mod(mul(a, -1), -n), -1)
+    rest = _divide_terms(a, n)[1]
+    if rest.lo // n == rest.hi // n:
+        return sub(rest, rest.lo // n * n)
+    if digits := _low_digits(rest, n):
+        return linear(((mod(digits[1], n // digits[0]), digits[0]), (digits[2], 1)))
+    for atom, coefficient in split_terms(rest)[0].items():
+        if atom.op is Op.MOD and atom.args[1].op is Op.CONST and coefficient * atom.args[1].value % n == 0:
+            return mod(linear(((rest, 1), (atom, -coefficient), (atom.args[0], coefficient))), n)
+    return make(Op.MOD, index_type, (rest, d))
+
+
+def _extremum(op: Op, a: Node, b: Node) -> Node:
+    def winner(x: Node, y: Node) -> Node | None:
+        gap = sub(y, x) if op is Op.MIN else sub(x, y)
+        return x if gap.lo >= 0 else y if gap.hi <= 0 else None
+
+    if (settled := winner(a, b)) is not None:
+        return settled
+    for nested, other in ((a, b), (b, a)):
+        if nested.op is op:
+            for kept, rival in (nested.args, nested.args[::-1]):
+                if (settled := winner(rival, other)) is not None:
+                    return nested if settled is rival else _extremum(op, kept, other)
+    return make(op, index_type, (a, b) if a.order <= b.order else (b, a))
+
+
+def minimum(a: Index, b: Index) -> Node:
+    return _extremum(Op.MIN, const(a), const(b))
+
+
+def maximum(a: Index, b: Index) -> Node:
+    return _extremum(Op.MAX, const(a), const(b))
+
+
+def clamp(x: Index, lo: Index, hi: Index) -> Node:
+    return maximum(minimum(x, hi), lo)
+
+
+def nonnegative(x: Node) -> Node:
+    """The one form of every index comparison. Bounds that differ only below an alignment become the same node."""
+    if x.lo >= 0:
+        return TRUE
+    if x.hi < 0:
+        return FALSE
+    if x.op is Op.SUM:
+        common = gcd(*x.value[0])
+        if common > 1:
+            return nonnegative(_divide_terms(x, common)[0])
+        if digits := _low_digits(x, 0):
+            return nonnegative(digits[1])
+    return make(Op.NONNEGATIVE, bool_, (x,))
+
+
+def less_equal(a: Index, b: Index) -> Node:
+    return nonnegative(sub(b, a))
+
+
+def less(a: Index, b: Index) -> Node:
+    return nonnegative(linear(((b, 1), (a, -1)), -1))
+
+
+def alignment(x: Node) -> int:
+    """The largest number known to divide `x`; 0 if it is zero."""
+    terms, constant = split_terms(x)
+    return gcd(constant, *terms.values())
+
+
+def split_constant(x: Node) -> tuple[Node, int]:
+    """`x` as its varying part and its constant."""
+    terms, constant = split_terms(x)
+    return (join_terms(terms) if constant else x), constant
+
+
+def coefficient_of(x: Node, var: Node) -> int | None:
+    """How much `x` grows with each step of `var`, if that is a constant."""
+    terms = split_terms(x)[0]
+    return None if any(atom is not var and var in atom.free for atom in terms) else terms.get(var, 0)
