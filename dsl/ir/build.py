@@ -217,7 +217,8 @@ class Rewriter:
     """Maps expressions bottom-up, visiting each distinct node once across all calls.
 
     `rule` sees a node and its rewritten operands, and returns the replacement or None to rebuild it as it is.
-    With `touching`, only nodes that use one of those symbols or buffers are visited.
+    With `touching`, only nodes that use one of those symbols or buffers are visited. The operands of an `opaque`
+    operation are left to the rule.
     """
 
     def __init__(
@@ -225,8 +226,9 @@ class Rewriter:
         rule: Callable[[Node, tuple[Node, ...]], Node | None] | None = None,
         touching: frozenset[Any] | None = None,
         known: Mapping[Node, Node] | None = None,
+        opaque: Op | None = None,
     ) -> None:
-        self._rule, self._touching = rule, touching
+        self._rule, self._touching, self._opaque = rule, touching, opaque
         self._done: dict[Node, Node] = dict(known or {})
 
     def __call__(self, root: Node) -> Node:
@@ -238,6 +240,8 @@ class Rewriter:
                 stack.pop()
             elif touching is not None and touching.isdisjoint(node.free):
                 done[stack.pop()] = node
+            elif node.op is self._opaque and rule:
+                done[stack.pop()] = rule(node, node.args) or node
             elif waiting := [arg for arg in node.args if arg not in done]:
                 stack.extend(waiting[::-1])
             else:

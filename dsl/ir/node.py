@@ -33,7 +33,7 @@ class Op(IntEnum):
     # Only in the user's definitions.
     VAR = auto()  # value: the name
     RVAR = auto()  # value: a ReductionAxis
-    REDUCE = auto()  # (term,); value: (kind, RVAR nodes)
+    REDUCE = auto()  # (term,); value: (kind, RVAR nodes, which of the values that it carries)
 
     # Only in lowered code.
     LOCAL = auto()  # value: a Variable, bound by a loop or a Let

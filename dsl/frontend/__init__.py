@@ -1,0 +1,1 @@
+"""The language that users write: algorithms, and schedules for them."""

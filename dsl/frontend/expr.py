@@ -1,0 +1,219 @@
+"""Expressions as users write them. Nothing is simplified here: the interpreter must see what was written."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, NoReturn, TypeAlias, overload
+
+import numpy as np
+
+from pumice.runtime.dtypes import DType, bool_, f32, from_numpy
+
+from ..ir.build import COMPARISONS, const
+from ..ir.node import Node, Op, make
+from ..ir.printer import INFIX
+from .location import definition_error
+from .promotion import Operand, common_type, converted, fits, promoted
+
+ExprLike: TypeAlias = "Expr | bool | int | float | np.generic"
+
+
+def operand(value: object) -> Operand:
+    if isinstance(value, Expr):
+        return value.node
+    if isinstance(value, bool | np.bool_):
+        return const(bool_, bool(value))
+    # NumPy hands out these two for plain numbers, so they are as weak as Python's.
+    if isinstance(value, int | np.int64):
+        return int(value)
+    if isinstance(value, float):
+        return float(value)
+    if isinstance(value, np.generic) and (dtype := from_numpy(value.dtype)):
+        return const(dtype, value.item())
+    if isinstance(value, np.ndarray):
+        raise definition_error("an array is not an expression; wrap it in pu.constant(array) and index that")
+    if isinstance(value, tuple):
+        raise definition_error("a tuple is not an expression; take one of its values, as in f[x][0]")
+    if hasattr(value, "dtypes") and (name := getattr(value, "name", None)):
+        raise definition_error(f"{name} is not an expression; index it, as in {name}[y, x], or {name}[()] for rank 0")
+    raise definition_error(f"{value!r} is not an expression or a number")
+
+
+def as_node(value: object) -> Node:
+    """`value` with a type: a number alone is i32 or f32."""
+    return promoted([operand(value)])[0]
+
+
+def float_operands(*values: object) -> tuple[Node, ...]:
+    """`values` in one float type, which is f32 if none is a float."""
+    operands = [operand(value) for value in values]
+    dtype = common_type([*operands, 0.0])
+    return tuple(converted(each, dtype) for each in operands)
+
+
+def math_call(name: str, *args: Node, dtype: DType | None = None) -> Expr:
+    return Expr(make(Op.MATH, dtype or args[0].dtype, args, name))
+
+
+def _binary(op: Op, left: object, right: object) -> Expr:
+    args = float_operands(left, right) if op is Op.DIV else promoted([operand(left), operand(right)])
+    dtype = args[0].dtype
+    if op in COMPARISONS:
+        return Expr(make(op, bool_, args))
+    if dtype.is_float and op in (Op.FLOOR_DIV, Op.MOD):
+        return math_call("floor_divide" if op is Op.FLOOR_DIV else "remainder", *args)
+    if dtype.is_float and op in (Op.AND, Op.OR, Op.XOR, Op.SHL, Op.SHR):
+        raise definition_error(
+            f"`{INFIX[op]}` needs integers or bools, not {dtype}; it binds tighter than a comparison, "
+            "so write (a < b) & (c < d)"
+        )
+    if dtype is bool_ and op in (Op.MIN, Op.MAX):
+        op = Op.AND if op is Op.MIN else Op.OR
+    if dtype is bool_ and op not in (Op.AND, Op.OR, Op.XOR):
+        raise definition_error(f"`{INFIX[op]}` on two bools is ambiguous; use & | ^, or pu.cast one to a number")
+    return Expr(make(op, dtype, args))
+
+
+def _method(op: Op, reflected: bool = False) -> Callable[[Expr, ExprLike], Expr]:
+    def apply(self: Expr, other: ExprLike) -> Expr:
+        return _binary(op, other, self) if reflected else _binary(op, self, other)
+
+    return apply
+
+
+class Expr:
+    """A typed value at one point of a Func."""
+
+    __slots__ = ("node",)
+    __array_ufunc__ = None  # so that `np.float32(2) * expr` comes here
+
+    def __init__(self, node: Node) -> None:
+        self.node = node
+
+    @property
+    def dtype(self) -> DType:
+        return self.node.dtype
+
+    __add__, __radd__ = _method(Op.ADD), _method(Op.ADD, True)
+    __sub__, __rsub__ = _method(Op.SUB), _method(Op.SUB, True)
+    __mul__, __rmul__ = _method(Op.MUL), _method(Op.MUL, True)
+    __truediv__, __rtruediv__ = _method(Op.DIV), _method(Op.DIV, True)
+    __floordiv__, __rfloordiv__ = _method(Op.FLOOR_DIV), _method(Op.FLOOR_DIV, True)
+    __mod__, __rmod__ = _method(Op.MOD), _method(Op.MOD, True)
+    __and__, __rand__ = _method(Op.AND), _method(Op.AND, True)
+    __or__, __ror__ = _method(Op.OR), _method(Op.OR, True)
+    __xor__, __rxor__ = _method(Op.XOR), _method(Op.XOR, True)
+    __lshift__, __rlshift__ = _method(Op.SHL), _method(Op.SHL, True)
+    __rshift__, __rrshift__ = _method(Op.SHR), _method(Op.SHR, True)
+    __lt__, __gt__ = _method(Op.LT), _method(Op.LT, True)
+    __le__, __ge__ = _method(Op.LE), _method(Op.LE, True)
+
+    def __eq__(self, other: ExprLike) -> Expr:  # type: ignore[override]
+        return _binary(Op.EQ, self, other)
+
+    def __ne__(self, other: ExprLike) -> Expr:  # type: ignore[override]
+        return _binary(Op.NE, self, other)
+
+    def __hash__(self) -> int:
+        return hash(self.node)
+
+    def __neg__(self) -> Expr:
+        if self.dtype is bool_:
+            raise definition_error("a bool can't be negated with `-`; use `~`")
+        return Expr(make(Op.NEG, self.dtype, (self.node,)))
+
+    def __pos__(self) -> Expr:
+        return self
+
+    def __invert__(self) -> Expr:
+        if self.dtype.is_float:
+            raise definition_error(f"`~` needs an integer or a bool, not {self.dtype}; write ~(a < b)")
+        return Expr(make(Op.NOT, self.dtype, (self.node,)))
+
+    def __abs__(self) -> Expr:
+        from . import math
+
+        return math.abs(self)
+
+    def __pow__(self, other: ExprLike) -> Expr:
+        from . import math
+
+        return math.power(self, other)
+
+    def __rpow__(self, other: ExprLike) -> Expr:
+        from . import math
+
+        return math.power(other, self)
+
+    def __bool__(self) -> NoReturn:
+        raise definition_error(
+            "an expression has no truth value until the pipeline runs; use & | ~ for `and`, `or` and `not`, "
+            "pu.select for `if`, and pu.minimum or pu.maximum for `min` or `max`"
+        )
+
+    def __repr__(self) -> str:
+        return repr(self.node)
+
+
+def checked_dtype(dtype: object) -> DType:
+    if not isinstance(dtype, DType):
+        raise definition_error(f"{dtype!r} is not an element type; use one such as pu.f32, pu.i32 or pu.u8")
+    return dtype
+
+
+def cast(dtype: DType, value: ExprLike) -> Expr:
+    """Converts. Integers wrap; floats round to even; float to integer truncates, saturates and takes NaN to 0."""
+    checked_dtype(dtype)
+    source = operand(value)
+    if isinstance(source, Node):
+        return Expr(converted(source, dtype))
+    if dtype.is_float or isinstance(source, int) or not fits(source, f32):
+        return Expr(const(dtype, source))
+    return Expr(converted(const(f32, source), dtype))
+
+
+def bitcast(dtype: DType, value: ExprLike) -> Expr:
+    """The same bits, read as another type of the same width."""
+    source = as_node(value)
+    if checked_dtype(dtype).bits != source.dtype.bits or bool_ in (dtype, source.dtype):
+        raise definition_error(
+            f"pu.bitcast needs two number types of one width, not {source.dtype} and {dtype}; use pu.cast"
+        )
+    return Expr(source if source.dtype is dtype else make(Op.BITCAST, dtype, (source,)))
+
+
+def condition_node(condition: object, user: str) -> Node:
+    node = as_node(condition)
+    if node.dtype is not bool_:
+        raise definition_error(f"the condition of {user} must be a bool, not {node.dtype}; compare it, as in `c != 0`")
+    return node
+
+
+@overload
+def select(condition: ExprLike, if_true: ExprLike, if_false: ExprLike) -> Expr: ...
+@overload
+def select(condition: ExprLike, if_true: tuple[ExprLike, ...], if_false: tuple[ExprLike, ...]) -> tuple[Expr, ...]: ...
+def select(condition: ExprLike, if_true: Any, if_false: Any) -> Expr | tuple[Expr, ...]:
+    """One of two values, or of two tuples. Under a condition on indices, the other needn't be in bounds."""
+    if isinstance(if_true, tuple) and isinstance(if_false, tuple) and len(if_true) == len(if_false):
+        return tuple(select(condition, a, b) for a, b in zip(if_true, if_false))
+    a, b = promoted([operand(if_true), operand(if_false)])
+    return Expr(make(Op.SELECT, a.dtype, (condition_node(condition, "pu.select"), a, b)))
+
+
+def minimum(first: ExprLike, second: ExprLike, *more: ExprLike) -> Expr:
+    """The smallest, or NaN if any is."""
+    smaller = _binary(Op.MIN, first, second)
+    return minimum(smaller, *more) if more else smaller
+
+
+def maximum(first: ExprLike, second: ExprLike, *more: ExprLike) -> Expr:
+    """The largest, or NaN if any is."""
+    larger = _binary(Op.MAX, first, second)
+    return maximum(larger, *more) if more else larger
+
+
+def clamp(value: ExprLike, lo: ExprLike, hi: ExprLike) -> Expr:
+    """`value` brought into [lo, hi]. If `lo` is above `hi`, the result is `lo`."""
+    x, low, high = map(Expr, promoted([operand(value), operand(lo), operand(hi)]))
+    return maximum(minimum(x, high), low)

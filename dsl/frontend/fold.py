@@ -1,0 +1,67 @@
+"""Recurrences over several states at once."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from .expr import Expr
+from .func import Fold, Func, open_fold
+from .location import definition_error
+from .sources import Source
+from .variables import RVar, Var
+
+
+def fold(axis: RVar, init: Source | Sequence[Source], step: Callable[..., Any]) -> Any:
+    """Steps states of any ranks together along `axis`, and returns their final values as Funcs.
+
+    `step` takes a Func for each state's current value (after `axis` itself, if it has one more parameter). It returns
+    each state's next value: a Func, or an expression in the Vars of that state's `init`. What it defines may use `axis`.
+    """
+    initial = [init] if isinstance(init, Source) else list(init) if isinstance(init, tuple | list) else []
+    if not isinstance(axis, RVar) or not initial or not all(isinstance(source, Source) for source in initial):
+        raise definition_error("pu.fold takes an RVar, then init=, a Func or a tuple of Funcs with the initial states")
+    if open_fold.get() is not None:
+        raise definition_error("a fold can't be nested in another's step; write the inner one as an update")
+    group = Fold(axis.node)
+    for source in initial:
+        state = Func(f"{source.name}_state", None if source.extents is None else source.shape)
+        state[_indices(source)] = source[_indices(source)]
+        state.fold, state._used_at = group, state.where
+        group.states.append(state)
+    token = open_fold.set(group)
+    try:
+        wants_axis = len(inspect.signature(step).parameters) == len(initial) + 1
+        results = step(*[axis] * wants_axis, *group.states)
+        results = [results] if isinstance(init, Source) or not isinstance(results, tuple | list) else results
+        if len(results) != len(initial):
+            raise definition_error(f"the fold has {len(initial)} states, but its step returns {len(results)} values")
+        group.following = [_following(group, state, result) for state, result in zip(group.states, results)]
+    finally:
+        open_fold.reset(token)
+    return group.states[0] if isinstance(init, Source) else tuple(group.states)
+
+
+def _indices(source: Source) -> tuple[Expr, ...]:
+    if isinstance(source, Func) and source.definitions:
+        return tuple(map(Expr, source.definitions[0].indices))
+    return tuple(Var(f"d{axis}") for axis in range(source.ndim))
+
+
+def _following(group: Fold, state: Func, result: Any) -> Func:
+    """`result` as a Func of the body, so that it is complete before any state changes."""
+    if isinstance(result, Func) and result in group.body:
+        following = result
+    else:
+        following = Func(f"{state.name.removesuffix('_state')}_next")
+        following[_indices(state)] = result[_indices(state)] if isinstance(result, Source) else result
+        if following not in group.body:
+            following.fold = group
+            group.body.append(following)
+    if (following.ndim, following.dtypes) != (state.ndim, state.dtypes):
+        raise definition_error(
+            f"{state.name} has rank {state.ndim} and type {state.dtypes}, but its next value {following.name} has rank "
+            f"{following.ndim} and type {following.dtypes}; make them agree"
+        )
+    return following

@@ -1,0 +1,274 @@
+"""Funcs and their definitions."""
+
+from __future__ import annotations
+
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from typing import Any
+
+from pumice.runtime.dtypes import DType
+
+from ..ir.build import Rewriter
+from ..ir.index import TRUE
+from ..ir.node import Node, Op, make, walk
+from ..ir.reducers import initial_values, reduction_step
+from .expr import ExprLike, as_node, checked_dtype, condition_node, operand
+from .location import definition_error, here
+from .promotion import common_type, converted
+from .sources import Input, Shape, Source
+from .variables import Var
+
+
+@dataclass(frozen=True)
+class Definition:
+    """func[indices] = values, where `condition` holds, for all Vars and each step of `rvars`, outermost first."""
+
+    indices: tuple[Node, ...]
+    values: tuple[Node, ...]
+    condition: Node
+    rvars: tuple[Node, ...]
+    where: str
+
+    @property
+    def expressions(self) -> tuple[Node, ...]:
+        return (*self.indices, *self.values, self.condition)
+
+    @property
+    def free(self) -> frozenset[Any]:
+        return frozenset().union(*[node.free for node in self.expressions])
+
+
+@dataclass(eq=False)
+class Fold:
+    """States that step together along `axis`.
+
+    Each state's one definition is its initial value. At each step the `body` Funcs, which alone may use `axis`, read
+    the states' current values; then every state takes the values of its entry in `following`. Other Funcs read the
+    states' final values.
+    """
+
+    axis: Node
+    states: list[Func] = field(default_factory=list)
+    following: list[Func] = field(default_factory=list)
+    body: list[Func] = field(default_factory=list)
+
+
+open_fold: ContextVar[Fold | None] = ContextVar("open_fold", default=None)
+
+
+@dataclass(frozen=True)
+class When:
+    condition: Node
+    value: Any
+
+    def __radd__(self, total: Any) -> When:
+        return When(self.condition, total + self.value)
+
+    def __rsub__(self, total: Any) -> When:
+        return When(self.condition, total - self.value)
+
+    def __rmul__(self, total: Any) -> When:
+        return When(self.condition, total * self.value)
+
+
+def when(condition: ExprLike, value: ExprLike | tuple[ExprLike, ...]) -> Any:
+    """The right-hand side of an update that happens only where `condition` holds."""
+    return When(condition_node(condition, "pu.when"), value)
+
+
+class Func(Source):
+    """A function over indices: a first definition for all points, then any updates, in order.
+
+    With `updates=`, it starts as that Input, has only updates, and writes the caller's array.
+    """
+
+    def __init__(
+        self,
+        name: str = "f",
+        shape: Shape | None = None,
+        dtype: DType | tuple[DType, ...] | None = None,
+        *,
+        updates: Input | None = None,
+    ) -> None:
+        dtypes = () if dtype is None else dtype if isinstance(dtype, tuple) else (dtype,)
+        super().__init__(name, tuple(map(checked_dtype, dtypes)), shape)
+        # Inline reductions are lifted out of `definitions`, into Funcs whose `parent` is this one.
+        self.definitions: list[Definition] = []
+        self.written: list[Definition] = []
+        self.parent: Func | None = None
+        self.fold: Fold | None = None  # the fold whose state or body this is
+        self.in_place = updates
+        self._used_at: str | None = None
+        if updates is not None:
+            if not isinstance(updates, Input) or shape is not None or dtype is not None:
+                raise definition_error(f"{name}: updates= takes an Input, whose shape and dtype the Func then has")
+            self.extents, self.ndim, self.dtypes = updates.extents, updates.ndim, updates.dtypes
+            indices = tuple(Var(f"d{axis}").node for axis in range(self.ndim))
+            self.definitions.append(Definition(indices, updates.calls(indices), TRUE, (), self.where))
+
+    def __getitem__(self, key: Any) -> Any:
+        if not self.definitions:
+            raise definition_error(
+                f"{self.name} is used before it is defined; define it first, as in {self.name}[x] = 0"
+            )
+        return super().__getitem__(key)
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        indices, condition = self.index_nodes(key), TRUE
+        if isinstance(value, When):
+            if not self.definitions:
+                raise definition_error(f"the first definition of {self.name} must hold everywhere; use pu.select")
+            condition, value = value.condition, value.value
+        if self.definitions or self.extents is not None:
+            self.check_rank(indices)
+        written = self._definition(indices, self._typed_values(value), condition)
+        if self.definitions:
+            self._check_update(written)
+        else:
+            self._check_first(written)
+            self.ndim, self.dtypes = len(indices), tuple(node.dtype for node in written.values)
+        self._record_uses(written)
+        self.written.append(written)
+        self._append(written)
+
+    def _typed_values(self, value: object) -> tuple[Node, ...]:
+        values = value if isinstance(value, tuple | list) else (value,)
+        if not values or (self.dtypes and len(values) != len(self.dtypes)):
+            raise definition_error(
+                f"{self.name} holds {len(self.dtypes) or 'some'} values at each point, but is given {len(values)}"
+            )
+        if not self.dtypes:
+            return tuple(map(as_node, values))
+        operands = list(map(operand, values))
+        for given, dtype in zip(operands, self.dtypes):
+            if self.definitions and common_type([given, make(Op.CONST, dtype, (), 0)]) is not dtype:
+                raise definition_error(
+                    f"an update of {self.name} gives {common_type([given])}, which its type {dtype} can't hold; "
+                    f"pu.cast the value, or declare the Func with a wider dtype="
+                )
+        return tuple(map(converted, operands, self.dtypes))
+
+    def _definition(self, indices: tuple[Node, ...], values: tuple[Node, ...], condition: Node) -> Definition:
+        fold = open_fold.get()
+        free = frozenset().union(*[node.free for node in (*indices, *values, condition)])
+        rvars = [item for item in _symbols(free, Op.RVAR) if fold is None or item is not fold.axis]
+        return Definition(indices, values, condition, tuple(rvars), here())
+
+    def _check_first(self, definition: Definition) -> None:
+        indices = definition.indices
+        if any(index.op is not Op.VAR for index in indices) or len(set(indices)) < len(indices):
+            raise definition_error(
+                f"the first definition of {self.name} must be over distinct Vars, not {list(indices)}; "
+                "define it everywhere, then update the points that differ"
+            )
+        if definition.rvars:
+            name = definition.rvars[0]
+            raise definition_error(
+                f"the first definition of {self.name} uses the RVar {name}; reduce over it, as in pu.sum(..., {name}), "
+                "or define an initial value and then an update"
+            )
+        self._check_vars_are_bound(definition)
+
+    def _check_vars_are_bound(self, definition: Definition) -> None:
+        for var in _symbols(definition.free, Op.VAR):
+            if var not in definition.indices:
+                raise definition_error(
+                    f"{self.name} uses the Var {var}, which is not one of its indices {list(definition.indices)}; "
+                    "add it there, or make it an RVar to loop over it"
+                )
+
+    def _check_update(self, definition: Definition) -> None:
+        if self._used_at is not None or any(self in node.free for node in _reductions(definition)):
+            raise definition_error(
+                f"{self.name} can't be updated once another Func or a reduction uses it ({self._used_at or here()}); "
+                "make all its updates first, or continue in a new Func"
+            )
+        self._check_vars_are_bound(definition)
+        names = [node.value.name for node in definition.rvars] + [i.value for i in definition.indices if i.op is Op.VAR]
+        if len(set(names)) < len(names):
+            raise definition_error(f"an update of {self.name} has two loops of one name among {names}; rename one")
+        # Each value of a Var must touch its own slice, or the result would depend on the order of a pure loop.
+        for node in walk(definition.expressions, lambda node: self in node.free):
+            if node.op is Op.CALL and node.value[0] is self:
+                for written, read in zip(definition.indices, node.args):
+                    if written.op is Op.VAR and read is not written:
+                        raise definition_error(
+                            f"an update of {self.name} writes at {written} but reads itself at {read} on that axis; "
+                            "make the index an RVar, which fixes an order"
+                        )
+
+    def _record_uses(self, definition: Definition) -> None:
+        fold, free = open_fold.get(), definition.free
+        used = [source for source in free if isinstance(source, Func) and source is not self]
+        for source in used:
+            if source.fold is not None and source.fold is not fold and source not in source.fold.states:
+                raise definition_error(
+                    f"{source.name} exists only inside its fold's step; make it a state to use it in {self.name}"
+                )
+        for source in used:
+            source._used_at = source._used_at or definition.where
+        if fold and self.fold is not fold and (fold.axis in free or any(source.fold is fold for source in used)):
+            self.fold = fold
+            fold.body.append(self)
+
+    def _append(self, written: Definition) -> None:
+        reductions = _reductions(written)
+        if not reductions:
+            self.definitions.append(written)
+        elif not self.definitions and written.values[0].op is Op.REDUCE and _is_plain(written.values):
+            self._define_as_reduction(written.indices, written.values[0])
+        else:
+            lift = self._lifter(written.indices)
+            indices, values = tuple(map(lift, written.indices)), tuple(map(lift, written.values))
+            self.definitions.append(Definition(indices, values, lift(written.condition), written.rvars, written.where))
+
+    def _define_as_reduction(self, indices: tuple[Node, ...], reduction: Node) -> None:
+        kind, rvars = reduction.value[:2]
+        term = self._lifter(indices)(reduction.args[0])
+        initial = initial_values(kind, term.dtype, rvars)
+        self.ndim, self.dtypes = len(indices), tuple(node.dtype for node in initial)
+        step = reduction_step(kind, self.calls(indices), term, rvars)
+        self.definitions += [
+            Definition(indices, initial, TRUE, (), here()),
+            Definition(indices, step, TRUE, rvars, here()),
+        ]
+
+    def _lifter(self, indices: tuple[Node, ...]) -> Rewriter:
+        """Replaces each outermost inline reduction with a call to a Func that computes it."""
+        lifted: dict[tuple[Any, ...], tuple[Node, ...]] = {}
+
+        def rule(node: Node, args: tuple[Node, ...]) -> Node:
+            if node.op is not Op.REDUCE:
+                return make(node.op, node.dtype, args, node.value)
+            key = (node.args, node.value[:2])
+            if key not in lifted:
+                lifted[key] = self._lift(node, indices)
+            return lifted[key][node.value[2]]
+
+        return Rewriter(rule, opaque=Op.REDUCE)
+
+    def _lift(self, reduction: Node, indices: tuple[Node, ...]) -> tuple[Node, ...]:
+        outer_rvars = self._definition((), (reduction,), TRUE).rvars
+        arguments = (*[index for index in indices if index.op is Op.VAR and index in reduction.free], *outer_rvars)
+        as_vars = {rvar: Var(rvar.value.name).node for rvar in outer_rvars}
+        rename = Rewriter(lambda node, args: make(node.op, node.dtype, args, node.value), known=as_vars)
+        helper = Func(f"{self.name}_{reduction.value[0]}")
+        helper.parent = self
+        definition = Definition(tuple(map(rename, arguments)), (rename(reduction),), TRUE, (), here())
+        helper._record_uses(definition)
+        helper._define_as_reduction(definition.indices, definition.values[0])
+        return helper.calls(arguments)
+
+
+def _symbols(free: frozenset[Any], op: Op) -> list[Node]:
+    found = [item for item in free if isinstance(item, Node) and item.op is op]
+    return sorted(found, key=lambda node: node.value.serial if op is Op.RVAR else node.value)
+
+
+def _reductions(definition: Definition) -> list[Node]:
+    return [node for node in walk(definition.expressions) if node.op is Op.REDUCE]
+
+
+def _is_plain(values: tuple[Node, ...]) -> bool:
+    """Whether the one value is all that its reduction carries: an argmax carries the maximum too."""
+    return len(values) == 1 and not values[0].value[0].startswith("arg")

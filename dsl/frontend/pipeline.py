@@ -1,0 +1,179 @@
+"""A pipeline: outputs, everything that they use, and a calling order for the inputs."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
+from math import lcm
+from typing import Any
+
+from pumice.runtime.errors import DefinitionError
+
+from ..ir.node import Dimension, Node, Op
+from .func import Func
+from .location import checked_name, definition_error
+from .sources import Input, Source
+from .variables import Param
+
+
+def direct_uses(source: Source) -> list[Source]:
+    """What `source` reads, and for a fold's state its fellow states and their next values, in creation order."""
+    if not isinstance(source, Func):
+        return []
+    used = {item for each in source.definitions for item in each.free if isinstance(item, Source)}
+    if source.fold is not None and source in source.fold.states:
+        used.update(source.fold.states, source.fold.following)
+    return sorted(used - {source}, key=lambda item: item.serial)
+
+
+def upstream(roots: Iterable[Source]) -> list[Source]:
+    """`roots` and all that they use, producers first. A fold's states and then its body stand together."""
+    order: list[Source] = []
+    seen: set[Source] = set()
+    stack: list[tuple[list[Source], Iterator[Source]]] = [([], iter(roots))]
+    while stack:
+        source = next((used for used in stack[-1][1] if used not in seen), None)
+        if source is None:
+            order += stack.pop()[0]
+        else:
+            group = _fold_members(source)
+            seen.update(group)
+            stack.append((group, iter([used for member in group for used in direct_uses(member)])))
+    return order
+
+
+def _fold_members(source: Source) -> list[Source]:
+    if not isinstance(source, Func) or source.fold is None:
+        return [source]
+    members: dict[Source, None] = dict.fromkeys(source.fold.states)
+
+    def visit(func: Source) -> None:
+        if func not in members and isinstance(func, Func) and func.fold is source.fold:
+            for used in direct_uses(func):
+                visit(used)
+            members[func] = None
+
+    for func in (*source.fold.following, source):
+        visit(func)
+    return list(members)
+
+
+def unique_names(sources: Iterable[Source], taken: Iterable[str] = ()) -> dict[Source, str]:
+    """Inputs keep their names. Other repeated names gain _1, _2... in creation order."""
+    ordered = sorted(sources, key=lambda source: (not isinstance(source, Input), source.serial))
+    used, written = set(taken), {source.name for source in ordered}
+    names: dict[Source, str] = {}
+    last_suffix: dict[str, int] = {}
+    for source in ordered:
+        name = source.name
+        while name in used or (name != source.name and name in written):
+            last_suffix[source.name] = last_suffix.get(source.name, 0) + 1
+            name = f"{source.name}_{last_suffix[source.name]}"
+        used.add(name)
+        names[source] = name
+    return names
+
+
+class Pipeline:
+    """Fixes a name and a signature. `outputs` is a Func, or a list of them for a call that returns a tuple."""
+
+    def __init__(self, name: str, inputs: Sequence[Input | Param] | None, outputs: Func | Sequence[Func]) -> None:
+        self.name = checked_name(name, "pu.Pipeline")
+        self.returns_tuple = not isinstance(outputs, Func)
+        self.outputs = _checked_outputs(outputs)
+        self.sources = upstream(self.outputs)
+        symbols = _symbols(self.sources)
+        used: list[Input | Param] = [source for source in self.sources if isinstance(source, Input)]
+        used += [Param.of(node) for node in symbols if node.op is Op.PARAM]
+        used.sort(key=lambda argument: _declaration(argument).serial)
+        self.inputs = tuple(used) if inputs is None else _checked_inputs(inputs, used)
+        symbols |= _symbols([argument for argument in self.inputs if isinstance(argument, Input)])
+        self.sizes = _merged_sizes(symbols)
+        self._check_signature()
+        scalars = [argument.name for argument in self.inputs if isinstance(argument, Param)]
+        arrays = [argument for argument in self.inputs if isinstance(argument, Input)]
+        self.names = unique_names({*self.sources, *arrays}, [*scalars, *self.sizes])
+
+    def _check_signature(self) -> None:
+        declared: dict[str, str] = dict.fromkeys(self.sizes, "a size")
+        for argument in self.inputs:
+            where = _declaration(argument).where
+            if argument.name in declared:
+                raise DefinitionError(
+                    f"{where}: the name {argument.name} is already taken ({declared[argument.name]}); rename one"
+                )
+            declared[argument.name] = where
+        updated: dict[Source, Func] = {}
+        for func in self.sources:
+            if isinstance(func, Func) and func.in_place and updated.setdefault(func.in_place, func) is not func:
+                raise DefinitionError(
+                    f"{func.where}: {func.name} and {updated[func.in_place].name} both update {func.in_place.name} in "
+                    "place; put all the updates in one Func"
+                )
+
+    def __repr__(self) -> str:
+        inputs, outputs = (", ".join(item.name for item in items) for items in (self.inputs, self.outputs))
+        return f"Pipeline {self.name}({inputs}) -> {outputs}"
+
+
+Outputs = Func | Sequence[Func] | Pipeline
+
+
+def as_pipeline(outputs: Outputs) -> Pipeline:
+    if isinstance(outputs, Pipeline):
+        return outputs
+    return Pipeline(_checked_outputs(outputs)[0].name, None, outputs)
+
+
+def _declaration(argument: Input | Param) -> Any:
+    return argument if isinstance(argument, Input) else argument.node.value
+
+
+def _checked_outputs(outputs: object) -> tuple[Func, ...]:
+    funcs = tuple(outputs) if isinstance(outputs, list | tuple) else (outputs,)
+    if not funcs or not all(isinstance(func, Func) for func in funcs) or len(set(funcs)) < len(funcs):
+        raise definition_error(f"outputs must be a Func or a list of distinct Funcs, not {outputs!r}")
+    for func in funcs:
+        if not func.definitions:
+            raise DefinitionError(f"{func.where}: output {func.name} is never defined; write {func.name}[...] = ...")
+        if func.extents is None and func.ndim:
+            raise DefinitionError(
+                f'{func.where}: output {func.name} needs a shape, as in pu.Func("{func.name}", shape=...)'
+            )
+        if func.fold is not None and func not in func.fold.states:
+            raise DefinitionError(
+                f"{func.where}: {func.name} exists only inside its fold's step, so it can't be an output"
+            )
+    return funcs
+
+
+def _checked_inputs(given: object, used: list[Input | Param]) -> tuple[Input | Param, ...]:
+    if not isinstance(given, list | tuple) or not all(isinstance(item, Input | Param) for item in given):
+        raise definition_error(f"a Pipeline's inputs must be a list of Inputs and Params, not {given!r}")
+    listed = set(map(_declaration, given))
+    if missing := [argument.name for argument in used if _declaration(argument) not in listed]:
+        raise definition_error(f"the outputs use {', '.join(missing)}; add that to the Pipeline's inputs")
+    return tuple(given)
+
+
+def _symbols(sources: Iterable[Source]) -> set[Node]:
+    free: set[Any] = set()
+    for source in sources:
+        free.update(*[extent.free for extent in source.extents or ()])
+        if isinstance(source, Func):
+            free.update(*[definition.free.union(definition.rvars) for definition in source.definitions])
+            free.update([source.fold.axis] if source.fold else [])
+    symbols = {item for item in free if isinstance(item, Node)}
+    axes = [symbol.value for symbol in symbols if symbol.op is Op.RVAR]
+    return symbols.union(*[axis.start.free | axis.extent.free for axis in axes])
+
+
+def _merged_sizes(symbols: set[Node]) -> dict[str, Dimension]:
+    """Sizes of one name are one size, which meets all their constraints."""
+    sizes: dict[str, Dimension] = {}
+    for size in sorted((node.value for node in symbols if node.op is Op.SIZE), key=lambda size: size.name):
+        other = sizes.get(size.name, size)
+        sizes[size.name] = replace(
+            size, multiple_of=lcm(size.multiple_of, other.multiple_of), hi=min(size.hi, other.hi)
+        )
+    return sizes

@@ -1,0 +1,73 @@
+"""Inline reductions. An empty one gives its operation's identity."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from pumice.runtime.dtypes import DType, f32, i32, u32
+
+from ..ir.node import Node, Op, make
+from .expr import Expr, ExprLike, as_node
+from .location import definition_error
+from .promotion import converted
+from .variables import RVar
+
+Axes = RVar | Sequence[RVar]
+
+
+def _axes(over: tuple[Axes, ...]) -> list[Node]:
+    given = [axis for item in over for axis in (item if isinstance(item, tuple | list) else (item,))]
+    axes = [axis.node for axis in given if isinstance(axis, RVar)]
+    if not axes or len({axis.value.name for axis in axes}) < len(given):
+        raise definition_error(f"a reduction needs one or more RVars of distinct names to run over, not {given}")
+    return axes
+
+
+def _reduction(kind: str, term: Node, axes: list[Node], dtype: DType, part: int = 0) -> Expr:
+    nested = tuple(sorted(axes, key=lambda axis: axis.value.serial))
+    return Expr(make(Op.REDUCE, dtype, (term,), (kind, nested, part)))
+
+
+def _accumulate(kind: str, term: ExprLike, over: tuple[Axes, ...]) -> Expr:
+    node = as_node(term)
+    if kind in ("sum", "prod") and node.dtype.bits < 32:
+        node = converted(node, {"float": f32, "uint": u32}.get(node.dtype.kind, i32))
+    return _reduction(kind, node, _axes(over), node.dtype)
+
+
+def sum(term: ExprLike, *over: Axes) -> Expr:
+    """The sum over these RVars, in at least 32 bits."""
+    return _accumulate("sum", term, over)
+
+
+def prod(term: ExprLike, *over: Axes) -> Expr:
+    """The product over these RVars, in at least 32 bits."""
+    return _accumulate("prod", term, over)
+
+
+def max_over(term: ExprLike, *over: Axes) -> Expr:
+    """The largest value over these RVars, or NaN if any is."""
+    return _accumulate("max", term, over)
+
+
+def min_over(term: ExprLike, *over: Axes) -> Expr:
+    """The smallest value over these RVars, or NaN if any is."""
+    return _accumulate("min", term, over)
+
+
+def _search(kind: str, term: ExprLike, over: tuple[Axes, ...]) -> Any:
+    axes = _axes(over)
+    nested = sorted(axes, key=lambda axis: axis.value.serial)
+    positions = tuple(_reduction(kind, as_node(term), axes, i32, 1 + nested.index(axis)) for axis in axes)
+    return positions[0] if len(positions) == 1 else positions
+
+
+def argmax(term: ExprLike, *over: Axes) -> Any:
+    """Where the largest value, or a NaN, first occurs: an index for one RVar, and a tuple for several."""
+    return _search("argmax", term, over)
+
+
+def argmin(term: ExprLike, *over: Axes) -> Any:
+    """Where the smallest value, or a NaN, first occurs: an index for one RVar, and a tuple for several."""
+    return _search("argmin", term, over)

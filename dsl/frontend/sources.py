@@ -1,0 +1,115 @@
+"""Things that can be indexed: inputs, constant arrays, and (in `func`) Funcs."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, NoReturn
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from pumice.runtime.dtypes import DType, f32, from_numpy, i32
+
+from ..ir.node import Node, Op, make
+from .expr import Expr, ExprLike, as_node, checked_dtype
+from .location import checked_name, definition_error, here, serials
+from .variables import public_size, shape_nodes
+
+Shape = Sequence["ExprLike | str"]
+
+
+class Source:
+    """A named grid of values. `dtypes` has a type for each value of a tuple, and `extents` is the shape, if declared."""
+
+    def __init__(self, name: str, dtypes: tuple[DType, ...], shape: Shape | None) -> None:
+        self.name = checked_name(name, f"pu.{type(self).__name__}")
+        self.dtypes = dtypes
+        self.extents = None if shape is None else shape_nodes(shape, name)
+        self.ndim = len(self.extents or ())
+        self.where = here()
+        self.serial = next(serials)
+
+    @property
+    def dtype(self) -> DType:
+        if len(self.dtypes) != 1:
+            problem = "holds tuples; use .dtypes" if self.dtypes else "has no type until it is defined"
+            raise definition_error(f"{self.name} {problem}")
+        return self.dtypes[0]
+
+    @property
+    def shape(self) -> tuple[Any, ...]:
+        """An int for each fixed axis, and an expression for each other."""
+        if self.extents is None:
+            raise definition_error(f'{self.name} has no shape; declare one, as in pu.Func("{self.name}", shape=...)')
+        return tuple(map(public_size, self.extents))
+
+    def index_nodes(self, key: object) -> tuple[Node, ...]:
+        indices = tuple(map(as_node, key if isinstance(key, tuple | list) else (key,)))
+        for axis, index in enumerate(indices):
+            if not index.dtype.is_integer:
+                raise definition_error(
+                    f"index {axis} of {self.name} is {index.dtype}, not an integer; use // to divide, or pu.cast(pu.i32, ...)"
+                )
+        return indices
+
+    def check_rank(self, indices: tuple[Node, ...]) -> None:
+        if len(indices) != self.ndim:
+            raise definition_error(
+                f"{self.name} ({self.where}) has rank {self.ndim}, but is given {len(indices)} indices; give one for each axis"
+            )
+
+    def calls(self, indices: tuple[Node, ...]) -> tuple[Node, ...]:
+        return tuple(make(Op.CALL, dtype, indices, (self, part)) for part, dtype in enumerate(self.dtypes))
+
+    def __getitem__(self, key: Any) -> Any:
+        """The value at a point: an Expr, or a tuple of them."""
+        indices = self.index_nodes(key)
+        self.check_rank(indices)
+        values = tuple(map(Expr, self.calls(indices)))
+        return values[0] if len(values) == 1 else values
+
+    def __iter__(self) -> NoReturn:
+        raise TypeError(f"{self.name} is not iterable")  # or Python would index it for ever
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({self.name!r})"
+
+
+class Input(Source):
+    """An array passed with each call. In `shape`, a name is sized at the call and an int is fixed."""
+
+    def __init__(self, name: str, dtype: DType, shape: Shape) -> None:
+        super().__init__(name, (checked_dtype(dtype),), shape)
+        if self.extents is None:
+            raise definition_error(f'input {name} needs a shape, such as ("H", "W")')
+
+    def __setitem__(self, key: object, value: object) -> NoReturn:
+        raise definition_error(
+            f"input {self.name} can't be assigned; update it through pu.Func(name, updates={self.name})"
+        )
+
+
+class Constant(Source):
+    def __init__(self, name: str, dtype: DType, data: NDArray[Any]) -> None:
+        super().__init__(name, (dtype,), data.shape)
+        self.data = data
+
+
+def constant(values: ArrayLike, dtype: DType | None = None, *, name: str = "constant", copy: bool = True) -> Constant:
+    """An array built into the program. Python numbers become i32 or f32; a NumPy array keeps its type.
+
+    With `copy=False` the array is shared, and must not change until the program is loaded or saved.
+    """
+    try:
+        data = np.asarray(values)
+        if dtype is None and not isinstance(values, np.ndarray | np.generic):
+            dtype = {"i": i32, "f": f32}.get(data.dtype.kind)
+        dtype = from_numpy(data.dtype) if dtype is None else checked_dtype(dtype)
+        if dtype is None:
+            raise TypeError(f"there is no element type for {data.dtype}")
+        data = np.array(values, dtype.numpy, copy=copy or None)
+    except (TypeError, ValueError, OverflowError) as problem:
+        raise definition_error(
+            f"pu.constant needs a rectangular array of numbers that fit its type: {problem}"
+        ) from None
+    return Constant(name, dtype, data)

@@ -1,0 +1,119 @@
+"""The names that definitions range over, and the numbers that arrive with each call."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from pumice.runtime.dtypes import DType, i32
+from pumice.runtime.program import MAX_EXTENT
+
+from ..ir.node import Dimension, Node, Op, Parameter, ReductionAxis, make, walk
+from .expr import Expr, ExprLike, as_node, checked_dtype
+from .location import checked_name, definition_error, here, serials
+
+# What the host can evaluate exactly, given a call's sizes and Params.
+HOST_OPS = frozenset({
+    Op.CONST, Op.SIZE, Op.PARAM, Op.ADD, Op.SUB, Op.MUL, Op.NEG, Op.FLOOR_DIV, Op.MOD, Op.MIN, Op.MAX, Op.SELECT,
+    Op.LT, Op.LE, Op.EQ, Op.NE,
+})  # fmt: skip
+
+
+class Var(Expr):
+    """An index that a definition holds for all values of, or a loop's name in a schedule. Equal by name."""
+
+    __slots__ = ("name",)
+
+    def __init__(self, name: str) -> None:
+        self.name = checked_name(name, "pu.Var")
+        super().__init__(make(Op.VAR, i32, (), name))
+
+
+def vars(names: str) -> tuple[Var, ...]:
+    """A Var for each name in a string such as "y x" or "y, x"."""
+    return tuple(Var(name) for name in checked_name(names, "pu.vars").replace(",", " ").split())
+
+
+class RVar(Expr):
+    """An index that a reduction or update steps through, upwards from `start`. Several nest in creation order."""
+
+    __slots__ = ("name",)
+
+    def __init__(self, name: str, extent: ExprLike | str, start: ExprLike = 0) -> None:
+        self.name = checked_name(name, "pu.RVar")
+        bounds = size_node(start, f"the start of {name}", signed=True), size_node(extent, f"the extent of {name}")
+        super().__init__(make(Op.RVAR, i32, (), ReductionAxis(name, *bounds, next(serials))))
+
+    @property
+    def start(self) -> Expr:
+        return Expr(self.node.value.start)
+
+    @property
+    def extent(self) -> Expr:
+        return Expr(self.node.value.extent)
+
+
+class Size(Expr):
+    """A size fixed at each call, by an input's shape or else by a keyword argument. Equal by name."""
+
+    __slots__ = ("name",)
+
+    def __init__(self, name: str, multiple_of: int = 1, max: int | None = None) -> None:
+        self.name = checked_name(name, "pu.Size")
+        if not isinstance(multiple_of, int) or multiple_of < 1:
+            raise definition_error(f"multiple_of of size {name} must be a positive integer, not {multiple_of!r}")
+        if max is not None and (not isinstance(max, int) or not 0 <= max <= MAX_EXTENT):
+            raise definition_error(f"max of size {name} must be an integer from 0 to {MAX_EXTENT}, not {max!r}")
+        super().__init__(make(Op.SIZE, i32, (), Dimension(name, multiple_of, MAX_EXTENT if max is None else max)))
+
+
+class Param(Expr):
+    """A number passed with each call. Changing it recompiles nothing."""
+
+    __slots__ = ("name",)
+
+    def __init__(self, name: str, dtype: DType) -> None:
+        self.name = checked_name(name, "pu.Param")
+        super().__init__(make(Op.PARAM, checked_dtype(dtype), (), Parameter(name, dtype, here(), next(serials))))
+
+    @staticmethod
+    def of(node: Node) -> Param:
+        """A handle on an existing Param."""
+        param = Param.__new__(Param)
+        param.node, param.name = node, node.value.name
+        return param
+
+
+def is_host_expression(root: Node) -> bool:
+    """Whether `root` is exact arithmetic and logic on sizes and integer Params."""
+    return all(
+        not node.dtype.is_float
+        and (
+            node.op in HOST_OPS
+            or (node.op in (Op.AND, Op.OR, Op.NOT) and not node.dtype.is_integer)
+            or (node.op is Op.CAST and node.dtype.min <= node.args[0].lo and node.args[0].hi <= node.dtype.max)
+        )
+        for node in walk((root,))
+    )
+
+
+def size_node(size: object, what: str, signed: bool = False) -> Node:
+    node = Size(size).node if isinstance(size, str) else as_node(size)
+    if not node.dtype.is_integer or not is_host_expression(node):
+        raise definition_error(
+            f"{what} is {node}, but must be built from integers, Sizes and integer Params with + - * // % "
+            "pu.minimum, pu.maximum and pu.select"
+        )
+    if node.op is Op.CONST and not (-MAX_EXTENT if signed else 0) <= node.value <= MAX_EXTENT:
+        raise definition_error(f"{what} is {node}, but must be between 0 and {MAX_EXTENT}")
+    return node
+
+
+def shape_nodes(shape: object, name: str) -> tuple[Node, ...]:
+    if isinstance(shape, str) or not isinstance(shape, Sequence):
+        raise definition_error(f'the shape of {name} must be a tuple such as ("H", 3) or (10,), not {shape!r}')
+    return tuple(size_node(size, f"axis {axis} of {name}") for axis, size in enumerate(shape))
+
+
+def public_size(node: Node) -> int | Expr:
+    """A fixed size is a plain int, so that Python code can branch on it."""
+    return int(node.value) if node.op is Op.CONST else Expr(node)
