@@ -14,7 +14,8 @@ PACKAGES = (
     "libvulkan-loader",
     "libvulkan-headers",
     "spirv-tools",
-    "vulkan-validation-layers",
+    # Later builds need GCC 14's libstdc++, and by the time we load them NumPy has loaded the system's.
+    "vulkan-validation-layers==1.4.313",
 )
 INSTALL_HINT = "`pumice driver install` fetches a software driver, the validation layers and the SPIR-V tools"
 _STAMP = "installed.txt"
@@ -102,7 +103,13 @@ def expose_validation_layer() -> None:
     if prefix is not None:
         import ctypes
 
-        ctypes.CDLL(str(prefix / "lib" / "libVkLayer_khronos_validation.so"))
+        try:
+            ctypes.CDLL(str(prefix / "lib" / "libVkLayer_khronos_validation.so"))
+        except OSError as error:
+            raise DeviceError(
+                f"The validation layer can't be loaded: {error}. Set LD_PRELOAD={prefix}/lib/libstdc++.so.6, "
+                "or run without it with PUMICE_VALIDATE=0."
+            ) from error
 
 
 def extend_search_path(variable: str, path: Path) -> None:

@@ -57,6 +57,8 @@ class Target:
     max_image_3d: int = 256
     # With the "subgroups" feature, the size that kernels using subgroups are pinned to.
     subgroup_size: int = 0
+    # The most subgroups in the workgroup of a pinned kernel. It may be a tighter limit than max_invocations.
+    max_subgroups: int = 32
     matrix_shapes: tuple[MatrixShape, ...] = ()
     # Shared memory that the driver takes from a kernel that uses "workgroup_matrix".
     workgroup_matrix_reserved_bytes: int = 0

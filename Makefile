@@ -1,0 +1,38 @@
+PYTHON ?= python3
+BIN := .venv/bin
+READY := .venv/.ready
+
+.PHONY: setup demo test test-slow fuzz lint clean
+
+setup: $(READY)
+
+# PyTorch comes first and pinned, so that nothing else pulls in another build of it.
+$(READY): pyproject.toml
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet torch==2.13.0
+	$(BIN)/pip install --quiet --editable '.[dev]' transformers
+	$(BIN)/pumice driver install
+	touch $@
+
+demo: $(READY)
+	$(BIN)/pumice demo $(PHOTO)
+
+test: $(READY)
+	$(BIN)/pytest -n 2
+
+test-slow: $(READY)
+	$(BIN)/pytest -n 2 -m slow
+
+fuzz: $(READY)
+	$(BIN)/pytest -n 2 -m slow tests/fuzz
+
+# mypy doesn't follow the package-dir mapping, so it checks a linked view of the installed layout.
+lint: $(READY)
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	rm -rf build/typed && mkdir -p build/typed/pumice
+	ln -sr dsl/* runtime apps build/typed/pumice/
+	MYPYPATH=build/typed $(BIN)/mypy --strict -p pumice
+
+clean:
+	rm -rf .venv build dist out *.egg-info .hypothesis .*_cache

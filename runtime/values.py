@@ -1,0 +1,66 @@
+"""Evaluating Program.values on the host. Needs no Vulkan."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Iterator, Mapping, Sequence
+
+from .program import Copy, Dispatch, Program, Ref, Repeat, Step
+
+_OPERATIONS: dict[str, Callable[..., int]] = {
+    "add": operator.add,
+    "mul": operator.mul,
+    "div": lambda a, b: a // b if b else 0,
+    "mod": lambda a, b: a % b if b else 0,
+    "min": min,
+    "max": max,
+    "lt": lambda a, b: int(a < b),
+    "eq": lambda a, b: int(a == b),
+    "select": lambda condition, a, b: a if condition else b,
+}
+
+
+class Evaluator:
+    def __init__(self, program: Program) -> None:
+        self._constants = [value.operands[0] if value.op == "const" else 0 for value in program.values]
+        self._varying = [(i, value.op, value.operands) for i, value in enumerate(program.values) if value.op != "const"]
+        # The positions in Program.inputs of the Params that some value depends on.
+        self.params = frozenset(value.operands[0] for value in program.values if value.op == "param")
+
+    def __call__(self, sizes: Sequence[int], params: Mapping[int, int]) -> list[int]:
+        values = self._constants.copy()
+        for i, op, operands in self._varying:
+            if op == "size":
+                values[i] = sizes[operands[0]]
+            elif op == "param":
+                values[i] = params[operands[0]]
+            else:
+                values[i] = _OPERATIONS[op](*[values[operand] for operand in operands])
+        return values
+
+
+def walk(steps: Sequence[Step]) -> Iterator[Step]:
+    """Every step once, those inside a Repeat included."""
+    for step in steps:
+        yield step
+        if isinstance(step, Repeat):
+            yield from walk(step.steps)
+
+
+def structural_refs(program: Program) -> list[Ref]:
+    """The varying values that shape a run's commands. All others reach the device only through uniforms."""
+    refs = set(program.arenas)
+    for declared in (*program.inputs, *program.outputs):
+        refs.update(getattr(declared, "shape", ()))
+    for buffer in program.buffers:
+        refs.update(ref for ref in (buffer.nbytes, buffer.offset) if ref is not None)
+    for image in program.images:
+        refs.update(image.extent)
+    for step in walk(program.steps):
+        if isinstance(step, Dispatch):
+            refs.update(step.grid)
+        elif isinstance(step, Copy):
+            refs.update((step.source_offset, step.destination_offset, step.nbytes))
+        elif isinstance(step, Repeat):
+            refs.add(step.count)
+    return sorted(ref for ref in refs if program.values[ref].op != "const")
