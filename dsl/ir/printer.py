@@ -1,10 +1,9 @@
-"""Expressions and statements as text, for people."""
+"""Expressions as text, for people."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from typing import Any
 
-from . import statements as st
 from .index import TRUE
 from .node import Node, Op, walk
 
@@ -47,7 +46,7 @@ def _format_one(node: Node, plain: list[str], grouped: list[str]) -> str:
     if op is Op.CALL:
         return f"{value[0].name}[{', '.join(plain)}]"
     if op in (Op.LOAD, Op.TEXEL):
-        return _access(value[0], ", ".join(plain[:-1]), value[1]) + _condition(node.args[-1])
+        return format_access(value[0], ", ".join(plain[:-1]), value[1]) + format_guard(node.args[-1])
     if op is Op.LANE:
         return f"{plain[0]}.{value}"
     if op is Op.REDUCE:
@@ -56,49 +55,9 @@ def _format_one(node: Node, plain: list[str], grouped: list[str]) -> str:
     return f"{name}({', '.join(plain)})"
 
 
-def _access(buffer: st.Buffer, index: object, lanes: int = 1) -> str:
+def format_access(buffer: Any, index: object, lanes: int = 1) -> str:
     return f"{buffer.name}[{index}{f' :+{lanes}' if lanes > 1 else ''}]"
 
 
-def _condition(guard: Node) -> str:
+def format_guard(guard: Node) -> str:
     return "" if guard is TRUE else f" if {guard}"
-
-
-def format_body(body: st.Body) -> str:
-    return "\n".join(_lines(body, ""))
-
-
-def _lines(body: st.Body, indent: str) -> Iterator[str]:
-    for statement in body:
-        yield indent + _heading(statement)
-        if isinstance(statement, st.For | st.If):
-            yield from _lines(statement.body, indent + "  ")
-        if isinstance(statement, st.If) and statement.otherwise:
-            yield indent + "else:"
-            yield from _lines(statement.otherwise, indent + "  ")
-
-
-def _heading(s: st.Statement) -> str:
-    match s:
-        case st.For():
-            return f"{s.kind.value} {s.var} in {s.extent}:"
-        case st.If():
-            return f"if {s.condition}:"
-        case st.Let():
-            return f"let {s.var} = {s.value}"
-        case st.Store():
-            return f"{_access(s.buffer, s.index, len(s.values))} = {', '.join(map(str, s.values))}{_condition(s.guard)}"
-        case st.Atomic():
-            return f"atomic {s.op.name.lower()}({_access(s.buffer, s.index)}, {s.value}){_condition(s.guard)}"
-        case st.StoreTexel():
-            return f"{_access(s.buffer, s.coordinates)} = {s.values}{_condition(s.guard)}"
-        case st.Barrier():
-            return "barrier"
-        case st.FragmentFill():
-            return f"{_access(s.fragments, s.slot)} = {s.value}"
-        case st.FragmentMove():
-            memory = f"{_access(s.buffer, s.index)} by {'columns' if s.column_major else 'rows'} of {s.stride}"
-            return f"{_access(s.fragments, s.slot)} {'->' if s.store else '<-'} {memory}"
-        case st.FragmentMultiply():
-            c, a, b = (_access(buffer, slot) for buffer, slot in zip((s.accumulator, s.a, s.b), s.slots))
-            return f"{c} += {a} @ {b}"
