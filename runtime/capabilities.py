@@ -28,7 +28,6 @@ _EXTENSIONS = {
     "VK_KHR_shader_subgroup_extended_types": ((1, 2), "ShaderSubgroupExtendedTypesFeatures"),
     "VK_KHR_vulkan_memory_model": ((1, 2), "VulkanMemoryModelFeatures"),
     "VK_KHR_shader_float_controls": ((1, 2), None),
-    "VK_KHR_driver_properties": ((1, 2), None),
     "VK_EXT_subgroup_size_control": ((1, 3), "SubgroupSizeControlFeatures"),
     "VK_KHR_maintenance4": ((1, 3), "Maintenance4Features"),
     "VK_EXT_shader_atomic_float": (_NEVER_CORE, "ShaderAtomicFloatFeaturesEXT"),
@@ -41,7 +40,6 @@ _EXTENSIONS = {
 }
 _PROPERTIES = {
     "VK_KHR_shader_float_controls": "FloatControlsProperties",
-    "VK_KHR_driver_properties": "DriverProperties",
     "VK_EXT_subgroup_size_control": "SubgroupSizeControlProperties",
     "VK_KHR_maintenance4": "Maintenance4Properties",
     "VK_NV_cooperative_matrix2": "CooperativeMatrix2PropertiesNV",
@@ -129,7 +127,7 @@ class Capabilities:
         self.has_statistics = "pipelineExecutableInfo" in enabled
         self.subgroup_sizes = range(self._property("minSubgroupSize"), self._property("maxSubgroupSize") + 1)
         self.max_allocation = min(self._property("maxMemoryAllocationSize"), self._property("maxBufferSize", 1 << 62))
-        self.quirks = active_quirks(info.vendor_id, self._property("driverID"))
+        self.quirks = active_quirks(info.vendor_id, info.driver_version)
         base = self._head.properties
         # Whatever a driver has compiled is only good for the same driver on the same hardware.
         self.driver_key = repr((base.vendorID, base.deviceID, base.driverVersion, list(base.pipelineCacheUUID)))

@@ -5,7 +5,6 @@ Every submission starts with a barrier, so the device sees them strictly in orde
 
 from __future__ import annotations
 
-import os
 import threading
 import time
 from collections import deque
@@ -18,6 +17,7 @@ from .errors import DeviceError
 from .instance import DeviceInfo, Instance, compute_family
 from .vk import Handle, array, check, strings, struct, vk
 
+_REOPEN = "Open a new Device and load the program again."
 _MAX_IN_FLIGHT = 64
 # Waking from a blocking wait costs tens of microseconds, so short work is polled for.
 _POLL_SECONDS = 2e-3
@@ -69,7 +69,7 @@ class Context:
         self.submitted = self.completed = 0
         self.live: dict[int, Destructors] = {}
         self.garbage: deque[tuple[int, Destructors]] = deque()
-        self._process = os.getpid()
+        instance.contexts.add(self)
         self._waiting = threading.RLock()  # guards the fences in flight; never take `lock` while holding it
         self._in_flight: deque[Handle] = deque()
         self._signalled_fences: list[Handle] = []
@@ -115,12 +115,12 @@ class Context:
 
     def check(self, result: int, action: str) -> None:
         if result == vk.ERROR_DEVICE_LOST:
-            self.failure = self.failure or "was lost"
+            self.failure = self.failure or f"{self.info.name} was lost. {_REOPEN}"
         check(result, action)
 
     def require_usable(self) -> None:
         if self.failure:
-            raise DeviceError(f"{self.info.name} {self.failure}. Open a new Device and load the program again.")
+            raise DeviceError(self.failure)
 
     @contextmanager
     def using(self) -> Iterator[None]:
@@ -209,11 +209,6 @@ class Context:
                     self.completed += 1
                     self._signalled_fences.append(self._in_flight.popleft())
 
-    def finish(self) -> None:
-        """Waits for everything, and destroys what was dropped."""
-        self.wait(self.submitted)
-        self.collect()
-
     def collect(self) -> None:
         while self.garbage and self.garbage[0][0] <= self.completed:
             self._destroy(self.garbage.popleft()[1])
@@ -224,12 +219,12 @@ class Context:
         self.live.pop(id(destructors), None)
 
     def close(self) -> None:
-        if os.getpid() != self._process:  # a forked child has none of the driver's threads
+        if self.instance.is_inherited:
             return
         with self.lock, self._waiting:
             if self.handle is None:
                 return
-            self.failure = "is closed"
+            self.failure = f"{self.info.name} is closed. {_REOPEN}"
             vk.vkDeviceWaitIdle(self.handle)
             for destructors in reversed(list(self.live.values())):
                 self._destroy(destructors)

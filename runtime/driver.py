@@ -113,6 +113,7 @@ def expose_validation_layer() -> None:
 
 
 def extend_search_path(variable: str, path: Path) -> None:
+    """Puts it first: a driver that loads after an older one is handed the older one's libraries."""
     entries = [entry for entry in os.environ.get(variable, "").split(os.pathsep) if entry]
     if str(path) not in entries:
-        os.environ[variable] = os.pathsep.join([*entries, str(path)])
+        os.environ[variable] = os.pathsep.join([str(path), *entries])

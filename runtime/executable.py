@@ -6,6 +6,7 @@ import itertools
 import threading
 import weakref
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any, TypeVar
 
 import numpy as np
@@ -84,7 +85,7 @@ class Executable:
         """Times each step over several runs. The caller's arrays are left as they were."""
         if runs < 1:
             raise ArgumentError(f"runs is {runs}. Ask for at least 1.")
-        return self._measure(lambda *setup: timing.profile(*setup, runs), args, kwargs)  # type: ignore[call-arg]
+        return self._measure(partial(timing.profile, runs=runs), args, kwargs)
 
     def time(self, /, *args: Any, **kwargs: Any) -> float:
         """The median device seconds of one run among many back to back, without transfers. It changes no array."""

@@ -6,16 +6,23 @@ import atexit
 import logging
 import os
 import threading
+import weakref
 from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
 
 from . import driver
 from .errors import DeviceError
+from .quirks import LAVAPIPE
 from .spirv_tools import validation_enabled
 from .vk import Handle, check, instance_function, listed, strings, struct, text, vk
+
+if TYPE_CHECKING:
+    from .context import Context
 
 # Every message from the validation layer, oldest first. Tests empty it.
 validation_messages: list[str] = []
 
+_FORKED = "Vulkan was started before this process was forked. Use multiprocessing's 'spawn' start method."
 _LAYER = "VK_LAYER_KHRONOS_validation"
 _LAYER_SETTINGS = {
     "VALIDATE_SYNC": "true",
@@ -24,7 +31,6 @@ _LAYER_SETTINGS = {
     "CHECK_SHADERS_CACHING": "false",
 }
 _KINDS = {2: "discrete", 1: "integrated", 3: "virtual", 0: "other", 4: "cpu"}  # by VkPhysicalDeviceType, best first
-_MESA_VENDOR = 0x10005
 
 
 @dataclass(frozen=True)
@@ -44,7 +50,7 @@ class Instance:
     def __init__(self, validate: bool) -> None:
         self._loader_errors: list[str] = []
         self._messenger: Handle = None
-        self._process = os.getpid()
+        self.is_inherited = False  # a forked child has the handles, but none of the driver's threads
         offered = listed("VkExtensionProperties", vk.vkEnumerateInstanceExtensionProperties, vk.NULL)
         wanted = ("VK_EXT_debug_utils", "VK_KHR_portability_enumeration")
         extensions = [name for entry in offered if (name := text(entry.extensionName)) in wanted]
@@ -77,17 +83,23 @@ class Instance:
             listen = instance_function(self.handle, "vkCreateDebugUtilsMessengerEXT")
             check(listen(self.handle, self._listener, vk.NULL, messenger), "listen to the validation layer")
             self._messenger = messenger[0]
+        self.contexts: weakref.WeakSet[Context] = weakref.WeakSet()
         self.devices = self._rank_devices()
         if not self.devices:
             self.close()
             raise self._no_device()
 
     def close(self) -> None:
-        if os.getpid() != self._process:  # a forked child has none of the driver's threads
+        if self.is_inherited:
             return
         if self._messenger is not None:
             instance_function(self.handle, "vkDestroyDebugUtilsMessengerEXT")(self.handle, self._messenger, vk.NULL)
         vk.vkDestroyInstance(self.handle, vk.NULL)
+
+    def disown(self) -> None:
+        self.is_inherited = True
+        for context in self.contexts:
+            context.failure = _FORKED
 
     def _on_message(self, severity: int, kind: int, data: Handle, _user: Handle) -> int:
         message = text(data.pMessage)
@@ -115,7 +127,7 @@ class Instance:
             properties = struct("VkPhysicalDeviceProperties")
             vk.vkGetPhysicalDeviceProperties(handle, properties)
             if _version(properties) >= (1, 1) and compute_family(handle) is not None:
-                lavapipe_version = properties.driverVersion if properties.vendorID == _MESA_VENDOR else 0
+                lavapipe_version = properties.driverVersion if properties.vendorID == LAVAPIPE else 0
                 found.append(((list(_KINDS).index(properties.deviceType), -lavapipe_version), handle, properties))
         found.sort(key=lambda entry: entry[0])
         return [
@@ -155,7 +167,11 @@ _lock = threading.Lock()
 def shared_instance() -> Instance:
     validate = validation_enabled()
     with _lock:
+        if any(instance.is_inherited for instance in _instances.values()):
+            raise DeviceError(_FORKED)
         if validate not in _instances:
             _instances[validate] = Instance(validate)
             atexit.register(_instances[validate].close)
+            if hasattr(os, "register_at_fork"):
+                os.register_at_fork(after_in_child=_instances[validate].disown)
         return _instances[validate]

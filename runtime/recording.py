@@ -15,8 +15,8 @@ from .program import Barrier, Copy, Dispatch
 from .vk import Handle, array, struct, vk
 
 # A run is cut into submissions of about this much work, since drivers reset a device that stays in one for seconds.
-MAX_DISPATCHES = 1024
-MAX_INVOCATIONS = 1 << 28
+MAX_DISPATCHES = 256
+MAX_INVOCATIONS_PER_UNIT = 1 << 21
 
 
 class Recording:
@@ -26,6 +26,7 @@ class Recording:
         self.plan, self.binding = plan, binding
         self.submissions: list[Submission] = []
         self._loaded, self._context = plan.loaded, plan.loaded.context
+        self._max_invocations = MAX_INVOCATIONS_PER_UNIT * self._loaded.target.compute_units
         self.handles = Handles(self._context)
         self._sets = self._descriptor_sets()
         self._start()
@@ -76,7 +77,7 @@ class Recording:
         offsets = [uniform_offset] if kernel.uniform_words else []
         piece = self._piece(grid, threads) if kernel.offset_grid else grid
         for origin in itertools.product(*[range(0, count, size) for count, size in zip(grid, piece)]):
-            if self._dispatches >= MAX_DISPATCHES or self._invocations >= MAX_INVOCATIONS:
+            if self._dispatches >= MAX_DISPATCHES or self._invocations >= self._max_invocations:
                 self._end()
                 self._start()
             commands = self.commands
@@ -95,7 +96,7 @@ class Recording:
 
     def _piece(self, grid: tuple[int, ...], threads: int) -> tuple[int, ...]:
         """The largest part of a grid that the device accepts and that fits one submission."""
-        budget, piece = max(MAX_INVOCATIONS // threads, 1), []
+        budget, piece = max(self._max_invocations // threads, 1), []
         for count, limit in zip(grid, self._loaded.target.max_workgroups):
             piece.append(min(count, limit, budget))
             budget //= piece[-1]

@@ -7,6 +7,8 @@ from collections.abc import Container, Iterator
 from .program import Kernel, Program
 from .target import FEATURES, Target
 
+_HEADER_WORDS, _OP_LOOP_MERGE = 5, 246
+
 
 def unmet_needs(program: Program, device: Target, subgroup_sizes: Container[int]) -> list[str]:
     """Everything that the program needs and the device lacks, whatever the sizes of a call."""
@@ -34,6 +36,8 @@ def _kernel_needs(kernel: Kernel, built_for: Target, device: Target, subgroup_si
         for shape in built_for.matrix_shapes:
             if shape not in device.matrix_shapes:
                 yield f"{shape.rows}x{shape.columns}x{shape.depth} matrices of {shape.operand} into {shape.accumulator}"
+    if "short_loops" in device.quirks - built_for.quirks and _has_loop(kernel.spirv):
+        yield "loops of any length, which this driver cuts short; `pumice driver install` fetches one that doesn't"
     x, y, z = kernel.workgroup_size
     reserved = device.workgroup_matrix_reserved_bytes if "workgroup_matrix" in kernel.features else 0
     for what, need, limit in (
@@ -47,3 +51,12 @@ def _kernel_needs(kernel: Kernel, built_for: Target, device: Target, subgroup_si
     ):
         if need > limit:
             yield f"{need} {what}; the device allows {limit}"
+
+
+def _has_loop(spirv: bytes) -> bool:
+    words, position = memoryview(spirv).cast("I"), _HEADER_WORDS
+    while position < len(words):
+        if words[position] & 0xFFFF == _OP_LOOP_MERGE:
+            return True
+        position += max(words[position] >> 16, 1)
+    return False
