@@ -112,3 +112,5 @@ from .runtime.program import Program as Program
 from .runtime.target import Target as Target
 
 __version__: str
+from .frontend.scan import scan as scan
+from .interpreter.interpret import interpret as interpret

@@ -1,0 +1,113 @@
+"""`pu.interpret`: a whole pipeline, one Func after another."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from itertools import groupby
+from typing import Any
+
+import numpy as np
+from pumice.runtime.errors import ArgumentError
+
+from ..frontend.func import Fold, Func
+from ..frontend.pipeline import Outputs, Pipeline, as_pipeline, direct_uses
+from ..frontend.sources import Constant, Input, Source
+from .arguments import bind, checked, describe, destination
+from .definitions import realise
+from .grid import Grid, coordinates
+from .machine import Machine
+from .regions import Box, volume
+
+
+def interpret(outputs: Outputs, /, *args: Any, out: Any = None, **kwargs: Any) -> Any:
+    """What the definitions give, evaluated by NumPy with no schedule and no device. Call it as a compiled pipeline."""
+    pipeline = as_pipeline(outputs)
+    given = bind(pipeline, args, kwargs)
+    arrays, scalars = checked(pipeline, given)
+    machine = Machine(scalars, realise)
+    constants = {source: source.data for source in pipeline.sources if isinstance(source, Constant)}
+    for source, array in (*arrays.items(), *constants.items()):
+        machine.grids[source] = Grid(tuple(map(range, array.shape)), [array], [None])
+    funcs = [source for source in pipeline.sources if isinstance(source, Func)]
+    results = list(dict.fromkeys([*pipeline.outputs, *[func for func in funcs if func.in_place]]))
+    groups = [list(group) for _, group in groupby(funcs, lambda func: func.fold or func)]
+    with np.errstate(all="ignore"):
+        machine.regions.infer(groups, results)
+        for group, dead in zip(groups, _last_uses(groups, results, machine.regions.deferred)):
+            if group[0].fold is None:
+                _compute(machine, group)
+            else:
+                _run_fold(machine, group[0].fold, group[len(group[0].fold.states) :])
+            for source in dead:
+                machine.grids.pop(source, None)
+    for func in results:
+        _require_no_fault(machine, func)
+    return _deliver(pipeline, {func: machine.grids[func].arrays for func in results}, given, out)
+
+
+def _last_uses(groups: list[list[Func]], results: list[Func], deferred: set[Source]) -> list[list[Source]]:
+    """For each group, the Funcs that nothing reads after it. A deferred Func reads whenever it is read."""
+    last: dict[Source, int] = dict.fromkeys(results, len(groups))
+    for position in reversed(range(len(groups))):
+        for func in reversed(groups[position]):
+            until = last.get(func, position) if func in deferred else position
+            for source in direct_uses(func):
+                last[source] = max(last.get(source, 0), until)
+    dead: list[list[Source]] = [[] for _ in range(len(groups) + 1)]
+    for source, position in last.items():
+        dead[position].append(source)
+    return dead[:-1]
+
+
+def _compute(machine: Machine, funcs: Sequence[Func]) -> None:
+    for func in funcs:
+        if func in machine.regions.boxes and func not in machine.regions.deferred:
+            machine.grids[func] = realise(machine, func, machine.regions.boxes[func])
+
+
+def _run_fold(machine: Machine, fold: Fold, body: Sequence[Func]) -> None:
+    _compute(machine, fold.states)
+    pairs = [pair for pair in zip(fold.states, fold.following) if pair[0] in machine.grids]
+    for step in machine.regions.steps(fold.axis):
+        machine.fold_step[fold.axis] = np.int32(step)
+        _compute(machine, body)
+        machine.grids |= {state: _values_on(machine, after, machine.grids[state].box) for state, after in pairs}
+
+
+def _values_on(machine: Machine, func: Func, box: Box) -> Grid:
+    if func in machine.grids and machine.grids[func].box == box:
+        return machine.grids[func]
+    if not volume(box):
+        return realise(machine, func, box)
+    indices, shape = func.definitions[0].indices, tuple(map(len, box))
+    values = machine.evaluate(func.calls(indices), dict(zip(indices, coordinates(box))))
+    faults = [None if value.fault is None else np.broadcast_to(value.fault, shape) for value in values]
+    return Grid(box, [np.broadcast_to(value.data, shape).copy() for value in values], faults)
+
+
+def _require_no_fault(machine: Machine, func: Func) -> None:
+    for faults in machine.grids[func].faults:
+        if faults is not None and faults.any():
+            point = np.unravel_index(np.argmax(faults != 0), faults.shape)
+            source = list(machine.strays)[faults[point] - 1]
+            subject = describe(source) if isinstance(source, Input) else f"'{source.name}' (declared at {source.where})"
+            raise ArgumentError(
+                f"{subject} is too small: {func.name}{list(map(int, point))} reads outside its shape "
+                f"{tuple(map(len, machine.regions.shape(source)))}. Make it larger, pu.clamp the index, or give it a "
+                "boundary such as pu.repeat_edge."
+            )
+
+
+def _deliver(pipeline: Pipeline, results: dict[Func, list[Any]], given: dict[str, Any], out: Any) -> Any:
+    """Writes the caller's arrays, once nothing can fail, and returns an array for each value of each output."""
+    slots = [(func, part) for func in pipeline.outputs for part in range(len(func.dtypes))]
+    supplied = [None] * len(slots) if out is None else out if isinstance(out, tuple | list) else [out]
+    if len(supplied) != len(slots):
+        raise ArgumentError(f"out= has {len(supplied)} arrays, but there are {len(slots)} outputs. Pass one for each.")
+    targets = {slot: (array, f"Output '{slot[0].name}'") for slot, array in zip(slots, supplied) if array is not None}
+    targets |= {(func, 0): (given[func.in_place.name], describe(func.in_place)) for func in results if func.in_place}
+    views = {(f, part): destination(array, results[f][part], name) for (f, part), (array, name) in targets.items()}
+    for (func, part), view in views.items():
+        view[...] = results[func][part]
+    arrays = [targets[func, part][0] if (func, part) in targets else results[func][part].copy() for func, part in slots]
+    return tuple(arrays) if pipeline.returns_tuple or len(arrays) > 1 else arrays[0]

@@ -1,0 +1,115 @@
+"""Evaluating expressions at many points at once."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from functools import reduce
+from typing import NamedTuple
+
+import numpy as np
+
+from ..frontend.func import Func
+from ..frontend.sources import Source
+from ..ir.node import Node, Op, walk
+from .grid import Grid, gather
+from .operations import Data, apply
+from .regions import Box, Regions
+
+
+class Value(NamedTuple):
+    data: Data
+    fault: Data | None  # see Grid
+
+
+def merged(faults: Sequence[Data | None]) -> Data | None:
+    present = [fault for fault in faults if fault is not None]
+    return reduce(np.maximum, present) if present else None
+
+
+def unless_clear(fault: Data | None) -> Data | None:
+    return fault if fault is not None and fault.any() else None
+
+
+class Machine:
+    """The state of one call. `realise` evaluates a Func on a box."""
+
+    def __init__(self, scalars: Mapping[str, Data], realise: Callable[[Machine, Func, Box], Grid]) -> None:
+        self.regions = Regions(scalars)
+        self.grids: dict[Source, Grid] = {}
+        self.fold_step: dict[Node, Data] = {}
+        self.realise = realise
+        self.strays: dict[Source, int] = {}  # the fault that reading each source out of bounds gives
+        self._scalars = scalars
+        self._converted_nan = False
+        self._orders: dict[tuple[Node, ...], list[tuple[Node, list[Node]]]] = {}
+
+    def evaluate(self, roots: tuple[Node, ...], point: Mapping[Node, Data]) -> list[Value]:
+        values: dict[Node, Value] = {}
+        for node, dead in self._order(roots):
+            if node.op is Op.CALL:
+                values[node] = self._call(node, [values[arg] for arg in node.args])
+            elif node.args:
+                values[node] = self._operate(node, [values[arg] for arg in node.args])
+            elif node.op is Op.CONST:
+                values[node] = Value(node.dtype.numpy.type(node.value), None)
+            elif node.op is Op.SIZE or node.op is Op.PARAM:
+                values[node] = Value(self._scalars[node.value.name], None)
+            else:
+                values[node] = Value(point[node] if node in point else self.fold_step[node], None)
+            for arg in dead:
+                del values[arg]
+        return [values[root] for root in roots]
+
+    def locate(self, grid: Grid, nodes: Sequence[Node], indices: Sequence[Data]) -> tuple[list[Data], Data | None]:
+        """Offsets into `grid`, and where they are outside it. An index that may come from a NaN is only clamped."""
+        offsets, strays = grid.offsets(indices)
+        if self._converted_nan and grid.arrays[0].size:
+            strays = [None if stray is None or _depends_on_data(node) else stray for node, stray in zip(nodes, strays)]
+        return offsets, merged(strays)
+
+    def fault_for(self, source: Source) -> Data:
+        return np.int32(self.strays.setdefault(source, len(self.strays) + 1))
+
+    def _order(self, roots: tuple[Node, ...]) -> list[tuple[Node, list[Node]]]:
+        """Each node, operands first, with the operands that nothing needs after it."""
+        if roots not in self._orders:
+            dead: dict[Node, list[Node]] = {node: [] for node in walk(roots)}
+            for arg, last_user in {arg: node for node in dead for arg in node.args if arg not in roots}.items():
+                dead[last_user].append(arg)
+            self._orders[roots] = list(dead.items())
+        return self._orders[roots]
+
+    def _operate(self, node: Node, args: list[Value]) -> Value:
+        data = apply(node, [arg.data for arg in args])
+        if node.op is Op.CAST and node.dtype.is_integer and node.args[0].dtype.is_float:
+            self._converted_nan |= bool(np.isnan(args[0].data).any())
+        faults = [arg.fault for arg in args]
+        if node.op is Op.SELECT and (faults[1] is not None or faults[2] is not None):
+            arms = [np.int32(0) if fault is None else fault for fault in faults[1:]]
+            faults[1:] = [unless_clear(np.where(args[0].data, *arms))]
+        return Value(data, merged(faults))
+
+    def _call(self, node: Node, args: list[Value]) -> Value:
+        source, part = node.value
+        indices, faults = [arg.data for arg in args], [arg.fault for arg in args]
+        grid = self.grids.get(source)
+        if grid is None and len(source.definitions) == 1:
+            definition = source.definitions[0]
+            point = {var: index.astype(np.int32) for var, index in zip(definition.indices, indices)}
+            data, fault = self.evaluate((definition.values[part],), point)[0]
+            shape = self.regions.shape(source)
+            outside = merged([(index < 0) | (index >= len(axis)) for index, axis in zip(indices, shape)])
+        else:
+            if grid is None:
+                box = tuple(range(int(index.min()), int(index.max()) + 1) for index in indices)
+                grid = self.realise(self, source, self.regions.working_box(source, box))
+            offsets, outside = self.locate(grid, node.args, indices)
+            data = gather(grid.arrays[part], offsets)
+            fault = None if grid.faults[part] is None else unless_clear(gather(grid.faults[part], offsets))
+        if outside is not None:
+            faults.append(unless_clear(outside * self.fault_for(source)))
+        return Value(data, merged([*faults, fault]))
+
+
+def _depends_on_data(index: Node) -> bool:
+    return any(node.op is Op.CALL or node.dtype.is_float for node in walk((index,)))

@@ -1,0 +1,145 @@
+"""The box that each Func is evaluated on: one that holds every point that is read, and perhaps more."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+
+from pumice.runtime.errors import ArgumentError
+from pumice.runtime.program import MAX_EXTENT
+
+from ..frontend.func import Definition, Fold, Func
+from ..frontend.sources import Source
+from ..ir.node import Node, Op, walk
+from .intervals import Interval, exact_value, intervals, whole_range
+from .operations import Data
+
+Box = tuple[range, ...]
+
+_ALWAYS_STORED, _RARELY_STORED = 1 << 20, 1 << 26
+
+
+def volume(box: Sequence[range]) -> int:
+    return math.prod(max(axis.stop - axis.start, 0) for axis in box)
+
+
+def hull(a: Box | None, b: Box) -> Box:
+    if a is None or not volume(a):
+        return b
+    return tuple(range(min(x.start, y.start), max(x.stop, y.stop)) for x, y in zip(a, b)) if volume(b) else a
+
+
+def is_state(func: Func) -> bool:
+    return func.fold is not None and func in func.fold.states
+
+
+class Regions:
+    """`boxes` for the Funcs that are read. The `deferred` are too sparsely read to store, so each read computes."""
+
+    def __init__(self, scalars: Mapping[str, Data]) -> None:
+        self.boxes: dict[Source, Box] = {}
+        self.deferred: set[Source] = set()
+        self._scalars = scalars
+        self._reads: Counter[Source] = Counter()
+        self._values: dict[tuple[Source, int], Interval] = {}
+
+    def shape(self, source: Source) -> Box:
+        extents = [exact_value(extent, self._scalars) for extent in source.extents or ()]
+        if not all(0 <= extent <= MAX_EXTENT for extent in (*extents, math.prod(extents))):
+            raise ArgumentError(
+                f"'{source.name}' (declared at {source.where}) would have the shape {tuple(extents)}. Pass inputs and "
+                f"sizes that give it from 0 to {MAX_EXTENT:,} elements."
+            )
+        return tuple(map(range, extents))
+
+    def steps(self, rvar: Node) -> range:
+        start = exact_value(rvar.value.start, self._scalars)
+        return range(start, start + exact_value(rvar.value.extent, self._scalars))
+
+    def infer(self, groups: Sequence[Sequence[Func]], results: Sequence[Func]) -> None:
+        """`groups` run producers first. Each is one Func, or a fold's states and body."""
+        for group in groups:
+            for func in group:
+                if len(func.definitions) == 1 and not is_state(func):
+                    found = intervals(func.definitions[0].values, self._leaf)
+                    self._values.update(((func, i), found[v]) for i, v in enumerate(func.definitions[0].values))
+        for func in results:
+            self._request(func, self.shape(func), MAX_EXTENT**2)
+        for group in reversed(groups):
+            if group[0].fold is not None:
+                self._settle_fold(group[0].fold, group[len(group[0].fold.states) :])
+            for func in reversed(group):
+                if func.fold is None or is_state(func):
+                    self._visit(func)
+
+    def working_box(self, func: Func, needed: Box) -> Box:
+        """`needed`, and the points that updates carry values into it from."""
+        if func.extents is not None:
+            shape = self.shape(func)
+            if len(func.definitions) > 1 or is_state(func):
+                return shape
+            return tuple(range(max(a.start, 0), min(a.stop, b.stop)) for a, b in zip(needed, shape))
+        for update in func.definitions[:0:-1]:
+            for call, box in list(self._calls(update, needed)):
+                if call.value[0] is func:
+                    axes = zip(call.args, update.indices, needed, box)
+                    needed = hull(needed, tuple(old if read is written else new for read, written, old, new in axes))
+        return needed
+
+    def _request(self, source: Source, box: Box, reads: int) -> None:
+        self.boxes[source] = hull(self.boxes.get(source), box)
+        self._reads[source] += reads
+
+    def _visit(self, func: Func) -> None:
+        if func not in self.boxes:
+            return
+        box = self.boxes[func] = self.working_box(func, self.boxes[func])
+        points, reads = volume(box), self._reads[func]
+        pure = len(func.definitions) == 1
+        sparse = points > max(8 * reads, _ALWAYS_STORED) if pure else False
+        huge = points > _RARELY_STORED and points >= reads and (pure or func.extents is None)
+        if (sparse or huge) and not is_state(func):
+            self.deferred.add(func)
+        for definition in func.definitions:
+            steps = volume([self.steps(rvar) for rvar in definition.rvars])
+            for call, read in self._calls(definition, box):
+                if call.value[0] is not func:
+                    self._request(call.value[0], read, (min(points, reads) if pure else points) * steps)
+
+    def _settle_fold(self, fold: Fold, body: Sequence[Func]) -> None:
+        """A state that reads its neighbours needs a wider box for each step that is still to come."""
+        for state in fold.states:
+            if state.extents is not None:
+                self._request(state, self.shape(state), 0)
+        for _ in self.steps(fold.axis):
+            before = [self.boxes.get(state) for state in fold.states]
+            for following, box in zip(fold.following, before):
+                if box is not None:
+                    self._request(following, box, volume(box))
+            for func in reversed(body):
+                self.deferred.discard(func)
+                self._visit(func)
+            if before == [self.boxes.get(state) for state in fold.states]:
+                break
+
+    def _calls(self, definition: Definition, box: Box) -> Iterator[tuple[Node, Box]]:
+        """Each call of a Func in `definition`, with the box that it may read."""
+        if not volume([*box, *map(self.steps, definition.rvars)]):
+            return
+        calls = [n for n in walk(definition.expressions) if n.op is Op.CALL and isinstance(n.value[0], Func)]
+        bound = {
+            index: (axis.start, axis.stop - 1) for index, axis in zip(definition.indices, box) if index.op is Op.VAR
+        }
+        found = intervals([arg for call in calls for arg in call.args], lambda n: bound.get(n) or self._leaf(n))
+        for call in calls:
+            yield call, tuple(range(found[arg][0], found[arg][1] + 1) for arg in call.args)
+
+    def _leaf(self, node: Node) -> Interval:
+        if node.op is Op.RVAR:
+            steps = self.steps(node)
+            return steps.start, max(steps.start, steps.stop - 1)
+        if node.op in (Op.SIZE, Op.PARAM):
+            value = self._scalars[node.value.name].item()
+            return value, value
+        return (self._values.get(node.value) if node.op is Op.CALL else None) or whole_range(node.dtype)
