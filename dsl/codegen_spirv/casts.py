@@ -1,0 +1,86 @@
+"""Conversions between the types that a device has."""
+
+from __future__ import annotations
+
+from pumice.runtime.dtypes import DType, bool_, f16, f32, integer_type, u32
+
+from ..ir.node import Node
+from .function import Function
+from .module import Id
+from .spirv import Code
+
+
+def cast(code: Function, node: Node, x: Id) -> Id:
+    dtype, source, module = node.dtype, node.args[0].dtype, code.module
+    if source is bool_:
+        return code.select(dtype, x, module.constant(dtype, 1), module.constant(dtype, 0))
+    if dtype is bool_:
+        differs = Code.FUnordNotEqual if source.is_float else Code.INotEqual
+        return code.pure(differs, code.bool, x, module.constant(source, 0))
+    if not source.is_float:
+        if not dtype.is_float:
+            return _resize(code, dtype, source, x, node.args[0].lo < 0)
+        # Going through f32 rounds only integers that overflow f16 anyway.
+        wide = f32 if dtype is f16 else dtype
+        x, source = _to_float(code, wide, node.args[0], x), wide
+    if not dtype.is_float:
+        return _saturate(code, dtype, *((f32, convert_float(code, f32, x)) if source is f16 else (source, x)))
+    if dtype.bits < source.bits:
+        return _narrow(code, dtype, source, x)
+    return x if dtype is source else convert_float(code, dtype, x)
+
+
+def bitcast(code: Function, node: Node, x: Id) -> Id:
+    source = node.args[0].dtype
+    if bool_ in (node.dtype, source):
+        return cast(code, node, x)
+    return x if node.dtype.is_float == source.is_float else code.pure(Code.Bitcast, code.module.scalar(node.dtype), x)
+
+
+def convert_float(code: Function, dtype: DType, x: Id) -> Id:
+    return code.pure(Code.FConvert, code.module.scalar(dtype), x)
+
+
+def _resize(code: Function, dtype: DType, source: DType, x: Id, signed: bool) -> Id:
+    if dtype.bits == source.bits:
+        return x
+    return code.pure(Code.SConvert if signed else Code.UConvert, code.module.scalar(dtype), x)
+
+
+def _to_float(code: Function, dtype: DType, integer: Node, x: Id) -> Id:
+    module, source, type_ = code.module, integer.dtype, code.module.scalar(dtype)
+    if source.is_signed or (source.bits >= 32 and integer.hi < 1 << source.bits - 1):
+        return code.pure(Code.ConvertSToF, type_, x)
+    if source is not u32 or dtype is not f32:
+        return code.pure(Code.ConvertUToF, type_, x)
+    # Some drivers round twice when the top bit is set. Each half converts exactly, and their sum rounds once.
+    halves = [code.pure(Code.BitwiseAnd, module.scalar(u32), x, module.word(mask)) for mask in (0xFFFF0000, 0xFFFF)]
+    return code.pure(Code.FAdd, type_, *[code.pure(Code.ConvertUToF, type_, half) for half in halves])
+
+
+def _narrow(code: Function, dtype: DType, source: DType, x: Id) -> Id:
+    """Drivers drop a narrowing that is widened again. Setting the sign bit a second time hides it from them."""
+    module, bits = code.module, integer_type(dtype.bits, False)
+    negative = code.pure(Code.FOrdLessThan, code.bool, x, module.constant(source, 0))
+    sign = code.select(bits, negative, module.constant(bits, 1 << dtype.bits - 1), module.constant(bits, 0))
+    rounded = code.pure(Code.Bitcast, module.scalar(bits), convert_float(code, dtype, x))
+    return code.pure(Code.Bitcast, module.scalar(dtype), code.pure(Code.BitwiseOr, module.scalar(bits), rounded, sign))
+
+
+def _saturate(code: Function, dtype: DType, source: DType, x: Id) -> Id:
+    module = code.module
+    precision = 24 if source is f32 else 53
+    dropped = max(dtype.max.bit_length() - precision, 0)
+    largest = dtype.max >> dropped << dropped  # of the floats that fit
+    lowest = module.constant(source, dtype.min)
+    # A comparison, unlike a clamp, treats NaN alike on every device.
+    clamped = code.select(source, code.pure(Code.FOrdLessThan, code.bool, lowest, x), x, lowest)
+    clamped = code.glsl("FMin", source, clamped, module.constant(source, largest))
+    wide = dtype if dtype.bits >= 32 else integer_type(32, True)
+    result = code.pure(Code.ConvertFToS if wide.is_signed else Code.ConvertFToU, module.scalar(wide), clamped)
+    if dropped:
+        beyond = code.pure(Code.FOrdLessThan, code.bool, module.constant(source, largest), x)
+        result = code.select(wide, beyond, module.constant(wide, dtype.max), result)
+    if dtype.is_signed:
+        result = code.select(wide, code.pure(Code.IsNan, code.bool, x), module.constant(wide, 0), result)
+    return _resize(code, dtype, wide, result, dtype.is_signed)

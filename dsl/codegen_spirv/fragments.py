@@ -1,0 +1,88 @@
+"""Matrix units, through SPV_KHR_cooperative_matrix."""
+
+from __future__ import annotations
+
+from math import gcd
+
+from pumice.runtime.dtypes import DType
+from pumice.runtime.program import CHUNK_BYTES
+
+from ..ir import index as ix
+from ..ir.node import Node
+from ..ir.statements import Buffer, FragmentFill, FragmentMove, FragmentMultiply, Space
+from .cells import natural_cell
+from .function import Function
+from .module import Id
+from .spirv import Capability, Code, Scope, StorageClass
+from .spirv import CooperativeMatrixLayout as Layout
+from .spirv import CooperativeMatrixOperands as Operands
+from .spirv import CooperativeMatrixUse as Use
+from .values import Values
+
+_USES = {"a": Use.MatrixAKHR, "b": Use.MatrixBKHR, "accumulator": Use.MatrixAccumulatorKHR}
+
+
+class Fragments:
+    def __init__(self, code: Function, values: Values) -> None:
+        self._code, self._module, self._values = code, code.module, values
+        self._arrays: dict[Buffer, Id] = {}
+
+    def _type(self, fragments: Buffer, dtype: DType | None = None) -> Id:
+        module, shape = self._module, fragments.fragment
+        assert shape is not None
+        module.require("cooperative_matrix", Capability.CooperativeMatrixKHR)
+        module.extend("SPV_KHR_cooperative_matrix")
+        parameters = map(module.word, (Scope.Subgroup, shape.rows, shape.columns, _USES[shape.use]))
+        component = module.declared_sign(dtype or fragments.dtype)
+        return module.declare_type(Code.TypeCooperativeMatrixKHR, component, *parameters)
+
+    def _slot(self, fragments: Buffer, slot: Node) -> Id:
+        code, module, type_ = self._code, self._module, self._type(fragments)
+        if fragments not in self._arrays:
+            self._arrays[fragments] = code.variable(module.array(type_, fragments.size.value))
+        pointer = module.pointer(StorageClass.Function, type_)
+        return code.pure(Code.AccessChain, pointer, self._arrays[fragments], self._values.scalar(slot))
+
+    def _read(self, fragments: Buffer, slot: Node) -> Id:
+        return self._code.fresh(Code.Load, self._type(fragments), self._slot(fragments, slot))
+
+    def fill(self, statement: FragmentFill) -> None:
+        code, fragments, value = self._code, statement.fragments, self._values.scalar(statement.value)
+        component = self._module.declared_sign(fragments.dtype)
+        if component != self._module.scalar(statement.value.dtype):
+            value = code.pure(Code.FConvert if fragments.dtype.is_float else Code.Bitcast, component, value)
+        matrix = code.fresh(Code.CompositeConstruct, self._type(fragments), value)
+        code.effect(Code.Store, self._slot(fragments, statement.slot), matrix)
+
+    def move(self, statement: FragmentMove) -> None:
+        """Between two float types, this converts. Otherwise the memory holds the fragment's bits."""
+        code, memory, buffer, fragments = self._code, self._values.memory, statement.buffer, statement.fragments
+        alignment = gcd(ix.alignment(statement.index), ix.alignment(statement.stride))
+        lanes = gcd(alignment, CHUNK_BYTES // buffer.dtype.itemsize) if buffer.space is Space.SHARED else 1
+        view = memory.storage.view(buffer, natural_cell(buffer.dtype, lanes))
+        pointer = memory.pointer(buffer, view, view.cell, statement.index)
+        stride = memory.quotient(statement.stride, 0, view.cell.nbytes // buffer.dtype.itemsize)
+        order = self._module.word(Layout.ColumnMajorKHR if statement.column_major else Layout.RowMajorKHR)
+        held = self._type(fragments)
+        stored = self._type(fragments, buffer.dtype) if buffer.dtype.is_float else held
+        if statement.store:
+            matrix = self._read(fragments, statement.slot)
+            matrix = matrix if stored == held else code.fresh(Code.FConvert, stored, matrix)
+            code.effect(Code.CooperativeMatrixStoreKHR, pointer, matrix, order, stride, *view.access)
+        else:
+            matrix = code.fresh(Code.CooperativeMatrixLoadKHR, stored, pointer, order, stride, *view.access)
+            matrix = matrix if stored == held else code.fresh(Code.FConvert, held, matrix)
+            code.effect(Code.Store, self._slot(fragments, statement.slot), matrix)
+
+    def multiply(self, statement: FragmentMultiply) -> None:
+        accumulator = statement.accumulator
+        c, a, b = map(self._read, (accumulator, statement.a, statement.b), statement.slots)
+        signs = (
+            statement.a.dtype.is_signed * Operands.MatrixASignedComponentsKHR
+            | statement.b.dtype.is_signed * Operands.MatrixBSignedComponentsKHR
+            | accumulator.dtype.is_signed * Operands.MatrixCSignedComponentsKHR
+            | accumulator.dtype.is_signed * Operands.MatrixResultSignedComponentsKHR
+        )
+        operands = (a, b, c, signs) if signs else (a, b, c)
+        result = self._code.fresh(Code.CooperativeMatrixMulAddKHR, self._type(accumulator), *operands)
+        self._code.effect(Code.Store, self._slot(accumulator, statement.slots[0]), result)

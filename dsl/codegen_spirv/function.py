@@ -1,0 +1,123 @@
+"""The entry point's body: instructions in structured blocks, with equal computations shared."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+from pumice.runtime.dtypes import DType, bool_
+
+from .module import Id, Module, instruction
+from .spirv import GLSL, Code, StorageClass
+
+
+class Function:
+    def __init__(self, module: Module) -> None:
+        self.module = module
+        self.bool = module.scalar(bool_)
+        self._entry = self.block = module.new_id()
+        self._variables: list[int] = []
+        self._prologue: list[int] = []
+        self._words: list[int] = []
+        # The pure instructions of the blocks that dominate the current one, oldest first.
+        self._known: dict[tuple[int, ...], Id] = {}
+
+    def pure(self, *key: int) -> Id:
+        """The result of (opcode, type, *operands), which depends on nothing else and so is emitted only once."""
+        result = self._known.get(key)
+        if result is None:
+            module = self.module
+            result = module.last_id = self._known[key] = module.last_id + 1
+            self._words += (len(key) + 1 << 16 | key[0], key[1], result, *key[2:])
+        return result
+
+    def fresh(self, opcode: int, type_: Id, *operands: int) -> Id:
+        """The result of an instruction that reads memory, or may otherwise differ each time."""
+        result = self.module.new_id()
+        self._words += (len(operands) + 3 << 16 | opcode, type_, result, *operands)
+        return result
+
+    def effect(self, opcode: int, *operands: int) -> None:
+        self._words += (len(operands) + 1 << 16 | opcode, *operands)
+
+    def at_entry(self, opcode: int, type_: Id, *operands: int) -> Id:
+        """The result of an instruction placed before all others, and so usable everywhere."""
+        result = self.module.new_id()
+        self._prologue += instruction(opcode, type_, result, *operands)
+        return result
+
+    def glsl(self, name: str, dtype: DType, *operands: Id) -> Id:
+        return self.pure(Code.ExtInst, self.module.scalar(dtype), self.module.glsl, GLSL[name], *operands)
+
+    def select(self, dtype: DType, condition: Id, a: Id, b: Id) -> Id:
+        return self.pure(Code.Select, self.module.scalar(dtype), condition, a, b)
+
+    def variable(self, pointee: Id) -> Id:
+        pointer, result = self.module.pointer(StorageClass.Function, pointee), self.module.new_id()
+        self._variables += instruction(Code.Variable, pointer, result, StorageClass.Function)
+        return result
+
+    def _start(self, label: Id) -> None:
+        self.block = label
+        self.effect(Code.Label, label)
+
+    @contextmanager
+    def _nested(self, label: Id) -> Iterator[None]:
+        """Blocks that don't dominate what follows them."""
+        self._start(label)
+        outer = len(self._known)
+        yield
+        for _ in range(len(self._known) - outer):
+            self._known.popitem()
+
+    def branch(self, condition: Id, body: Callable[[], None], otherwise: Callable[[], None] | None = None) -> Id:
+        """Emits an if, and returns the block in which its last arm ended."""
+        arms = [(self.module.new_id(), arm) for arm in (body, otherwise) if arm]
+        merge = self.module.new_id()
+        self.effect(Code.SelectionMerge, merge, 0)
+        self.effect(Code.BranchConditional, condition, arms[0][0], arms[1][0] if otherwise else merge)
+        for label, arm in arms:
+            with self._nested(label):
+                arm()
+                self.effect(Code.Branch, merge)
+        last = self.block
+        self._start(merge)
+        return last
+
+    def zero_unless(self, condition: Id, type_: Id, compute: Callable[[], list[Id]]) -> list[Id]:
+        """The values that `compute` emits, in a branch that only runs under the condition."""
+        results: list[Id] = []
+        before = self.block
+        last = self.branch(condition, lambda: results.extend(compute()))
+        return [self.fresh(Code.Phi, type_, result, last, self.module.zero(type_), before) for result in results]
+
+    def loop(self, type_: Id, initial: Id, test: Callable[[Id], Id], step: Callable[[Id], Id], control: int) -> None:
+        """Emits `state = initial; while test(state): state = step(state)`. `test` may not branch."""
+        before = self.block
+        header, body, latch, merge = (self.module.new_id() for _ in range(4))
+        self.effect(Code.Branch, header)
+        self._start(header)
+        state = self.fresh(Code.Phi, type_, initial, before, 0, latch)
+        next_state_position = len(self._words) - 2
+        condition = test(state)
+        self.effect(Code.LoopMerge, merge, latch, control)
+        self.effect(Code.BranchConditional, condition, body, merge)
+        with self._nested(body):
+            self._words[next_state_position] = step(state)
+            self.effect(Code.Branch, latch)
+        self._start(latch)
+        self.effect(Code.Branch, header)
+        self._start(merge)
+
+    def finish(self) -> list[int]:
+        void = self.module.declare_type(Code.TypeVoid)
+        signature = self.module.declare_type(Code.TypeFunction, void)
+        return [
+            *instruction(Code.Function, void, self.module.entry_point, 0, signature),
+            *instruction(Code.Label, self._entry),
+            *self._variables,
+            *self._prologue,
+            *self._words,
+            *instruction(Code.Return),
+            *instruction(Code.FunctionEnd),
+        ]

@@ -1,0 +1,194 @@
+"""A kernel's statements to a SPIR-V module."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+
+from pumice.runtime.dtypes import f16, f32, u32
+from pumice.runtime.program import BindingKind, Kernel
+from pumice.runtime.target import Target
+
+from ..ir import build
+from ..ir import statements as st
+from ..ir.index import TRUE
+from ..ir.node import Node, Op
+from .atomics import emit_atomic
+from .casts import convert_float
+from .cells import pack
+from .fragments import Fragments
+from .function import Function
+from .module import Id, Module
+from .spirv import Code, ExecutionMode, LoopControl, MemorySemantics, Scope
+from .storage import Storage
+from .survey import Survey
+from .values import Values
+
+_SHORT_LOOP = 8
+
+
+def emit_kernel(kernel: st.KernelIR, target: Target) -> tuple[Kernel, tuple[st.Buffer, ...]]:
+    """The compiled kernel, and the buffers and textures that it binds from binding 1 on.
+
+    The bytes depend on no name, so kernels that do the same work are equal.
+    """
+    module, survey = Module(target), Survey(kernel.body)
+    module.execution_mode(ExecutionMode.LocalSize, *kernel.workgroup_size)
+    if survey.has_fragments:
+        module.use_vulkan_memory_model()
+    if kernel.subgroup_size:
+        module.require("subgroups")
+    code = Function(module)
+    storage = Storage(code, survey)
+    _Writer(code, Values(code, kernel, survey, storage), survey).body(kernel.body)
+    storage.finish()
+    compiled = Kernel(
+        name=kernel.name,
+        spirv=module.assemble(code.finish()),
+        workgroup_size=kernel.workgroup_size,
+        bindings=tuple(_binding_kind(buffer, survey) for buffer in storage.bindings),
+        uniform_words=kernel.uniform_words,
+        offset_grid=kernel.offset_grid,
+        subgroup_size=kernel.subgroup_size,
+        shared_bytes=storage.shared_bytes,
+        features=frozenset(module.features),
+    )
+    return compiled, tuple(storage.bindings)
+
+
+def _binding_kind(buffer: st.Buffer, survey: Survey) -> BindingKind:
+    if buffer.space is st.Space.GLOBAL:
+        return "buffer"
+    return "storage_image" if survey.usage[buffer].written else "sampled_image"
+
+
+def _runs_by_guard(body: st.Body) -> Iterator[tuple[Node, list[st.Statement]]]:
+    """Consecutive statements that can share one test of their guard."""
+    run: list[st.Statement] = []
+    guard = TRUE
+    for statement in body:
+        next_guard = getattr(statement, "guard", TRUE)
+        if run and (next_guard is not guard or (guard is not TRUE and st.written_buffer(run[-1]) in guard.free)):
+            yield guard, run
+            run = []
+        guard = next_guard
+        run.append(statement)
+    yield guard, run
+
+
+class _Writer:
+    def __init__(self, code: Function, values: Values, survey: Survey) -> None:
+        self._code, self._module, self._values = code, code.module, values
+        self._fragments = Fragments(code, values)
+        # What other invocations may have changed by the time a barrier is passed.
+        self._communicating = [
+            buffer for buffer, usage in survey.usage.items() if usage.written and buffer.space is not st.Space.REGISTER
+        ]
+
+    def body(self, body: st.Body) -> None:
+        with self._values.scope():
+            for guard, run in _runs_by_guard(body):
+                if guard is TRUE:
+                    for statement in run:
+                        self._statement(statement)
+                else:
+                    self._guarded(guard, run)
+
+    def _guarded(self, guard: Node, run: Sequence[st.Statement]) -> None:
+        def emit_run() -> None:
+            with self._values.scope():
+                for statement in run:
+                    self._statement(statement)
+
+        self._code.branch(self._values.scalar(guard), emit_run)
+
+    def _statement(self, statement: st.Statement) -> None:
+        values = self._values
+        match statement:
+            case st.Store():
+                self._store(statement)
+            case st.Let():
+                values.bind(statement.var, values.scalar(statement.value))
+            case st.For():
+                self._loop(statement)
+            case st.If():
+                otherwise = (lambda: self.body(statement.otherwise)) if statement.otherwise else None
+                self._code.branch(values.scalar(statement.condition), lambda: self.body(statement.body), otherwise)
+            case st.Barrier():
+                self._barrier(statement)
+            case st.Atomic(buffer=buffer, index=index) if buffer.space is st.Space.REGISTER:
+                updated = build.binary(statement.op, build.load(buffer, index), statement.value)
+                self._store(st.Store(buffer, index, (updated,)))
+            case st.Atomic():
+                emit_atomic(self._code, values, statement)
+            case st.StoreTexel():
+                coordinates = [values.scalar(node) for node in statement.coordinates]
+                values.textures[statement.buffer].write(coordinates, [values.scalar(v) for v in statement.values])
+            case st.FragmentFill():
+                self._fragments.fill(statement)
+            case st.FragmentMove():
+                self._fragments.move(statement)
+            case st.FragmentMultiply():
+                self._fragments.multiply(statement)
+        if written := st.written_buffer(statement):
+            values.forget((written,))
+
+    def _store(self, store: st.Store) -> None:
+        buffer, values = store.buffer, self._values
+        view, unit = values.memory.route(buffer, len(store.values))
+        copied = _copied_load(store.values)
+        packed = values.packed(copied) if copied else None
+        if packed is None or packed.cell != unit:
+            in_memory = buffer.packed or buffer.space is not st.Space.REGISTER
+            elements = [self._value_for_memory(node) if in_memory else values.scalar(node) for node in store.values]
+            packed = pack(self._code, unit, buffer.dtype, elements)
+        values.memory.store(buffer, view, store.index, packed)
+
+    def _value_for_memory(self, node: Node) -> Id:
+        """Memory has no room for extra precision, so a narrowing on the way there needs no protection."""
+        if node.op is Op.CAST and node.dtype is f16 and node.args[0].dtype is f32:
+            return convert_float(self._code, f16, self._values.scalar(node.args[0]))
+        return self._values.scalar(node)
+
+    def _loop(self, loop: st.For) -> None:
+        code, values, word = self._code, self._values, self._module.scalar(u32)
+        extent = values.scalar(loop.extent)
+        inner = list(st.walk_statements(loop.body))
+        has_barrier = any(isinstance(statement, st.Barrier) for statement in inner)
+        values.forget(filter(None, map(st.written_buffer, inner)))
+        if has_barrier:
+            values.forget(self._communicating)
+
+        def iteration(counter: Id) -> Id:
+            with values.scope():
+                values.bind(loop.var, counter)
+                self.body(loop.body)
+            return code.pure(Code.IAdd, word, counter, self._module.word(1))
+
+        def continues(counter: Id) -> Id:
+            return code.pure(Code.SLessThan, code.bool, counter, extent)
+
+        if loop.kind is not st.LoopKind.SERIAL:
+            control = LoopControl.Unroll
+        else:
+            is_short = loop.extent.op is Op.CONST and loop.extent.value <= _SHORT_LOOP
+            control = LoopControl.DontUnroll if has_barrier and not is_short else 0
+        code.loop(word, self._module.word(0), continues, iteration, control)
+
+    def _barrier(self, barrier: st.Barrier) -> None:
+        semantics = MemorySemantics.AcquireRelease | MemorySemantics.WorkgroupMemory
+        if barrier.global_memory:
+            semantics |= MemorySemantics.UniformMemory
+        if self._module.uses_vulkan_memory_model:
+            semantics |= MemorySemantics.MakeAvailable | MemorySemantics.MakeVisible
+        workgroup = self._module.word(Scope.Workgroup)
+        self._code.effect(Code.ControlBarrier, workgroup, workgroup, self._module.word(semantics))
+        self._values.forget(self._communicating)
+
+
+def _copied_load(values: tuple[Node, ...]) -> Node | None:
+    """The wide load whose lanes these are, all of them and in order."""
+    if values[0].op is not Op.LANE:
+        return None
+    load = values[0].args[0]
+    in_order = all(node.op is Op.LANE and node.args[0] is load and node.value == i for i, node in enumerate(values))
+    return load if in_order and load.value[1] == len(values) else None

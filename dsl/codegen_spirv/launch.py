@@ -1,0 +1,64 @@
+"""What an invocation is told: its place in the grid, and the kernel's uniform words."""
+
+from __future__ import annotations
+
+from pumice.runtime.dtypes import u32
+
+from ..ir.node import Builtin, HardwareId
+from ..ir.statements import KernelIR
+from .function import Function
+from .module import Id
+from .spirv import BuiltIn, Capability, Code, Decoration, StorageClass
+
+# Each builtin's SPIR-V name and components.
+_BUILTINS = {
+    Builtin.WORKGROUP: (BuiltIn.WorkgroupId, 3),
+    Builtin.INVOCATION: (BuiltIn.LocalInvocationId, 3),
+    Builtin.SUBGROUP: (BuiltIn.SubgroupId, 1),
+    Builtin.LANE: (BuiltIn.SubgroupLocalInvocationId, 1),
+}
+
+
+class LaunchValues:
+    """Reads each value once, at the start of the kernel."""
+
+    def __init__(self, code: Function, kernel: KernelIR) -> None:
+        self._code, self._module, self._kernel = code, code.module, kernel
+        self._builtins: dict[Builtin, list[Id]] = {}
+        self._blocks: dict[int, Id] = {}
+        self._words: dict[tuple[int, int], Id] = {}
+
+    def builtin(self, which: HardwareId) -> Id:
+        if which.kind not in self._builtins:
+            self._builtins[which.kind] = self._read_builtin(which.kind)
+        components = self._builtins[which.kind]
+        return components[min(which.axis, len(components) - 1)]
+
+    def _read_builtin(self, kind: Builtin) -> list[Id]:
+        code, module, (name, count) = self._code, self._module, _BUILTINS[kind]
+        type_, word = module.vector(u32, count), module.scalar(u32)
+        variable = module.variable(StorageClass.Input, type_)
+        module.decorate(variable, Decoration.BuiltIn, name)
+        value = code.at_entry(Code.Load, type_, variable)
+        if count == 1:
+            module.require("subgroups", Capability.GroupNonUniform)
+            return [value]
+        components = [code.at_entry(Code.CompositeExtract, word, value, axis) for axis in range(count)]
+        if kind is Builtin.WORKGROUP and self._kernel.offset_grid:
+            offsets = [self._read_word(StorageClass.PushConstant, count, axis) for axis in range(count)]
+            return [code.at_entry(Code.IAdd, word, *pair) for pair in zip(components, offsets)]
+        return components
+
+    def uniform(self, position: int) -> Id:
+        return self._read_word(StorageClass.Uniform, self._kernel.uniform_words, position)
+
+    def _read_word(self, storage: int, count: int, position: int) -> Id:
+        code, module, word = self._code, self._module, self._module.scalar(u32)
+        if storage not in self._blocks:
+            block = module.block(*[(word, 4 * member) for member in range(count)])
+            self._blocks[storage] = module.variable(storage, block, 0 if storage == StorageClass.Uniform else None)
+        if (storage, position) not in self._words:
+            member = (self._blocks[storage], module.word(position))
+            pointer = code.at_entry(Code.AccessChain, module.pointer(storage, word), *member)
+            self._words[storage, position] = code.at_entry(Code.Load, word, pointer)
+        return self._words[storage, position]

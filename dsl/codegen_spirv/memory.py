@@ -1,0 +1,101 @@
+"""Loads and stores of buffers."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from pumice.runtime.dtypes import u32
+
+from ..ir import index as ix
+from ..ir.node import Node, Op
+from ..ir.statements import Buffer
+from .arithmetic import linear
+from .cells import Cell, Packed, natural_cell, unpack
+from .function import Function
+from .module import Id
+from .spirv import Code
+from .storage import Storage, View
+
+
+class Memory:
+    def __init__(self, code: Function, storage: Storage, value: Callable[[Node], Id]) -> None:
+        self._code, self._module, self.storage, self._value = code, code.module, storage, value
+
+    def route(self, buffer: Buffer, lanes: int) -> tuple[View, Cell]:
+        """The view that an access goes through, and the unit that it moves: whole cells or single components."""
+        view = self.storage.view(buffer, natural_cell(buffer.dtype, lanes))
+        cell = view.cell
+        return view, cell if cell.components == 1 or lanes * buffer.dtype.itemsize >= cell.nbytes else Cell(cell[0], 1)
+
+    def load(self, node: Node) -> Id | Packed:
+        code, dtype, (buffer, lanes), (index, guard) = self._code, node.dtype, node.value, node.args
+        view, unit = self.route(buffer, lanes)
+        type_, step = self._module.vector(*unit), unit.nbytes // dtype.itemsize
+        condition = None if guard is ix.TRUE else self._value(guard)
+        # For one element, reading the first instead costs less than a branch.
+        redirect = condition if lanes == 1 else None
+        pointers = [self.pointer(buffer, view, unit, index, offset, redirect) for offset in range(0, lanes, step)]
+
+        def read() -> list[Id]:
+            return [code.fresh(Code.Load, type_, pointer, *view.access) for pointer in pointers]
+
+        ids = code.zero_unless(condition, type_, read) if condition and not redirect else read()
+        if lanes < step:  # part of a word
+            bit = linear(code, [self._remainder(index, 0, step, 1)], [dtype.bits], 0)
+            ids = [code.pure(Code.ShiftRightLogical, type_, ids[0], bit)]
+        if lanes > 1:
+            return Packed(unit, ids)
+        result = unpack(code, Packed(unit, ids), dtype, 0)
+        return code.select(dtype, redirect, result, self._module.constant(dtype, 0)) if redirect else result
+
+    def store(self, buffer: Buffer, view: View, index: Node, packed: Packed) -> None:
+        step = packed.cell.nbytes // buffer.dtype.itemsize
+        for position, value in enumerate(packed.ids):
+            pointer = self.pointer(buffer, view, packed.cell, index, position * step)
+            self._code.effect(Code.Store, pointer, value, *view.access)
+
+    def pointer(
+        self, buffer: Buffer, view: View, unit: Cell, index: Node, offset: int = 0, condition: Id | None = None
+    ) -> Id:
+        """A pointer to the unit that holds element `index + offset`, or into the first cell if the condition fails."""
+        code, module, cell = self._code, self._module, view.cell
+        per_cell = cell.nbytes // buffer.dtype.itemsize
+        if view.array is None:
+            position = (index.value + offset) // per_cell
+            base = view.variables.get(position) or view.variables.setdefault(
+                position, code.variable(module.vector(*cell))
+            )
+            path = []
+        else:
+            base, position = view.array, self.quotient(index, offset, per_cell)
+            if condition is not None:
+                position = code.select(u32, condition, position, module.word(0))
+            path = [module.word(0), position] if view.in_block else [position]
+        if unit.components < cell.components:
+            path.append(self._remainder(index, offset, per_cell, per_cell // cell.components))
+        if not path:
+            return base
+        return code.pure(Code.AccessChain, module.pointer(view.storage, module.vector(*unit)), base, *path)
+
+    def quotient(self, index: Node, offset: int, divisor: int) -> Id:
+        """(index + offset) // divisor"""
+        if index.op is Op.CONST:
+            return self._module.word((index.value + offset) // divisor)
+        if divisor == 1 and not offset:
+            return self._value(index)
+        if _varies_by_multiples(index, divisor):
+            coefficients, constant = index.value
+            terms = map(self._value, index.args)
+            return linear(self._code, terms, [c // divisor for c in coefficients], (constant + offset) // divisor)
+        return self._value(ix.floordiv(ix.add(index, offset), divisor))
+
+    def _remainder(self, index: Node, offset: int, modulus: int, divisor: int) -> Id:
+        """(index + offset) % modulus // divisor"""
+        if index.op is Op.CONST or _varies_by_multiples(index, modulus):
+            constant = index.value if index.op is Op.CONST else index.value[1]
+            return self._module.word((constant + offset) % modulus // divisor)
+        return self._value(ix.floordiv(ix.mod(ix.add(index, offset), modulus), divisor))
+
+
+def _varies_by_multiples(index: Node, n: int) -> bool:
+    return index.op is Op.SUM and not any([coefficient % n for coefficient in index.value[0]])

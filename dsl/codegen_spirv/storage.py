@@ -1,0 +1,141 @@
+"""The SPIR-V variables behind each buffer.
+
+A buffer in device memory is declared once for each cell in which it is accessed. Shared memory and registers can't be
+aliased like that, so each is an array of its widest cell, and narrower accesses reach into that.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from math import gcd
+
+from pumice.runtime.dtypes import bool_, u32
+from pumice.runtime.program import CHUNK_BYTES
+
+from ..ir.node import Op
+from ..ir.statements import Buffer, Space
+from .cells import Cell, natural_cell, signless
+from .function import Function
+from .module import Id
+from .spirv import Capability, Decoration, MemoryAccess, StorageClass
+from .survey import Survey, Usage
+
+
+@dataclass
+class View:
+    """A buffer as an array of cells. Registers with constant indices have no array, but a variable for each cell."""
+
+    cell: Cell
+    storage: int
+    array: Id | None
+    in_block: bool = False
+    access: tuple[int, ...] = ()  # the memory operands of its loads and stores
+    variables: dict[int, Id] = field(default_factory=dict)
+
+
+def _nbytes(buffer: Buffer) -> int:
+    return max(-(-int(buffer.size.value) * buffer.dtype.itemsize // CHUNK_BYTES), 1) * CHUNK_BYTES
+
+
+def _widest(usage: Usage) -> int:
+    return max({1} | usage.loads | usage.stores)
+
+
+class Storage:
+    def __init__(self, code: Function, survey: Survey) -> None:
+        self._code, self._module, self._survey = code, code.module, survey
+        self._views: dict[Buffer, dict[Cell, View]] = {buffer: {} for buffer in survey.usage}
+        bound = [buffer for buffer in survey.usage if buffer.space in (Space.GLOBAL, Space.TEXTURE)]
+        self.bindings = {buffer: binding for binding, buffer in enumerate(bound, 1)}
+        self._shared_offsets: dict[Buffer, int] = {}
+        self.shared_bytes = 0
+        for buffer in survey.usage:
+            if buffer.space is Space.SHARED:
+                self._shared_offsets[buffer] = self.shared_bytes
+                self.shared_bytes += _nbytes(buffer)
+        self._only_cell = {
+            buffer: self._choose_cell(buffer, usage) for buffer, usage in survey.usage.items() if buffer not in bound
+        }
+        splits_accesses = any(
+            self._only_cell[buffer].nbytes < _widest(survey.usage[buffer]) * buffer.dtype.itemsize
+            for buffer in self._shared_offsets
+        )
+        if splits_accesses and "shared_aliasing" in self._module.target.features and self._module.version >= (1, 4):
+            for buffer in self._shared_offsets:  # explicit layout is for all of them or none
+                del self._only_cell[buffer]
+
+    def _choose_cell(self, buffer: Buffer, usage: Usage) -> Cell:
+        dtype = buffer.dtype
+        if dtype is bool_ or (buffer.space is Space.REGISTER and not buffer.packed):
+            return natural_cell(dtype, 1)
+        lanes = gcd(_widest(usage), usage.fragment_alignment or 0)
+        if any(self.needs_exchange_loop(buffer, op) for op in usage.atomics):
+            return Cell(u32, lanes)
+        if any(width * dtype.itemsize < 4 for width in usage.stores):  # part of a word can't be written alone
+            return Cell(signless(dtype), min(lanes, 4))
+        return natural_cell(dtype, lanes)
+
+    def needs_exchange_loop(self, buffer: Buffer, op: Op) -> bool:
+        if not buffer.dtype.is_float:
+            return op is Op.MUL
+        only_adds = self._survey.usage[buffer].atomics == {Op.ADD}
+        return not (only_adds and "atomic_float_add" in self._module.target.features)
+
+    def view(self, buffer: Buffer, wanted: Cell) -> View:
+        """The view with this cell, or else the only one that the buffer can have."""
+        cell, views = self._only_cell.get(buffer, wanted), self._views[buffer]
+        return views.get(cell) or views.setdefault(cell, self._declare(buffer, cell))
+
+    def _declare(self, buffer: Buffer, cell: Cell) -> View:
+        module, usage = self._module, self._survey.usage[buffer]
+        element = module.vector(*cell)
+        if buffer.space is Space.REGISTER:
+            if usage.constant_indices:
+                return View(cell, StorageClass.Function, None)
+            length = max(-(-buffer.size.value * buffer.dtype.itemsize // cell.nbytes), 1)
+            return View(cell, StorageClass.Function, self._code.variable(module.array(element, length)))
+        communicates = buffer.space is Space.SHARED or (usage.written and self._survey.has_global_barrier)
+        access = (MemoryAccess.NonPrivatePointer,) if communicates and module.uses_vulkan_memory_model else ()
+        if buffer.space is Space.GLOBAL:
+            variable = self._declare_global(buffer, cell)
+            if communicates and not access:
+                module.decorate(variable, Decoration.Coherent)
+            return View(cell, StorageClass.StorageBuffer, variable, True, access)
+        if buffer in self._only_cell:
+            variable = module.variable(StorageClass.Workgroup, module.array(element, _nbytes(buffer) // cell.nbytes))
+            return View(cell, StorageClass.Workgroup, variable, False, access)
+        return View(cell, StorageClass.Workgroup, self._declare_shared_alias(buffer, cell), True, access)
+
+    def _declare_global(self, buffer: Buffer, cell: Cell) -> Id:
+        module = self._module
+        if cell.scalar.bits == 8:
+            module.enable(Capability.StorageBuffer8BitAccess)
+            module.extend("SPV_KHR_8bit_storage", (1, 5))
+        elif cell.scalar.bits == 16:
+            module.enable(Capability.StorageBuffer16BitAccess)
+        block = module.block((module.array(module.vector(*cell), None, cell.nbytes), 0))
+        return module.variable(StorageClass.StorageBuffer, block, self.bindings[buffer])
+
+    def _declare_shared_alias(self, buffer: Buffer, cell: Cell) -> Id:
+        module = self._module
+        module.require("shared_aliasing", Capability.WorkgroupMemoryExplicitLayoutKHR)
+        module.extend("SPV_KHR_workgroup_memory_explicit_layout")
+        if cell.scalar.bits == 8:
+            module.enable(Capability.WorkgroupMemoryExplicitLayout8BitAccessKHR)
+        elif cell.scalar.bits == 16:
+            module.enable(Capability.WorkgroupMemoryExplicitLayout16BitAccessKHR)
+        array = module.array(module.vector(*cell), _nbytes(buffer) // cell.nbytes, cell.nbytes)
+        variable = module.variable(StorageClass.Workgroup, module.block((array, self._shared_offsets[buffer])))
+        module.decorate(variable, Decoration.Aliased)
+        return variable
+
+    def finish(self) -> None:
+        """Tells the driver which views of device memory may overlap a write, now that all are known."""
+        for buffer in self.bindings:
+            written, views = self._survey.usage[buffer].written, self._views[buffer]
+            for view in views.values():
+                assert view.array is not None
+                overlaps = written and len(views) > 1
+                self._module.decorate(view.array, Decoration.Aliased if overlaps else Decoration.Restrict)
+                if not written:
+                    self._module.decorate(view.array, Decoration.NonWritable)

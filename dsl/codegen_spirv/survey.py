@@ -1,0 +1,56 @@
+"""How a kernel uses each buffer, gathered before anything is emitted."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from dataclasses import dataclass, field
+from math import gcd
+
+from ..ir import index as ix
+from ..ir import statements as st
+from ..ir.node import Node, Op, walk
+
+
+@dataclass
+class Usage:
+    loads: set[int] = field(default_factory=set)  # the lanes of each
+    stores: set[int] = field(default_factory=set)
+    atomics: set[Op] = field(default_factory=set)
+    fragment_alignment: int | None = None  # in elements, of every fragment's start and stride
+    written: bool = False
+    constant_indices: bool = True
+
+
+class Survey:
+    def __init__(self, body: st.Body) -> None:
+        self.usage: defaultdict[st.Buffer, Usage] = defaultdict(Usage)  # in the order of `buffers_used`
+        self.has_fragments = self.has_global_barrier = False
+        self.rebound: set[Node] = set()  # variables of more than one Let, as unrolling leaves them
+        for node in walk(st.expressions(body)):
+            if node.op is Op.LOAD or node.op is Op.TEXEL:
+                self._access(node.value[0], node.args[0]).loads.add(node.value[1])
+        bound: set[Node] = set()
+        for statement in st.walk_statements(body):
+            match statement:
+                case st.Store():
+                    self._access(statement.buffer, statement.index).stores.add(len(statement.values))
+                case st.Atomic():
+                    self._access(statement.buffer, statement.index).atomics.add(statement.op)
+                case st.Let():
+                    (self.rebound if statement.var in bound else bound).add(statement.var)
+                case st.Barrier():
+                    self.has_global_barrier |= statement.global_memory
+                case st.FragmentMove():
+                    usage = self._access(statement.buffer, statement.index)
+                    alignments = ix.alignment(statement.index), ix.alignment(statement.stride)
+                    usage.fragment_alignment = gcd(usage.fragment_alignment or 0, *alignments)
+                    self.has_fragments = True
+                case st.FragmentFill() | st.FragmentMultiply():
+                    self.has_fragments = True
+            if written := st.written_buffer(statement):
+                self.usage[written].written = True
+
+    def _access(self, buffer: st.Buffer, index: Node) -> Usage:
+        usage = self.usage[buffer]
+        usage.constant_indices &= index.op is Op.CONST
+        return usage

@@ -1,0 +1,106 @@
+"""Expressions to ids. A node is emitted once, and reused while its block dominates and what it read is unchanged."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from ..ir.index import TRUE
+from ..ir.node import Node, Op
+from ..ir.statements import Buffer, KernelIR, Space
+from .arithmetic import RULES
+from .cells import Packed, unpack
+from .function import Function
+from .launch import LaunchValues
+from .memory import Memory
+from .module import Id
+from .spirv import Capability, Code, Scope
+from .storage import Storage
+from .survey import Survey
+from .textures import Texture
+
+
+class Values:
+    def __init__(self, code: Function, kernel: KernelIR, survey: Survey, storage: Storage) -> None:
+        self._code = code
+        self.memory = Memory(code, storage, self.scalar)
+        self.textures = {
+            buffer: Texture(code, buffer, binding, survey.usage[buffer].written)
+            for buffer, binding in storage.bindings.items()
+            if buffer.space is Space.TEXTURE
+        }
+        launch = LaunchValues(code, kernel)
+        self._rules: dict[Op, Callable[..., Id | Packed]] = {
+            **RULES,
+            Op.BUILTIN: lambda _, node: launch.builtin(node.value),
+            Op.UNIFORM: lambda _, node: launch.uniform(node.value.position),
+            Op.LOAD: lambda _, node, *operands: self.memory.load(node),
+            Op.TEXEL: self._texel,
+            Op.LANE: lambda code, node, vector: unpack(code, vector, node.dtype, node.value),
+            Op.SHUFFLE_XOR: _shuffle,
+        }
+        self._known: dict[Node, Any] = {}
+        self._in_scope: list[Node] = []
+        self._changeable = frozenset([*(b for b, usage in survey.usage.items() if usage.written), *survey.rebound])
+        self._dependents: defaultdict[Buffer | Node, list[Node]] = defaultdict(list)
+
+    def scalar(self, node: Node) -> Id:
+        result: Id = self._known.get(node) or self._emit(node)
+        return result
+
+    def packed(self, node: Node) -> Packed:
+        result: Packed = self._known.get(node) or self._emit(node)
+        return result
+
+    def _emit(self, root: Node) -> Any:
+        known, rules, code, changeable = self._known, self._rules, self._code, self._changeable
+        load, sum_ = Op.LOAD, Op.SUM
+        stack = [root]
+        while stack:
+            node = stack[-1]
+            if node in known:
+                stack.pop()
+                continue
+            args = node.args
+            if node.op is load and args[0].op is sum_:  # an address is counted in cells, so needs only the terms
+                args = (*args[0].args, args[1])
+            operands = [known.get(arg) for arg in args]
+            if None in operands:
+                stack += [arg for arg in reversed(args) if arg not in known]
+                continue
+            stack.pop()
+            known[node] = rules[node.op](code, node, *operands)
+            self._in_scope.append(node)
+            for source in node.free & changeable:
+                self._dependents[source].append(node)
+        return known[root]
+
+    def bind(self, variable: Node, value: Id | Packed) -> None:
+        self.forget((variable,))
+        self._known[variable] = value
+        self._in_scope.append(variable)
+
+    def forget(self, changed: Iterable[Buffer | Node]) -> None:
+        for source in changed:
+            for node in self._dependents.pop(source, ()):
+                self._known.pop(node, None)
+
+    @contextmanager
+    def scope(self) -> Iterator[None]:
+        outer, self._in_scope = self._in_scope, []
+        yield
+        for node in self._in_scope:
+            self._known.pop(node, None)
+        self._in_scope = outer
+
+    def _texel(self, code: Function, node: Node, *operands: Id) -> Packed:
+        return self.textures[node.value[0]].fetch(list(operands[:-1]), None if node.args[-1] is TRUE else operands[-1])
+
+
+def _shuffle(code: Function, node: Node, x: Id) -> Id:
+    module = code.module
+    module.require("subgroups", Capability.GroupNonUniform, Capability.GroupNonUniformShuffle)
+    scope, mask = module.word(Scope.Subgroup), module.word(node.value)
+    return code.fresh(Code.GroupNonUniformShuffleXor, module.scalar(node.dtype), scope, x, mask)

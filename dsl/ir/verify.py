@@ -1,0 +1,167 @@
+"""Checks that a lowered kernel is well typed and well scoped. A failure is a fault in the pass that made it."""
+
+from __future__ import annotations
+
+from pumice.runtime.dtypes import DType, bool_, f32, i32, u32
+from pumice.runtime.program import CHUNK_BYTES
+
+from . import statements as st
+from .listing import format_body
+from .node import Node, Op, index_type, walk
+
+_ARITY = {
+    **dict.fromkeys((Op.NEG, Op.NOT, Op.CAST, Op.BITCAST, Op.LANE, Op.SHUFFLE_XOR, Op.NONNEGATIVE), 1),
+    **dict.fromkeys((Op.ADD, Op.SUB, Op.MUL, Op.DIV, Op.FLOOR_DIV, Op.MOD, Op.MIN, Op.MAX, Op.LOAD), 2),
+    **dict.fromkeys((Op.AND, Op.OR, Op.XOR, Op.SHL, Op.SHR, Op.LT, Op.LE, Op.EQ, Op.NE), 2),
+    Op.SELECT: 3,
+}
+_UNLOWERED = frozenset({Op.CALL, Op.VAR, Op.RVAR, Op.REDUCE})
+_COMPARISONS = frozenset({Op.LT, Op.LE, Op.EQ, Op.NE})
+_NOT_FOR_INDICES = frozenset({Op.ADD, Op.SUB, Op.MUL, Op.NEG, *_COMPARISONS})
+_NOT_FOR_FLOATS = frozenset({Op.FLOOR_DIV, Op.MOD, Op.AND, Op.OR, Op.XOR, Op.NOT, Op.SHL, Op.SHR})
+_ATOMIC = frozenset({Op.ADD, Op.MUL, Op.MIN, Op.MAX, Op.AND, Op.OR, Op.XOR})
+_FLAT = (st.Space.GLOBAL, st.Space.SHARED, st.Space.REGISTER)
+
+
+class MalformedKernel(AssertionError):
+    """The compiler, not the user, is at fault."""
+
+
+def verify(kernel: st.KernelIR) -> None:
+    try:
+        _Verifier(kernel).body(kernel.body, frozenset())
+    except MalformedKernel as error:
+        raise MalformedKernel(f"Kernel {kernel.name} is malformed: {error}") from None
+
+
+def _require(holds: object, rule: str, culprit: Node | st.Statement) -> None:
+    if not holds:
+        text = repr(culprit) if isinstance(culprit, Node) else format_body((culprit,)).partition("\n")[0]
+        raise MalformedKernel(f"{rule}, in `{text}`")
+
+
+def _all_are(dtype: DType, nodes: tuple[Node, ...]) -> bool:
+    return all(node.dtype is dtype for node in nodes)
+
+
+def _is_vector(node: Node) -> bool:
+    return node.op in (Op.LOAD, Op.TEXEL) and node.value[1] > 1
+
+
+class _Verifier:
+    def __init__(self, kernel: st.KernelIR) -> None:
+        self._kernel = kernel
+        self._checked: set[Node] = set()
+
+    def body(self, body: st.Body, outer: frozenset[Node]) -> None:
+        visible = set(outer)
+        for statement in body:
+            for operand in st.operands(statement):
+                self._operand(operand, statement, visible)
+            _check_statement(statement)
+            if isinstance(statement, st.Let):
+                _require(statement.var not in outer, "a Let hides a variable of an enclosing body", statement)
+                visible.add(statement.var)
+            elif isinstance(statement, st.For):
+                _require(statement.var not in visible, "a loop hides a variable", statement)
+                self.body(statement.body, frozenset({*visible, statement.var}))
+            elif isinstance(statement, st.If):
+                self.body(statement.body, frozenset(visible))
+                self.body(statement.otherwise, frozenset(visible))
+
+    def _operand(self, root: Node, statement: st.Statement, visible: set[Node]) -> None:
+        _require(not _is_vector(root), "several lanes are used as one value", statement)
+        _require(root.op is not Op.SHUFFLE_XOR or isinstance(statement, st.Let), "a shuffle needs a Let", statement)
+        for symbol in root.free:
+            if isinstance(symbol, Node) and symbol.op is Op.LOCAL:
+                _require(symbol in visible, f"{symbol} is not bound", statement)
+        for node in walk((root,), lambda node: node not in self._checked):
+            _check_node(node)
+            if node.op is Op.UNIFORM:
+                _require(node.value.position < self._kernel.uniform_words, "the kernel has no such word", node)
+            self._checked.add(node)
+
+
+def _check_node(node: Node) -> None:
+    op, dtype, args = node.op, node.dtype, node.args
+    _require(op not in _UNLOWERED, f"{op.name} is not lowered", node)
+    _require(len(args) == _ARITY.get(op, len(args)), "the operands are too many or too few", node)
+    _require(all(arg.op is not Op.SHUFFLE_XOR for arg in args), "a shuffle needs a Let", node)
+    _require(all(_is_vector(arg) == (op is Op.LANE) for arg in args), "LANE, and only it, takes several lanes", node)
+    if not args:
+        return
+    operand = args[0].dtype
+    if op is Op.LOAD:
+        _check_access(node.value[0], args[0], node.value[1], node)
+        _require(dtype is node.value[0].dtype and args[1].dtype is bool_, "the type or the guard is wrong", node)
+    elif op is Op.TEXEL:
+        _check_texel(node.value[0], args[:-1], node)
+        _require(dtype in (f32, i32, u32) and args[-1].dtype is bool_, "the type or the guard is wrong", node)
+    elif op is Op.LANE:
+        _require(dtype is operand and 0 <= node.value < args[0].value[1], "there is no such lane", node)
+    elif op is Op.SELECT:
+        _require(operand is bool_ and _all_are(dtype, args[1:]), "SELECT takes a bool and two of its type", node)
+    elif op is Op.BITCAST:
+        _require(dtype.bits == operand.bits, "BITCAST keeps the width", node)
+    elif op in (Op.SUM, Op.PRODUCT, Op.NONNEGATIVE):
+        result = bool_ if op is Op.NONNEGATIVE else index_type
+        _require(dtype is result and _all_are(index_type, args), f"{op.name} takes indices", node)
+    elif op not in (Op.CAST, Op.MATH, Op.NATIVE):
+        result = bool_ if op in _COMPARISONS else operand
+        _require(dtype is result and _all_are(operand, args), "the types differ", node)
+        barred = _NOT_FOR_FLOATS if operand.is_float else _NOT_FOR_INDICES if operand is index_type else ()
+        _require(op not in barred and (operand.is_float or op is not Op.DIV), f"{operand} has no {op.name}", node)
+
+
+def _check_access(buffer: st.Buffer, index: Node, lanes: int, culprit: Node | st.Statement) -> None:
+    _require(buffer.space in _FLAT, f"a {buffer.space.value} has no flat accesses", culprit)
+    _require(index.dtype is index_type, "the position is no index", culprit)
+    _require(buffer.space is st.Space.GLOBAL or buffer.size.op is Op.CONST, "the size is no constant", culprit)
+    if buffer.space is not st.Space.REGISTER or buffer.packed:
+        in_chunk = lanes.bit_count() == 1 and lanes * buffer.dtype.itemsize <= CHUNK_BYTES
+        _require(in_chunk, f"{lanes} lanes are no part of one chunk", culprit)
+        _require(index.op is not Op.CONST or index.value % lanes == 0, "the access is not aligned", culprit)
+
+
+def _check_texel(buffer: st.Buffer, coordinates: tuple[Node, ...], culprit: Node | st.Statement) -> None:
+    _require(buffer.space is st.Space.TEXTURE, "only textures have texels", culprit)
+    fits = len(coordinates) == len(buffer.texels) and _all_are(index_type, coordinates)
+    _require(fits, "a texel has an index for each dimension", culprit)
+
+
+def _check_slot(fragments: st.Buffer, slot: Node, use: str | None, statement: st.Statement) -> None:
+    shape = fragments.fragment
+    _require(shape and use in (None, shape.use), f"{fragments} holds no such fragments", statement)
+    _require(slot.dtype is index_type, "the slot is no index", statement)
+
+
+def _check_statement(s: st.Statement) -> None:
+    if isinstance(s, st.Store | st.Atomic | st.StoreTexel):
+        _require(s.guard.dtype is bool_, "the guard is no bool", s)
+    match s:
+        case st.For():
+            _require(s.var.op is Op.LOCAL and _all_are(index_type, (s.var, s.extent)), "loops count in indices", s)
+        case st.If():
+            _require(s.condition.dtype is bool_, "the condition is no bool", s)
+        case st.Let():
+            _require(s.var.op is Op.LOCAL and s.var.dtype is s.value.dtype, "the variable has another type", s)
+        case st.Store():
+            _check_access(s.buffer, s.index, len(s.values), s)
+            _require(_all_are(s.buffer.dtype, s.values), f"the buffer holds {s.buffer.dtype}", s)
+        case st.Atomic():
+            _check_access(s.buffer, s.index, 1, s)
+            _require(s.value.dtype is s.buffer.dtype, f"the buffer holds {s.buffer.dtype}", s)
+            _require(s.op in _ATOMIC and s.value.dtype.bits == 32, "there is no such atomic", s)
+        case st.StoreTexel():
+            _check_texel(s.buffer, s.coordinates, s)
+            typed = any(_all_are(dtype, s.values) for dtype in (f32, i32, u32))
+            _require(typed and len(s.values) == 4, "a texel is four of f32, i32 or u32", s)
+        case st.FragmentFill():
+            _check_slot(s.fragments, s.slot, None, s)
+        case st.FragmentMove():
+            _check_slot(s.fragments, s.slot, None, s)
+            _check_access(s.buffer, s.index, 1, s)
+            _require(s.buffer.space is not st.Space.REGISTER, "fragments don't move through registers", s)
+        case st.FragmentMultiply():
+            for fragments, slot, use in zip((s.accumulator, s.a, s.b), s.slots, ("accumulator", "a", "b"), strict=True):
+                _check_slot(fragments, slot, use, s)
