@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 from collections import Counter
+from collections.abc import Iterable
 
 from .binding import Binding
 from .context import Handles, Submission
@@ -17,6 +18,8 @@ from .vk import Handle, array, struct, vk
 # A run is cut into submissions of about this much work, since drivers reset a device that stays in one for seconds.
 MAX_DISPATCHES = 256
 MAX_INVOCATIONS_PER_UNIT = 1 << 21
+
+Triple = tuple[int, ...]
 
 
 class Recording:
@@ -75,8 +78,7 @@ class Recording:
         kernel, pipeline = self._loaded.program.kernels[step.kernel], self._loaded.pipelines[step.kernel]
         threads, compute = math.prod(kernel.workgroup_size), vk.PIPELINE_BIND_POINT_COMPUTE
         offsets = [uniform_offset] if kernel.uniform_words else []
-        piece = self._piece(grid, threads) if kernel.offset_grid else grid
-        for origin in itertools.product(*[range(0, count, size) for count, size in zip(grid, piece)]):
+        for origin, counts in self._pieces(grid, threads) if kernel.offset_grid else [((0, 0, 0), grid)]:
             if self._dispatches >= MAX_DISPATCHES or self._invocations >= self._max_invocations:
                 self._end()
                 self._start()
@@ -89,18 +91,21 @@ class Recording:
             if kernel.offset_grid:
                 words, stage = vk.ffi.new("uint32_t[]", origin), vk.SHADER_STAGE_COMPUTE_BIT
                 vk.vkCmdPushConstants(commands, pipeline.layout, stage, 0, GRID_OFFSET_BYTES, words)
-            counts = [min(size, count - start) for size, count, start in zip(piece, grid, origin)]
             vk.vkCmdDispatch(commands, *counts)
             self._dispatches += 1
             self._invocations += math.prod(counts) * threads
 
-    def _piece(self, grid: tuple[int, ...], threads: int) -> tuple[int, ...]:
-        """The largest part of a grid that the device accepts and that fits one submission."""
-        budget, piece = max(self._max_invocations // threads, 1), []
-        for count, limit in zip(grid, self._loaded.target.max_workgroups):
-            piece.append(min(count, limit, budget))
-            budget //= piece[-1]
-        return tuple(piece)
+    def _pieces(self, grid: Triple, threads: int) -> Iterable[tuple[Triple, Triple]]:
+        """The origin and size of each part of a grid. The device accepts each, and it fits one submission."""
+        budget, limits = max(self._max_invocations // threads, 1), self._loaded.target.max_workgroups
+        if math.prod(grid) <= min(budget, *limits):
+            return [((0, 0, 0), grid)]
+        axes = []
+        for count, limit in zip(grid, limits):
+            size = min(count, limit, budget)
+            axes.append([(start, min(size, count - start)) for start in range(0, count, size)])
+            budget //= size
+        return [((x, y, z), (width, height, depth)) for (x, width), (y, height), (z, depth) in itertools.product(*axes)]
 
     def _descriptor_sets(self) -> dict[int, Handle]:
         """A pointer to the set of each Dispatch that runs, by the step's id."""
