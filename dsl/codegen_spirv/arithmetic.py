@@ -141,8 +141,8 @@ def linear(code: Function, terms: Iterable[Id], coefficients: Iterable[int], con
     word, type_, pure = code.module.word, code.module.scalar(u32), code.pure
     total = 0
     for term, coefficient in zip(terms, coefficients):
-        if coefficient == -1 and total:
-            total = pure(Code.ISub, type_, total, term)
+        if coefficient == -1:
+            total = pure(Code.ISub, type_, total or word(0), term)
         else:
             scaled = term if coefficient == 1 else pure(Code.IMul, type_, term, word(coefficient))
             total = pure(Code.IAdd, type_, total, scaled) if total else scaled

@@ -1,0 +1,76 @@
+"""Expands math functions into branch-free arithmetic whose accuracy doesn't depend on the driver.
+
+Only what Vulkan guarantees is assumed: correctly rounded +, - and *, division to 2.5 ULP, InverseSqrt to 2 ULP, Sqrt
+as the reciprocal of that, and Exp2 to 3 + 2|x| ULP. Multiply-adds may or may not be fused, and subnormals may be zero.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+
+from pumice.runtime.dtypes import f32, f64, i32
+from pumice.runtime.target import Target
+
+from ...ir.node import Node, index_type
+from . import exponential, floats, logarithm, powers, remainders, trigonometry
+from .coefficients import LN2
+from .exponential import LOG2_E
+from .value import Value, at_most, fma, native, select, strict_fma
+
+Formulas = dict[str, Callable[..., Value]]
+
+
+def _by_name(*functions: Callable[..., Value]) -> Formulas:
+    return {function.__name__: function for function in functions}
+
+
+_ON_INTEGERS: Formulas = {
+    "abs": lambda x: x.maximum(0 - x),
+    "sign": lambda x: x.minimum(1).maximum(-1) if x.dtype.is_signed else x.minimum(1),
+    "power": powers.integer_power,
+}
+
+_ON_FLOATS: Formulas = {
+    **_by_name(exponential.exp, exponential.exp2, exponential.expm1, exponential.sigmoid),
+    **_by_name(exponential.sinh, exponential.cosh, exponential.tanh, exponential.erf, exponential.erfc),
+    **_by_name(logarithm.log, logarithm.log2, logarithm.log10, logarithm.log1p),
+    **_by_name(logarithm.arcsinh, logarithm.arccosh, logarithm.arctanh),
+    **_by_name(trigonometry.sin, trigonometry.cos, trigonometry.tan),
+    **_by_name(trigonometry.arcsin, trigonometry.arccos, trigonometry.arctan, trigonometry.arctan2),
+    **_by_name(powers.sqrt, powers.rsqrt, powers.cbrt, powers.hypot, powers.power),
+    **_by_name(remainders.fmod, remainders.remainder, remainders.floor_divide),
+    **_by_name(floats.isnan, floats.isinf, floats.isfinite, floats.signbit, floats.copysign, fma, abs),
+    "floor": partial(native, "Floor"),
+    "ceil": partial(native, "Ceil"),
+    "trunc": partial(native, "Trunc"),
+    "rint": partial(native, "RoundEven"),
+    "sign": lambda x: select(x.equals(0), 0, select(abs(x) > 0, floats.copysign(x.like(1), x), x)),
+    "lerp": lambda start, end, weight: strict_fma(weight, end, strict_fma(-weight, start, start)),
+}
+
+# The device's own instructions, which exist only for f32.
+_FAST: Formulas = {
+    "exp": lambda x: native("Exp2", x * LOG2_E),
+    "exp2": partial(native, "Exp2"),
+    "log": lambda x: native("Log2", x) * float(LN2),
+    "log2": partial(native, "Log2"),
+    "sin": partial(native, "Sin"),
+    "cos": partial(native, "Cos"),
+    "tanh": lambda x: fma(1 / (native("Exp2", at_most(x, 20) * (2 * LOG2_E)) + 1), -2, 1),
+    "power": lambda base, exponent: native("Exp2", exponent * native("Log2", base)),
+    "sigmoid": lambda x: 1 / (1 + native("Exp2", x * -LOG2_E)),
+}
+# Rounding to 16 bits hides the whole error of these fast forms.
+_FAST_ENOUGH_FOR_16_BITS = frozenset({"exp", "exp2", "sigmoid"})
+
+
+def expand_math(node: Node, args: tuple[Node, ...], target: Target) -> Node:
+    """The MATH `node` on the operands `args`. Every target gets the same formulas, and so the same bounds."""
+    name, dtype = node.value.removeprefix("fast_"), args[0].dtype
+    if not dtype.is_float:
+        integers = [Value(arg).cast(i32 if arg.dtype is index_type else arg.dtype) for arg in args]
+        return _ON_INTEGERS[name](*integers).node
+    is_fast = name != node.value or (dtype.bits == 16 and name in _FAST_ENOUGH_FOR_16_BITS)
+    formula = _FAST[name] if is_fast and dtype is not f64 else _ON_FLOATS[name]
+    return formula(*[Value(arg).cast(f64 if dtype is f64 else f32) for arg in args]).cast(node.dtype).node

@@ -1,0 +1,132 @@
+"""The parts of a float: its sign, exponent and significand, and ways to carry more precision than it has."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from fractions import Fraction
+
+from pumice.runtime.dtypes import DType, f32, f64, i32, i64, u32, u64
+
+from .coefficients import POLYNOMIALS
+from .value import Value, fma, select, strict_add, strict_fma, strict_mul, strict_sub
+
+
+@dataclass(frozen=True)
+class Format:
+    fraction_bits: int
+    bias: int
+    signed: DType
+    unsigned: DType
+
+    @property
+    def sign_mask(self) -> int:
+        return self.signed.min
+
+    @property
+    def infinity_bits(self) -> int:
+        return 2 * self.bias + 1 << self.fraction_bits
+
+    @property
+    def smallest_normal(self) -> float:
+        return math.ldexp(1, 1 - self.bias)
+
+
+_FORMATS = {f32: Format(23, 127, i32, u32), f64: Format(52, 1023, i64, u64)}
+
+
+def format_of(x: Value) -> Format:
+    return _FORMATS[x.dtype]
+
+
+def bits(x: Value) -> Value:
+    return x.bitcast(format_of(x).signed)
+
+
+def _magnitude_bits(x: Value) -> Value:
+    return bits(x) & ~format_of(x).sign_mask
+
+
+# These test bits, since a driver that doesn't promise to keep NaN may fold a float comparison away.
+
+
+def isnan(x: Value) -> Value:
+    return _magnitude_bits(x) > format_of(x).infinity_bits
+
+
+def isinf(x: Value) -> Value:
+    return _magnitude_bits(x).equals(format_of(x).infinity_bits)
+
+
+def isfinite(x: Value) -> Value:
+    return _magnitude_bits(x) < format_of(x).infinity_bits
+
+
+def signbit(x: Value) -> Value:
+    return bits(x) < 0
+
+
+def copysign(magnitude: Value, sign: Value) -> Value:
+    return (_magnitude_bits(magnitude) | bits(sign) & format_of(sign).sign_mask).bitcast(sign.dtype)
+
+
+def flip_sign(x: Value, word: Value) -> Value:
+    """-x where the integer `word` has its top bit set, and otherwise x."""
+    return (bits(x) ^ word & format_of(x).sign_mask).bitcast(x.dtype)
+
+
+def decompose(x: Value, lowest: float = 1.0) -> tuple[Value, Value]:
+    """For a positive finite x, the m in [lowest, 2 * lowest) and the integer e with x = m * 2**e."""
+    width = format_of(x).fraction_bits
+    subnormal = x < format_of(x).smallest_normal
+    word = bits(select(subnormal, strict_mul(x, 2.0**width), x))
+    exponent = word - bits(x.like(lowest)) >> width
+    return (word - (exponent << width)).bitcast(x.dtype), select(subnormal, exponent - width, exponent)
+
+
+def times_power_of_two(x: Value, exponent: Value) -> Value:
+    """x * 2**exponent, in two steps, so that the integer `exponent` may have twice a float's range."""
+    layout, half = format_of(x), exponent >> 1
+    for part in (half, exponent - half):
+        x = strict_mul(x, (part + layout.bias << layout.fraction_bits).bitcast(x.dtype))
+    return x
+
+
+def nearest_integer(x: Value, scale: float) -> tuple[Value, Value]:
+    """x * scale rounded, as a float and as an integer. Its magnitude must be below 2**(fraction_bits - 1).
+
+    Adding a large constant pushes the fraction out of the significand, which is far cheaper than a conversion.
+    """
+    shifter = x.like(1.5 * 2.0 ** format_of(x).fraction_bits)
+    shifted = strict_add(x, shifter) if scale == 1 else strict_fma(x, scale, shifter)
+    return strict_sub(shifted, shifter), bits(shifted) - bits(shifter)
+
+
+def halves(x: Value) -> tuple[Value, Value]:
+    """x as the sum of its leading half and the rest. The product of two leading halves is exact."""
+    high = (bits(x) & -1 << (format_of(x).fraction_bits + 2) // 2).bitcast(x.dtype)
+    return high, strict_sub(x, high)
+
+
+def pieces(constant: Fraction, width: int, count: int) -> list[float]:
+    """Floats that sum to `constant`. All but the last have `width` bits, so their small multiples are exact."""
+    if count == 1:
+        return [float(constant)]
+    unit = Fraction(2) ** (math.frexp(constant)[1] - width)
+    head = round(constant / unit) * unit
+    return [float(head), *pieces(constant - head, width, count - 1)]
+
+
+def polynomial(name: str, x: Value) -> Value:
+    """One of the fitted polynomials, at the precision of x."""
+    *lower, leading = POLYNOMIALS[name, x.dtype.name]
+    total = x.like(leading)
+    for coefficient in reversed(lower):
+        total = fma(total, x, coefficient)
+    return total
+
+
+def odd_series(name: str, x: Value) -> Value:
+    """x + x**3 * P(x**2), written so that -0.0 keeps its sign and tiny arguments come back unchanged."""
+    square = x * x
+    return x * fma(square, polynomial(name, square), 1)
