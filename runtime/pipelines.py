@@ -86,7 +86,7 @@ def _create_info(owner: Handles, kernel: Kernel, layout: Handle, flags: int) -> 
         "pName": vk.ffi.new("char[]", b"main"),
     }
     if kernel.subgroup_size:
-        stage["flags"] = vk.PIPELINE_SHADER_STAGE_CREATE_REQUIRE_FULL_SUBGROUPS_BIT
+        stage["flags"] = 0x2  # REQUIRE_FULL_SUBGROUPS, which the binding lacks
         stage["pNext"] = struct(
             "VkPipelineShaderStageRequiredSubgroupSizeCreateInfo", requiredSubgroupSize=kernel.subgroup_size
         )
