@@ -134,6 +134,9 @@ class _Writer:
 
     def _store(self, store: st.Store) -> None:
         buffer, values = store.buffer, self._values
+        if len(store.values) == 1 and (register := values.memory.registers.get((buffer, store.index))):
+            self._code.effect(Code.Store, register, values.scalar(store.values[0]))
+            return
         view, unit = values.memory.route(buffer, len(store.values))
         copied = _copied_load(store.values)
         packed = values.packed(copied) if copied else None

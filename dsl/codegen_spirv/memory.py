@@ -20,6 +20,8 @@ from .storage import Storage, View
 class Memory:
     def __init__(self, code: Function, storage: Storage, value: Callable[[Node], Id]) -> None:
         self._code, self._module, self.storage, self._value = code, code.module, storage, value
+        # The variable behind each register element that has one. Unrolled kernels access little else.
+        self.registers: dict[tuple[Buffer, Node], Id] = {}
 
     def route(self, buffer: Buffer, lanes: int) -> tuple[View, Cell]:
         """The view that an access goes through, and the unit that it moves: whole cells or single components."""
@@ -29,6 +31,8 @@ class Memory:
 
     def load(self, node: Node) -> Id | Packed:
         code, dtype, (buffer, lanes), (index, guard) = self._code, node.dtype, node.value, node.args
+        if lanes == 1 and guard is ix.TRUE and (register := self.registers.get((buffer, index))):
+            return code.fresh(Code.Load, self._module.scalar(dtype), register)
         view, unit = self.route(buffer, lanes)
         type_, step = self._module.vector(*unit), unit.nbytes // dtype.itemsize
         condition = None if guard is ix.TRUE else self._value(guard)
@@ -65,6 +69,8 @@ class Memory:
             base = view.variables.get(position) or view.variables.setdefault(
                 position, code.variable(module.vector(*cell))
             )
+            if per_cell == 1 and not offset:
+                self.registers[buffer, index] = base
             path = []
         else:
             base, position = view.array, self.quotient(index, offset, per_cell)

@@ -32,8 +32,7 @@ class Values:
             if buffer.space is Space.TEXTURE
         }
         launch = LaunchValues(code, kernel)
-        self._rules: dict[Op, Callable[..., Id | Packed]] = {
-            **RULES,
+        self._rules: dict[Op, Callable[..., Any]] = {
             Op.BUILTIN: lambda _, node: launch.builtin(node.value),
             Op.UNIFORM: lambda _, node: launch.uniform(node.value.position),
             Op.LOAD: lambda _, node, *operands: self.memory.load(node),
@@ -41,6 +40,7 @@ class Values:
             Op.LANE: lambda code, node, vector: unpack(code, vector, node.dtype, node.value),
             Op.SHUFFLE_XOR: _shuffle,
         }
+        self._rules.update(RULES)
         self._known: dict[Node, Any] = {}
         self._in_scope: list[Node] = []
         self._changeable = frozenset([*(b for b, usage in survey.usage.items() if usage.written), *survey.rebound])
