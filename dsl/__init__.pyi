@@ -80,6 +80,8 @@ from .frontend.schedule import StageSchedule as StageSchedule
 from .frontend.sources import Input as Input
 from .frontend.sources import Source as Source
 from .frontend.sources import constant as constant
+from .frontend.text import parse as parse
+from .frontend.text import to_text as to_text
 from .frontend.variables import Param as Param
 from .frontend.variables import RVar as RVar
 from .frontend.variables import Size as Size

@@ -13,7 +13,7 @@ from ..ir.index import TRUE
 from ..ir.node import Node, Op, make, walk
 from ..ir.reducers import initial_values, reduction_step
 from .expr import ExprLike, as_node, checked_dtype, condition_node, operand
-from .location import definition_error, here
+from .location import definition_error, here, serials
 from .promotion import common_type, converted
 from .sources import Input, Shape, Source
 from .variables import Var
@@ -28,6 +28,7 @@ class Definition:
     condition: Node
     rvars: tuple[Node, ...]
     where: str
+    serial: int = field(default_factory=serials.__next__, compare=False)
 
     @property
     def expressions(self) -> tuple[Node, ...]:

@@ -1,0 +1,55 @@
+"""Constant arrays in text: nested lists, or for large ones their little-endian bytes in base64."""
+
+from __future__ import annotations
+
+import base64
+import math
+import textwrap
+from typing import Any
+
+import numpy as np
+from pumice.runtime.dtypes import DType, bool_
+
+from ..location import definition_error
+from ..sources import Constant, constant
+from .vocabulary import listing
+from .write_expressions import number
+
+_LONGEST_LIST = 256
+
+
+def read_constant(values: Any, dtype: DType | None = None, shape: Any = None) -> Constant:
+    if not isinstance(values, str):
+        if shape is not None:
+            raise definition_error("a list has its own shape; remove shape=")
+        return constant(values, dtype)
+    if (
+        not isinstance(dtype, DType)
+        or not isinstance(shape, tuple)
+        or not all(type(n) is int and n >= 0 for n in shape)
+    ):
+        raise definition_error('base64 data needs a type and a shape, as in constant("AAE=", u8, shape=(2,))')
+    try:
+        data = base64.b64decode(values, validate=True)
+    except ValueError as problem:
+        raise definition_error(f"this is not base64 ({problem}); print the pipeline again") from None
+    if len(data) != math.prod(shape) * dtype.itemsize:
+        raise definition_error(f"{len(data)} bytes don't fill {dtype}{list(shape)}; correct the type or the shape")
+    words = np.frombuffer(data, f"<u{dtype.itemsize}").astype(f"=u{dtype.itemsize}", copy=False).reshape(shape)
+    return constant(np.asarray(words != 0) if dtype is bool_ else words.view(dtype.numpy), dtype, copy=False)
+
+
+def write_constant(source: Constant) -> str:
+    data, dtype = source.data, source.dtype
+    # A literal can't hold a NaN's payload, nor a list an empty array's shape.
+    if 0 < data.size <= _LONGEST_LIST and not (dtype.is_float and np.isnan(data).any()):
+        lines = textwrap.wrap(_nested(data.tolist(), dtype), 96, break_on_hyphens=False, break_long_words=False)
+        return "constant({}, {})".format("\n        ".join(lines), dtype)
+    words = np.ascontiguousarray(data).view(f"=u{dtype.itemsize}").astype(f"<u{dtype.itemsize}", copy=False)
+    return f'constant("{base64.b64encode(words.tobytes()).decode()}", {dtype}, shape={listing(map(str, data.shape))})'
+
+
+def _nested(values: Any, dtype: DType) -> str:
+    if isinstance(values, list):
+        return f"[{', '.join(_nested(value, dtype) for value in values)}]"
+    return number(values, dtype)

@@ -1,0 +1,66 @@
+"""A schedule's statements to a Schedule."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+from pumice.runtime.errors import ScheduleError
+
+from ..pipeline import Pipeline
+from ..schedule import Schedule, StageSchedule
+from ..sources import Source
+from ..variables import Param, Size
+from .document import Document, Token, suggestion
+from .evaluate import Evaluator
+from .syntax import Chain, Statement, Trailer
+from .vocabulary import directives
+
+
+class ScheduleReader(Evaluator):
+    error_kind = ScheduleError
+    unknown_name_hint = "a schedule knows its pipeline's Funcs, inputs and sizes"
+
+    def __init__(self, document: Document, pipeline: Pipeline, written: Mapping[str, Any]) -> None:
+        """`written` is the scope of the pipeline's text, if it came from text."""
+        super().__init__(document)
+        self.scope |= {name: Size(name) for name in pipeline.sizes}
+        self.scope |= {argument.name: argument for argument in pipeline.inputs if isinstance(argument, Param)}
+        self.scope |= {name: source for source, name in pipeline.names.items()}
+        self.scope |= {name: value for name, value in written.items() if isinstance(value, Source)}
+        self._schedule = Schedule()
+        self._new_name: dict[str, str] = {}
+
+    def read(self, statements: list[Statement]) -> Schedule:
+        for statement in statements:
+            if statement.kind == "yield" or statement.block is not None:
+                raise self.error(statement.value, "a fold belongs in the pipeline, not in its schedule")
+            if statement.kind == "assignment":
+                self._new_name = {"name": self.targets(statement)[0].value}
+                for name, value in self.unpacked(statement, self.value(statement.value)):
+                    self.bind(name, value)
+            else:
+                self._new_name = {}
+                result = self.value(statement.value)
+                if not isinstance(statement.value, Chain) or not isinstance(result, Source | StageSchedule):
+                    raise self.error(statement.value, "this does nothing; write a directive such as f.compute_root()")
+        return self._schedule
+
+    def call_function(self, name: Token, call: Trailer) -> Any:
+        if name.value == "stage":
+            return self.call(name, Schedule.stage, call, self._schedule, **self._new_name)
+        if name.value in directives():
+            raise self.error(name, f"{name.value} needs a Func to act on, as in f.{name.value}(...)")
+        return super().call_function(name, call)
+
+    def member(self, subject: Any, name: Token, call: Trailer | None) -> Any:
+        if not isinstance(subject, Source | StageSchedule) or (call is None and name.value in ("shape", "dtype")):
+            return super().member(subject, name, call)
+        if name.value not in directives():
+            hint = suggestion(name.value, directives(), f"directives are {', '.join(directives())}")
+            hint = "write `copy = stage(f, in_=consumer)`" if name.value in ("stage", "in") else hint
+            raise self.error(name, f"there is no directive {name.value}; {hint}")
+        if call is None:
+            raise self.error(name, f"a directive needs its brackets: {name.value}(...)")
+        stage = self._schedule[subject] if isinstance(subject, Source) else subject
+        return self.call(name, directives()[name.value], call, stage, **self._new_name)

@@ -1,0 +1,128 @@
+"""Expressions as text that reads back to the very same nodes."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+import numpy as np
+from pumice.runtime.dtypes import DType, bool_, f32, i32
+from pumice.runtime.errors import UnsupportedError
+
+from ...ir.fold import convert
+from ...ir.node import Node, Op, walk
+from ..sources import Source
+from .vocabulary import ATOM, COMPARISON, OPERATORS, PREFIX, Namer, spelling
+
+_SYMBOLS = {operator.op: symbol for symbol, operator in OPERATORS.items() if operator.op}
+_MATH_SYMBOLS = {"floor_divide": "//", "remainder": "%"}
+_FUNCTIONS = {Op.MIN: "minimum", Op.MAX: "maximum"}
+_REDUCTIONS = {"max": "max_over", "min": "min_over"}
+# A part gets a name when it is repeated and longer than the first, or at all longer or deeper than the others.
+_REPEATED_LENGTH, _LENGTH, _DEPTH = 24, 160, 16
+
+
+class _Text(NamedTuple):
+    text: str
+    precedence: int = ATOM
+    depth: int = 0
+
+
+def number(value: bool | int | float, dtype: DType) -> str:
+    """The shortest literal that rounds to `value`."""
+    if dtype.is_float and dtype.bits < 64 and math.isfinite(value):
+        with np.errstate(over="ignore"):
+            narrow = np.float16(value) if dtype.name == "f16" else np.float32(value)
+        if convert(short := float(str(narrow)), dtype) == value:
+            value = short
+    return repr(value).lower()
+
+
+class ExpressionWriter:
+    """Appends a `let` to `lines` for each part that would make the text too long or too deep."""
+
+    def __init__(
+        self, lines: list[str], namer: Namer, sources: Mapping[Source, str], symbols: Mapping[Node, str]
+    ) -> None:
+        self._lines, self._namer, self._sources, self._symbols = lines, namer, sources, symbols
+        self._named: dict[Node, _Text] = {}
+        self._texts: dict[Node, _Text] = {}
+        self.indent = "    "
+
+    def write(self, roots: Sequence[Node]) -> list[str]:
+        nodes = list(walk(roots, lambda node: node not in self._named))
+        uses = Counter([*roots, *[arg for node in nodes for arg in node.args]])
+        self._texts = {}
+        for node in nodes:
+            text = self._format(node)
+            too_long = len(text.text) > (_REPEATED_LENGTH if uses[node] > 1 else _LENGTH) or text.depth > _DEPTH
+            if too_long and node.args and (uses[node] > 1 or node not in roots):
+                name = self._namer.fresh("t", separator="")
+                self._lines.append(f"{self.indent}let {name} = {text.text}")
+                self._named[node] = _Text(name)
+            else:
+                self._texts[node] = text
+        return [self._text(root, root.dtype in (i32, f32)).text for root in roots]
+
+    def _text(self, node: Node, weak: bool = False) -> _Text:
+        if weak and node.op is Op.CONST:
+            text = number(node.value, node.dtype)
+            return _Text(text, PREFIX if text[0] == "-" else ATOM)
+        return self._named.get(node) or self._texts[node]
+
+    def _promoted(self, operands: Sequence[Node]) -> list[_Text]:
+        """Operands of one type. A literal needs none of its own if another has it, or if it is the default."""
+        weak = operands[0].dtype in (i32, f32) or any(operand.op is not Op.CONST for operand in operands)
+        return [self._text(operand, weak) for operand in operands]
+
+    def _format(self, node: Node) -> _Text:
+        op, args, value = node.op, node.args, node.value
+        if op is Op.CONST:
+            text = number(value, node.dtype)
+            return _Text(text if node.dtype is bool_ else f"{node.dtype}({text})")
+        if op in (Op.VAR, Op.RVAR, Op.SIZE, Op.PARAM):
+            return _Text(spelling(self._symbols.get(node) or value.name))
+        if op is Op.CALL:
+            source, part = value
+            indices = [self._text(arg, arg.dtype is i32) for arg in args]
+            return _enclosed(f"{spelling(self._sources[source])}[", indices, f"][{part}]" if source.dtypes[1:] else "]")
+        if op in _SYMBOLS or (op is Op.MATH and value in _MATH_SYMBOLS):
+            return self._infix(_SYMBOLS.get(op) or _MATH_SYMBOLS[value], *args)
+        if op in (Op.NEG, Op.NOT):
+            operand = _grouped(self._text(args[0]), ATOM)
+            return _Text(("-" if op is Op.NEG else "~") + operand.text, PREFIX, operand.depth + 1)
+        if op is Op.MAX and args[0].op is Op.MIN and args[0] in self._texts:
+            return _enclosed("clamp(", self._promoted((args[0].args[0], args[1], args[0].args[1])))
+        if op in _FUNCTIONS or op is Op.MATH:
+            return _enclosed(f"{_FUNCTIONS.get(op, value)}(", self._promoted(args))
+        if op is Op.SELECT:
+            return _enclosed("select(", [self._text(args[0]), *self._promoted(args[1:])])
+        if op in (Op.CAST, Op.BITCAST):
+            return _enclosed(f"{node.dtype}(" if op is Op.CAST else f"bitcast({node.dtype}, ", [self._text(args[0])])
+        if op is Op.REDUCE:
+            kind, axes, part = value
+            parts = [*self._promoted(args), *map(self._format, axes)]
+            return _enclosed(f"{_REDUCTIONS.get(kind, kind)}(", parts, f")[{part - 1}]" if part and axes[1:] else ")")
+        raise UnsupportedError(f"{node} is not an expression of the language, so it has no text.")
+
+    def _infix(self, symbol: str, a: Node, b: Node) -> _Text:
+        precedence = OPERATORS[symbol].precedence
+        if a.op is Op.CONST and symbol in ("<", "<="):
+            symbol, a, b = symbol.replace("<", ">"), b, a
+        # Two weak literals would be folded on reading, and one on the left of == would move to the right.
+        left = self._text(a, b.op is not Op.CONST and symbol not in ("==", "!="))
+        left = _grouped(left, precedence + (precedence == COMPARISON))
+        right = _grouped(self._text(b, True), precedence + 1)
+        depth = max(left.depth + (left.precedence != precedence), right.depth + 1)
+        return _Text(f"{left.text} {symbol} {right.text}", precedence, depth)
+
+
+def _grouped(operand: _Text, precedence: int) -> _Text:
+    return operand if operand.precedence >= precedence else _Text(f"({operand.text})", ATOM, operand.depth)
+
+
+def _enclosed(opening: str, parts: Sequence[_Text], closing: str = ")") -> _Text:
+    depth = max([part.depth for part in parts], default=0) + 1
+    return _Text(opening + ", ".join([part.text for part in parts]) + closing, ATOM, depth)

@@ -1,0 +1,154 @@
+"""A Pipeline as text. Everything is written in the order it was made, since kernels and generated names follow that."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+
+from pumice.runtime.program import MAX_EXTENT
+
+from ...ir.index import TRUE
+from ...ir.node import Node, Op
+from ..func import Definition, Fold, Func
+from ..pipeline import Pipeline
+from ..sources import Constant, Input
+from ..variables import Param
+from .arrays import write_constant
+from .vocabulary import Namer, listing, literal, spelling
+from .write_expressions import ExpressionWriter
+
+_AUGMENTED = {Op.ADD: "+=", Op.SUB: "-=", Op.MUL: "*="}
+
+
+def write_pipeline(pipeline: Pipeline) -> str:
+    return _PipelineWriter(pipeline).text()
+
+
+class _PipelineWriter:
+    def __init__(self, pipeline: Pipeline) -> None:
+        self._pipeline, self._names = pipeline, pipeline.names
+        self._funcs = [source for source in pipeline.sources if isinstance(source, Func)]
+        self._parents = {func.parent for func in self._funcs}
+        self._outputs = set(pipeline.outputs)
+        self._folds = list(dict.fromkeys(func.fold for func in self._funcs if func.fold))
+        axes = {axis for func in self._funcs for definition in func.definitions for axis in definition.rvars}
+        self._axes = sorted(axes | {fold.axis for fold in self._folds}, key=lambda axis: axis.value.serial)
+        indices = [index for func in self._funcs for definition in func.written for index in definition.indices]
+        namer = Namer([*self._names.values(), *pipeline.sizes, *[argument.name for argument in pipeline.inputs]])
+        self._symbols = {var: namer.fresh(var.value) for var in dict.fromkeys(indices) if var.op is Op.VAR}
+        self._symbols |= {axis: namer.fresh(axis.value.name) for axis in self._axes}
+        self._lines: list[str] = []
+        self._expressions = ExpressionWriter(self._lines, namer, self._names, self._symbols)
+        # Funcs that exist but have no line yet. Most need no declaration: their first definition serves.
+        self._undeclared: dict[Func, None] = {}
+
+    def text(self) -> str:
+        pipeline = self._pipeline
+        inputs, outputs = ", ".join(map(self._input, pipeline.inputs)), list(map(self._output, pipeline.outputs))
+        sizes = list(self._size_declarations())
+        for var, name in self._symbols.items():
+            if var.op is Op.VAR and name != var.value:
+                self._add(f"{spelling(name)} = Var({literal(var.value)})")
+        for _, write in sorted(self._events(), key=lambda event: event[0]):
+            write()
+        self._declare_waiting()
+        results = listing(outputs) if pipeline.returns_tuple else outputs[0]
+        return "\n".join([f"pipeline {spelling(pipeline.name)}({inputs}) -> {results} {{", *sizes, *self._lines, "}\n"])
+
+    def _add(self, line: str) -> None:
+        self._lines.append(self._expressions.indent + line)
+
+    def _shape(self, extents: Sequence[Node] | None) -> str:
+        return "" if extents is None else f"[{', '.join(self._expressions.write(extents))}]"
+
+    def _input(self, argument: Input | Param) -> str:
+        shape = self._shape(argument.extents) if isinstance(argument, Input) else ""
+        return f"{spelling(argument.name)}: {argument.dtype}{shape}"
+
+    def _output(self, func: Func) -> str:
+        return spelling(self._names[func]) + ("" if func.in_place else self._shape(func.extents))
+
+    def _size_declarations(self) -> Iterator[str]:
+        arrays = [each for each in (*self._pipeline.inputs, *self._outputs) if not isinstance(each, Param)]
+        visible = [node for array in arrays for node in array.extents or () if node.op is Op.SIZE or not self._lines]
+        implicit = {symbol.value.name for extent in visible for symbol in extent.free}
+        for name, size in self._pipeline.sizes.items():
+            limits = [f"multiple_of={size.multiple_of}"] * (size.multiple_of > 1)
+            limits += [f"max={size.hi}"] * (size.hi < MAX_EXTENT)
+            if limits or name not in implicit:
+                yield f"    {spelling(name)} = Size({', '.join(limits)})"
+
+    def _events(self) -> Iterator[tuple[float, Callable[[], None]]]:
+        ends: dict[Fold, int] = {}
+        for source in self._pipeline.sources:
+            if isinstance(source, Constant):
+                yield source.serial, partial(self._constant, source)
+        for axis in self._axes:
+            yield axis.value.serial, partial(self._axis, axis)
+        for func in self._funcs:
+            # Reading makes lifted reductions and a fold's states anew.
+            if func.parent is None and not (func.fold and func in func.fold.states):
+                yield func.serial, partial(self._undeclared.setdefault, func)
+                for definition in func.written:
+                    yield definition.serial, partial(self._definition, func, definition)
+                    if func.fold:
+                        ends[func.fold] = max(ends.get(func.fold, 0), definition.serial)
+        for fold in self._folds:
+            yield fold.states[0].serial, partial(self._open_fold, fold)
+            yield ends[fold] + 0.5, partial(self._close_fold, fold)
+
+    def _constant(self, source: Constant) -> None:
+        self._declare_waiting()
+        self._add(f"{spelling(self._names[source])} = {write_constant(source)}")
+
+    def _axis(self, axis: Node) -> None:
+        name, (extent, start) = self._symbols[axis], self._expressions.write((axis.value.extent, axis.value.start))
+        arguments = (
+            [literal(axis.value.name)] * (name != axis.value.name) + [extent] + [f"start={start}"] * (start != "0")
+        )
+        self._add(f"{spelling(name)} = RVar({', '.join(arguments)})")
+
+    def _declare_waiting(self, until: Func | None = None) -> None:
+        """Declares Funcs in order. The last, `until`, is about to be defined, which may be declaration enough."""
+        while self._undeclared:
+            func = next(iter(self._undeclared))
+            del self._undeclared[func]
+            name = self._names[func]
+            # Lifted reductions are named after their Func's own name.
+            arguments = [literal(func.name)] * (name != func.name and func in self._parents)
+            if func.in_place:
+                arguments.append(f"updates={spelling(func.in_place.name)}")
+            elif func.extents is not None and func not in self._outputs:
+                arguments.append(f"shape={listing(self._expressions.write(func.extents))}")
+            if arguments or func is not until:
+                self._add(f"{spelling(name)} = Func({', '.join(arguments)})")
+            if func is until:
+                return
+
+    def _definition(self, func: Func, definition: Definition) -> None:
+        if func in self._parents and next(reversed(self._undeclared), func) is not func:
+            self._declare_waiting()
+        elif func in self._undeclared:
+            self._declare_waiting(until=func)
+        indices, values, operator = definition.indices, definition.values, "="
+        if values[0].op in _AUGMENTED and values[0].args[:1] == func.calls(indices):
+            operator, values = _AUGMENTED[values[0].op], values[0].args[1:]
+        *texts, condition = self._expressions.write((*indices, *values, definition.condition))
+        left, right = ", ".join(texts[: len(indices)]), texts[len(indices) :]
+        if definition.condition is not TRUE:
+            right = [f"when({condition}, {listing(right) if right[1:] else right[0]})"]
+        self._add(f"{spelling(self._names[func])}[{left}] {operator} {', '.join(right)}")
+
+    def _open_fold(self, fold: Fold) -> None:
+        self._declare_waiting()
+        states = ", ".join(spelling(self._names[state]) for state in fold.states)
+        initial = [spelling(self._names[state.written[0].values[0].value[0]]) for state in fold.states]
+        init = listing(initial) if initial[1:] else initial[0]
+        self._add(f"{states} = fold({spelling(self._symbols[fold.axis])}, init={init}) {{")
+        self._expressions.indent *= 2
+
+    def _close_fold(self, fold: Fold) -> None:
+        self._declare_waiting()
+        self._add(f"yield {', '.join(spelling(self._names[func]) for func in fold.following)}")
+        self._expressions.indent = "    "
+        self._add("}")

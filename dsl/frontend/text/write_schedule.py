@@ -1,0 +1,111 @@
+"""A Schedule as text: one chain of directives a line, in their original order."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from ...ir.node import Node
+from ..pipeline import Pipeline, unique_names, upstream
+from ..schedule import Directive, Schedule
+from ..sources import Source
+from .vocabulary import Kind, Namer, directives, listing, literal, signature, spelling
+from .write_expressions import ExpressionWriter
+
+Stage = tuple[Source, int, tuple[Node, ...]]  # a Func, one of its definitions, and a specialization of that
+
+
+def write_schedule(schedule: Schedule, pipeline: Pipeline | None) -> str:
+    lines = _ScheduleWriter(schedule, pipeline).lines
+    return "\n".join([f"schedule {spelling(pipeline.name)} {{" if pipeline else "schedule {", *lines, "}\n"])
+
+
+def _mentioned(schedule: Schedule) -> set[Source]:
+    found = set()
+    for directive in schedule.directives:
+        found.add(directive.subject)
+        for argument in directive.args:
+            found.update(
+                item for item in (argument if isinstance(argument, tuple) else (argument,)) if isinstance(item, Source)
+            )
+    return found
+
+
+class _ScheduleWriter:
+    def __init__(self, schedule: Schedule, pipeline: Pipeline | None) -> None:
+        mentioned = _mentioned(schedule)
+        if pipeline is None:
+            self._names = unique_names(upstream(mentioned))
+            conditions = [arg for each in schedule.directives for arg in each.args if isinstance(arg, Node)]
+            scalars = [symbol.value.name for condition in conditions for symbol in condition.free]
+        else:
+            scalars = [*pipeline.sizes, *[argument.name for argument in pipeline.inputs]]
+            derived = unique_names(mentioned - pipeline.names.keys(), [*pipeline.names.values(), *scalars])
+            self._names = pipeline.names | derived
+        self.lines: list[str] = []
+        self._namer = Namer([*self._names.values(), *scalars])
+        self._expressions = ExpressionWriter(self.lines, self._namer, {}, {})
+        self._variants: dict[Stage, str] = {}
+        self._open: Stage | None = None  # the stage that the last line's chain ends in
+        for directive in schedule.directives:
+            self._write(directive)
+
+    def _write(self, directive: Directive) -> None:
+        stage, args = (directive.subject, directive.definition, directive.variant), directive.args
+        if directive.name == "stage":
+            call = self._call("stage", Schedule.stage, (args[0], args[1] or None, args[2]))
+            self._bind(self._names[directive.subject], call)
+        elif directive.name == "rfactor":
+            self._bind(self._names[args[-1]], self._stage(stage) + self._method("rfactor", args[:-1]))
+        elif directive.name == "specialize":
+            name = self._namer.fresh(f"{self._names[directive.subject]}_case", separator="")
+            self._bind(name, self._stage(stage) + self._method("specialize", args))
+            self._variants[directive.subject, directive.definition, (*directive.variant, args[0])] = name
+        elif stage == self._open:
+            self.lines[-1] += self._method(directive.name, args)
+        else:
+            self.lines.append(f"    {self._stage(stage)}{self._method(directive.name, args)}")
+            self._open = stage
+
+    def _bind(self, name: str, value: str) -> None:
+        self.lines.append(f"    {spelling(name)} = {value}")
+        self._open = None
+
+    def _stage(self, stage: Stage) -> str:
+        source, definition, variant = stage
+        if stage in self._variants:
+            return spelling(self._variants[stage])
+        text = spelling(self._names[source]) + (f".update({definition - 1})" if definition else "")
+        return text + "".join(self._method("specialize", (condition,)) for condition in variant)
+
+    def _method(self, name: str, args: tuple[Any, ...]) -> str:
+        return "." + self._call(name, directives()[name], args)
+
+    def _call(self, name: str, method: Callable[..., Any], args: tuple[Any, ...]) -> str:
+        """A Directive's arguments are its method's, in order, except that a level is a Func and then a definition."""
+        expected, remaining, parts = signature(method), list(args), []
+        by_keyword = False
+        for parameter in expected.parameters:
+            kind = expected.kinds[parameter.name]
+            if parameter.kind is parameter.VAR_POSITIONAL:
+                parts += [self._argument(value, kind) for value in remaining]
+                remaining = []
+            elif kind == "level":
+                parts.append(self._stage((remaining.pop(0), remaining.pop(0) or 0, ())))
+            elif remaining and (value := remaining.pop(0)) != parameter.default:
+                if isinstance(value, tuple) and len(value) == 1 and " | " in parameter.annotation:
+                    (value,) = value  # it takes one or several
+                by_keyword |= parameter.default is not parameter.empty and not isinstance(value, int)
+                parts.append(f"{parameter.name}=" * by_keyword + self._argument(value, kind))
+            else:
+                by_keyword = True
+        return f"{name}({', '.join(parts)})"
+
+    def _argument(self, value: Any, kind: Kind) -> str:
+        if isinstance(value, tuple):
+            return listing(self._argument(item, kind) for item in value)
+        if isinstance(value, Source):
+            return spelling(self._names[value])
+        if isinstance(value, Node):
+            return self._expressions.write([value])[0]
+        return spelling(value) if kind == "loop" else literal(value)
