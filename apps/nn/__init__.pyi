@@ -1,0 +1,10 @@
+from .api import FallbackWarning as FallbackWarning
+from .api import build as build
+from .api import compile as compile
+from .api import interpret as interpret
+from .api import pipeline as pipeline
+from .model import CompiledModel as CompiledModel
+from .promotion import pointwise as pointwise
+from .registry import operator as operator
+from .tensor import Tensor as Tensor
+from .tensor import define as define

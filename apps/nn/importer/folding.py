@@ -1,0 +1,103 @@
+"""Computes now what doesn't depend on the inputs, and drops repeated and unused work."""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Callable, Hashable
+from typing import Any
+
+import torch
+
+from ..registry import lookup
+from .graph import Graph, Operation, Value, leaves, map_leaves, symbols_in
+
+# These read only the shape and type of their tensor.
+_SHAPE_READERS = frozenset({
+    "zeros_like", "ones_like", "empty_like", "full_like", "new_zeros", "new_ones", "new_empty", "new_full",
+})  # fmt: skip
+_COMPARED_BYTES = 1 << 22  # larger constants are taken to differ, unless they share their memory
+
+
+def can_fold(operation: Operation, is_known: Callable[[Value], bool]) -> bool:
+    if not operation.has_schema:
+        return False
+    if operation.target._opname not in _SHAPE_READERS and not all(map(is_known, operation.inputs)):
+        return False
+    definition = lookup(operation.kind)
+    is_kept = definition is not None and not definition.fold
+    return not is_kept and not operation.is_random and not symbols_in([operation.arguments, operation.result])
+
+
+def _stand_in(value: Value) -> torch.Tensor:
+    return torch.zeros((), dtype=value.dtype).expand(value.shape) if value.constant is None else value.constant
+
+
+def fold_constants(graph: Graph) -> None:
+    remaining = []
+    with torch.no_grad():
+        for operation in graph.operations:
+            if not can_fold(operation, lambda value: value.constant is not None):
+                remaining.append(operation)
+                continue
+            for value, computed in zip(leaves(operation.result), leaves(operation.call(_stand_in))):
+                if isinstance(value, Value):
+                    value.constant = computed.zero_() if "empty" in operation.target._opname else computed
+    graph.operations = remaining
+
+
+def _constant_key(tensor: torch.Tensor) -> Hashable:
+    layout = tensor.dtype, tuple(tensor.shape)
+    if tensor.layout is not torch.strided or tensor.is_quantized or tensor.is_conj() or tensor.is_neg():
+        return id(tensor)
+    if tensor.nbytes > _COMPARED_BYTES:
+        return layout, tensor.data_ptr(), tensor.stride()
+    elements = torch.empty(tensor.numel(), dtype=tensor.dtype).copy_(tensor.reshape(-1))
+    return layout, hashlib.sha256(elements.view(torch.uint8).numpy().data).digest()
+
+
+def argument_key(nested: Any, of_value: Callable[[Value], Hashable] = id) -> Hashable:
+    """Equal only for arguments that mean the same: 1, 1.0 and True differ, as do 0.0 and -0.0."""
+    if isinstance(nested, list | tuple | dict):
+        return tuple(argument_key(item, of_value) for item in (nested.values() if isinstance(nested, dict) else nested))
+    if isinstance(nested, Value):
+        return of_value(nested)
+    return repr(nested) if isinstance(nested, int | float | complex) or not isinstance(nested, Hashable) else (nested,)
+
+
+def merge_duplicates(graph: Graph) -> None:
+    """Equal constants, such as tied weights, become one; so do equal operations."""
+    constants: dict[Hashable, Value] = {}
+    operations: dict[Hashable, Operation] = {}
+    chosen: dict[Value, Value] = {}
+
+    def representative(leaf: Any) -> Any:
+        if not isinstance(leaf, Value):
+            return leaf
+        if leaf.constant is not None and leaf not in chosen:
+            chosen[leaf] = constants.setdefault(_constant_key(leaf.constant), leaf)
+        return chosen.get(leaf, leaf)
+
+    for operation in graph.operations:
+        operation.arguments = map_leaves(representative, operation.arguments)
+        is_pure = (
+            operation.has_schema
+            and not operation.is_random
+            and not symbols_in(operation.result) - symbols_in(operation.arguments)
+        )
+        key = (operation.target, argument_key(operation.arguments)) if is_pure else operation
+        chosen.update(zip(operation.outputs, operations.setdefault(key, operation).outputs))
+    graph.operations = list(operations.values())
+    graph.outputs, graph.updates = map_leaves(representative, graph.outputs), map_leaves(representative, graph.updates)
+
+
+def drop_unused(graph: Graph) -> None:
+    """Operations that give no tensor are assertions or give a number, and stay."""
+    needed = set(graph.roots)
+    kept = []
+    for operation in reversed(graph.operations):
+        outputs = operation.outputs
+        gives_size = bool(symbols_in(operation.result) - symbols_in(operation.arguments))
+        if not outputs or gives_size or operation.is_random or not needed.isdisjoint(outputs):
+            needed.update(operation.inputs)
+            kept.append(operation)
+    graph.operations = kept[::-1]

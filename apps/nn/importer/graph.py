@@ -1,0 +1,183 @@
+"""The graph that the importer's passes work on."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from functools import cache
+from typing import Any
+
+import torch
+
+SYMBOLIC_TYPES = (torch.SymInt, torch.SymFloat, torch.SymBool)
+
+
+@dataclass(frozen=True)
+class Symbolic:
+    """A number that changes from call to call. Unlike PyTorch's own, it can be compared without adding a guard."""
+
+    expr: Any  # SymPy's
+    example: Any = field(compare=False)
+
+    def __repr__(self) -> str:
+        return str(self.expr)
+
+
+def plain(number: Any) -> Any:
+    """A traced number as a Symbolic, or as a Python number if it is fixed."""
+    if not isinstance(number, SYMBOLIC_TYPES):
+        return number
+    expr = number.node.expr
+    return Symbolic(expr, number) if expr.free_symbols else number.node.pytype(expr)
+
+
+@dataclass(eq=False)
+class Value:
+    """A tensor. `constant` holds its elements if they are known when compiling."""
+
+    name: str
+    dtype: torch.dtype
+    shape: tuple[Any, ...]
+    constant: torch.Tensor | None = None
+    example: torch.Tensor | None = None  # as traced, with its strides
+
+    @staticmethod
+    def traced(name: str, example: torch.Tensor) -> Value:
+        return Value(name, example.dtype, tuple(map(plain, example.shape)), example=example)
+
+    @staticmethod
+    def known(name: str, constant: torch.Tensor) -> Value:
+        return Value(name, constant.dtype, tuple(constant.shape), constant.detach().cpu(), constant)
+
+    @property
+    def is_fixed(self) -> bool:
+        return not any(isinstance(extent, Symbolic) for extent in self.shape)
+
+    def __repr__(self) -> str:
+        return f"{str(self.dtype).removeprefix('torch.')}{list(self.shape)}"
+
+
+def leaves(nested: Any) -> Iterator[Any]:
+    if isinstance(nested, list | tuple | dict):
+        for item in nested.values() if isinstance(nested, dict) else nested:
+            yield from leaves(item)
+    else:
+        yield nested
+
+
+def map_leaves(function: Callable[[Any], Any], nested: Any) -> Any:
+    if isinstance(nested, dict):
+        return {key: map_leaves(function, item) for key, item in nested.items()}
+    if isinstance(nested, list | tuple):
+        return [map_leaves(function, item) for item in nested]
+    return function(nested)
+
+
+def values_in(nested: Any) -> list[Value]:
+    return [leaf for leaf in leaves(nested) if isinstance(leaf, Value)]
+
+
+def symbols_in(nested: Any) -> set[Any]:
+    numbers = [n for leaf in leaves(nested) for n in (leaf.shape if isinstance(leaf, Value) else (leaf,))]
+    return {symbol for number in numbers if isinstance(number, Symbolic) for symbol in number.expr.free_symbols}
+
+
+@dataclass(frozen=True)
+class Signature:
+    names: tuple[str, ...]
+    positional: tuple[str, ...]
+    defaults: dict[str, Any]
+
+
+@cache
+def signature(target: torch._ops.OpOverload) -> Signature:
+    arguments = target._schema.arguments
+    return Signature(
+        tuple(each.name for each in arguments),
+        tuple(each.name for each in arguments if not each.kwarg_only),
+        {each.name: each.default_value for each in arguments if each.has_default_value()},
+    )
+
+
+@dataclass(eq=False)
+class Operation:
+    """`arguments` has every name in the target's schema; a target without a schema has "args" and "kwargs"."""
+
+    name: str
+    target: Any
+    arguments: dict[str, Any]
+    result: Any  # a Value, a Symbolic, None, or a list of them
+    where: str
+
+    @staticmethod
+    def of(name: str, target: Any, args: Any, kwargs: dict[str, Any], result: Any, where: str) -> Operation:
+        if not isinstance(target, torch._ops.OpOverload):
+            return Operation(name, target, {"args": args, "kwargs": kwargs}, result, where)
+        schema = signature(target)
+        given = schema.defaults | dict(zip(schema.positional, args)) | kwargs
+        return Operation(name, target, {each: given[each] for each in schema.names}, result, where)
+
+    @property
+    def has_schema(self) -> bool:
+        return isinstance(self.target, torch._ops.OpOverload)
+
+    @property
+    def kind(self) -> str:
+        """Such as "aten::add.Tensor"."""
+        if self.has_schema:
+            return str(self.target).replace(".", "::", 1)
+        return getattr(self.target, "__name__", str(self.target))
+
+    @property
+    def inputs(self) -> list[Value]:
+        return values_in(self.arguments)
+
+    @property
+    def outputs(self) -> list[Value]:
+        return values_in(self.result)
+
+    @property
+    def first(self) -> Any:
+        return next(iter(self.arguments.values()))
+
+    @property
+    def is_random(self) -> bool:
+        if not self.has_schema or torch.Tag.nondeterministic_seeded not in self.target.tags:
+            return False
+        return all(self.arguments.get(switch) not in (False, 0) for switch in ("train", "training", "dropout_p"))
+
+    def call(self, resolve: Callable[[Any], Any]) -> Any:
+        """Runs the target in PyTorch, on what `resolve` makes of each Value and Symbolic."""
+        given = map_leaves(lambda leaf: resolve(leaf) if isinstance(leaf, Value | Symbolic) else leaf, self.arguments)
+        if not self.has_schema:
+            return self.target(*[tuple(a) if isinstance(a, list) else a for a in given["args"]], **given["kwargs"])
+        # A tensor may be laid out otherwise than when it was traced, and then can't be viewed without a copy.
+        target = torch.ops.aten.reshape.default if self.target is torch.ops.aten.view.default else self.target
+        return target(*[given.pop(name) for name in signature(self.target).positional], **given)
+
+    def __repr__(self) -> str:
+        return f"{self.kind}({', '.join(map(repr, self.inputs))}) -> {self.result}"
+
+
+@dataclass
+class Graph:
+    inputs: list[Any]  # for each flattened argument: a Value, a Symbolic, or the one value that it may have
+    operations: list[Operation]
+    outputs: list[Any]
+    state: dict[Value, tuple[str, torch.Tensor]] = field(default_factory=dict)  # buffers that change: name, start
+    updates: dict[Value, Value] = field(default_factory=dict)  # what an input or a buffer holds after a call
+
+    @property
+    def roots(self) -> list[Value]:
+        return values_in([self.outputs, list(self.updates.values())])
+
+    def substitute(self, replacements: dict[Value, Value]) -> None:
+        def replace(leaf: Any) -> Any:
+            while isinstance(leaf, Value) and leaf in replacements:
+                leaf = replacements[leaf]
+            return leaf
+
+        if replacements:
+            for operation in self.operations:
+                operation.arguments = map_leaves(replace, operation.arguments)
+            self.outputs, self.updates = map_leaves(replace, self.outputs), map_leaves(replace, self.updates)

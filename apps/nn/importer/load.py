@@ -1,0 +1,80 @@
+"""The whole way from a model to a graph that is ready to translate."""
+
+from __future__ import annotations
+
+import os
+import warnings
+from typing import Any
+
+import pumice as pu
+import torch
+from torch.export import ExportedProgram
+
+from .folding import drop_unused, fold_constants, merge_duplicates
+from .graph import Graph
+from .mutation import remove_mutation
+from .reader import read_program
+from .strides import settle_strides
+
+
+def exported_program(model: Any, example_inputs: Any = None, dynamic_shapes: Any = None) -> ExportedProgram:
+    """Exports a module or a function, or opens a .pt2 file."""
+    if isinstance(model, ExportedProgram | str | os.PathLike):
+        if dynamic_shapes is not None:
+            raise pu.ArgumentError("The model is exported already, so pass dynamic_shapes to torch.export.export.")
+        return model if isinstance(model, ExportedProgram) else _open(os.fspath(model))
+    if not callable(model):
+        raise pu.ArgumentError(f"{model!r:.60} is no model. Pass a torch.nn.Module, an ExportedProgram or a .pt2 path.")
+    if example_inputs is None:
+        raise pu.ArgumentError("A module needs example_inputs to be exported, as in nn.compile(model, (x,)).")
+    args, kwargs = split_inputs(example_inputs)
+    with torch.no_grad():
+        module = model if isinstance(model, torch.nn.Module) else _Function(model)
+        if module is not model and isinstance(dynamic_shapes, tuple | list):
+            dynamic_shapes = {"args": tuple(dynamic_shapes)}
+        try:
+            return torch.export.export(module, args, kwargs, dynamic_shapes=dynamic_shapes, strict=False)
+        except Exception as problem:  # the model's own code ran, and may have raised anything
+            raise pu.UnsupportedError(f"torch.export can't trace the model: {problem}") from problem
+
+
+def split_inputs(inputs: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """A tuple or a list holds positional arguments, a dict holds keywords, and anything else is the one argument."""
+    if isinstance(inputs, dict):
+        return (), dict(inputs)
+    return tuple(inputs) if isinstance(inputs, tuple | list) else (inputs,), {}
+
+
+class _Function(torch.nn.Module):
+    def __init__(self, function: Any) -> None:
+        super().__init__()
+        self.function = function
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        return self.function(*args, **kwargs)
+
+
+def _open(path: str) -> ExportedProgram:
+    try:
+        with open(path, "rb") as file:
+            return torch.export.load(file)
+    except OSError as problem:
+        raise pu.FormatError(f"{path} can't be read: {problem.strerror or problem}. Check the path.") from problem
+    except Exception as problem:  # damage shows up as errors of many kinds
+        raise pu.FormatError(
+            f"{path} is not a model that PyTorch {torch.__version__} can load: {problem} Save it with torch.export.save."
+        ) from problem
+
+
+def pure_graph(exported: ExportedProgram) -> Graph:
+    """The model's own operators, without mutation, constant subgraphs, or repeated and unused work."""
+    graph = read_program(exported)
+    if not remove_mutation(graph):
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", FutureWarning)  # PyTorch warns of its own use of what it has deprecated
+            graph = read_program(exported.run_decompositions({}))
+    settle_strides(graph)
+    fold_constants(graph)
+    merge_duplicates(graph)
+    drop_unused(graph)
+    return graph

@@ -1,0 +1,142 @@
+"""Turns in-place operators into pure ones, where that is plainly safe.
+
+PyTorch can do it for any graph, but only by tracing the whole model again, which takes longer than all the rest.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from functools import cache
+from typing import Any
+
+import torch
+
+from .decompose import result_dtype
+from .folding import can_fold
+from .graph import Graph, Operation, Value, map_leaves, values_in
+
+# An operator that is made of others may return a view without saying so. These never do.
+_FRESH_COMPOSITES = frozenset({
+    "conv1d", "conv2d", "conv3d", "conv_transpose1d", "conv_transpose2d", "conv_transpose3d", "linear", "matmul",
+    "batch_norm", "layer_norm", "group_norm", "instance_norm", "rms_norm", "softmax", "scaled_dot_product_attention",
+    "max_pool2d", "adaptive_avg_pool2d", "upsample_nearest2d", "upsample_bilinear2d", "pad", "silu", "relu6",
+})  # fmt: skip
+
+
+@dataclass(eq=False)
+class _Memory:
+    """Values that may share their elements."""
+
+    members: list[Value] = field(default_factory=list)
+    outlives_call: bool = False
+    read_at_run_time: bool = False
+
+
+@cache
+def _may_alias(target: Any) -> bool:
+    if not isinstance(target, torch._ops.OpOverload) or any(each.alias_info for each in target._schema.returns):
+        return True
+    is_composite = target.has_kernel_for_dispatch_key(torch._C.DispatchKey.CompositeImplicitAutograd)
+    return (is_composite or "unsafe" in target._opname) and target._opname not in _FRESH_COMPOSITES
+
+
+def _written(operation: Operation) -> list[Value]:
+    if not operation.has_schema:
+        return []
+    # Norms change their running statistics in training without declaring it.
+    if operation.arguments.get("training") or operation.arguments.get("use_input_stats"):
+        return values_in([operation.arguments.get("running_mean"), operation.arguments.get("running_var")])
+    declared = [
+        each.name for each in operation.target._schema.arguments if each.alias_info and each.alias_info.is_write
+    ]
+    return values_in([operation.arguments[name] for name in declared])
+
+
+@cache
+def _pure_form(target: Any) -> Any:
+    def parameters(overload: Any) -> list[tuple[str, str]]:
+        return [(each.name, str(each.type)) for each in overload._schema.arguments]
+
+    name = target._opname
+    pure_name = f"__{name[3:]}" if name.startswith("__i") else name.removesuffix("_")
+    packet = getattr(getattr(torch.ops, target.namespace), pure_name, None)
+    overloads = [getattr(packet, overload) for overload in packet.overloads()] if packet and pure_name != name else []
+    return next((each for each in overloads if parameters(each) == parameters(target)), None)
+
+
+def _make_pure(operation: Operation) -> bool:
+    pure = _pure_form(operation.target)
+    if pure is None or not isinstance(operation.result, Value):
+        return False
+    trial = Operation(operation.name, pure, operation.arguments, operation.result, operation.where)
+    dtype = operation.result.dtype
+    if any(value.dtype != dtype for value in operation.inputs) and result_dtype(trial) != dtype:
+        return False
+    operation.target = pure
+    return True
+
+
+def _mutates_inside(operation: Operation) -> bool:
+    bodies = [each for each in operation.arguments.get("args", ()) if isinstance(each, torch.fx.GraphModule)]
+    schemas = [getattr(node.target, "_schema", None) for body in bodies for node in body.graph.nodes]
+    return any(schema and schema.is_mutable for schema in schemas) or operation.kind == "wrap_with_autocast"
+
+
+def remove_mutation(graph: Graph) -> bool:
+    """Returns False, leaving the graph spoiled, if some write could be seen through another tensor.
+
+    Writes among constants stay, since folding runs them in PyTorch.
+    """
+    last_use = {value: position for position, each in enumerate(graph.operations) for value in each.inputs}
+    last_use |= dict.fromkeys(graph.roots, len(graph.operations))
+    memories: dict[Value, _Memory] = {}
+    foldable: set[Value] = set()
+    newest: dict[Value, Value] = {}
+
+    def memory(value: Value) -> _Memory:
+        return memories.get(value) or memories.setdefault(value, _Memory([value], outlives_call=True))
+
+    def current(leaf: Any) -> Any:
+        while isinstance(leaf, Value) and leaf in newest:
+            leaf = newest[leaf]
+        return leaf
+
+    for position, operation in enumerate(graph.operations):
+        if newest:
+            operation.arguments = map_leaves(current, operation.arguments)
+        if not operation.has_schema and _mutates_inside(operation):
+            return False
+        folds = can_fold(operation, lambda value: value.constant is not None or value in foldable)
+        if written := _written(operation):
+            shared = memory(written[0])
+            if shared.outlives_call or written != [operation.first]:
+                return False
+            is_seen = any(last_use.get(other, 0) > position for other in shared.members if other is not written[0])
+            if not is_seen and _make_pure(operation):
+                newest[written[0]] = operation.result
+                last_use[operation.result] = max(last_use.get(operation.result, 0), last_use.pop(written[0]))
+            elif not folds or shared.read_at_run_time:
+                return False
+        joined = _Memory(operation.outputs)
+        if _may_alias(operation.target):
+            is_view = operation.has_schema and all(each.alias_info for each in operation.target._schema.returns)
+            for value in values_in(operation.first) if is_view and operation.arguments else operation.inputs:
+                joined = _merged(joined, memory(value), memories)
+        memories.update(dict.fromkeys(operation.outputs, joined))
+        if folds:
+            foldable.update(operation.outputs)
+        else:
+            for value in operation.inputs:
+                memory(value).read_at_run_time = True
+    graph.outputs, graph.updates = map_leaves(current, graph.outputs), map_leaves(current, graph.updates)
+    return True
+
+
+def _merged(a: _Memory, b: _Memory, memories: dict[Value, _Memory]) -> _Memory:
+    small, large = sorted((a, b), key=lambda each: len(each.members))
+    if small is not large:
+        large.members += small.members
+        large.outlives_call |= small.outlives_call
+        large.read_at_run_time |= small.read_at_run_time
+        memories.update(dict.fromkeys(small.members, large))
+    return large

@@ -1,0 +1,115 @@
+"""Reads PyTorch's graphs into ours."""
+
+from __future__ import annotations
+
+import operator
+import os
+import re
+from collections.abc import Sequence
+from functools import lru_cache
+from typing import Any
+
+import pumice as pu
+import torch
+from torch.export import ExportedProgram
+from torch.export.graph_signature import ConstantArgument, InputKind, OutputKind
+
+from .graph import SYMBOLIC_TYPES, Graph, Operation, Symbolic, Value, map_leaves, plain, values_in
+
+aten = torch.ops.aten
+_FRAME = re.compile(r'File "([^"]+)", line (\d+)')
+_TORCH_FOLDER = f"{os.sep}torch{os.sep}"
+# These say what tracing assumed, and the checks on a call's arguments cover that.
+_NOTES = {aten._assert_tensor_metadata, aten.sym_constrain_range, aten.sym_constrain_range_for_size}
+_SHAPE_QUERIES = {aten.sym_size, aten.sym_numel, aten.sym_stride, aten.sym_storage_offset}
+
+
+@lru_cache(maxsize=4096)
+def _source_line(stack_trace: str) -> str:
+    """The innermost frame outside PyTorch's own layers."""
+    frames = _FRAME.findall(stack_trace)
+    frames = [frame for frame in frames if _TORCH_FOLDER not in frame[0]] or frames
+    return f"{os.path.basename(frames[-1][0])}:{frames[-1][1]}" if frames else ""
+
+
+def _described(name: str, example: Any) -> Any:
+    if isinstance(example, list | tuple):
+        return [_described(f"{name}_{position}", item) for position, item in enumerate(example)]
+    return Value.traced(name, example) if isinstance(example, torch.Tensor) else plain(example)
+
+
+def _inlined_body(node: torch.fx.Node) -> int | None:
+    """Which argument is the body, if the node is a wrapper that makes no difference to inference."""
+    name = getattr(node.target, "__name__", "")
+    if name == "wrap_with_autocast" and not node.args[2]:
+        return 4
+    return 1 if name == "wrap_with_set_grad_enabled" else None
+
+
+def read_module(
+    module: torch.fx.GraphModule, arguments: Sequence[Any], operations: list[Operation], inside: Operation | None = None
+) -> Any:
+    """Appends the module's operations and returns its outputs. Those of a decomposition are `inside` another."""
+    known: dict[torch.fx.Node, Any] = {}
+    remaining = iter(arguments)
+
+    def resolve(leaf: Any) -> Any:
+        if isinstance(leaf, torch.device):
+            return torch.device("cpu")
+        return known[leaf] if isinstance(leaf, torch.fx.Node) else plain(leaf)
+
+    for node in module.graph.nodes:
+        name = f"{inside.name}_{node.name}" if inside else node.name
+        args, kwargs = map_leaves(resolve, node.args), map_leaves(resolve, dict(node.kwargs))
+        example = node.meta.get("val")
+        packet = getattr(node.target, "overloadpacket", None)
+        if node.op == "placeholder":
+            known[node] = next(remaining)
+        elif node.op == "output":
+            return args[0]
+        elif node.op == "get_attr":
+            attribute = operator.attrgetter(node.target)(module)
+            known[node] = Value.known(name, attribute) if isinstance(attribute, torch.Tensor) else attribute
+        elif node.op == "call_module" or packet in _NOTES:
+            known[node] = None
+        elif node.target is operator.getitem and isinstance(args[0], list):
+            known[node] = args[0][args[1]]
+        elif (body := _inlined_body(node)) is not None:
+            known[node] = read_module(args[body], args[body + 1 :], operations, inside)
+        elif isinstance(example, (*SYMBOLIC_TYPES, int, float)) and (packet in _SHAPE_QUERIES or not values_in(args)):
+            known[node] = plain(example)
+        else:
+            where = inside.where if inside else _source_line(node.meta.get("stack_trace") or "") or node.name
+            known[node] = _described(name, example)
+            operations.append(Operation.of(name, node.target, args, kwargs, known[node], where))
+    raise pu.FormatError("The exported graph has no outputs. Export the model again.")
+
+
+def read_program(exported: ExportedProgram) -> Graph:
+    specs = exported.graph_signature
+    changed = {spec.target for spec in specs.output_specs if spec.kind is not OutputKind.USER_OUTPUT}
+    stored = exported.state_dict | exported.constants
+    graph = Graph([], [], [])
+    placeholders, by_target = [], {}
+    for node, spec in zip(exported.graph.find_nodes(op="placeholder"), specs.input_specs):
+        entry: Any
+        if spec.kind is InputKind.USER_INPUT:
+            is_literal = isinstance(spec.arg, ConstantArgument)
+            entry = by_target[node.name] = spec.arg.value if is_literal else _described(node.name, node.meta["val"])
+            graph.inputs.append(entry)
+        elif spec.target is None or not isinstance(tensor := stored.get(spec.target), torch.Tensor):
+            raise pu.UnsupportedError(f"The model holds {node.name}, which is no tensor. Export it without that.")
+        elif spec.target in changed:
+            entry = by_target[spec.target] = Value.traced(node.name, node.meta["val"])
+            graph.state[entry] = spec.target, tensor.detach().cpu().clone()
+        else:
+            entry = Value.known(node.name, tensor)
+        placeholders.append(entry)
+    for result, spec_out in zip(read_module(exported.graph_module, placeholders, graph.operations), specs.output_specs):
+        if spec_out.kind is OutputKind.USER_OUTPUT:
+            graph.outputs.append(result)
+        elif spec_out.target in by_target and not isinstance(result, Symbolic):
+            graph.updates[by_target[spec_out.target]] = result
+        else:
+            raise pu.UnsupportedError(f"The model returns a {spec_out.kind.name}. Export it for inference.")
+    return graph

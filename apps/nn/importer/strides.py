@@ -1,0 +1,69 @@
+"""`as_strided` reads a tensor's memory, not its elements. This makes it independent of how tensors are laid out."""
+
+from __future__ import annotations
+
+import pumice as pu
+import torch
+from torch.fx.experimental.symbolic_shapes import statically_known_true
+
+from .graph import Graph, Operation, Value, plain
+
+_READERS = frozenset({"as_strided", "as_strided_copy", "as_strided_scatter"})
+
+
+def _memory_order(example: torch.Tensor) -> list[int] | None:
+    """The axes from slowest to fastest, if the elements lie together without gaps or repeats."""
+    order, stride = [], 1
+    remaining = [axis for axis, extent in enumerate(example.shape) if plain(extent) != 1]
+    while remaining:
+        axis = next((a for a in remaining if statically_known_true(example.stride(a) == stride)), None)
+        if axis is None:
+            return list(range(example.ndim)) if 0 in map(plain, example.shape) else None
+        order.append(axis)
+        remaining.remove(axis)
+        stride *= example.shape[axis]
+    return [axis for axis in range(example.ndim) if axis not in order] + order[::-1]
+
+
+def settle_strides(graph: Graph) -> None:
+    """Points each such operator at a tensor whose C order is the memory that it meant."""
+    producers: dict[Value, Operation] = {}
+    settled = []
+    for operation in graph.operations:
+        if operation.has_schema and operation.target._opname in _READERS:
+            settled += _settle(operation, producers)
+        settled.append(operation)
+        producers.update(dict.fromkeys(operation.outputs, operation))
+    graph.operations = settled
+
+
+def _settle(operation: Operation, producers: dict[Value, Operation]) -> list[Operation]:
+    name, base = next(iter(operation.arguments.items()))
+    if operation.arguments["storage_offset"] is None:
+        operation.arguments["storage_offset"] = plain(base.example.storage_offset())
+    writes = operation.target._opname == "as_strided_scatter"
+    while not writes and (producer := producers.get(base)) and producer.has_schema and _is_view(producer):
+        base = producer.first
+    order = _memory_order(base.example)
+    moving = [axis for axis in order or () if base.shape[axis] != 1]
+    in_order = moving == sorted(moving)
+    if order is None or plain(base.example.storage_offset()) != 0 or (writes and not in_order):
+        raise pu.UnsupportedError(
+            f"{operation.where}: {operation.kind} reads the memory around a tensor with gaps or an offset. "
+            "Call .contiguous() or .clone() on it first."
+        )
+    operation.arguments[name] = base
+    if in_order:
+        return []
+    permuted = operation.arguments[name] = Value(f"{base.name}_memory", base.dtype, tuple(base.shape[a] for a in order))
+    return [Operation.of(permuted.name, torch.ops.aten.permute.default, [base, order], {}, permuted, operation.where)]
+
+
+def _is_view(operation: Operation) -> bool:
+    if not operation.target.is_view or not isinstance(operation.first, Value):
+        return False
+    if not operation.target.has_kernel_for_dispatch_key(torch._C.DispatchKey.CompositeImplicitAutograd):
+        return True
+    # Such as reshape, which copies only if it must.
+    source, result = operation.first.example, operation.outputs[0].example
+    return source is not None and result is not None and source.untyped_storage() is result.untyped_storage()

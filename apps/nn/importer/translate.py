@@ -1,0 +1,267 @@
+"""Turns a graph into pipelines, with PyTorch operators between them only where there is no definition.
+
+Work is sorted into levels: even ones run on the CPU, and each odd one is a pipeline. Every operation takes the lowest
+level that its inputs allow, so a graph with full coverage is one pipeline.
+"""
+
+from __future__ import annotations
+
+import re
+from collections import defaultdict
+from dataclasses import dataclass, field
+from typing import Any
+
+import pumice as pu
+import torch
+
+from ..registry import lookup
+from ..scope import Scope, within
+from ..sizes import is_fixed
+from ..tensor import Tensor
+from .decompose import Tracer, operands, rules_for
+from .folding import argument_key, drop_unused, fold_constants
+from .graph import Graph, Operation, Symbolic, Value, leaves, map_leaves, signature, symbols_in, values_in
+from .mutation import remove_mutation
+from .reader import read_module
+from .strides import settle_strides
+from .symbols import as_expression
+from .tensors import element_type, to_numpy
+
+# These say where and how PyTorch keeps a result, which changes none of its elements.
+_PLACEMENT = frozenset({"device", "pin_memory", "memory_format", "non_blocking", "copy"})
+_MAX_DECOMPOSITION_DEPTH = 8
+
+
+@dataclass
+class Part:
+    """A pipeline from `inputs` to `outputs`, and then to one flag for each of `checks`, positive if it failed."""
+
+    pipeline: pu.Pipeline
+    inputs: list[Value]
+    outputs: list[Value]
+    checks: list[str]
+
+
+@dataclass
+class Fallback:
+    """An operation that PyTorch runs. `reason` is empty if it only handles numbers, and so is no loss."""
+
+    operation: Operation
+    reason: str
+
+
+@dataclass
+class _Level:
+    scope: Scope
+    tensors: dict[Value, Tensor] = field(default_factory=dict)
+    imported: dict[pu.Source, Value] = field(default_factory=dict)
+    fallbacks: list[Fallback] = field(default_factory=list)
+
+
+class Translator:
+    def __init__(self, graph: Graph, half_operands: bool = False, allow_f64: bool = True) -> None:
+        self._graph, self._allow_f64 = graph, allow_f64
+        self._levels: dict[int, _Level] = defaultdict(lambda: _Level(Scope(half_operands=half_operands)))
+        self._level_of: dict[Any, int] = {}  # of Values and symbols; the graph's inputs have level 0
+        self._sizes = _size_symbols(graph.inputs)
+        self._constants: dict[Value, Tensor] = {}
+        self._used = {*graph.roots, *[value for operation in graph.operations for value in operation.inputs]}
+        self._tracer = Tracer()
+        for operation in graph.operations:
+            self._place(operation)
+
+    def _place(self, operation: Operation) -> None:
+        sources = [*operation.inputs, *symbols_in(operation.arguments)]
+        earliest = max((self._level_of.get(source, 0) for source in sources), default=0)
+        number = earliest | 1
+        checks = self._levels[number].scope.checks
+        checks_before = len(checks)
+        try:
+            self._translate(operation, number, ())
+        except pu.UnsupportedError as refusal:
+            del checks[checks_before:]
+            for value in operation.outputs:
+                self._levels[number].tensors.pop(value, None)
+            number = earliest + earliest % 2
+            handles_tensors = operation.inputs or operation.outputs
+            self._levels[number].fallbacks.append(Fallback(operation, str(refusal) if handles_tensors else ""))
+            self._level_of |= dict.fromkeys(symbols_in(operation.result) - symbols_in(operation.arguments), number)
+            self._sizes |= _size_symbols(operation.outputs)
+        self._level_of.update(dict.fromkeys(operation.outputs, number))
+
+    def _translate(self, operation: Operation, number: int, outer: tuple[Any, ...]) -> None:
+        if not operation.has_schema:
+            raise pu.UnsupportedError("it has no definition")
+        if operation.is_random:
+            raise pu.UnsupportedError("it is random")
+        if symbols_in([operation.arguments, operation.result]) - self._sizes:
+            raise pu.UnsupportedError("a size or a number in it depends on the data")
+        for value in (*operation.inputs, *operation.outputs):
+            if element_type(value.dtype) is pu.f64 and value.constant is None and not self._allow_f64:
+                raise pu.UnsupportedError("the device has no float64")
+        try:
+            self._apply_definition(operation, number)
+        except pu.UnsupportedError as refusal:
+            if operation.target in outer or len(outer) > _MAX_DECOMPOSITION_DEPTH:
+                raise
+            self._decompose(operation, number, (*outer, operation.target), refusal)
+
+    def _apply_definition(self, operation: Operation, number: int) -> None:
+        definition = lookup(operation.kind)
+        if definition is None:
+            raise pu.UnsupportedError("it has no definition")
+        level, defaults = self._levels[number], signature(operation.target).defaults
+        given = {name: value for name, value in operation.arguments.items() if name not in _PLACEMENT}
+        if given.get("layout") is torch.strided:
+            del given["layout"]
+        level.scope.name = _identifier(operation.name)
+        checks_before = len(level.scope.checks)
+        with within(level.scope), pu.located(operation.where):
+            arguments = map_leaves(lambda leaf: self._operand(leaf, number), given)
+            try:
+                results = definition.apply(
+                    arguments, [name for name in given if defaults.get(name, ...) == given[name]]
+                )
+                self._record(operation, list(leaves(results)), level)
+            except (pu.DefinitionError, pu.UnsupportedError) as problem:
+                del level.scope.checks[checks_before:]
+                raise pu.UnsupportedError(str(problem).removeprefix(f"{operation.where}: ")) from problem
+
+    def _record(self, operation: Operation, results: list[Any], level: _Level) -> None:
+        expected = list(leaves(operation.result))
+        if len(results) != len(expected):
+            raise pu.UnsupportedError(f"its definition gives {len(results)} results, not {len(expected)}")
+        for value, result in zip(expected, results):
+            if value is None or (len(expected) > 1 and value not in self._used):
+                continue
+            if not isinstance(value, Value) or not isinstance(result, Tensor) or not _agree(value, result):
+                raise pu.UnsupportedError(f"its definition gives {result!r} where PyTorch gives {value!r}")
+            # PyTorch's own spelling of a dynamic shape is simplified, and the same wherever it occurs.
+            level.tensors[value] = Tensor(result.source, self._shape(value), result.data, result.splat)
+
+    def _decompose(self, operation: Operation, number: int, outer: tuple[Any, ...], refusal: Exception) -> None:
+        checks = self._levels[number].scope.checks
+        checks_before, reason = len(checks), str(refusal)
+        for rule in rules_for(operation.target):
+            try:
+                for step in self._spelled_out(operation, rule):
+                    try:
+                        self._translate(step, number, outer)
+                    except pu.UnsupportedError as problem:
+                        is_deepest = not str(problem).startswith("it needs ")
+                        if lookup(operation.kind) is None and step.target is not operation.target:
+                            reason = f"it needs {step.kind}, and {problem}" if is_deepest else str(problem)
+                        raise
+                return
+            except pu.UnsupportedError:
+                del checks[checks_before:]
+        raise pu.UnsupportedError(reason)
+
+    def _spelled_out(self, operation: Operation, rule: Any) -> list[Operation]:
+        key = argument_key(operation.arguments, lambda value: (value.dtype, value.shape))
+        # Rules are traced on dense tensors, whatever the strides of the real ones.
+        given = operands(operation)
+        for pure in (False, True):
+            module = self._tracer.trace(operation, rule, key, pure)
+            if module is None:
+                break
+            inner = Graph(given, [], [])
+            inner.outputs = read_module(module, given, inner.operations, inside=operation)
+            expected = list(leaves(operation.result))
+            if len(inner.outputs) != len(expected) and expected != [None]:
+                break
+            if remove_mutation(inner):
+                pairs = [(old, new) for old, new in zip(expected, inner.outputs) if old in self._used]
+                inner.outputs = [new for _, new in pairs]
+                _settle_as_traced(inner, module)
+                fold_constants(inner)
+                drop_unused(inner)
+                alias = torch.ops.aten.alias.default
+                steps = [Operation.of(operation.name, alias, [new], {}, old, operation.where) for old, new in pairs]
+                self._used.update(value for step in (*inner.operations, *steps) for value in step.inputs)
+                if all(isinstance(new, Value) for _, new in pairs):
+                    return inner.operations + steps
+        raise pu.UnsupportedError("it can't be decomposed")
+
+    def _shape(self, value: Value) -> list[Any]:
+        return [as_expression(extent.expr) if isinstance(extent, Symbolic) else extent for extent in value.shape]
+
+    def _operand(self, leaf: Any, number: int) -> Any:
+        if isinstance(leaf, Value):
+            return self._tensor(leaf, number)
+        if isinstance(leaf, Symbolic):
+            return as_expression(leaf.expr)
+        return element_type(leaf) if isinstance(leaf, torch.dtype) else leaf
+
+    def _tensor(self, value: Value, number: int) -> Tensor:
+        if value.constant is not None:
+            if value not in self._constants:
+                self._constants[value] = Tensor.constant(to_numpy(value.constant), _identifier(value.name))
+            return self._constants[value]
+        level = self._levels[number]
+        if value not in level.tensors:
+            tensor = Tensor.input(_identifier(value.name), element_type(value.dtype), self._shape(value))
+            level.tensors[value], level.imported[tensor.source] = tensor, value
+        return level.tensors[value]
+
+    @property
+    def fallbacks(self) -> list[Fallback]:
+        return [fallback for _, level in sorted(self._levels.items()) for fallback in level.fallbacks]
+
+    def steps(self, name: str) -> list[Part | Fallback]:
+        """In the order in which they run. Each part gives just what later steps and the caller need."""
+        needed = dict.fromkeys(self._graph.roots)
+        steps: list[Part | Fallback] = []
+        for number, level in sorted(self._levels.items(), reverse=True):
+            for fallback in reversed(level.fallbacks):
+                needed |= dict.fromkeys(fallback.operation.inputs)
+                steps.append(fallback)
+            outputs = [value for value in needed if self._level_of.get(value) == number and value.constant is None]
+            if number % 2 and (outputs or level.scope.checks):
+                part = self._part(name if number == 1 else f"{name}_{number // 2}", number, outputs)
+                needed |= dict.fromkeys(part.inputs)
+                steps.append(part)
+        return steps[::-1]
+
+    def whole(self, name: str) -> Part:
+        """One pipeline with the model's own signature: its inputs and buffers in, its outputs and their updates out."""
+        graph = self._graph
+        return self._part(name, 1, graph.roots, values_in([graph.inputs, list(graph.state)]))
+
+    def _part(self, name: str, number: int, outputs: list[Value], inputs: list[Value] | None = None) -> Part:
+        level = self._levels[number]
+        funcs = [self._tensor(value, number).func(f"output_{position}") for position, value in enumerate(outputs)]
+        funcs += [check.failed for check in level.scope.checks]
+        listed = None if inputs is None else [self._tensor(value, number).source for value in inputs]
+        pipeline = pu.Pipeline(_identifier(name), listed, funcs if len(funcs) > 1 or inputs is None else funcs[0])  # type: ignore[arg-type]
+        messages = [f"{check.failed.where}: {check.message}." for check in level.scope.checks]
+        return Part(pipeline, [level.imported[each] for each in pipeline.inputs], outputs, messages)  # type: ignore[index]
+
+
+def _settle_as_traced(inner: Graph, module: torch.fx.GraphModule) -> None:
+    """A rule's strides refer to the dense tensors that it was traced on."""
+    pairs = zip(inner.inputs, module.graph.find_nodes(op="placeholder"))
+    traced = {value: node.meta["val"] for value, node in pairs if isinstance(value, Value)}
+    real = {value: value.example for value in traced}
+    try:
+        for value, example in traced.items():
+            value.example = example
+        settle_strides(inner)
+    finally:
+        for value, example in real.items():
+            value.example = example
+
+
+def _size_symbols(entries: list[Any]) -> set[Any]:
+    """The symbols that are known not to be negative, and so can be Sizes."""
+    return symbols_in(values_in(entries)) | {symbol for symbol in symbols_in(entries) if symbol.is_nonnegative}
+
+
+def _agree(value: Value, tensor: Tensor) -> bool:
+    pairs = [(a, b) for a, b in zip(value.shape, tensor.shape) if isinstance(a, int) and is_fixed(b)]
+    same_rank = len(value.shape) == tensor.ndim
+    return tensor.dtype is element_type(value.dtype) and same_rank and all(a == b for a, b in pairs)
+
+
+def _identifier(name: str) -> str:
+    return re.sub(r"\W", "_", name)

@@ -1,0 +1,183 @@
+"""A compiled model, called like the module that it came from."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
+from functools import partial
+from typing import Any
+
+import numpy as np
+import pumice as pu
+import torch
+from pumice.runtime.array import DeviceArray
+
+from .calling import Interface, bind_size
+from .importer.graph import Graph, Operation, Symbolic, Value, leaves
+from .importer.symbols import evaluate
+from .importer.tensors import to_numpy, to_torch
+from .importer.translate import Fallback, Part
+
+
+class BadIndexError(pu.ArgumentError, IndexError):
+    """Data that a model was given failed a check, as an index beyond its table does."""
+
+
+class LoadedPart:
+    """A Part with what runs it. Without a device, that is the interpreter."""
+
+    def __init__(self, part: Part, compiled: pu.Compiled | None) -> None:
+        self.inputs, self.outputs, self.checks, self.compiled = part.inputs, part.outputs, part.checks, compiled
+        self.run: Callable[..., Any] = compiled or partial(pu.interpret, part.pipeline)
+        # Sizes that no input's shape gives are passed by keyword.
+        extents = [extent for value in part.inputs for extent in value.shape if isinstance(extent, Symbolic)]
+        self.size_names = set(part.pipeline.sizes) - {str(extent) for extent in extents}
+        if compiled:
+            self.size_names = {size.name for size in compiled.program.sizes if size.source is None}
+
+
+class CompiledModel:
+    """Call it as you would the module. Tensors give tensors; device arrays give device arrays, without waiting."""
+
+    def __init__(
+        self, interface: Interface, graph: Graph, steps: Sequence[LoadedPart | Fallback], device: pu.Device | None
+    ) -> None:
+        self.device = device
+        self._interface, self._steps = interface, steps
+        self._inputs, self._outputs, self._updates = graph.inputs, graph.outputs, graph.updates
+        self._initial_state = graph.state
+        self._lock = threading.Lock() if graph.state else nullcontext()
+        self._state: dict[Value, Any] = {}
+        self.reset()
+
+    @property
+    def parts(self) -> list[pu.Compiled]:
+        """The compiled pipelines, in the order in which they run."""
+        return [step.compiled for step in self._steps if isinstance(step, LoadedPart) and step.compiled]
+
+    @property
+    def programs(self) -> list[pu.Program]:
+        return [part.program for part in self.parts]
+
+    @property
+    def program(self) -> pu.Program:
+        if len(programs := self.programs) != 1:
+            raise pu.UnsupportedError(f"The model has {len(programs)} Vulkan parts, not one. Use .programs.")
+        return programs[0]
+
+    @property
+    def fallbacks(self) -> list[str]:
+        """The operators that PyTorch runs on the CPU."""
+        operations = [step.operation for step in self._steps if isinstance(step, Fallback) and step.reason]
+        return list(dict.fromkeys(operation.kind.replace("::", ".") for operation in operations))
+
+    @property
+    def buffers(self) -> dict[str, torch.Tensor]:
+        """Copies of the buffers that calls change. The original module's are left alone."""
+        return {name: _as_torch(self._state[value]).clone() for value, (name, _) in self._initial_state.items()}
+
+    def reset(self) -> None:
+        """Gives those buffers the values that they had when the model was compiled."""
+        self._state = {value: self._kept(start) for value, (_, start) in self._initial_state.items()}
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        flat = self._interface.flatten(args, kwargs)
+        on_device = DeviceArray in map(type, flat)
+        with self._lock:
+            values, sizes, flags = self._run(flat, len(self._steps))
+            if not on_device:
+                _raise_failures(flags)
+            convert = self._on_device if on_device else _as_torch
+            outputs = [self._result(output, values, sizes, convert) for output in self._outputs]
+            if self._updates:
+                self._commit(values)
+        if on_device and flags:
+            outputs = [
+                each.checked(partial(_raise_failures, flags)) if type(each) is DeviceArray else each for each in outputs
+            ]
+        return self._interface.unflatten(outputs)
+
+    def profile(self, *args: Any, **kwargs: Any) -> Any:
+        """Times each kernel of a model that has one Vulkan part."""
+        self.program  # noqa: B018
+        position, part = next((i, step) for i, step in enumerate(self._steps) if isinstance(step, LoadedPart))
+        values, sizes, _ = self._run(self._interface.flatten(args, kwargs), position)
+        arrays, keywords = _arguments(part, values, sizes)
+        return self.parts[0].profile(*arrays, **keywords)
+
+    def _run(self, flat: Sequence[Any], stop: int) -> tuple[dict[Any, Any], dict[Any, Any], list[tuple[Any, str]]]:
+        sizes = self._interface.sizes(flat)
+        values = dict(zip(self._inputs, flat)) | self._state
+        flags: list[tuple[Any, str]] = []
+        for step in self._steps[:stop]:
+            if isinstance(step, LoadedPart):
+                arrays, keywords = _arguments(step, values, sizes)
+                results = step.run(*arrays, **keywords)
+                values.update(zip(step.outputs, results))
+                flags += zip(results[len(step.outputs) :], step.checks)
+            else:
+                sizes = _run_in_pytorch(step.operation, values, sizes)
+        return values, sizes, flags
+
+    def _result(self, output: Any, values: dict[Any, Any], sizes: dict[Any, Any], convert: Callable[[Any], Any]) -> Any:
+        if isinstance(output, Value):
+            found = values[output] if output.constant is None else output.constant.clone()
+            return convert(found.clone() if output in self._state and isinstance(found, torch.Tensor) else found)
+        return evaluate(output.expr, sizes) if isinstance(output, Symbolic) else output
+
+    def _commit(self, values: dict[Any, Any]) -> None:
+        updated = {old: values[new] if new.constant is None else new.constant for old, new in self._updates.items()}
+        for old, new in updated.items():
+            if old in self._state:
+                is_borrowed = any(new is values[each] for each in self._inputs)
+                self._state[old] = self._kept(_as_torch(new) if is_borrowed else new)
+        # Every new value is read before any is written, since one may be another input as it was.
+        copies = [(values[old], _as_torch(new).clone()) for old, new in updated.items() if old not in self._state]
+        for argument, new in copies:
+            if isinstance(argument, DeviceArray):
+                argument.copy_from(to_numpy(new))
+            else:
+                _as_torch(argument).detach().copy_(new)
+
+    def _kept(self, array: Any) -> Any:
+        return _as_torch(array).clone() if self.device is None else self._on_device(array)
+
+    def _on_device(self, array: Any) -> Any:
+        if type(array) is DeviceArray or self.device is None:
+            return array
+        return self.device.array(to_numpy(array) if isinstance(array, torch.Tensor) else array)
+
+
+def _arguments(part: LoadedPart, values: dict[Any, Any], sizes: dict[Any, Any]) -> tuple[list[Any], dict[str, int]]:
+    arrays = [to_numpy(a) if isinstance(a := values[value], torch.Tensor) else a for value in part.inputs]
+    return arrays, {s.name: size for s, size in sizes.items() if s.name in part.size_names} if part.size_names else {}
+
+
+def _as_torch(array: Any) -> torch.Tensor:
+    return array if isinstance(array, torch.Tensor) else to_torch(np.asarray(array))
+
+
+def _run_in_pytorch(operation: Operation, values: dict[Any, Any], sizes: dict[Any, Any]) -> dict[Any, Any]:
+    """Adds the results to `values`, and returns `sizes` with those that the data decided."""
+
+    def resolve(leaf: Value | Symbolic) -> Any:
+        if isinstance(leaf, Symbolic):
+            return evaluate(leaf.expr, sizes)
+        return _as_torch(values[leaf]).cpu() if leaf.constant is None else leaf.constant
+
+    with torch.no_grad():
+        results = operation.call(resolve)
+    found = dict(sizes)
+    for wanted, result in zip(leaves(operation.result), leaves(results)):
+        values[wanted] = result
+        for number, actual in zip(wanted.shape, result.shape) if isinstance(wanted, Value) else [(wanted, result)]:
+            if isinstance(number, Symbolic):
+                bind_size(number, actual, found)
+    return found
+
+
+def _raise_failures(flags: list[tuple[Any, str]]) -> None:
+    for flag, message in flags:
+        if np.asarray(flag) > 0:
+            raise BadIndexError(message)

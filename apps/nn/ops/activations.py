@@ -1,0 +1,73 @@
+"""Activation functions."""
+
+from __future__ import annotations
+
+import math
+
+import pumice as pu
+
+from ..promotion import convert, pointwise
+from ..registry import operator
+from ..tensor import Scalar, Tensor
+from .elementwise import clamp, unary
+from .views import reshape
+
+
+def _softplus(x: pu.Expr) -> pu.Expr:
+    return pu.maximum(x, 0) + pu.log1p(pu.exp(-pu.abs(x)))
+
+
+def _hardsigmoid(x: pu.Expr) -> pu.Expr:
+    return pu.clamp(x + 3, 0, 6) * (1 / 6)
+
+
+relu = unary("relu", lambda x: pu.maximum(x, 0))
+unary("relu6", lambda x: pu.clamp(x, 0, 6))
+unary("hardsigmoid", _hardsigmoid)
+unary("hardswish", lambda x: x * _hardsigmoid(x))
+unary("silu", lambda x: x * pu.sigmoid(x))
+unary("mish", lambda x: x * pu.tanh(_softplus(x)))
+unary("log_sigmoid", lambda x: -_softplus(-x))
+
+
+@operator("gelu")
+def gelu(x: Tensor, approximate: str = "none") -> Tensor:
+    if approximate == "none":
+        return pointwise(lambda v: 0.5 * v * (1 + pu.erf(v * math.sqrt(0.5))), x)
+    if approximate != "tanh":
+        raise pu.UnsupportedError(f"there is no approximation '{approximate}'")
+    # (1 + tanh(u)) / 2 is sigmoid(2u).
+    return pointwise(lambda v: v * pu.sigmoid(math.sqrt(8 / math.pi) * (v + 0.044715 * v * v * v)), x)
+
+
+@operator("hardtanh")
+def hardtanh(x: Tensor, min_val: float = -1, max_val: float = 1) -> Tensor:
+    if x.dtype.is_float:
+        return clamp(x, min_val, max_val)
+    return clamp(x, max(int(min_val), x.dtype.min), min(int(max_val), x.dtype.max))
+
+
+@operator("leaky_relu")
+def leaky_relu(x: Tensor, negative_slope: float = 0.01) -> Tensor:
+    return pointwise(lambda v: pu.select(v > 0, v, v * negative_slope), x)
+
+
+@operator("prelu")
+def prelu(x: Tensor, weight: Tensor) -> Tensor:
+    slopes = reshape(weight, (-1,) + (1,) * (x.ndim - 2) if x.ndim > 1 else ())
+    return pointwise(lambda v, slope: pu.select(v > 0, v, v * slope), x, slopes)
+
+
+@operator("elu")
+def elu(x: Tensor, alpha: float = 1, scale: float = 1, input_scale: float = 1) -> Tensor:
+    return pointwise(lambda v: pu.select(v > 0, v * scale, pu.expm1(v * input_scale) * (alpha * scale)), x)
+
+
+@operator("softplus")
+def softplus(x: Tensor, beta: float = 1, threshold: float = 20) -> Tensor:
+    return pointwise(lambda v: pu.select(v * beta > threshold, v, _softplus(v * beta) / beta), x)
+
+
+@operator("threshold")
+def threshold(x: Tensor, threshold: Scalar, value: Scalar) -> Tensor:
+    return pointwise(lambda v: pu.select(v <= convert(threshold, v.dtype), convert(value, v.dtype), v), x)

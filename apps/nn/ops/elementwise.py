@@ -1,0 +1,240 @@
+"""Arithmetic, comparisons, logic and conversions, element by element."""
+
+from __future__ import annotations
+
+import math
+import operator as python
+from collections.abc import Callable
+
+import pumice as pu
+
+from ..promotion import (
+    Operand,
+    convert,
+    map_elements,
+    pointwise,
+    predicate,
+    result_type,
+    to_dtype,
+)
+from ..registry import operator
+from ..tensor import Scalar, Tensor, define
+
+Unary = Callable[[pu.Expr], pu.Expr]
+Binary = Callable[[pu.Expr, pu.Expr], pu.Expr]
+
+
+def unary(names: str, function: Unary, to_float: bool = False) -> Callable[[Tensor], Tensor]:
+    """Registers a function of one element under each of these names."""
+
+    def definition(x: Tensor) -> Tensor:
+        return pointwise(function, x, to_float=to_float)
+
+    return operator(*names.split())(definition)
+
+
+def binary(names: str, function: Binary, to_float: bool = False) -> Callable[[Operand, Operand], Tensor]:
+    def definition(x: Operand, other: Operand) -> Tensor:
+        return pointwise(function, x, other, to_float=to_float)
+
+    return operator(*names.split())(definition)
+
+
+def _comparison(names: str, function: Binary) -> None:
+    operator(*names.split())(lambda x, other: predicate(function, x, other))
+
+
+def _logical(name: str, function: Binary) -> None:
+    def truths(a: pu.Expr, b: pu.Expr) -> pu.Expr:
+        return function(convert(a, pu.bool_), convert(b, pu.bool_))
+
+    operator(name)(lambda x, other: map_elements(truths, x, other))
+
+
+def _test(name: str, function: Unary) -> None:
+    operator(name)(lambda x: predicate(function, x))
+
+
+def _counted(function: Callable[..., pu.Expr]) -> Callable[..., pu.Expr]:
+    """Lets arithmetic treat bools as 0 and 1."""
+    return lambda *values: function(*[pu.cast(pu.i32, v) if v.dtype is pu.bool_ else v for v in values])
+
+
+_FLOAT_FUNCTIONS: dict[str, Unary] = {
+    "exp": pu.exp, "exp2": pu.exp2, "expm1": pu.expm1, "log": pu.log, "log2": pu.log2, "log10": pu.log10,
+    "log1p": pu.log1p, "sin": pu.sin, "cos": pu.cos, "tan": pu.tan, "asin": pu.arcsin, "acos": pu.arccos,
+    "atan": pu.arctan, "sinh": pu.sinh, "cosh": pu.cosh, "tanh": pu.tanh, "asinh": pu.arcsinh, "acosh": pu.arccosh,
+    "atanh": pu.arctanh, "sqrt": pu.sqrt, "rsqrt": pu.rsqrt, "erf": pu.erf, "erfc": pu.erfc, "sigmoid": pu.sigmoid,
+    "reciprocal": lambda x: 1 / x,
+}  # fmt: skip
+for _name, _function in _FLOAT_FUNCTIONS.items():
+    unary(_name, _function, to_float=True)
+unary("abs", _counted(pu.abs))
+unary("neg", python.neg)
+unary("sign sgn", _counted(lambda x: pu.cast(x.dtype, pu.cast(pu.i32, x > 0) - pu.cast(pu.i32, x < 0))))
+unary("floor", pu.floor)
+unary("ceil", pu.ceil)
+unary("trunc", pu.trunc)
+unary("round.default", pu.rint)
+unary("bitwise_not", python.invert)
+_test("isnan", pu.isnan)
+_test("isinf", pu.isinf)
+_test("isfinite", pu.isfinite)
+_test("signbit", pu.signbit)
+_test("logical_not", lambda x: x == 0)
+
+
+def truncated_quotient(a: pu.Expr, b: pu.Expr) -> pu.Expr:
+    if a.dtype.is_float:
+        return pu.trunc(a / b)
+    return a // b + pu.cast(a.dtype, (a % b != 0) & ((a < 0) ^ (b < 0)))
+
+
+def _fmod(a: pu.Expr, b: pu.Expr) -> pu.Expr:
+    return pu.fmod(a, b) if a.dtype.is_float else a - truncated_quotient(a, b) * b
+
+
+mul = binary("mul multiply", _counted(python.mul))
+binary("floor_divide", python.floordiv)
+binary("remainder", python.mod)
+binary("fmod", _fmod)
+binary("maximum max.other", pu.maximum)
+binary("minimum min.other", pu.minimum)
+binary("atan2", pu.arctan2, to_float=True)
+binary("hypot", pu.hypot, to_float=True)
+binary("copysign", pu.copysign, to_float=True)
+binary("bitwise_and __and__", python.and_)
+binary("bitwise_or __or__", python.or_)
+binary("bitwise_xor __xor__", python.xor)
+binary("bitwise_left_shift __lshift__", python.lshift)
+binary("bitwise_right_shift __rshift__", python.rshift)
+for _name in ("eq", "ne", "lt", "le", "gt", "ge"):
+    _comparison(_name, getattr(python, _name))
+_logical("logical_and", python.and_)
+_logical("logical_or", python.or_)
+_logical("logical_xor", python.xor)
+
+
+def scaled(value: pu.Expr, factor: Scalar) -> pu.Expr:
+    return value if not isinstance(factor, pu.Expr) and factor == 1 else value * convert(factor, value.dtype)
+
+
+@operator("add")
+def add(x: Operand, other: Operand, alpha: Scalar = 1) -> Tensor:
+    return pointwise(_counted(lambda a, b: a + scaled(b, alpha)), x, other)
+
+
+@operator("sub", "subtract")
+def sub(x: Operand, other: Operand, alpha: Scalar = 1) -> Tensor:
+    return pointwise(lambda a, b: a - scaled(b, alpha), x, other)
+
+
+@operator("rsub")
+def rsub(x: Operand, other: Operand, alpha: Scalar = 1) -> Tensor:
+    return sub(other, x, alpha)
+
+
+@operator("div", "divide", "true_divide")
+def div(x: Operand, other: Operand, rounding_mode: str | None = None) -> Tensor:
+    if rounding_mode is None:
+        return pointwise(python.truediv, x, other, to_float=True)
+    if rounding_mode not in ("trunc", "floor"):
+        raise pu.UnsupportedError(f"there is no rounding mode '{rounding_mode}'")
+    return pointwise(truncated_quotient if rounding_mode == "trunc" else python.floordiv, x, other)
+
+
+_PLAIN_POWERS: dict[float, Unary] = {
+    1: lambda x: x,
+    2: lambda x: x * x,
+    3: lambda x: x * x * x,
+    0.5: pu.sqrt,
+    -0.5: pu.rsqrt,
+    -1: lambda x: 1 / x,
+    -2: lambda x: 1 / (x * x),
+}
+
+
+@operator("pow")
+def power(x: Operand, exponent: Operand) -> Tensor:
+    dtype = result_type(x, exponent)
+    if isinstance(exponent, int | float) and exponent in _PLAIN_POWERS and (dtype.is_float or exponent > 0):
+        plain = _PLAIN_POWERS[exponent]
+        return pointwise(_counted(lambda base, _: plain(base)), x, exponent)
+    return pointwise(_counted(pu.power), x, exponent)
+
+
+@operator("clamp", "clip")
+def clamp(x: Tensor, min: Operand | None = None, max: Operand | None = None) -> Tensor:
+    steps = [(step, bound) for step, bound in ((pu.maximum, min), (pu.minimum, max)) if bound is not None]
+
+    def limited(value: pu.Expr, *bounds: pu.Expr) -> pu.Expr:
+        for (step, _), bound in zip(steps, bounds):
+            value = step(value, bound)
+        return value
+
+    return pointwise(limited, x, *[bound for _, bound in steps])
+
+
+operator("clamp_min")(lambda x, min: clamp(x, min=min))
+operator("clamp_max")(lambda x, max: clamp(x, max=max))
+
+
+def choose(condition: Tensor, if_true: Operand, if_false: Operand, dtype: pu.DType) -> Tensor:
+    def element(test: pu.Expr, a: Scalar, b: Scalar) -> pu.Expr:
+        return pu.select(convert(test, pu.bool_), convert(a, dtype), convert(b, dtype))
+
+    return map_elements(element, condition, if_true, if_false)
+
+
+@operator("where.self", "where.ScalarOther", "where.ScalarSelf", "where.Scalar")
+def where(condition: Tensor, self: Operand, other: Operand) -> Tensor:
+    return choose(condition, self, other, result_type(self, other))
+
+
+@operator("masked_fill")
+def masked_fill(x: Tensor, mask: Tensor, value: Operand) -> Tensor:
+    return choose(mask, value, x, x.dtype)
+
+
+@operator("nan_to_num")
+def nan_to_num(x: Tensor, nan: float | None = None, posinf: float | None = None, neginf: float | None = None) -> Tensor:
+    if not x.dtype.is_float:
+        return x
+    largest = _LARGEST[x.dtype]
+
+    def element(value: pu.Expr) -> pu.Expr:
+        high, low = largest if posinf is None else posinf, -largest if neginf is None else neginf
+        finite = pu.select(
+            pu.isinf(value), pu.select(value > 0, *[convert(v, value.dtype) for v in (high, low)]), value
+        )
+        return pu.select(pu.isnan(value), convert(nan or 0.0, value.dtype), finite)
+
+    return pointwise(element, x)
+
+
+_LARGEST = {
+    dtype: math.ldexp(2 - 2.0**-fraction_bits, exponent)
+    for dtype, fraction_bits, exponent in ((pu.f16, 10, 15), (pu.bf16, 7, 127), (pu.f32, 23, 127), (pu.f64, 52, 1023))
+}
+
+
+@operator("to.dtype", "to.dtype_layout", "to.device", "_to_copy", "prims::convert_element_type")
+def to(x: Tensor, dtype: pu.DType | None = None) -> Tensor:
+    return to_dtype(x, dtype)
+
+
+@operator("type_as", "to.other")
+def type_as(x: Tensor, other: Tensor) -> Tensor:
+    return to_dtype(x, other.dtype)
+
+
+@operator("copy.default")
+def copy(x: Tensor, src: Tensor) -> Tensor:
+    return define(x.shape, lambda i: convert(src.broadcast_at(i, x.shape), x.dtype))
+
+
+@operator("view.dtype", "view_copy.dtype")
+def reinterpret(x: Tensor, dtype: pu.DType) -> Tensor:
+    if dtype.bits != x.dtype.bits or pu.bool_ in (dtype, x.dtype):
+        raise pu.UnsupportedError(f"{x.dtype} can be viewed only as another number of the same width")
+    return define(x.shape, lambda i: pu.bitcast(dtype, x[i]))

@@ -1,0 +1,303 @@
+"""Operators that only rearrange elements. They become index arithmetic in whatever reads them."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from itertools import accumulate
+from typing import Any
+
+import pumice as pu
+
+from ..registry import operator
+from ..sizes import (
+    Extent,
+    Shape,
+    axis_of,
+    ceil_div,
+    fixed,
+    flat_index,
+    is_fixed,
+    larger,
+    product,
+    replaced,
+    same,
+    same_shape,
+    smaller,
+    unflat_index,
+)
+from ..tensor import Index, Tensor, define, splat
+
+
+@operator("alias", "alias_copy", "clone", "contiguous", "detach", "detach_copy", "lift_fresh", "lift_fresh_copy")
+@operator("positive", "resolve_conj", "resolve_neg", "prims::view_of")
+def identity(x: Tensor) -> Tensor:
+    return x
+
+
+@operator("dropout", "feature_dropout", "alpha_dropout", "feature_alpha_dropout")
+def dropout(x: Tensor, p: float, train: bool) -> Tensor:
+    if train and p:
+        raise pu.UnsupportedError("dropout is random in training; call .eval() on the model")
+    return x
+
+
+def _matching_runs(old: Shape, new: Shape) -> Iterator[tuple[slice, slice]]:
+    """Cuts both shapes into the shortest runs of axes that are known to hold equally many elements."""
+    i = j = 0
+    while i < len(old) and j < len(new):
+        a, b = i + 1, j + 1
+        while not same(left := product(old[i:a]), right := product(new[j:b])):
+            if not is_fixed(left, right):
+                tail = 0
+                while tail < min(len(old) - i, len(new) - j) - 1 and same(old[-1 - tail], new[-1 - tail]):
+                    tail += 1
+                a, b = len(old) - tail, len(new) - tail
+                break
+            a, b = (a + 1, b) if left < right else (a, b + 1)
+            if a > len(old) or b > len(new):
+                a, b = len(old), len(new)
+                break
+        yield slice(i, a), slice(j, b)
+        i, j = a, b
+    yield slice(i, None), slice(j, None)
+
+
+@operator("reshape")
+def reshape(x: Tensor, shape: Sequence[Extent]) -> Tensor:
+    given = product(extent for extent in shape if not same(extent, -1))
+    new = tuple(x.numel // given if same(extent, -1) and not same(given, 0) else extent for extent in shape)
+    if any(same(extent, -1) for extent in new) or (is_fixed(*x.shape, *new) and product(new) != x.numel):
+        raise pu.ArgumentError(f"Shape {x.shape} can't be reshaped to {tuple(shape)}. Keep the number of elements.")
+    if same_shape(new, x.shape):
+        return x
+    if x.is_empty:
+        return splat(new, 0, x.dtype)
+
+    def element(index: Index) -> pu.Expr:
+        runs = _matching_runs(x.shape, new)
+        return x[[i for old, to in runs for i in _regrouped(index[to], new[to], x.shape[old])]]
+
+    return define(new, element)
+
+
+def _regrouped(index: Index, shape: Shape, into: Shape) -> Index:
+    if len(shape) == len(into) == 1:
+        return index
+    moving = [axis for axis, extent in enumerate(shape) if not same(extent, 1)]
+    return unflat_index(flat_index([index[axis] for axis in moving], [shape[axis] for axis in moving]), into)
+
+
+@operator("view.default", "view_copy.default", "_unsafe_view", "_reshape_copy")
+def view(x: Tensor, size: Sequence[Extent]) -> Tensor:
+    return reshape(x, size)
+
+
+@operator("view_as", "reshape_as")
+def view_as(x: Tensor, other: Tensor) -> Tensor:
+    return reshape(x, other.shape)
+
+
+@operator("flatten.using_ints")
+def flatten(x: Tensor, start_dim: int = 0, end_dim: int = -1) -> Tensor:
+    start, stop = axis_of(start_dim, x.ndim), axis_of(end_dim, x.ndim) + 1
+    return reshape(x, (*x.shape[:start], product(x.shape[start:stop]), *x.shape[stop:]))
+
+
+@operator("unflatten.int")
+def unflatten(x: Tensor, dim: int, sizes: Sequence[Extent]) -> Tensor:
+    axis = axis_of(dim, x.ndim)
+    given = product(size for size in sizes if not same(size, -1))
+    return reshape(x, replaced(x.shape, axis, *[x.shape[axis] // given if same(n, -1) else n for n in sizes]))
+
+
+@operator("squeeze", "squeeze_copy")
+def squeeze(x: Tensor, dim: int | Sequence[int] | None = None) -> Tensor:
+    dims = range(x.ndim) if dim is None else [dim] if isinstance(dim, int) else dim
+    named = {axis_of(each, x.ndim) for each in dims}
+    kept = [axis for axis, extent in enumerate(x.shape) if axis not in named or not same(extent, 1)]
+    shape = [x.shape[axis] for axis in kept]
+    return define(shape, lambda i: x[[i[kept.index(axis)] if axis in kept else 0 for axis in range(x.ndim)]])
+
+
+@operator("unsqueeze", "unsqueeze_copy")
+def unsqueeze(x: Tensor, dim: int) -> Tensor:
+    axis = axis_of(dim, x.ndim + 1)
+    return define((*x.shape[:axis], 1, *x.shape[axis:]), lambda i: x[replaced(i, axis)])
+
+
+@operator("permute", "permute_copy")
+def permute(x: Tensor, dims: Sequence[int]) -> Tensor:
+    axes = [axis_of(dim, x.ndim) for dim in dims]
+    if sorted(axes) != list(range(x.ndim)):
+        raise pu.ArgumentError(f"{list(dims)} is no permutation of {x.ndim} axes. Name each axis once.")
+    if axes == sorted(axes):
+        return x
+    return define([x.shape[axis] for axis in axes], lambda i: x[[i[axes.index(axis)] for axis in range(x.ndim)]])
+
+
+@operator("transpose.int", "transpose_copy.int")
+def transpose(x: Tensor, dim0: int, dim1: int) -> Tensor:
+    a, b = axis_of(dim0, x.ndim), axis_of(dim1, x.ndim)
+    return permute(x, [{a: b, b: a}.get(axis, axis) for axis in range(x.ndim)])
+
+
+@operator("t", "t_copy", "numpy_T")
+def reverse_axes(x: Tensor) -> Tensor:
+    return permute(x, range(x.ndim)[::-1])
+
+
+@operator("expand", "expand_copy", "broadcast_to")
+def expand(x: Tensor, size: Sequence[Extent]) -> Tensor:
+    shape = [x.shape[axis - len(size)] if same(extent, -1) else extent for axis, extent in enumerate(size)]
+    return x if same_shape(shape, x.shape) else define(shape, lambda i: x.broadcast_at(i, shape))
+
+
+@operator("expand_as")
+def expand_as(x: Tensor, other: Tensor) -> Tensor:
+    return expand(x, other.shape)
+
+
+@operator("repeat")
+def repeat(x: Tensor, repeats: Sequence[Extent]) -> Tensor:
+    added = len(repeats) - x.ndim
+    shape = [product(pair) for pair in zip((1,) * added + x.shape, repeats)]
+    if x.is_empty:
+        return splat(shape, 0, x.dtype)
+    return define(
+        shape, lambda i: x[[p if same(n, 1) else p % e for p, n, e in zip(i[added:], repeats[added:], x.shape)]]
+    )
+
+
+def from_start(position: Extent, extent: Extent) -> Extent:
+    """A position that may count back from the end."""
+    if is_fixed(position):
+        return position + extent if position < 0 else position
+    return pu.select(position < 0, position + extent, position)
+
+
+def slice_bounds(extent: Extent, start: Extent | None, end: Extent | None, step: Extent) -> tuple[Extent, Extent]:
+    """The first position and the length of a Python slice with a positive step."""
+
+    def bound(position: Extent) -> Extent:
+        if is_fixed(position) and abs(position) >= pu.i32.max:
+            return extent if position > 0 else 0
+        if is_fixed(position):
+            return larger(position + extent, 0) if position < 0 else position and smaller(position, extent)
+        return pu.clamp(from_start(position, extent), 0, extent)
+
+    first, stop = 0 if start is None else bound(start), extent if end is None else bound(end)
+    return first, ceil_div(stop if same(first, 0) else larger(stop - first, 0), step)
+
+
+def take_run(x: Tensor, axis: int, first: Extent, length: Extent, step: Extent = 1) -> Tensor:
+    if same(first, 0) and same(step, 1) and same(length, x.shape[axis]):
+        return x
+
+    def position(i: Any) -> Any:
+        scaled = i if same(step, 1) else i * step
+        return scaled if same(first, 0) else scaled + first
+
+    return define(replaced(x.shape, axis, length), lambda i: x[replaced(i, axis, position(i[axis]))])
+
+
+@operator("slice.Tensor", "slice_copy.Tensor")
+def slice_(x: Tensor, dim: int = 0, start: Extent = None, end: Extent = None, step: Extent = 1) -> Tensor:
+    axis = axis_of(dim, x.ndim)
+    return take_run(x, axis, *slice_bounds(x.shape[axis], start, end, step), step)
+
+
+@operator("narrow.default", "narrow_copy")
+def narrow(x: Tensor, dim: int, start: Extent, length: Extent) -> Tensor:
+    axis = axis_of(dim, x.ndim)
+    return take_run(x, axis, from_start(start, x.shape[axis]), length)
+
+
+@operator("select.int", "select_copy.int")
+def select(x: Tensor, dim: int, index: Extent) -> Tensor:
+    axis = axis_of(dim, x.ndim)
+    position = from_start(index, x.shape[axis])
+    return define(replaced(x.shape, axis), lambda i: x[(*i[:axis], position, *i[axis:])])
+
+
+@operator("split_with_sizes", "split_with_sizes_copy", "unsafe_split_with_sizes")
+def split_with_sizes(x: Tensor, split_sizes: Sequence[Extent], dim: int = 0) -> list[Tensor]:
+    starts = accumulate(split_sizes, initial=0)
+    return [take_run(x, axis_of(dim, x.ndim), start, size) for start, size in zip(starts, split_sizes)]
+
+
+@operator("split.Tensor", "split_copy.Tensor", "unsafe_split.Tensor")
+def split(x: Tensor, split_size: int, dim: int = 0) -> list[Tensor]:
+    extent, size = fixed(x.shape[dim], "the axis to split"), fixed(split_size, "the size of a piece")
+    return split_with_sizes(x, [min(size, extent - start) for start in range(0, extent, size or 1)] or [0], dim)
+
+
+@operator("chunk", "unsafe_chunk")
+def chunk(x: Tensor, chunks: int, dim: int = 0) -> list[Tensor]:
+    extent = fixed(x.shape[dim], "the axis to split")
+    return split(x, ceil_div(extent, chunks), dim) if extent else [x] * chunks
+
+
+@operator("unbind.int", "unbind_copy.int")
+def unbind(x: Tensor, dim: int = 0) -> list[Tensor]:
+    return [select(x, dim, position) for position in range(fixed(x.shape[dim], "the axis to unbind"))]
+
+
+@operator("flip")
+def flip(x: Tensor, dims: Sequence[int]) -> Tensor:
+    axes = {axis_of(dim, x.ndim) for dim in dims}
+    return define(x.shape, lambda i: x[[n - 1 - p if a in axes else p for a, (p, n) in enumerate(zip(i, x.shape))]])
+
+
+@operator("roll")
+def roll(x: Tensor, shifts: Sequence[Extent], dims: Sequence[int] = ()) -> Tensor:
+    if x.is_empty or not x.ndim:
+        return x
+    if not dims:
+        return reshape(roll(flatten(x), shifts, [0]), x.shape)
+
+    def element(index: Index) -> pu.Expr:
+        moved = list(index)
+        for shift, dim in zip(shifts, dims):
+            moved[dim] = (moved[dim] - shift) % x.shape[dim]
+        return x[moved]
+
+    return define(x.shape, element)
+
+
+@operator("unfold", "unfold_copy")
+def unfold(x: Tensor, dimension: int, size: int, step: int) -> Tensor:
+    if not x.ndim:
+        return expand(x, [size])
+    axis = axis_of(dimension, x.ndim)
+    shape = (*replaced(x.shape, axis, (x.shape[axis] - size) // step + 1), size)
+    return define(shape, lambda i: x[replaced(i[:-1], axis, i[axis] * step + i[-1])])
+
+
+def diagonal_layout(shape: Shape, offset: int, dim1: int, dim2: int) -> tuple[int, int, Extent]:
+    """The two axes that a diagonal crosses, and its length."""
+    rows, columns = axis_of(dim1, len(shape)), axis_of(dim2, len(shape))
+    return rows, columns, larger(smaller(shape[rows] + min(offset, 0), shape[columns] - max(offset, 0)), 0)
+
+
+@operator("diagonal.default", "diagonal_copy")
+def diagonal(x: Tensor, offset: int = 0, dim1: int = 0, dim2: int = 1) -> Tensor:
+    rows, columns, length = diagonal_layout(x.shape, offset, dim1, dim2)
+    others = [axis for axis in range(x.ndim) if axis not in (rows, columns)]
+
+    def element(i: Index) -> pu.Expr:
+        at = {rows: i[-1] - min(offset, 0), columns: i[-1] + max(offset, 0), **dict(zip(others, i))}
+        return x[[at[axis] for axis in range(x.ndim)]]
+
+    return define([*[x.shape[axis] for axis in others], length], element)
+
+
+@operator("as_strided", "as_strided_copy")
+def as_strided(x: Tensor, size: Sequence[Extent], stride: Sequence[Extent], storage_offset: Extent = None) -> Tensor:
+    """`x` stands for the whole storage, in C order."""
+    start = storage_offset or 0 if is_fixed(storage_offset) else storage_offset
+    if any(same(extent, 0) for extent in size):
+        return splat(size, 0, x.dtype)
+    last = start + sum((extent - 1) * step for extent, step in zip(size, stride))
+    if is_fixed(last, x.numel) and last >= x.numel:
+        raise pu.UnsupportedError("the view reaches beyond its tensor")
+    return define(size, lambda i: x[unflat_index(start + sum(p * step for p, step in zip(i, stride)), x.shape)])

@@ -1,0 +1,87 @@
+"""The table from PyTorch's operator names to their definitions."""
+
+from __future__ import annotations
+
+import importlib
+import inspect
+import keyword
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, TypeVar
+
+import pumice as pu
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+@dataclass(frozen=True)
+class Definition:
+    function: Callable[..., Any]
+    fold: bool
+
+    @cached_property
+    def parameters(self) -> list[inspect.Parameter]:
+        return list(inspect.signature(self.function).parameters.values())
+
+    def apply(self, arguments: Mapping[str, Any], defaulted: Collection[str] = ()) -> Any:
+        """Passes the first argument by position and the rest by name.
+
+        One that the function doesn't take is refused, unless it is among those left at their default.
+        """
+        (_, first), *rest = arguments.items()
+        accepted = {parameter.name: parameter for parameter in self.parameters[1:]}
+        keywords = {}
+        for name, value in rest:
+            spelled = f"{name}_" if keyword.iskeyword(name) else name
+            if spelled in accepted:
+                keywords[spelled] = value
+            elif name not in defaulted:
+                raise pu.UnsupportedError(f"its definition takes no argument '{name}'")
+        if missing := [name for name, each in accepted.items() if each.default is each.empty and name not in keywords]:
+            raise pu.UnsupportedError(f"its definition needs an argument '{missing[0]}', which this overload lacks")
+        return self.function(first, **keywords)
+
+
+_definitions: dict[str, Definition] = {}
+
+
+def operator(*names: object, fold: bool = True) -> Callable[[F], F]:
+    """Registers the decorated function as the definition of these PyTorch operators, in place of any other.
+
+    A name is "library::op" for every overload, or "library::op.overload" for one; "aten::" may be left out, and an
+    entry of `torch.ops` will do. After the first, the function's parameters have the names in the operator's schema.
+    It gets Tensors, numbers and element types, returns a Tensor or a sequence of them, and raises UnsupportedError
+    for what it doesn't handle. With `fold=False` it is used even when all its inputs are constants.
+    """
+    if not names or not all(isinstance(name, str) or type(name).__module__ == "torch._ops" for name in names):
+        raise pu.DefinitionError('nn.operator needs the names of operators, as in @nn.operator("mylib::swish")')
+
+    def register(function: F) -> F:
+        _load_library()  # first, so that it can't replace a user's definition
+        for name in names:
+            _definitions[_qualified(name)] = Definition(function, fold)
+        return function
+
+    return register
+
+
+def _qualified(name: object) -> str:
+    if not isinstance(name, str):
+        return str(name).replace(".", "::", 1)
+    return name if "::" in name else f"aten::{name}"
+
+
+def _load_library() -> None:
+    importlib.import_module(".ops", __package__)
+
+
+def lookup(name: str) -> Definition | None:
+    """The definition of "library::op.overload"."""
+    _load_library()
+    return _definitions.get(name) or _definitions.get(name.partition(".")[0])
+
+
+def definitions() -> dict[str, Definition]:
+    _load_library()
+    return dict(_definitions)

@@ -1,0 +1,165 @@
+"""A tensor that is not computed yet: a shape, and the Func, Input or constant that gives its elements."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any, NoReturn, TypeAlias
+
+import numpy as np
+import pumice as pu
+from numpy.typing import NDArray
+
+from .scope import Check, current_scope
+from .sizes import Extent, Shape, product, same
+
+Index: TypeAlias = tuple[Any, ...]
+# An Expr here is a number computed from dynamic sizes.
+Scalar: TypeAlias = bool | int | float | pu.Expr
+
+
+class Tensor:
+    """Index it for an element. It never changes: operators return new ones.
+
+    `data` holds the elements if they are known when compiling, and `splat` their one value if they are all alike.
+    """
+
+    def __init__(
+        self,
+        source: pu.Source,
+        shape: Sequence[Extent] | None = None,
+        data: NDArray[Any] | None = None,
+        splat: bool | int | float | None = None,
+    ) -> None:
+        self.source, self.data, self.splat = source, data, splat
+        self.shape: Shape = source.shape if shape is None else tuple(shape)
+        self.dtype = source.dtype
+
+    @staticmethod
+    def input(name: str, dtype: pu.DType, shape: Sequence[Extent]) -> Tensor:
+        return Tensor(pu.Input(name, dtype, shape))
+
+    @staticmethod
+    def constant(data: NDArray[Any], name: str = "constant") -> Tensor:
+        """Shares `data`, which must not change until the program is loaded. Repeated elements are stored once."""
+        compact = data[(*[slice(None) if stride else slice(1) for stride in data.strides], ...)]
+        stored = Tensor(pu.constant(compact, name=name, copy=False), data=compact)
+        if not data.size or _is_uniform(compact):
+            value = compact.flat[0].item() if data.size else 0
+            return Tensor(splat(data.shape, value, stored.dtype).source, data=data, splat=value)
+        if compact.shape == data.shape:
+            return stored
+        return Tensor(define(data.shape, lambda i: stored.broadcast_at(i, data.shape)).source, data=data)
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def numel(self) -> Extent:
+        return product(self.shape)
+
+    @property
+    def is_empty(self) -> bool:
+        return any(same(extent, 0) for extent in self.shape)
+
+    def __getitem__(self, index: Any) -> pu.Expr:
+        element: pu.Expr = self.source[index] if self.splat is None else pu.cast(self.dtype, self.splat)
+        return element
+
+    def broadcast_at(self, index: Index, shape: Sequence[Extent]) -> pu.Expr:
+        """The element at `index` of this tensor stretched to `shape`."""
+        skipped = len(shape) - self.ndim
+        axes = zip(index[skipped:], self.shape, shape[skipped:])
+        return self[tuple(0 if same(own, 1) and not same(wanted, 1) else i for i, own, wanted in axes)]
+
+    def func(self, name: str | None = None) -> pu.Func:
+        """A Func of this tensor's own, to use as a pipeline's output."""
+        copy = pu.Func(name or self.source.name, shape=self.shape)
+        index = index_vars(self.ndim)
+        copy[index] = self[index]
+        return copy
+
+    def __iter__(self) -> NoReturn:
+        raise TypeError("A Tensor is not iterable")
+
+    def __bool__(self) -> NoReturn:
+        raise TypeError("A Tensor has no truth value; compare it with `is None`")
+
+    def __repr__(self) -> str:
+        return f"Tensor({self.source.name}: {self.dtype}{list(self.shape)})"
+
+
+def _is_uniform(data: NDArray[Any]) -> bool:
+    bits = data.view(f"u{data.itemsize}")
+    first = bits.flat[0]
+    return bool((bits.flat[:64] == first).all() and (bits == first).all())
+
+
+def index_vars(rank: int) -> tuple[pu.Var, ...]:
+    return tuple(pu.Var(f"i{axis}") for axis in range(rank))
+
+
+def reduction_vars(extents: Sequence[Extent], prefix: str = "r") -> tuple[pu.RVar, ...]:
+    return tuple(pu.RVar(f"{prefix}{axis}", extent) for axis, extent in enumerate(extents))
+
+
+def new_func(shape: Sequence[Extent], role: str = "", dtype: pu.DType | None = None) -> pu.Func:
+    """A Func named after the operator being defined, for definitions that need updates."""
+    name = current_scope().name
+    return pu.Func(f"{name}_{role}" if role else name, shape=tuple(shape), dtype=dtype)
+
+
+def define(shape: Sequence[Extent], element: Callable[[Index], Any], role: str = "") -> Tensor:
+    """The tensor whose element at each index is `element(index)`. `role` tells an operator's Funcs apart."""
+    func, index = new_func(shape, role), index_vars(len(shape))
+    func[index] = element(index)
+    return Tensor(func)
+
+
+def splat(shape: Sequence[Extent], value: bool | int | float, dtype: pu.DType) -> Tensor:
+    """A tensor of one value, which is already one of `dtype`'s."""
+    return Tensor(define(shape, lambda _: pu.cast(dtype, value)).source, splat=value)
+
+
+def require(shape: Sequence[Extent], holds: Callable[[Index], pu.Expr], message: str) -> None:
+    """Makes a compiled model raise `message` unless `holds` is true at every index of `shape`."""
+    over = reduction_vars(shape)
+    failure = pu.cast(pu.i32, ~holds(over))
+    failed = new_func((), "failed")
+    # An empty maximum is the lowest integer, so the caller tests for a positive value.
+    failed[()] = pu.max_over(failure, over) if over else failure
+    current_scope().checks.append(Check(failed, message))
+
+
+def checked_indices(indices: Tensor, extent: Extent, wrap: bool = False) -> Callable[[pu.Expr], pu.Expr]:
+    """Requires `indices` to lie below `extent`, and returns what turns one of them into an i32 that is safe to use.
+
+    With `wrap`, negative ones count from the end.
+    """
+    if not indices.dtype.is_integer:
+        raise pu.UnsupportedError(f"indices must be integers, not {indices.dtype}")
+    if same(extent, 0) and not indices.is_empty:
+        raise pu.UnsupportedError("an empty axis can't be indexed")
+    lowest = -extent if wrap else 0
+    known = indices.data
+    message = f"An index is out of range for an axis of size {extent}"
+
+    def widened(value: pu.Expr) -> pu.Expr:
+        return value if value.dtype is pu.i64 else pu.cast(pu.i32 if value.dtype.max <= pu.i32.max else pu.i64, value)
+
+    def inside(index: Index) -> pu.Expr:
+        value = widened(indices[index])
+        return (value >= lowest) & (value < extent)
+
+    if (
+        known is None
+        or not isinstance(extent, int)
+        or not np.all((known >= np.int64(lowest)) & (known < np.int64(extent)))
+    ):
+        require(indices.shape, inside, message)
+
+    def safe(value: pu.Expr) -> pu.Expr:
+        position = pu.cast(pu.i32, value)
+        return pu.clamp(pu.select(position < 0, position + extent, position) if wrap else position, 0, extent - 1)
+
+    return safe
