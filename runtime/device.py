@@ -31,7 +31,7 @@ def devices() -> list[DeviceInfo]:
     return list(shared_instance().devices)
 
 
-def _choose(wanted: int | str | DeviceInfo | None) -> DeviceInfo:
+def choose_device(wanted: int | str | DeviceInfo | None) -> DeviceInfo:
     found, origin = devices(), ""
     if wanted is None:
         wanted, origin = os.environ.get("PUMICE_DEVICE") or 0, " (from PUMICE_DEVICE)"
@@ -53,7 +53,7 @@ class Device:
     """
 
     def __init__(self, index_or_name: int | str | DeviceInfo | None = None) -> None:
-        self.info = _choose(index_or_name)
+        self.info = choose_device(index_or_name)
         self.name = self.info.name
         self._context = context = Context(shared_instance(), self.info)
         # Exit handlers run last to first, so this precedes the instance's own.

@@ -1,0 +1,143 @@
+"""Builds, checks and times benchmarks on one device."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import pumice as pu
+from pumice.runtime.executable import Executable
+from pumice.runtime.spirv_tools import validation_enabled
+
+from . import timers
+from .registry import BANDWIDTH, Benchmark, Case, measuring
+
+
+@dataclass
+class Result:
+    """Times are in seconds. What was not measured is None."""
+
+    name: str
+    suite: str
+    size: str = ""
+    error: str | None = None
+    build_seconds: float | None = None  # of CPU
+    kernels: int | None = None
+    device_seconds: float | None = None
+    call_seconds: float | None = None
+    flops_per_second: float | None = None
+    bytes_per_second: float | None = None
+    limit: str | None = None  # the one that it comes closest to
+    share_of_limit: float | None = None
+    registers: float | None = None  # the most in any kernel
+    spills: float | None = None
+    statistics: list[dict[str, int | float]] = field(default_factory=list)
+    peer_device_seconds: float | None = None
+    peer_call_seconds: float | None = None
+    peer_error: str | None = None
+
+
+class Runner:
+    def __init__(self, device: pu.Device, *, auto: bool = False, peers: bool = True) -> None:
+        self._device, self._auto = device, auto
+        self._torch = timers.cuda_torch() if peers and not device.target.is_cpu else None
+        self._started: set[str] = set()
+        self._limits: dict[str, float] = {}
+        self._compiler_is_warm = False
+
+    def setting(self) -> dict[str, Any]:
+        torch = self._torch
+        return {
+            "pumice": pu.__version__,
+            "device": self._device.name,
+            "peer": torch and f"PyTorch {torch.__version__} on {torch.cuda.get_device_name()}",
+            "validation": validation_enabled(),
+            "limits": dict(self._limits),
+        }
+
+    def run(self, benchmarks: Sequence[Benchmark]) -> Iterator[Result]:
+        """Each benchmark's results, after those of the benchmarks that measure its limits."""
+        for benchmark in benchmarks:
+            if benchmark.name in self._started:
+                continue
+            self._started.add(benchmark.name)
+            try:
+                case = benchmark.make(self._device.target)
+            except Exception as error:
+                yield Result(benchmark.name, benchmark.suite, error=_describe(error))
+                continue
+            if not benchmark.measures:
+                limits = [BANDWIDTH] * bool(case.bytes) + [case.unit] * bool(case.flops)
+                yield from self.run(list(filter(None, map(measuring, limits))))
+            yield self._measure(Result(benchmark.name, benchmark.suite), case, case.schedule, benchmark.measures)
+            if self._auto and case.schedule is not None and not benchmark.measures:
+                yield self._measure(Result(f"{benchmark.name} (auto)", benchmark.suite), case, None, None)
+
+    def _measure(self, result: Result, case: Case, schedule: pu.Schedule | None, measures: str | None) -> Result:
+        result.size = case.size
+        try:
+            program = case.pipeline
+            if not isinstance(program, pu.Program):
+                program, result.build_seconds = self._build(program, schedule)
+            result.kernels = len(program.kernels)
+            if case.arguments is not None:
+                self._time(result, Executable(program, self._device), case, case.arguments)
+        except Exception as error:
+            result.error = _describe(error)
+        if case.arguments is not None and case.peer and self._torch and schedule is case.schedule:
+            try:
+                times = timers.time_peer(self._torch, case.peer, case.arguments)
+                result.peer_device_seconds, result.peer_call_seconds = times
+            except Exception as error:
+                result.peer_error = _describe(error)
+        if result.device_seconds:
+            self._place_on_roofline(result, case, result.device_seconds, measures)
+        return result
+
+    def _build(self, pipeline: pu.Pipeline, schedule: pu.Schedule | None) -> tuple[pu.Program, float]:
+        if not self._compiler_is_warm:  # importing the compiler is no part of a build's time
+            tiny = pu.Func("tiny", shape=(1,))
+            tiny[pu.Var("x")] = 0
+            pu.build(tiny, target=self._device.target)
+            self._compiler_is_warm = True
+        start = time.process_time()
+        program = pu.build(pipeline, schedule=schedule, target=self._device.target)
+        return program, time.process_time() - start
+
+    def _time(self, result: Result, executable: Executable, case: Case, arguments: Sequence[Any]) -> None:
+        if case.check is None:
+            raise pu.ArgumentError("A benchmark that runs needs a check of its result.")
+        resident = [self._device.array(each) if isinstance(each, np.ndarray) else each for each in arguments]
+        outputs = executable(*resident)
+        case.check(*map(np.asarray, outputs if isinstance(outputs, tuple) else (outputs,)))
+        del outputs
+        # Calling first brings the device's clocks up, after it idled through the check.
+        result.call_seconds = timers.call_and_wait(lambda: executable(*resident), self._device.wait)
+        result.device_seconds = executable.time(*resident)
+        result.statistics = executable.statistics()
+        result.registers = _largest(result.statistics, "register count", "vgprs")
+        result.spills = _largest(result.statistics, "local memory size", "stack size", "spilled vgprs", "spill count")
+
+    def _place_on_roofline(self, result: Result, case: Case, seconds: float, measures: str | None) -> None:
+        result.flops_per_second, result.bytes_per_second = case.flops / seconds or None, case.bytes / seconds or None
+        work = {BANDWIDTH: case.bytes, case.unit: case.flops}
+        if measures:
+            self._limits[measures] = work[measures] / min(seconds, result.peer_device_seconds or seconds)
+        shares = [(work[limit] / seconds / rate, limit) for limit, rate in self._limits.items() if work.get(limit)]
+        if shares:
+            result.share_of_limit, result.limit = max(shares)
+
+
+def _largest(statistics: list[dict[str, int | float]], *names: str) -> float | None:
+    """Each driver has its own names for its figures."""
+    return max(
+        (value for kernel in statistics for name, value in kernel.items() if name.lower() in names), default=None
+    )
+
+
+def _describe(error: Exception) -> str:
+    kind = "wrong result" if isinstance(error, AssertionError) else type(error).__name__
+    return f"{kind}: {' '.join(str(error).split())}"[:600]
