@@ -26,7 +26,7 @@ def cbrt(x: Value) -> Value:
     size = abs(x)
     guess = exp(log(size) * (1 / 3))
     refined = fma(size / (guess * guess) - guess, 1 / 3, guess)
-    return select((size > 0) & isfinite(x), copysign(refined, x), x)
+    return copysign(select(size.equals(0), 0, select(isfinite(x), refined, x)), x)
 
 
 def hypot(a: Value, b: Value) -> Value:

@@ -3,11 +3,23 @@
 from __future__ import annotations
 
 import math
+from itertools import pairwise
 
 from pumice.runtime.dtypes import f32, f64
 
 from .coefficients import PI
-from .floats import bits, copysign, flip_sign, format_of, isnan, nearest_integer, odd_series, pieces, polynomial, signbit
+from .floats import (
+    bits,
+    copysign,
+    flip_sign,
+    format_of,
+    isnan,
+    nearest_integer,
+    odd_series,
+    pieces,
+    polynomial,
+    signbit,
+)
 from .value import Value, fma, native, select, strict_add, strict_fma, strict_mul, strict_sub
 
 # Angles below 2**n lose their quarter turns by subtraction, with pi / 2 in so many pieces.
@@ -32,7 +44,7 @@ def _two_words_at(position: Value, stream: int, length: int) -> list[Value]:
         skips = (position & step * width).differs(0)
         words = [select(skips, later, word) for word, later in zip(words, words[step:])]
     shift = position & width - 1
-    return [word << shift | following >> 1 >> (width - 1 - shift) for word, following in zip(words, words[1:])]
+    return [word << shift | following >> 1 >> (width - 1 - shift) for word, following in pairwise(words)]
 
 
 def _reduced_by_multiplication(size: Value) -> tuple[Value, Value]:
