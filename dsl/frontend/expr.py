@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any, NoReturn, TypeAlias, overload
 
 import numpy as np
@@ -16,6 +17,14 @@ from .location import definition_error
 from .promotion import Operand, common_type, converted, fits, promoted
 
 ExprLike: TypeAlias = "Expr | bool | int | float | np.generic"
+
+
+@dataclass(frozen=True)
+class When:
+    """What `pu.when` gives. As the right operand, as in `f[x] += pu.when(...)`, it guards the whole operation."""
+
+    condition: Node
+    value: Any
 
 
 def operand(value: object) -> Operand:
@@ -32,6 +41,10 @@ def operand(value: object) -> Operand:
         return const(dtype, value.item())
     if isinstance(value, np.ndarray):
         raise definition_error("an array is not an expression; wrap it in pu.constant(array) and index that")
+    if isinstance(value, When):
+        raise definition_error("pu.when guards a whole update, as in f[x] += pu.when(c, v); elsewhere use pu.select")
+    if isinstance(value, slice) or value is ...:
+        raise definition_error("a slice is not an index; give each axis a Var or an expression, as in f[y, x + 1]")
     if isinstance(value, tuple):
         raise definition_error("a tuple is not an expression; take one of its values, as in f[x][0]")
     if hasattr(value, "dtypes") and (name := getattr(value, "name", None)):
@@ -75,7 +88,9 @@ def _binary(op: Op, left: object, right: object) -> Expr:
 
 
 def _method(op: Op, reflected: bool = False) -> Callable[[Expr, ExprLike], Expr]:
-    def apply(self: Expr, other: ExprLike) -> Expr:
+    def apply(self: Expr, other: ExprLike) -> Any:
+        if isinstance(other, When) and not reflected:
+            return When(other.condition, _binary(op, self, other.value))
         return _binary(op, other, self) if reflected else _binary(op, self, other)
 
     return apply

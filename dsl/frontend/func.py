@@ -12,7 +12,7 @@ from ..ir.build import Rewriter
 from ..ir.index import TRUE
 from ..ir.node import Node, Op, make, walk
 from ..ir.reducers import initial_values, reduction_step
-from .expr import ExprLike, as_node, checked_dtype, condition_node, operand
+from .expr import ExprLike, When, as_node, checked_dtype, condition_node, operand
 from .location import definition_error, here, serials
 from .promotion import common_type, converted
 from .sources import Input, Shape, Source
@@ -55,21 +55,6 @@ class Fold:
 
 
 open_fold: ContextVar[Fold | None] = ContextVar("open_fold", default=None)
-
-
-@dataclass(frozen=True)
-class When:
-    condition: Node
-    value: Any
-
-    def __radd__(self, total: Any) -> When:
-        return When(self.condition, total + self.value)
-
-    def __rsub__(self, total: Any) -> When:
-        return When(self.condition, total - self.value)
-
-    def __rmul__(self, total: Any) -> When:
-        return When(self.condition, total * self.value)
 
 
 def when(condition: ExprLike, value: ExprLike | tuple[ExprLike, ...]) -> Any:

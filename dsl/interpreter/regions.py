@@ -125,12 +125,11 @@ class Regions:
 
     def _calls(self, definition: Definition, box: Box) -> Iterator[tuple[Node, Box]]:
         """Each call of a Func in `definition`, with the box that it may read."""
-        if not volume([*box, *map(self.steps, definition.rvars)]):
+        pure = {index: axis for index, axis in zip(definition.indices, box) if index.op is Op.VAR}
+        if not volume([*pure.values(), *map(self.steps, definition.rvars)]):
             return
         calls = [n for n in walk(definition.expressions) if n.op is Op.CALL and isinstance(n.value[0], Func)]
-        bound = {
-            index: (axis.start, axis.stop - 1) for index, axis in zip(definition.indices, box) if index.op is Op.VAR
-        }
+        bound = {index: (axis.start, axis.stop - 1) for index, axis in pure.items()}
         found = intervals([arg for call in calls for arg in call.args], lambda n: bound.get(n) or self._leaf(n))
         for call in calls:
             yield call, tuple(range(found[arg][0], found[arg][1] + 1) for arg in call.args)

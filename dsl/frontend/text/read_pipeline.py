@@ -6,8 +6,9 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any
 
+from ..expr import When
 from ..fold import fold
-from ..func import Func, When
+from ..func import Func
 from ..location import serials
 from ..pipeline import Pipeline
 from ..sources import Input, Source
