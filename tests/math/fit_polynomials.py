@@ -27,7 +27,7 @@ def problems(dtype):
     yield "expm1", -0.35, 0.35, lambda r: (mp.expm1(r) - r) / r**2, lambda r: r * r / abs(mp.expm1(r))
     yield "sinh", *odd(mp.sinh, 1)
     yield "tanh", *odd(mp.tanh, 0.625)
-    yield "erf", 0, 0.875**2, lambda z: mp.erf(mp.sqrt(z)) / mp.sqrt(z) - 1, lambda z: 0.5
+    yield "erf", 0, 0.875**2, lambda z: mp.erf(mp.sqrt(z)) / mp.sqrt(z), lambda z: 0.5
     yield "erfc", -2.5 / 3.5, (last - 3) / (last + 3), smooth_erfc, lambda q: 0.5
     if dtype == "f32":
         yield "log2_erfc", 0.875, 4, lambda x: mp.log(mp.erfc(x), 2), lambda x: (mp.erfc(x) + 1e-7) / 2

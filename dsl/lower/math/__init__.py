@@ -71,6 +71,9 @@ def expand_math(node: Node, args: tuple[Node, ...], target: Target) -> Node:
     if not dtype.is_float:
         integers = [Value(arg).cast(i32 if arg.dtype is index_type else arg.dtype) for arg in args]
         return _ON_INTEGERS[name](*integers).node
-    is_fast = name != node.value or (dtype.bits == 16 and name in _FAST_ENOUGH_FOR_16_BITS)
-    formula = _FAST[name] if is_fast and dtype is not f64 else _ON_FLOATS[name]
-    return formula(*[Value(arg).cast(f64 if dtype is f64 else f32) for arg in args]).cast(node.dtype).node
+    operands = [Value(arg).cast(f64 if dtype is f64 else f32) for arg in args]
+    if dtype.bits == 16 and node.value in _FAST_ENOUGH_FOR_16_BITS:
+        result = floats.keeping_nan(operands[0], _FAST[name](*operands))
+    else:
+        result = (_FAST if name != node.value and dtype is not f64 else _ON_FLOATS)[name](*operands)
+    return result.cast(node.dtype).node

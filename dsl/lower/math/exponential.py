@@ -10,7 +10,17 @@ import math
 from pumice.runtime.dtypes import f32
 
 from .coefficients import LN2
-from .floats import copysign, format_of, halves, nearest_integer, odd_series, pieces, polynomial, times_power_of_two
+from .floats import (
+    copysign,
+    format_of,
+    halves,
+    keeping_nan,
+    nearest_integer,
+    odd_series,
+    pieces,
+    polynomial,
+    times_power_of_two,
+)
 from .value import Value, at_most, fma, native, select, strict_add, strict_fma, strict_sub
 
 LOG2_E = float(1 / LN2)
@@ -59,15 +69,15 @@ def _scaled_exp2(x: Value, exponent: Value) -> Value:
 def exp(x: Value) -> Value:
     if x.dtype is not f32:
         return exp_of_sum(_clamped(x, saturation(x)))
-    # Only the power of two is clamped. What that leaves over overflows, underflows or stays NaN in Exp2.
+    # Only the power of two is clamped. What that leaves over overflows or underflows in Exp2.
     count, exponent = nearest_integer(native("FClamp", x, -87.5, 88.25), LOG2_E)
-    return _scaled_exp2(_minus_multiple_of_ln2(x, count) * LOG2_E, exponent)
+    return keeping_nan(x, _scaled_exp2(_minus_multiple_of_ln2(x, count) * LOG2_E, exponent))
 
 
 def exp2(x: Value) -> Value:
     if x.dtype is f32:
         count, exponent = nearest_integer(native("FClamp", x, -126, 127), 1)
-        return _scaled_exp2(strict_sub(x, count), exponent)
+        return keeping_nan(x, _scaled_exp2(strict_sub(x, count), exponent))
     x = _clamped(x, saturation(x) * LOG2_E)
     count, exponent = nearest_integer(x, 1)
     return times_power_of_two(strict_add(_expm1_near_zero(strict_sub(x, count) * float(LN2)), 1), exponent)
@@ -111,7 +121,7 @@ def tanh(x: Value) -> Value:
 
 
 def _erf_near_zero(x: Value) -> Value:
-    return fma(x, polynomial("erf", x * x), x)
+    return x * polynomial("erf", x * x)
 
 
 def _erfc_of_large(size: Value) -> Value:

@@ -75,11 +75,24 @@ def flip_sign(x: Value, word: Value) -> Value:
     return (bits(x) ^ word & format_of(x).sign_mask).bitcast(x.dtype)
 
 
+def keeping_nan(x: Value, result: Value) -> Value:
+    """For results that come from Exp2, which may turn NaN into a number."""
+    return select(x.differs(x), x, result)
+
+
+def normalized(x: Value) -> Value:
+    """x, or a multiple of it if it is below the smallest normal number. Zero if the device flushes x.
+
+    Test this for zero, and not x: a device may flush in arithmetic, yet not in comparisons.
+    """
+    layout = format_of(x)
+    return select(x < layout.smallest_normal, strict_mul(x, 2.0**layout.fraction_bits), x)
+
+
 def decompose(x: Value, lowest: float = 1.0) -> tuple[Value, Value]:
     """For a positive finite x, the m in [lowest, 2 * lowest) and the integer e with x = m * 2**e."""
-    width = format_of(x).fraction_bits
+    width, word = format_of(x).fraction_bits, bits(normalized(x))
     subnormal = x < format_of(x).smallest_normal
-    word = bits(select(subnormal, strict_mul(x, 2.0**width), x))
     exponent = word - bits(x.like(lowest)) >> width
     return (word - (exponent << width)).bitcast(x.dtype), select(subnormal, exponent - width, exponent)
 

@@ -8,7 +8,7 @@ from pumice.runtime.dtypes import i32
 
 from .coefficients import LN2, LN10
 from .exponential import LOG2_E, ln2_pieces
-from .floats import copysign, decompose, format_of, halves, pieces, polynomial
+from .floats import copysign, decompose, format_of, halves, normalized, pieces, polynomial
 from .value import Value, at_most, fma, native, select, strict_add, strict_fma, strict_mul, strict_sub
 
 
@@ -23,6 +23,7 @@ def _log1p_near_zero(f: Value) -> Value:
 
 
 def _with_special_cases(x: Value, ordinary: Value) -> Value:
+    x = normalized(x)
     special = select(x.equals(0), -math.inf, select(x < 0, math.nan, x))
     return select((x > 0) & (x < math.inf), ordinary, special)
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 
 from .exponential import exp, exp_of_sum, saturation
-from .floats import copysign, format_of, halves, isfinite, isinf, isnan, signbit
+from .floats import copysign, format_of, halves, isfinite, isinf, isnan, normalized, signbit
 from .logarithm import log, wide_log
 from .value import Value, fma, native, select, strict_mul
 
@@ -26,7 +26,7 @@ def cbrt(x: Value) -> Value:
     size = abs(x)
     guess = exp(log(size) * (1 / 3))
     refined = fma(size / (guess * guess) - guess, 1 / 3, guess)
-    return copysign(select(size.equals(0), 0, select(isfinite(x), refined, x)), x)
+    return copysign(select(normalized(size).equals(0), 0, select(isfinite(x), refined, x)), x)
 
 
 def hypot(a: Value, b: Value) -> Value:
@@ -66,7 +66,7 @@ def _power_of_magnitude(size: Value, exponent: Value) -> Value:
     y = native("FClamp", exponent, -limit, limit)
     (log_high, log_low), (y_high, y_low) = wide_log(size), halves(y)
     high, low = strict_mul(y_high, log_high), fma(y_low, log_high, y * log_low)
-    in_range = (size > 0) & (size < math.inf) & (abs(high) < saturation(size))
+    in_range = (normalized(size) > 0) & (size < math.inf) & (abs(high) < saturation(size))
     extreme = select((size > 1).equals(exponent > 0), math.inf, size.like(0))
     return select(in_range, exp_of_sum(high, low), extreme)
 
@@ -82,5 +82,5 @@ def power(base: Value, exponent: Value) -> Value:
     is_whole = native("Floor", exponent).equals(exponent)
     is_odd = is_whole & native("Floor", exponent * 0.5).differs(exponent * 0.5)
     result = select(signbit(base) & is_odd, -result, result)
-    undefined = isnan(base) | isnan(exponent) | (base < 0) & isfinite(base) & ~is_whole
+    undefined = isnan(base) | isnan(exponent) | signbit(base) & (normalized(abs(base)) > 0) & isfinite(base) & ~is_whole
     return select(base.equals(1) | exponent.equals(0), 1, select(undefined, math.nan, result))

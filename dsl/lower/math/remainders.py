@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 
-from .floats import bits, copysign, decompose, flip_sign, format_of, isfinite, times_power_of_two
+from .floats import bits, copysign, decompose, flip_sign, format_of, isfinite, normalized, times_power_of_two
 from .value import Value, native, select, strict_mul, strict_sub
 
 
@@ -39,7 +39,7 @@ def fmod(a: Value, b: Value) -> Value:
         rest = select(dividend < abs(known) * 2.0 ** format_of(a).fraction_bits, strict_sub(dividend, whole), 0)
     else:
         rest = select(dividend < divisor, dividend, _by_modular_arithmetic(dividend, divisor))
-    return select(isfinite(a) & (divisor > 0), copysign(rest, a), math.nan)
+    return select(isfinite(a) & (normalized(divisor) > 0), copysign(rest, a), math.nan)
 
 
 def _wraps(rest: Value, b: Value) -> Value:
@@ -49,7 +49,7 @@ def _wraps(rest: Value, b: Value) -> Value:
 
 def remainder(a: Value, b: Value) -> Value:
     rest = fmod(a, b)
-    return copysign(select(_wraps(rest, b), rest + b, rest), b)
+    return copysign(select(_wraps(rest, b), rest + b, select(rest.equals(0), 0, rest)), b)
 
 
 def floor_divide(a: Value, b: Value) -> Value:
