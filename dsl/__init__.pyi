@@ -1,3 +1,4 @@
+from .aot.generator import generator as generator
 from .compiler import Compiled as Compiled
 from .compiler import build as build
 from .compiler import compile as compile

@@ -1,0 +1,1 @@
+"""Ahead of time: generators, and Programs as C."""
