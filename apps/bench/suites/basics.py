@@ -8,9 +8,10 @@ from typing import Any
 import numpy as np
 import pumice as pu
 
+from ...imaging import stencil_chain
 from ..registry import BANDWIDTH, Case, benchmark, sampled_rows
 
-y, x, yo, xo, yi, xi, group, lane = pu.vars("y x yo xo yi xi group lane")
+y, x, xo, xi, group, lane = pu.vars("y x xo xi group lane")
 
 
 def _streaming(func: pu.Func, target: pu.Target, *outer: pu.Var) -> pu.Schedule:
@@ -116,24 +117,18 @@ def gelu(target: pu.Target) -> Case:
     )
 
 
-def _chain(stages: int) -> Case:
-    image = pu.Input("image", pu.u16, ("H", "W"))
-    last, schedule = pu.repeat_edge(image), pu.Schedule()
-    for position in range(stages):
-        stage = pu.Func(f"stage{position}", shape=image.shape if position == stages - 1 else None)
-        stage[y, x] = sum((i + 3) * (j + 3) * last[y + i, x + j] for i in range(-2, 3) for j in range(-2, 3))
-        schedule[stage].compute_root().gpu_tile((y, x), (yo, xo), (yi, xi), (8, 16))
-        last = stage
-    return Case(f"{stages} stages of 5x5", pu.Pipeline("chain", [image], last), schedule)
+def _chain(stages: int, target: pu.Target) -> Case:
+    pipeline = stencil_chain.algorithm(stages)
+    return Case(f"{stages} stages of 5x5", pipeline, stencil_chain.schedule(pipeline, target))
 
 
 @benchmark("build_chain_32")
 def build_chain_32(target: pu.Target) -> Case:
     """Builds a chain of 32 stencils, a kernel each, without running it."""
-    return _chain(32)
+    return _chain(32, target)
 
 
 @benchmark("build_chain_320")
 def build_chain_320(target: pu.Target) -> Case:
     """Builds a chain of 320: build time should grow in step with the stages."""
-    return _chain(320)
+    return _chain(320, target)

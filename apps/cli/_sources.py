@@ -1,0 +1,113 @@
+"""What a command's SOURCE may be: FILE.pum[:NAME], FILE.py:NAME, MODEL.pt2 or FILE.pmx."""
+
+from __future__ import annotations
+
+import inspect
+import runpy
+import sys
+import traceback
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import click
+import pumice as pu
+
+_SUFFIXES = (".pum", ".py", ".pt2", ".pmx")
+_MODEL_OPTIONS = ("precision", "storage")
+
+
+class Source:
+    """Opening one runs it if it is Python, and otherwise reads nothing yet."""
+
+    def __init__(self, text: str) -> None:
+        file, _, name = text.rpartition(":")
+        has_name = Path(file).suffix.lower() in (".pum", ".py")
+        self.path, self.name = (Path(file), name) if has_name else (Path(text), None)
+        self.kind = self.path.suffix.lower()
+        if not self.path.is_file():
+            raise click.UsageError(f"There is no file {self.path}.")
+        if self.kind not in _SUFFIXES:
+            raise click.UsageError(
+                f"Can't tell what {self.path} is. Give FILE.pum, FILE.py:NAME, MODEL.pt2 or FILE.pmx."
+            )
+        self._generator = self._find_generator() if self.kind == ".py" else None
+
+    @property
+    def option_names(self) -> Collection[str]:
+        return self._generator.options if self._generator else _MODEL_OPTIONS if self.kind == ".pt2" else ()
+
+    def pipelines(self, target: pu.Target, options: Mapping[str, str]) -> list[tuple[pu.Pipeline, pu.Schedule | None]]:
+        """One, unless it is a .pum file of several and none was named."""
+        if self._generator is not None:
+            with self._users_code():
+                return [self._generator.generate(target, self._generator.parse_options(options))]
+        self._check_options(options)
+        if self.kind == ".pmx":
+            raise click.UsageError(f"{self.path} is already compiled. Give the file that it was built from.")
+        if self.kind == ".pt2":
+            return [(_nn().pipeline(self.path, precision=options.get("precision"), name=self.path.stem), None)]
+        parsed = pu.parse(self.path)
+        return [parsed[name] for name in ([self.name] if self.name else parsed.pipelines)]
+
+    def programs(self, target: pu.Target, options: Mapping[str, str]) -> list[pu.Program]:
+        if self.kind == ".pmx":
+            from pumice.runtime.pmx import read_program
+
+            self._check_options(options)
+            return [read_program(self.path)]
+        if self.kind == ".pt2":
+            self._check_options(options)
+            return [_nn().build(self.path, target=target, name=self.path.stem, **options)]
+        return [pu.build(each, schedule=schedule, target=target) for each, schedule in self.pipelines(target, options)]
+
+    def program(self, target: pu.Target, options: Mapping[str, str]) -> pu.Program:
+        if self.kind == ".pum" and not self.name and len(names := list(pu.parse(self.path).pipelines)) > 1:
+            raise click.UsageError(f"{self.path} has {', '.join(names)}. Choose one, as in {self.path}:{names[0]}.")
+        return self.programs(target, options)[0]
+
+    def _check_options(self, options: Mapping[str, str]) -> None:
+        if unknown := [name for name in options if name not in self.option_names]:
+            known = f"Its options are {', '.join(self.option_names)}" if self.option_names else "It takes none"
+            raise click.UsageError(f"{self.path} has no option {unknown[0]}. {known}.")
+
+    def _find_generator(self) -> Any:
+        from pumice.aot.generator import Generator
+
+        sys.path.insert(0, str(self.path.resolve().parent))  # as Python does for a script
+        with self._users_code():
+            names = runpy.run_path(str(self.path), run_name="generators")
+        generators = [name for name, value in names.items() if isinstance(value, Generator)]
+        found = names.get(self.name or (generators[0] if len(generators) == 1 else ""))
+        if isinstance(found, pu.Pipeline):
+            return Generator(lambda: found)
+        if not isinstance(found, Generator) and not inspect.isfunction(found):
+            advice = f"Its generators are {', '.join(generators)}" if generators else "Mark one with @pu.generator"
+            problem = f"has no generator {self.name}" if self.name else f"needs a name, as in {self.path}:NAME"
+            raise click.UsageError(f"{self.path} {problem}. {advice}.")
+        return found if isinstance(found, Generator) else Generator(found)
+
+    @contextmanager
+    def _users_code(self) -> Iterator[None]:
+        """Reports an exception at the user's own line."""
+        try:
+            yield
+        except pu.PumiceError:
+            raise
+        except Exception as error:
+            lines = [
+                frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == str(self.path)
+            ]
+            where = f"{self.path}:{lines[-1]}" if lines else self.path
+            raise click.ClickException(f"{where}: {type(error).__name__}: {error}") from error
+
+
+def _nn() -> Any:
+    try:
+        import torch  # noqa: F401
+    except ImportError:
+        raise click.ClickException("Reading a .pt2 model needs PyTorch. Install it with `pip install torch`.") from None
+    from .. import nn
+
+    return nn

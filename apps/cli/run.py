@@ -1,0 +1,76 @@
+"""pumice run"""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+import click
+import pumice as pu
+
+from ._options import assignments, device_option
+from ._sources import Source
+
+
+@click.command("run")
+@click.argument("source")
+@click.argument("words", nargs=-1, metavar="[NAME=VALUE]...")
+@click.option(
+    "-o", "--output", "outputs", multiple=True, metavar="[NAME=]FILE", help="A .npy or an image; one an output."
+)
+@click.option("--profile", is_flag=True, help="Print each kernel's time.")
+@device_option
+def command(source: str, words: tuple[str, ...], outputs: tuple[str, ...], profile: bool, device: str | None) -> None:
+    """Run a pipeline on arrays and images.
+
+    SOURCE is FILE.pum, FILE.pum:NAME, FILE.pmx, FILE.py:NAME or MODEL.pt2. Give each array input a .npy file or an
+    image, and each other input a number. An image is fitted to its input's type and channels; as floats it spans 0 to 1.
+    Outputs that have no -o are printed.
+
+    \b
+    Example:
+      pumice run blur.pum img=photo.png gain=1 -o blurred.png
+      pumice run stats.pmx data=data.npy -o mean=mean.npy -o spread=spread.npy
+    """
+    from pumice.runtime.executable import Executable
+
+    from ._arrays import check_writable, encode_array
+    from ._calls import read_arguments
+
+    found, given = Source(source), assignments(words)
+    options = {name: given.pop(name) for name in found.option_names if name in given}
+    with pu.Device(device) as opened:
+        program = found.program(opened.target, options)
+        names = [output.name for output in program.outputs]
+        paths = _destinations(names, outputs)
+        for path in paths.values():
+            check_writable(path)
+        arguments = read_arguments(program, given)
+        # By position, since an input may be called `out`.
+        inputs = [arguments.pop(each.name) for each in program.inputs]
+        executable = Executable(program, opened)
+        if profile:
+            click.echo(executable.profile(*inputs, **arguments))
+        results = executable(*inputs, **arguments)
+    arrays = dict(zip(names, results if program.returns_tuple else [results]))
+    files = {path: encode_array(arrays[name], path) for name, path in paths.items()}
+    for path, data in files.items():
+        path.write_bytes(data)
+    for name, array in arrays.items():
+        heading = f"{name}: {array.dtype}{list(array.shape)}"
+        click.echo(f"{heading} -> {paths[name]}" if name in paths else f"{heading}\n{array}")
+
+
+def _destinations(names: list[str], outputs: tuple[str, ...]) -> dict[str, Path]:
+    """Files without a name go to the outputs that have none yet, in order."""
+    is_named = {word: "=" in word and "/" not in word.partition("=")[0] for word in outputs}
+    named = assignments(word for word in outputs if is_named[word])
+    if unknown := [name for name in named if name not in names]:
+        raise click.UsageError(f"There is no output {unknown[0]}. The outputs are {', '.join(names)}.")
+    unnamed = [word for word in outputs if not is_named[word]]
+    free = [name for name in names if name not in named]
+    if len(unnamed) > len(free):
+        raise click.UsageError(f"There are {len(outputs)} files for the outputs {', '.join(names)}. Give one each.")
+    paths = {name: Path(file).expanduser() for name, file in (named | dict(zip(free, unnamed))).items()}
+    if len({path.resolve() for path in paths.values()}) < len(paths):
+        raise click.UsageError("Two outputs would go to one file. Give each its own.")
+    return paths
