@@ -31,16 +31,11 @@ class Values:
             for buffer, binding in storage.bindings.items()
             if buffer.space is Space.TEXTURE
         }
-        launch = LaunchValues(code, kernel)
-        self._rules: dict[Op, Callable[..., Any]] = {
-            Op.BUILTIN: lambda _, node: launch.builtin(node.value),
-            Op.UNIFORM: lambda _, node: launch.uniform(node.value.position),
-            Op.LOAD: lambda _, node, *operands: self.memory.load(node),
-            Op.TEXEL: self._texel,
-            Op.LANE: lambda code, node, vector: unpack(code, vector, node.dtype, node.value),
-            Op.SHUFFLE_XOR: _shuffle,
-        }
-        self._rules.update(RULES)
+        self._launch = LaunchValues(code, kernel)
+        self._rules: dict[Op, Callable[..., Any]] = dict(RULES.items())
+        self._rules[Op.BUILTIN] = self._rules[Op.UNIFORM] = self._launch_value
+        self._rules[Op.LOAD], self._rules[Op.TEXEL] = self._load, self._texel
+        self._rules[Op.LANE], self._rules[Op.SHUFFLE_XOR] = _lane, _shuffle
         self._known: dict[Node, Any] = {}
         self._in_scope: list[Node] = []
         self._changeable = frozenset([*(b for b, usage in survey.usage.items() if usage.written), *survey.rebound])
@@ -95,8 +90,18 @@ class Values:
             self._known.pop(node, None)
         self._in_scope = outer
 
+    def _launch_value(self, code: Function, node: Node) -> Id:
+        return self._launch.builtin(node.value) if node.op is Op.BUILTIN else self._launch.uniform(node.value.position)
+
+    def _load(self, code: Function, node: Node, *operands: Id) -> Id | Packed:
+        return self.memory.load(node)
+
     def _texel(self, code: Function, node: Node, *operands: Id) -> Packed:
         return self.textures[node.value[0]].fetch(list(operands[:-1]), None if node.args[-1] is TRUE else operands[-1])
+
+
+def _lane(code: Function, node: Node, vector: Packed) -> Id:
+    return unpack(code, vector, node.dtype, node.value)
 
 
 def _shuffle(code: Function, node: Node, x: Id) -> Id:
