@@ -12,6 +12,7 @@ from pumice.runtime.device import default_device
 from .calling import Interface
 from .importer.graph import Graph
 from .importer.load import exported_program, pure_graph
+from .importer.rewrites import rewrite
 from .importer.translate import Fallback, Part, Translator
 from .model import CompiledModel, LoadedPart
 
@@ -110,6 +111,7 @@ def _name_of(model: Any) -> str:
 
 def _prepared(exported: Any) -> Graph:
     graph = pure_graph(exported)
+    rewrite(graph)
     return graph
 
 

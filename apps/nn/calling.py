@@ -115,7 +115,8 @@ def bind_size(wanted: Symbolic, found: Any, sizes: dict[Any, Any]) -> None:
             sizes[symbol] = int(found)
             return
         solutions = [each for each in sympy.solve(wanted.expr.subs(sizes) - found, symbol) if each.is_Integer]
-        sizes.update({symbol: int(each) for each in solutions[:1]})
+        if solutions:
+            sizes[symbol] = int(solutions[0])
 
 
 def _guards(inputs: list[Any]) -> list[Any]:

@@ -7,7 +7,12 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 
+from typing import TYPE_CHECKING
+
 import pumice as pu
+
+if TYPE_CHECKING:
+    from .tensor import Tensor
 
 
 @dataclass(frozen=True)
@@ -23,6 +28,7 @@ class Scope:
     name: str = "t"  # of the Funcs that are defined
     half_operands: bool = False  # whether products may round their f32 operands to f16
     checks: list[Check] = field(default_factory=list)
+    halved: dict[pu.Source, Tensor] = field(default_factory=dict)  # so that each operand is rounded once
 
 
 _current: ContextVar[Scope | None] = ContextVar("scope", default=None)

@@ -62,7 +62,7 @@ def _open(path: str) -> ExportedProgram:
         raise pu.FormatError(f"{path} can't be read: {problem.strerror or problem}. Check the path.") from problem
     except Exception as problem:  # damage shows up as errors of many kinds
         raise pu.FormatError(
-            f"{path} is not a model that PyTorch {torch.__version__} can load: {problem} Save it with torch.export.save."
+            f"{path} can't be loaded by PyTorch {torch.__version__}: {problem} Save it with torch.export.save."
         ) from problem
 
 

@@ -13,7 +13,7 @@ import torch
 
 from .decompose import result_dtype
 from .folding import can_fold
-from .graph import Graph, Operation, Value, map_leaves, values_in
+from .graph import Graph, Operation, Value, map_leaves, signature, values_in
 
 # An operator that is made of others may return a view without saying so. These never do.
 _FRESH_COMPOSITES = frozenset({
@@ -55,7 +55,8 @@ def _written(operation: Operation) -> list[Value]:
 @cache
 def _pure_form(target: Any) -> Any:
     def parameters(overload: Any) -> list[tuple[str, str]]:
-        return [(each.name, str(each.type)) for each in overload._schema.arguments]
+        """The first one is "self" or "input", so its name is left out."""
+        return [(each.name if n else "", str(each.type)) for n, each in enumerate(overload._schema.arguments)]
 
     name = target._opname
     pure_name = f"__{name[3:]}" if name.startswith("__i") else name.removesuffix("_")
@@ -68,11 +69,12 @@ def _make_pure(operation: Operation) -> bool:
     pure = _pure_form(operation.target)
     if pure is None or not isinstance(operation.result, Value):
         return False
-    trial = Operation(operation.name, pure, operation.arguments, operation.result, operation.where)
+    arguments = dict(zip(signature(pure).names, operation.arguments.values()))
+    trial = Operation(operation.name, pure, arguments, operation.result, operation.where)
     dtype = operation.result.dtype
     if any(value.dtype != dtype for value in operation.inputs) and result_dtype(trial) != dtype:
         return False
-    operation.target = pure
+    operation.target, operation.arguments = pure, arguments
     return True
 
 

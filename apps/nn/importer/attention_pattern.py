@@ -1,0 +1,100 @@
+"""Finds attention where a model spells it out: a product, scaling and masking, a softmax, and a product."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import torch
+
+from .editing import Editor, derived, is_one_of
+from .graph import Operation, Value
+
+aten = torch.ops.aten
+_PRODUCTS = ("matmul", "bmm", "mm")
+
+
+def _spelled_out(query: Any, key: Any, value: Any, mask: Any, scale: float) -> Any:
+    scores = query @ key.mT * scale
+    if mask is not None:
+        scores = scores.masked_fill(~mask, -math.inf) if mask.dtype is torch.bool else scores + mask
+    return scores.softmax(-1).to(value.dtype) @ value
+
+
+# PyTorch's own operator won't do: it gives zeros for a row that is wholly masked, where the model gives NaN.
+_library = torch.library.Library("pumice", "FRAGMENT")  # type: ignore[no-untyped-call]
+_library.define("attention(Tensor query, Tensor key, Tensor value, Tensor? mask, float scale) -> Tensor")  # type: ignore[no-untyped-call]
+_library.impl("attention", _spelled_out, "CompositeImplicitAutograd")  # type: ignore[no-untyped-call]
+
+
+def _number(operand: Any) -> float | None:
+    if isinstance(operand, Value) and operand.constant is not None and not operand.shape:
+        return float(operand.constant)
+    return float(operand) if isinstance(operand, int | float) else None
+
+
+def _before_casts(value: Value, editor: Editor) -> Value:
+    while (cast := editor.private_producer(value, "to", "_to_copy", "type_as")) and cast.first.dtype.is_floating_point:
+        if not value.dtype.is_floating_point:
+            break
+        value = cast.first
+    return value
+
+
+def _scaled_product(scores: Any, editor: Editor) -> tuple[Operation, float] | None:
+    scale = 1.0
+    while step := editor.private_producer(scores, "mul", "div"):
+        factor = _number(step.arguments["other"])
+        if not factor or step.arguments.get("rounding_mode"):
+            return None
+        scale, scores = scale * factor if is_one_of(step, "mul") else scale / factor, step.first
+    product = editor.private_producer(scores, *_PRODUCTS)
+    return product and (product, scale)
+
+
+def _masked_product(scores: Value, editor: Editor) -> tuple[list[Value], float, Value | None, list[Operation]] | None:
+    """The two factors, the scale, the mask, and any operations that make the mask."""
+    if found := _scaled_product(scores, editor):
+        return found[0].inputs, found[1], None, []
+    step = editor.private_producer(scores, "baddbmm", "add", "masked_fill")
+    if step is None:
+        return None
+    given = step.arguments
+    if is_one_of(step, "baddbmm"):
+        scale = _number(given["alpha"])
+        return (step.inputs[1:], scale, step.first, []) if given["beta"] == 1 and scale is not None else None
+    if is_one_of(step, "add"):
+        for term, mask in ((step.first, given["other"]), (given["other"], step.first)):
+            is_bias = isinstance(mask, Value) and mask.dtype.is_floating_point and given["alpha"] == 1
+            if is_bias and (found := _scaled_product(term, editor)):
+                return found[0].inputs, found[1], mask, []
+        return None
+    if _number(given["value"]) != -math.inf or not (found := _scaled_product(step.first, editor)):
+        return None
+    hidden = given["mask"]
+    if hidden.constant is not None:
+        return found[0].inputs, found[1], Value.known(hidden.name, ~hidden.constant), []
+    seen = Value(f"{step.name}_seen", torch.bool, hidden.shape)
+    return found[0].inputs, found[1], seen, [derived(step, aten.logical_not.default, [hidden], seen)]
+
+
+def recognize_attention(operation: Operation, editor: Editor) -> list[Operation] | None:
+    if not is_one_of(operation, *_PRODUCTS):
+        return None
+    weights, value = operation.inputs
+    softmax = editor.private_producer(_before_casts(weights, editor), "softmax", "_softmax")
+    if softmax is None or softmax.arguments["dim"] not in (-1, len(weights.shape) - 1):
+        return None
+    found = _masked_product(_before_casts(softmax.first, editor), editor)
+    if found is None:
+        return None
+    (query, keys), scale, mask, steps = found
+    operands = query, keys, value
+    if any(len(each.shape) < 2 or each.dtype != operation.result.dtype for each in operands):
+        return None
+    if weights.shape[-2:] != (query.shape[-2], keys.shape[-1]):
+        return None
+    key = Value(f"{operation.name}_key", keys.dtype, (*keys.shape[:-2], keys.shape[-1], keys.shape[-2]))
+    steps.append(derived(operation, aten.transpose.int, [keys, -2, -1], key))
+    arguments = [query, key, value, mask, scale]
+    return [*steps, derived(operation, torch.ops.pumice.attention.default, arguments, operation.result)]

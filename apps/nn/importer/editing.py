@@ -1,0 +1,58 @@
+"""What rewrites use to look around a graph and to change it."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable
+from typing import Any
+
+from .folding import drop_unused
+from .graph import Graph, Operation, Value
+
+
+class Editor:
+    """Who makes and who reads each value, as things stood when a rewrite began."""
+
+    def __init__(self, graph: Graph) -> None:
+        self.producers = {value: operation for operation in graph.operations for value in operation.outputs}
+        self.readers: dict[Value, list[Operation]] = defaultdict(list)
+        self._roots = set(graph.roots)
+        self.replacements: dict[Value, Value] = {}
+        for operation in graph.operations:
+            for value in operation.inputs:
+                self.readers[value].append(operation)
+
+    def producer(self, value: Any, *names: str) -> Operation | None:
+        """The operation that makes `value`, if it is one of these ATen operators."""
+        operation = self.producers.get(value) if isinstance(value, Value) else None
+        return operation if operation and is_one_of(operation, *names) else None
+
+    def private_producer(self, value: Any, *names: str) -> Operation | None:
+        """The same, if only one reader needs the value."""
+        operation = self.producer(value, *names)
+        return operation if operation and len(self.readers[value]) == 1 and value not in self._roots else None
+
+
+def is_one_of(operation: Operation, *names: str) -> bool:
+    return operation.has_schema and operation.target.namespace == "aten" and operation.target._opname in names
+
+
+def derived(origin: Operation, target: Any, args: list[Any], result: Value) -> Operation:
+    """A new operation that stands where `origin` did."""
+    return Operation.of(result.name, target, args, {}, result, origin.where)
+
+
+Rule = Callable[[Operation, Editor], list[Operation] | None]
+
+
+def apply_rule(graph: Graph, rule: Rule) -> None:
+    """Puts what `rule` returns in place of each operation, unless that is None."""
+    editor = Editor(graph)
+    rewritten: list[Operation] = []
+    for operation in graph.operations:
+        replacement = rule(operation, editor)
+        rewritten += [operation] if replacement is None else replacement
+        editor.producers.update({value: each for each in replacement or () for value in each.outputs})
+    graph.operations = rewritten
+    graph.substitute(editor.replacements)
+    drop_unused(graph)

@@ -1,0 +1,149 @@
+"""Patterns that have a faster form. None changes a result by more than rounding."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+
+import torch
+
+from .attention_pattern import recognize_attention
+from .editing import Editor, Rule, apply_rule, derived, is_one_of
+from .folding import merge_duplicates
+from .graph import Graph, Operation, Value
+
+aten = torch.ops.aten
+RESHAPES = ("view", "reshape", "_unsafe_view", "flatten", "unflatten", "squeeze", "unsqueeze", "view_as", "reshape_as")
+_KEEP_ELEMENTS = (*RESHAPES, "alias", "clone", "contiguous", "detach", "to", "_to_copy", "type_as", "expand", "dropout")
+
+
+def _is_reshape(operation: Operation) -> bool:
+    return is_one_of(operation, *RESHAPES) and operation.first.dtype == operation.result.dtype
+
+
+def drop_identities(operation: Operation, editor: Editor) -> list[Operation] | None:
+    if not is_one_of(operation, *_KEEP_ELEMENTS) or operation.is_random:
+        return None
+    source, result = operation.first, operation.result
+    if source.dtype != result.dtype or source.shape != result.shape:
+        return None
+    editor.replacements[result] = source
+    return []
+
+
+def join_reshapes(operation: Operation, editor: Editor) -> list[Operation] | None:
+    inner = editor.producer(operation.first, *RESHAPES) if _is_reshape(operation) else None
+    if inner is None or not _is_reshape(inner):
+        return None
+    return [derived(operation, aten.reshape.default, [inner.first, list(operation.result.shape)], operation.result)]
+
+
+def products_as_linear(operation: Operation, editor: Editor) -> list[Operation] | None:
+    """A product with a constant matrix is a linear layer, which the rules below know."""
+    given = operation.arguments
+    if operation.target is aten.addmm.default and given["alpha"] == given["beta"] == 1:
+        bias, x, weight = given["self"], given["mat1"], given["mat2"]
+    elif operation.target in (aten.mm.default, aten.matmul.default):
+        bias, (x, weight) = None, given.values()
+    else:
+        return None
+    if weight.constant is None or len(weight.shape) != 2 or (bias and bias.shape != weight.shape[1:]):
+        return None
+    transposed = Value.known(weight.name, weight.constant.t())
+    return [derived(operation, aten.linear.default, [x, transposed, bias], operation.result)]
+
+
+def _is_plain_linear(operation: Operation) -> bool:
+    if operation.target is not aten.linear.default:
+        return False
+    weight, bias = operation.arguments["weight"], operation.arguments["bias"]
+    is_plain_bias = bias is None or (bias.constant is not None and bias.shape == weight.shape[:1])
+    return weight.constant is not None and len(weight.shape) == 2 and is_plain_bias
+
+
+def reshape_before_linear(operation: Operation, editor: Editor) -> list[Operation] | None:
+    """What follows a product can share its kernel only if no reshape lies between, while one in front costs nothing."""
+    linear = editor.private_producer(operation.first, "linear") if _is_reshape(operation) else None
+    result = operation.result
+    if linear is None or not _is_plain_linear(linear) or result.shape[-1:] != linear.result.shape[-1:]:
+        return None
+    x, weight, bias = linear.arguments.values()
+    if 0 in weight.shape:
+        return None
+    rows = Value(f"{linear.name}_rows", x.dtype, (*result.shape[:-1], x.shape[-1]))
+    product = derived(linear, aten.linear.default, [rows, weight, bias], result)
+    product.name = linear.name
+    return [derived(linear, aten.reshape.default, [x, list(rows.shape)], rows), product]
+
+
+def fold_batch_norm(operation: Operation, editor: Editor) -> list[Operation] | None:
+    """With fixed statistics it scales and shifts each channel, which the layer before it can do instead."""
+    if not is_one_of(operation, "batch_norm", "_native_batch_norm_legit_no_training"):
+        return None
+    given, (result, *statistics) = operation.arguments, operation.outputs
+    layer = editor.private_producer(operation.first, "conv1d", "conv2d", "conv3d", "convolution", "linear")
+    if layer is None or given.get("training") or layer.arguments.get("transposed"):
+        return None
+    weight, bias = layer.arguments["weight"], layer.arguments["bias"]
+    parameters = [weight, bias, given["weight"], given["bias"], given["running_mean"], given["running_var"]]
+    if any(each and each.constant is None for each in parameters) or any(editor.readers[each] for each in statistics):
+        return None
+    if len(result.shape) != len(weight.shape):  # then axis 1 is not the layer's channels
+        return None
+    working = torch.promote_types(weight.dtype, torch.float32)
+    w, b, gain, shift, mean, variance = (each and each.constant.to(working) for each in parameters)
+    scale = torch.rsqrt(variance + given["eps"]) * (1 if gain is None else gain)
+    new_weight = (w * scale.reshape(-1, *[1] * (w.ndim - 1))).to(weight.dtype)
+    new_bias = (((0 if b is None else b) - mean) * scale + (0 if shift is None else shift)).to(weight.dtype)
+    if not (new_weight.isfinite().all() and new_bias.isfinite().all()):
+        return None
+    folded = {"weight": Value.known(weight.name, new_weight), "bias": Value.known(f"{layer.name}_bias", new_bias)}
+    return [Operation(layer.name, layer.target, layer.arguments | folded, result, layer.where)]
+
+
+def merge_sibling_linears(operation: Operation, editor: Editor) -> list[Operation] | None:
+    """Layers that read one input, as those for queries, keys and values do, become one wider layer and slices of it."""
+    if not _is_plain_linear(operation):
+        return None
+    x = operation.first
+    siblings = [each for each in editor.readers[x] if _is_plain_linear(each) and each.first is x]
+    # A weight that is used elsewhere too would be stored twice.
+    siblings = [each for each in siblings if len(editor.readers[each.arguments["weight"]]) == 1]
+    if len(siblings) < 2 or operation not in siblings:
+        return None
+    if operation is not siblings[0]:
+        return []
+    weights = [each.arguments["weight"].constant for each in siblings]
+    given = [each.arguments["bias"] for each in siblings]
+    biases = [bias.constant if bias else weight.new_zeros(len(weight)) for bias, weight in zip(given, weights)]
+    name = f"{operation.name}_merged"
+    weight = Value.known(f"{name}_weight", torch.cat(weights))
+    bias = Value.known(f"{name}_bias", torch.cat(biases)) if any(given) else None
+    wide = Value(name, x.dtype, (*x.shape[:-1], weight.shape[0]))
+    merged, start = [derived(operation, aten.linear.default, [x, weight, bias], wide)], 0
+    for sibling, part in zip(siblings, weights):
+        merged.append(derived(sibling, aten.slice.Tensor, [wide, -1, start, start + len(part)], sibling.result))
+        start += len(part)
+    return merged
+
+
+def _rule(rule: Rule) -> Callable[[Graph], None]:
+    return partial(apply_rule, rule=rule)
+
+
+REWRITES: list[Callable[[Graph], None]] = [
+    _rule(drop_identities),
+    _rule(products_as_linear),
+    _rule(reshape_before_linear),
+    _rule(join_reshapes),
+    _rule(drop_identities),
+    merge_duplicates,
+    _rule(fold_batch_norm),
+    _rule(recognize_attention),
+    _rule(merge_sibling_linears),
+]
+
+
+def rewrite(graph: Graph) -> None:
+    for each in REWRITES:
+        each(graph)

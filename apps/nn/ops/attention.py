@@ -1,0 +1,99 @@
+"""Attention. Every form of it, including those that a model spells out, goes through `attention`."""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+
+import pumice as pu
+
+from ..promotion import compute_type, convert, to_dtype
+from ..registry import operator
+from ..scope import current_scope
+from ..sizes import broadcast_shapes, fixed, is_fixed, replaced, same
+from ..tensor import Index, Scalar, Tensor, define
+from .elementwise import scaled
+from .normalization import normalized_exponentials
+from .products import matrix_product
+
+
+def attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: Tensor | None,
+    scale: Scalar,
+    causal: bool = False,
+    zero_masked_rows: bool = True,
+) -> Tensor:
+    """softmax(scale * query @ key.T + mask) @ value, over the last two axes; the others broadcast.
+
+    A bool mask is true where a key may be seen. With `causal`, query i sees keys 0 to i. A query that sees no key
+    gives zeros, or NaN without `zero_masked_rows`.
+    """
+    scores = matrix_product(query, key, transpose_b=True)
+    shape = scores.shape if mask is None else broadcast_shapes(scores.shape, mask.shape)
+
+    def logit(i: Index) -> pu.Expr:
+        score = scaled(scores.broadcast_at(i, shape), scale)
+        if mask is not None:
+            entry = mask.broadcast_at(i, shape)
+            score += pu.select(entry, 0.0, -math.inf) if mask.dtype is pu.bool_ else convert(entry, score.dtype)
+        return pu.select(i[-1] <= i[-2], score, -math.inf) if causal else score
+
+    is_halved = current_scope().half_operands and value.dtype is pu.f32
+    logits = define(shape, logit, "logits")
+    weights = normalized_exponentials(logits, -1, pu.f16 if is_halved else value.dtype, safe=zero_masked_rows)
+    return to_dtype(matrix_product(weights, value), query.dtype)
+
+
+def _simplified(mask: Tensor | None, query: Tensor, key: Tensor) -> tuple[Tensor | None, bool]:
+    """Drops a constant mask that hides nothing, or that only makes attention causal. Returns it and whether it did."""
+    if mask is None or mask.data is None:
+        return mask, False
+    batch = broadcast_shapes(query.shape[:-2], key.shape[:-2])
+    stretches = mask.ndim > len(batch) + 2 or any(
+        same(a, 1) and b != 1 for a, b in zip(batch[::-1], mask.shape[-3::-1])
+    )
+    if stretches:
+        return mask, False
+    seen, hidden = (True, False) if mask.dtype is pu.bool_ else (0.0, -math.inf)
+    if mask.splat == seen:
+        return None, False
+    plane = query.shape[-2], key.shape[-2]
+    if is_fixed(*plane) and mask.shape[-2:] == plane and (mask.data == np.where(np.tri(*plane), seen, hidden)).all():
+        return None, True
+    return mask, False
+
+
+def _shared_heads(x: Tensor, heads: int) -> Tensor:
+    group = heads // fixed(x.shape[-3], "the number of heads")
+    axis = x.ndim - 3
+    return x if group == 1 else define(replaced(x.shape, axis, heads), lambda i: x[replaced(i, axis, i[axis] // group)])
+
+
+@operator("scaled_dot_product_attention")
+def scaled_dot_product_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    is_causal: bool = False,
+    scale: Scalar | None = None,
+    enable_gqa: bool = False,
+) -> Tensor:
+    if enable_gqa:
+        key, value = (_shared_heads(x, fixed(query.shape[-3], "the number of heads")) for x in (key, value))
+    if scale is None:
+        depth = query.shape[-1]
+        scale = max(depth, 1) ** -0.5 if is_fixed(depth) else pu.rsqrt(convert(depth, compute_type(query.dtype)))
+    mask, is_triangle = _simplified(attn_mask, query, key)
+    return attention(query, key, value, mask, scale, is_causal or is_triangle)
+
+
+@operator("pumice::attention")
+def spelled_out_attention(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, scale: float) -> Tensor:
+    """What the importer makes of a product, a softmax and a product."""
+    mask, is_triangle = _simplified(mask, query, key)
+    return attention(query, key, value, mask, scale, is_triangle, zero_masked_rows=False)

@@ -1,0 +1,72 @@
+"""Reads at positions that the data gives. Each is clamped, and a position out of range fails the call."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import pumice as pu
+
+from ..promotion import convert
+from ..registry import operator
+from ..sizes import axis_of, broadcast_shapes, replaced
+from ..tensor import Index, Tensor, checked_indices, define, require, splat
+from .views import reshape
+
+
+def _with_an_axis(x: Tensor) -> Tensor:
+    return x if x.ndim else reshape(x, [1])
+
+
+@operator("embedding")
+def embedding(
+    weight: Tensor, indices: Tensor, padding_idx: int = -1, scale_grad_by_freq: bool = False, sparse: bool = False
+) -> Tensor:
+    """The last three arguments change only gradients."""
+    safe = checked_indices(indices, weight.shape[0])
+    return define((*indices.shape, weight.shape[1]), lambda i: weight[safe(indices[i[:-1]]), i[-1]])
+
+
+@operator("index_select.default")
+def index_select(x: Tensor, dim: int, index: Tensor) -> Tensor:
+    source, positions, axis = _with_an_axis(x), _with_an_axis(index), axis_of(dim, x.ndim)
+    safe = checked_indices(positions, source.shape[axis])
+    shape = replaced(source.shape, axis, positions.shape[0])
+    result = define(shape, lambda i: source[replaced(i, axis, safe(positions[i[axis]]))])
+    return result if x.ndim else reshape(result, ())
+
+
+@operator("gather.default")
+def gather(x: Tensor, dim: int, index: Tensor, sparse_grad: bool = False) -> Tensor:
+    if index.is_empty:
+        return splat(index.shape, 0, x.dtype)
+    source, positions, axis = _with_an_axis(x), _with_an_axis(index), axis_of(dim, x.ndim)
+    safe = checked_indices(positions, source.shape[axis])
+    return reshape(define(positions.shape, lambda i: source[replaced(i, axis, safe(positions[i]))]), index.shape)
+
+
+@operator("index.Tensor", "_unsafe_index.Tensor")
+def index(x: Tensor, indices: Sequence[Tensor | None]) -> Tensor:
+    """NumPy's advanced indexing: the indices broadcast, and their axes go first unless they are neighbours."""
+    given = {axis: each for axis, each in enumerate(indices) if each is not None}
+    if any(each.dtype in (pu.bool_, pu.u8) for each in given.values()):
+        raise pu.UnsupportedError("a mask gives a shape that depends on the data")
+    picked = broadcast_shapes(*[each.shape for each in given.values()])
+    others = [axis for axis in range(x.ndim) if axis not in given]
+    first = min(given) if max(given) - min(given) < len(given) else 0
+    shape = [x.shape[axis] for axis in others]
+    shape[first:first] = picked
+    if any(each.is_empty for each in given.values()):
+        return splat(shape, 0, x.dtype)
+    safe = {axis: checked_indices(each, x.shape[axis], wrap=True) for axis, each in given.items()}
+
+    def element(i: Index) -> pu.Expr:
+        inner, rest = i[first : first + len(picked)], (*i[:first], *i[first + len(picked) :])
+        at = dict(zip(others, rest)) | {axis: safe[axis](given[axis].broadcast_at(inner, picked)) for axis in given}
+        return x[[at[axis] for axis in range(x.ndim)]]
+
+    return define(shape, element)
+
+
+@operator("_assert_async")
+def assert_async(x: Tensor, assert_msg: str = "An assertion in the model failed") -> None:
+    require(x.shape, lambda i: convert(x[i], pu.bool_), assert_msg.rstrip("."))

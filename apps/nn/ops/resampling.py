@@ -1,0 +1,158 @@
+"""Resizing and grid sampling, nearest and linear, in one to three dimensions."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+import pumice as pu
+
+from ..promotion import compute_type, convert, widen
+from ..registry import operator
+from ..sizes import Extent, is_fixed, larger, same
+from ..tensor import Index, Tensor, define
+
+Scales = Sequence[float | None]
+# Along one axis: the positions to read, each with what to make of the value there.
+Taps = list[tuple[Any, Callable[[pu.Expr], pu.Expr]]]
+_BILINEAR, _NEAREST = 0, 1
+_ZEROS, _BORDER, _REFLECTION = 0, 1, 2
+
+
+def interpolated(read: Callable[[Index], pu.Expr], axes: Sequence[Taps], chosen: Index = ()) -> pu.Expr:
+    """The sum over every combination of the axes' taps."""
+    if not axes:
+        return read(chosen)
+    first, *others = [weigh(interpolated(read, axes[1:], (*chosen, position))) for position, weigh in axes[0]]
+    return sum(others, first)
+
+
+def _ratio(a: Extent, b: Extent, dtype: pu.DType = pu.f32) -> pu.Expr:
+    """a / b, correctly rounded. A device's own division isn't, and a nearest neighbour can turn on the last bit."""
+    if is_fixed(a, b):
+        return pu.cast(dtype, a / max(b, 1))
+    scaled, divisor = pu.cast(pu.i64, a) << 32, pu.cast(pu.i64, b)
+    quotient = (scaled // divisor) << 4 | ((scaled % divisor) << 4) // divisor
+    return pu.cast(dtype, quotient | pu.cast(pu.i64, ((scaled % divisor) << 4) % divisor != 0)) * 2.0**-36
+
+
+def _nearest(i: pu.Expr, extent: Extent, count: Extent, scale: float | None, offset: float) -> Any:
+    if is_fixed(extent, count) and extent and count:
+        step = np.float32(1 / scale if scale else extent / count)
+        positions = np.arange(count)
+        table = np.minimum(np.floor((positions + offset).astype(np.float32) * step), extent - 1)
+        if count % extent == 0 and (table == positions // (count // extent)).all():
+            return i if count == extent else i // (count // extent)
+    if scale in (2, 4, 8):
+        return pu.minimum(i // int(scale), extent - 1)
+    source = (pu.cast(pu.f32, i) + offset) * (1 / scale if scale else _ratio(extent, count))
+    return pu.clamp(pu.cast(pu.i32, source), 0, extent - 1)
+
+
+def _resize_nearest(x: Tensor, counts: Sequence[Extent], scales: Scales, offset: float) -> Tensor:
+    def element(i: Index) -> pu.Expr:
+        return x[(*i[:2], *[_nearest(*axis, offset) for axis in zip(i[2:], x.shape[2:], counts, scales)])]
+
+    return define((*x.shape[:2], *counts), element)
+
+
+def _linear_taps(
+    i: pu.Expr, extent: Extent, count: Extent, scale: float | None, corners: bool, dtype: pu.DType
+) -> Taps:
+    if same(extent, count):
+        return [(i, lambda value: value)]
+    if corners:
+        source = pu.cast(dtype, i) * _ratio(extent - 1, larger(count - 1, 1), dtype)
+    else:
+        source = pu.maximum((pu.cast(dtype, i) + 0.5) * (1 / scale if scale else _ratio(extent, count, dtype)) - 0.5, 0)
+        source = source if is_fixed(extent, count) or not scale else pu.select(extent == count, i, source)
+    low = pu.clamp(pu.cast(pu.i32, source), 0, extent - 1)
+    weight = pu.clamp(source - low, 0, 1)
+    return [(low, lambda value: value * (1 - weight)), (pu.minimum(low + 1, extent - 1), lambda value: value * weight)]
+
+
+def _resize_linear(x: Tensor, counts: Sequence[Extent], scales: Scales, align_corners: bool) -> Tensor:
+    if not x.dtype.is_float:
+        raise pu.UnsupportedError("linear resizing needs a float type")
+
+    def element(i: Index) -> pu.Expr:
+        axes = zip(i[2:], x.shape[2:], counts, scales)
+        taps = [_linear_taps(*axis, align_corners, compute_type(x.dtype)) for axis in axes]
+        return convert(interpolated(lambda at: widen(x[(*i[:2], *at)]), taps), x.dtype)
+
+    return define((*x.shape[:2], *counts), element)
+
+
+def _scaled_extent(extent: Extent, scale: float) -> Extent:
+    if is_fixed(extent):
+        return int(extent * scale)
+    numerator, denominator = scale.as_integer_ratio()
+    if max(numerator, denominator) > 1024:
+        raise pu.UnsupportedError(f"a dynamic axis can't be scaled by {scale}; give the size instead")
+    return extent * numerator // denominator
+
+
+def _register_resize(name: str, resize: Callable[[Tensor, Sequence[Extent], Scales, bool], Tensor]) -> None:
+    @operator(name)
+    def upsample(
+        x: Tensor,
+        output_size: Sequence[Extent] | None,
+        align_corners: bool = False,
+        scale_factors: Sequence[float] | None = None,
+        scales: float | None = None,
+        scales_d: float | None = None,
+        scales_h: float | None = None,
+        scales_w: float | None = None,
+    ) -> Tensor:
+        named = [scales] if x.ndim == 3 else [scales_d, scales_h, scales_w][5 - x.ndim :]
+        counts = output_size or [*map(_scaled_extent, x.shape[2:], scale_factors or ())]
+        return resize(x, counts, scale_factors or named, align_corners)
+
+
+for _rank, _linear in enumerate(("linear", "bilinear", "trilinear"), 1):
+    _register_resize(f"upsample_{_linear}{_rank}d", _resize_linear)
+    _register_resize(f"upsample_nearest{_rank}d", lambda x, counts, scales, _: _resize_nearest(x, counts, scales, 0.0))
+    _register_resize(f"_upsample_nearest_exact{_rank}d", lambda x, n, scales, _: _resize_nearest(x, n, scales, 0.5))
+
+
+def _grid_position(coordinate: pu.Expr, extent: Extent, padding_mode: int, align_corners: bool) -> pu.Expr:
+    """From [-1, 1] to pixels, and then back inside as the padding mode says."""
+    size = convert(extent, coordinate.dtype)
+    span, start = (size - 1, 0.0) if align_corners else (size, -0.5)
+    position = (coordinate + 1) * (span * 0.5) + start
+    if padding_mode == _REFLECTION:
+        phase = pu.fmod(pu.abs(position - start), 2 * span)
+        position = pu.select(span > 0, pu.minimum(phase, 2 * span - phase) + start, 0)
+    return position if padding_mode == _ZEROS else pu.clamp(position, 0, size - 1)
+
+
+def _grid_taps(position: pu.Expr, extent: Extent, mode: int) -> Taps:
+    def tap(whole: pu.Expr, weight: pu.Expr | None) -> tuple[Any, Callable[[pu.Expr], pu.Expr]]:
+        inside = (whole >= 0) & (whole < extent)
+        safe = pu.clamp(pu.cast(pu.i32, whole), 0, extent - 1)
+        return (
+            safe,
+            lambda value: pu.select(inside, value, 0) if weight is None else pu.select(inside, value, 0) * weight,
+        )
+
+    if mode == _NEAREST:
+        return [tap(pu.rint(position), None)]
+    low = pu.floor(position)
+    return [tap(low, 1 - (position - low)), tap(low + 1, position - low)]
+
+
+@operator("grid_sampler", "grid_sampler_2d", "grid_sampler_3d")
+def grid_sampler(x: Tensor, grid: Tensor, interpolation_mode: int, padding_mode: int, align_corners: bool) -> Tensor:
+    if interpolation_mode not in (_BILINEAR, _NEAREST):
+        raise pu.UnsupportedError("it samples only by nearest neighbour or linearly")
+
+    def element(i: Index) -> pu.Expr:
+        # The grid lists x first, and the image's axes end with x.
+        coordinates = [widen(grid[(i[0], *i[2:], axis)]) for axis in reversed(range(x.ndim - 2))]
+        positions = [_grid_position(c, n, padding_mode, align_corners) for c, n in zip(coordinates, x.shape[2:])]
+        taps = [_grid_taps(position, n, interpolation_mode) for position, n in zip(positions, x.shape[2:])]
+        return convert(interpolated(lambda at: widen(x[(*i[:2], *at)]), taps), x.dtype)
+
+    return define((*x.shape[:2], *grid.shape[1:-1]), element)
