@@ -23,8 +23,8 @@ def command(source: str, words: tuple[str, ...], outputs: tuple[str, ...], profi
     """Run a pipeline on arrays and images.
 
     SOURCE is FILE.pum, FILE.pum:NAME, FILE.pmx, FILE.py:NAME or MODEL.pt2. Give each array input a .npy file or an
-    image, and each other input a number. An image is fitted to its input's type and channels; as floats it spans 0 to 1.
-    Outputs that have no -o are printed.
+    image, and each other input a number. An image is fitted to its input's type and channels; as floats it spans
+    0 to 1. Outputs that have no -o are printed.
 
     \b
     Example:

@@ -73,7 +73,7 @@ def odd_names():
 def literals():
     a, n = pu.Input("a", pu.f32, ("N",)), pu.Input("n", pu.i32, ("N",))
     floats = [0.1, -0.0, 1e-45, 3.4028234e38, np.inf, -np.inf, np.nan, 16777217]
-    values = [a[x] * number for number in floats] + [3 - a[x], 2.5 < a[x], -pu.cast(pu.f32, 1.0) + a[x]]
+    values = [a[x] * number for number in floats] + [3 - a[x], a[x] > 2.5, -pu.cast(pu.f32, 1.0) + a[x]]
     values += [pu.cast(dtype, a[x]) + 1 + 2**-7 for dtype in (pu.f16, pu.bf16)]
     values += [pu.cast(pu.i32, 3) == n[x], n[x] + 1 != x, pu.cast(pu.u8, 3) + 4, n[x] & -(2**31), ~n[x] >> 1 ^ 5 | 2]
     values += [pu.cast(pu.u64, n[x]) * (2**64 - 1), pu.select(n[x] < 0, np.uint8(1), 2), (n[x] < 0) | True]

@@ -221,6 +221,8 @@ class Evaluator:
         self, name: Token, function: Callable[..., Any], call: Trailer, receiver: object = None, /, **given: Any
     ) -> Any:
         """Each argument is read as the kind of thing that its parameter takes."""
+        if call.keywords and call.arguments and start_of(call.arguments[-1]).offset > call.keywords[0][0].offset:
+            raise self.error(call.arguments[-1], "this argument follows one with a keyword; give it its keyword too")
         expected = signature(function)
         keywords = {keyword.value: value for keyword, value in call.keywords}
         try:

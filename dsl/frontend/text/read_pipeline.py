@@ -67,6 +67,8 @@ class PipelineReader(Evaluator):
         for output in syntax.outputs:
             if not isinstance(self.scope.get(name := output.name.value), Func):
                 raise self.error(output.name, f"the output {name} is never defined; write {name}[...] = ...")
+            if self.scope[name].extents is None and self.scope[name].ndim:
+                raise self.error(output.name, f"the output {name} needs a shape, as in {name}[H, W]")
         inputs, outputs = ([self.scope[each.name.value] for each in part] for part in (syntax.inputs, syntax.outputs))
         return self.attempt(  # type: ignore[no-any-return]
             syntax.name, Pipeline, syntax.name.value, inputs, outputs if syntax.returns_tuple else outputs[0]

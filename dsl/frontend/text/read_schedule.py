@@ -51,11 +51,18 @@ class ScheduleReader(Evaluator):
             return self.call(name, Schedule.stage, call, self._schedule, **self._new_name)
         if name.value in directives():
             raise self.error(name, f"{name.value} needs a Func to act on, as in f.{name.value}(...)")
-        return super().call_function(name, call)
+        result = super().call_function(name, call)
+        if isinstance(result, Source):
+            raise self.error(
+                name, f"{name.value} makes a Func, so it belongs in the pipeline; only stage does that here"
+            )
+        return result
 
     def member(self, subject: Any, name: Token, call: Trailer | None) -> Any:
         if not isinstance(subject, Source | StageSchedule) or (call is None and name.value in ("shape", "dtype")):
             return super().member(subject, name, call)
+        if name.value == "first" and call is None and isinstance(subject, Source):
+            return self._schedule[subject]
         if name.value not in directives():
             hint = suggestion(name.value, directives(), f"directives are {', '.join(directives())}")
             hint = "write `copy = stage(f, in_=consumer)`" if name.value in ("stage", "in") else hint

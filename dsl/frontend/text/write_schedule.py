@@ -91,7 +91,8 @@ class _ScheduleWriter:
                 parts += [self._argument(value, kind) for value in remaining]
                 remaining = []
             elif kind == "level":
-                parts.append(self._stage((remaining.pop(0), remaining.pop(0) or 0, ())))
+                source, definition, *remaining = remaining
+                parts.append(self._stage((source, definition or 0, ())) + ".first" * (definition == 0))
             elif remaining and (value := remaining.pop(0)) != parameter.default:
                 if isinstance(value, tuple) and len(value) == 1 and " | " in parameter.annotation:
                     (value,) = value  # it takes one or several
