@@ -1,3 +1,4 @@
+from . import aot as aot
 from .aot.generator import generator as generator
 from .compiler import Compiled as Compiled
 from .compiler import build as build
@@ -111,6 +112,7 @@ from .runtime.errors import FormatError as FormatError
 from .runtime.errors import PumiceError as PumiceError
 from .runtime.errors import ScheduleError as ScheduleError
 from .runtime.errors import UnsupportedError as UnsupportedError
+from .runtime.pmx import load as load
 from .runtime.program import Program as Program
 from .runtime.target import Target as Target
 

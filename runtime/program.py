@@ -2,13 +2,18 @@
 
 from __future__ import annotations
 
+import os
+from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Any, Literal, NewType
+from typing import TYPE_CHECKING, Any, Literal, NewType
 
 from numpy.typing import NDArray
 
 from .dtypes import DType
 from .target import Target
+
+if TYPE_CHECKING:
+    from .examples import Example
 
 # A position in Program.values. Every number that may depend on a call's sizes is one of these.
 Ref = NewType("Ref", int)
@@ -202,3 +207,9 @@ class Program:
     kernels: tuple[Kernel, ...]
     steps: tuple[Step, ...]
     traps: tuple[str, ...] = ()
+
+    def save(self, path: str | os.PathLike[str], *, examples: Iterable[Example] = ()) -> None:
+        """Writes a .pmx file for `pumice.load`. With examples it is a bundle, which `pumice verify` replays."""
+        from .pmx import write
+
+        write(path, self, examples)

@@ -36,7 +36,7 @@ def _kernel_needs(kernel: Kernel, built_for: Target, device: Target, subgroup_si
         for shape in built_for.matrix_shapes:
             if shape not in device.matrix_shapes:
                 yield f"{shape.rows}x{shape.columns}x{shape.depth} matrices of {shape.operand} into {shape.accumulator}"
-    if "short_loops" in device.quirks - built_for.quirks and _has_loop(kernel.spirv):
+    if "short_loops" in device.quirks - built_for.quirks and has_loop(kernel.spirv):
         yield "loops of any length, which this driver cuts short; `pumice driver install` fetches one that doesn't"
     x, y, z = kernel.workgroup_size
     reserved = device.workgroup_matrix_reserved_bytes if "workgroup_matrix" in kernel.features else 0
@@ -53,7 +53,7 @@ def _kernel_needs(kernel: Kernel, built_for: Target, device: Target, subgroup_si
             yield f"{need} {what}; the device allows {limit}"
 
 
-def _has_loop(spirv: bytes) -> bool:
+def has_loop(spirv: bytes) -> bool:
     words, position = memoryview(spirv).cast("I"), _HEADER_WORDS
     while position < len(words):
         if words[position] & 0xFFFF == _OP_LOOP_MERGE:

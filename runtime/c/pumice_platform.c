@@ -1,0 +1,133 @@
+/* Everything that standard C lacks: shared libraries, folders, large files and a clock. */
+#if !defined(_WIN32) && !defined(_POSIX_C_SOURCE)
+#define _POSIX_C_SOURCE 200809L
+#endif
+#ifndef _FILE_OFFSET_BITS
+#define _FILE_OFFSET_BITS 64
+#endif
+#include "pumice_internal.h"
+
+/* Sets `path` to a variable's value and then `rest`, if the variable is set and the result fits. */
+static bool path_from(char path[PUMICE_PATH_BYTES], const char *variable, const char *rest) {
+    const char *value = getenv(variable);
+    if (value && *value && snprintf(path, PUMICE_PATH_BYTES, "%s%s", value, rest) < PUMICE_PATH_BYTES) return true;
+    path[0] = '\0';
+    return false;
+}
+
+#ifdef _WIN32
+#include <direct.h>
+#include <windows.h>
+
+static void *open_library(const char *path) {
+    return (void *)LoadLibraryA(path);
+}
+static void *open_usual_loader(void) {
+    return open_library("vulkan-1.dll");
+}
+static void user_cache(char path[PUMICE_PATH_BYTES]) {
+    path_from(path, "LOCALAPPDATA", "/pumice/Cache");
+}
+static void make_directory(const char *path) {
+    _mkdir(path);
+}
+
+PFN_vkGetInstanceProcAddr pumice_loader_entry(void *loader) {
+    return (PFN_vkGetInstanceProcAddr)(PFN_vkVoidFunction)GetProcAddress((HMODULE)loader, "vkGetInstanceProcAddr");
+}
+
+void pumice_close_loader(void *loader) {
+    FreeLibrary((HMODULE)loader);
+}
+bool pumice_replace_file(const char *source, const char *destination) {
+    return MoveFileExA(source, destination, MOVEFILE_REPLACE_EXISTING) != 0;
+}
+bool pumice_seek(FILE *file, uint64_t offset) {
+    return _fseeki64(file, (int64_t)offset, SEEK_SET) == 0;
+}
+unsigned long pumice_process_id(void) {
+    return GetCurrentProcessId();
+}
+
+double pumice_seconds(void) {
+    LARGE_INTEGER ticks, frequency;
+    QueryPerformanceCounter(&ticks);
+    QueryPerformanceFrequency(&frequency);
+    return (double)ticks.QuadPart / (double)frequency.QuadPart;
+}
+
+#else
+#include <dlfcn.h>
+#include <sys/stat.h>
+#include <time.h>
+#include <unistd.h>
+
+static void *open_library(const char *path) {
+    return dlopen(path, RTLD_NOW | RTLD_LOCAL);
+}
+
+static void *open_usual_loader(void) {
+    static const char *const names[] = {"libvulkan.so.1", "libvulkan.so", "libvulkan.1.dylib", "libMoltenVK.dylib"};
+    for (size_t i = 0; i < PUMICE_COUNT(names); i++) {
+        void *loader = open_library(names[i]);
+        if (loader) return loader;
+    }
+    /* Where `pumice driver install` puts one. */
+    char path[PUMICE_PATH_BYTES];
+    bool found = path_from(path, "XDG_DATA_HOME", "/pumice/driver/lib/libvulkan.so.1") ||
+                 path_from(path, "HOME", "/.local/share/pumice/driver/lib/libvulkan.so.1");
+    return found ? open_library(path) : NULL;
+}
+
+static void user_cache(char path[PUMICE_PATH_BYTES]) {
+    if (!path_from(path, "XDG_CACHE_HOME", "/pumice")) path_from(path, "HOME", "/.cache/pumice");
+}
+
+static void make_directory(const char *path) {
+    mkdir(path, 0777);
+}
+
+PFN_vkGetInstanceProcAddr pumice_loader_entry(void *loader) {
+    void *symbol = dlsym(loader, "vkGetInstanceProcAddr");
+    PFN_vkGetInstanceProcAddr entry;
+    memcpy(&entry, &symbol, sizeof entry); /* ISO C has no cast from data to a function */
+    return entry;
+}
+
+void pumice_close_loader(void *loader) {
+    dlclose(loader);
+}
+bool pumice_replace_file(const char *source, const char *destination) {
+    return rename(source, destination) == 0;
+}
+bool pumice_seek(FILE *file, uint64_t offset) {
+    return fseeko(file, (off_t)offset, SEEK_SET) == 0;
+}
+unsigned long pumice_process_id(void) {
+    return (unsigned long)getpid();
+}
+
+double pumice_seconds(void) {
+    struct timespec now;
+    clock_gettime(CLOCK_MONOTONIC, &now);
+    return (double)now.tv_sec + (double)now.tv_nsec * 1e-9;
+}
+#endif
+
+void *pumice_open_loader(void) {
+    char path[PUMICE_PATH_BYTES];
+    return path_from(path, "PUMICE_VULKAN_LOADER", "") ? open_library(path) : open_usual_loader();
+}
+
+void pumice_default_cache_directory(char path[PUMICE_PATH_BYTES]) {
+    if (!path_from(path, "PUMICE_CACHE_DIR", "")) user_cache(path);
+}
+
+/* Makes the folders above a file. A failure shows when the file is opened. */
+void pumice_make_directories(char *path) {
+    for (char *slash = strchr(path + 1, '/'); slash; slash = strchr(slash + 1, '/')) {
+        *slash = '\0';
+        make_directory(path);
+        *slash = '/';
+    }
+}

@@ -1,0 +1,80 @@
+/* Evaluating a program's values: exactly, or not at all. */
+#include "pumice_program.h"
+
+size_t pumice_state_length(const pumice_tables *tables) {
+    return (size_t)tables->values.count + tables->parameters.count;
+}
+
+int64_t pumice_size_given(const pumice_size *size, const pumice_argument *arguments) {
+    const pumice_argument *argument = &arguments[size->parameter];
+    return size->axis == PUMICE_NONE ? (int64_t)argument->bits : argument->array->shape[size->axis];
+}
+
+static bool product_fits(int64_t a, int64_t b) {
+    if (a == (int32_t)a && b == (int32_t)b) return true;
+    if (a > 0) return b > 0 ? a <= INT64_MAX / b : b >= INT64_MIN / a;
+    return !a || (b > 0 ? a >= INT64_MIN / b : b >= INT64_MAX / a);
+}
+
+/* Returns whether the result fits 64 bits. */
+static bool apply(pumice_op op, int64_t a, int64_t b, int64_t *result) {
+    switch (op) {
+    case PUMICE_OP_ADD:
+        if (b > 0 ? a > INT64_MAX - b : a < INT64_MIN - b) return false;
+        *result = a + b;
+        break;
+    case PUMICE_OP_MUL:
+        if (!product_fits(a, b)) return false;
+        *result = a * b;
+        break;
+    case PUMICE_OP_DIV:
+        if (a == INT64_MIN && b == -1) return false;
+        *result = b ? a / b - (a % b != 0 && (a < 0) != (b < 0)) : 0;
+        break;
+    case PUMICE_OP_MOD:
+        *result = b == 0 || b == -1 ? 0 : a % b;
+        if (*result && (*result < 0) != (b < 0)) *result += b;
+        break;
+    case PUMICE_OP_MIN: *result = PUMICE_MIN(a, b); break;
+    case PUMICE_OP_MAX: *result = PUMICE_MAX(a, b); break;
+    case PUMICE_OP_LT: *result = a < b; break;
+    default: *result = a == b;
+    }
+    return true;
+}
+
+/* Returns whether every value fits 64 bits. Without arguments, sizes and Params are zero. */
+bool pumice_evaluate(const pumice_tables *tables, const pumice_argument *arguments, int64_t *values) {
+    bool exact = true;
+    for (uint32_t i = 0; i < tables->values.count; i++) {
+        const int64_t *operands = tables->values.items[i].operands;
+        pumice_op op = tables->values.items[i].op;
+        if (op == PUMICE_OP_CONST) {
+            values[i] = operands[0];
+        } else if (op == PUMICE_OP_SIZE) {
+            values[i] = arguments ? pumice_size_given(&tables->sizes.items[operands[0]], arguments) : 0;
+        } else if (op == PUMICE_OP_PARAM) {
+            values[i] = arguments ? (int64_t)arguments[operands[0]].bits : 0;
+            exact &= values[i] >= 0 || tables->parameters.items[operands[0]].dtype != PUMICE_U64;
+        } else if (op == PUMICE_OP_SELECT) {
+            values[i] = values[operands[values[operands[0]] ? 1 : 2]];
+        } else {
+            exact &= apply(op, values[operands[0]], values[operands[1]], &values[i]);
+        }
+    }
+    for (uint32_t i = 0; arguments && i < tables->parameters.count; i++)
+        values[tables->values.count + i] = (int64_t)arguments[i].bits;
+    return exact;
+}
+
+/* A value that counts something, so that anything negative means none. */
+uint64_t pumice_amount(const pumice_program *program, pumice_ref ref) {
+    return ref == PUMICE_NONE || program->values[ref] < 0 ? 0 : (uint64_t)program->values[ref];
+}
+
+VkExtent3D pumice_image_extent(const pumice_program *program, const pumice_image *image) {
+    const int64_t *values = program->values;
+    VkExtent3D extent = {(uint32_t)values[image->extent[0]], (uint32_t)values[image->extent[1]],
+                         image->rank == 3 ? (uint32_t)values[image->extent[2]] : 1};
+    return extent;
+}
