@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, NoReturn
 
 import numpy as np
@@ -25,12 +25,18 @@ Layout = tuple[tuple[int, ...], DType]
 class DeviceArray:
     """A dense C-order array in device memory. Make one with `Device.array` or `Device.empty`."""
 
-    __slots__ = ("_layout", "_lease", "_offset", "_owns_padding", "_place", "device")
+    __slots__ = ("_check", "_layout", "_lease", "_offset", "_owns_padding", "_place", "device")
 
     def __init__(
-        self, device: Device, lease: Lease, layout: Layout, offset: int = 0, owns_padding: bool = True
+        self,
+        device: Device,
+        lease: Lease,
+        layout: Layout,
+        offset: int = 0,
+        owns_padding: bool = True,
+        check: Callable[[], None] | None = None,
     ) -> None:
-        self.device, self._lease, self._layout, self._offset = device, lease, layout, offset
+        self.device, self._lease, self._layout, self._offset, self._check = device, lease, layout, offset, check
         # Whether a kernel may overwrite the rest of the last 16-byte chunk. In a view that may be a neighbour's data.
         self._owns_padding = owns_padding
         # Arrays of one size with equal places can stand in for each other in a recording.
@@ -63,8 +69,14 @@ class DeviceArray:
 
     def numpy(self) -> NDArray[Any]:
         """Waits for the device, and returns a copy."""
+        if self._check:
+            self._check()
         with self.device._context.using():
             return transfer.download(self.device._memory, self._span).view(self.dtype).reshape(self.shape)
+
+    def checked(self, check: Callable[[], None]) -> DeviceArray:
+        """A view that calls `check` before each read by the host, so that work not yet finished can still raise."""
+        return DeviceArray(self.device, self._lease, self._layout, self._offset, self._owns_padding, check)
 
     def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> NDArray[Any]:
         if copy is False:
@@ -88,7 +100,8 @@ class DeviceArray:
             reshaped = template.reshape(*shape).shape
         except (TypeError, ValueError) as error:
             raise ArgumentError(f"A device array of shape {self.shape} can't be reshaped so: {error}.") from None
-        return DeviceArray(self.device, self._lease, (reshaped, self._layout[1]), self._offset, self._owns_padding)
+        layout = reshaped, self._layout[1]
+        return DeviceArray(self.device, self._lease, layout, self._offset, self._owns_padding, self._check)
 
     def __getitem__(self, index: int | slice) -> DeviceArray:
         """A view of one entry, or a run of entries, along the first axis."""
@@ -107,7 +120,7 @@ class DeviceArray:
         nbytes, reaches_end = count * row_bytes, start + count == self.shape[0]
         owns_padding = nbytes > 0 and (nbytes == bound_bytes(nbytes) or (reaches_end and self._owns_padding))
         offset = self._offset + start * row_bytes if nbytes else 0
-        return DeviceArray(self.device, self._lease, (shape, self._layout[1]), offset, owns_padding)
+        return DeviceArray(self.device, self._lease, (shape, self._layout[1]), offset, owns_padding, self._check)
 
     def __len__(self) -> int:
         if not self.shape:
