@@ -105,12 +105,10 @@ def _with_channels(pixels: Array, count: int, path: Path) -> Array:
     return colour if count % 2 else np.concatenate([colour, alpha], axis=2)
 
 
-def check_writable(path: Path) -> None:
-    """Refuses, before any work is done, a path that `encode_array` or the file system would."""
+def check_format(path: Path) -> None:
+    """Refuses, before any work is done, a name that `encode_array` would."""
     if path.suffix.lower() != ".npy" and _images.format_of(path) is None:
         raise pu.ArgumentError(f"Can't tell the format of {path}. End its name with .npy, .png, .jpg or .tif.")
-    if not path.parent.is_dir():
-        raise pu.ArgumentError(f"Can't write {path}: there is no folder {path.parent}. Make it first.")
 
 
 def encode_array(array: Array, path: Path) -> bytes:

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import click
 import pumice as pu
+from pumice.runtime.examples import Example
 from pumice.runtime.program import Array, Program, Scalar, SizeSpec
 
 from ._arrays import read_array
@@ -26,6 +28,15 @@ def read_arguments(program: Program, words: Mapping[str, str]) -> dict[str, Any]
         usage = " ".join(f"{p.name}={'FILE' if isinstance(p, Array) else 'NUMBER'}" for p in parameters)
         raise click.UsageError(f"{program.name} {problem}. Give it: {usage or 'no inputs'}")
     return {parameter.name: _read(program, parameter, words[parameter.name]) for parameter in parameters}
+
+
+def interpreted_example(
+    program: Program, pipeline: pu.Pipeline, words: Mapping[str, str], rtol: float, atol: float
+) -> Example:
+    arguments = read_arguments(program, words)
+    sizes = copy.deepcopy(arguments)  # the pipeline may update an input in place
+    inputs = [sizes.pop(each.name) for each in program.inputs]
+    return Example(arguments, pu.interpret(pipeline, *inputs, **sizes), rtol, atol)
 
 
 def _read(program: Program, parameter: Parameter, text: str) -> Any:

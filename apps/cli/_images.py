@@ -22,7 +22,7 @@ def decode(data: bytes, path: Path) -> NDArray[Any]:
     try:
         opened = Image.open(io.BytesIO(data))
         is_plain = opened.mode in ("F", "I") or opened.mode.startswith("I;16")
-        if not is_plain and any(";16" in (how := str(tile[3])) or "65535" in how for tile in opened.tile[:1]):
+        if not is_plain and _has_deep_samples(opened):
             if opened.format == "PNG":
                 width, height, rows, _ = png.Reader(bytes=data).read()
                 return np.array(list(rows), np.uint16).reshape(height, width, -1)
@@ -40,6 +40,14 @@ def decode(data: bytes, path: Path) -> NDArray[Any]:
         raise pu.FormatError(f"The image {path} can't be read: {error}. Save it again.") from None
     is_16_bit = image.mode == "I" and opened.format in ("PNG", "PPM")
     return pixels.astype(np.uint16 if is_16_bit else pixels.dtype.newbyteorder("="))
+
+
+def _has_deep_samples(opened: Any) -> bool:
+    """Only the settings of Pillow's decoder tell: a raw mode such as RGB;16B, or a PPM's largest value."""
+    return any(
+        ";16" in str(settings) or (codec.startswith("ppm") and settings[-1] in range(256, 65536))
+        for codec, _, _, settings in opened.tile[:1]
+    )
 
 
 def format_of(path: Path) -> str | None:

@@ -6,16 +6,23 @@ import inspect
 import runpy
 import sys
 import traceback
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import click
 import pumice as pu
+from pumice.runtime.examples import Example
 
 _SUFFIXES = (".pum", ".py", ".pt2", ".pmx")
 _MODEL_OPTIONS = ("precision", "storage")
+
+
+class Build(NamedTuple):
+    program: pu.Program
+    pipeline: pu.Pipeline | None = None
+    examples: Sequence[Example] = ()
 
 
 class Source:
@@ -24,7 +31,7 @@ class Source:
     def __init__(self, text: str) -> None:
         file, _, name = text.rpartition(":")
         has_name = Path(file).suffix.lower() in (".pum", ".py")
-        self.path, self.name = (Path(file), name) if has_name else (Path(text), None)
+        self.path, self.name = Path(file if has_name else text), name if has_name else None
         self.kind = self.path.suffix.lower()
         if not self.path.is_file():
             raise click.UsageError(f"There is no file {self.path}.")
@@ -51,21 +58,20 @@ class Source:
         parsed = pu.parse(self.path)
         return [parsed[name] for name in ([self.name] if self.name else parsed.pipelines)]
 
-    def programs(self, target: pu.Target, options: Mapping[str, str]) -> list[pu.Program]:
+    def builds(self, target: pu.Target, options: Mapping[str, str], only_one: bool = False) -> list[Build]:
         if self.kind == ".pmx":
-            from pumice.runtime.pmx import read_program
+            from pumice.runtime import pmx
 
             self._check_options(options)
-            return [read_program(self.path)]
+            program, examples = pmx.read(self.path)
+            return [Build(program, None, examples)]
         if self.kind == ".pt2":
             self._check_options(options)
-            return [_nn().build(self.path, target=target, name=self.path.stem, **options)]
-        return [pu.build(each, schedule=schedule, target=target) for each, schedule in self.pipelines(target, options)]
-
-    def program(self, target: pu.Target, options: Mapping[str, str]) -> pu.Program:
-        if self.kind == ".pum" and not self.name and len(names := list(pu.parse(self.path).pipelines)) > 1:
+            return [Build(_nn().build(self.path, target=target, name=self.path.stem, **options))]
+        pairs = self.pipelines(target, options)
+        if only_one and len(names := [pipeline.name for pipeline, _ in pairs]) > 1:
             raise click.UsageError(f"{self.path} has {', '.join(names)}. Choose one, as in {self.path}:{names[0]}.")
-        return self.programs(target, options)[0]
+        return [Build(pu.build(pipeline, schedule=schedule, target=target), pipeline) for pipeline, schedule in pairs]
 
     def _check_options(self, options: Mapping[str, str]) -> None:
         if unknown := [name for name in options if name not in self.option_names]:

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import click
 import pumice as pu
+from pumice.runtime.files import replacing
 
 from ._options import assignments, device_option
 from ._sources import Source
@@ -33,17 +34,17 @@ def command(source: str, words: tuple[str, ...], outputs: tuple[str, ...], profi
     """
     from pumice.runtime.executable import Executable
 
-    from ._arrays import check_writable, encode_array
+    from ._arrays import check_format, encode_array
     from ._calls import read_arguments
 
     found, given = Source(source), assignments(words)
     options = {name: given.pop(name) for name in found.option_names if name in given}
     with pu.Device(device) as opened:
-        program = found.program(opened.target, options)
+        program = found.builds(opened.target, options, only_one=True)[0].program
         names = [output.name for output in program.outputs]
         paths = _destinations(names, outputs)
         for path in paths.values():
-            check_writable(path)
+            check_format(path)
         arguments = read_arguments(program, given)
         # By position, since an input may be called `out`.
         inputs = [arguments.pop(each.name) for each in program.inputs]
@@ -54,7 +55,8 @@ def command(source: str, words: tuple[str, ...], outputs: tuple[str, ...], profi
     arrays = dict(zip(names, results if program.returns_tuple else [results]))
     files = {path: encode_array(arrays[name], path) for name, path in paths.items()}
     for path, data in files.items():
-        path.write_bytes(data)
+        with replacing(path) as file:
+            file.write(data)
     for name, array in arrays.items():
         heading = f"{name}: {array.dtype}{list(array.shape)}"
         click.echo(f"{heading} -> {paths[name]}" if name in paths else f"{heading}\n{array}")

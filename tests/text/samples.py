@@ -77,7 +77,7 @@ def literals():
     values += [pu.cast(dtype, a[x]) + 1 + 2**-7 for dtype in (pu.f16, pu.bf16)]
     values += [pu.cast(pu.i32, 3) == n[x], n[x] + 1 != x, pu.cast(pu.u8, 3) + 4, n[x] & -(2**31), ~n[x] >> 1 ^ 5 | 2]
     values += [pu.cast(pu.u64, n[x]) * (2**64 - 1), pu.select(n[x] < 0, np.uint8(1), 2), (n[x] < 0) | True]
-    values += [a[x] // 2, 3 % a[x], n[x] - (n[x] - 1), n[x] // (x * 2), -(-n[x]), pu.bitcast(pu.u32, a[x]) << 3]
+    values += [a[x] // 2, 3 % a[x], n[x] - (n[x] - 1), n[x] // (x * 2), -(~n[x]), pu.bitcast(pu.u32, a[x]) << 3]
     values += [pu.clamp(a[x], 0, 1), a[x] ** 2, pu.lerp(a[x], 1, 0.5), (a[x] < 1) == (x < 2), pu.cast(pu.i16, 2.7)]
     outputs = [pu.Func("out", shape=("N",)) for _ in values]
     for func, value in zip(outputs, values):

@@ -27,7 +27,7 @@ def _photo(height: int, width: int) -> NDArray[np.uint8]:
     patches = random.integers(10, 160, (height // 37 + 1, width // 53 + 1, 3), np.uint8)
     photo = patches.repeat(37, axis=0).repeat(53, axis=1)[:height, :width]
     ramp = np.linspace(0, 60, width).astype(np.uint8)[:, None]
-    return photo + ramp + random.integers(0, 32, photo.shape, np.uint8)
+    return np.asarray(photo + ramp + random.integers(0, 32, photo.shape, np.uint8))
 
 
 def _register(name: str) -> None:

@@ -137,7 +137,7 @@ def parse_document(document: Document, bare_directives: bool = False) -> list[Pi
     tokens = tokenize(document)
     is_bare = bare_directives and tokens[0].type not in ("pipeline", "schedule")
     terminals = {terminal.pattern.value: terminal.name for terminal in _parser().terminals}
-    state = _parser().parse_interactive("", "statements" if is_bare else "file").parser_state
+    state: Any = _parser().parse_interactive("", "statements" if is_bare else "file").parser_state
     for position, token in enumerate(tokens):
         token.type = terminals.get(token.type, token.type)
         try:

@@ -129,7 +129,7 @@ def spelling(name: str) -> str:
 def literal(value: object) -> str:
     if isinstance(value, str):
         return json.dumps(value, ensure_ascii=not value.isprintable())
-    return value.__name__ if callable(value) else repr(value).lower()
+    return getattr(value, "__name__", None) or repr(value).lower()
 
 
 def listing(items: Iterable[str]) -> str:

@@ -96,7 +96,7 @@ class _ScheduleWriter:
             elif remaining and (value := remaining.pop(0)) != parameter.default:
                 if isinstance(value, tuple) and len(value) == 1 and " | " in parameter.annotation:
                     (value,) = value  # it takes one or several
-                by_keyword |= parameter.default is not parameter.empty and not isinstance(value, int)
+                by_keyword |= parameter.default is not parameter.empty and type(value) is not int
                 parts.append(f"{parameter.name}=" * by_keyword + self._argument(value, kind))
             else:
                 by_keyword = True

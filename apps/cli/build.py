@@ -1,0 +1,125 @@
+"""pumice build"""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+import click
+import pumice as pu
+from pumice.aot import Example, write_c
+from pumice.aot.c_text import prefix, word
+from pumice.runtime.files import replacing
+from pumice.runtime.profiles import PROFILES, find_target
+from pumice.runtime.spirv_tools import disassemble
+
+from ._options import assignments
+from ._sources import Source
+
+_FORMATS = ("c", "spv", "pmx", "asm")
+
+
+@click.command("build")
+@click.argument("source")
+@click.argument("options", nargs=-1, metavar="[OPTION=VALUE]...")
+@click.option(
+    "-t",
+    "--target",
+    metavar="TARGET",
+    help=f"{', '.join(PROFILES)}, or a file from `pumice devices --json`. Default: portable.",
+)
+@click.option(
+    "-e",
+    "--emit",
+    multiple=True,
+    default=["pmx"],
+    show_default=True,
+    metavar="FORMATS",
+    help=f"Any of {','.join(_FORMATS)}.",
+)
+@click.option(
+    "-o",
+    "--output",
+    "folder",
+    type=click.Path(file_okay=False, path_type=Path),
+    default=".",
+    help="The folder to write in. Default: this one.",
+)
+@click.option(
+    "--example",
+    multiple=True,
+    metavar="NAME=VALUE",
+    help="An input of a call to bundle with its interpreted outputs, as for `run`.",
+)
+@click.option("--rtol", default=Example.rtol, show_default=True, help="The example's relative tolerance.")
+@click.option("--atol", default=Example.atol, show_default=True, help="The example's absolute tolerance.")
+def command(
+    source: str,
+    options: tuple[str, ...],
+    target: str | None,
+    emit: tuple[str, ...],
+    folder: Path,
+    example: tuple[str, ...],
+    rtol: float,
+    atol: float,
+) -> None:
+    """Compile ahead of time, with no need of Vulkan.
+
+    SOURCE is FILE.pum, FILE.pum:NAME, FILE.py:NAME for a generator, MODEL.pt2, or FILE.pmx to convert. Options go to
+    the generator; a model takes precision=fp16 and storage=texture.
+
+    \b
+    Formats:
+      c    NAME.h, NAME.c and the C runtime
+      spv  each kernel's SPIR-V
+      pmx  NAME.pmx, for pumice.load and `pumice run`
+      asm  each kernel's disassembly
+
+    \b
+    Example:
+      pumice build blur.pum --emit c,spv,pmx -o out
+      pumice build filters.py:box radius=3 --target lavapipe -o out
+    """
+    formats = [name.strip().lower() for names in emit for name in names.split(",") if name.strip()]
+    if not formats or not set(formats) <= set(_FORMATS):
+        raise click.UsageError(f"Can't emit {','.join(emit)!r}. Choose from {', '.join(_FORMATS)}.")
+    found, given = Source(source), assignments(options)
+    if target and found.kind == ".pmx":
+        raise click.UsageError(f"{found.path} is compiled for its own target. Remove --target, or build from source.")
+    chosen = find_target(target or "portable")
+    builds = found.builds(chosen, given, only_one=bool(example))
+    # Some file systems ignore case.
+    [(stem, count)] = Counter(prefix(each.program.name).lower() for each in builds).most_common(1)
+    if count > 1:
+        raise click.UsageError(f"{count} pipelines would be written to files named {stem}. Rename one.")
+    for program, pipeline, examples in builds:
+        if example:
+            from ._calls import interpreted_example
+
+            pipeline = pipeline or found.pipelines(chosen, given)[0][0]
+            examples = [interpreted_example(program, pipeline, assignments(example), rtol, atol)]
+        for path in _write(program, examples, formats, folder):
+            click.echo(path)
+
+
+def _write(program: pu.Program, examples: Sequence[Example], formats: list[str], folder: Path) -> Iterator[Path | str]:
+    stem, files = prefix(program.name), {}
+    for number, kernel in enumerate(program.kernels):
+        name = f"{stem}.{number}.{word(kernel.name) or 'kernel'}"
+        if "spv" in formats:
+            files[folder / f"{name}.spv"] = kernel.spirv
+        if "asm" in formats:
+            files[folder / f"{name}.spvasm"] = disassemble(kernel.spirv).encode()
+    if "c" in formats:
+        paths = write_c(program, folder, examples=examples)
+        own = [path for path in paths if path.name.startswith(stem)]
+        yield from own
+        yield f"{folder / 'pumice*'} (the C runtime, {len(paths) - len(own)} files)"
+    for path, data in files.items():
+        with replacing(path) as file:
+            file.write(data)
+        yield path
+    if "pmx" in formats:
+        program.save(path := folder / f"{stem}.pmx", examples=examples)
+        yield path
