@@ -13,10 +13,9 @@ from functools import partial
 from typing import Any
 from unittest import mock
 
+import pumice as pu
 import torch
 from torch import nn
-
-import pumice as pu
 
 from .mobilenet import mobilenet_v3_small
 

@@ -1,8 +1,9 @@
-from .api import FallbackWarning as FallbackWarning
 from .api import build as build
 from .api import compile as compile
 from .api import interpret as interpret
 from .api import pipeline as pipeline
+from .assembly import FallbackWarning as FallbackWarning
+from .debug import compare as compare
 from .model import CompiledModel as CompiledModel
 from .promotion import pointwise as pointwise
 from .registry import operator as operator

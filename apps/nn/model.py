@@ -62,15 +62,18 @@ class CompiledModel:
 
     @property
     def program(self) -> pu.Program:
-        if len(programs := self.programs) != 1:
-            raise pu.UnsupportedError(f"The model has {len(programs)} Vulkan parts, not one. Use .programs.")
-        return programs[0]
+        return self._only_part().program
+
+    def _only_part(self) -> pu.Compiled:
+        if len(parts := self.parts) != 1:
+            raise pu.UnsupportedError(f"The model has {len(parts)} Vulkan parts, not one. Use .programs or .parts.")
+        return parts[0]
 
     @property
     def fallbacks(self) -> list[str]:
         """The operators that PyTorch runs on the CPU."""
         operations = [step.operation for step in self._steps if isinstance(step, Fallback) and step.reason]
-        return list(dict.fromkeys(operation.kind.replace("::", ".") for operation in operations))
+        return list(dict.fromkeys(operation.label for operation in operations))
 
     @property
     def buffers(self) -> dict[str, torch.Tensor]:
@@ -82,7 +85,18 @@ class CompiledModel:
         self._state = {value: self._kept(start) for value, (_, start) in self._initial_state.items()}
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        flat = self._interface.flatten(args, kwargs)
+        return self._interface.unflatten(self.call_flat(self._interface.flatten(args, kwargs)))
+
+    def accepts(self, flat: Sequence[Any]) -> bool:
+        """Whether `call_flat` takes arguments of these types and shapes."""
+        try:
+            self._interface.sizes(flat)
+        except pu.ArgumentError:
+            return False
+        return True
+
+    def call_flat(self, flat: Sequence[Any]) -> list[Any]:
+        """A call whose arguments and results are flat lists, whatever their nesting in the model."""
         on_device = DeviceArray in map(type, flat)
         with self._lock:
             values, sizes, flags = self._run(flat, len(self._steps))
@@ -96,15 +110,15 @@ class CompiledModel:
             outputs = [
                 each.checked(partial(_raise_failures, flags)) if type(each) is DeviceArray else each for each in outputs
             ]
-        return self._interface.unflatten(outputs)
+        return outputs
 
     def profile(self, *args: Any, **kwargs: Any) -> Any:
         """Times each kernel of a model that has one Vulkan part."""
-        self.program  # noqa: B018
+        compiled = self._only_part()
         position, part = next((i, step) for i, step in enumerate(self._steps) if isinstance(step, LoadedPart))
         values, sizes, _ = self._run(self._interface.flatten(args, kwargs), position)
         arrays, keywords = _arguments(part, values, sizes)
-        return self.parts[0].profile(*arrays, **keywords)
+        return compiled.profile(*arrays, **keywords)
 
     def _run(self, flat: Sequence[Any], stop: int) -> tuple[dict[Any, Any], dict[Any, Any], list[tuple[Any, str]]]:
         sizes = self._interface.sizes(flat)
@@ -117,7 +131,7 @@ class CompiledModel:
                 values.update(zip(step.outputs, results))
                 flags += zip(results[len(step.outputs) :], step.checks)
             else:
-                sizes = _run_in_pytorch(step.operation, values, sizes)
+                sizes = run_in_pytorch(step.operation, values, sizes)
         return values, sizes, flags
 
     def _result(self, output: Any, values: dict[Any, Any], sizes: dict[Any, Any], convert: Callable[[Any], Any]) -> Any:
@@ -158,7 +172,7 @@ def _as_torch(array: Any) -> torch.Tensor:
     return array if isinstance(array, torch.Tensor) else to_torch(np.asarray(array))
 
 
-def _run_in_pytorch(operation: Operation, values: dict[Any, Any], sizes: dict[Any, Any]) -> dict[Any, Any]:
+def run_in_pytorch(operation: Operation, values: dict[Any, Any], sizes: dict[Any, Any]) -> dict[Any, Any]:
     """Adds the results to `values`, and returns `sizes` with those that the data decided."""
 
     def resolve(leaf: Value | Symbolic) -> Any:

@@ -129,6 +129,11 @@ class Operation:
         return getattr(self.target, "__name__", str(self.target))
 
     @property
+    def label(self) -> str:
+        """As PyTorch prints it: "aten.add.Tensor"."""
+        return self.kind.replace("::", ".")
+
+    @property
     def inputs(self) -> list[Value]:
         return values_in(self.arguments)
 
@@ -156,7 +161,7 @@ class Operation:
         return target(*[given.pop(name) for name in signature(self.target).positional], **given)
 
     def __repr__(self) -> str:
-        return f"{self.kind}({', '.join(map(repr, self.inputs))}) -> {self.result}"
+        return f"{self.label}({', '.join(map(repr, self.inputs))}) -> {self.result}"
 
 
 @dataclass

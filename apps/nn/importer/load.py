@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import os
 import warnings
+import zipfile
+from collections.abc import Mapping
 from typing import Any
 
 import pumice as pu
@@ -12,7 +14,7 @@ from torch.export import ExportedProgram
 
 from .folding import drop_unused, fold_constants, merge_duplicates
 from .graph import Graph
-from .mutation import remove_mutation
+from .mutation import may_hide_a_view, remove_mutation
 from .reader import read_program
 from .strides import settle_strides
 
@@ -55,24 +57,47 @@ class _Function(torch.nn.Module):
 
 
 def _open(path: str) -> ExportedProgram:
+    if not os.path.isfile(path) or not os.access(path, os.R_OK):
+        raise pu.FormatError(f"{path} can't be read. Check the path.")
+    if not zipfile.is_zipfile(path):
+        raise pu.FormatError(f"{path} is not a .pt2 archive. Save the model with torch.export.save.")
     try:
         with open(path, "rb") as file:
             return torch.export.load(file)
-    except OSError as problem:
-        raise pu.FormatError(f"{path} can't be read: {problem.strerror or problem}. Check the path.") from problem
     except Exception as problem:  # damage shows up as errors of many kinds
         raise pu.FormatError(
             f"{path} can't be loaded by PyTorch {torch.__version__}: {problem} Save it with torch.export.save."
         ) from problem
 
 
-def pure_graph(exported: ExportedProgram) -> Graph:
-    """The model's own operators, without mutation, constant subgraphs, or repeated and unused work."""
-    graph = read_program(exported)
-    if not remove_mutation(graph):
+def _functionalized(exported: ExportedProgram) -> ExportedProgram:
+    # Dropout that is off returns its very input, but tracing would make that a copy and lose any write through it.
+    dropouts = exported.graph.find_nodes(op="call_function", target=torch.ops.aten.dropout.default)
+    idle = {node: node.args for node in dropouts if not all(node.args[1:])}
+    # The same goes for any operator that is kept whole but may return a view.
+    opened = {node.target: node.target.decompose for node in exported.graph.nodes if may_hide_a_view(node.target)}
+    try:
+        for node, args in idle.items():
+            node.target, node.args = torch.ops.aten.alias.default, args[:1]
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", FutureWarning)  # PyTorch warns of its own use of what it has deprecated
-            graph = read_program(exported.run_decompositions({}))
+            return exported.run_decompositions(opened)
+    finally:
+        for node, args in idle.items():
+            node.target, node.args = torch.ops.aten.dropout.default, args
+
+
+def pure_graph(exported: ExportedProgram, frozen: Mapping[int, torch.Tensor] | None = None) -> Graph:
+    """The model's own operators, without mutation, constant subgraphs, or repeated and unused work.
+
+    `frozen` gives inputs, by position, that become constants unless the model changes them.
+    """
+    graph = read_program(exported)
+    if not remove_mutation(graph):
+        graph = read_program(_functionalized(exported))
+    for position, tensor in (frozen or {}).items():
+        if graph.inputs[position] not in graph.updates:
+            graph.inputs[position].constant = tensor.detach().cpu()
     settle_strides(graph)
     fold_constants(graph)
     merge_duplicates(graph)

@@ -20,6 +20,7 @@ _FRESH_COMPOSITES = frozenset({
     "conv1d", "conv2d", "conv3d", "conv_transpose1d", "conv_transpose2d", "conv_transpose3d", "linear", "matmul",
     "batch_norm", "layer_norm", "group_norm", "instance_norm", "rms_norm", "softmax", "scaled_dot_product_attention",
     "max_pool2d", "adaptive_avg_pool2d", "upsample_nearest2d", "upsample_bilinear2d", "pad", "silu", "relu6",
+    "avg_pool1d", "max_pool1d", "adaptive_avg_pool1d", "grid_sampler", "log_softmax", "prelu", "sym_size", "sym_numel",
 })  # fmt: skip
 
 
@@ -32,12 +33,18 @@ class _Memory:
     read_at_run_time: bool = False
 
 
+def may_hide_a_view(target: Any) -> bool:
+    if not isinstance(target, torch._ops.OpOverload) or any(each.alias_info for each in target._schema.arguments):
+        return False
+    is_composite = target.has_kernel_for_dispatch_key(torch._C.DispatchKey.CompositeImplicitAutograd)
+    return is_composite and target.namespace == "aten" and target._opname not in _FRESH_COMPOSITES
+
+
 @cache
 def _may_alias(target: Any) -> bool:
     if not isinstance(target, torch._ops.OpOverload) or any(each.alias_info for each in target._schema.returns):
         return True
-    is_composite = target.has_kernel_for_dispatch_key(torch._C.DispatchKey.CompositeImplicitAutograd)
-    return (is_composite or "unsafe" in target._opname) and target._opname not in _FRESH_COMPOSITES
+    return may_hide_a_view(target) or "unsafe" in target._opname
 
 
 def _written(operation: Operation) -> list[Value]:

@@ -150,7 +150,7 @@ class Translator:
                     except pu.UnsupportedError as problem:
                         is_deepest = not str(problem).startswith("it needs ")
                         if lookup(operation.kind) is None and step.target is not operation.target:
-                            reason = f"it needs {step.kind}, and {problem}" if is_deepest else str(problem)
+                            reason = f"it needs {step.label}, and {problem}" if is_deepest else str(problem)
                         raise
                 return
             except pu.UnsupportedError:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 
 import numpy as np
-
 import pumice as pu
 
 from ..promotion import compute_type, convert, to_dtype

@@ -10,7 +10,6 @@ import string
 from collections.abc import Sequence
 
 import numpy as np
-
 import pumice as pu
 
 from ..promotion import compute_type, convert, map_elements, promote_types, to_dtype

@@ -6,7 +6,6 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
-
 import pumice as pu
 
 from ..promotion import compute_type, convert, widen
@@ -52,6 +51,10 @@ def _nearest(i: pu.Expr, extent: Extent, count: Extent, scale: float | None, off
 
 
 def _resize_nearest(x: Tensor, counts: Sequence[Extent], scales: Scales, offset: float) -> Tensor:
+    if not offset and len(counts) == 2 and is_fixed(*x.shape[2:], *counts) and sum(counts) <= 128:
+        # PyTorch's kernel for small images disregards the factor along an axis that it keeps or doubles.
+        scales = [None if count in (n, 2 * n) else scale for n, count, scale in zip(x.shape[2:], counts, scales)]
+
     def element(i: Index) -> pu.Expr:
         return x[(*i[:2], *[_nearest(*axis, offset) for axis in zip(i[2:], x.shape[2:], counts, scales)])]
 

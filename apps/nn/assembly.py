@@ -1,0 +1,73 @@
+"""From a graph to a model that can be called: translate it, report what is left on the CPU, and compile the rest."""
+
+from __future__ import annotations
+
+import warnings
+from dataclasses import dataclass
+from typing import Any
+
+import pumice as pu
+from pumice.runtime.device import default_device
+from torch.export import ExportedProgram
+
+from .calling import Interface
+from .importer.graph import Graph
+from .importer.translate import Part, Translator
+from .model import CompiledModel, LoadedPart
+
+
+class FallbackWarning(UserWarning):
+    """Some of a model's operators will run in PyTorch on the CPU."""
+
+
+@dataclass(frozen=True)
+class Options:
+    precision: str | None = None
+    fallback: bool = True
+    storage: str | None = None
+
+    def __post_init__(self) -> None:
+        if self.precision not in (None, "fp16"):
+            raise pu.ArgumentError(f'precision is {self.precision!r}. Give "fp16", or None to keep the model\'s types.')
+        if self.storage not in (None, "buffer", "texture"):
+            raise pu.ArgumentError(f'storage is {self.storage!r}. Give "buffer" or "texture".')
+
+
+def chosen_device(device: Any) -> pu.Device:
+    return device if isinstance(device, pu.Device) else default_device() if device is None else pu.Device(device)
+
+
+def translated(graph: Graph, options: Options, target: pu.Target | None) -> Translator:
+    translator = Translator(graph, options.precision == "fp16", allow_f64=not target or "float64" in target.features)
+    left = [each for each in translator.fallbacks if each.reason]
+    if left and not options.fallback:
+        lines = "".join(f"  {each.operation.where}: {each.operation}: {each.reason}\n" for each in left)
+        raise pu.UnsupportedError(
+            f"These operations can't run on Vulkan:\n{lines}"
+            "Define them with @nn.operator, or use nn.compile with fallback=True to run them on the CPU."
+        )
+    if left:
+        reasons = {each.operation.label: f"{each.operation.where}: {each.reason}" for each in reversed(left)}
+        listed = "; ".join(f"{label} ({reason})" for label, reason in sorted(reasons.items()))
+        warnings.warn(f"These operators will run in PyTorch on the CPU: {listed}", FallbackWarning, stacklevel=4)
+    return translator
+
+
+def schedule_for(pipeline: pu.Pipeline, target: pu.Target, options: Options) -> pu.Schedule | None:
+    return None
+
+
+def assembled(
+    exported: ExportedProgram, graph: Graph, name: str, options: Options, device: pu.Device | None
+) -> CompiledModel:
+    """Without a device, the pipelines are interpreted."""
+
+    def loaded(part: Part) -> LoadedPart:
+        if device is None:
+            return LoadedPart(part, None)
+        schedule = schedule_for(part.pipeline, device.target, options)
+        return LoadedPart(part, pu.compile(part.pipeline, schedule=schedule, device=device))
+
+    steps = translated(graph, options, device.target if device else None).steps(name)
+    interface = Interface(exported, graph.inputs)
+    return CompiledModel(interface, graph, [loaded(step) if isinstance(step, Part) else step for step in steps], device)

@@ -1,0 +1,144 @@
+"""Compiled models on the device: state, dynamic sizes, device arrays, files, torch.compile and the debugging aid."""
+
+import copy
+import subprocess
+import sys
+import tomllib
+from importlib.metadata import EntryPoint
+from pathlib import Path
+
+import numpy as np
+import pumice as pu
+import pytest
+from nn.support import assert_like_pytorch, nn, torch
+from pumice.runtime.array import DeviceArray
+from pumice.runtime.executable import Executable
+
+F = torch.nn.functional
+Dim = torch.export.Dim
+
+
+def small_network():
+    return torch.nn.Sequential(torch.nn.Linear(6, 8), torch.nn.GELU(), torch.nn.LayerNorm(8)).eval()
+
+
+class Cache(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("history", torch.zeros(3, 4))
+        self.register_buffer("calls", torch.tensor(0))
+
+    def forward(self, x):
+        self.history.copy_(self.history.roll(1, 0))
+        self.history[0] = x
+        self.calls += 1
+        return self.history.sum(0) / self.calls
+
+
+def test_buffers_keep_their_changes_between_calls(device):
+    model = Cache()
+    compiled = nn.compile(model, (torch.ones(4),), fallback=False, device=device)
+    for x in torch.randn(5, 4):
+        torch.testing.assert_close(compiled(x), model(x))
+    torch.testing.assert_close(compiled.buffers, dict(model.named_buffers()))
+    compiled.reset()
+    torch.testing.assert_close(compiled(x), x)
+
+
+def test_one_program_serves_every_batch_and_length(device):
+    layer = torch.nn.TransformerEncoderLayer(8, 2, 16, batch_first=True).eval()
+    shapes = ({0: Dim("batch"), 1: Dim("length")},)
+    compiled = nn.compile(layer, (torch.randn(2, 5, 8),), dynamic_shapes=shapes, fallback=False, device=device)
+    for shape in (1, 1, 8), (3, 37, 8), (2, 5, 8):
+        x = torch.randn(shape)
+        torch.testing.assert_close(compiled(x), layer(x), rtol=1e-4, atol=1e-5)
+
+
+def test_device_arrays_go_in_and_come_out(device):
+    model, x = small_network(), torch.randn(5, 6)
+    compiled = assert_like_pytorch(model, x, run=nn.compile, device=device)
+    result = compiled(device.array(x))
+    assert isinstance(result, DeviceArray)
+    np.testing.assert_array_equal(result.numpy(), compiled(x).numpy())
+    torch.testing.assert_close(compiled(x.t().contiguous().t().requires_grad_()), model(x))
+
+
+def test_cpu_operators_run_between_vulkan_parts(device):
+    def model(x):
+        return torch.fft.irfft(torch.fft.rfft(x * 2)).exp() + x
+
+    x = torch.randn(3, 8)
+    with pytest.warns(nn.FallbackWarning):
+        compiled = nn.compile(model, (x,), device=device)
+    assert len(compiled.programs) == 2
+    torch.testing.assert_close(compiled(x), model(x), rtol=1e-4, atol=1e-5)
+    with pytest.raises(pu.UnsupportedError, match="2 Vulkan parts"):
+        _ = compiled.program
+
+
+def test_a_saved_model_builds_without_vulkan(device, tmp_path):
+    model, path = small_network(), tmp_path / "model.pt2"
+    torch.export.save(torch.export.export(model, (torch.randn(5, 6),), dynamic_shapes=({0: Dim("n")},)), path)
+    x = torch.randn(3, 6)
+    found = Executable(nn.build(path), device)(x.numpy())
+    torch.testing.assert_close(torch.from_numpy(found), model(x))
+    torch.testing.assert_close(nn.compile(path, device=device)(x), model(x))
+
+
+def test_the_operator_library_needs_no_pytorch():
+    script = """
+import sys
+sys.modules["torch"] = None
+import numpy as np, pumice as pu
+from pumice.apps.nn import Tensor
+from pumice.apps.nn.ops.activations import relu
+from pumice.apps.nn.ops.products import linear
+x, weight = np.float32([[1, 2], [3, -4]]), np.float32([[1, 1], [0, 2], [-1, 0]])
+y = relu(linear(Tensor.input("x", pu.f32, ("N", 2)), Tensor.constant(weight)))
+print(pu.interpret(y.func("y"), x=x).tolist())
+"""
+    printed = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stdout
+    assert printed.strip() == "[[3.0, 4.0, 0.0], [0.0, 0.0, 0.0]]"
+
+
+@pytest.fixture
+def backend(device):
+    """Found as PyTorch finds it, but from the project's own file, so that it needn't be installed."""
+    project = tomllib.loads((Path(__file__).parents[2] / "pyproject.toml").read_text())["project"]
+    yield EntryPoint("pumice", project["entry-points"]["torch_dynamo_backends"]["pumice"], "").load()
+    torch.compiler.reset()
+
+
+def test_torch_compile_follows_sizes_and_weights(backend):
+    model = small_network()
+    compiled = torch.compile(model, backend=backend, options={"fallback": False})
+    changes = [lambda: None] * 3 + [lambda: model[0].bias.add_(1).mul_(3), lambda: model[0].weight.data.mul_(-2)]
+    with torch.no_grad():
+        for rows, change in enumerate(changes, 2):
+            change()
+            x = torch.randn(rows, 6)
+            torch.testing.assert_close(compiled(x), model(x), rtol=1e-4, atol=1e-5)
+    with pytest.raises(pu.UnsupportedError, match="inference only"):
+        compiled(x).sum().backward()
+
+
+def test_torch_compile_changes_the_modules_own_buffers(backend):
+    model = Cache()
+    reference, compiled = copy.deepcopy(model), torch.compile(model, backend=backend)
+    for x in torch.randn(3, 4):
+        torch.testing.assert_close(compiled(x), reference(x))
+    torch.testing.assert_close(model.history, reference.history)
+
+
+def test_compare_names_the_first_node_that_diverges(device, monkeypatch):
+    from pumice.apps.nn import registry
+
+    model, x = small_network(), torch.randn(5, 6)
+    healthy = nn.compare(model, (x,), device=device)
+    assert healthy.first_divergence is None
+    assert "All 3 nodes agree" in str(healthy)
+    monkeypatch.setattr(registry, "_definitions", registry.definitions())
+    nn.operator("gelu")(lambda x: nn.pointwise(lambda value: pu.maximum(value, 0), x))
+    broken = nn.compare(model, (x,), device=device)
+    assert broken.first_divergence.operator == "aten.gelu.default"
+    assert str(broken).startswith("Node 2 of 3")

@@ -1,0 +1,294 @@
+"""What the importer makes of a graph. The interpreter runs the results."""
+
+import warnings
+from collections import Counter
+
+import numpy as np
+import pumice as pu
+import pytest
+from nn.support import assert_like_pytorch, nn, relative_error, torch
+
+F = torch.nn.functional
+Dim = torch.export.Dim
+
+
+def operators(model, *inputs):
+    from pumice.apps.nn.importer.load import exported_program, pure_graph
+    from pumice.apps.nn.importer.rewrites import rewrite
+
+    graph = pure_graph(exported_program(model, inputs))
+    rewrite(graph)
+    return Counter(operation.target._opname for operation in graph.operations)
+
+
+def constants(model, *inputs):
+    return [source.data for source in nn.pipeline(model, inputs).sources if hasattr(source, "data")]
+
+
+class Layers(torch.nn.Module):
+    def __init__(self, function, **layers):
+        super().__init__()
+        self.function = function
+        for name, layer in layers.items():
+            self.register_buffer(name, layer) if isinstance(layer, torch.Tensor) else self.add_module(name, layer)
+        self.eval()
+
+    def forward(self, *inputs):
+        return self.function(self, *inputs)
+
+
+def trained_norm(norm):
+    with torch.no_grad():
+        for tensor in (norm.weight, norm.bias, norm.running_mean, norm.running_var):
+            tensor.uniform_(0.5, 2)
+    return norm
+
+
+def test_batch_norm_is_folded_only_into_a_layer_of_its_own():
+    def model(m, x):
+        shared = m.other(x)
+        return m.norm(m.conv(x)), m.norm(shared), shared, m.flat(m.linear(x[0, 0])), m.flat(m.linear(x[0, :, :3]))
+
+    norms = {"norm": trained_norm(torch.nn.BatchNorm2d(4)), "flat": trained_norm(torch.nn.BatchNorm1d(3))}
+    convs = {"conv": torch.nn.Conv2d(2, 4, 3, bias=False, groups=2), "other": torch.nn.Conv2d(2, 4, 1)}
+    layers, x = Layers(model, linear=torch.nn.Linear(5, 3), **convs, **norms), torch.randn(2, 2, 5, 5)
+    assert_like_pytorch(layers, x)
+    assert operators(layers, x)["batch_norm"] == 2
+
+
+def test_sibling_linears_are_merged():
+    parts = {"q": torch.nn.Linear(4, 3), "k": torch.nn.Linear(4, 5, bias=False), "v": torch.nn.Linear(4, 2)}
+    layers, x = Layers(lambda m, x: (m.q(x), m.k(x.contiguous()).relu(), m.v(x)), **parts), torch.randn(2, 6, 4)
+    assert_like_pytorch(layers, x)
+    assert operators(layers, x)["linear"] == 1
+
+
+def test_a_flattened_product_keeps_its_leading_axes():
+    def model(m, x):
+        return torch.addmm(m.bias, x.view(-1, 4), m.weight).view(2, 6, 3) + 1
+
+    layers, x = Layers(model, weight=torch.randn(4, 3), bias=torch.randn(3)), torch.randn(2, 6, 4)
+    assert_like_pytorch(layers, x)
+    assert operators(layers, x) == {"linear": 1, "add": 1}
+
+
+ATTENTION = {
+    "plain": lambda q, k, v, m: (q @ k.mT / 3).softmax(-1) @ v,
+    "added": lambda q, k, v, m: F.dropout((m + q @ k.mT * 0.5).softmax(2, dtype=torch.float32), training=False) @ v,
+    "baddbmm": lambda q, k, v, m: torch.bmm(torch.baddbmm(m, q, k.mT, alpha=0.2).softmax(-1), v),
+    "filled": lambda q, k, v, m: (q @ k.mT).masked_fill(m < 0, -torch.inf).softmax(-1) @ v,
+    "causal": lambda q, k, v, m: (q @ k.mT).masked_fill(torch.ones(5, 5).triu(1) > 0, -torch.inf).softmax(-1) @ v,
+}
+
+
+@pytest.mark.parametrize("form", ATTENTION)
+def test_spelled_out_attention_is_recognized_and_keeps_its_nans(form):
+    mask = torch.randn(5, 5).index_fill(0, torch.tensor([2]), -torch.inf)
+    inputs = *torch.randn(3, 2, 5, 4), mask
+    assert_like_pytorch(ATTENTION[form], *inputs)
+    assert operators(ATTENTION[form], *inputs)["attention"] == 1
+
+
+def test_constants_are_folded_shared_and_kept_small():
+    def model(m, tokens):
+        table = torch.zeros(7, 6)
+        table[1:3] = torch.arange(6.0).sin()
+        return m.head(m.embed(tokens) * torch.full((7, 6), 2.0) + table + torch.arange(6).expand(7, 6))
+
+    layers = Layers(model, embed=torch.nn.Embedding(50, 6), head=torch.nn.Linear(6, 50, bias=False))
+    layers.head.weight = layers.embed.weight
+    tokens = torch.randint(50, (7,))
+    assert_like_pytorch(layers, tokens, rtol=1e-4, atol=1e-4)
+    stored = constants(layers, tokens)
+    assert sorted(data.shape for data in stored) == [(1, 6), (7, 6), (50, 6)]
+    assert any(np.shares_memory(data, layers.embed.weight.detach().numpy()) for data in stored)
+
+
+def writes_through_views(x):
+    y = x * 2
+    row = y[0]
+    y.add_(1)
+    y[:, 1].zero_()
+    return row, y
+
+
+def reads_a_constant_before_it_changes(x):
+    table = torch.ones(3, 3)
+    before = x + table
+    table[0] = 5
+    return before, x + table
+
+
+def writes_through_a_hidden_alias(x):
+    y = x + 1
+    F.dropout(y, training=False).type_as(x).mul_(3)
+    return y
+
+
+def keeps_the_type_in_place(x):
+    y = x.half()
+    y += x
+    return y
+
+
+@pytest.mark.parametrize(
+    "model",
+    [writes_through_views, reads_a_constant_before_it_changes, writes_through_a_hidden_alias, keeps_the_type_in_place],
+)
+def test_mutation_is_seen_where_pytorch_sees_it(model):
+    assert_like_pytorch(model, torch.randn(3, 3))
+
+
+def test_ordinary_in_place_layers_need_no_second_trace(monkeypatch):
+    def model(m, x):
+        with torch.no_grad(), torch.autocast("cpu", enabled=False):
+            y = F.dropout(F.relu(m.conv(x), inplace=True), 0.5, False, inplace=True)
+        y += x
+        return F.hardshrink(y)
+
+    monkeypatch.setattr(torch.export.ExportedProgram, "run_decompositions", None)
+    assert_like_pytorch(Layers(model, conv=torch.nn.Conv1d(2, 2, 1)), torch.randn(2, 5))
+
+
+def test_nested_and_keyword_arguments():
+    def model(pair, *, scale, extra):
+        return {"sum": pair[0] + pair[1] * scale, "rest": [extra, None, 7]}
+
+    a, b, c = torch.randn(3, 4)
+    compiled = nn.interpret(model, {"pair": (a, b), "scale": 3, "extra": c})
+    torch.testing.assert_close(compiled(extra=a, scale=3, pair=(b, c)), model((b, c), scale=3, extra=a))
+    with pytest.raises(pu.ArgumentError, match="exported for 3"):
+        compiled(pair=(a, b), scale=4, extra=c)
+    with pytest.raises(pu.ArgumentError, match="arrangement"):
+        compiled(a, b)
+
+
+@pytest.mark.parametrize(
+    ("given", "message"),
+    [
+        ((torch.ones(4, 3, dtype=torch.int32), torch.ones(8)), r"is int32\[4, 3\], but .* float32\[s\d+, 3\]"),
+        ((torch.ones(4, 2), torch.ones(8)), "dynamic_shapes"),
+        ((torch.ones(4, 3), torch.ones(7)), r"must be 2\*s"),
+        ((torch.ones(11, 3), torch.ones(22)), "to 10"),
+        ((torch.ones(4, 3), [1.0]), "is a list"),
+    ],
+)
+def test_arguments_that_do_not_fit_are_refused(given, message):
+    rows = Dim("rows", max=10)
+    shapes = {0: rows}, {0: 2 * rows}
+    compiled = nn.interpret(lambda x, y: x + y[::2, None], (torch.ones(4, 3), torch.ones(8)), dynamic_shapes=shapes)
+    with pytest.raises(pu.ArgumentError, match=message):
+        compiled(*given)
+
+
+def test_a_branch_on_a_size_is_not_taken_for_other_sizes():
+    def model(x):
+        return x * 2 if x.shape[0] % 3 == 1 else x
+
+    compiled = nn.interpret(model, (torch.ones(4),), dynamic_shapes=({0: Dim.AUTO},))
+    torch.testing.assert_close(compiled(torch.ones(7)), torch.full((7,), 2.0))
+    with pytest.raises(pu.ArgumentError):
+        compiled(torch.ones(6))
+
+
+def test_dynamic_sizes_in_every_family():
+    def model(m, x):
+        y = F.max_pool2d(m.conv(x), 2)
+        flat = F.interpolate(y, size=x.shape[2:]).flatten(2).mT[:, 1:]
+        positions = torch.arange(flat.shape[1])[:, None] / flat.shape[1]
+        joined = torch.cat([flat + positions, flat.mean(1, keepdim=True)], 1).cumsum(1)
+        resized = F.interpolate(y, scale_factor=2, mode="bilinear"), F.adaptive_avg_pool2d(x, 3)
+        return F.scaled_dot_product_attention(joined, flat, flat, is_causal=True).reshape(-1, 2), x[:, :, -1], *resized
+
+    layers = Layers(model, conv=torch.nn.Conv2d(2, 4, 3, 2, 1))
+    shapes = {"inputs": ({0: Dim.AUTO, 2: Dim.AUTO, 3: Dim.AUTO},)}
+    compiled = nn.interpret(layers, (torch.randn(3, 2, 9, 12),), dynamic_shapes=shapes, fallback=False)
+    for shape in (1, 2, 13, 8), (2, 2, 10, 21):
+        x = torch.randn(shape)
+        torch.testing.assert_close(compiled(x), layers(x), rtol=1e-3, atol=1e-4)
+
+
+def test_fp16_precision_rounds_only_the_operands_of_products():
+    layers = Layers(lambda m, x: m.big(m.small(x) * 1e-3), small=torch.nn.Linear(16, 16), big=torch.nn.Linear(16, 4))
+    layers.big.weight.data *= 1e7
+    x = torch.randn(5, 16)
+    assert 1e-5 < relative_error(nn.interpret(layers, (x,), precision="fp16")(x), layers(x).detach()) < 2e-3
+    stored = {s.data.shape: s.dtype for s in nn.pipeline(layers, (x,), precision="fp16").sources if hasattr(s, "data")}
+    assert stored == {(16, 16): pu.f16, (16,): pu.f32, (4, 16): pu.f32, (4,): pu.f32}
+
+
+@torch.library.custom_op("pumice_tests::shifted", mutates_args=())
+def shifted(x: torch.Tensor, by: float = 1.0, twice: bool = False) -> torch.Tensor:
+    return x + by * (1 + twice)
+
+
+@torch.library.custom_op("pumice_tests::undefined", mutates_args=())
+def undefined(x: torch.Tensor) -> torch.Tensor:
+    return x.flip(0)
+
+
+shifted.register_fake(lambda x, by=1.0, twice=False: torch.empty_like(x))
+undefined.register_fake(torch.empty_like)
+
+
+def test_a_users_operator_is_refused_an_argument_that_it_lacks():
+    nn.operator("pumice_tests::shifted")(lambda x, by: nn.pointwise(lambda value: value + by, x))
+    x = torch.randn(4)
+    assert_like_pytorch(lambda x: shifted(x, 2.5), x)
+    with pytest.raises(pu.UnsupportedError, match="takes no argument 'twice'"):
+        nn.interpret(lambda x: shifted(x, twice=True), (x,), fallback=False)
+    nn.operator(torch.ops.pumice_tests.shifted)(lambda x, by: nn.define([3], lambda i: x[i]))
+    with pytest.raises(pu.UnsupportedError, match=r"where PyTorch gives float32\[4\]"):
+        nn.interpret(shifted, (x,), fallback=False)
+
+
+class Uncovered(torch.nn.Module):
+    def forward(self, x):
+        y = undefined(x.relu()) + undefined(x * 2)
+        found = (y > 1).nonzero()
+        return y, found * 2, torch.fft.rfft(y).abs() + (y > 1).sum().item()
+
+
+def test_fallbacks_give_one_warning_and_the_right_result():
+    x = torch.randn(4, 6)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        compiled = nn.interpret(Uncovered(), (x,))
+    (warning,) = [each for each in caught if each.category is nn.FallbackWarning]
+    assert warning.filename == __file__
+    assert {"pumice_tests.undefined.default", "aten.nonzero.default"} < set(compiled.fallbacks)
+    assert all(name in str(warning.message) for name in compiled.fallbacks)
+    for each in x, x * 3:
+        torch.testing.assert_close(compiled(each), Uncovered()(each))
+
+
+def test_without_fallback_one_error_lists_everything():
+    with pytest.raises(pu.UnsupportedError) as caught:
+        nn.interpret(Uncovered(), (torch.randn(4, 6),), fallback=False)
+    message, line = str(caught.value), Uncovered.forward.__code__.co_firstlineno
+    assert message.count(f"test_importer.py:{line + 1}: pumice_tests.undefined.default(float32[4, 6])") == 2
+    assert f"test_importer.py:{line + 2}: aten.nonzero.default(bool[4, 6])" in message
+    assert "complex64[4, 4]" in message
+
+
+def test_randomness_is_neither_folded_nor_merged():
+    with pytest.warns(nn.FallbackWarning, match="random"):
+        compiled = nn.interpret(lambda x: x + torch.rand(8) - torch.rand(8), (torch.zeros(8),))
+    assert compiled(torch.zeros(8)).any()
+    assert not torch.equal(compiled(torch.zeros(8)), compiled(torch.zeros(8)))
+
+
+@pytest.mark.parametrize(
+    ("arguments", "options", "error", "message"),
+    [
+        ((torch.nn.ReLU(),), {}, pu.ArgumentError, "needs example_inputs"),
+        ((3, ()), {}, pu.ArgumentError, "is no model"),
+        ((torch.nn.ReLU(), torch.ones(1)), {"precision": "half"}, pu.ArgumentError, '"fp16"'),
+        ((lambda x: x if x.sum() > 0 else -x, torch.ones(1)), {}, pu.UnsupportedError, "can't trace"),
+        (("absent.pt2",), {}, pu.FormatError, "can't be read"),
+        ((__file__,), {}, pu.FormatError, "torch.export.save"),
+    ],
+)
+def test_bad_requests(arguments, options, error, message):
+    with pytest.raises(error, match=message):
+        nn.interpret(*arguments, **options)

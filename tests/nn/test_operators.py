@@ -1,0 +1,176 @@
+"""Each family's definitions against PyTorch, on random data. The interpreter runs them, so no schedule is involved."""
+
+import pytest
+from nn.support import assert_like_pytorch, torch
+
+F = torch.nn.functional
+
+
+def rand(*shape):
+    return torch.randn(shape)
+
+
+def ints(high, *shape, low=0):
+    return torch.randint(low, high, shape)
+
+
+def sdpa(*args, **kwargs):
+    return F.scaled_dot_product_attention(*args, **kwargs)
+
+
+def test_arithmetic_and_promotion():
+    def model(f, h, i, u, b):
+        return (
+            i / 3, i // -3, i % -3, torch.fmod(i, 3), torch.div(i, -4, rounding_mode="trunc"), i**2, 2**u, i * 0.5,
+            u + 250, u - i.to(torch.int8), h * f[0, 0], h + f, h * 100000 / 100000, i + f[0, 0], b + b, b * b, b + 1,
+            torch.add(f, i, alpha=-2), 1 - f, f % 0.7, f.abs() ** f, f**-2, i.clamp(-1.5, 2), f.clamp(h, None),
+            torch.where(b, i, 0.5), f.masked_fill(b, -torch.inf), h > 0.1, u == 300, i.sign(), i << 2, ~b, b ^ (i > 0),
+            torch.nan_to_num(f.log() / b), i.sqrt(), (f * 300).to(torch.uint8), f.bool(), f.view(torch.int32),
+        )  # fmt: skip
+
+    u = ints(8, 3, 4).to(torch.uint8)
+    assert_like_pytorch(model, rand(3, 4), rand(4).half(), ints(9, 3, 1, low=-9), u, rand(3, 4) > 0)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
+def test_activations(dtype):
+    functions = (F.relu, F.relu6, F.gelu, F.silu, F.mish, F.elu, F.selu, F.hardswish, F.hardsigmoid, F.hardtanh)
+    functions += (F.leaky_relu, F.softplus, F.logsigmoid, F.glu, lambda x: F.prelu(x, x[0]))
+    assert_like_pytorch(lambda x: [function(x) for function in functions], (rand(5, 6) * 2).to(dtype))
+
+
+def test_views():
+    def model(x):
+        return (
+            x.reshape(4, 1, 30), x.permute(3, 0, 2, 1).reshape(10, -1), x.flatten(1, 2), x.unflatten(2, (2, -1)),
+            x[1, ::2, -3:-1, None], x[:, 5:], x.flip(0, -1), x.roll((1, -2), (1, 2)), x.roll(7), x.unfold(3, 2, 2),
+            x.diagonal(-1, 1, 3), x.repeat(2, 1, 2, 1, 1), x[:, :1].expand(3, -1, 4, -1, -1), *x.chunk(2, 3),
+            *x.unbind(0), x.narrow(2, -3, 2), x.tril(1), x.triu(-1), x.transpose(0, 2)[1:].as_strided((2, 3), (7, 2)),
+            (x.transpose(1, 3) * 2).as_strided((4, 3), (5, 1), 2), x.movedim(0, -1),
+            F.pixel_shuffle(x.transpose(1, 2), 2),
+        )  # fmt: skip
+
+    assert_like_pytorch(model, rand(2, 3, 4, 5))
+
+
+def test_joining_and_padding():
+    def model(x, i):
+        return (
+            torch.cat([x, i, x[:, :0], x[:, 1:], torch.empty(0)], 1), torch.stack([x, x + 1, x * 2], -1),
+            F.pad(x, (2, -1, 0, 1), value=3),
+            *[F.pad(x, (2, 1, 0, 2), mode) for mode in ("reflect", "replicate", "circular")],
+            x.slice_scatter(x[..., :2] * 2, 2, 1, None, 2), x.select_scatter(x[0] + 1, 0, -1),
+            x.diagonal_scatter(x[:, 0, :3], 1, 1, 2),
+        )  # fmt: skip
+
+    assert_like_pytorch(model, rand(2, 3, 4), ints(5, 2, 1, 4))
+
+
+def test_reductions():
+    def model(x, i, one):
+        return (
+            x.sum(), x.sum((0, -1), keepdim=True), x.mean(1), x.prod(2), x.amax((0, 1)), x.min(), *x.max(1), x.argmin(),
+            x.var(1), x.std((0, 2), correction=0), *torch.var_mean(x + 1000, 2, keepdim=True), (x > 0).sum(1), i.sum(0),
+            *i.min(1, keepdim=True), (x > 1).any(1), (x > -1).all(), x.cumsum(1), i.cumprod(1), (x > 0).cumsum(2),
+            one.sum(0), one.argmax(), one.cumsum(0), x[:0].sum(0), x[:0].mean(0), (x[:0] > 0).all(), x.half().sum(1),
+        )  # fmt: skip
+
+    assert_like_pytorch(model, rand(3, 5, 4), ints(3, 4, 6).to(torch.int8), torch.tensor(2.0), rtol=1e-3, atol=1e-5)
+
+
+def test_products():
+    def model(a, b, v, m):
+        return (
+            a @ b, a @ v, v @ b, v @ v, m @ b, F.linear(a, m, v[:3]), F.linear(v, m), F.linear(a, v),
+            torch.addmm(v[:3], m, m.T, beta=2, alpha=-1), torch.addmm(m @ m.T / 0, m, m.T, beta=0),
+            torch.baddbmm(a[0, 0, :, :1], a[0].expand(5, 3, 4), b), a.long() @ b.long(), m[:, :0] @ m[:0],
+            torch.einsum("bxik,hkj->bhji", a, b), torch.einsum("...k,k", a, v), torch.einsum("ii", m[:, :3]),
+            torch.einsum("ik,k,hkj,i->hj", m, v, b, m[:, 0]), torch.einsum("i,j->ij", v, v),
+        )  # fmt: skip
+
+    assert_like_pytorch(model, rand(2, 1, 3, 4) * 2, rand(5, 4, 2) * 2, rand(4), rand(3, 4), rtol=1e-4, atol=1e-4)
+
+
+def test_convolutions():
+    def model(x, w, b):
+        return (
+            F.conv2d(x, w, b), F.conv2d(x, w, None, (2, 1), (1, 2), (1, 2)), F.conv2d(x[0], w, b, padding="same"),
+            F.conv2d(x, w[:, :2], b, groups=2), F.conv2d(x, w[:4, :1], padding=1, groups=4),
+            F.conv2d(x[:, :3], w[:, :1], groups=3), F.conv1d(x[0], w[:, :1, 0].expand(6, 7, 2), b, 2, 1),
+            F.conv3d(x[:, None], w[:, None, :2], b, padding=1),
+            F.conv_transpose2d(x, w[:4], b[:4], 2, 1, 1), F.conv_transpose2d(x, w[:4], None, (3, 1), groups=2),
+            F.conv_transpose2d(x, w[:4], None, 2, (0, 1), dilation=3),
+            F.conv_transpose1d(x[..., 0], w[:4, :, 0], stride=4),
+        )  # fmt: skip
+
+    assert_like_pytorch(model, rand(2, 4, 7, 6), rand(6, 4, 3, 2), rand(6), rtol=1e-4, atol=1e-5)
+
+
+def test_pooling():
+    def model(x):
+        hidden = x.masked_fill(x < 1, -torch.inf)
+        return (
+            F.max_pool2d(x, 3, 2, 1), *F.max_pool2d(x, (2, 3), 2, 1, (2, 1), ceil_mode=True, return_indices=True),
+            *F.max_pool2d(hidden, 2, 2, 1, return_indices=True), F.max_pool1d(x[0], 2),
+            F.max_pool3d(x, 2, ceil_mode=True),
+            F.avg_pool2d(x, 3, 2, 1), F.avg_pool2d(x, 3, 3, 1, ceil_mode=True), F.avg_pool3d(x, 2, divisor_override=3),
+            F.avg_pool2d(x, (4, 3), 2, 1, ceil_mode=True, count_include_pad=False), F.adaptive_avg_pool2d(x, 1),
+            F.adaptive_avg_pool2d(x, (3, 4)), F.adaptive_avg_pool1d(x[0], 11), *F.adaptive_max_pool2d(x, (4, 3), True),
+        )  # fmt: skip
+
+    assert_like_pytorch(model, rand(2, 3, 7, 8))
+
+
+def test_normalization():
+    def model(x, w, b):
+        return (
+            x.softmax(1), x.log_softmax(-1), x.half().softmax(0, dtype=torch.float32),
+            F.layer_norm(x + 50, (3, 6), eps=0.1),
+            F.layer_norm(x, (6,), w, b), F.rms_norm(x, (6,), w), F.group_norm(x, 2, w[:4], b[:4]), F.instance_norm(x),
+            F.batch_norm(x, b[:4], w[:4].abs(), w[2:], b[2:]), F.batch_norm(x, None, None, training=True),
+            *torch.native_layer_norm(x, (6,), w, None, 1e-5), F.normalize(x),
+        )  # fmt: skip
+
+    assert_like_pytorch(model, rand(2, 4, 3, 6), rand(6), rand(6), rtol=1e-4, atol=2e-5)
+
+
+def test_attention():
+    def model(q, k, v, bias):
+        seen = (bias > 0) & (torch.arange(4) != 1)[:, None]
+        triangle = torch.ones(4, 5, dtype=torch.bool).tril()
+        return (
+            sdpa(q, k, v), sdpa(q, k, v, bias, scale=0.3), sdpa(q, k, v, seen), sdpa(q, k, v, is_causal=True),
+            sdpa(q, k, v, triangle), sdpa(q, k, v, triangle | True), sdpa(q, k, v, torch.ones(4, 5).tril()),
+            sdpa(q, k[:, :2], v[:, :2], enable_gqa=True), sdpa(q[0, 0], k[0, 0], v[0, 0, :, :3]),
+        )  # fmt: skip
+
+    assert_like_pytorch(model, rand(2, 4, 4, 8), rand(2, 4, 5, 8), rand(2, 4, 5, 8), rand(4, 5))
+
+
+def test_indexing():
+    def model(x, i, j):
+        return (
+            F.embedding(i, x[0, 0]), x.index_select(2, i[0]), x[0, 0].gather(1, i), x[j], x[:, i, j], x[j, :, i],
+            x[..., torch.tensor([-1, 2])], x[:, i[:0]], x[0, 0, 0, 0].index_select(0, torch.tensor([0])),
+        )  # fmt: skip
+
+    assert_like_pytorch(model, rand(3, 4, 5, 6), ints(4, 2, 3), ints(3, 3, low=-3))
+
+
+def test_resampling():
+    def model(x, grid):
+        resized = [F.interpolate(x, **size, mode=mode) for mode in ("nearest", "nearest-exact", "bilinear") for size in
+                   ({"size": (9, 4)}, {"scale_factor": 3}, {"scale_factor": 1.7}, {"scale_factor": 1.1})]  # fmt: skip
+        sampled = [F.grid_sample(x, grid, mode, padding, corners) for mode in ("bilinear", "nearest")
+                   for padding in ("zeros", "border", "reflection") for corners in (False, True)]  # fmt: skip
+        others = F.interpolate(x[0], 13, mode="linear", align_corners=True), F.interpolate(x[None], 4, mode="trilinear")
+        return *resized, *sampled, *others
+
+    assert_like_pytorch(model, rand(2, 3, 5, 7), rand(2, 4, 6, 2), rtol=1e-4, atol=1e-5)
+
+
+def test_rank_zero_to_eight_and_empty():
+    def model(*tensors):
+        return [((x + 1).permute(list(range(x.ndim))[::-1]).softmax(0), x.sum(0), torch.stack([x, x])) for x in tensors]
+
+    assert_like_pytorch(model, *[rand(*[2] * rank) for rank in range(9)], rand(2, 0, 3))
