@@ -5,8 +5,10 @@ from __future__ import annotations
 import contextlib
 import hashlib
 import os
-import tempfile
 from pathlib import Path
+
+from .errors import PumiceError
+from .files import replacing
 
 _MAX_BYTES_PER_KIND = 1 << 30
 _DIGEST_BYTES = hashlib.sha256().digest_size
@@ -40,15 +42,9 @@ def read(kind: str, key: str) -> bytes | None:
 
 def write(kind: str, key: str, data: bytes) -> None:
     folder = directory() / kind
-    with contextlib.suppress(OSError):
-        folder.mkdir(parents=True, exist_ok=True)
-        descriptor, partial = tempfile.mkstemp(dir=folder, suffix=".partial")
-        try:
-            with open(descriptor, "wb") as file:
-                file.write(_checksum(key, data) + data)
-            os.replace(partial, folder / key)
-        finally:
-            Path(partial).unlink(missing_ok=True)
+    with contextlib.suppress(OSError, PumiceError):
+        with replacing(folder / key) as file:
+            file.write(_checksum(key, data) + data)
         if key.startswith("00"):  # listing the folder is slow, so only one write in 256 does it
             _trim(folder)
 

@@ -1,0 +1,110 @@
+import numpy as np
+import pumice as pu
+import pytest
+from pumice.runtime import driver, spirv_tools
+from pumice.runtime.device import default_device
+from pumice.runtime.quirks import IMAGINATION, LAVAPIPE, active_quirks
+from pumice.runtime.target import FEATURES
+from runtime_support import built, load, output_of, plus_one, start_python
+
+
+def test_devices_are_ranked_with_swiftshader_last(swiftshader):
+    found = pu.devices()
+    assert [info.index for info in found] == list(range(len(found)))
+    assert found[-1].name == swiftshader.name != found[0].name
+    is_cpu = [info.kind == "cpu" for info in found]
+    assert is_cpu == sorted(is_cpu)
+
+
+def test_a_device_is_chosen_by_index_name_or_environment(monkeypatch, swiftshader):
+    with pu.Device(swiftshader.info.index) as by_index, pu.Device("SWIFT") as by_name:
+        assert by_index.name == by_name.name == swiftshader.name
+    monkeypatch.setenv("PUMICE_DEVICE", "swiftshader device")
+    first = default_device()
+    assert first.name == swiftshader.name and default_device() is first
+    first.close()
+    with default_device() as second:
+        assert second is not first
+
+
+@pytest.mark.parametrize("wanted", ["abacus", 99, -1])
+def test_an_unknown_device_lists_the_choices(wanted):
+    with pytest.raises(pu.DeviceError, match=r"No device matches .* 0: "):
+        pu.Device(wanted)
+
+
+def test_a_target_offers_at_least_the_portable_minimum(each_device):
+    target, portable = each_device.target, pu.Target.portable()
+    assert target.features <= FEATURES.keys()
+    assert bool(target.subgroup_size) == ("subgroups" in target.features)
+    assert bool(target.matrix_shapes) == ("cooperative_matrix" in target.features)
+    for limit in ("max_invocations", "max_shared_bytes", "max_storage_buffers", "max_buffer_bytes", "max_image_3d"):
+        assert getattr(target, limit) >= getattr(portable, limit)
+
+
+def test_swiftshader_claims_no_narrow_or_wide_types(swiftshader):
+    assert not swiftshader.target.features & {"int8", "int16", "int64", "float16", "float64"}
+
+
+def test_a_closed_device_refuses_work(own_device):
+    add, array = load(plus_one, own_device), own_device.array(np.ones(3, np.float32))
+    add(array)
+    own_device.close()
+    for use in (array.numpy, own_device.wait, lambda: add(array), lambda: own_device.empty(1, pu.f32)):
+        with pytest.raises(pu.DeviceError, match="is closed"):
+            use()
+
+
+def test_without_a_device_the_error_names_the_install_command(tmp_path):
+    code = """
+import sys, pumice as pu, pumice.runtime.executable
+assert "vulkan" not in sys.modules
+try:
+    pu.Device()
+except pu.DeviceError as error:
+    print(error)
+"""
+    no_driver = {"VK_DRIVER_FILES": str(tmp_path / "none.json"), "PUMICE_VALIDATE": "0"}
+    processes = [start_python(code, **no_driver), start_python(code, **no_driver, XDG_DATA_HOME=str(tmp_path))]
+    for process in processes:
+        assert "pumice driver install" in output_of(process)
+
+
+def test_installing_is_done_once_and_survives_a_failure(monkeypatch, tmp_path):
+    attempts = []
+
+    def fetch(prefix, progress):
+        attempts.append(prefix.exists())
+        (prefix / "bin").mkdir(parents=True)
+        if len(attempts) == 1:
+            raise RuntimeError("the network is down")
+
+    monkeypatch.setenv("XDG_DATA_HOME", str(tmp_path))
+    monkeypatch.setattr(driver, "_fetch", fetch)
+    with pytest.raises(pu.DeviceError, match="the network is down"):
+        driver.install()
+    assert driver.installed() is None
+    assert driver.install() == driver.install() == driver.installed() == tmp_path / "pumice" / "driver"
+    assert attempts == [False, False]
+
+
+def test_spirv_tools_accept_a_kernel_and_reject_a_truncated_one():
+    spirv = built(plus_one, pu.Target.portable()).kernels[0].spirv
+    spirv_tools.validate(spirv, (1, 1))
+    assert "OpEntryPoint GLCompute" in spirv_tools.disassemble(spirv)
+    with pytest.raises(pu.FormatError, match="spirv-val rejects"):
+        spirv_tools.validate(spirv[:-8], (1, 1))
+
+
+def test_quirks_follow_the_driver_or_are_forced(monkeypatch):
+    monkeypatch.delenv("PUMICE_QUIRKS", raising=False)
+    assert active_quirks(IMAGINATION, 1 << 22) == {"serial_prepack"}
+    assert active_quirks(LAVAPIPE, 1) == {"short_loops"}
+    assert active_quirks(LAVAPIPE, 26 << 22 | 2 << 12) == active_quirks(0x10DE, 1) == set()
+    monkeypatch.setenv("PUMICE_QUIRKS", "short_loops, serial_prepack")
+    with pu.Device() as forced:
+        assert forced.quirks == {"short_loops", "serial_prepack"}
+        assert forced.target.quirks == {"short_loops"}
+    monkeypatch.setenv("PUMICE_QUIRKS", "serial_repack")
+    with pytest.raises(pu.DeviceError, match=r"serial_repack.*serial_prepack"):
+        pu.Device()

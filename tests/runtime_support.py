@@ -1,0 +1,101 @@
+"""Small pipelines, and a way to watch or fail Vulkan calls."""
+
+import functools
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pumice as pu
+from pumice.runtime.executable import Executable
+from pumice.runtime.vk import vk
+
+x, xo, xi = pu.vars("x xo xi")
+
+
+def random_floats(*shape):
+    """Whole numbers, so that small sums and products are exact."""
+    return np.random.default_rng().integers(-1000, 1000, shape).astype(np.float32)
+
+
+def pointwise(body, dtype=pu.f32):
+    a = pu.Input("a", dtype, ("N",))
+    result = pu.Func("result", shape=a.shape)
+    result[x] = body(a)
+    return result
+
+
+def plus_one():
+    return pointwise(lambda a: a[x] + 1)
+
+
+def scaled():
+    return pointwise(lambda a: a[x] * pu.Param("gain", pu.f32))
+
+
+def mirrored():
+    return pointwise(lambda a: a[a.shape[0] - 1 - x])
+
+
+def accumulate():
+    total, step = pu.Input("total", pu.f32, ("N",)), pu.Input("step", pu.f32, ("N",))
+    updated = pu.Func("updated", updates=total)
+    updated[x] += step[step.shape[0] - 1 - x]
+    return updated
+
+
+@functools.cache
+def built(pipeline, target):
+    return pu.build(pipeline(), target=target)
+
+
+def load(pipeline, device):
+    return Executable(built(pipeline, device.target), device)
+
+
+def chain(stages, target):
+    """a -> (a + 1) reversed -> (that + 2) reversed..., one kernel each."""
+    previous, schedule = pu.Input("a", pu.f32, ("N",)), pu.Schedule()
+    shape = previous.shape
+    for i in range(stages):
+        stage = pu.Func(f"stage{i}", shape=shape)
+        stage[x] = previous[shape[0] - 1 - x] + (i + 1)
+        schedule[stage].compute_root().gpu_tile((x,), (xo,), (xi,), (64,))
+        previous = stage
+    return pu.build(previous, schedule=schedule, target=target)
+
+
+class Spy:
+    """Stands in for a Vulkan function. It keeps each call's arguments, and can fail or raise in place of the call."""
+
+    def __init__(self, monkeypatch, name):
+        self.calls, self.failures, self._real = [], [], getattr(vk, name)
+        monkeypatch.setattr(vk, name, self)
+
+    def __call__(self, *arguments):
+        self.calls.append(arguments)
+        failure = self.failures.pop(0) if self.failures else None
+        if failure is None:
+            return self._real(*arguments)
+        return failure() if callable(failure) else failure
+
+
+def live_objects(device):
+    device.wait()
+    return sum(map(len, device._context.live.values()))
+
+
+def start_python(code, **environment):
+    tests = str(Path(__file__).parent)
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join([tests, os.environ.get("PYTHONPATH", "")])} | environment
+    return subprocess.Popen(
+        [sys.executable, "-P", "-c", code], env=environment, text=True, stdout=subprocess.PIPE, stderr=subprocess.PIPE
+    )
+
+
+def output_of(process):
+    stdout, stderr = process.communicate(timeout=120)
+    assert process.returncode == 0, stderr
+    assert "Vulkan validation" not in stderr and "Traceback" not in stderr, stderr
+    return stdout
