@@ -79,7 +79,9 @@ class Executable:
         if out is not None or self._updated:
             self._restore_callers_objects(arrays, arguments, out)
         positions = self._loaded.output_positions
-        return tuple([arrays[i] for i in positions]) if self.program.returns_tuple else arrays[positions[0]]
+        if not self.program.returns_tuple:
+            return arrays[positions[0]]
+        return tuple([arrays[i] for i in positions[: len(positions) - self.program.hidden_outputs]])
 
     def profile(self, /, *args: Any, runs: int = 10, **kwargs: Any) -> Profile:
         """Times each step over several runs. The caller's arrays are left as they were."""
@@ -168,10 +170,11 @@ class Executable:
     ) -> dict[int, AnyArray]:
         """The caller's arrays that the call will write, by position among the call's arrays."""
         outputs, declared = self.program.outputs, self._loaded.arrays
-        given = _out_entries(out, len(outputs))
+        hidden = self.program.hidden_outputs
+        given = (*_out_entries(out, len(outputs) - hidden), *[None] * hidden)
         if len(given) != len(outputs):
-            names = ", ".join(output.name for output in outputs)
-            raise ArgumentError(f"out= has {len(given)} arrays, but the outputs are ({names}). Pass one for each.")
+            names = ", ".join(output.name for output in outputs[: len(outputs) - hidden])
+            raise ArgumentError(f"out= has {len(given) - hidden} arrays, but the outputs are ({names}). Pass one for each.")
         supplied: dict[int, AnyArray] = {}
         for output, i, entry in zip(outputs, self._loaded.output_positions, given):
             if i < len(arrays):

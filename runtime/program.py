@@ -207,6 +207,7 @@ class Program:
     kernels: tuple[Kernel, ...]
     steps: tuple[Step, ...]
     traps: tuple[str, ...] = ()
+    hidden_outputs: int = 0  # this many of the last outputs update inputs in place, and are not returned
 
     def save(self, path: str | os.PathLike[str], *, examples: Iterable[Example] = ()) -> None:
         """Writes a .pmx file for `pumice.load`. With examples it is a bundle, which `pumice verify` replays."""

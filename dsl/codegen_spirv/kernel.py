@@ -45,14 +45,14 @@ def emit_kernel(kernel: st.KernelIR, target: Target) -> tuple[Kernel, tuple[st.B
         name=kernel.name,
         spirv=module.assemble(code.finish()),
         workgroup_size=kernel.workgroup_size,
-        bindings=tuple(_binding_kind(buffer, survey) for buffer in storage.bindings),
+        bindings=tuple(_binding_kind(buffer, survey) for buffer in storage.bound),
         uniform_words=kernel.uniform_words,
         offset_grid=kernel.offset_grid,
         subgroup_size=kernel.subgroup_size,
         shared_bytes=storage.shared_bytes,
         features=frozenset(module.features),
     )
-    return compiled, tuple(storage.bindings)
+    return compiled, tuple(storage.bound)
 
 
 def _binding_kind(buffer: st.Buffer, survey: Survey) -> BindingKind:

@@ -46,7 +46,8 @@ class Storage:
         self._code, self._module, self._survey = code, code.module, survey
         self._views: dict[Buffer, dict[Cell, View]] = {buffer: {} for buffer in survey.usage}
         bound = [buffer for buffer in survey.usage if buffer.space in (Space.GLOBAL, Space.TEXTURE)]
-        self.bindings = {buffer: binding for binding, buffer in enumerate(bound, 1)}
+        self.bound = list(dict.fromkeys(buffer.within or buffer for buffer in bound))
+        self.bindings = {buffer: self.bound.index(buffer.within or buffer) + 1 for buffer in bound}
         self._shared_offsets: dict[Buffer, int] = {}
         self.shared_bytes = 0
         for buffer in survey.usage:

@@ -7,7 +7,6 @@ from dataclasses import dataclass, replace
 from typing import Any, Literal, Self
 
 import numpy as np
-
 from pumice.runtime.dtypes import bool_
 from pumice.runtime.errors import ScheduleError
 
@@ -172,9 +171,21 @@ class StageSchedule:
     def gpu_lanes(self, loop: Loop) -> Self:
         return self._add("gpu_lanes", *_names("gpu_lanes", loop))
 
-    def tensorize(self, row: Loop, column: Loop, depth: Loop) -> Self:
-        """Does these three innermost loops of a sum of products on matrix units, where the device has them."""
-        return self._add("tensorize", *_names("tensorize", (row, column, depth)))
+    def tensorize(
+        self, row: Loop, column: Loop, depth: Loop, matrix_units: bool = True, subgroups: Sequence[int] | None = None
+    ) -> Self:
+        """Computes these three loops of a sum of products as one tile, shared by a workgroup, on matrix units.
+
+        Operands are staged through shared memory. Without `matrix_units`, here or on the device, each thread takes a
+        small tile in registers, and operands may have any type. `subgroups` is how many share the rows and the columns.
+        """
+        if subgroups is not None and (not isinstance(subgroups, tuple | list) or len(subgroups) != 2):
+            raise ScheduleError(
+                f"{here()}: subgroups= is a count for the rows and one for the columns, not {subgroups!r}"
+            )
+        grid = None if subgroups is None else tuple(_count("subgroups=", count) for count in subgroups)
+        units = bool(_choice("matrix_units", matrix_units, (True, False)))
+        return self._add("tensorize", *_names("tensorize", (row, column, depth)), units, grid)
 
     # Parallel reductions
 

@@ -165,11 +165,11 @@ def _divide_by_size(a: Node, d: Node) -> tuple[Node, Node] | None:
     remainder = join_terms(rest, constant)
     if remainder.lo < 0:
         return None
-    largest = linear([(product(map(_largest, factors(atom))) if c > 0 else 0, c) for atom, c in rest.items()], constant)
-    return (linear(quotient), remainder) if sub(d, largest).lo > 0 else None
+    reach = linear([(product(map(largest, factors(atom))) if c > 0 else 0, c) for atom, c in rest.items()], constant)
+    return (linear(quotient), remainder) if sub(d, reach).lo > 0 else None
 
 
-def _largest(atom: Node) -> Node:
+def largest(atom: Node) -> Node:
     if atom.op is Op.LOCAL and atom.value.limit is not None:
         return sub(atom.value.limit, 1)
     return sub(atom.args[1], 1) if atom.op is Op.MOD and atom.args[1].lo >= 0 else atom

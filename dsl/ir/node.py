@@ -15,7 +15,6 @@ from typing import Any
 from weakref import WeakValueDictionary
 
 import numpy as np
-
 from pumice.runtime.dtypes import DType
 
 # Exact integer arithmetic on loop variables and sizes. Each call checks that it fits the 32 bits it runs in.
@@ -28,7 +27,7 @@ class Op(IntEnum):
     CONST = auto()  # value: a bool, an int, or a float already rounded to the type
     SIZE = auto()  # value: a Dimension
     PARAM = auto()  # value: a Parameter
-    CALL = auto()  # indices, and after bounds inference a guard; value: (source, tuple component)
+    CALL = auto()  # indices; value: (the Source or lowering's Field, tuple component)
 
     # Only in the user's definitions.
     VAR = auto()  # value: the name
@@ -83,7 +82,7 @@ class Variable:
     name: str
     lo: int = 0
     hi: int = 0
-    depth: int = 0  # sums list deeper variables last, so that their invariant parts are shared
+    depth: int = 1  # sums list deeper variables last, so that their invariant parts are shared
     limit: Node | None = None
 
 
@@ -158,6 +157,16 @@ class Node:
     hi: int
     order: tuple[int, int]
 
+    @property
+    def is_opaque(self) -> bool:
+        """Whether it involves data or typed arithmetic, rather than only index arithmetic and conditions on that."""
+        return self.order[0] >= _OPAQUE_DEPTH
+
+    @property
+    def is_host(self) -> bool:
+        """Whether it is index arithmetic on sizes and Params alone, which the host can evaluate."""
+        return self.order[0] == 0
+
     def __repr__(self) -> str:
         from .printer import format_node
 
@@ -168,7 +177,7 @@ SYMBOLS = frozenset({Op.SIZE, Op.PARAM, Op.VAR, Op.RVAR, Op.LOCAL, Op.BUILTIN, O
 READS = frozenset({Op.CALL, Op.LOAD, Op.TEXEL})
 _RANGED_SYMBOLS = frozenset({Op.SIZE, Op.LOCAL, Op.BUILTIN, Op.UNIFORM})
 _NOTHING: frozenset[Any] = frozenset()
-_DATA_DEPTH = 1 << 20
+_OPAQUE_DEPTH = 1 << 20
 _interned: WeakValueDictionary[tuple[Any, ...], Node] = WeakValueDictionary()
 _interning = threading.Lock()
 
@@ -204,7 +213,8 @@ def _describe_leaf(node: Node) -> None:
     else:
         limits = value.dtype if op is Op.PARAM else dtype
         node.lo, node.hi = limits.min, limits.max
-        node.order = (0, zlib.crc32(value.name.encode()) if op is Op.PARAM else 0)
+        depth = 0 if op is Op.CONST or dtype is index_type else _OPAQUE_DEPTH
+        node.order = (depth, zlib.crc32(value.name.encode()) if op is Op.PARAM else 0)
 
 
 def _describe_operation(node: Node) -> None:
@@ -215,7 +225,9 @@ def _describe_operation(node: Node) -> None:
             free = free | arg.free
         depth = max(depth, arg.order[0])
     if op in READS:
-        free, depth = free | {node.value[0]}, _DATA_DEPTH
+        free, depth = free | {node.value[0]}, _OPAQUE_DEPTH
+    elif op is Op.CAST:
+        depth = _OPAQUE_DEPTH
     elif op is Op.REDUCE:
         free = free.difference(node.value[1])
     node.free = free

@@ -9,7 +9,7 @@ from typing import Literal
 
 from pumice.runtime.dtypes import DType
 
-from .index import FALSE, TRUE
+from .index import FALSE, TRUE, mul
 from .node import Node, Op, walk
 
 
@@ -44,10 +44,19 @@ class Buffer:
     size: Node
     texels: tuple[Node, ...] = ()  # a TEXTURE's width, height and perhaps depth
     fragment: Fragment | None = None
-    # Consecutive iterations use different halves, so one may be written while the other is still read.
-    double_buffered: bool = False
     # Registers that only carry data between memories, and so are best accessed in whole chunks too.
     packed: bool = False
+    # A larger GLOBAL buffer whose binding this one shares. Indices count from the start of that.
+    within: Buffer | None = None
+
+    @property
+    def nbytes(self) -> Node:
+        return mul(self.size, self.dtype.itemsize)
+
+    @property
+    def is_on_device(self) -> bool:
+        """Whether it outlives a kernel."""
+        return self.space in (Space.GLOBAL, Space.TEXTURE)
 
     def __repr__(self) -> str:
         return self.name

@@ -1,0 +1,61 @@
+"""The whole journey, from a user's Funcs to a program that runs."""
+
+from __future__ import annotations
+
+from pumice.runtime.device import Device, default_device
+from pumice.runtime.errors import ArgumentError
+from pumice.runtime.executable import Executable
+from pumice.runtime.program import Kernel, Program
+from pumice.runtime.spirv_tools import validation_enabled
+from pumice.runtime.target import Target
+
+from .codegen_spirv import emit_kernel
+from .frontend.pipeline import Outputs, Pipeline, as_pipeline
+from .frontend.schedule import Schedule
+from .ir.statements import Buffer, KernelIR
+from .ir.verify import verify
+from .lower import lower
+from .lower.analysis.regions import infer_regions
+
+
+def build(
+    outputs: Outputs, *, schedule: Schedule | None = None, target: Target | None = None, checked: bool = False
+) -> Program:
+    """Compiles for `target`, by default any Vulkan device. Needs no Vulkan.
+
+    A `checked` program reports any access outside a buffer, which would be a fault in Pumice, at a cost in speed.
+    """
+    return _build(as_pipeline(outputs), schedule, Target.portable() if target is None else target, checked)[0]
+
+
+def _build(pipeline: Pipeline, schedule: Schedule | None, target: Target, checked: bool) -> tuple[Program, Schedule]:
+    if not isinstance(schedule, Schedule | None) or not isinstance(target, Target):
+        raise ArgumentError(f"schedule= takes a pu.Schedule and target= a pu.Target, not {schedule!r} and {target!r}")
+    algorithm = infer_regions(pipeline)
+    schedule = Schedule() if schedule is None else schedule.copy()
+    return lower(algorithm, schedule, target, _backend, checked), schedule
+
+
+def _backend(kernel: KernelIR, target: Target) -> tuple[Kernel, tuple[Buffer, ...]]:
+    if validation_enabled():
+        verify(kernel)
+    return emit_kernel(kernel, target)
+
+
+class Compiled(Executable):
+    """A pipeline loaded on a device. Call it with its inputs, by position or keyword."""
+
+    def __init__(self, pipeline: Pipeline, schedule: Schedule, program: Program, device: Device) -> None:
+        super().__init__(program, device)
+        self.pipeline, self.schedule = pipeline, schedule
+
+
+def compile(
+    outputs: Outputs, *, schedule: Schedule | None = None, device: Device | None = None, checked: bool = False
+) -> Compiled:
+    """Builds for a device, by default the best one, and loads. Without a schedule, one is chosen."""
+    if not isinstance(device, Device | None):
+        raise ArgumentError(f"device= takes a pu.Device, not {device!r}; open one with pu.Device({device!r})")
+    pipeline, device = as_pipeline(outputs), device or default_device()
+    program, schedule = _build(pipeline, schedule, device.target, checked)
+    return Compiled(pipeline, schedule, program, device)

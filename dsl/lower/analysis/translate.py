@@ -1,0 +1,190 @@
+"""The user's expressions in lowering's terms.
+
+Integer arithmetic wraps where it makes a value, and is exact where it makes an index or compares indices. This module
+tells the two apart, and notes which exact expressions each call must check for overflow.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+from pumice.runtime.dtypes import bool_, i32, i64
+from pumice.runtime.errors import DefinitionError
+
+from ...frontend.func import Func
+from ...frontend.sources import Source
+from ...ir import build
+from ...ir import index as ix
+from ...ir.node import Dimension, Node, Op, index_type, make
+from .fields import Field
+from .ranges import Ranges
+
+_RING = (Op.ADD, Op.SUB, Op.MUL, Op.NEG)
+_ORDERED = (Op.FLOOR_DIV, Op.MOD, Op.MIN, Op.MAX)
+# A larger factor marks a hash, not an index, so comparing it must not ask for exactness.
+_LARGEST_STRIDE = 1 << 20
+
+
+def fits_index(node: Node) -> bool:
+    return index_type.min <= node.lo and node.hi <= index_type.max
+
+
+def _is_unbounded(node: Node) -> bool:
+    return node.is_opaque and any(
+        atom.is_opaque and atom.lo < -(2**30) for term in ix.split_terms(node)[0] for atom in ix.factors(term)
+    )
+
+
+class Translator:
+    """Translates expressions over one set of Vars and RVars, given as index nodes in `variables`."""
+
+    def __init__(
+        self,
+        fields: Mapping[Source, Field],
+        sizes: Mapping[str, Dimension],
+        variables: Mapping[Node, Node],
+        ranges: Ranges | None = None,
+        context: str = "",
+    ) -> None:
+        self._fields, self._sizes, self._context = fields, sizes, context
+        self._ranges = ranges or Ranges(self.index)
+        self._plain = dict(variables)  # the exact form of each expression of nothing but indices
+        self._exact: dict[Node, Node] = {}
+        self._rewrite = build.Rewriter(self._rule)
+        self._inner: dict[Node, list[Node]] = {}
+        self.must_fit: dict[Node, None] = {}
+
+    def value(self, node: Node) -> Node:
+        return self._rewrite(node)
+
+    def index(self, node: Node) -> Node:
+        """An integer expression as an exact index; a bool one as a condition."""
+        value = self._rewrite(node)
+        if node.dtype is bool_:
+            return value
+        if node not in self._exact:
+            self._exact[node] = self._plain.get(node) or self._derive_index(node, value)
+        self._require_exact(node)
+        return self._exact[node]
+
+    def _require_exact(self, node: Node) -> None:
+        """Sums and products may wrap on the way, but what is divided or compared may not."""
+        pending = [node]
+        while pending:
+            part = pending.pop()
+            exact = self._plain.get(part) or self._exact[part]
+            if exact not in self.must_fit:
+                self.must_fit[exact] = None
+                pending += self._inner.get(part, ())
+
+    def _rule(self, node: Node, args: tuple[Node, ...]) -> Node:
+        op, dtype = node.op, node.dtype
+        if op is Op.CALL:
+            source, part = node.value
+            indices = tuple(self.bounded_index(index, source.name) for index in node.args)
+            return make(Op.CALL, dtype, indices, (self._fields[source], part))
+        if op is Op.SIZE:
+            size = self._sizes[node.value.name]
+            whole = make(Op.SIZE, index_type, (), size)
+            self._plain[node] = ix.mul(ix.floordiv(whole, size.multiple_of), size.multiple_of)
+            return build.cast(dtype, whole)
+        if op is Op.VAR or op is Op.RVAR:
+            return build.cast(dtype, self._plain[node])
+        if op is Op.PARAM and dtype is bool_:
+            return ix.less(0, make(Op.PARAM, index_type, (), node.value))
+        if op in build.COMPARISONS and (compared := self._compare(node)) is not None:
+            return compared
+        if dtype.is_integer and (plain := self._plain_form(node, args)) is not None:
+            self._plain[node] = plain
+            operands = [arg for arg in node.args if arg in self._plain]
+            carried = op in _RING or op is Op.SELECT
+            self._inner[node] = [n for arg in operands for n in self._inner.get(arg, ())] if carried else operands
+            self._inner[node] = list(dict.fromkeys(self._inner[node]))
+        return build.rebuild(node, args) if args else node
+
+    def _compare(self, node: Node) -> Node | None:
+        a, b = map(self._plain.get, node.args)
+        if a is None or b is None:
+            return None
+        sides = (a, b, ix.sub(a, b))
+        if not all(map(fits_index, sides)) and not any(
+            s.op in (Op.SIZE, Op.PARAM) or s.value.limit for s in a.free | b.free
+        ):
+            return None  # it does overflow, so let it wrap as values do
+        for side in node.args:
+            self._require_exact(side)
+        return build.binary(node.op, a, b)
+
+    def _plain_form(self, node: Node, values: tuple[Node, ...]) -> Node | None:
+        op = node.op
+        if op is Op.CONST:
+            return ix.const(node.value) if fits_index(node) else None
+        if op is Op.PARAM:
+            return make(Op.PARAM, index_type, (), node.value) if fits_index(node) else None
+        parts = [self._plain[arg] for arg in node.args[op is Op.SELECT :] if arg in self._plain]
+        if node.dtype not in (i32, i64) or len(parts) + (op is Op.SELECT) < len(node.args):
+            return None
+        if op is Op.SELECT:
+            return None if values[0].is_opaque else build.select(values[0], *parts)
+        if op is Op.MUL and not any(map(_is_stride, parts)):
+            return None
+        return parts[0] if op is Op.CAST else _index_operation(op, parts)
+
+    def bounded_index(self, node: Node, indexed: str) -> Node:
+        index = self.index(node)
+        if _is_unbounded(index):
+            raise DefinitionError(
+                f"{self._context} indexes {indexed} by {node}, which could have any value; "
+                "bring it into range with pu.clamp, or use a narrow type such as pu.u8"
+            )
+        return index
+
+    def _derive_index(self, node: Node, value: Node) -> Node:
+        op = node.op
+        if op is Op.PARAM:
+            return make(Op.PARAM, index_type, (), node.value)
+        if op is Op.CALL and (formula := _index_formula(node)) is not None:
+            return self.index(formula)
+        if op is Op.SELECT and node.dtype.bits <= 32 and node.dtype.max <= i32.max:
+            return build.select(self.value(node.args[0]), *map(self.index, node.args[1:]))
+        widens = op is Op.CAST and node.args[0].dtype.is_integer and node.args[0].dtype.max <= node.dtype.max
+        if node.dtype in (i32, i64) and (op in _RING or op in _ORDERED or widens):
+            parts = [self.index(arg) for arg in node.args]
+            # Unbounded data may wrap, in arithmetic or on being narrowed from 64 bits.
+            if not any(map(_is_unbounded, parts)) or (node.dtype is i32 and op not in _RING):
+                return parts[0] if widens else _index_operation(op, parts) or value
+        known = self._ranges(node)
+        lo, hi = known.end(upper=False), known.end(upper=True)
+        index = build.cast(index_type, value)
+        return ix.clamp(index, lo, hi) if lo and hi else index
+
+
+def _is_stride(factor: Node) -> bool:
+    if factor.op is Op.CONST:
+        return bool(abs(factor.value) <= _LARGEST_STRIDE)
+    return factor.is_host and all(symbol.op is Op.SIZE for symbol in factor.free)
+
+
+def _index_operation(op: Op, parts: list[Node]) -> Node | None:
+    if op is Op.NEG:
+        return ix.mul(parts[0], -1)
+    if op in _RING or op in _ORDERED:
+        return build.binary(op, *parts)
+    count = parts[-1].value if parts and parts[-1].op is Op.CONST else -1
+    if op in (Op.SHL, Op.SHR) and 0 <= count <= 20:
+        return (ix.mul if op is Op.SHL else ix.floordiv)(parts[0], 1 << count)
+    if op is Op.AND and count >= 0 and count & (count + 1) == 0 and count < _LARGEST_STRIDE:
+        return ix.mod(parts[0], count + 1)
+    return None
+
+
+def _index_formula(call: Node) -> Node | None:
+    """The value of a Func that reads no data, such as `source[x] = 2 * x + 1`."""
+    func, part = call.value
+    if not isinstance(func, Func) or len(func.definitions) > 1 or func.fold is not None:
+        return None
+    definition = func.definitions[0]
+    if any(isinstance(item, Source) for item in definition.free) or any(arg.dtype is not i32 for arg in call.args):
+        return None
+    arguments = dict(zip(definition.indices, call.args))
+    return build.Rewriter(lambda n, args: make(n.op, n.dtype, args, n.value), known=arguments)(definition.values[part])

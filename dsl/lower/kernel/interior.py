@@ -1,0 +1,133 @@
+"""Gives each unrolled tile a second copy for the interior, where no guard fails and no clamp bites.
+
+One test per tile then stands for all of them, and what is left is plain enough for accesses to merge into vectors.
+"""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Mapping
+
+from pumice.runtime.program import CHUNK_BYTES
+
+from ...ir import build
+from ...ir import index as ix
+from ...ir import statements as st
+from ...ir.bounds import Bounds, Interval
+from ...ir.node import Node, Op, index_type, walk
+
+
+def split_interior(body: st.Body) -> st.Body:
+    return tuple(
+        part
+        for each in body
+        for part in (_versioned(each) if is_tile(each) else (st.map_bodies(each, split_interior),))
+    )
+
+
+def is_tile(statement: st.Statement) -> bool:
+    """Whether this is an unrolled loop that will become straight-line code."""
+    return isinstance(statement, st.For) and all(
+        each.kind is not st.LoopKind.SERIAL
+        if isinstance(each, st.For)
+        else isinstance(each, st.Store | st.Atomic | st.Let)
+        for each in st.walk_statements((statement,))
+    )
+
+
+def _versioned(tile: st.Statement) -> st.Body:
+    loops = [each for each in st.walk_statements((tile,)) if isinstance(each, st.For)]
+    ranges = {loop.var: Interval.sized(0, loop.extent) for loop in loops}
+    body, needed = _without_common_guard((tile,), ranges)
+    fast, inside = _assume_interior(body, ranges)
+    fast, aligned = _assume_aligned(fast, loops)
+    test = build.all_of((inside, aligned))
+    if test is not ix.FALSE:
+        body = fast if test is ix.TRUE else (st.If(test, fast, body),)
+    return body if needed is ix.TRUE else (st.If(needed, body),)
+
+
+def _without_common_guard(body: st.Body, ranges: Mapping[Node, Interval]) -> tuple[st.Body, Node]:
+    """A guard on all of a tile's stores can skip the whole tile."""
+    guards = [
+        build.conjuncts(each.guard) for each in st.walk_statements(body) if isinstance(each, st.Store | st.Atomic)
+    ]
+    common = [
+        part
+        for part in (guards[0] if guards else ())
+        if not part.is_opaque and ranges.keys().isdisjoint(part.free) and all(part in others for others in guards)
+    ]
+    if not common:
+        return body, ix.TRUE
+    return st.map_expressions(body, build.substitution(dict.fromkeys(common, ix.TRUE))), build.all_of(common)
+
+
+def _assume_interior(body: st.Body, ranges: Mapping[Node, Interval]) -> tuple[st.Body, Node]:
+    bounds, wanted, tests = Bounds(ranges), _wanted_conditions(body, ranges), []
+
+    def assume(margin: Node) -> bool:
+        """Assumes that `margin` is nonnegative all over the tile, if it usually is."""
+        if margin.is_opaque or not bounds.varies(margin):
+            return False
+        worst = bounds(margin).lo
+        usual = worst.hi >= -3 * worst.lo or (worst.hi >= 0 and any(symbol.is_host for symbol in worst.free))
+        if usual:
+            tests.append(ix.nonnegative(worst))
+        return usual
+
+    def rule(node: Node, args: tuple[Node, ...]) -> Node | None:
+        if node in wanted:
+            return ix.TRUE if assume(args[0]) else None
+        if node.dtype is index_type and node.op in (Op.MIN, Op.MAX) and args[0].is_host != args[1].is_host:
+            limit, moving = args if args[0].is_host else args[::-1]
+            return moving if assume(ix.sub(limit, moving) if node.op is Op.MIN else ix.sub(moving, limit)) else None
+        return None
+
+    fast = st.map_expressions(body, build.Rewriter(rule, frozenset(ranges)))
+    return fast, build.all_of(tests)
+
+
+def _wanted_conditions(body: st.Body, ranges: Mapping[Node, Interval]) -> set[Node]:
+    """The guards of accesses and the tests of boundaries, less those that exclude each other, as a concatenation's do."""
+    conditions = [each.guard for each in st.walk_statements(body) if isinstance(each, st.Store | st.Atomic)]
+    for node in walk(st.expressions(body), lambda node: not ranges.keys().isdisjoint(node.free)):
+        if node.op is Op.LOAD:
+            conditions.append(node.args[1])
+        elif node.op is Op.SELECT and node.dtype is index_type:
+            conditions.append(node.args[0])
+    wanted = {part for condition in set(conditions) for part in build.conjuncts(condition) if part.op is Op.NONNEGATIVE}
+    tightest: dict[Node, int] = {}
+    for part in wanted:
+        varying, slack = ix.split_constant(part.args[0])
+        tightest[varying] = min(slack, tightest.get(varying, slack))
+
+    def is_excluded(part: Node) -> bool:
+        varying, slack = ix.split_constant(part.args[0])
+        return slack + tightest.get(ix.mul(varying, -1), -slack) < 0
+
+    return {part for part in wanted if not is_excluded(part)}
+
+
+def _assume_aligned(body: st.Body, loops: list[st.For]) -> tuple[st.Body, Node]:
+    """Takes each size that would misalign a vector's rows to be a multiple of the vector's width."""
+    vectors = [loop for loop in loops if loop.kind is st.LoopKind.VECTORIZED]
+    if not vectors:
+        return body, ix.TRUE
+    accesses = [(node.value[0], node.args[0]) for node in walk(st.expressions(body)) if node.op is Op.LOAD]
+    accesses += [(each.buffer, each.index) for each in st.walk_statements(body) if isinstance(each, st.Store)]
+    unrolled, multiples = {loop.var for loop in loops}, dict[Node, int]()
+    for buffer, index in accesses:
+        terms = ix.split_terms(index)[0]
+        lanes = [loop.extent.value for loop in vectors if terms.get(loop.var) == 1]
+        if buffer.space is not st.Space.GLOBAL or not lanes:
+            continue
+        width = min(lanes[0] & -lanes[0], CHUNK_BYTES // buffer.dtype.itemsize)
+        strays = [atom for atom, weight in terms.items() if weight % width and atom not in unrolled]
+        sizes = Counter(factor for atom in strays for factor in dict.fromkeys(ix.factors(atom)) if factor.is_host)
+        size = next((factor for factor, count in sizes.items() if count == len(strays)), None)
+        if size is not None:
+            multiples[size] = max(width, multiples.get(size, 1))
+    if not multiples:
+        return body, ix.TRUE
+    whole = build.substitution({size: ix.mul(ix.floordiv(size, n), n) for size, n in multiples.items()})
+    return st.map_expressions(body, whole), build.all_of(ix.less(ix.mod(size, n), 1) for size, n in multiples.items())

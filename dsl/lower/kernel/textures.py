@@ -1,0 +1,101 @@
+"""Textures hold the same flat elements as buffers, four to a texel. These passes turn accesses into texel ones."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+from pumice.runtime.dtypes import DType, bf16, f32, i32, u16, u32
+from pumice.runtime.target import Target
+
+from ...ir import build
+from ...ir import index as ix
+from ...ir import statements as st
+from ...ir.node import Node, Op, make
+from ..nests.storage import Layout
+from ..nests.teams import digits
+from ..plan.defaults import TEXEL_LANES
+
+
+def texel_extents(layout: Layout, order: tuple[int, ...], target: Target) -> tuple[Node, ...]:
+    """An image shaped like the array if that fits the device, and otherwise with its texels folded into full rows."""
+    strides = [layout.size, *[layout.strides[d] for d in order]]
+    count = ix.ceildiv(layout.size, TEXEL_LANES)
+    row = ix.ceildiv(strides[-2] if order else 1, TEXEL_LANES)
+    if len(order) > 2 and count.op is Op.CONST and count.value:
+        natural = (row, ix.floordiv(strides[-3], strides[-2]), ix.floordiv(layout.size, strides[-3]))
+        if all(extent.hi <= target.max_image_3d for extent in natural):
+            return natural
+    limit = target.max_image_2d
+    fits = build.all_of((ix.less_equal(row, limit), ix.less_equal(count, ix.mul(row, limit))))
+    width = ix.maximum(build.select(fits, row, ix.const(limit)), 1)
+    return width, ix.maximum(ix.floordiv(ix.add(count, width, -1), width), 1)
+
+
+def _carrier(dtype: DType) -> DType:
+    return f32 if dtype.is_float and dtype is not bf16 else i32 if dtype.is_signed else u32
+
+
+def _coordinates(texture: st.Buffer, index: Node) -> tuple[Node, ...]:
+    return tuple(digits(ix.floordiv(index, TEXEL_LANES), texture.texels[::-1])[::-1])
+
+
+def fetch_texels(body: st.Body) -> st.Body:
+    textures = frozenset(buffer for buffer in st.buffers_used(body) if buffer.space is st.Space.TEXTURE)
+
+    def rule(node: Node, args: tuple[Node, ...]) -> Node | None:
+        if node.op is not Op.LOAD or node.value[0] not in textures:
+            return None
+        texture, (index, guard) = node.value[0], args
+        texel = make(Op.TEXEL, _carrier(node.dtype), (*_coordinates(texture, index), guard), (texture, TEXEL_LANES))
+        value = build.lane(texel, TEXEL_LANES - 1)
+        for lane in reversed(range(TEXEL_LANES - 1)):
+            value = build.select(ix.less_equal(ix.mod(index, TEXEL_LANES), lane), build.lane(texel, lane), value)
+        return build.bitcast(bf16, build.cast(u16, value)) if node.dtype is bf16 else build.cast(node.dtype, value)
+
+    return st.map_expressions(body, build.Rewriter(rule, textures)) if textures else body
+
+
+def store_texels(body: st.Body, textures: Mapping[st.Buffer, st.Buffer]) -> st.Body | None:
+    """`body` writing each of these buffers' texture instead, or None unless its vector loops write whole texels."""
+
+    def convert(body: st.Body) -> st.Body:
+        return tuple(
+            _texel_loop(each, textures) or st.map_bodies(each, convert)
+            if isinstance(each, st.For)
+            else st.map_bodies(each, convert)
+            for each in body
+        )
+
+    converted = convert(body)
+    return converted if textures.keys().isdisjoint(st.buffers_used(converted)) else None
+
+
+def _texel_loop(loop: st.For, textures: Mapping[st.Buffer, st.Buffer]) -> st.For | None:
+    if loop.kind is not st.LoopKind.VECTORIZED or loop.extent.value % TEXEL_LANES:
+        return None
+    count = loop.extent.value // TEXEL_LANES
+    group, lane = (
+        ix.variable("texel", count, loop.var.value.depth),
+        ix.variable("lane", TEXEL_LANES, loop.var.value.depth + 1),
+    )
+    per_lane: list[st.Statement] = []
+    per_texel: list[st.Statement] = []
+    for each in st.map_expressions(loop.body, build.substitution({loop.var: ix.add(ix.mul(group, TEXEL_LANES), lane)})):
+        if not isinstance(each, st.Store) or each.buffer not in textures:
+            per_lane.append(each)
+            continue
+        start, texture = ix.sub(each.index, lane), textures[each.buffer]
+        if (
+            lane in start.free | each.guard.free
+            or start.is_opaque
+            or each.guard.is_opaque
+            or ix.alignment(start) % TEXEL_LANES
+        ):
+            return None
+        value = build.bitcast(u16, each.values[0]) if texture.dtype is bf16 else each.values[0]
+        held = st.Buffer("texel", _carrier(texture.dtype), st.Space.REGISTER, ix.const(TEXEL_LANES))
+        per_lane.append(st.Store(held, lane, (build.cast(held.dtype, value),)))
+        values = tuple(build.load(held, ix.const(n)) for n in range(TEXEL_LANES))
+        per_texel.append(st.StoreTexel(texture, _coordinates(texture, start), values, each.guard))
+    lanes = st.For(lane, ix.const(TEXEL_LANES), tuple(per_lane), st.LoopKind.VECTORIZED)
+    return st.For(group, ix.const(count), (lanes, *per_texel), st.LoopKind.UNROLLED) if per_texel else None

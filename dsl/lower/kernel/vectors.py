@@ -1,0 +1,103 @@
+"""Merges accesses to neighbouring elements into aligned ones of up to 16 bytes.
+
+GPUs do arithmetic one lane at a time anyway, so this is all that vectorization needs. A stencil's neighbours share
+vectors too. Storage is rounded up to whole chunks, so a vector is in bounds if any of its elements is.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from itertools import groupby
+
+from pumice.runtime.program import CHUNK_BYTES
+
+from ...ir import build
+from ...ir import index as ix
+from ...ir import statements as st
+from ...ir.node import Node, Op, walk
+
+
+def merge_accesses(body: st.Body) -> st.Body:
+    result: list[st.Statement] = []
+    for is_straight, group in groupby(body, lambda each: isinstance(each, st.Store | st.Atomic | st.Let)):
+        if is_straight:
+            result += _merge_stores(_merge_loads(tuple(group)))
+        else:
+            result += [st.map_bodies(each, merge_accesses) for each in group]
+    return tuple(result)
+
+
+def _has_vectors(buffer: st.Buffer) -> bool:
+    return buffer.space is not st.Space.REGISTER or (buffer.packed and buffer.dtype.kind != "bool")
+
+
+def _widest(buffer: st.Buffer, base: Node) -> int:
+    chunk, known = CHUNK_BYTES // buffer.dtype.itemsize, ix.alignment(base)
+    return min(chunk, known & -known) if known else chunk
+
+
+def _merge_loads(run: st.Body) -> st.Body:
+    written = set(map(st.written_buffer, run))
+    chunks: dict[tuple[object, ...], list[tuple[int, Node]]] = {}
+    for node in walk(st.expressions(run), lambda node: node.is_opaque):
+        if node.op is Op.LOAD and _has_vectors(buffer := node.value[0]) and buffer not in written:
+            base, offset = ix.split_constant(node.args[0])
+            chunks.setdefault((buffer, base, node.args[1], offset // _widest(buffer, base)), []).append((offset, node))
+    places: dict[Node, tuple[int, int]] = {}
+    for members in chunks.values():
+        if len(members) > 1:
+            offsets = [offset for offset, _ in members]
+            lanes = 1 << (min(offsets) ^ max(offsets)).bit_length()
+            places |= {node: (offset % lanes, lanes) for offset, node in members}
+    if not places:
+        return run
+
+    def rule(node: Node, args: tuple[Node, ...]) -> Node | None:
+        if node not in places:
+            return None
+        lane, lanes = places[node]
+        return build.lane(build.load(node.value[0], ix.sub(args[0], lane), args[1], lanes), lane)
+
+    return st.map_expressions(run, build.Rewriter(rule, frozenset(node.value[0] for node in places)))
+
+
+def _merge_stores(run: st.Body) -> list[st.Statement]:
+    read = set().union(*map(st.read_buffers, run))
+    changing = read & set(map(st.written_buffer, run))
+    by_buffer: dict[st.Buffer, list[st.Store]] = {}
+    for each in run:
+        if isinstance(each, st.Store) and _has_vectors(each.buffer) and each.buffer not in read:
+            by_buffer.setdefault(each.buffer, []).append(each)
+    vector_of = {store: vector for stores in by_buffer.values() for vector in _vectors(stores) for store in vector}
+
+    result: list[st.Statement] = []
+    values: dict[st.Store, Node] = {}
+    for each in run:
+        if not isinstance(each, st.Store) or each not in vector_of:
+            result.append(each)
+            continue
+        values[each], vector = each.values[0], vector_of[each]
+        if not changing.isdisjoint(values[each].free):  # it waits for the last lane, so keep what it is now
+            result.append(st.Let(build.local("lane", each.buffer.dtype), values[each]))
+            values[each] = result[-1].var  # type: ignore[union-attr]
+        if each is vector[-1]:
+            result.append(st.Store(each.buffer, vector[0].index, tuple(values[store] for store in vector), each.guard))
+    return result
+
+
+def _vectors(stores: list[st.Store]) -> Iterator[list[st.Store]]:
+    """Runs of successive stores that fill an aligned vector under one guard."""
+    places = [ix.split_constant(store.index) for store in stores]
+    position = 0
+    while position < len(stores):
+        first, (base, offset) = stores[position], places[position]
+        lanes = 1 if base.is_opaque or first.guard.is_opaque else _widest(first.buffer, base)
+        while lanes > 1 and (
+            offset % lanes
+            or places[position : position + lanes] != [(base, offset + lane) for lane in range(lanes)]
+            or any(store.guard is not first.guard for store in stores[position : position + lanes])
+        ):
+            lanes //= 2
+        if lanes > 1:
+            yield stores[position : position + lanes]
+        position += lanes

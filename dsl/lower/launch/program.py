@@ -1,0 +1,189 @@
+"""Assembles the Program: the signature, buffers at their offsets, compiled kernels, and steps with barriers."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+
+from pumice.runtime import program as pm
+from pumice.runtime.dtypes import u32
+from pumice.runtime.target import Target
+
+from ...frontend.func import Func
+from ...frontend.sources import Input
+from ...ir import index as ix
+from ...ir.node import Node, Op
+from ...ir.statements import Buffer, KernelIR, Space
+from ..analysis.fields import Algorithm, Field, Requirement, literal
+from ..emulate import emulate_types
+from ..kernel.checked import trap_stray_accesses
+from ..kernel.passes import optimise
+from ..kernel.uniforms import hoist_uniforms
+from .arenas import plan_arenas
+from .bindings import within_binding_limits
+from .host import HostValues
+from .roots import RootMemory
+from .tasks import HostLoop, Launch, Task, Transfer, in_waves
+
+# A kernel's code, and the buffers that it binds.
+Backend = Callable[[KernelIR, Target], tuple[pm.Kernel, tuple[Buffer, ...]]]
+
+
+class Assembler:
+    def __init__(
+        self, algorithm: Algorithm, memory: RootMemory, target: Target, backend: Backend, checked: bool
+    ) -> None:
+        self._algorithm, self._memory, self._target, self._backend = algorithm, memory, target, backend
+        pipeline = algorithm.pipeline
+        self._positions = {item.node.value: n for n, item in enumerate(pipeline.inputs) if not isinstance(item, Input)}
+        self._host = HostValues(list(pipeline.sizes), self._positions)
+        self._trap = Buffer("trap", u32, Space.GLOBAL, ix.ONE) if checked else None
+        self._traps: dict[str, int] = {}
+        self._buffers: dict[Buffer, int] = {}
+        self._images: dict[Buffer, int] = {}
+        self._kernels: dict[bytes, tuple[int, pm.Kernel]] = {}
+
+    def program(self, tasks: Sequence[Task]) -> pm.Program:
+        pipeline, fields, host = self._algorithm.pipeline, self._algorithm.fields, self._host
+        inputs = tuple(
+            self._arrays(fields[item])[0]
+            if isinstance(item, Input)
+            else pm.Scalar(item.name, item.dtype, item.node.value.where)
+            for item in pipeline.inputs
+        )
+        outputs = [array for func in pipeline.outputs for array in self._arrays(fields[func])]
+        updated = [f for f in pipeline.sources if isinstance(f, Func) and f.in_place and f not in pipeline.outputs]
+        hidden = [array for func in updated for array in self._arrays(fields[func])]
+        arguments = set(self._buffers)
+        waves = in_waves(self._fitted(tasks))
+        steps = self._steps(waves, {})
+        constants = [buffer for buffer in (*self._buffers, *self._images) if buffer in self._memory.constants]
+        numbers = {buffer: number for number, buffer in enumerate(constants)}
+        temporaries = {b for b in self._buffers if b not in arguments and b not in numbers and b is not self._trap}
+        places, arenas = plan_arenas(_lifetimes(waves, temporaries))
+
+        def describe(buffer: Buffer) -> pm.Buffer:
+            nbytes = host(buffer.nbytes)
+            if buffer in places:
+                return pm.Buffer(buffer.name, "temporary", nbytes, places[buffer][0], host(ix.const(places[buffer][1])))
+            if buffer in numbers:
+                return pm.Buffer(buffer.name, "constant", nbytes, numbers[buffer])
+            return pm.Buffer(buffer.name, "trap" if buffer is self._trap else "argument", nbytes)
+
+        requirements = [*self._algorithm.requirements, *[_addressable(buffer) for buffer in places]]
+        checks = {
+            host(each.condition): pm.Check(host(each.condition), each.message, tuple(map(host, each.details)))
+            for each in requirements
+            if each.condition is not ix.TRUE
+        }
+        buffers, arena_sizes = tuple(map(describe, self._buffers)), tuple(map(host, arenas))
+        images = tuple(pm.Image(b.name, b.dtype, tuple(map(host, b.texels)), numbers.get(b)) for b in self._images)
+        return pm.Program(
+            name=pipeline.name,
+            target=self._target,
+            inputs=inputs,
+            outputs=(*outputs, *hidden),
+            returns_tuple=pipeline.returns_tuple or len(outputs) > 1,
+            sizes=self._sizes(),
+            values=tuple(host.table),
+            checks=tuple(checks.values()),
+            buffers=buffers,
+            arenas=arena_sizes,
+            images=images,
+            constants=tuple(self._memory.constants[buffer] for buffer in constants),
+            kernels=tuple(kernel for _, kernel in self._kernels.values()),
+            steps=steps,
+            traps=tuple(self._traps),
+            hidden_outputs=len(hidden),
+        )
+
+    def _arrays(self, field: Field) -> list[pm.Array]:
+        """One for each value of a tuple."""
+        buffers = self._memory.argument(field)
+        shape = tuple(self._host(span.extent) for span in field.region)
+        names = [f"{field.name}_{n}" for n in range(len(buffers))] if len(buffers) > 1 else [field.name]
+        return [pm.Array(name, b.dtype, shape, self._number(b), field.source.where) for name, b in zip(names, buffers)]
+
+    def _sizes(self) -> tuple[pm.SizeSpec, ...]:
+        pipeline, sources = self._algorithm.pipeline, dict[str, tuple[int, int]]()
+        for position, item in enumerate(pipeline.inputs):
+            for axis, extent in enumerate(item.extents or () if isinstance(item, Input) else ()):
+                if extent.op is Op.SIZE:
+                    sources.setdefault(extent.value.name, (position, axis))
+        return tuple(
+            pm.SizeSpec(name, sources.get(name), size.multiple_of, size.hi) for name, size in pipeline.sizes.items()
+        )
+
+    def _number(self, buffer: Buffer) -> int:
+        table = self._images if buffer.space is Space.TEXTURE else self._buffers
+        return table.setdefault(buffer.within or buffer, len(table))
+
+    def _fitted(self, tasks: Sequence[Task]) -> list[Task]:
+        fitted: list[Task] = []
+        for task in tasks:
+            if isinstance(task, Launch):
+                fitted += within_binding_limits(
+                    replace(task, also_writes=(self._trap,)) if self._trap else task, self._target
+                )
+            else:
+                fitted.append(
+                    replace(task, tasks=tuple(self._fitted(task.tasks))) if isinstance(task, HostLoop) else task
+                )
+        return fitted
+
+    def _steps(self, waves: list[list[Task]], counters: Mapping[Node, int]) -> tuple[pm.Step, ...]:
+        steps: list[pm.Step] = []
+        for wave in waves:
+            for task in wave:
+                for buffer in task.touched:
+                    self._number(buffer)
+                if isinstance(task, Launch):
+                    steps += [self._dispatch(kernel, grid, counters) for kernel, grid in task.variants]
+                elif isinstance(task, Transfer):
+                    steps += [self._copy(*copy) for copy in task.copies]
+                else:
+                    inner = self._steps(in_waves(task.tasks), {**counters, task.counter: len(counters)})
+                    steps.append(pm.Repeat(self._host(task.count), (*inner, pm.Barrier())))
+            steps.append(pm.Barrier())
+        return tuple(steps[:-1])
+
+    def _copy(self, source: Buffer, start: Node, destination: Buffer, offset: Node, nbytes: Node) -> pm.Step:
+        if destination.space is Space.TEXTURE:
+            return pm.CopyToImage(self._number(source), self._number(destination))
+        host = self._host
+        return pm.Copy(self._number(source), host(start), self._number(destination), host(offset), host(nbytes))
+
+    def _dispatch(self, kernel: KernelIR, grid: tuple[Node, ...], counters: Mapping[Node, int]) -> pm.Dispatch:
+        body = optimise(kernel, self._target).body
+
+        def trap_code(buffer: Buffer) -> int:
+            message = f"{kernel.name} accessed {buffer.name} out of range. This is a fault in Pumice; please report it."
+            return self._traps.setdefault(message, len(self._traps) + 1)
+
+        if self._trap is not None:
+            body = trap_stray_accesses(body, self._trap, trap_code)
+        body, uniforms = hoist_uniforms(body, counters, self._host, self._positions)
+        native, originals = emulate_types(replace(kernel, body=body, uniform_words=len(uniforms)), self._target)
+        compiled, bound = self._backend(native, self._target)
+        number, _ = self._kernels.setdefault(compiled.spirv, (len(self._kernels), compiled))
+        x, y, z = map(self._host, grid)
+        return pm.Dispatch(
+            kernel.name, number, (x, y, z), tuple(self._number(originals.get(b, b)) for b in bound), uniforms
+        )
+
+
+def _lifetimes(waves: list[list[Task]], wanted: set[Buffer]) -> dict[Buffer, range]:
+    lifetimes: dict[Buffer, range] = {}
+    for number, wave in enumerate(waves):
+        for buffer in (buffer for task in wave for buffer in task.touched if buffer in wanted):
+            lifetimes[buffer] = range(lifetimes[buffer].start if buffer in lifetimes else number, number + 1)
+    return lifetimes
+
+
+def _addressable(buffer: Buffer) -> Requirement:
+    message = literal(f"{buffer.name} would hold ") + f"{{0}} elements, and the limit is {pm.MAX_EXTENT}; "
+    return Requirement(
+        ix.less_equal(buffer.size, pm.MAX_EXTENT),
+        message + "compute it in tiles, or pass smaller arrays",
+        (buffer.size,),
+    )

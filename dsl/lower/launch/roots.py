@@ -1,0 +1,74 @@
+"""The device memory of inputs, constants and root Funcs."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from pumice.runtime.target import Target
+
+from ...frontend.func import Func
+from ...frontend.sources import Constant, Input
+from ...ir import build
+from ...ir import index as ix
+from ...ir.statements import Buffer, Space
+from ..analysis.fields import Field
+from ..kernel.textures import texel_extents
+from ..nests.storage import Dense, Layout, dense_layout
+from ..plan.defaults import TEXEL_LANES
+from ..plan.model import Placement, Plan
+
+
+class RootMemory:
+    """Storage by Field name, which the plans of all a schedule's variants share."""
+
+    def __init__(self, plan: Plan, target: Target) -> None:
+        self._target = target
+        self._storage: dict[str, Dense] = {}
+        self.constants: dict[Buffer, NDArray[Any]] = {}
+        for source, field in plan.algorithm.fields.items():
+            if isinstance(source, Input):
+                self._allocate(Placement(field, []))
+        for field, placement in plan.placements.items():
+            if isinstance(field.source, Func) and field.source.in_place is not None:
+                self._storage[field.name] = self._storage[field.source.in_place.name]
+            elif placement.site is None and field.name not in self._storage:
+                self._allocate(placement)
+        self._original = dict(self._storage)
+
+    def argument(self, field: Field) -> tuple[Buffer, ...]:
+        """The caller's arrays for an input or output, even if later stages read a copy."""
+        return self._original[field.name].buffers
+
+    def __getitem__(self, field: Field) -> Dense:
+        return self._storage[field.name]
+
+    def __setitem__(self, field: Field, storage: Dense) -> None:
+        self._storage[field.name] = storage
+
+    def _allocate(self, placement: Placement) -> None:
+        field = placement.field
+        is_callers = field.is_output or isinstance(field.source, Input)
+        layout = dense_layout(placement, field.region, is_callers)
+        size = layout.size if is_callers else build.select(field.active, layout.size, ix.ZERO)
+        space, texels = placement.space or Space.GLOBAL, ()
+        if space is Space.TEXTURE:
+            texels = texel_extents(replace(layout, size=size), placement.order, self._target)
+            size = ix.product((*texels, TEXEL_LANES))
+        buffers = tuple(Buffer(field.name, dtype, space, size, texels) for dtype in field.dtypes)
+        self._storage[field.name] = Dense(buffers, layout)
+        if isinstance(field.source, Constant):
+            self.constants[buffers[0]] = _prepacked(field.source.data, layout, size.value)
+
+
+def _prepacked(data: NDArray[Any], layout: Layout, size: int) -> NDArray[Any]:
+    """A constant's elements in the order, and with the padding, that its kernels read."""
+    strides = [stride.value * data.itemsize for stride in layout.strides]
+    if size == data.size and all(n == 1 or have == want for n, have, want in zip(data.shape, data.strides, strides)):
+        return np.lib.stride_tricks.as_strided(data, (size,), (data.itemsize,), writeable=False)
+    packed = np.zeros(size, data.dtype)
+    if data.size:
+        np.ndarray(data.shape, data.dtype, packed, 0, strides)[...] = data
+    return packed

@@ -1,0 +1,158 @@
+"""The directives that reshape and bind one stage's loops."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from ...frontend.schedule import Directive
+from .errors import schedule_error
+from .loops import Loop, Nest, Role, Tile
+
+_ROLES = {role.value: role for role in Role}
+LOOP_DIRECTIVES = frozenset({"split", "tile", "gpu_tile", "fuse", "reorder", "atomic", *_ROLES})
+
+
+class Reshaper:
+    """Applies one directive to one nest."""
+
+    def __init__(self, nest: Nest, directive: Directive) -> None:
+        self.nest, self.directive = nest, directive
+
+    def apply(self) -> None:
+        name, args, nest = self.directive.name, self.directive.args, self.nest
+        nest.scheduled |= name != "atomic"
+        if name in ("unroll", "vectorize"):
+            self._unroll(_ROLES[name], *args)
+        elif name.startswith("gpu_") and name in _ROLES:
+            self._bind(_ROLES[name], self.find(*args))
+        else:
+            getattr(self, f"_{name}")(*args)
+        if not nest.reordered and not nest.keeps_reduction_order():
+            self.require_associative("changes the order of the update's steps")
+            nest.reordered = True
+
+    def require_associative(self, reason: str) -> None:
+        stage = self.nest.stage
+        if stage.reducer is None or (stage.reducer.ops is None and not stage.accumulates):
+            raise self.error(
+                f"this {reason}, which is safe only if it adds, multiplies or takes a minimum, maximum or argmax",
+                ["keep the RVars of this update serial and in their order"],
+            )
+
+    def error(self, problem: str, choices: Sequence[str] = ()) -> Exception:
+        return schedule_error(self.directive, problem, self.nest, choices)
+
+    def find(self, *names: str) -> list[Loop]:
+        loops = []
+        for name in names:
+            loop = self.nest.named(name)
+            if loop is None:
+                choices = [each.name for each in self.nest.loops]
+                if len(self.nest.stage.field.stages) > 1 and self.nest.stage.number == 0:
+                    choices.append(f"an RVar, through s[{self.nest.stage.field.name}].update(0)")
+                raise self.error(f"{self.nest.stage.name} has no loop {name}", choices)
+            if loop in loops:
+                raise self.error(f"the loop {name} is named twice", [each.name for each in self.nest.loops])
+            loops.append(loop)
+        return loops
+
+    def _reshapable(self, old: Sequence[str], new: Sequence[str]) -> list[Loop]:
+        loops = self.find(*old)
+        for loop in loops:
+            if self.nest.role(loop) is not Role.SERIAL:
+                raise self.error(
+                    f"{loop.name} is already bound by {self.nest.role(loop).value}",
+                    ["split and fuse loops before binding them"],
+                )
+        for name in new:
+            if new.count(name) > 1 or (name not in old and self.nest.named(name)):
+                raise self.error(
+                    f"the name {name} would stand for two loops", ["a Var that this stage doesn't use yet"]
+                )
+        return loops
+
+    def _split(self, name: str, outer: str, inner: str, factor: int, tail: str) -> tuple[Loop, Loop]:
+        (loop,) = self._reshapable([name], [outer, inner])
+        stage, nest = self.nest.stage, self.nest
+        is_var = any(root is loop and axis.dimension is not None for axis, root in nest.roots.items())
+        if stage.number and (tail == "shift" or (tail == "round" and not is_var)):
+            raise self.error(f'tail="{tail}" would repeat or add steps of an update', ['tail="guard"'])
+        if tail == "round" and (stage.field.is_output or getattr(stage.field.source, "in_place", None)):
+            raise self.error(
+                'tail="round" would write past the end of the caller\'s array', ['tail="guard"', 'tail="shift"']
+            )
+        return nest.split(loop, outer, inner, factor, tail)
+
+    def _tile(
+        self, names: Sequence[str], outers: Sequence[str], inners: Sequence[str], factors: Sequence[int], tail: str
+    ) -> tuple[list[Loop], list[Loop]]:
+        self._reshapable(names, [*outers, *inners])
+        pairs = [self._split(*parts, tail) for parts in zip(names, outers, inners, factors)]
+        outer_loops, inner_loops = [pair[0] for pair in pairs], [pair[1] for pair in pairs]
+        self.nest.reorder(outer_loops + inner_loops)
+        return outer_loops, inner_loops
+
+    def _gpu_tile(
+        self, names: Sequence[str], outers: Sequence[str], inners: Sequence[str], factors: Sequence[int], tail: str
+    ) -> None:
+        blocks, threads = self._tile(names, outers, inners, factors, tail)
+        self._bind(Role.BLOCK, blocks)
+        self._bind(Role.THREAD, threads)
+
+    def _fuse(self, outer: str, inner: str, fused: str) -> None:
+        loops = self._reshapable([outer, inner], [fused])
+        if loops[0].reduction != loops[1].reduction:
+            raise self.error(
+                "a reduction's loop can't be fused with a pure one", ["two pure loops", "two reduction loops"]
+            )
+        self.nest.fuse(loops, fused)
+
+    def _reorder(self, *names: str) -> None:
+        self.nest.reorder(self.find(*names))
+
+    def _unroll(self, role: Role, name: str, factor: int | None) -> None:
+        if factor is None:
+            self._bind(role, self.find(name))
+        else:
+            (loop,) = self._reshapable([name], [])
+            self._bind(role, self.nest.split(loop, name, f"{name}.{role.value}", factor)[1:])
+
+    def _bind(self, role: Role, loops: Sequence[Loop]) -> None:
+        for loop in loops:
+            if self.nest.role(loop) not in (Role.SERIAL, role):
+                raise self.error(
+                    f"{loop.name} is already bound by {self.nest.role(loop).value}",
+                    [each.name for each in self.nest.having(Role.SERIAL)]
+                    or ["split the loop first, and bind each part"],
+                )
+            self.nest.roles[loop], self.nest.origins[loop] = role, self.directive
+        self.nest.bound_together.append(tuple(loops))
+
+    def _atomic(self) -> None:
+        stage = self.nest.stage
+        if stage.reducer is None or stage.reducer.ops is None:
+            raise self.error(
+                "only an update that adds, multiplies, takes a minimum or maximum, or combines bits can be atomic",
+                ["leave its RVars serial", "rfactor, for an argmax"],
+            )
+        if narrow := [dtype for dtype in stage.field.dtypes if dtype.bits != 32]:
+            raise self.error(
+                f"atomics need a 32-bit type, not {narrow[0]}", ["accumulate in i32, u32 or f32", "rfactor"]
+            )
+        self.nest.atomic = self.directive
+
+    def _tensorize(
+        self, row: str, column: str, depth: str, matrix_units: bool, subgroups: tuple[int, int] | None
+    ) -> None:
+        loops = self.find(row, column, depth)
+        for loop, reduces in zip(loops, (False, False, True)):
+            if loop.reduction != reduces:
+                wanted = "a reduction's" if reduces else "a pure"
+                raise self.error(
+                    f"{loop.name} must be {wanted} loop",
+                    [each.name for each in self.nest.loops if each.reduction == reduces],
+                )
+        if self.nest.tile is not None:
+            raise self.error(f"{self.nest.stage.name} is already tensorized", ["one tensorize for each update"])
+        self._bind(Role.TILE, loops)
+        self.nest.tile = Tile(loops[0], loops[1], loops[2], self.directive, matrix_units, subgroups)
