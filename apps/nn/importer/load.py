@@ -75,7 +75,9 @@ def _functionalized(exported: ExportedProgram) -> ExportedProgram:
     dropouts = exported.graph.find_nodes(op="call_function", target=torch.ops.aten.dropout.default)
     idle = {node: node.args for node in dropouts if not all(node.args[1:])}
     # The same goes for any operator that is kept whole but may return a view.
-    opened = {node.target: node.target.decompose for node in exported.graph.nodes if may_hide_a_view(node.target)}
+    rules = torch.export.default_decompositions()
+    targets = {node.target for node in exported.graph.nodes}
+    opened = {target: rules[target] for target in targets if may_hide_a_view(target) and target in rules}
     try:
         for node, args in idle.items():
             node.target, node.args = torch.ops.aten.alias.default, args[:1]
