@@ -59,6 +59,9 @@ def apply(node: Node, operands: list[Data]) -> Data:
         return np.asarray(operands[0]).view(node.dtype.numpy)
     if node.op is Op.MATH:
         return _math(node, [np.asarray(operand) for operand in operands])
+    if node.op in (Op.MIN, Op.MAX) and node.dtype.is_float:
+        # Between 0.0 and -0.0 the second wins, as on a device. NumPy's choice varies with the type.
+        return np.where(operands[0] == operands[1], operands[1], UFUNCS[node.op](*operands))
     return UFUNCS[node.op](*operands)
 
 
