@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable
 from pumice.runtime.dtypes import bool_, f16, f32, u32
 
 from ..ir.node import Node, Op
-from .casts import bitcast, cast, convert_float
+from .casts import bitcast, cast, convert_float, narrow
 from .function import Function
 from .module import Id
 from .spirv import GLSL, Code, Decoration
@@ -54,7 +54,7 @@ def _divide(code: Function, node: Node, a: Id, b: Id) -> Id:
         return code.pure(Code.FDiv, code.module.scalar(node.dtype), a, b)
     # Half division may go by the reciprocal, which leaves the type's range long before the quotient does.
     quotient = code.pure(Code.FDiv, code.module.scalar(f32), convert_float(code, f32, a), convert_float(code, f32, b))
-    return convert_float(code, f16, quotient)
+    return narrow(code, f16, quotient)
 
 
 def _extremum(code: Function, node: Node, a: Id, b: Id) -> Id:

@@ -26,7 +26,7 @@ def cast(code: Function, node: Node, x: Id) -> Id:
     if not dtype.is_float:
         return _saturate(code, dtype, *((f32, convert_float(code, f32, x)) if source is f16 else (source, x)))
     if dtype.bits < source.bits:
-        return _narrow(code, dtype, source, x)
+        return narrow(code, dtype, x)
     return x if dtype is source else convert_float(code, dtype, x)
 
 
@@ -58,13 +58,13 @@ def _to_float(code: Function, dtype: DType, integer: Node, x: Id) -> Id:
     return code.pure(Code.FAdd, type_, *[code.pure(Code.ConvertUToF, type_, half) for half in halves])
 
 
-def _narrow(code: Function, dtype: DType, source: DType, x: Id) -> Id:
-    """Drivers drop a narrowing that is widened again. Setting the sign bit a second time hides it from them."""
-    module, bits = code.module, integer_type(dtype.bits, False)
-    negative = code.pure(Code.FOrdLessThan, code.bool, x, module.constant(source, 0))
-    sign = code.select(bits, negative, module.constant(bits, 1 << dtype.bits - 1), module.constant(bits, 0))
-    rounded = code.pure(Code.Bitcast, module.scalar(bits), convert_float(code, dtype, x))
-    return code.pure(Code.Bitcast, module.scalar(dtype), code.pure(Code.BitwiseOr, module.scalar(bits), rounded, sign))
+def narrow(code: Function, dtype: DType, x: Id) -> Id:
+    """Drivers drop a narrowing that is widened again, unless they believe that its bits change in between."""
+    bits = integer_type(dtype.bits, False)
+    type_ = code.module.scalar(bits)
+    rounded = code.pure(Code.Bitcast, type_, convert_float(code, dtype, x))
+    hidden = code.pure(Code.BitwiseXor, type_, rounded, code.opaque_zero(bits))
+    return code.pure(Code.Bitcast, code.module.scalar(dtype), hidden)
 
 
 def _saturate(code: Function, dtype: DType, source: DType, x: Id) -> Id:

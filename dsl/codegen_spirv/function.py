@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-from pumice.runtime.dtypes import DType, bool_
+from pumice.runtime.dtypes import DType, bool_, u32
 
 from .module import Id, Module, instruction
-from .spirv import GLSL, Code, StorageClass
+from .spirv import GLSL, BuiltIn, Code, Decoration, StorageClass
 
 
 class Function:
@@ -19,6 +19,7 @@ class Function:
         self._variables: list[int] = []
         self._prologue: list[int] = []
         self._words: list[int] = []
+        self._builtins: dict[int, list[Id]] = {}
         # The pure instructions of the blocks that dominate the current one, oldest first.
         self._known: dict[tuple[int, ...], Id] = {}
 
@@ -45,6 +46,25 @@ class Function:
         result = self.module.new_id()
         self._prologue += instruction(opcode, type_, result, *operands)
         return result
+
+    def builtin(self, name: int, count: int) -> list[Id]:
+        """The components of a builtin variable."""
+        if name not in self._builtins:
+            module = self.module
+            type_, word = module.vector(u32, count), module.scalar(u32)
+            variable = module.variable(StorageClass.Input, type_)
+            module.decorate(variable, Decoration.BuiltIn, name)
+            components = [self.at_entry(Code.Load, type_, variable)]
+            if count > 1:
+                components = [self.at_entry(Code.CompositeExtract, word, components[0], i) for i in range(count)]
+            self._builtins[name] = components
+        return self._builtins[name]
+
+    def opaque_zero(self, dtype: DType) -> Id:
+        """An integer zero that the driver can't see to be one."""
+        group, groups = self.builtin(BuiltIn.WorkgroupId, 3)[0], self.builtin(BuiltIn.NumWorkgroups, 3)[0]
+        always = self.pure(Code.ULessThan, self.bool, group, groups)
+        return self.select(dtype, always, self.module.constant(dtype, 0), self.module.constant(dtype, 1))
 
     def glsl(self, name: str, dtype: DType, *operands: Id) -> Id:
         return self.pure(Code.ExtInst, self.module.scalar(dtype), self.module.glsl, GLSL[name], *operands)

@@ -77,7 +77,7 @@ def _runs_by_guard(body: st.Body) -> Iterator[tuple[Node, list[st.Statement]]]:
 
 class _Writer:
     def __init__(self, code: Function, values: Values, survey: Survey) -> None:
-        self._code, self._module, self._values = code, code.module, values
+        self._code, self._module, self._values, self._survey = code, code.module, values, survey
         self._fragments = Fragments(code, values)
         # What other invocations may have changed by the time a barrier is passed.
         self._communicating = [
@@ -141,13 +141,18 @@ class _Writer:
         copied = _copied_load(store.values)
         packed = values.packed(copied) if copied else None
         if packed is None or packed.cell != unit:
-            in_memory = buffer.packed or buffer.space is not st.Space.REGISTER
-            elements = [self._value_for_memory(node) if in_memory else values.scalar(node) for node in store.values]
+            elements = [*map(self._value_for_others if self._is_for_others(buffer) else values.scalar, store.values)]
             packed = pack(self._code, unit, buffer.dtype, elements)
         values.memory.store(buffer, view, store.index, packed)
 
-    def _value_for_memory(self, node: Node) -> Id:
-        """Memory has no room for extra precision, so a narrowing on the way there needs no protection."""
+    def _is_for_others(self, buffer: st.Buffer) -> bool:
+        """Whether what is stored here passes a barrier or the kernel's end before it is used."""
+        if buffer.space is st.Space.GLOBAL:
+            return not self._survey.usage[buffer].loads
+        return buffer.packed or buffer.space is st.Space.SHARED
+
+    def _value_for_others(self, node: Node) -> Id:
+        """The driver never sees such a value widened again, so its narrowing needs no protection."""
         if node.op is Op.CAST and node.dtype is f16 and node.args[0].dtype is f32:
             return convert_float(self._code, f16, self._values.scalar(node.args[0]))
         return self._values.scalar(node)

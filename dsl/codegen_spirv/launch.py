@@ -8,7 +8,7 @@ from ..ir.node import Builtin, HardwareId
 from ..ir.statements import KernelIR
 from .function import Function
 from .module import Id
-from .spirv import BuiltIn, Capability, Code, Decoration, StorageClass
+from .spirv import BuiltIn, Capability, Code, StorageClass
 
 # Each builtin's SPIR-V name and components.
 _BUILTINS = {
@@ -36,14 +36,9 @@ class LaunchValues:
 
     def _read_builtin(self, kind: Builtin) -> list[Id]:
         code, module, (name, count) = self._code, self._module, _BUILTINS[kind]
-        type_, word = module.vector(u32, count), module.scalar(u32)
-        variable = module.variable(StorageClass.Input, type_)
-        module.decorate(variable, Decoration.BuiltIn, name)
-        value = code.at_entry(Code.Load, type_, variable)
+        components, word = code.builtin(name, count), module.scalar(u32)
         if count == 1:
             module.require("subgroups", Capability.GroupNonUniform)
-            return [value]
-        components = [code.at_entry(Code.CompositeExtract, word, value, axis) for axis in range(count)]
         if kind is Builtin.WORKGROUP and self._kernel.offset_grid:
             offsets = [self._read_word(StorageClass.PushConstant, count, axis) for axis in range(count)]
             return [code.at_entry(Code.IAdd, word, *pair) for pair in zip(components, offsets)]

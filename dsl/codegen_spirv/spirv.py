@@ -159,6 +159,7 @@ class Decoration:
 
 
 class BuiltIn:
+    NumWorkgroups = 24
     WorkgroupId = 26
     LocalInvocationId = 27
     SubgroupId = 40

@@ -1,0 +1,80 @@
+"""Arithmetic that other GPU compilers have got wrong, with the right values written out."""
+
+import numpy as np
+import pumice as pu
+import pytest
+from pumice.runtime.executable import Executable
+
+X = pu.Var("x")
+
+
+@pytest.fixture
+def evaluate(machine):
+    def run(length, *expressions, **arguments):
+        device, target = machine
+        outputs = [pu.Func(f"out{i}", shape=(length,)) for i in range(len(expressions))]
+        for output, expression in zip(outputs, expressions):
+            output[X] = expression
+        program = pu.build(outputs, schedule=pu.Schedule(), target=target)
+        return [array.tolist() for array in Executable(program, device)(**arguments)]
+
+    return run
+
+
+def test_negative_operands(evaluate):
+    n = pu.Param("n", pu.i32)
+    found = evaluate(6, (X - 4) % 3, (X - 4) // 3, (X - 4) % n, (X - 4) // n, n=3)
+    assert found == [[2, 0, 1, 2, 0, 1], [-2, -1, -1, -1, 0, 0]] * 2
+
+
+def test_saturating_casts_folded_or_not(evaluate):
+    loaded = pu.Input("a", pu.f32, (3,))[X]
+    found = evaluate(
+        3,
+        *[pu.cast(dtype, loaded) for dtype in (pu.u32, pu.i32)],
+        *[
+            pu.select(X == 0, pu.cast(dtype, -1.0), pu.select(X == 1, pu.cast(dtype, 3e9), pu.cast(dtype, np.nan)))
+            for dtype in (pu.u32, pu.i32)
+        ],
+        a=np.array([-1, 3e9, np.nan], np.float32),
+    )
+    assert found == [[0, 3_000_000_000, 0], [-1, 2**31 - 1, 0]] * 2
+
+
+def test_an_over_wide_shift_folded_or_not(evaluate):
+    count = pu.Input("count", pu.i32, (1,))[X]
+    assert evaluate(1, 1 << count, pu.cast(pu.i32, 1) << 32, count=np.array([32], np.int32)) == [[0], [0]]
+
+
+def test_bools(evaluate):
+    flags = pu.Input("flags", pu.bool_, (4,))[X]
+    given = np.array([True, True, False, False])
+    found = evaluate(4, pu.cast(pu.u8, X > 1), pu.cast(pu.f32, X > 1), X > 1, ~flags, flags=given)
+    assert found == [[0, 0, 1, 1]] * 4
+
+
+def test_a_literal_is_rounded_once(evaluate):
+    assert evaluate(1, pu.cast(pu.f16, 1 + 2**-11 + 2**-30)) == [[1.0009765625]]
+
+
+def test_a_nan_index_stays_in_the_table(evaluate):
+    lut, v = pu.Input("lut", pu.i32, (5,)), pu.Input("v", pu.f32, (2,))[X]
+    looked_up = lut[pu.cast(pu.i32, pu.clamp(v, 1.0, 5.0)) - 1]
+    [(from_nan, from_three)] = evaluate(
+        2, looked_up, lut=np.arange(10, 15, dtype=np.int32), v=np.array([np.nan, 3], np.float32)
+    )
+    assert 10 <= from_nan < 15 and from_three == 12
+
+
+def test_params_of_every_width(evaluate):
+    values = {pu.bool_: True, pu.i8: -7, pu.u16: 65535, pu.i64: -(2**40) - 3, pu.u64: 2**63 + 5}
+    values |= {pu.f16: -1.5, pu.bf16: 3.25, pu.f32: 0.125}
+    params = [pu.Param(f"p_{dtype}", dtype) for dtype in values]
+    found = evaluate(1, *params, **{f"p_{dtype}": value for dtype, value in values.items()})
+    assert found == [[value] for value in values.values()]
+
+
+def test_a_long_loop_runs_to_its_end(evaluate):
+    k = pu.RVar("k", 100_000)
+    total = pu.sum(pu.Input("ones", pu.i32, (100_000,))[k], k)
+    assert evaluate(1, total, ones=np.ones(100_000, np.int32)) == [[100_000]]
