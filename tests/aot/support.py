@@ -1,0 +1,252 @@
+"""Compiling generated C, and calling it through ctypes.
+
+PUMICE_VULKAN_INCLUDE names the folder of the Vulkan headers, on a machine without `pumice driver install`.
+"""
+
+import ctypes as c
+import functools
+import itertools
+import os
+import subprocess
+from pathlib import Path
+
+import numpy as np
+import pumice as pu
+from pumice.runtime import driver, pmx
+from pumice.runtime.arguments import scalar_value
+from pumice.runtime.dtypes import DTYPES, from_numpy
+from pumice.runtime.program import Array
+
+HERE = Path(__file__).parent
+RUNTIME = pu.aot.runtime_directory()
+VERSION_1 = HERE / "version_1.pmx"
+STRICT = ["-Wall", "-Wextra", "-Wpedantic", "-Werror"]
+CC, CXX = os.environ.get("CC", "cc"), os.environ.get("CXX", "c++")
+ARGUMENT, UNSUPPORTED, DEVICE, FORMAT, MEMORY = range(1, 6)
+DTYPE_CODES = {dtype: code for code, dtype in enumerate(DTYPES.values(), 1)}
+
+
+def vulkan_include():
+    return Path(os.environ.get("PUMICE_VULKAN_INCLUDE") or driver.location() / "include").absolute()
+
+
+def run(*command, check=True, cwd=None, **environment):
+    done = subprocess.run(
+        list(map(str, command)), capture_output=True, text=True, cwd=cwd, env=os.environ | environment, timeout=600
+    )
+    assert not (check and done.returncode), done.stdout + done.stderr
+    assert "Validation " not in done.stdout, done.stdout
+    return done
+
+
+def cc(*arguments, cwd=None):
+    run(CC, "-std=c99", *STRICT, "-isystem", vulkan_include(), *arguments, cwd=cwd)
+
+
+def assert_same_bits(got, expected):
+    for a, b in zip(*(each if isinstance(each, tuple) else (each,) for each in (got, expected)), strict=True):
+        assert (a.dtype, a.shape) == (b.dtype, b.shape)
+        assert a.tobytes() == b.tobytes(), f"{np.count_nonzero(a != b)} of {a.size} elements differ"
+
+
+@functools.cache
+def frozen():
+    """The program that everything.py describes."""
+    return pmx.read(VERSION_1).program
+
+
+def structure(*fields):
+    return type("Structure", (c.Structure,), {"_fields_": fields})
+
+
+def pointers(*names):
+    return [(name, c.c_void_p) for name in names]
+
+
+ErrorHandler = c.CFUNCTYPE(None, c.c_void_p, c.c_int, c.c_char_p)
+DeviceOptions = structure(
+    ("name", c.c_char_p),
+    ("cache_directory", c.c_char_p),
+    *pointers("user", "allocate", "release"),
+    ("on_error", ErrorHandler),
+    *pointers("vulkan"),
+)
+Vulkan = structure(
+    *pointers("get_instance_proc_addr", "instance"),
+    ("api_version", c.c_uint32),
+    *pointers("physical_device", "device", "device_info", "queue"),
+    ("queue_family", c.c_uint32),
+)
+LoadOptions = structure(
+    ("weights_path", c.c_char_p), ("weights", c.c_char_p), ("weights_nbytes", c.c_size_t), ("one_by_one", c.c_bool)
+)
+CArray = structure(
+    ("dtype", c.c_int),
+    ("rank", c.c_int),
+    ("shape", c.c_int64 * 16),
+    *pointers("host", "buffer"),
+    ("offset", c.c_uint64),
+)
+
+
+class CError(Exception):
+    def __init__(self, status, message):
+        super().__init__(message)
+        self.status = status
+
+
+class Spy:
+    """A vkGetInstanceProcAddr that notes some calls on their way to the driver."""
+
+    Find = c.CFUNCTYPE(c.c_void_p, c.c_void_p, c.c_char_p)
+    ShaderInfo = structure(
+        ("type", c.c_int), *pointers("next"), ("flags", c.c_int), ("size", c.c_size_t), *pointers("code")
+    )
+    CacheInfo = ShaderInfo
+
+    def __init__(self):
+        self.shaders, self.cache_sizes, self.batches, self.recorded, self.submits, self._kept = [], [], [], [], [], []
+        self._watchers = {
+            b"vkCreateShaderModule": (4, lambda _, info, *rest: self._note_shader(self.ShaderInfo.from_address(info))),
+            b"vkCreatePipelineCache": (
+                4,
+                lambda _, info, *rest: self.cache_sizes.append(self.CacheInfo.from_address(info).size),
+            ),
+            b"vkCreateComputePipelines": (6, lambda _, cache, count, *rest: self.batches.append(count & 0xFFFFFFFF)),
+            b"vkCreateDescriptorPool": (4, lambda *arguments: self.recorded.append(arguments)),
+            b"vkQueueSubmit": (4, lambda *arguments: self.submits.append(arguments)),
+        }
+        real = c.cast(c.CDLL(os.environ["PUMICE_VULKAN_LOADER"]).vkGetInstanceProcAddr, c.c_void_p).value
+        self.vulkan = Vulkan(self._finder(real))
+
+    def _note_shader(self, info):
+        self.shaders.append(c.string_at(info.code, info.size))
+
+    def _address(self, callback):
+        self._kept.append(callback)
+        return c.cast(callback, c.c_void_p).value
+
+    def _finder(self, real):
+        def find(handle, name):
+            address = self.Find(real)(handle, name)
+            if name == b"vkGetDeviceProcAddr":
+                return self._finder(address)
+            if name not in self._watchers:
+                return address
+            count, watch = self._watchers[name]
+            kind = c.CFUNCTYPE(c.c_int, *[c.c_void_p] * count)
+            return self._address(kind(lambda *arguments: watch(*arguments) or kind(address)(*arguments)))
+
+        return self._address(self.Find(find))
+
+
+class Toolchain:
+    """The runtime, compiled once, as objects and as a shared library."""
+
+    def __init__(self, folder):
+        self.folder, self._numbers, self._libraries = folder, itertools.count(), {}
+        cc("-c", "-fPIC", *RUNTIME.glob("*.c"), RUNTIME / "verify" / "pumice_verify.c", cwd=folder)
+        self.objects = sorted(folder.glob("*.o"))
+        cc("-shared", *self.objects, "-ldl", "-o", folder / "libpumice.so")
+        self.api = c.CDLL(str(folder / "libpumice.so"))
+        self.api.pumice_error_message.restype = self.api.pumice_device_name.restype = c.c_char_p
+
+    def check(self, status):
+        if status:
+            raise CError(status, self.api.pumice_error_message().decode())
+
+    def library(self, program, edit=None, **options):
+        """The program's shared library, and the path of its header."""
+        key = program, edit, *options.items()
+        if key not in self._libraries:
+            folder = self.folder / str(next(self._numbers))
+            header, source, *_ = pu.aot.write_c(program, folder, **options)
+            for path in (header, source) if edit else ():
+                path.write_bytes(edit(path.read_bytes()))
+            cc("-shared", "-fPIC", source, self.folder / "libpumice.so", "-o", folder / "library.so")
+            self._libraries[key] = c.CDLL(str(folder / "library.so")), header
+        return self._libraries[key]
+
+
+class CDevice:
+    def __init__(self, toolchain, **options):
+        self.toolchain, self.api, self.check = toolchain, toolchain.api, toolchain.check
+        self.errors, self.handle, self._owned = [], c.c_void_p(), []
+        self._handler = ErrorHandler(lambda _, status, message: self.errors.append((status, message.decode())))
+        self.check(
+            self.api.pumice_device_create(
+                c.byref(DeviceOptions(on_error=self._handler, **options)), c.byref(self.handle)
+            )
+        )
+        self.name = self.api.pumice_device_name(self.handle).decode()
+
+    def own(self, destroy, handle):
+        self._owned.append((destroy, handle))
+        return handle
+
+    def close(self):
+        self.api.pumice_device_destroy(self.handle)  # first, which is allowed
+        for destroy, handle in self._owned:
+            destroy(handle)
+
+    def load(self, program, load_options=None, **options):
+        return CProgram(self, program, load_options, options)
+
+    def buffer(self, content):
+        handle = self.own(self.api.pumice_buffer_destroy, c.c_void_p())
+        self.check(self.api.pumice_buffer_create(self.handle, c.c_uint64(content.nbytes), c.byref(handle)))
+        self.check(self.api.pumice_buffer_write(handle, c.c_uint64(0), content.tobytes(), c.c_size_t(content.nbytes)))
+        return handle
+
+    def read(self, buffer, like):
+        result = np.empty_like(like)
+        self.check(
+            self.api.pumice_buffer_read(buffer, c.c_uint64(0), c.c_void_p(result.ctypes.data), c.c_size_t(like.nbytes))
+        )
+        return result
+
+
+def described(array, buffer=None, offset=0):
+    """A pumice_array for a NumPy array, or for one like it in a buffer."""
+    assert array.flags.c_contiguous
+    code, shape = DTYPE_CODES[from_numpy(array.dtype)], array.shape
+    return CArray(code, array.ndim, shape, None if buffer else array.ctypes.data, buffer, offset)
+
+
+class CProgram:
+    """Called like an Executable, but by position alone."""
+
+    def __init__(self, device, program, load_options, options):
+        self.program, self._check = program, device.check
+        self._library, self.header = device.toolchain.library(program, **options)
+        self.handle = device.own(self._function("destroy"), c.c_void_p())
+        load_options = load_options or LoadOptions(os.fsencode(self.header.with_suffix(".weights")))
+        self._check(self._function("create")(device.handle, c.byref(load_options), c.byref(self.handle)))
+
+    def _function(self, name):
+        return getattr(self._library, f"{self.header.stem}_{name}")
+
+    def call(self, name, *arguments):
+        """Calls NAME_run or NAME_shapes, with all its arguments."""
+        converted = map(_c_argument, arguments, itertools.chain(self.program.inputs, itertools.repeat(None)))
+        self._check(self._function(name)(self.handle, *converted))
+
+    def __call__(self, *arguments):
+        arrays = {p.buffer: given for p, given in zip(self.program.inputs, arguments) if isinstance(p, Array)}
+        fresh = {output: CArray() for output in self.program.outputs if output.buffer not in arrays}
+        self.call("shapes", *arguments, *fresh.values())
+        for output, layout in fresh.items():
+            assert layout.dtype == DTYPE_CODES[output.dtype]
+            arrays[output.buffer] = np.ones(layout.shape[: layout.rank], output.dtype.numpy)
+        self.call("run", *arguments, *(arrays[output.buffer] for output in fresh))
+        results = tuple(arrays[output.buffer] for output in self.program.outputs)
+        return results if self.program.returns_tuple else results[0]
+
+
+def _c_argument(value, declared):
+    if value is None or isinstance(value, np.ndarray | CArray):
+        return value if value is None else c.byref(value if isinstance(value, CArray) else described(value))
+    dtype = declared.dtype if declared else pu.i64
+    if dtype.is_float and dtype.bits == 16:
+        return c.c_uint16(scalar_value(declared, value))
+    return np.ctypeslib.as_ctypes_type(dtype.numpy)(value)

@@ -1,0 +1,149 @@
+"""What write_c writes: names stay text, blobs never are, and it all builds as users will build it."""
+
+import ctypes as c
+import dataclasses
+import os
+import shutil
+import sys
+from pathlib import Path
+
+import numpy as np
+import pumice as pu
+import pytest
+from aot import everything
+from aot.support import CXX, HERE, RUNTIME, STRICT, VERSION_1, Spy, assert_same_bits, cc, frozen, run, vulkan_include
+from pumice.runtime import pmx
+
+HOSTILE = ["*/ #error /*", 'a"b\\', "??/", "../../up", "int", "größe😀", "%s%n", "new\nline\r\0", "NULL", "a-b", "a_b"]
+
+
+def renamed(name):
+    def named(items, start):
+        return tuple(dataclasses.replace(each, name=HOSTILE[(start + i) % 11]) for i, each in enumerate(items))
+
+    parts = {"inputs": 0, "outputs": 8, "sizes": 6, "buffers": 0, "images": 0, "kernels": 0}
+    changes = {part: named(getattr(frozen(), part), start) for part, start in parts.items()}
+    target = pu.Target(name="".join(HOSTILE))
+    return dataclasses.replace(frozen(), name=name, target=target, traps=("", "".join(HOSTILE[:7])), **changes)
+
+
+def test_names_stay_text(c_device, tmp_path):
+    loaded, arguments = c_device.load(renamed("".join(HOSTILE))), everything.arguments()
+    assert_same_bits(loaded(*everything.arguments()), everything.expected(*arguments))
+    arguments[0][0] = -1
+    with pytest.raises(Exception, match="#error") as caught:
+        loaded(*arguments)
+    assert str(caught.value) == "".join(HOSTILE[:7])
+
+    folder = tmp_path / "a" / "b"
+    names = [*HOSTILE[:-1], "3d", "math", "stdint", "main", "pumice", "pumice_device", "x" * 300, "/"]
+    headers = [pu.aot.write_c(renamed(name), folder)[0] for name in names]
+    assert all(path.parent == folder and path.read_bytes().isascii() for path in tmp_path.rglob("*.*"))
+    assert not (folder / "main.c").exists()
+    (folder / "all.c").write_text("".join(f'#include "{header.stem}.c"\n' for header in set(headers)))
+    cc("-fsyntax-only", "-I", folder, folder / "all.c")
+
+
+def test_a_file_that_pumice_did_not_write_is_kept(tmp_path):
+    (tmp_path / "everything.c").write_text("mine")
+    with pytest.raises(pu.ArgumentError, match=r"everything\.c exists"):
+        pu.aot.write_c(frozen(), tmp_path)
+    assert os.listdir(tmp_path) == ["everything.c"] and (tmp_path / "everything.c").read_text() == "mine"
+
+
+def test_writing_again_gives_the_same_bytes(tmp_path):
+    first = {path: path.read_bytes() for path in pu.aot.write_c(frozen(), tmp_path)}
+    assert {path: path.read_bytes() for path in pu.aot.write_c(pmx.read(VERSION_1).program, tmp_path)} == first
+
+
+def crlf(source):
+    return source.replace(b"\n", b"\r\n")
+
+
+def test_blobs_are_never_text(open_c, device, tmp_path):
+    x, words = pu.Var("x"), np.frombuffer(bytes(range(256)), np.uint32)
+    mixed, table = pu.cast(pu.u32, x), pu.constant(words)
+    for word in words.tolist():
+        mixed = (mixed * 3) ^ word
+    outputs = [pu.Func(name, shape=(64,)) for name in "fgh"]
+    outputs[0][x], outputs[1][x], outputs[2][x] = x + 0x0D0A0D00, mixed, table[63 - x]
+    program = pu.build(outputs)
+    assert set(b"".join(kernel.spirv for kernel in program.kernels)) == set(range(256))
+    expected = pu.interpret(outputs)
+    assert expected[0][0] == 218762496
+    program.save(tmp_path / "bytes.pmx")
+    assert_same_bits(pu.load(tmp_path / "bytes.pmx", device=device)(), expected)
+    for edit in (None, crlf):
+        spy = Spy()
+        assert_same_bits(open_c(vulkan=c.addressof(spy.vulkan)).load(program, edit=edit)(), expected)
+        assert spy.shaders == [kernel.spirv for kernel in program.kernels]
+
+
+def test_it_is_all_clean_as_cpp_even_with_crlf(tmp_path):
+    program, examples = pmx.read(VERSION_1)
+    paths = [path for path in pu.aot.write_c(program, tmp_path, examples=examples) if path.suffix in (".c", ".h")]
+    for path in paths:
+        path.write_bytes(crlf(path.read_bytes()))
+    sources = [path for path in paths if path.suffix == ".c"]
+    run(CXX, "-x", "c++", "-std=c++11", *STRICT, "-fsyntax-only", "-isystem", vulkan_include(), *sources)
+
+
+TWO_PIPELINES = """
+#include "first.h"
+#include "second.h"
+int main() {
+    int32_t data[] = {1, 2, 3};
+    const int64_t shape[] = {3};
+    pumice_array array = pumice_host_array(data, PUMICE_I32, 1, shape);
+    first_handle *first;
+    second_handle *second;
+    if (first_create(nullptr, nullptr, &first) || second_create(nullptr, nullptr, &second)) return 1;
+    if (first_run(first, &array, &array) || second_run(second, &array, &array)) return 2;
+    if (first_run(nullptr, &array, &array) != PUMICE_ERROR_ARGUMENT) return 3;
+    first_destroy(first);
+    second_destroy(second);
+    return data[0] == 20 && data[1] == 30 && data[2] == 40 ? 0 : 4;
+}
+"""
+
+
+def write_two_pipelines(folder):
+    x, a = pu.Var("x"), pu.Input("a", pu.i32, ("N",))
+    for name, value in [("first", a[x] + 1), ("second", a[x] * 10)]:
+        func = pu.Func(name, shape=a.shape)
+        func[x] = value
+        pu.aot.write_c(pu.build(func), folder)
+    (folder / "main.cpp").write_text(TWO_PIPELINES)
+
+
+def test_several_pipelines_link_into_one_cpp_program(toolchain, c_environment, tmp_path):
+    write_two_pipelines(tmp_path)
+    cc("-c", "first.c", "second.c", cwd=tmp_path)
+    run(CXX, *STRICT, "main.cpp", "first.o", "second.o", *toolchain.objects, "-ldl", cwd=tmp_path)
+    run(tmp_path / "a.out")
+
+
+def cmake(source, build):
+    path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
+    run("cmake", "-S", source, "-B", build, f"-DPUMICE_VULKAN_INCLUDE={vulkan_include()}", PATH=path)
+    run("cmake", "--build", build)
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not shutil.which("cmake"), reason="CMake is not installed")
+def test_cmake_builds_the_example_and_written_pipelines(c_environment, tmp_path):
+    cmake(HERE.parents[1] / "examples" / "c", tmp_path / "an example")
+    printed = np.loadtxt(run(tmp_path / "an example" / "blur_example").stdout.splitlines())
+    np.testing.assert_array_equal(printed, np.pad(np.full((3, 3), 2), ((1, 1), (2, 2))))
+
+    write_two_pipelines(tmp_path / "out")
+    lines = "cmake_minimum_required(VERSION 3.18)", "project(two C CXX)", "include(out/pumice.cmake)"
+    lines += "add_executable(two out/main.cpp)", "pumice_add_pipeline(two first)", "pumice_add_pipeline(two second)"
+    (tmp_path / "CMakeLists.txt").write_text("\n".join(lines))
+    cmake(tmp_path, tmp_path / "build")
+    run(tmp_path / "build" / "two")
+
+
+@pytest.mark.slow
+def test_the_optimiser_finds_nothing_to_warn_of(tmp_path):
+    cc("-O3", "-c", "-Wshadow", "-Wconversion", *RUNTIME.rglob("*.c"), cwd=tmp_path)
