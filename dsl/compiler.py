@@ -2,6 +2,10 @@
 
 from __future__ import annotations
 
+import gc
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 from pumice.runtime.device import Device, default_device
 from pumice.runtime.errors import ArgumentError
 from pumice.runtime.executable import Executable
@@ -31,9 +35,22 @@ def build(
 def _build(pipeline: Pipeline, schedule: Schedule | None, target: Target, checked: bool) -> tuple[Program, Schedule]:
     if not isinstance(schedule, Schedule | None) or not isinstance(target, Target):
         raise ArgumentError(f"schedule= takes a pu.Schedule and target= a pu.Target, not {schedule!r} and {target!r}")
-    algorithm = infer_regions(pipeline)
-    schedule = Schedule() if schedule is None else schedule.copy()
-    return lower(algorithm, schedule, target, _backend, checked), schedule
+    with _without_cycle_collection():
+        algorithm = infer_regions(pipeline)
+        schedule = Schedule() if schedule is None else schedule.copy()
+        return lower(algorithm, schedule, target, _backend, checked), schedule
+
+
+@contextmanager
+def _without_cycle_collection() -> Iterator[None]:
+    """Nodes form no cycles, yet searching them for some would take a third of a build's time."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def _backend(kernel: KernelIR, target: Target) -> tuple[Kernel, tuple[Buffer, ...]]:

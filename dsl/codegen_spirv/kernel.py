@@ -176,7 +176,8 @@ class _Writer:
             return code.pure(Code.SLessThan, code.bool, counter, extent)
 
         if loop.kind is not st.LoopKind.SERIAL:
-            control = LoopControl.Unroll
+            # Only a tile's rarely run edge copy is still a loop. CPU drivers take seconds to compile it unrolled.
+            control = LoopControl.DontUnroll if self._module.target.is_cpu else LoopControl.Unroll
         else:
             is_short = loop.extent.op is Op.CONST and loop.extent.value <= _SHORT_LOOP
             control = LoopControl.DontUnroll if has_barrier and not is_short else 0
