@@ -94,6 +94,10 @@ class Pipeline:
         arrays = [argument for argument in self.inputs if isinstance(argument, Input)]
         self.names = unique_names({*self.sources, *arrays}, [*scalars, *self.sizes])
 
+    def uses(self, source: Source) -> list[Source]:
+        """What one of `sources` reads directly."""
+        return direct_uses(source)
+
     def _check_signature(self) -> None:
         declared: dict[str, str] = dict.fromkeys(self.sizes, "a size")
         for argument in self.inputs:
