@@ -5,6 +5,8 @@ python -m pumice.apps.models.segment photo.jpg -o segments.png
 
 from __future__ import annotations
 
+from typing import Any, cast
+
 import click
 import numpy as np
 import torch
@@ -53,7 +55,7 @@ def main(photo: str, output: str, name: str) -> None:
 
     palette = np.random.default_rng(0).integers(0, 256, (len(classes), 3), np.uint8)
     Image.blend(picture, Image.fromarray(palette[owners.numpy()]), 0.6).save(output)
-    labels = network.config.id2label  # type: ignore[union-attr]
+    labels = cast(Any, network).config.id2label
     areas = owners.flatten().bincount() / owners.numel()
     for query in areas.argsort(descending=True)[:10].tolist():
         if areas[query] > 0:

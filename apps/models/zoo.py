@@ -18,6 +18,7 @@ import torch
 from torch import nn
 
 from .mobilenet import mobilenet_v3_small
+from .quantized import QuantizedPredictor
 
 Example = tuple[nn.Module, tuple[torch.Tensor, ...]]
 
@@ -100,6 +101,11 @@ def _predictor() -> Example:
     return _draw_weights(Predictor()), (torch.randint(128, (1, 10)), torch.randint(1, 11, (1,)))
 
 
+def _quantized_predictor() -> Example:
+    model, inputs = _predictor()
+    return QuantizedPredictor(model), inputs
+
+
 def _mask2former(third_stage_depth: int, size: int = 384, **options: int) -> Example:
     library = transformers()
     swin = library.SwinConfig(
@@ -159,6 +165,7 @@ MODELS: dict[str, Callable[[], Example]] = {
     "mobilenet_v3_small": partial(_mobilenet, torch.float32),
     "mobilenet_v3_small_fp16": partial(_mobilenet, torch.float16),
     "rnnt_predictor": _predictor,
+    "rnnt_predictor_int8": _quantized_predictor,
     "resnet50": _resnet50,
     "vit_b16": _vit_b16,
     "minilm": _minilm,

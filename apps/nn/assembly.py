@@ -14,6 +14,7 @@ from .calling import Interface
 from .importer.graph import Graph
 from .importer.translate import Part, Translator
 from .model import CompiledModel, LoadedPart
+from .textures import prefer_textures
 
 
 class FallbackWarning(UserWarning):
@@ -54,7 +55,11 @@ def translated(graph: Graph, options: Options, target: pu.Target | None) -> Tran
 
 
 def schedule_for(pipeline: pu.Pipeline, target: pu.Target, options: Options) -> pu.Schedule | None:
-    return None
+    if options.storage != "texture":
+        return None
+    schedule = pu.Schedule()
+    prefer_textures(pipeline, schedule, target)
+    return schedule
 
 
 def assembled(

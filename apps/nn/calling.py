@@ -8,13 +8,14 @@ from typing import Any
 
 import numpy as np
 import pumice as pu
-import sympy
+import sympy  # type: ignore[import-untyped]
 import torch
 from pumice.runtime.array import DeviceArray
 from torch.export import ExportedProgram
 from torch.utils import _pytree as pytree
 
-from .importer.graph import Symbolic, Value, leaves, symbols_in
+from .importer.graph import Symbolic, Value
+from .importer.guards import size_guards
 from .importer.symbols import evaluate
 from .importer.tensors import element_type
 
@@ -25,15 +26,13 @@ class Interface:
     def __init__(self, exported: ExportedProgram, inputs: list[Any]) -> None:
         self._inputs = inputs
         self._in_spec, self._out_spec = exported.call_spec
-        positional, keywords = (
-            self._in_spec.children() if hasattr(self._in_spec, "children") else self._in_spec.children_specs
-        )
+        positional, keywords = self._in_spec.child(0), self._in_spec.child(1)
         self._keywords = list(keywords.context)
         is_flat = not self._keywords and positional == pytree.tree_structure((0,) * positional.num_children)
         self._flat_arity = positional.num_children if is_flat else -1
         self._is_single = self._out_spec.is_leaf()
         self._ranges = exported.range_constraints
-        self._guards = _guards(inputs)
+        self._guards = size_guards(exported, inputs)
         self._checked = lru_cache(maxsize=1024)(self._check)
 
     def flatten(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Sequence[Any]:
@@ -117,12 +116,3 @@ def bind_size(wanted: Symbolic, found: Any, sizes: dict[Any, Any]) -> None:
         solutions = [each for each in sympy.solve(wanted.expr.subs(sizes) - found, symbol) if each.is_Integer]
         if solutions:
             sizes[symbol] = int(solutions[0])
-
-
-def _guards(inputs: list[Any]) -> list[Any]:
-    """What tracing assumed of the inputs' sizes when it took a branch."""
-    numbers = [n for entry in leaves(inputs) for n in (entry.shape if isinstance(entry, Value) else (entry,))]
-    shapes = next((n.example.node.shape_env for n in numbers if isinstance(n, Symbolic)), None)
-    guards = [shapes.replace(guard.expr) for guard in shapes.guards] if shapes else []
-    symbols = symbols_in(inputs)
-    return [guard for guard in guards if guard.free_symbols and guard.free_symbols <= symbols]

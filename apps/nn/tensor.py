@@ -149,7 +149,8 @@ def checked_indices(indices: Tensor, extent: Extent, wrap: bool = False) -> Call
 
     def inside(index: Index) -> pu.Expr:
         value = widened(indices[index])
-        return (value >= lowest) & (value < extent)
+        holds: pu.Expr = (value >= lowest) & (value < extent)
+        return holds
 
     if (
         known is None

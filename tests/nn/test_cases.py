@@ -4,6 +4,7 @@ import itertools
 
 import pytest
 from nn.support import assert_like_pytorch, nn, torch
+from pumice.runtime.executable import Executable
 
 F = torch.nn.functional
 T = torch.tensor
@@ -31,6 +32,19 @@ def test_three_way_uint8_cat(run, storage, shape):
     parts = [T(values, dtype=torch.uint8).reshape(shape) for values in ([1, 2, 3], [200], [255, 0])]
     joined = run(lambda *xs: torch.cat(xs, shape.index(-1)), *parts, storage=storage)
     assert_is(joined.flatten(), [1, 2, 3, 200, 255, 0], torch.uint8)
+
+
+def test_textures_are_used_as_far_as_the_limits_allow(device):
+    parts = [torch.randn(2, 3) for _ in range(min(device.target.max_sampled_images, 40) + 2)]
+    weight, wide = torch.randn(5, 3), torch.arange(5)
+
+    def model(wide, *xs):
+        return F.linear(torch.cat(xs), weight) + wide
+
+    compiled = assert_like_pytorch(model, wide, *parts, run=nn.compile, storage="texture", device=device)
+    assert len(compiled.program.images) > 2
+    portable = nn.build(model, (wide, *parts), storage="texture")
+    torch.testing.assert_close(torch.from_numpy(Executable(portable, device)(wide, *parts)), model(wide, *parts))
 
 
 def test_casts_between_every_pair_of_types(run):

@@ -181,14 +181,29 @@ def test_arguments_that_do_not_fit_are_refused(given, message):
         compiled(*given)
 
 
-def test_a_branch_on_a_size_is_not_taken_for_other_sizes():
-    def model(x):
-        return x * 2 if x.shape[0] % 3 == 1 else x
+class Branching(torch.nn.Module):
+    def forward(self, input, extra):
+        return input * 2 if input.shape[0] % 3 == 1 and extra["k"].shape[0] < input.shape[0] else input
 
-    compiled = nn.interpret(model, (torch.ones(4),), dynamic_shapes=({0: Dim.AUTO},))
-    torch.testing.assert_close(compiled(torch.ones(7)), torch.full((7,), 2.0))
-    with pytest.raises(pu.ArgumentError):
-        compiled(torch.ones(6))
+
+def test_a_branch_on_a_size_is_not_taken_for_other_sizes(tmp_path):
+    shapes = {0: Dim.AUTO}, {"k": {0: Dim.AUTO}}
+    exported = torch.export.export(Branching(), (torch.ones(4), {"k": torch.ones(2)}), dynamic_shapes=shapes)
+    torch.export.save(exported, tmp_path / "model.pt2")
+    for compiled in nn.interpret(exported), nn.interpret(tmp_path / "model.pt2"):
+        torch.testing.assert_close(compiled(torch.ones(7), {"k": torch.ones(5)}), torch.full((7,), 2.0))
+        for first, second in (6, 2), (4, 5):
+            with pytest.raises(pu.ArgumentError, match="traced assuming"):
+                compiled(torch.ones(first), {"k": torch.ones(second)})
+
+
+def test_one_example_may_stand_for_two_arguments():
+    x = torch.ones(4)
+    torch.testing.assert_close(nn.interpret(lambda a, b: a - 2 * b, (x, x))(x, x * 3), x * -5)
+
+
+def test_recurrent_layers_are_spelled_out():
+    assert_like_pytorch(torch.nn.LSTM(3, 4), torch.randn(2, 2, 3))
 
 
 def test_dynamic_sizes_in_every_family():

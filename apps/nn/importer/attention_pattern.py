@@ -49,7 +49,7 @@ def _scaled_product(scores: Any, editor: Editor) -> tuple[Operation, float] | No
             return None
         scale, scores = scale * factor if is_one_of(step, "mul") else scale / factor, step.first
     product = editor.private_producer(scores, *_PRODUCTS)
-    return product and (product, scale)
+    return (product, scale) if product else None
 
 
 def _masked_product(scores: Value, editor: Editor) -> tuple[list[Value], float, Value | None, list[Operation]] | None:

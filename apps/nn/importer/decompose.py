@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager
 from functools import cache
 from typing import Any
 
@@ -76,6 +77,17 @@ class _AsRule:
         return list(leaves(call.call(lambda _: next(remaining))))
 
 
+@contextmanager
+def _without_onednn() -> Iterator[None]:
+    """Or the rule for an LSTM would give one of that library's kernels."""
+    backend: Any = torch.backends.mkldnn
+    was_enabled, backend.enabled = backend.enabled, False
+    try:
+        yield
+    finally:
+        backend.enabled = was_enabled
+
+
 class Tracer:
     """Traces each rule once for each kind of arguments."""
 
@@ -90,7 +102,7 @@ class Tracer:
             body = _AsRule(operation, rule)
             function = torch.func.functionalize(body) if pure else body
             try:
-                with mode, torch.no_grad():
+                with mode, torch.no_grad(), _without_onednn():
                     self._traces[key] = make_fx(lambda flat: function(*flat))(fakes)
             except Exception:  # rules decline in many ways: NotImplemented, failed assertions, guards on data
                 self._traces[key] = None

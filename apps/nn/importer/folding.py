@@ -2,20 +2,20 @@
 
 from __future__ import annotations
 
-import hashlib
 from collections.abc import Callable, Hashable
 from typing import Any
 
+import numpy as np
 import torch
 
 from ..registry import lookup
 from .graph import Graph, Operation, Value, leaves, map_leaves, symbols_in
+from .tensors import has_element_type, to_numpy
 
 # These read only the shape and type of their tensor.
 _SHAPE_READERS = frozenset({
     "zeros_like", "ones_like", "empty_like", "full_like", "new_zeros", "new_ones", "new_empty", "new_full",
 })  # fmt: skip
-_COMPARED_BYTES = 1 << 22  # larger constants are taken to differ, unless they share their memory
 
 
 def can_fold(operation: Operation, is_known: Callable[[Value], bool]) -> bool:
@@ -45,14 +45,26 @@ def fold_constants(graph: Graph) -> None:
     graph.operations = remaining
 
 
+class _Contents:
+    """Compares constants bit for bit. Its hash reads only a few elements, so most weights are never read whole."""
+
+    def __init__(self, tensor: torch.Tensor) -> None:
+        array = to_numpy(tensor)
+        self._bits = array.view(f"u{array.itemsize}")
+        self._summary = tensor.dtype, array.shape, self._bits.flat[:: array.size // 16 + 1].tobytes()
+
+    def __hash__(self) -> int:
+        return hash(self._summary)
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, _Contents) or self._summary != other._summary:
+            return False
+        is_shared = self._bits.__array_interface__ == other._bits.__array_interface__
+        return is_shared or np.array_equal(self._bits, other._bits)
+
+
 def _constant_key(tensor: torch.Tensor) -> Hashable:
-    layout = tensor.dtype, tuple(tensor.shape)
-    if tensor.layout is not torch.strided or tensor.is_quantized or tensor.is_conj() or tensor.is_neg():
-        return id(tensor)
-    if tensor.nbytes > _COMPARED_BYTES:
-        return layout, tensor.data_ptr(), tensor.stride()
-    elements = torch.empty(tensor.numel(), dtype=tensor.dtype).copy_(tensor.reshape(-1))
-    return layout, hashlib.sha256(elements.view(torch.uint8).numpy().data).digest()
+    return _Contents(tensor) if tensor.layout is torch.strided and has_element_type(tensor.dtype) else id(tensor)
 
 
 def argument_key(nested: Any, of_value: Callable[[Value], Hashable] = id) -> Hashable:

@@ -149,7 +149,9 @@ class Operation:
     def is_random(self) -> bool:
         if not self.has_schema or torch.Tag.nondeterministic_seeded not in self.target.tags:
             return False
-        return all(self.arguments.get(switch) not in (False, 0) for switch in ("train", "training", "dropout_p"))
+        return all(
+            self.arguments.get(switch) not in (False, 0) for switch in ("train", "training", "dropout", "dropout_p")
+        )
 
     def call(self, resolve: Callable[[Any], Any]) -> Any:
         """Runs the target in PyTorch, on what `resolve` makes of each Value and Symbolic."""

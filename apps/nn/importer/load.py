@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib
 import os
 import warnings
 import zipfile
@@ -11,6 +12,7 @@ from typing import Any
 import pumice as pu
 import torch
 from torch.export import ExportedProgram
+from torch.utils import _pytree as pytree
 
 from .folding import drop_unused, fold_constants, merge_duplicates
 from .graph import Graph
@@ -29,7 +31,7 @@ def exported_program(model: Any, example_inputs: Any = None, dynamic_shapes: Any
         raise pu.ArgumentError(f"{model!r:.60} is no model. Pass a torch.nn.Module, an ExportedProgram or a .pt2 path.")
     if example_inputs is None:
         raise pu.ArgumentError("A module needs example_inputs to be exported, as in nn.compile(model, (x,)).")
-    args, kwargs = split_inputs(example_inputs)
+    args, kwargs = _unshared(split_inputs(example_inputs))
     with torch.no_grad():
         module = model if isinstance(model, torch.nn.Module) else _Function(model)
         if module is not model and isinstance(dynamic_shapes, tuple | list):
@@ -47,6 +49,19 @@ def split_inputs(inputs: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
     return tuple(inputs) if isinstance(inputs, tuple | list) else (inputs,), {}
 
 
+def _unshared(inputs: Any) -> Any:
+    """Export would take two arguments that share their memory to do so in every call."""
+    seen: set[int] = set()
+
+    def alone(tensor: torch.Tensor) -> torch.Tensor:
+        address = tensor.untyped_storage().data_ptr() if tensor.layout is torch.strided else id(tensor)
+        is_repeated = address in seen
+        seen.add(address)
+        return tensor.clone() if is_repeated else tensor
+
+    return pytree.tree_map_only(torch.Tensor, alone, inputs)
+
+
 class _Function(torch.nn.Module):
     def __init__(self, function: Any) -> None:
         super().__init__()
@@ -61,6 +76,7 @@ def _open(path: str) -> ExportedProgram:
         raise pu.FormatError(f"{path} can't be read. Check the path.")
     if not zipfile.is_zipfile(path):
         raise pu.FormatError(f"{path} is not a .pt2 archive. Save the model with torch.export.save.")
+    importlib.import_module("torch.ao.quantization.fx._decomposed")  # defines the operators of quantised graphs
     try:
         with open(path, "rb") as file:
             return torch.export.load(file)
@@ -83,7 +99,8 @@ def _functionalized(exported: ExportedProgram) -> ExportedProgram:
             node.target, node.args = torch.ops.aten.alias.default, args[:1]
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", FutureWarning)  # PyTorch warns of its own use of what it has deprecated
-            return exported.run_decompositions(opened)
+            functional: ExportedProgram = exported.run_decompositions(opened)
+            return functional
     finally:
         for node, args in idle.items():
             node.target, node.args = torch.ops.aten.dropout.default, args

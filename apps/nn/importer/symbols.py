@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable
-from functools import reduce
+from functools import lru_cache, reduce
 from typing import Any
 
 import pumice as pu
@@ -69,7 +69,10 @@ def _whole_multiple(expr: Any) -> Any:
 
 
 def evaluate(expr: Any, sizes: dict[Any, Any]) -> Any:
-    number = sizes[expr] if expr.is_Symbol else expr.subs(sizes)
-    if isinstance(number, int | float):
-        return number
+    return sizes[expr] if expr.is_Symbol else _substituted(expr, tuple(sizes.items()))
+
+
+@lru_cache(maxsize=4096)  # SymPy takes longer than a small model runs
+def _substituted(expr: Any, sizes: tuple[tuple[Any, Any], ...]) -> Any:
+    number = expr.subs(sizes)
     return bool(number) if number.is_Boolean else int(number) if number.is_Integer else float(number)

@@ -16,6 +16,10 @@ _DTYPES = {
 }  # fmt: skip
 
 
+def has_element_type(dtype: torch.dtype) -> bool:
+    return dtype in _DTYPES
+
+
 def element_type(dtype: torch.dtype) -> pu.DType:
     if dtype not in _DTYPES:
         raise pu.UnsupportedError(f"there is no element type for {dtype}")
