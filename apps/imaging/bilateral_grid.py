@@ -9,7 +9,7 @@ from collections.abc import Callable
 
 import pumice as pu
 
-from .common import Tile, c, funcs_of, tile_over_gpu, total, x, xi, xo, y, yi, yo
+from .common import Tile, c, funcs_of, row, tile_over_gpu, total, x, xi, xo, y, yi, yo
 
 z = pu.Var("z")
 
@@ -57,7 +57,7 @@ def schedule(
     target: pu.Target,
     *,
     cells: Tile = Tile(2, 32),
-    blur_tile: Tile = Tile(1, 8, 4),
+    blur_tile: Tile = Tile(8, 12, 4),
     tile: Tile = Tile(4, 32, 4, 1),
 ) -> pu.Schedule:
     """Three kernels: each thread fills one column of the grid and blurs it in z; the blur in x and y; the slicing."""
@@ -69,12 +69,10 @@ def schedule(
     dy, dx = pu.vars("dy dx")
     s[f["grid"]].update(0).reorder(y, x, dy, dx, c).gpu_threads(y, x).unroll(dx).unroll(c)
 
-    row, zo, zi = pu.vars("row zo zi")
-    blur = (
-        s[f["blur_y"]]
-        .compute_root()
-        .tile((y, x, z), (yo, xo, zo), (row, xi, zi), (blur_tile.rows, blur_tile.width, 12))
-    )
+    # The grid's rows are contiguous over x and z together, so the blur's threads span both.
+    zo, zi = pu.vars("zo zi")
+    across, deep, rows, _ = blur_tile.fitted(target)
+    blur = s[f["blur_y"]].compute_root().tile((y, x, z), (yo, xo, zo), (row, xi, zi), (rows, across, deep))
     blur.reorder(xi, zi, row).gpu_blocks(yo, xo, zo).gpu_threads(xi, zi).unroll(row).vectorize(c)
     tile_over_gpu(s[f["smoothed"]], tile.fitted(target))
     return s

@@ -77,13 +77,13 @@ def schedule(
     tile: Tile = Tile(4, 32, 2, 2),
     first_tile: Tile = Tile(4, 32, 2, 1),
     coarse_tile: Tile = Tile(4, 32, 2, 1),
-    store_gray: bool = False,
+    store_gray: bool = True,
 ) -> pu.Schedule:
-    """A kernel for each level of each pyramid, except the finest level, which is never stored."""
+    """A kernel for each level of each pyramid, except the finest, where at most the luma is stored."""
     s, f = pu.Schedule(), funcs_of(pipeline)
     s[f["detail"]].compute_root()
     if store_gray:
-        tile_over_gpu(s[f["gray"]].compute_root(), Tile(4, 32, 1, 4))
+        tile_over_gpu(s[f["gray"]].compute_root(), Tile(4, 32, 1, 4).fitted(target))
     for level in range(1, sum(name.startswith("collapsed") for name in f)):
         # The smallest levels need all the threads that they can get.
         each = (coarse_tile if level < 3 else Tile(4, 32)).fitted(target)

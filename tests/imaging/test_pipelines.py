@@ -44,7 +44,7 @@ def test_on_swiftshader(name, swiftshader):
     [
         ("blur", {"tile": Tile(3, 5, 3, 3)}),
         ("unsharp", {"tile": Tile(64, 64, 1, 2), "share_gray": True}),
-        ("harris", {"tile": Tile(8, 8, 2, 4), "share_gray": True}),
+        ("harris", {"tile": Tile(8, 8, 2, 4), "share_gray": False}),
         ("hist", {"strip_rows": 7, "counters": Tile(1, 48, 1, 1)}),
         ("nl_means", {"tile": Tile(8, 8, 1, 4), "column_rows": 3}),
     ],
