@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import gc
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from pumice.runtime.device import Device, default_device
@@ -13,6 +14,7 @@ from pumice.runtime.program import Kernel, Program
 from pumice.runtime.spirv_tools import validation_enabled
 from pumice.runtime.target import Target
 
+from .cache import cached_program
 from .codegen_spirv import emit_kernel
 from .frontend.pipeline import Outputs, Pipeline, as_pipeline
 from .frontend.schedule import Schedule
@@ -62,9 +64,14 @@ def _backend(kernel: KernelIR, target: Target) -> tuple[Kernel, tuple[Buffer, ..
 class Compiled(Executable):
     """A pipeline loaded on a device. Call it with its inputs, by position or keyword."""
 
-    def __init__(self, pipeline: Pipeline, schedule: Schedule, program: Program, device: Device) -> None:
+    def __init__(self, pipeline: Pipeline, schedule: Callable[[], Schedule], program: Program, device: Device) -> None:
         super().__init__(program, device)
-        self.pipeline, self.schedule = pipeline, schedule
+        self.pipeline, self._schedule = pipeline, schedule
+
+    @property
+    def schedule(self) -> Schedule:
+        """The schedule that it was built with. For a program from the cache, finding it takes a build."""
+        return self._schedule()
 
 
 def compile(
@@ -74,5 +81,7 @@ def compile(
     if not isinstance(device, Device | None):
         raise ArgumentError(f"device= takes a pu.Device, not {device!r}; open one with pu.Device({device!r})")
     pipeline, device = as_pipeline(outputs), device or default_device()
-    program, schedule = _build(pipeline, schedule, device.target, checked)
-    return Compiled(pipeline, schedule, program, device)
+    inputs = pipeline, schedule.copy() if isinstance(schedule, Schedule) else schedule, device.target, checked
+    built = functools.cache(lambda: _build(*inputs))
+    program = cached_program(lambda: built()[0], *inputs, validation_enabled())
+    return Compiled(pipeline, lambda: built()[1], program, device)

@@ -45,7 +45,8 @@ def write(kind: str, key: str, data: bytes) -> None:
     with contextlib.suppress(OSError, PumiceError):
         with replacing(folder / key) as file:
             file.write(_checksum(key, data) + data)
-        if key.startswith("00"):  # listing the folder is slow, so only one write in 256 does it
+        # Listing the folder is slow, so of the small writes only one in 256 does it.
+        if key.startswith("00") or len(data) > _MAX_BYTES_PER_KIND >> 10:
             _trim(folder)
 
 

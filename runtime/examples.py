@@ -58,10 +58,11 @@ def _item(given: Any) -> Any:
 def _checked_outputs(program: Program, values: list[int], given: Any) -> tuple[Any, ...]:
     several = isinstance(given, tuple) or (program.returns_tuple and isinstance(given, list))
     entries, arrays = given if several else (given,), []
-    if len(entries) != len(program.outputs):
-        names = ", ".join(output.name for output in program.outputs)
+    returned = program.outputs[: len(program.outputs) - program.hidden_outputs]
+    if len(entries) != len(returned):
+        names = ", ".join(output.name for output in returned)
         raise ArgumentError(f"An example expects {len(entries)} arrays, but the outputs are ({names}). Give one each.")
-    for output, entry in zip(program.outputs, entries):
+    for output, entry in zip(returned, entries):
         subject = f"The expected array for {describe(output, 'output')}"
         arrays.append(array := host_array(entry, subject))
         require_dtype(array.dtype, output.dtype, subject)

@@ -34,11 +34,14 @@ int main(int argc, char **argv) {{
 
 
 def _argument(program: Program, parameter: Parameter, example: Example, data: Blobs) -> str:
-    label = string((parameter.output or parameter.declared).name)
+    expected = next(
+        (each for output, each in zip(program.outputs, example.expected) if output is parameter.output), None
+    )
+    label = string(parameter.output.name if parameter.output and expected is not None else None)
     value = example.arguments[parameter.declared.name] if parameter.is_input else None
     if value is not None and not isinstance(parameter.declared, Array):
         bits = int.from_bytes(value.tobytes(), "little", signed=np.issubdtype(value.dtype, np.signedinteger))
         return braces([label, f"UINT64_C({bits % 2**64})", "{0}", _NO_BLOB, _NO_BLOB])
-    arrays = value, example.expected[program.outputs.index(parameter.output)] if parameter.output else None
+    arrays = value, expected
     shape = next(each.shape for each in arrays if each is not None)
     return braces([label, 0, braces(shape or [0]), *(_NO_BLOB if each is None else data.add(each) for each in arrays)])

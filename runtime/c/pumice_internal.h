@@ -64,20 +64,22 @@ extern "C" {
         }                                                                                          \
     } while (0)
 
-#define PUMICE_INSTANCE_FUNCTIONS(X)                                                                   \
-    X(DestroyInstance)                                                                                 \
-    X(EnumeratePhysicalDevices)                                                                        \
-    X(EnumerateDeviceExtensionProperties)                                                              \
-    X(GetPhysicalDeviceProperties)                                                                     \
-    X(GetPhysicalDeviceProperties2) X(GetPhysicalDeviceFeatures2) X(GetPhysicalDeviceMemoryProperties) \
-        X(GetPhysicalDeviceQueueFamilyProperties) X(CreateDevice) X(DestroyDevice) X(GetDeviceProcAddr)
+#define PUMICE_INSTANCE_FUNCTIONS(X)                                                                             \
+    X(DestroyInstance)                                                                                           \
+    X(EnumeratePhysicalDevices)                                                                                  \
+    X(EnumerateDeviceExtensionProperties)                                                                        \
+    X(GetPhysicalDeviceProperties)                                                                               \
+    X(GetPhysicalDeviceProperties2)                                                                              \
+    X(GetPhysicalDeviceFeatures2) X(GetPhysicalDeviceMemoryProperties) X(GetPhysicalDeviceQueueFamilyProperties) \
+        X(CreateDevice) X(DestroyDevice) X(GetDeviceProcAddr)
 
 #define PUMICE_DEVICE_FUNCTIONS(X)                                                                                  \
     X(GetDeviceQueue)                                                                                               \
     X(QueueSubmit)                                                                                                  \
     X(QueueWaitIdle)                                                                                                \
     X(CreateFence)                                                                                                  \
-    X(DestroyFence) X(ResetFences) X(GetFenceStatus) X(WaitForFences) X(CreateCommandPool) X(DestroyCommandPool)    \
+    X(DestroyFence)                                                                                                 \
+    X(ResetFences) X(GetFenceStatus) X(WaitForFences) X(CreateCommandPool) X(DestroyCommandPool)                    \
         X(AllocateCommandBuffers) X(FreeCommandBuffers) X(ResetCommandBuffer) X(BeginCommandBuffer)                 \
             X(EndCommandBuffer) X(AllocateMemory) X(FreeMemory) X(MapMemory) X(CreateBuffer) X(DestroyBuffer)       \
                 X(GetBufferMemoryRequirements) X(BindBufferMemory) X(CreateImage) X(DestroyImage)                   \

@@ -43,6 +43,7 @@ def encode(program: Program, kernel_files: Sequence[str], constants: Sequence[ob
         "inputs": list(map(_encode_argument, program.inputs)),
         "outputs": list(map(_encode_argument, program.outputs)),
         "returns_tuple": program.returns_tuple,
+        "hidden_outputs": program.hidden_outputs,
         "sizes": [
             {"name": size.name, "source": size.source, "multiple_of": size.multiple_of, "max": size.max}
             for size in program.sizes
@@ -135,6 +136,7 @@ def decode(root: Field, spirv: Callable[[str], bytes], constant: Callable[[Field
         kernels=root["kernels"].each(lambda field: _kernel(field, spirv)),
         steps=root["steps"].each(_step),
         traps=root["traps"].each(Field.text),
+        hidden_outputs=root["hidden_outputs"].integer(),
     )
 
 

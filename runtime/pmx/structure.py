@@ -77,8 +77,10 @@ def _check_values(program: Program) -> None:
 def _check_signature(program: Program) -> None:
     names = [argument.name for argument in program.inputs] + [size.name for size in program.sizes if not size.source]
     _require(len(set(names)) == len(names), "two arguments have one name")
-    _require(program.outputs, "there are no outputs")
+    _require(0 <= program.hidden_outputs < len(program.outputs), "no output is returned")
     inputs = [argument for argument in program.inputs if isinstance(argument, Array)]
+    hidden = {output.buffer for output in program.outputs[len(program.outputs) - program.hidden_outputs :]}
+    _require(hidden <= {array.buffer for array in inputs}, "a hidden output updates no input")
     owners: dict[int, Array] = {}
     for arrays in (inputs, program.outputs):
         _require(len({array.buffer for array in arrays}) == len(arrays), "two inputs, or two outputs, share a buffer")

@@ -240,6 +240,7 @@ class CProgram:
             arrays[output.buffer] = np.ones(layout.shape[: layout.rank], output.dtype.numpy)
         self.call("run", *arguments, *(arrays[output.buffer] for output in fresh))
         results = tuple(arrays[output.buffer] for output in self.program.outputs)
+        results = results[: len(results) - self.program.hidden_outputs]
         return results if self.program.returns_tuple else results[0]
 
 

@@ -5,7 +5,6 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import Any
 
-import numpy as np
 from numpy.typing import NDArray
 from pumice.runtime.target import Target
 
@@ -16,9 +15,10 @@ from ...ir import index as ix
 from ...ir.statements import Buffer, Space
 from ..analysis.fields import Field
 from ..kernel.textures import texel_extents
-from ..nests.storage import Dense, Layout, dense_layout
+from ..nests.storage import Dense, dense_layout
 from ..plan.defaults import TEXEL_LANES
 from ..plan.model import Placement, Plan
+from .prepack import prepacked
 
 
 class RootMemory:
@@ -60,15 +60,4 @@ class RootMemory:
         buffers = tuple(Buffer(field.name, dtype, space, size, texels) for dtype in field.dtypes)
         self._storage[field.name] = Dense(buffers, layout)
         if isinstance(field.source, Constant):
-            self.constants[buffers[0]] = _prepacked(field.source.data, layout, size.value)
-
-
-def _prepacked(data: NDArray[Any], layout: Layout, size: int) -> NDArray[Any]:
-    """A constant's elements in the order, and with the padding, that its kernels read."""
-    strides = [stride.value * data.itemsize for stride in layout.strides]
-    if size == data.size and all(n == 1 or have == want for n, have, want in zip(data.shape, data.strides, strides)):
-        return np.lib.stride_tricks.as_strided(data, (size,), (data.itemsize,), writeable=False)
-    packed = np.zeros(size, data.dtype)
-    if data.size:
-        np.ndarray(data.shape, data.dtype, packed, 0, strides)[...] = data
-    return packed
+            self.constants[buffers[0]] = prepacked(field.source, [each.value for each in layout.strides], size.value)

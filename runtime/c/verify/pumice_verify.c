@@ -156,7 +156,7 @@ static pumice_status replay(session *s, const pumice_example *examples, size_t c
         PUMICE_TRY(load_arguments(s, &examples[number]));
         PUMICE_TRY(pumice_program_run(s->program, s->arguments));
         for (uint32_t i = 0; i < s->tables->parameters.count; i++)
-            if (s->tables->parameters.items[i].is_output) PUMICE_TRY(check_output(s, &examples[number], number, i));
+            if (examples[number].arguments[i].name) PUMICE_TRY(check_output(s, &examples[number], number, i));
     }
     return print_profile(s, &examples[0]);
 }

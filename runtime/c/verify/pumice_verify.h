@@ -10,7 +10,7 @@ extern "C" {
 
 /* One argument of an example. The blobs lie in the examples file. */
 typedef struct pumice_example_argument {
-    const char *name;
+    const char *name; /* of the output to compare, if any */
     uint64_t bits;
     int64_t shape[PUMICE_MAX_RANK];
     pumice_blob given, expected;

@@ -1,0 +1,90 @@
+"""A hash of everything that a build can see, which is the same in every process."""
+
+from __future__ import annotations
+
+import dataclasses
+import enum
+import hashlib
+import struct
+from typing import Any
+
+import numpy as np
+from pumice.runtime.dtypes import DType
+
+from .frontend.expr import Expr
+from .frontend.pipeline import Pipeline
+from .frontend.schedule import Schedule
+from .frontend.sources import Constant, Source
+from .ir.node import Node
+
+_PLAIN = frozenset({type(None), bool, int, str, bytes, DType})
+# It changes when some other pipeline uses a Func, and matters only to the front end.
+_IGNORED_FIELD = "_used_at"
+
+
+class UnknownObjectError(Exception):
+    """Something can't be described exactly, so there is no safe hash."""
+
+
+class Digest:
+    """Objects are numbered as they are met and described by all their fields, so a new field is never left out.
+
+    `constants` lists the constant arrays, in an order that equal hashes share.
+    """
+
+    def __init__(self, *roots: object) -> None:
+        self.constants: list[Constant] = []
+        self._numbers: dict[int, int] = {}
+        self._objects: list[Any] = []
+        self._serials: list[int] = []
+        records = [self._describe(roots)]
+        for item in self._objects:  # which grows meanwhile, so deep expressions need no recursion
+            records.append(self._record(item))
+        # Serials count all of a process's declarations. Only their order matters.
+        ranks = {serial: rank for rank, serial in enumerate(sorted(set(self._serials)))}
+        records.append([ranks[serial] for serial in self._serials])
+        self.text = hashlib.sha256(ascii(records).encode()).hexdigest()
+
+    def _number(self, item: object) -> int:
+        number = self._numbers.setdefault(id(item), len(self._objects))
+        if number == len(self._objects):
+            self._objects.append(item)
+        return number
+
+    def _describe(self, value: Any) -> object:
+        """Plain values as themselves, and objects as their number in a list."""
+        kind = type(value)
+        if kind in _PLAIN:
+            return value
+        if isinstance(value, tuple | list):
+            return tuple([self._describe(item) for item in value])
+        if kind is float:
+            return ["float", struct.pack("d", value)]
+        if isinstance(value, enum.Enum):
+            return [kind.__name__, value.name]
+        if kind is dict:
+            return ["dict", self._describe(list(value.items()))]
+        if kind is frozenset and all(type(item) is str for item in value):
+            return ["set", sorted(value)]
+        if isinstance(value, np.ndarray | np.generic):
+            # In the order of memory, so that a transposed matrix isn't copied.
+            content = hashlib.sha256(value.ravel("K").view(np.uint8)).digest()
+            return ["array", value.dtype.name, value.shape, value.strides, content]
+        return [self._number(value)]
+
+    def _record(self, item: Any) -> object:
+        if type(item) is Node:
+            return int(item.op), item.dtype, [self._number(arg) for arg in item.args], self._describe(item.value)
+        if isinstance(item, Expr):
+            fields: dict[str, Any] = {"node": item.node}
+        elif isinstance(item, Source | Pipeline | Schedule):
+            fields = {name: value for name, value in vars(item).items() if name != _IGNORED_FIELD}
+        elif dataclasses.is_dataclass(item):
+            fields = {field.name: getattr(item, field.name) for field in dataclasses.fields(item)}
+        else:
+            raise UnknownObjectError(type(item))
+        if isinstance(item, Constant):
+            self.constants.append(item)
+        if "serial" in fields:
+            self._serials.append(fields.pop("serial"))
+        return type(item).__name__, list(fields), self._describe(list(fields.values()))

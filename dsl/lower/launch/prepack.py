@@ -1,0 +1,32 @@
+"""A constant's elements in the order, and with the padding, that its kernels read."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from ...frontend.sources import Constant
+
+
+class Prepacked(np.ndarray[Any, Any]):
+    """It knows how it was made, so that the cache of programs can keep that instead of the elements."""
+
+    source_serial: int
+    source_strides: Sequence[int]
+
+
+def prepacked(source: Constant, strides: Sequence[int], size: int) -> Prepacked:
+    """`size` elements, among which each of the source's axes has its stride. A source that fits isn't copied."""
+    data = source.data
+    wanted = [stride * data.itemsize for stride in strides]
+    if size == data.size and all(n == 1 or have == want for n, have, want in zip(data.shape, data.strides, wanted)):
+        packed = np.lib.stride_tricks.as_strided(data, (size,), (data.itemsize,), writeable=False)
+    else:
+        packed = np.zeros(size, data.dtype)
+        if data.size:
+            np.ndarray(data.shape, data.dtype, packed, 0, wanted)[...] = data
+    result = packed.view(Prepacked)
+    result.source_serial, result.source_strides = source.serial, strides
+    return result

@@ -1,0 +1,118 @@
+"""Compiled pipelines and models give the same bits from C, from a .pmx file, and from Python."""
+
+import numpy as np
+import pumice as pu
+import pytest
+from aot.support import HERE, assert_same_bits, cc, run
+from pumice.apps.imaging import APPS
+from pumice.runtime import pmx
+from pumice.runtime.dtypes import DTYPES
+from pumice.runtime.executable import Executable
+
+y, x, yo, xo, yi, xi = pu.vars("y x yo xo yi xi")
+
+
+@pytest.fixture
+def compare(c_device, device, tmp_path):
+    def check(program, *calls):
+        program.save(tmp_path / "saved.pmx")
+        in_python = Executable(program, device)
+        in_c = c_device.load(pmx.read(tmp_path / "saved.pmx").program)
+        for arguments in calls:
+            theirs, ours = ([each.copy() if isinstance(each, np.ndarray) else each for each in arguments] for _ in "ab")
+            results = in_c(*ours)
+            assert_same_bits(results, in_python(*theirs))
+            assert_same_bits(*(tuple(a for a in side if isinstance(a, np.ndarray)) for side in (ours, theirs)))
+        return results
+
+    return check
+
+
+def noise(*shape, dtype=np.float32):
+    return (np.random.default_rng(0).random(shape) * 100).astype(dtype)
+
+
+def test_the_examples_blur(compare, device):
+    parsed = pu.parse(HERE.parents[1] / "examples" / "c" / "blur.pum")
+    program = pu.build(parsed.pipeline, schedule=parsed.schedule, target=device.target)
+    result = compare(program, (noise(0, 0), 1.0), (noise(1, 1), -3.0), (noise(67, 131), 0.5))
+    np.testing.assert_allclose(result, pu.interpret(parsed.pipeline, img=noise(67, 131), gain=0.5), rtol=1e-6)
+
+
+@pytest.mark.parametrize("portable", [False, True])
+def test_arrays_and_params_of_every_type(compare, device, portable):
+    inputs, outputs, arguments = [], [], []
+    for dtype in DTYPES.values():
+        if dtype is not pu.f64 or not portable:
+            a, p = pu.Input(f"a_{dtype}", dtype, (5,)), pu.Param(f"p_{dtype}", dtype)
+            outputs.append(pu.Func(f"f_{dtype}", shape=a.shape))
+            outputs[-1][x] = pu.select(x < 3, a[x], p)
+            inputs += [a, p]
+            arguments += [noise(5, dtype=dtype.numpy), -0.1 if dtype.is_float else dtype.min + 1 or dtype.max]
+    program = pu.build(pu.Pipeline("types", inputs, outputs), target=None if portable else device.target)
+    for result, number in zip(compare(program, arguments), arguments[1::2]):
+        assert result[4] == np.array(number, result.dtype)
+
+
+def test_textures_and_a_checked_build(compare, device):
+    a, table = pu.Input("a", pu.f32, ("H", 8)), pu.constant(noise(4, 8))
+    doubled, out = pu.Func("doubled"), pu.Func("out", shape=a.shape)
+    doubled[y, x] = a[y, x] * 2
+    out[y, x] = doubled[a.shape[0] - 1 - y, x] + table[y % 4, x] + a[y, 7 - x]
+    schedule = pu.Schedule()
+    schedule[doubled].compute_root().store_in("texture")
+    schedule[table].store_in("texture")
+    program = pu.build(out, schedule=schedule, target=device.target, checked=True)
+    assert {image.constant is None for image in program.images} == {True, False}
+    result = compare(program, [noise(3, 8)], [noise(50, 8)])
+    np.testing.assert_allclose(result, pu.interpret(out, a=noise(50, 8)), rtol=1e-6)
+
+
+def test_an_update_that_is_not_returned(compare, toolchain, device, tmp_path):
+    state = pu.Input("state", pu.i32, ("N",))
+    bumped, out = pu.Func("bumped", updates=state), pu.Func("out", shape=state.shape)
+    bumped[x] += 1
+    out[x] = bumped[x] * 2
+    program, data = pu.build(out, target=device.target), noise(9, dtype=np.int32)
+    assert program.hidden_outputs == 1
+    assert_same_bits(compare(program, [data]), (data + 1) * 2)
+    examples = [pu.aot.Example({"state": data}, (data + 1) * 2)]
+    program.save(tmp_path / "bundle.pmx", examples=examples)
+    (comparison,) = pu.aot.verify(tmp_path / "bundle.pmx", device=device).comparisons
+    pu.aot.write_c(program, tmp_path, examples=examples)
+    cc("out.c", "verify/out_verify.c", *toolchain.objects, "-ldl", cwd=tmp_path)
+    assert run(tmp_path / "a.out", tmp_path).stdout.startswith(f"{comparison}\n\n") and not comparison.wrong
+
+
+def test_matrix_units(compare, device):
+    a, b, k = pu.Input("a", pu.f16, (32, 32)), pu.Input("b", pu.f16, (32, 32)), pu.RVar("k", 32)
+    product = pu.Func("product", shape=(32, 32))
+    product[y, x] = pu.sum(pu.cast(pu.f32, a[y, k]) * pu.cast(pu.f32, b[k, x]), k)
+    ko, ki = pu.vars("ko ki")
+    schedule = pu.Schedule()
+    update = schedule[product].update(0).tile((y, x), (yo, xo), (yi, xi), (32, 32)).split(k, ko, ki, 16)
+    update.reorder(yo, xo, ko, yi, xi, ki).gpu_blocks(yo, xo).tensorize(yi, xi, ki)
+    program, data = pu.build(product, schedule=schedule, target=device.target), noise(32, 32, dtype=np.float16)
+    assert "cooperative_matrix" in program.kernels[0].features or not device.target.matrix_shapes
+    np.testing.assert_allclose(compare(program, [data, data]), data.astype(float) @ data.astype(float), rtol=1e-5)
+
+
+@pytest.mark.parametrize("name", [pytest.param(name, marks=[pytest.mark.slow] * (name != "blur")) for name in APPS])
+def test_image_pipelines(compare, device, name):
+    pipeline, schedule = APPS[name].build(device.target)
+    given = APPS[name].arguments(noise(70, 93, 3, dtype=np.uint8))
+    compare(pu.build(pipeline, schedule=schedule, target=device.target), [given[each.name] for each in pipeline.inputs])
+
+
+@pytest.mark.parametrize("name", ["rnnt_predictor_int8", pytest.param("mobilenet_v3_small", marks=pytest.mark.slow)])
+def test_models_with_their_weights_in_a_side_file(compare, device, name):
+    import torch
+    from pumice.apps import nn
+    from pumice.apps.models import zoo
+
+    module, inputs = zoo.build(name)
+    model = nn.compile(module, inputs, fallback=False, device=device)
+    assert sum(constant.nbytes for constant in model.program.constants) > pu.aot.c_project.MAX_EMBEDDED_BYTES
+    calls = [[tensor.contiguous().numpy() for tensor in each] for each in (zoo.other_inputs(inputs), inputs)]
+    results, expected = compare(model.program, *calls), torch.utils._pytree.tree_leaves(model(*inputs))
+    assert results[0].tobytes() == expected[0].numpy().tobytes()
