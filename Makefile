@@ -11,6 +11,7 @@ $(READY): pyproject.toml
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet torch==2.13.0
 	$(BIN)/pip install --quiet --editable '.[dev]' transformers
+	$(BIN)/pip install --quiet --no-deps torchao==0.18.0
 	$(BIN)/pumice driver install
 	touch $@
 

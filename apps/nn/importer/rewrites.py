@@ -11,6 +11,7 @@ from .attention_pattern import recognize_attention
 from .editing import Editor, Rule, apply_rule, derived, is_one_of
 from .folding import merge_duplicates
 from .graph import Graph, Operation, Value
+from .quantization import fuse_quantized
 
 aten = torch.ops.aten
 RESHAPES = ("view", "reshape", "_unsafe_view", "flatten", "unflatten", "squeeze", "unsqueeze", "view_as", "reshape_as")
@@ -133,6 +134,7 @@ def _rule(rule: Rule) -> Callable[[Graph], None]:
 
 REWRITES: list[Callable[[Graph], None]] = [
     _rule(drop_identities),
+    fuse_quantized,
     _rule(products_as_linear),
     _rule(reshape_before_linear),
     _rule(join_reshapes),
