@@ -138,7 +138,7 @@ class _Update:
         definition = self.definition
         if any(self.func in node.free for node in (*definition.indices, definition.condition)):
             return None
-        found = []
+        found: list[tuple[Op, Node]] = []
         for current, value in zip(self.func.calls(definition.indices), definition.values):
             op, terms = Op.ADD if value.op is Op.SUB else value.op, []
             while op in _ASSOCIATIVE and (value.op is op or (value.op, op) == (Op.SUB, Op.ADD)):

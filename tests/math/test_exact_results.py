@@ -19,7 +19,7 @@ def test_whole_powers_and_their_logarithms(dtype, device):
 
 def test_floor_division_of_moderate_quotients(device):
     random = np.random.default_rng(0)
-    b = random.uniform(-3, 3, 5000).astype(np.float32)
+    b = np.append(random.uniform(-3, 3, 4000), random.uniform(2e-38, 1e-36, 1000)).astype(np.float32)
     a = b * random.integers(-(2**20) + 1, 2**20, b.size).astype(np.float32)
     assert_array_equal(run_on(device, lambda a, b: a // b, a, b), a.astype(np.float64) // b)
 

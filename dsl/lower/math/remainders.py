@@ -53,6 +53,11 @@ def remainder(a: Value, b: Value) -> Value:
 
 
 def floor_divide(a: Value, b: Value) -> Value:
+    # A tiny divisor leaves a subnormal remainder, which the device may flush.
+    growth = 2.0 ** format_of(a).fraction_bits
+    limit = format_of(a).smallest_normal * growth
+    is_tiny = (b < limit) & (b > -limit) & (abs(a) < 1)
+    a, b = (select(is_tiny, strict_mul(operand, growth), operand) for operand in (a, b))
     rest = fmod(a, b)
     # Division is accurate only while the divisor's reciprocal is a normal number.
     scale = select(abs(b) > 2.0**100, 0.25, b.like(1))

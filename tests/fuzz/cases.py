@@ -1,0 +1,47 @@
+"""A random case is a script, so the one that fails is its own reproduction."""
+
+import re
+
+from fuzz.algorithms import Algorithm
+from fuzz.schedules import Scheduler
+
+PRELUDE = """\
+import numpy as np
+import pumice as pu
+
+
+def data(dtype, shape, seed):
+    rng = np.random.default_rng(seed)
+    low, high = (-4, 4) if dtype.is_float else (dtype.min, dtype.max)
+    drawn = rng.integers(low, high, shape, np.uint64 if dtype is pu.u64 else np.int64, endpoint=True)
+    return np.where(rng.random(shape) < 0.7, drawn % 5, drawn).astype(dtype.numpy)
+
+"""
+CHECK = """
+expected = pu.interpret(pipeline, **arguments())
+compiled = pu.compile(pipeline, schedule=s, device={device}, checked=True)
+for actual, wanted in zip(compiled(**arguments()), expected, strict=True):
+    np.testing.assert_array_equal(actual, wanted, strict=True)
+"""
+
+
+def draw_case(choose, has_f64):
+    """The lines that define `pipeline`, `arguments` and the schedule `s`."""
+    algorithm, namespace = Algorithm(choose, has_f64), {}
+    exec(PRELUDE + "\n".join(algorithm.lines), namespace)
+    pipeline = namespace["pipeline"]
+    given = {str(size) for source in pipeline.inputs for size in getattr(source, "shape", ())}
+    sizes = [extent for extent in algorithm.extents if extent.text in pipeline.sizes]
+    arguments = algorithm.arguments + [f"{size.text}={size.value}" for size in sizes if size.text not in given]
+    lines = [*algorithm.lines, f"arguments = lambda: dict({', '.join(arguments)})", ""]
+    if choose.chance(12):
+        return "\n".join([*lines, "s = None"])
+    directives = "\n".join(Scheduler(choose, pipeline, [size.text for size in sizes]).lines)
+    lines.append("s, stages = pu.Schedule(), {name: stage for stage, name in pipeline.names.items()}")
+    if loops := sorted(set(re.findall(r"\bv\.(\w+)", directives))):
+        lines.append(f'{", ".join(loops)}, = pu.vars("{" ".join(loops)}")')
+    return "\n".join([*lines, re.sub(r"\bv\.", "", directives)])
+
+
+def script(case, device="device"):
+    return PRELUDE + case + "\n" + CHECK.format(device=device)

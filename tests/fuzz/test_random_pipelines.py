@@ -1,0 +1,75 @@
+"""Any pipeline under any schedule gives the interpreter's result or a ScheduleError.
+
+For the long run, PUMICE_FUZZ_CASES sets the count, PUMICE_FUZZ_SEED repeats a run, and PUMICE_DEVICE picks the device
+(`swiftshader`, say). A failure is shrunk, and printed as a script that reproduces it.
+"""
+
+import os
+import secrets
+from collections import Counter
+
+import pumice as pu
+import pytest
+from fuzz.cases import draw_case, script
+from fuzz.choices import Choices
+from hypothesis import HealthCheck, Phase, given, note, seed, settings
+from hypothesis import strategies as st
+from pumice.runtime.instance import validation_messages
+
+SHARDS = 2
+# Hypothesis favours extremes and variations on earlier draws. One block of bytes keeps the choices evenly spread, and
+# still shrinks towards the first option of each.
+ENTROPY = st.binary(min_size=1024, max_size=1024)
+
+
+def outcome(case, device):
+    try:
+        exec(script(case), {"device": device})
+    except pu.ScheduleError:
+        if case.endswith("s = None"):
+            raise
+        return "refused"
+    messages, validation_messages[:] = validation_messages[:], []
+    assert not messages
+    return "autoscheduled" if case.endswith("s = None") else "legal"
+
+
+def fuzz(device, count, random_seed, record_property):
+    outcomes = {}
+
+    @settings(
+        max_examples=count,
+        deadline=None,
+        database=None,
+        suppress_health_check=list(HealthCheck),
+        phases=[Phase.generate, Phase.shrink],
+        report_multiple_bugs=False,
+    )
+    @given(ENTROPY)
+    def agrees(entropy):
+        case = draw_case(Choices.from_bytes(entropy), "float64" in device.target.features)
+        note(script(case, f"pu.Device({device.name!r})"))
+        if case not in outcomes and len(outcomes) < count:
+            outcomes[case] = outcome(case, device)
+
+    attempt = 0
+    while len(outcomes) < count:  # repeated cases don't count
+        seed(f"{random_seed}/{attempt}")(agrees)()
+        attempt += 1
+    tally = Counter(outcomes.values())
+    share = tally["legal"] / (tally["legal"] + tally["refused"])
+    record_property("fuzz", f"{device.name}, seed {random_seed}: {dict(tally)}; {share:.0%} of schedules were legal")
+    assert share > 0.5
+
+
+@pytest.mark.parametrize(("driver", "count"), [("device", 100), ("swiftshader", 40)])
+def test_seeded_cases(request, driver, count, record_property):
+    fuzz(request.getfixturevalue(driver), count, driver, record_property)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("shard", range(SHARDS))
+def test_many_cases(device, shard, record_property):
+    random_seed = os.environ.get("PUMICE_FUZZ_SEED") or secrets.token_hex(4)
+    count = -(-int(os.environ.get("PUMICE_FUZZ_CASES", "1000")) // SHARDS)
+    fuzz(device, count, f"{random_seed}/{shard}", record_property)
