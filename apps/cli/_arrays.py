@@ -70,7 +70,8 @@ def _rescaled(pixels: Array, dtype: pu.DType, path: Path) -> Array:
     if pixels.dtype == dtype.numpy:
         return pixels
     old_white, white = np.iinfo(pixels.dtype).max, 1 if dtype.is_float else dtype.max
-    _note(path, f"scaled from 0..{old_white} to {dtype} 0..{white}")
+    if not dtype.is_float:
+        _note(path, f"scaled from 0..{old_white} to {dtype} 0..{white}")
     scaled = pixels / (old_white / white)
     return np.asarray(scaled if dtype.is_float else np.rint(scaled)).astype(dtype.numpy)
 

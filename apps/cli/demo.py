@@ -82,7 +82,7 @@ def _run(name: str, image: NDArray[Any], device: pu.Device) -> NDArray[Any]:
         raise click.ClickException(f"{name} differs from the interpreter by {error:.2g} on {device.name}.")
     click.echo(
         f"{name + ':':<8} compiled in {compile_seconds:.2f} s, runs in {run_seconds * 1e3:.3f} ms; "
-        f"within {error:.0e} of the interpreter, which took {interpret_seconds * 1e3:.0f} ms"
+        f"matches the interpreter ({interpret_seconds * 1e3:.0f} ms), largest error {error:.1g}"
     )
     return result
 

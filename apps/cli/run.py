@@ -7,6 +7,7 @@ from pathlib import Path
 import click
 import pumice as pu
 from pumice.runtime.files import replacing
+from pumice.runtime.program import Array
 
 from ._options import assignments, device_option
 from ._sources import Source
@@ -52,7 +53,10 @@ def command(source: str, words: tuple[str, ...], outputs: tuple[str, ...], profi
         if profile:
             click.echo(executable.profile(*inputs, **arguments))
         results = executable(*inputs, **arguments)
-    arrays = dict(zip(names, results if program.returns_tuple else [results]))
+    # Outputs beyond those that the call returns are inputs that it updated in place.
+    by_buffer = {each.buffer: value for each, value in zip(program.inputs, inputs) if isinstance(each, Array)}
+    returned = list(results) if program.returns_tuple else [results]
+    arrays = dict(zip(names, returned + [by_buffer[each.buffer] for each in program.outputs[len(returned) :]]))
     files = {path: encode_array(arrays[name], path) for name, path in paths.items()}
     for path, data in files.items():
         with replacing(path) as file:

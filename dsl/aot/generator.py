@@ -147,7 +147,7 @@ class Generator(Generic[P]):
         return outputs if isinstance(outputs, Pipeline) else Pipeline(self.name, None, outputs), schedule
 
     def build(self, *, target: Target | None = None, **options: Any) -> Program:
-        """The Program for these options. A parameter named `target` is given the target, by default the portable one."""
+        """The Program for these options. A parameter named `target` gets the target, by default the portable one."""
         from ..compiler import build
 
         pipeline, schedule = self.generate(target := target or Target.portable(), options)
@@ -179,5 +179,5 @@ class Generator(Generic[P]):
 
 
 def generator(function: Callable[P, Any]) -> Generator[P]:
-    """Marks a function from options to `(Pipeline, Schedule)`. Annotations, or else defaults, give the options' types."""
+    """Marks a function from options to `(Pipeline, Schedule)`. Annotations, or else defaults, type the options."""
     return Generator(function)

@@ -64,36 +64,27 @@ extern "C" {
         }                                                                                          \
     } while (0)
 
-#define PUMICE_INSTANCE_FUNCTIONS(X)                                                                             \
-    X(DestroyInstance)                                                                                           \
-    X(EnumeratePhysicalDevices)                                                                                  \
-    X(EnumerateDeviceExtensionProperties)                                                                        \
-    X(GetPhysicalDeviceProperties)                                                                               \
-    X(GetPhysicalDeviceProperties2)                                                                              \
-    X(GetPhysicalDeviceFeatures2) X(GetPhysicalDeviceMemoryProperties) X(GetPhysicalDeviceQueueFamilyProperties) \
-        X(CreateDevice) X(DestroyDevice) X(GetDeviceProcAddr)
+/* clang-format off */
+#define PUMICE_INSTANCE_FUNCTIONS(X) \
+    X(DestroyInstance) X(EnumeratePhysicalDevices) X(EnumerateDeviceExtensionProperties) \
+    X(GetPhysicalDeviceProperties) X(GetPhysicalDeviceProperties2) X(GetPhysicalDeviceFeatures2) \
+    X(GetPhysicalDeviceMemoryProperties) X(GetPhysicalDeviceQueueFamilyProperties) X(CreateDevice) X(DestroyDevice) \
+    X(GetDeviceProcAddr)
 
-#define PUMICE_DEVICE_FUNCTIONS(X)                                                                                  \
-    X(GetDeviceQueue)                                                                                               \
-    X(QueueSubmit)                                                                                                  \
-    X(QueueWaitIdle)                                                                                                \
-    X(CreateFence)                                                                                                  \
-    X(DestroyFence)                                                                                                 \
-    X(ResetFences) X(GetFenceStatus) X(WaitForFences) X(CreateCommandPool) X(DestroyCommandPool)                    \
-        X(AllocateCommandBuffers) X(FreeCommandBuffers) X(ResetCommandBuffer) X(BeginCommandBuffer)                 \
-            X(EndCommandBuffer) X(AllocateMemory) X(FreeMemory) X(MapMemory) X(CreateBuffer) X(DestroyBuffer)       \
-                X(GetBufferMemoryRequirements) X(BindBufferMemory) X(CreateImage) X(DestroyImage)                   \
-                    X(GetImageMemoryRequirements) X(BindImageMemory) X(CreateImageView) X(DestroyImageView)         \
-                        X(CreateShaderModule) X(DestroyShaderModule) X(CreateDescriptorSetLayout)                   \
-                            X(DestroyDescriptorSetLayout) X(CreatePipelineLayout) X(DestroyPipelineLayout)          \
-                                X(CreatePipelineCache) X(DestroyPipelineCache) X(GetPipelineCacheData)              \
-                                    X(CreateComputePipelines) X(DestroyPipeline) X(CreateDescriptorPool)            \
-                                        X(DestroyDescriptorPool) X(AllocateDescriptorSets) X(UpdateDescriptorSets)  \
-                                            X(CreateQueryPool) X(DestroyQueryPool) X(GetQueryPoolResults)           \
-                                                X(CmdBindPipeline) X(CmdBindDescriptorSets) X(CmdPushConstants)     \
-                                                    X(CmdDispatch) X(CmdPipelineBarrier) X(CmdCopyBuffer)           \
-                                                        X(CmdCopyBufferToImage) X(CmdFillBuffer) X(CmdUpdateBuffer) \
-                                                            X(CmdResetQueryPool) X(CmdWriteTimestamp)
+#define PUMICE_DEVICE_FUNCTIONS(X) \
+    X(GetDeviceQueue) X(QueueSubmit) X(QueueWaitIdle) X(CreateFence) X(DestroyFence) X(ResetFences) \
+    X(GetFenceStatus) X(WaitForFences) X(CreateCommandPool) X(DestroyCommandPool) X(AllocateCommandBuffers) \
+    X(FreeCommandBuffers) X(ResetCommandBuffer) X(BeginCommandBuffer) X(EndCommandBuffer) X(AllocateMemory) \
+    X(FreeMemory) X(MapMemory) X(CreateBuffer) X(DestroyBuffer) X(GetBufferMemoryRequirements) X(BindBufferMemory) \
+    X(CreateImage) X(DestroyImage) X(GetImageMemoryRequirements) X(BindImageMemory) X(CreateImageView) \
+    X(DestroyImageView) X(CreateShaderModule) X(DestroyShaderModule) X(CreateDescriptorSetLayout) \
+    X(DestroyDescriptorSetLayout) X(CreatePipelineLayout) X(DestroyPipelineLayout) X(CreatePipelineCache) \
+    X(DestroyPipelineCache) X(GetPipelineCacheData) X(CreateComputePipelines) X(DestroyPipeline) \
+    X(CreateDescriptorPool) X(DestroyDescriptorPool) X(AllocateDescriptorSets) X(UpdateDescriptorSets) \
+    X(CreateQueryPool) X(DestroyQueryPool) X(GetQueryPoolResults) X(CmdBindPipeline) X(CmdBindDescriptorSets) \
+    X(CmdPushConstants) X(CmdDispatch) X(CmdPipelineBarrier) X(CmdCopyBuffer) X(CmdCopyBufferToImage) \
+    X(CmdFillBuffer) X(CmdUpdateBuffer) X(CmdResetQueryPool) X(CmdWriteTimestamp)
+/* clang-format on */
 
 #define PUMICE_DECLARE_FUNCTION(name) PFN_vk##name name;
 typedef struct pumice_functions {

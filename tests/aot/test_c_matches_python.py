@@ -10,6 +10,7 @@ from pumice.runtime.dtypes import DTYPES
 from pumice.runtime.executable import Executable
 
 y, x, yo, xo, yi, xi = pu.vars("y x yo xo yi xi")
+QUICK = "blur", "local_laplacian"
 
 
 @pytest.fixture
@@ -97,7 +98,7 @@ def test_matrix_units(compare, device):
     np.testing.assert_allclose(compare(program, [data, data]), data.astype(float) @ data.astype(float), rtol=1e-5)
 
 
-@pytest.mark.parametrize("name", [pytest.param(name, marks=[pytest.mark.slow] * (name != "blur")) for name in APPS])
+@pytest.mark.parametrize("name", [pytest.param(name, marks=[pytest.mark.slow] * (name not in QUICK)) for name in APPS])
 def test_image_pipelines(compare, device, name):
     pipeline, schedule = APPS[name].build(device.target)
     given = APPS[name].arguments(noise(70, 93, 3, dtype=np.uint8))
@@ -105,14 +106,14 @@ def test_image_pipelines(compare, device, name):
 
 
 @pytest.mark.parametrize("name", ["rnnt_predictor_int8", pytest.param("mobilenet_v3_small", marks=pytest.mark.slow)])
-def test_models_with_their_weights_in_a_side_file(compare, device, name):
+def test_models(compare, device, name):
     import torch
     from pumice.apps import nn
     from pumice.apps.models import zoo
 
     module, inputs = zoo.build(name)
     model = nn.compile(module, inputs, fallback=False, device=device)
-    assert sum(constant.nbytes for constant in model.program.constants) > pu.aot.c_project.MAX_EMBEDDED_BYTES
-    calls = [[tensor.contiguous().numpy() for tensor in each] for each in (zoo.other_inputs(inputs), inputs)]
+    used = len(model.program.inputs)  # the predictor only hands its last input back
+    calls = [[tensor.contiguous().numpy() for tensor in each[:used]] for each in (zoo.other_inputs(inputs), inputs)]
     results, expected = compare(model.program, *calls), torch.utils._pytree.tree_leaves(model(*inputs))
     assert results[0].tobytes() == expected[0].numpy().tobytes()

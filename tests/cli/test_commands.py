@@ -144,7 +144,7 @@ def test_names_stay_inside_the_folder(pumice):
         ("build blur.pum --emit exe", 2, "c, spv, pmx, asm"),
         ("build blur.pum --target mali", 1, "portable, lavapipe"),
         ("build blur.pum radius=2", 2, "no option radius"),
-        ("build bad.pum", 1, "bad.pum:1:13"),
+        ("build bad.pum", 1, "bad.pum:1:12: unexpected `;`"),
         ("build bad.py:f", 1, "SyntaxError"),
         ("build bad.pt2", 1, "bad.pt2"),
         ("run bad.pmx", 1, "bad.pmx"),
@@ -184,3 +184,12 @@ def test_the_manuals_generator(pumice):
     Path("filters.py").write_text(manual.partition("```python")[2].partition("```")[0])
     pumice("build filters.py:box radius=2 dtype=u8")
     assert pu.load("box.pmx")(np.uint8([1, 2, 200])).tolist() == [205, 404, 603]
+
+
+def test_an_input_updated_in_place_can_be_saved_and_bundled(pumice):
+    Path("p.pum").write_text("pipeline p(a: i32[N]) -> out[N] { kv = Func(updates=a); kv[x] += 1; out[x] = kv[x] * 2 }")
+    np.save("a.npy", np.int32([1, 2]))
+    assert "[4 6]" in pumice("run p.pum a=a.npy -o kv=kv.npy").output
+    assert (np.load("a.npy").tolist(), np.load("kv.npy").tolist()) == ([1, 2], [2, 3])
+    pumice("build p.pum --example a=a.npy")
+    pumice("verify p.pmx")

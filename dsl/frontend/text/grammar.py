@@ -150,7 +150,9 @@ def parse_document(document: Document, bare_directives: bool = False) -> list[Pi
 
 
 def _complaint(token: Any, previous: Token, expected: list[str]) -> str:
-    found = _DESCRIPTIONS[token.type] if token.type in ("_END", "$END") else f"`{token.value!s:.40}`"
+    found = (
+        _DESCRIPTIONS[token.type] if token.type in ("_END", "$END") and token.value != ";" else f"`{token.value!s:.40}`"
+    )
     if "`pipeline`" in expected and token.value not in ("//", "/"):
         hint = "a file holds `pipeline name(inputs) -> outputs { ... }` and `schedule name { ... }`"
     elif token.value in _HINTS and (token.value not in ("&", "|") or token.value == previous.value):
