@@ -37,11 +37,11 @@ def facts_of(condition: Node) -> tuple[Node, ...]:
 
 def upper_bound(x: Node, facts: Sequence[Node] = (), goal: int | None = None) -> int:
     """A constant that `x` never exceeds. Tighter than `x.hi` where minima, maxima and divisions cancel."""
-    steps = _PROOF_STEPS
+    steps, facts = _PROOF_STEPS, [*facts, *filter(None, map(_undivided, facts))]
 
     def search(x: Node, goal: int | None) -> int:
         nonlocal steps
-        best = min([x.hi, *[ix.add(x, fact).hi for fact in facts if not fact.free.isdisjoint(x.free)]])
+        best = min([x.hi, *[_plus_cancelling(x, fact).hi for fact in facts if not fact.free.isdisjoint(x.free)]])
         steps -= 1
         if steps < 0 or x.op is Op.CONST or (goal is not None and best <= goal):
             return best
@@ -69,6 +69,22 @@ def upper_bound(x: Node, facts: Sequence[Node] = (), goal: int | None = None) ->
         return best
 
     return search(x, goal)
+
+
+def _undivided(fact: Node) -> Node | None:
+    """a // n + b >= 0 says the same as a + n * b >= 0."""
+    for atom, weight in ix.split_terms(fact)[0].items():
+        if weight == 1 and atom.op is Op.FLOOR_DIV and atom.args[1].op is Op.CONST:
+            n = atom.args[1].value
+            return ix.linear(((fact, n), (atom, -n), (atom.args[0], 1)))
+    return None
+
+
+def _plus_cancelling(x: Node, fact: Node) -> Node:
+    """`x` plus the positive multiple of `fact` that cancels a term, or else plus `fact`."""
+    terms = ix.split_terms(x)[0]
+    multiples = [-terms.get(atom, 0) // weight for atom, weight in ix.split_terms(fact)[0].items()]
+    return ix.linear(((x, 1), (fact, max([1, *multiples]))))
 
 
 def at_most(a: ix.Index, b: ix.Index, facts: Sequence[Node] = ()) -> bool:

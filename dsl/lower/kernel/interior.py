@@ -13,11 +13,14 @@ from pumice.runtime.program import CHUNK_BYTES
 from ...ir import build
 from ...ir import index as ix
 from ...ir import statements as st
-from ...ir.bounds import Bounds, Interval
+from ...ir.bounds import Bounds, Interval, at_most, facts_of
 from ...ir.node import Node, Op, index_type, walk
 
 
 def split_interior(body: st.Body) -> st.Body:
+    if len(body) == 1 and isinstance(body[0], st.Store | st.Atomic):
+        plain, needed = _without_common_guard(body, {})
+        return body if needed is ix.TRUE else (st.If(needed, plain),)
     return tuple(
         part
         for each in body
@@ -48,7 +51,7 @@ def _versioned(tile: st.Statement) -> st.Body:
 
 
 def _without_common_guard(body: st.Body, ranges: Mapping[Node, Interval]) -> tuple[st.Body, Node]:
-    """A guard on all of a tile's stores can skip the whole tile."""
+    """A guard on all of a tile's stores can skip the whole tile, and often implies the guards of its loads."""
     guards = [
         build.conjuncts(each.guard) for each in st.walk_statements(body) if isinstance(each, st.Store | st.Atomic)
     ]
@@ -59,7 +62,15 @@ def _without_common_guard(body: st.Body, ranges: Mapping[Node, Interval]) -> tup
     ]
     if not common:
         return body, ix.TRUE
-    return st.map_expressions(body, build.substitution(dict.fromkeys(common, ix.TRUE))), build.all_of(common)
+    needed = build.all_of(common)
+    facts, symbols = facts_of(needed), needed.free
+    loads = [node for node in walk(st.expressions(body), lambda node: node.is_opaque) if node.op is Op.LOAD]
+    implied = [
+        part
+        for part in {part for guard in {load.args[1] for load in loads} for part in build.conjuncts(guard)}
+        if part.op is Op.NONNEGATIVE and not symbols.isdisjoint(part.free) and at_most(0, part.args[0], facts)
+    ]
+    return st.map_expressions(body, build.substitution(dict.fromkeys((*common, *implied), ix.TRUE))), needed
 
 
 def _assume_interior(body: st.Body, ranges: Mapping[Node, Interval]) -> tuple[st.Body, Node]:
