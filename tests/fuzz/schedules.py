@@ -10,7 +10,7 @@ from pumice.ir.node import Op, walk
 from pumice.ir.reducers import recognise
 
 FACTORS = {2: 4, 4: 4, 3: 3, 1: 1, 5: 1, 7: 1, 8: 2, 16: 1}
-MAX_THREADS, MAX_UNROLLED = 64, 8
+MAX_THREADS, MAX_UNROLLED = 64, 16
 
 
 @dataclass(eq=False)
@@ -34,9 +34,7 @@ class Nest:
     may_be_atomic: bool = False
     calls: list = field(default_factory=list)
     emitted: list = field(default_factory=list)
-
-    def product(self, *roles):
-        return math.prod(loop.extent for loop in self.loops if loop.role in roles)
+    copies: int = 1  # of its body, from its own unrolled loops and those around it
 
 
 class Scheduler:
@@ -225,6 +223,7 @@ class Scheduler:
             calls.append(f"store_at({host.subject}, v.{host.loops[level - 1].name})")
         self.lines.append(".".join([handle, *calls]))
         for nest in nests:
+            nest.copies = host.copies
             if shared and choose.chance(85):
                 self.map_to_device(nest, blocks=False)
             else:
@@ -351,13 +350,15 @@ class Scheduler:
         for loop in nest.loops[::-1]:
             if loop.role != "serial" or not choose.chance(35):
                 continue
-            room = MAX_UNROLLED // nest.product("unroll", "vectorize")
+            room = MAX_UNROLLED // nest.copies
             role = "vectorize" if loop is nest.loops[-1] and not loop.reduces and choose.chance(60) else "unroll"
             if loop.extent and loop.extent <= room:
                 loop.role = role
+                nest.copies *= loop.extent
                 nest.calls.append(f"{role}(v.{loop.name})")
             elif room >= 4:
                 factor = choose.pick([4, 2, 3])
+                nest.copies *= factor
                 nest.calls.append(f"{role}(v.{loop.name}, {factor})")
                 loop.extent = loop.extent and -(-loop.extent // factor)
 

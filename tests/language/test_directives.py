@@ -170,10 +170,9 @@ def test_a_reduction_over_invocations_is_visible_to_all(check, integers, role, r
     row, out, s = pu.Func("row"), pu.Func("out", a.shape), pu.Schedule()
     row[y] = reduce(a[y, k], k)
     out[y, x] = a[y, x] - row[y]
-    reducer = row if reduce is not pu.argmax else next(f for f in pu.Pipeline("p", None, out).sources[1:])
     width = 4 if role == "gpu_lanes" else 24
     getattr(s[out].split(x, xo, xi, width).reorder(xi, xo).gpu_blocks(y), role)(xi)
-    getattr(s[reducer].compute_at(out, y).update().split(k, ko, ki, width).reorder(ki, ko), role)(ki)
+    getattr(s[row].compute_at(out, y).update().split(k, ko, ki, width).reorder(ki, ko), role)(ki)
     data = integers(5, 77) - 20
     assert len(check(out, s, data - reference(data, 1, keepdims=True), data).kernels) == 1
 

@@ -36,6 +36,7 @@ class Kernels:
         self.by_name = {field.name: placement for field, placement in plan.placements.items()}
         self.members: dict[Nest, list[Placement]] = {}
         owners = {nest: placement for placement in plan.placements.values() for nest in placement.nests}
+        kernel_of: dict[Nest, Nest] = {}
         for placement in plan.placements.values():
             inner, nest, visited = placement, None, set()
             while (site := inner.follows or inner.site) is not None:
@@ -54,6 +55,14 @@ class Kernels:
             placement.site = leader.site
             if nest is not None and placement.site is not None:
                 self.members.setdefault(nest, []).append(placement)
+            kernel_of |= {own: nest or own for own in placement.nests}
+        for nest, members in self.members.items():
+            for member in members:
+                if outside := [reader for reader in self.readers[member.field] if kernel_of[reader] is not nest]:
+                    name, user = member.field.name, outside[0].stage.name
+                    problem = f"{name} exists only in the kernel of {nest.stage.name}, but {user} uses it too"
+                    choices = [f"compute {user} inside that kernel", f"s[{name}].compute_root()"]
+                    raise schedule_error(member.said.get("compute") or member.blame, problem, nest, choices)
 
 
 class TaskBuilder:

@@ -13,7 +13,7 @@ from ...frontend.sources import Constant, Input
 from ...ir import build
 from ...ir import index as ix
 from ...ir.statements import Buffer, Space
-from ..analysis.fields import Field
+from ..analysis.fields import Field, nonempty
 from ..kernel.textures import texel_extents
 from ..nests.storage import Dense, dense_layout
 from ..plan.defaults import TEXEL_LANES
@@ -52,7 +52,8 @@ class RootMemory:
         field = placement.field
         is_callers = field.is_output or isinstance(field.source, Input)
         layout = dense_layout(placement, field.region, is_callers)
-        size = layout.size if is_callers else build.select(field.active, layout.size, ix.ZERO)
+        # Even a region that this call doesn't need is there, since the untaken arm of a select may load from it.
+        size = layout.size if is_callers else build.select(nonempty(field.region), layout.size, ix.ZERO)
         space, texels = placement.space or Space.GLOBAL, ()
         if space is Space.TEXTURE:
             texels = texel_extents(replace(layout, size=size), placement.order, self._target)

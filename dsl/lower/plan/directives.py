@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
+from dataclasses import replace
 
 from pumice.runtime.errors import ScheduleError
 
 from ...frontend.func import Func
+from ...frontend.pipeline import direct_uses
 from ...frontend.schedule import Directive
 from ...frontend.sources import Constant, Input, Source
 from ...ir.statements import Space
@@ -34,6 +36,8 @@ def read_directives(algorithm: Algorithm, directives: Iterable[Directive]) -> Pl
             raise schedule_error(
                 directive, f"{name} is given, not computed", None, [f"s.stage({name}), to schedule a copy"]
             )
+        if directive.definition == 1:
+            placement = _owner_of_first_update(plan, placement, directive)
         if directive.name in LOOP_DIRECTIVES:
             Reshaper(nest_of(placement, directive.definition, directive), directive).apply()
         elif directive.name == "rfactor":
@@ -44,6 +48,17 @@ def read_directives(algorithm: Algorithm, directives: Iterable[Directive]) -> Pl
         if isinstance(placement.field.source, Input) and placement.space is Space.TEXTURE:
             _stage_as_texture(plan, placement)
     return plan
+
+
+def _owner_of_first_update(plan: Plan, placement: Placement, directive: Directive) -> Placement:
+    """In a Func that is one expression around one inline reduction, such as an argmax, update 0 is that reduction's."""
+    source = placement.field.source
+    parts = [each for each in direct_uses(source) if isinstance(each, Func) and each.parent is source]
+    if len(placement.nests) > 1 or len(parts) != 1:
+        return placement
+    placement.said.setdefault("epilogue_of", replace(directive, name="update", args=(parts[0],)))
+    is_of_loops = directive.name in LOOP_DIRECTIVES or directive.name == "rfactor"
+    return plan.placement(parts[0], directive) if is_of_loops else placement
 
 
 def nest_of(placement: Placement, definition: int, directive: Directive) -> Nest:

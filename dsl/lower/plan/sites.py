@@ -111,7 +111,7 @@ def _site(plan: Plan, directive: Directive, producer: Field) -> Site | FoldGroup
         )
     nests = plan.placements[host].nests
     if directive_of_host := plan.placements[host].said.get("epilogue_of"):
-        nests = plan.placement(directive_of_host.args[0], directive_of_host).nests
+        nests = [*plan.placement(directive_of_host.args[0], directive_of_host).nests, *nests]
     searched = nests[1:] + nests[:1] if definition is None else nests[definition : definition + 1]
     sites = [Site(nest, loop) for nest in searched if (loop := nest.named(name))]
     if not sites:
@@ -188,6 +188,9 @@ def _fuse_epilogue(
         reduction.site not in (None, reduction.field.fold) or reduction.followers or reduction.follows
     ):
         problem = f"{reduction.field.name} is computed wherever {placement.field.name} is, so it can't be placed itself"
+    if problem and directive.name == "update":  # the schedule asked only for the loops of an inline reduction
+        reduction.site = reduction.site or placement.site
+        return
     if problem:
         raise schedule_error(
             directive, problem, own, [f"s[{reduction.field.name}].compute_at({placement.field.name}, ...)"]
