@@ -38,6 +38,11 @@ def fixed(extent: Extent, what: str) -> int:
     return int(extent)
 
 
+def most(extent: Extent) -> int:
+    """A number that `extent` never exceeds."""
+    return int(min(extent.node.hi, pu.i32.max) if isinstance(extent, pu.Expr) else extent)
+
+
 def smaller(a: Extent, b: Extent) -> Extent:
     return min(a, b) if is_fixed(a, b) else pu.minimum(a, b)
 

@@ -2,19 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import pumice as pu
 
 from ..promotion import convert
 from ..registry import operator
-from ..sizes import axis_of, broadcast_shapes, replaced
+from ..sizes import Shape, axis_of, broadcast_shapes, replaced
 from ..tensor import Index, Tensor, checked_indices, define, require, splat
-from .views import reshape
-
-
-def _with_an_axis(x: Tensor) -> Tensor:
-    return x if x.ndim else reshape(x, [1])
+from .views import reshape, with_an_axis
 
 
 @operator("embedding")
@@ -28,7 +24,7 @@ def embedding(
 
 @operator("index_select.default")
 def index_select(x: Tensor, dim: int, index: Tensor) -> Tensor:
-    source, positions, axis = _with_an_axis(x), _with_an_axis(index), axis_of(dim, x.ndim)
+    source, positions, axis = with_an_axis(x), with_an_axis(index), axis_of(dim, x.ndim)
     safe = checked_indices(positions, source.shape[axis])
     shape = replaced(source.shape, axis, positions.shape[0])
     result = define(shape, lambda i: source[replaced(i, axis, safe(positions[i[axis]]))])
@@ -39,20 +35,24 @@ def index_select(x: Tensor, dim: int, index: Tensor) -> Tensor:
 def gather(x: Tensor, dim: int, index: Tensor, sparse_grad: bool = False) -> Tensor:
     if index.is_empty:
         return splat(index.shape, 0, x.dtype)
-    source, positions, axis = _with_an_axis(x), _with_an_axis(index), axis_of(dim, x.ndim)
+    source, positions, axis = with_an_axis(x), with_an_axis(index), axis_of(dim, x.ndim)
     safe = checked_indices(positions, source.shape[axis])
     return reshape(define(positions.shape, lambda i: source[replaced(i, axis, safe(positions[i]))]), index.shape)
 
 
+def advanced_layout(x: Tensor, given: Mapping[int, Tensor]) -> tuple[Shape, list[int], int]:
+    """NumPy's advanced indexing: the indices' common shape, the axes without one, and where among those it goes."""
+    others = [axis for axis in range(x.ndim) if axis not in given]
+    first = min(given) if max(given) - min(given) < len(given) else 0
+    return broadcast_shapes(*[each.shape for each in given.values()]), others, first
+
+
 @operator("index.Tensor", "_unsafe_index.Tensor")
 def index(x: Tensor, indices: Sequence[Tensor | None]) -> Tensor:
-    """NumPy's advanced indexing: the indices broadcast, and their axes go first unless they are neighbours."""
     given = {axis: each for axis, each in enumerate(indices) if each is not None}
     if any(each.dtype in (pu.bool_, pu.u8) for each in given.values()):
         raise pu.UnsupportedError("a mask gives a shape that depends on the data")
-    picked = broadcast_shapes(*[each.shape for each in given.values()])
-    others = [axis for axis in range(x.ndim) if axis not in given]
-    first = min(given) if max(given) - min(given) < len(given) else 0
+    picked, others, first = advanced_layout(x, given)
     shape = [x.shape[axis] for axis in others]
     shape[first:first] = picked
     if any(each.is_empty for each in given.values()):

@@ -71,12 +71,12 @@ def mean(x: Tensor, dim: Dims = None, keepdim: bool = False, dtype: pu.DType | N
     return map_elements(lambda value: convert(value / convert(_count(x, axes), value.dtype), result), total)
 
 
-def _as_number(value: pu.Expr) -> pu.Expr:
+def as_number(value: pu.Expr) -> pu.Expr:
     return pu.cast(pu.i32, value) if value.dtype is pu.bool_ else widen(value)
 
 
 def _extreme(x: Tensor, reducer: Reducer, dim: Dims, keepdim: bool) -> Tensor:
-    found = reduce_over(x.shape, axes_of(dim, x.ndim), reducer, lambda i: _as_number(x[i]), keepdim, "extreme")
+    found = reduce_over(x.shape, axes_of(dim, x.ndim), reducer, lambda i: as_number(x[i]), keepdim, "extreme")
     return to_dtype(found, x.dtype)
 
 
@@ -85,7 +85,7 @@ def _position(x: Tensor, search: Reducer, dim: int | None, keepdim: bool) -> Ten
         found = search(term, over)
         return pu.cast(pu.i64, flat_index(found, x.shape) if isinstance(found, tuple) else found)
 
-    return reduce_over(x.shape, axes_of(dim, x.ndim), flat, lambda i: _as_number(x[i]), keepdim, "position")
+    return reduce_over(x.shape, axes_of(dim, x.ndim), flat, lambda i: as_number(x[i]), keepdim, "position")
 
 
 @operator("amax", "max.default")

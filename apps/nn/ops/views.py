@@ -87,6 +87,11 @@ def _regrouped(index: Index, shape: Shape, into: Shape) -> Index:
     return unflat_index(flat_index([index[axis] for axis in moving], [shape[axis] for axis in moving]), into)
 
 
+def with_an_axis(x: Tensor) -> Tensor:
+    """Operators that work along an axis take a tensor of rank 0 as one of shape (1,)."""
+    return x if x.ndim else reshape(x, [1])
+
+
 @operator("view.default", "view_copy.default", "_unsafe_view", "_reshape_copy")
 def view(x: Tensor, size: Sequence[Extent]) -> Tensor:
     return reshape(x, size)

@@ -1,0 +1,211 @@
+"""Writes at positions that the data gives. They happen in order, so of two at one place the later wins, as on a CPU."""
+
+from __future__ import annotations
+
+import math
+import operator as python
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import pumice as pu
+
+from ..promotion import Operand, compute_type, convert, map_elements, to_dtype, widen
+from ..registry import operator
+from ..sizes import Extent, axis_of, broadcast_shapes, flat_index, replaced, same
+from ..tensor import Index, Tensor, checked_indices, define, index_vars, new_func, reduction_vars, require
+from .elementwise import choose, scaled
+from .indexing import advanced_layout
+from .reductions import as_number, cumsum
+from .sorting import searchsorted
+from .views import as_strided, reshape, with_an_axis
+
+# How a value joins what is there, and the value that changes nothing in a float.
+_REDUCTIONS: dict[str, tuple[Callable[[Any, Any], Any], float]] = {
+    "sum": (python.add, 0), "add": (python.add, 0), "mean": (python.add, 0), "prod": (python.mul, 1),
+    "multiply": (python.mul, 1), "amax": (pu.maximum, -math.inf), "amin": (pu.minimum, math.inf),
+}  # fmt: skip
+
+
+def scattered(
+    x: Tensor,
+    at: Index,
+    value: pu.Expr,
+    how: str | None = None,
+    include_self: bool = True,
+    condition: pu.Expr | None = None,
+) -> Tensor:
+    """`x` with `value` written, or reduced, into the element `at`. Both depend on RVars and on `index_vars`."""
+
+    def updated(start: Callable[[Index], Any], role: str, *steps: Callable[[pu.Expr], Any]) -> pu.Func:
+        func, i = new_func(x.shape, role), index_vars(x.ndim)
+        func[i] = start(i)
+        for step in steps:
+            func[at] = step(func[at]) if condition is None else pu.when(condition, step(func[at]))
+        return func
+
+    if how is None:
+        return Tensor(updated(lambda i: x[i], "", lambda _: convert(value, x.dtype)))
+    if how not in _REDUCTIONS:
+        raise pu.UnsupportedError(f"there is no reduction '{how}'")
+    join, neutral = _REDUCTIONS[how]
+    term = as_number(convert(value, x.dtype))
+    if not term.dtype.is_float and math.isinf(neutral):
+        neutral = term.dtype.max if neutral > 0 else term.dtype.min
+    nothing = convert(neutral, term.dtype)
+    total = updated(lambda i: as_number(x[i]) if include_self else nothing, "total", lambda old: join(old, term))
+    if include_self and how != "mean":
+        return to_dtype(Tensor(total), x.dtype)
+    count = updated(lambda _: int(include_self), "count", lambda old: old + 1)
+
+    def element(i: Index) -> pu.Expr:
+        result = total[i]
+        if how == "mean":
+            result = result / count[i] if x.dtype.is_float else result // convert(count[i], result.dtype)
+        return pu.select(count[i] > 0, convert(result, x.dtype), x[i])
+
+    return define(x.shape, element)
+
+
+@operator("scatter.src", "scatter.reduce")
+def scatter(
+    x: Tensor, dim: int, index: Tensor, src: Operand, reduce: str | None = None, include_self: bool = True
+) -> Tensor:
+    if index.is_empty:
+        return x
+    target, positions, axis = with_an_axis(x), with_an_axis(index), axis_of(dim, x.ndim)
+    safe = checked_indices(positions, target.shape[axis])
+    # An axis that the indices cover is a Var, so that its elements are written in parallel.
+    whole = [a != axis and same(*extents) for a, extents in enumerate(zip(target.shape, positions.shape))]
+    steps = zip(whole, index_vars(target.ndim), reduction_vars(positions.shape))
+    i = tuple(var if is_whole else rvar for is_whole, var, rvar in steps)
+    value = with_an_axis(src)[i] if isinstance(src, Tensor) else convert(src, x.dtype)
+    return reshape(scattered(target, replaced(i, axis, safe(positions[i])), value, reduce, include_self), x.shape)
+
+
+operator("scatter.value", "scatter.value_reduce")(
+    lambda x, dim, index, value, reduce=None: scatter(x, dim, index, value, reduce)
+)
+operator("scatter_add.default")(lambda x, dim, index, src: scatter(x, dim, index, src, "sum"))
+operator("scatter_reduce.two")(scatter)
+
+
+def _slices_into(
+    x: Tensor, dim: int, index: Tensor, value: Callable[[Index], pu.Expr], how: str | None, include_self: bool = True,
+    wrap: bool = False,
+) -> Tensor:  # fmt: skip
+    if index.is_empty or x.is_empty:
+        return x
+    target, positions, axis = with_an_axis(x), with_an_axis(index), axis_of(dim, x.ndim)
+    safe, (r,) = checked_indices(positions, target.shape[axis], wrap), reduction_vars(positions.shape)
+    i = index_vars(target.ndim)
+    written = scattered(target, replaced(i, axis, safe(positions[r])), value(replaced(i, axis, r)), how, include_self)
+    return reshape(written, x.shape)
+
+
+@operator("index_reduce")
+def index_reduce(
+    x: Tensor, dim: int, index: Tensor, source: Tensor, reduce: str | None, include_self: bool = True
+) -> Tensor:
+    return _slices_into(x, dim, index, with_an_axis(source).__getitem__, reduce, include_self)
+
+
+operator("index_copy.default")(lambda x, dim, index, source: index_reduce(x, dim, index, source, None))
+
+
+@operator("index_add.default")
+def index_add(x: Tensor, dim: int, index: Tensor, source: Tensor, alpha: float = 1) -> Tensor:
+    return _slices_into(x, dim, index, lambda i: scaled(as_number(with_an_axis(source)[i]), alpha), "sum")
+
+
+@operator("index_fill.int_Scalar", "index_fill.int_Tensor")
+def index_fill(x: Tensor, dim: int, index: Tensor, value: Operand) -> Tensor:
+    filling = convert(value[()] if isinstance(value, Tensor) else value, x.dtype)
+    return _slices_into(x, dim, index, lambda _: filling, None, wrap=True)
+
+
+@operator("index_put.default", "_unsafe_index_put")
+def index_put(x: Tensor, indices: Sequence[Tensor | None], values: Tensor, accumulate: bool = False) -> Tensor:
+    given = {axis: each for axis, each in enumerate(indices) if each is not None}
+    if any(each.dtype in (pu.bool_, pu.u8) for each in given.values()):
+        return _put_under_mask(x, given, values, accumulate)
+    picked, others, first = advanced_layout(x, given)
+    if x.is_empty or any(each.is_empty for each in given.values()):
+        return x
+    over, at = reduction_vars(picked), list[Any](index_vars(x.ndim))
+    source, shape = [at[axis] for axis in others], [x.shape[axis] for axis in others]
+    source[first:first], shape[first:first] = over, picked
+    for axis, each in given.items():
+        at[axis] = checked_indices(each, x.shape[axis], wrap=True)(each.broadcast_at(over, picked))
+    value = reshape(values, values.shape[max(values.ndim - len(shape), 0) :]).broadcast_at(tuple(source), shape)
+    return scattered(x, tuple(at), value, "sum" if accumulate else None)
+
+
+def _put_under_mask(x: Tensor, given: dict[int, Tensor], values: Tensor, accumulate: bool) -> Tensor:
+    (first, mask), *others = given.items()
+    after = x.ndim - first - mask.ndim
+    if others or not all(same(extent, 1) for extent in values.shape[: max(values.ndim - after, 0)]):
+        raise pu.UnsupportedError("a mask must be the only index, and put the same values wherever it is set")
+    values = to_dtype(reshape(values, values.shape[max(values.ndim - after, 0) :]), x.dtype)
+    new = map_elements(lambda old, value: as_number(old) + as_number(value), x, values) if accumulate else values
+    return choose(reshape(mask, (*mask.shape, *[1] * after)), new, x, x.dtype)
+
+
+@operator("put")
+def put(x: Tensor, index: Tensor, source: Tensor, accumulate: bool = False) -> Tensor:
+    flat, positions, values = (reshape(each, [each.numel]) for each in (x, index, source))
+    return reshape(index_put(flat, [positions], values, accumulate), x.shape)
+
+
+@operator("masked_scatter")
+def masked_scatter(x: Tensor, mask: Tensor, source: Tensor) -> Tensor:
+    shape = broadcast_shapes(x.shape, mask.shape)
+    chosen = define(shape, lambda i: convert(mask.broadcast_at(i, shape), pu.bool_), "chosen")
+    taken, values = cumsum(reshape(chosen, [chosen.numel]), 0, pu.i32), reshape(source, [source.numel])
+    require(taken.shape, lambda i: taken[i] <= source.numel, "The mask selects more elements than the source has")
+
+    def element(i: Index) -> pu.Expr:
+        old = x.broadcast_at(i, shape)
+        if source.is_empty or chosen.is_empty:
+            return old
+        return pu.select(chosen[i], values[pu.clamp(taken[flat_index(i, shape)] - 1, 0, source.numel - 1)], old)
+
+    return define(shape, element)
+
+
+@operator("as_strided_scatter")
+def as_strided_scatter(
+    x: Tensor, src: Tensor, size: Sequence[Extent], stride: Sequence[Extent], storage_offset: Extent = None
+) -> Tensor:
+    """`x` stands for the whole storage, in C order."""
+    places = as_strided(define([x.numel], lambda i: i[0], "places"), size, stride, storage_offset)
+    if places.is_empty:
+        return x
+    over = reduction_vars(size)
+    return reshape(scattered(reshape(x, [x.numel]), (pu.clamp(places[over], 0, x.numel - 1),), src[over]), x.shape)
+
+
+@operator("embedding_bag", "_embedding_bag", "_embedding_bag_forward_only")
+def embedding_bag(
+    weight: Tensor,
+    indices: Tensor,
+    offsets: Tensor,
+    scale_grad_by_freq: bool = False,
+    mode: int = 0,
+    sparse: bool = False,
+    per_sample_weights: Tensor | None = None,
+    include_last_offset: bool = False,
+    padding_idx: int | None = None,
+) -> list[Tensor | None]:
+    """Gives only the first result. The others serve gradients, as do `scale_grad_by_freq` and `sparse`."""
+    bags = offsets.shape[0] - include_last_offset
+    zeros = define((bags, weight.shape[1]), lambda _: convert(0, weight.dtype), "zeros")
+    if indices.is_empty or zeros.is_empty:
+        return [zeros, None, None, None]
+    begun = searchsorted(offsets, define(indices.shape, lambda i: i[0], "places"), out_int32=True, right=True)
+    (r,), column = reduction_vars(indices.shape), index_vars(2)[1]
+    row = checked_indices(indices, weight.shape[0])(indices[r])
+    value = widen(weight[row, column]) * (1 if per_sample_weights is None else widen(per_sample_weights[r]))
+    counts = (begun[r] > 0) & (begun[r] <= bags) & (row != (-1 if padding_idx is None else padding_idx))
+    at, how = (pu.clamp(begun[r] - 1, 0, bags - 1), column), ("sum", "mean", "amax")[mode]
+    total = scattered(to_dtype(zeros, compute_type(weight.dtype)), at, value, how, how == "sum", counts)
+    return [to_dtype(total, weight.dtype), None, None, None]

@@ -1,0 +1,174 @@
+"""Sorting, and what follows from it. A merge sort in which each thread finds its own element by bisection."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import pumice as pu
+
+from ..promotion import Operand, convert, result_type, to_dtype
+from ..registry import operator
+from ..sizes import Extent, axis_of, ceil_div, most, replaced, same, smaller
+from ..tensor import Index, Tensor, checked_indices, define, index_vars, new_func, splat
+from .creation import full
+from .reductions import argmax, as_number, sum_
+from .views import reshape, squeeze, with_an_axis
+
+
+def _less(a: pu.Expr, b: pu.Expr) -> pu.Expr:
+    """PyTorch's order, in which NaN comes last."""
+    a, b = as_number(a), as_number(b)
+    return (a < b) | (pu.isnan(b) & ~pu.isnan(a)) if a.dtype.is_float else a < b
+
+
+def count_leading(
+    shape: tuple[Extent, ...], limit: int, holds: Callable[[Index, pu.Expr], pu.Expr], role: str
+) -> pu.Func:
+    """At each index, for how many of the positions 0, 1, ... a condition `holds` before it fails for good."""
+    count, i = new_func(shape, role), index_vars(len(shape))
+    bit = pu.RVar("bit", limit.bit_length())
+    count[i] = 0
+    more = count[i] + (1 << (limit.bit_length() - 1 - bit))
+    count[i] = pu.select(holds(i, more - 1), more, count[i])
+    return count
+
+
+def _merged(runs: Tensor, length: Extent, precedes: Callable[..., pu.Expr], end: Extent) -> Tensor:
+    """Merges pairs of sorted runs, which are the last two axes. Places that hold no position hold `end`."""
+    *outer, count, before = runs.shape
+
+    def entry(i: Index, half: int, place: pu.Expr) -> pu.Expr:
+        run = 2 * i[-2] + half
+        found = runs[(*i[:-2], pu.minimum(run, count - 1), pu.clamp(place, 0, before - 1))]
+        return pu.select((run < count) & (place < before), found, end)
+
+    def comes_from_the_left(i: Index, place: pu.Expr) -> pu.Expr:
+        return (place < i[-1]) & ~precedes(i[:-2], entry(i, 1, i[-1] - 1 - place), entry(i, 0, place))
+
+    merged = count_leading((*outer, ceil_div(count, 2), length), most(length) - 1, comes_from_the_left, "merged")
+    i = index_vars(runs.ndim)
+    left, right = entry(i, 0, merged[i]), entry(i, 1, i[-1] - merged[i])
+    merged[i] = pu.select(precedes(i[:-2], right, left), right, left)
+    return Tensor(merged)
+
+
+def _first_in_order(x: Tensor, dim: int, kept: Extent, descending: bool = False) -> tuple[Tensor, Tensor]:
+    """The first `kept` values along an axis, and their positions. Equal values keep their order."""
+    if not x.ndim:
+        return x, splat((), 0, pu.i64)
+    axis = axis_of(dim, x.ndim)
+    extent, shape = x.shape[axis], replaced(x.shape, axis, kept)
+    if x.is_empty or same(kept, 0):
+        return splat(shape, 0, x.dtype), splat(shape, 0, pu.i64)
+
+    def value(outer: Index, position: pu.Expr) -> pu.Expr:
+        return x[(*outer[:axis], pu.clamp(position, 0, extent - 1), *outer[axis:])]
+
+    def precedes(outer: Index, a: pu.Expr, b: pu.Expr) -> pu.Expr:
+        low, high = (b, a) if descending else (a, b)
+        return (a < extent) & ((b >= extent) | _less(value(outer, low), value(outer, high)))
+
+    runs = define((*replaced(x.shape, axis), extent, 1), lambda i: i[-2], "unsorted")
+    for level in range((most(extent) - 1).bit_length()):
+        runs = _merged(runs, smaller(min(2 << level, pu.i32.max), kept), precedes, extent)
+    order = define(shape, lambda i: runs[(*replaced(i, axis), 0, i[axis])], "order")
+    return define(shape, lambda i: value(replaced(i, axis), order[i])), to_dtype(order, pu.i64)
+
+
+@operator("sort.default", "sort.stable")
+def sort(x: Tensor, dim: int = -1, descending: bool = False, stable: bool | None = None) -> tuple[Tensor, Tensor]:
+    """It is always stable."""
+    return _first_in_order(x, dim, with_an_axis(x).shape[dim], descending)
+
+
+@operator("topk.default")
+def topk(x: Tensor, k: Extent, dim: int = -1, largest: bool = True, sorted: bool = True) -> tuple[Tensor, Tensor]:
+    """It always sorts."""
+    return _first_in_order(x, dim, k, largest)
+
+
+def _picked(ordered: tuple[Tensor, Tensor], axis: int, place: Callable[[Index], Any], keepdim: bool) -> list[Tensor]:
+    """One value and its position from each sorted row. `place` gets an index that is 0 along the axis."""
+
+    def pick(each: Tensor) -> Tensor:
+        last = each.shape[axis] - 1
+        row = define(replaced(each.shape, axis, 1), lambda i: each[replaced(i, axis, pu.clamp(place(i), 0, last))])
+        return row if keepdim else squeeze(row, axis)
+
+    return [*map(pick, ordered)]
+
+
+@operator("kthvalue.default")
+def kthvalue(x: Tensor, k: Extent, dim: int = -1, keepdim: bool = False) -> list[Tensor]:
+    ordered = _first_in_order(with_an_axis(x), dim, k)
+    return _picked(ordered, axis_of(dim, x.ndim), lambda _: k - 1, keepdim and x.ndim > 0)
+
+
+def _median(x: Tensor, dim: int, keepdim: bool, skips_nan: bool) -> list[Tensor]:
+    rows, axis = with_an_axis(x), axis_of(dim, x.ndim)
+    numbers = sum_(define(rows.shape, lambda i: ~pu.isnan(as_number(rows[i])), "numbers"), axis, True, pu.i32)
+
+    def place(i: Index) -> pu.Expr:
+        middle = (numbers[i] - 1) // 2
+        return middle if skips_nan else pu.select(numbers[i] < rows.shape[axis], numbers[i], middle)
+
+    return _picked(sort(rows, axis), axis, place, keepdim and x.ndim > 0)
+
+
+def _register_median(name: str, skips_nan: bool) -> None:
+    def of_all(x: Tensor) -> Tensor:
+        return full((), math.nan, x.dtype) if x.is_empty else _median(reshape(x, [x.numel]), 0, False, skips_nan)[0]
+
+    operator(f"{name}.default")(of_all)
+    operator(f"{name}.dim")(lambda x, dim, keepdim=False: _median(x, dim, keepdim, skips_nan))
+
+
+_register_median("median", False)
+_register_median("nanmedian", True)
+
+
+@operator("mode.default")
+def mode(x: Tensor, dim: int = -1, keepdim: bool = False) -> list[Tensor]:
+    """The least of the commonest values, and its last position."""
+    axis = axis_of(dim, x.ndim)
+    values, _ = ordered = sort(with_an_axis(x), axis)
+
+    def is_smaller(i: Index, place: pu.Expr) -> pu.Expr:
+        return (place < i[axis]) & _less(values[replaced(i, axis, pu.clamp(place, 0, i[axis]))], values[i])
+
+    starts = count_leading(values.shape, most(values.shape[axis]), is_smaller, "starts")
+    longest = argmax(define(values.shape, lambda i: i[axis] - starts[i], "repeats"), axis, keepdim=True)
+    return _picked(ordered, axis, lambda i: pu.cast(pu.i32, longest[i]), keepdim and x.ndim > 0)
+
+
+@operator("searchsorted")
+def searchsorted(
+    sorted_sequence: Tensor,
+    self: Operand,
+    out_int32: bool = False,
+    right: bool = False,
+    side: str | None = None,
+    sorter: Tensor | None = None,
+) -> Tensor:
+    dtype, extent = result_type(sorted_sequence, self), sorted_sequence.shape[-1]
+    wanted = to_dtype(self, dtype) if isinstance(self, Tensor) else full((), self, dtype)
+    order = None if sorter is None else checked_indices(sorter, extent)
+
+    def is_passed(i: Index, place: pu.Expr) -> pu.Expr:
+        at = (*i[: sorted_sequence.ndim - 1], pu.clamp(place, 0, extent - 1))
+        if sorter is not None and order is not None:
+            at = (*at[:-1], order(sorter[at]))
+        bound, value = as_number(convert(sorted_sequence[at], dtype)), as_number(wanted[i])
+        return (place < extent) & ~(bound > value if right or side == "right" else bound >= value)
+
+    if sorted_sequence.is_empty:
+        return splat(wanted.shape, 0, pu.i32 if out_int32 else pu.i64)
+    places = Tensor(count_leading(wanted.shape, most(extent), is_passed, "places"))
+    return to_dtype(places, pu.i32 if out_int32 else pu.i64)
+
+
+@operator("bucketize")
+def bucketize(x: Operand, boundaries: Tensor, out_int32: bool = False, right: bool = False) -> Tensor:
+    return searchsorted(boundaries, x, out_int32, right)
