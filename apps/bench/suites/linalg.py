@@ -1,0 +1,183 @@
+"""Products, convolution, attention, norms and sums, checked against float64."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import pumice as pu
+from numpy.typing import NDArray
+
+from ... import linalg
+from ..registry import Case, benchmark, sampled_rows
+
+Array = NDArray[Any]
+# A right result is this far from float64 at most, as a share of the largest value: about two roundings to its type.
+_TOLERANCE = {pu.f16: 1e-3, pu.f32: 1e-5, pu.i32: 0}
+
+
+def _random(dtype: pu.DType, **shapes: tuple[int, ...]) -> tuple[list[pu.Input], list[Array]]:
+    random = np.random.default_rng(0)
+    scale = 1 if dtype.is_float else 25
+    arrays = [(random.standard_normal(shape, np.float32) * scale).astype(dtype.numpy) for shape in shapes.values()]
+    return [pu.Input(name, dtype, shape) for name, shape in shapes.items()], arrays
+
+
+def _case(
+    kernel: Any, inputs: list[pu.Input], arrays: list[Array], target: pu.Target, options: dict[str, Any],
+    reference: Callable[..., Array], sample: Any = Ellipsis, **rates: Any,
+) -> Case:  # fmt: skip
+    """`reference` takes the arrays in float64, and gives the `sample` of the result."""
+
+    def check(result: Array) -> None:
+        expected = reference(*[array.astype(np.float64) for array in arrays])
+        limit = _TOLERANCE[kernel.out.dtype] * np.abs(expected).max()
+        np.testing.assert_allclose(result[sample].astype(np.float64), expected, rtol=0, atol=limit)
+
+    written = math.prod(kernel.out.shape) * kernel.out.dtype.itemsize
+    size = f"{'x'.join(map(str, arrays[0].shape))} {inputs[0].dtype}"
+    pipeline, schedule = pu.Pipeline(type(kernel).__name__.lower(), inputs, kernel.out), kernel.schedule(target, **options)
+    return Case(size, pipeline, schedule, arrays, check, bytes=sum(a.nbytes for a in arrays) + written, **rates)
+
+
+def _matmul(target: pu.Target, dtype: pu.DType, m: int, n: int, k: int, **options: Any) -> Case:
+    m, n, k = (-(-size // 16) if target.is_cpu else size for size in (m, n, k))
+    inputs, arrays = _random(dtype, a=(m, k), b=(k, n))
+    rows = sampled_rows(m)
+    return _case(
+        linalg.Matmul(*inputs), inputs, arrays, target, options, lambda a, b: a[rows] @ b, rows,
+        flops=2 * m * n * k, unit=str(dtype), peer=lambda torch, a, b: a @ b if dtype.is_float else torch._int_mm(a, b),
+    )  # fmt: skip
+
+
+@benchmark("matmul_f32")
+def matmul_f32(target: pu.Target, **options: Any) -> Case:
+    """A product in true f32, without matrix units."""
+    return _matmul(target, pu.f32, 4096, 4096, 4096, **options)
+
+
+@benchmark("matmul_f32_ragged")
+def matmul_f32_ragged(target: pu.Target, **options: Any) -> Case:
+    """The same at sizes that no tile or vector divides."""
+    return _matmul(target, pu.f32, 1000, 777, 333, **options)
+
+
+@benchmark("matmul_f16")
+def matmul_f16(target: pu.Target, **options: Any) -> Case:
+    """A product of f16, accumulated in f32 on matrix units."""
+    return _matmul(target, pu.f16, 4096, 4096, 4096, **options)
+
+
+@benchmark("matmul_f16_4000")
+def matmul_f16_4000(target: pu.Target, **options: Any) -> Case:
+    """The same with partial tiles at the edges."""
+    return _matmul(target, pu.f16, 4000, 4000, 4000, **options)
+
+
+@benchmark("matmul_f16_gelu")
+def matmul_f16_gelu(target: pu.Target, **options: Any) -> Case:
+    """An f16 product with a bias and GELU in its epilogue."""
+    n = 256 if target.is_cpu else 4096
+    (a, b, bias), arrays = _random(pu.f16, a=(n, n), b=(n, n), bias=(n,))
+    rows = sampled_rows(n)
+
+    def gelu(value: Any, erf: Callable[[Any], Any]) -> Any:
+        return 0.5 * value * (1 + erf(value * math.sqrt(0.5)))
+
+    return _case(
+        linalg.Matmul(a, b, epilogue=lambda total, i, j: gelu(total + bias[j], pu.erf)), [a, b, bias], arrays, target,
+        options, lambda a, b, bias: gelu(a[rows] @ b + bias, np.vectorize(math.erf)), rows,
+        flops=2 * n**3, unit="f16", peer=lambda torch, a, b, bias: torch.nn.functional.gelu(torch.addmm(bias, a, b)),
+    )  # fmt: skip
+
+
+@benchmark("matmul_i8")
+def matmul_i8(target: pu.Target, **options: Any) -> Case:
+    """A product of int8, accumulated in int32 on matrix units."""
+    return _matmul(target, pu.i8, 4096, 4096, 4096, **options)
+
+
+@benchmark("matmul_skinny")
+def matmul_skinny(target: pu.Target, **options: Any) -> Case:
+    """A small result of a long sum, which is split to fill the device."""
+    return _matmul(target, pu.f16, 128, 128, 65536, **options)
+
+
+@benchmark("matvec")
+def matvec(target: pu.Target, **options: Any) -> Case:
+    """An f16 matrix times a vector."""
+    n = 1024 if target.is_cpu else 16384
+    inputs, (matrix, vector) = _random(pu.f16, a=(n, n), b=(n, 1))
+    rows = sampled_rows(n)
+    expected = matrix[rows].astype(np.float64) @ vector
+    kernel = linalg.Matmul(*inputs)
+    return _case(kernel, inputs, [matrix, vector], target, options, lambda *_: expected, rows, peer=lambda _, a, b: a @ b)
+
+
+@benchmark("conv3x3")
+def conv3x3(target: pu.Target, **options: Any) -> Case:
+    """A padded 3×3 convolution in f16, channels last."""
+    batch, side, channels = (1, 14, 32) if target.is_cpu else (32, 56, 128)
+    inputs, arrays = _random(pu.f16, image=(batch, side, side, channels), weights=(channels, 3, 3, channels))
+
+    def reference(image: Array, weights: Array) -> Array:
+        padded = np.pad(image[[0, -1]], ((0, 0), (1, 1), (1, 1), (0, 0)))
+        taps = [padded[:, y : y + side, x : x + side] @ weights[:, y, x].T for y, x in np.ndindex(3, 3)]
+        return np.asarray(np.sum(taps, axis=0))
+
+    def peer(torch: Any, image: Any, weights: Any) -> Any:
+        return torch.nn.functional.conv2d(image.permute(0, 3, 1, 2), weights.permute(0, 3, 1, 2), padding=1)
+
+    kernel, flops = linalg.Convolution(*inputs, padding=1), 2 * arrays[0].size * 9 * channels
+    return _case(kernel, inputs, arrays, target, options, reference, [0, -1], flops=flops, unit="f16", peer=peer)
+
+
+def _rows_shape(target: pu.Target) -> tuple[int, int]:
+    return 64 if target.is_cpu else 8192, 4096
+
+
+@benchmark("softmax")
+def softmax(target: pu.Target, **options: Any) -> Case:
+    """Softmax of each row."""
+    inputs, arrays = _random(pu.f32, source=_rows_shape(target))
+    rows = sampled_rows(len(arrays[0]))
+
+    def reference(source: Array) -> Array:
+        return np.asarray(np.exp(source[rows]) / np.exp(source[rows]).sum(axis=1, keepdims=True))
+
+    kernel = linalg.Softmax(*inputs)
+    return _case(kernel, inputs, arrays, target, options, reference, rows, peer=lambda _, source: source.softmax(-1))
+
+
+@benchmark("layer_norm")
+def layer_norm(target: pu.Target, **options: Any) -> Case:
+    """Layer norm of each row, with a weight and a bias."""
+    shape = _rows_shape(target)
+    inputs, arrays = _random(pu.f32, source=shape, weight=shape[1:], bias=shape[1:])
+    rows = sampled_rows(shape[0])
+
+    def reference(source: Array, weight: Array, bias: Array) -> Array:
+        centred = source[rows] - source[rows].mean(axis=1, keepdims=True)
+        return np.asarray(centred / np.sqrt(centred.var(axis=1, keepdims=True) + 1e-5) * weight + bias)
+
+    def peer(torch: Any, source: Any, weight: Any, bias: Any) -> Any:
+        return torch.nn.functional.layer_norm(source, shape[1:], weight, bias)
+
+    return _case(linalg.LayerNorm(*inputs), inputs, arrays, target, options, reference, rows, peer=peer)
+
+
+@benchmark("sum")
+def total(target: pu.Target, **options: Any) -> Case:
+    """The sum of a long vector."""
+    inputs, arrays = _random(pu.f32, source=(math.prod(_rows_shape(target)),))
+    return _case(linalg.Total(*inputs), inputs, [np.abs(arrays[0])], target, options, np.sum, peer=lambda _, a: a.sum())
+
+
+@benchmark("running_sum")
+def running_sum(target: pu.Target, **options: Any) -> Case:
+    """The running sum of a long vector."""
+    inputs, arrays = _random(pu.f32, source=(math.prod(_rows_shape(target)),))
+    kernel = linalg.RunningSum(*inputs)
+    return _case(kernel, inputs, [np.abs(arrays[0])], target, options, np.cumsum, peer=lambda _, a: a.cumsum(0))
