@@ -6,6 +6,7 @@ input, so it may be shared, moved or evaluated speculatively; only a store to a 
 
 from __future__ import annotations
 
+import os
 import threading
 import zlib
 from collections.abc import Callable, Iterable, Iterator
@@ -180,6 +181,10 @@ _NOTHING: frozenset[Any] = frozenset()
 _OPAQUE_DEPTH = 1 << 20
 _interned: WeakValueDictionary[tuple[Any, ...], Node] = WeakValueDictionary()
 _interning = threading.Lock()
+if hasattr(os, "register_at_fork"):  # a worker process must not begin with it held by a thread that it lacks
+    os.register_at_fork(
+        before=_interning.acquire, after_in_parent=_interning.release, after_in_child=_interning.release
+    )
 
 
 def make(op: Op, dtype: DType, args: tuple[Node, ...] = (), value: Any = None) -> Node:

@@ -9,8 +9,9 @@ from pumice.runtime.target import Target
 
 from ..frontend.schedule import Directive, Schedule
 from .analysis.fields import Algorithm
+from .launch.code import Backend
 from .launch.kernels import TaskBuilder
-from .launch.program import Assembler, Backend
+from .launch.program import Assembler
 from .plan.defaults import complete
 from .plan.directives import read_directives
 from .plan.inline import inline_and_order

@@ -13,10 +13,10 @@ from ...ir import build
 from ...ir import index as ix
 from ...ir import statements as st
 from ...ir.node import Node, Op
-from .tasks import Launch, Task, Transfer
+from .tasks import Launch, Transfer
 
 
-def within_binding_limits(launch: Launch, target: Target) -> list[Task]:
+def within_binding_limits(launch: Launch, target: Target) -> list[Launch | Transfer]:
     _check_images(launch, target)
     buffers = [buffer for buffer in launch.touched if buffer.space is st.Space.GLOBAL]
     excess = len(buffers) - target.max_storage_buffers

@@ -25,6 +25,14 @@ class HostValues:
             self._refs[node] = self._translate(node, [self._refs[arg] for arg in node.args])
         return self._refs[root]
 
+    def adopt(self, values: Sequence[Value]) -> list[Ref]:
+        """Adds another table's values, and returns where each is in this one."""
+        refs: list[Ref] = []
+        for value in values:
+            is_leaf = value.op in ("const", "size", "param")
+            refs.append(self._add(value.op, *(value.operands if is_leaf else [refs[n] for n in value.operands])))
+        return refs
+
     def _add(self, op: ValueOp, *operands: int) -> Ref:
         return self.table.setdefault(Value(op, operands), Ref(len(self.table)))
 

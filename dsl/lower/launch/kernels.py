@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
 from itertools import groupby
 
@@ -11,7 +11,7 @@ from pumice.runtime.target import Target
 
 from ...frontend.func import Func
 from ...frontend.schedule import Directive
-from ...frontend.sources import Input
+from ...frontend.sources import Input, Source
 from ...ir import build
 from ...ir import index as ix
 from ...ir.bounds import facts_of
@@ -25,7 +25,8 @@ from ..plan.loops import Nest
 from ..plan.model import Placement, Plan, Site, producers
 from ..plan.variants import assumptions, select_directives, variants
 from .roots import RootMemory
-from .tasks import HostLoop, Launch, Task, Transfer
+from .tasks import HostLoop, Launch, Task, Transfer, twins_of
+from .twins import Fingerprint
 
 
 class Kernels:
@@ -64,6 +65,10 @@ class Kernels:
                     choices = [f"compute {user} inside that kernel", f"s[{name}].compute_root()"]
                     raise schedule_error(member.said.get("compute") or member.blame, problem, nest, choices)
 
+    def inside(self, root: Placement, nest: Nest) -> list[Placement]:
+        """All that the kernel of one of a root's nests computes."""
+        return [root, *root.followers, *self.members.get(nest, ())]
+
 
 class TaskBuilder:
     def __init__(
@@ -73,6 +78,9 @@ class TaskBuilder:
         self._forks = [directive for directive in directives if directive.name == "specialize"]
         self._base = Kernels(replan(select_directives(directives, {})))
         self.memory = RootMemory(self._base.plan, target)
+        # Reports listen here for each kernel, its stages, and the condition under which it runs.
+        self.on_kernel: Callable[[KernelIR, Realization, Node], None] = lambda *parts: None
+        self._originals: dict[Hashable, tuple[Launch, list[Buffer]]] = {}
 
     def tasks(self) -> list[Task]:
         roots = [each for each in self._base.plan.placements.values() if each.site is None and each.follows is None]
@@ -119,7 +127,9 @@ class TaskBuilder:
         """A texture is written directly by a kernel that stores whole texels, and otherwise copied from a buffer."""
         stored = {each.field: self.memory[each.field] for each in (placement, *placement.followers) if each.nests}
         textures = {field: storage for field, storage in stored.items() if storage.buffers[0].space is Space.TEXTURE}
-        if textures and (source := self._input_in_texel_order(placement)):
+        if not textures:
+            return [task for position in positions for task in self._launch_or_twin(placement, position)]
+        if source := self._input_in_texel_order(placement):
             return [Transfer(((source, ix.ZERO, self.memory[placement.field].buffers[0], ix.ZERO, source.nbytes),))]
         images: dict[Buffer, Buffer] = {}
         for field, storage in textures.items():
@@ -129,13 +139,13 @@ class TaskBuilder:
         launches = [self._launch(placement, position) for position in positions]
         for field, storage in textures.items():
             self.memory[field] = storage
-        if images and len(launches) == 1:
+        if len(launches) == 1:
             bodies = [store_texels(kernel.body, images) for kernel, _ in launches[0].variants]
             direct = [(replace(k, body=body), grid) for (k, grid), body in zip(launches[0].variants, bodies) if body]
             if len(direct) == len(bodies) and placement.nests[positions[0]].stage.is_pointwise:
                 return [Launch(tuple(direct))]
         uploads = Transfer(tuple((buffer, ix.ZERO, image, ix.ZERO, buffer.nbytes) for buffer, image in images.items()))
-        return [*[launch for launch in launches if launch.variants], *[uploads] * bool(images)]
+        return [*[launch for launch in launches if launch.variants], uploads]
 
     def _input_in_texel_order(self, placement: Placement) -> Buffer | None:
         if len(placement.nests) != 1 or placement.followers or len(values := placement.nests[0].stage.values) != 1:
@@ -151,10 +161,25 @@ class TaskBuilder:
         is_whole = given.layout == texture.layout and given.buffers[0].size is texture.buffers[0].size
         return given.buffers[0] if is_whole else None
 
+    def _launch_or_twin(self, placement: Placement, position: int) -> list[Task]:
+        nest = placement.nests[position]
+        inside = self._base.inside(placement, nest)
+        if placement.field.fold or not {fork.subject for fork in self._forks}.isdisjoint(_sources(inside)):
+            launch = self._launch(placement, position)
+        else:
+            mark = Fingerprint(inside, nest, self.memory)
+            if known := self._originals.get(mark.key):
+                original, buffers = known
+                return twins_of([original], _kernel_name(nest), dict(zip(buffers, mark.buffers))) * bool(
+                    original.variants
+                )
+            launch = self._launch(placement, position)
+            self._originals[mark.key] = launch, mark.buffers
+        return [launch] * bool(launch.variants)
+
     def _launch(self, placement: Placement, position: int) -> Launch:
         nest = placement.nests[position]
-        inside = [placement, *placement.followers, *self._base.members.get(nest, ())]
-        sources = [field.source for each in inside for n in each.nests for field in (n.target, n.stage.field)]
+        sources = _sources(self._base.inside(placement, nest))
         found = []
         for condition, chosen in variants(self._forks, sources, self._base.plan.algorithm.host_index):
             kernels = Kernels(self._replan(select_directives(self._directives, chosen))) if chosen else self._base
@@ -183,9 +208,11 @@ class TaskBuilder:
             nest, [b for b in buffers_used(body) if b.space is Space.SHARED], emitter.shared_owners
         )
         offset_grid = any(extent.hi > limit for extent, limit in zip(grid, self._target.max_workgroups))
-        name = nest.target.name if nest.initial is not None else nest.stage.name
+        name = _kernel_name(nest)
         grid = tuple(ix.maximum(extent, 0) for extent in (build.select(runs, grid[0], ix.ZERO), *grid[1:]))
-        return KernelIR(name, kernel.workgroup.shape, body, 0, offset_grid, kernel.workgroup.subgroup_size), grid
+        lowered = KernelIR(name, kernel.workgroup.shape, body, 0, offset_grid, kernel.workgroup.subgroup_size)
+        self.on_kernel(lowered, kernel, runs)
+        return lowered, grid
 
     def _check_shared_memory(self, nest: Nest, buffers: list[Buffer], owners: dict[Buffer, Placement]) -> None:
         sizes = {buffer: ix.round_up(ix.maximum(buffer.nbytes, 1), CHUNK_BYTES).value for buffer in buffers}
@@ -200,6 +227,14 @@ class TaskBuilder:
             raise schedule_error(
                 blamed, problem, nest, ["smaller tiles", "compute_at a loop further in", 'store_in("buffer")']
             )
+
+
+def _kernel_name(nest: Nest) -> str:
+    return nest.target.name if nest.initial is not None else nest.stage.name
+
+
+def _sources(placements: list[Placement]) -> list[Source]:
+    return [field.source for each in placements for nest in each.nests for field in (nest.target, nest.stage.field)]
 
 
 def _in_place(placement: Placement) -> Input | None:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from pumice.runtime import program as pm
@@ -15,30 +15,26 @@ from ...ir import index as ix
 from ...ir.node import Node, Op
 from ...ir.statements import Buffer, KernelIR, Space
 from ..analysis.fields import Algorithm, Field, Requirement, literal
-from ..emulate import emulate_types
-from ..kernel.checked import trap_stray_accesses
-from ..kernel.passes import optimise
-from ..kernel.uniforms import hoist_uniforms
 from .arenas import plan_arenas
 from .bindings import within_binding_limits
+from .code import Backend, Code, CodeWriter
 from .host import HostValues
 from .roots import RootMemory
-from .tasks import HostLoop, Launch, Task, Transfer, in_waves
-
-# A kernel's code, and the buffers that it binds.
-Backend = Callable[[KernelIR, Target], tuple[pm.Kernel, tuple[Buffer, ...]]]
+from .tasks import HostLoop, Launch, Task, Transfer, Twin, in_waves, twins_of
 
 
 class Assembler:
     def __init__(
         self, algorithm: Algorithm, memory: RootMemory, target: Target, backend: Backend, checked: bool
     ) -> None:
-        self._algorithm, self._memory, self._target, self._backend = algorithm, memory, target, backend
+        self._algorithm, self._memory, self._target = algorithm, memory, target
         pipeline = algorithm.pipeline
-        self._positions = {item.node.value: n for n, item in enumerate(pipeline.inputs) if not isinstance(item, Input)}
-        self._host = HostValues(list(pipeline.sizes), self._positions)
+        positions = {item.node.value: n for n, item in enumerate(pipeline.inputs) if not isinstance(item, Input)}
+        self._host = HostValues(list(pipeline.sizes), positions)
         self._trap = Buffer("trap", u32, Space.GLOBAL, ix.ONE) if checked else None
-        self._traps: dict[str, int] = {}
+        self._writer = CodeWriter(pipeline, positions, target, backend, self._trap)
+        self._code: dict[KernelIR, Code] = {}
+        self._fits: dict[Launch, list[Launch | Transfer]] = {}
         self._buffers: dict[Buffer, int] = {}
         self._images: dict[Buffer, int] = {}
         self._kernels: dict[bytes, tuple[int, pm.Kernel]] = {}
@@ -55,8 +51,10 @@ class Assembler:
         updated = [f for f in pipeline.sources if isinstance(f, Func) and f.in_place and f not in pipeline.outputs]
         hidden = [array for func in updated for array in self._arrays(fields[func])]
         arguments = set(self._buffers)
-        waves = in_waves(self._fitted(tasks))
-        steps = self._steps(waves, {})
+        fitted = self._fitted(tasks)
+        self._code = self._writer.write_all(fitted)
+        waves = in_waves(fitted)
+        steps = self._steps(waves)
         constants = [buffer for buffer in (*self._buffers, *self._images) if buffer in self._memory.constants]
         numbers = {buffer: number for number, buffer in enumerate(constants)}
         temporaries = {b for b in self._buffers if b not in arguments and b not in numbers and b is not self._trap}
@@ -93,7 +91,7 @@ class Assembler:
             constants=tuple(self._memory.constants[buffer] for buffer in constants),
             kernels=tuple(kernel for _, kernel in self._kernels.values()),
             steps=steps,
-            traps=tuple(self._traps),
+            traps=tuple(self._writer.traps),
             hidden_outputs=len(hidden),
         )
 
@@ -120,30 +118,31 @@ class Assembler:
 
     def _fitted(self, tasks: Sequence[Task]) -> list[Task]:
         fitted: list[Task] = []
+        trap = (self._trap,) if self._trap else ()
         for task in tasks:
             if isinstance(task, Launch):
-                fitted += within_binding_limits(
-                    replace(task, also_writes=(self._trap,)) if self._trap else task, self._target
-                )
+                self._fits[task] = within_binding_limits(replace(task, also_writes=trap), self._target)
+                fitted += self._fits[task]
+            elif isinstance(task, Twin):
+                fitted += twins_of(self._fits[task.original], task.name, {**task.buffers, **dict(zip(trap, trap))})
             else:
                 fitted.append(
                     replace(task, tasks=tuple(self._fitted(task.tasks))) if isinstance(task, HostLoop) else task
                 )
         return fitted
 
-    def _steps(self, waves: list[list[Task]], counters: Mapping[Node, int]) -> tuple[pm.Step, ...]:
+    def _steps(self, waves: list[list[Task]]) -> tuple[pm.Step, ...]:
         steps: list[pm.Step] = []
         for wave in waves:
             for task in wave:
                 for buffer in task.touched:
                     self._number(buffer)
-                if isinstance(task, Launch):
-                    steps += [self._dispatch(kernel, grid, counters) for kernel, grid in task.variants]
+                if isinstance(task, Launch | Twin):
+                    steps += self._dispatches(task)
                 elif isinstance(task, Transfer):
                     steps += [self._copy(*copy) for copy in task.copies]
                 else:
-                    inner = self._steps(in_waves(task.tasks), {**counters, task.counter: len(counters)})
-                    steps.append(pm.Repeat(self._host(task.count), (*inner, pm.Barrier())))
+                    steps.append(pm.Repeat(self._host(task.count), (*self._steps(in_waves(task.tasks)), pm.Barrier())))
             steps.append(pm.Barrier())
         return tuple(steps[:-1])
 
@@ -153,23 +152,15 @@ class Assembler:
         host = self._host
         return pm.Copy(self._number(source), host(start), self._number(destination), host(offset), host(nbytes))
 
-    def _dispatch(self, kernel: KernelIR, grid: tuple[Node, ...], counters: Mapping[Node, int]) -> pm.Dispatch:
-        body = optimise(kernel, self._target).body
-
-        def trap_code(buffer: Buffer) -> int:
-            message = f"{kernel.name} accessed {buffer.name} out of range. This is a fault in Pumice; please report it."
-            return self._traps.setdefault(message, len(self._traps) + 1)
-
-        if self._trap is not None:
-            body = trap_stray_accesses(body, self._trap, trap_code)
-        body, uniforms = hoist_uniforms(body, counters, self._host, self._positions)
-        native, originals = emulate_types(replace(kernel, body=body, uniform_words=len(uniforms)), self._target)
-        compiled, bound = self._backend(native, self._target)
-        number, _ = self._kernels.setdefault(compiled.spirv, (len(self._kernels), compiled))
-        x, y, z = map(self._host, grid)
-        return pm.Dispatch(
-            kernel.name, number, (x, y, z), tuple(self._number(originals.get(b, b)) for b in bound), uniforms
-        )
+    def _dispatches(self, task: Launch | Twin) -> Iterator[pm.Dispatch]:
+        for kernel, grid in (task.original if isinstance(task, Twin) else task).variants:
+            code = self._code[kernel]
+            number, _ = self._kernels.setdefault(code.kernel.spirv, (len(self._kernels), code.kernel))
+            refs = self._host.adopt(code.values)
+            uniforms = tuple(replace(u, index=refs[u.index]) if u.kind == "value" else u for u in code.uniforms)
+            x, y, z = map(self._host, grid)
+            bound = tuple(self._number(task.touched[position]) for position in code.bound)
+            yield pm.Dispatch(task.name if isinstance(task, Twin) else kernel.name, number, (x, y, z), bound, uniforms)
 
 
 def _lifetimes(waves: list[list[Task]], wanted: set[Buffer]) -> dict[Buffer, range]:

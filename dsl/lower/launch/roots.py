@@ -45,6 +45,9 @@ class RootMemory:
     def __getitem__(self, field: Field) -> Dense:
         return self._storage[field.name]
 
+    def get(self, field: Field) -> Dense | None:
+        return self._storage.get(field.name)
+
     def __setitem__(self, field: Field, storage: Dense) -> None:
         self._storage[field.name] = storage
 

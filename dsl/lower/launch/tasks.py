@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 from ...ir.node import Node
@@ -29,6 +29,23 @@ class Launch:
             buffer.within or buffer for buffer in map(written_buffer, statements) if buffer and buffer.is_on_device
         }
         return stored.union(self.also_writes)
+
+
+@dataclass(frozen=True, eq=False)
+class Twin:
+    """Another launch's kernels, run with each of its buffers replaced."""
+
+    name: str
+    original: Launch
+    buffers: Mapping[Buffer, Buffer]
+
+    @cached_property
+    def touched(self) -> list[Buffer]:
+        return [self.buffers[buffer] for buffer in self.original.touched]
+
+    @cached_property
+    def written(self) -> set[Buffer]:
+        return {self.buffers[buffer] for buffer in self.original.written}
 
 
 @dataclass(frozen=True, eq=False)
@@ -61,7 +78,18 @@ class HostLoop:
         return set().union(*[task.written for task in self.tasks])
 
 
-Task = Launch | Transfer | HostLoop
+Task = Launch | Twin | Transfer | HostLoop
+
+
+def twins_of(tasks: Sequence[Launch | Transfer], name: str, buffers: Mapping[Buffer, Buffer]) -> list[Task]:
+    """These tasks on other buffers. Those without a replacement are their scratch memory, and get new ones."""
+    new = {old: buffers.get(old) or replace(old) for task in tasks for old in task.touched}
+    return [
+        Twin(name, task, new)
+        if isinstance(task, Launch)
+        else Transfer(tuple((new[source], a, new[target], b, n) for source, a, target, b, n in task.copies))
+        for task in tasks
+    ]
 
 
 def in_waves(tasks: Sequence[Task]) -> list[list[Task]]:
