@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
@@ -55,6 +56,8 @@ def binary(op: Op, a: Node, b: Node) -> Node:
         return _junction(op, (a, b))
     if b.op is Op.CONST and _is_right_identity(op, b):
         return a
+    if op is Op.DIV and b.op is Op.CONST and b.value == 0:  # lavapipe leaves such a quotient undefined
+        return binary(Op.MUL, a, const(dtype, math.copysign(math.inf, b.value)))
     if a.op is Op.CONST and op in (Op.ADD, Op.MUL, Op.OR, Op.XOR) and _is_right_identity(op, a):
         return b
     return _folded(op, bool_ if op in COMPARISONS else dtype, (a, b))

@@ -69,6 +69,7 @@ _FLOAT_FUNCTIONS: dict[str, Unary] = {
 }  # fmt: skip
 for _name, _function in _FLOAT_FUNCTIONS.items():
     unary(_name, _function, to_float=True)
+unary("angle", lambda x: pu.select(pu.isnan(x), x, pu.cast(x.dtype, x < 0) * math.pi), to_float=True)
 unary("abs", _counted(pu.abs))
 unary("neg", python.neg)
 unary("sign sgn", _counted(lambda x: pu.cast(x.dtype, pu.cast(pu.i32, x > 0) - pu.cast(pu.i32, x < 0))))
@@ -100,6 +101,8 @@ binary("remainder", python.mod)
 binary("fmod", _fmod)
 binary("maximum max.other", pu.maximum)
 binary("minimum min.other", pu.minimum)
+binary("fmax", _counted(lambda a, b: pu.select(pu.isnan(b) | (a > b), a, b)))
+binary("fmin", _counted(lambda a, b: pu.select(pu.isnan(b) | (a < b), a, b)))
 binary("atan2", pu.arctan2, to_float=True)
 binary("hypot", pu.hypot, to_float=True)
 binary("copysign", pu.copysign, to_float=True)
@@ -113,6 +116,12 @@ for _name in ("eq", "ne", "lt", "le", "gt", "ge"):
 _logical("logical_and", python.and_)
 _logical("logical_or", python.or_)
 _logical("logical_xor", python.xor)
+
+
+@operator("round.decimals")
+def round_to_decimals(x: Tensor, decimals: int) -> Tensor:
+    scale = 10.0 ** abs(decimals)
+    return pointwise(lambda v: pu.rint(v * scale) / scale if decimals >= 0 else pu.rint(v / scale) * scale, x)
 
 
 def scaled(value: pu.Expr, factor: Scalar) -> pu.Expr:

@@ -67,6 +67,14 @@ def index(x: Tensor, indices: Sequence[Tensor | None]) -> Tensor:
     return define(shape, element)
 
 
+@operator("take")
+def take(x: Tensor, index: Tensor) -> Tensor:
+    if index.is_empty:
+        return splat(index.shape, 0, x.dtype)
+    flat, safe = reshape(x, [x.numel]), checked_indices(index, x.numel, wrap=True)
+    return define(index.shape, lambda i: flat[safe(index[i])])
+
+
 @operator("_assert_async")
 def assert_async(x: Tensor, assert_msg: str = "An assertion in the model failed") -> None:
     require(x.shape, lambda i: convert(x[i], pu.bool_), assert_msg.rstrip("."))

@@ -87,6 +87,11 @@ def addmm(bias: Tensor, mat1: Tensor, mat2: Tensor, beta: Scalar = 1, alpha: Sca
 
 
 operator("baddbmm.default")(lambda x, batch1, batch2, beta=1, alpha=1: addmm(x, batch1, batch2, beta, alpha))
+operator("addbmm")(
+    lambda x, batch1, batch2, beta=1, alpha=1: with_bias(
+        _contract([("bik", operand(batch1)), ("bkj", operand(batch2))], "ij"), x, batch1.dtype, beta, alpha
+    )
+)
 operator("addmv")(lambda x, mat, vec, beta=1, alpha=1: addmm(x, mat, vec, beta, alpha))
 
 

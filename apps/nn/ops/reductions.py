@@ -1,8 +1,7 @@
-"""Reductions over axes, and running sums. Each is a small Func of its own, followed by elementwise work."""
+"""Reductions over axes. Each is a small Func of its own, followed by elementwise work."""
 
 from __future__ import annotations
 
-import operator as python
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -10,7 +9,7 @@ import pumice as pu
 
 from ..promotion import compute_type, convert, map_elements, to_dtype, widen
 from ..registry import operator
-from ..sizes import Extent, axes_of, axis_of, flat_index, larger, product
+from ..sizes import Extent, axes_of, flat_index, larger, product
 from ..tensor import Index, Scalar, Tensor, define, reduction_vars
 
 Dims = int | Sequence[int] | None
@@ -172,22 +171,3 @@ def _spread(name: str, finish: Callable[[pu.Expr], pu.Expr]) -> None:
 
 _spread("var", lambda variance: variance)
 _spread("std", pu.sqrt)
-
-
-def _running(x: Tensor, dim: int, dtype: pu.DType | None, step: Callable[[Any, Any], Any]) -> Tensor:
-    result = dtype or (x.dtype if x.dtype.is_float else pu.i64)
-    if not x.ndim or x.is_empty:
-        return to_dtype(x, result)
-    working = pu.i32 if pu.bool_ in (x.dtype, result) and not result.is_float else compute_type(result)
-    terms = define(x.shape, lambda i: convert(convert(x[i], result), working), "terms")
-    return to_dtype(Tensor(pu.scan(terms.source, axis_of(dim, x.ndim), step)), result)
-
-
-@operator("cumsum.default")
-def cumsum(x: Tensor, dim: int, dtype: pu.DType | None = None) -> Tensor:
-    return _running(x, dim, dtype, python.add)
-
-
-@operator("cumprod.default")
-def cumprod(x: Tensor, dim: int, dtype: pu.DType | None = None) -> Tensor:
-    return _running(x, dim, dtype, python.mul)

@@ -11,11 +11,12 @@ import pumice as pu
 
 from ..promotion import Operand, compute_type, convert, map_elements, to_dtype, widen
 from ..registry import operator
-from ..sizes import Extent, axis_of, broadcast_shapes, flat_index, replaced, same
-from ..tensor import Index, Tensor, checked_indices, define, index_vars, new_func, reduction_vars, require
+from ..sizes import Extent, axis_of, broadcast_shapes, flat_index, product, replaced, same
+from ..tensor import Index, Tensor, checked_indices, define, index_vars, new_func, reduction_vars, require, splat
 from .elementwise import choose, scaled
 from .indexing import advanced_layout
-from .reductions import as_number, cumsum
+from .reductions import as_number
+from .running import cumsum
 from .sorting import searchsorted
 from .views import as_strided, reshape, with_an_axis
 
@@ -154,6 +155,17 @@ def _put_under_mask(x: Tensor, given: dict[int, Tensor], values: Tensor, accumul
 def put(x: Tensor, index: Tensor, source: Tensor, accumulate: bool = False) -> Tensor:
     flat, positions, values = (reshape(each, [each.numel]) for each in (x, index, source))
     return reshape(index_put(flat, [positions], values, accumulate), x.shape)
+
+
+@operator("max_unpool2d", "max_unpool3d")
+def max_unpool(
+    x: Tensor, indices: Tensor, output_size: Sequence[Extent], stride: Sequence[int] = (), padding: Sequence[int] = ()
+) -> Tensor:
+    """`output_size` already reflects the stride and the padding."""
+    planes = x.shape[: -len(output_size)]
+    values, places = (reshape(each, (*planes, product(x.shape[len(planes) :]))) for each in (x, indices))
+    zeros = splat((*planes, product(output_size)), 0, x.dtype)
+    return reshape(scatter(zeros, -1, places, values), (*planes, *output_size))
 
 
 @operator("masked_scatter")

@@ -41,6 +41,11 @@ def dropout(x: Tensor, p: float, train: bool) -> Tensor:
     return x
 
 
+@operator("native_dropout")
+def native_dropout(x: Tensor, p: float, train: bool | None) -> tuple[Tensor, Tensor]:
+    return dropout(x, p, train is not False), splat(x.shape, True, pu.bool_)
+
+
 def _matching_runs(old: Shape, new: Shape) -> Iterator[tuple[slice, slice]]:
     """Cuts both shapes into the shortest runs of axes that are known to hold equally many elements."""
     i = j = 0
