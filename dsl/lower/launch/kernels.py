@@ -79,7 +79,7 @@ class TaskBuilder:
         self._base = Kernels(replan(select_directives(directives, {})))
         self.memory = RootMemory(self._base.plan, target)
         # Reports listen here for each kernel, its stages, and the condition under which it runs.
-        self.on_kernel: Callable[[KernelIR, Realization, Node], None] = lambda *parts: None
+        self.on_kernel: Callable[[KernelIR, Realization, Node], None] | None = None
         self._originals: dict[Hashable, tuple[Launch, list[Buffer]]] = {}
 
     def tasks(self) -> list[Task]:
@@ -164,7 +164,8 @@ class TaskBuilder:
     def _launch_or_twin(self, placement: Placement, position: int) -> list[Task]:
         nest = placement.nests[position]
         inside = self._base.inside(placement, nest)
-        if placement.field.fold or not {fork.subject for fork in self._forks}.isdisjoint(_sources(inside)):
+        is_specialized = not {fork.subject for fork in self._forks}.isdisjoint(_sources(inside))
+        if is_specialized or placement.field.fold or self.on_kernel:
             launch = self._launch(placement, position)
         else:
             mark = Fingerprint(inside, nest, self.memory)
@@ -211,7 +212,8 @@ class TaskBuilder:
         name = _kernel_name(nest)
         grid = tuple(ix.maximum(extent, 0) for extent in (build.select(runs, grid[0], ix.ZERO), *grid[1:]))
         lowered = KernelIR(name, kernel.workgroup.shape, body, 0, offset_grid, kernel.workgroup.subgroup_size)
-        self.on_kernel(lowered, kernel, runs)
+        if self.on_kernel:
+            self.on_kernel(lowered, kernel, runs)
         return lowered, grid
 
     def _check_shared_memory(self, nest: Nest, buffers: list[Buffer], owners: dict[Buffer, Placement]) -> None:
