@@ -1,8 +1,10 @@
 from . import aot as aot
 from .aot.generator import generator as generator
+from .autoschedule import autoschedule as autoschedule
 from .compiler import Compiled as Compiled
 from .compiler import build as build
 from .compiler import compile as compile
+from .compiler import explain as explain
 from .frontend.boundaries import constant_exterior as constant_exterior
 from .frontend.boundaries import mirror_image as mirror_image
 from .frontend.boundaries import mirror_interior as mirror_interior

@@ -6,6 +6,7 @@ import functools
 import gc
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from typing import Any
 
 from pumice.runtime.device import Device, default_device
 from pumice.runtime.errors import ArgumentError
@@ -22,6 +23,9 @@ from .ir.statements import Buffer, KernelIR
 from .ir.verify import verify
 from .lower import lower
 from .lower.analysis.regions import infer_regions
+from .report.explanation import Explanation
+from .report.facts import Facts
+from .report.roofs import roofs_of
 
 
 def build(
@@ -73,6 +77,12 @@ class Compiled(Executable):
         """The schedule that it was built with. For a program from the cache, finding it takes a build."""
         return self._schedule()
 
+    def explain(self, /, *args: Any, **kwargs: Any) -> Explanation:
+        """What the schedule became. Given a call's arguments, it also times each kernel, and changes no array."""
+        profile = self.profile(*args, **kwargs) if args or kwargs else None
+        roofs = roofs_of(self.device, compile) if profile else None
+        return Explanation(Facts(self.program, self.pipeline, self.schedule, profile, roofs))
+
 
 def compile(
     outputs: Outputs, *, schedule: Schedule | None = None, device: Device | None = None, checked: bool = False
@@ -85,3 +95,10 @@ def compile(
     built = functools.cache(lambda: _build(*inputs))
     program = cached_program(lambda: built()[0], *inputs, validation_enabled())
     return Compiled(pipeline, lambda: built()[1], program, device)
+
+
+def explain(outputs: Outputs, *, schedule: Schedule | None = None, target: Target | None = None) -> Explanation:
+    """What `build` makes of a schedule. Needs no Vulkan."""
+    pipeline = as_pipeline(outputs)
+    program, schedule = _build(pipeline, schedule, Target.portable() if target is None else target, False)
+    return Explanation(Facts(program, pipeline, schedule))

@@ -6,6 +6,7 @@ import itertools
 import threading
 import weakref
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any, TypeVar
 
@@ -87,11 +88,12 @@ class Executable:
         """Times each step over several runs. The caller's arrays are left as they were."""
         if runs < 1:
             raise ArgumentError(f"runs is {runs}. Ask for at least 1.")
-        return self._measure(partial(timing.profile, runs=runs), args, kwargs)
+        profile, values = self._measure(partial(timing.profile, runs=runs), args, kwargs)
+        return replace(profile, values=tuple(values))
 
     def time(self, /, *args: Any, **kwargs: Any) -> float:
         """The median device seconds of one run among many back to back, without transfers. It changes no array."""
-        return self._measure(timing.seconds_per_run, args, kwargs)
+        return self._measure(timing.seconds_per_run, args, kwargs)[0]
 
     def statistics(self) -> list[dict[str, int | float]]:
         """For each of `program.kernels`, the driver's figures, such as registers and spills. Empty if it has none."""
@@ -174,7 +176,9 @@ class Executable:
         given = (*_out_entries(out, len(outputs) - hidden), *[None] * hidden)
         if len(given) != len(outputs):
             names = ", ".join(output.name for output in outputs[: len(outputs) - hidden])
-            raise ArgumentError(f"out= has {len(given) - hidden} arrays, but the outputs are ({names}). Pass one for each.")
+            raise ArgumentError(
+                f"out= has {len(given) - hidden} arrays, but the outputs are ({names}). Pass one for each."
+            )
         supplied: dict[int, AnyArray] = {}
         for output, i, entry in zip(outputs, self._loaded.output_positions, given):
             if i < len(arrays):
@@ -242,7 +246,7 @@ class Executable:
 
     def _measure(
         self, method: Callable[[Plan, Binding, timing.Run], T], args: Sequence[Any], kwargs: dict[str, Any]
-    ) -> T:
+    ) -> tuple[T, list[int]]:
         out = kwargs.pop("out", None)
         with self._lock, self._context.using():
             plan, values, params, arrays, _ = self._prepare(self._signature.bind(args, kwargs), out)
@@ -251,7 +255,7 @@ class Executable:
                 self._submit(recording, values, params, arrays)
                 self._read_back(recording.binding, arrays)
 
-            return method(plan, self._bind(plan, arrays, dry=True), run)
+            return method(plan, self._bind(plan, arrays, dry=True), run), values
 
 
 def _out_entries(out: Any, count: int) -> Sequence[Any]:

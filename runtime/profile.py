@@ -5,8 +5,9 @@ from __future__ import annotations
 import json
 import os
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
+
+from .files import replacing
 
 
 @dataclass(frozen=True)
@@ -27,6 +28,7 @@ class Profile:
     program: str
     device: str
     steps: tuple[StepTime, ...]
+    values: tuple[int, ...] = ()  # Program.values in the call that was timed
 
     @property
     def total(self) -> float:
@@ -57,5 +59,6 @@ class Profile:
             start += duration
         trace = {"traceEvents": events, "otherData": {"program": self.program, "device": self.device}}
         if path is not None:
-            Path(path).write_text(json.dumps(trace))
+            with replacing(path) as file:
+                file.write(json.dumps(trace).encode())
         return trace

@@ -3,14 +3,18 @@
 from __future__ import annotations
 
 import copy
+import math
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import click
+import numpy as np
 import pumice as pu
+from numpy.typing import NDArray
 from pumice.runtime.examples import Example
-from pumice.runtime.program import Array, Program, Scalar, SizeSpec
+from pumice.runtime.program import MAX_EXTENT, Array, Program, Scalar, SizeSpec
+from pumice.runtime.values import Evaluator
 
 from ._arrays import read_array
 
@@ -30,12 +34,59 @@ def read_arguments(program: Program, words: Mapping[str, str]) -> dict[str, Any]
     return {parameter.name: _read(program, parameter, words[parameter.name]) for parameter in parameters}
 
 
+def sample_arguments(program: Program, words: Mapping[str, str]) -> dict[str, Any]:
+    """Like `read_arguments`, but an array without a file is random, and any size may be given."""
+    if missing := unknown_numbers(program, words):
+        raise click.UsageError(f"{program.name} needs {', '.join(missing)}. Give each as NAME=NUMBER.")
+    parameters: dict[str, Parameter] = {each.name: each for each in (*program.inputs, *program.sizes)}
+    if unknown := [name for name in words if name not in parameters]:
+        raise click.UsageError(f"{program.name} has no input or size {unknown[0]}. It has {', '.join(parameters)}.")
+    given = {name: _read(program, parameters[name], text) for name, text in words.items()}
+    sizes = []
+    for size in program.sizes:
+        array = given.get(program.inputs[size.source[0]].name) if size.source else None
+        if array is not None and size.source:
+            given.pop(size.name, None)
+            sizes.append(array.shape[size.source[1]] if size.source[1] < array.ndim else 0)
+        else:
+            sizes.append(given.pop(size.name) if size.source else given[size.name])
+    evaluator = Evaluator(program)
+    values = evaluator(sizes, {position: given[program.inputs[position].name] for position in evaluator.params})
+    for each in program.inputs:
+        if isinstance(each, Array) and each.name not in given:
+            given[each.name] = _random(each, [values[ref] for ref in each.shape])
+    return given
+
+
+def unknown_numbers(program: Program, words: Mapping[str, str]) -> list[str]:
+    """The sizes and Params that the words leave open."""
+    sizes = [s for s in program.sizes if s.source is None or program.inputs[s.source[0]].name not in words]
+    scalars = [each for each in program.inputs if isinstance(each, Scalar)]
+    needed: list[Parameter] = [*sizes, *scalars]
+    return [each.name for each in needed if each.name not in words]
+
+
+def _random(declared: Array, shape: list[int]) -> NDArray[Any]:
+    """Wide integers are 0 or 1, since they are often indices."""
+    if min(shape, default=0) < 0 or math.prod(shape) > MAX_EXTENT:
+        raise click.UsageError(f"{declared.name} can't have the shape {tuple(shape)}. Give other sizes.")
+    dtype, random = declared.dtype, np.random.default_rng(0)
+    if dtype.is_float:
+        return np.asarray(random.random(shape, np.float32), dtype.numpy)
+    return np.asarray(random.integers(0, dtype.max if dtype.bits <= 16 else 1, shape, dtype.numpy, endpoint=True))
+
+
+def split_by_position(program: Program, arguments: Mapping[str, Any]) -> tuple[list[Any], dict[str, Any]]:
+    """The inputs in order, since one may be called `out`, and then the sizes by keyword."""
+    sizes = dict(arguments)
+    return [sizes.pop(each.name) for each in program.inputs], sizes
+
+
 def interpreted_example(
     program: Program, pipeline: pu.Pipeline, words: Mapping[str, str], rtol: float, atol: float
 ) -> Example:
     arguments = read_arguments(program, words)
-    sizes = copy.deepcopy(arguments)  # the pipeline may update an input in place
-    inputs = [sizes.pop(each.name) for each in program.inputs]
+    inputs, sizes = split_by_position(program, copy.deepcopy(arguments))  # it may update an input in place
     return Example(arguments, pu.interpret(pipeline, *inputs, **sizes), rtol, atol)
 
 

@@ -2,16 +2,26 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
+from typing import Any, TypeVar
 
 import click
+
+F = TypeVar("F", bound=Callable[..., Any])
 
 FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
 
 device_option = click.option(
     "--device", "-d", metavar="DEVICE", help="An index or part of a name from `pumice devices`. Default: the best one."
 )
+
+
+def target_option(remark: str) -> Callable[[F], F]:
+    from pumice.runtime.profiles import PROFILES
+
+    choices = f"{', '.join(PROFILES)}, or a file from `pumice devices --json`"
+    return click.option("--target", "-t", metavar="TARGET", help=f"{choices}. {remark}")
 
 
 def assignments(words: Iterable[str]) -> dict[str, str]:

@@ -58,6 +58,12 @@ class Source:
         parsed = pu.parse(self.path)
         return [parsed[name] for name in ([self.name] if self.name else parsed.pipelines)]
 
+    def pipeline(self, target: pu.Target, options: Mapping[str, str]) -> tuple[pu.Pipeline, pu.Schedule | None]:
+        pairs = self.pipelines(target, options)
+        if len(names := [pipeline.name for pipeline, _ in pairs]) > 1:
+            raise click.UsageError(f"{self.path} has {', '.join(names)}. Choose one, as in {self.path}:{names[0]}.")
+        return pairs[0]
+
     def builds(self, target: pu.Target, options: Mapping[str, str], only_one: bool = False) -> list[Build]:
         if self.kind == ".pmx":
             from pumice.runtime import pmx
@@ -68,9 +74,7 @@ class Source:
         if self.kind == ".pt2":
             self._check_options(options)
             return [Build(_nn().build(self.path, target=target, name=self.path.stem, **options))]
-        pairs = self.pipelines(target, options)
-        if only_one and len(names := [pipeline.name for pipeline, _ in pairs]) > 1:
-            raise click.UsageError(f"{self.path} has {', '.join(names)}. Choose one, as in {self.path}:{names[0]}.")
+        pairs = [self.pipeline(target, options)] if only_one else self.pipelines(target, options)
         return [Build(pu.build(pipeline, schedule=schedule, target=target), pipeline) for pipeline, schedule in pairs]
 
     def _check_options(self, options: Mapping[str, str]) -> None:

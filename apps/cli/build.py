@@ -11,10 +11,10 @@ import pumice as pu
 from pumice.aot import Example, write_c
 from pumice.aot.c_text import prefix, word
 from pumice.runtime.files import replacing
-from pumice.runtime.profiles import PROFILES, find_target
+from pumice.runtime.profiles import find_target
 from pumice.runtime.spirv_tools import disassemble
 
-from ._options import assignments
+from ._options import assignments, target_option
 from ._sources import Source
 
 _FORMATS = ("c", "spv", "pmx", "asm")
@@ -23,12 +23,7 @@ _FORMATS = ("c", "spv", "pmx", "asm")
 @click.command("build")
 @click.argument("source")
 @click.argument("options", nargs=-1, metavar="[OPTION=VALUE]...")
-@click.option(
-    "-t",
-    "--target",
-    metavar="TARGET",
-    help=f"{', '.join(PROFILES)}, or a file from `pumice devices --json`. Default: portable.",
-)
+@target_option("Default: portable.")
 @click.option(
     "-e",
     "--emit",
@@ -97,7 +92,7 @@ def command(
         if example:
             from ._calls import interpreted_example
 
-            pipeline = pipeline or found.pipelines(chosen, given)[0][0]
+            pipeline = pipeline or found.pipeline(chosen, given)[0]
             examples = [interpreted_example(program, pipeline, assignments(example), rtol, atol)]
         for path in _write(program, examples, formats, folder):
             click.echo(path)

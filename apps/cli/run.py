@@ -36,7 +36,7 @@ def command(source: str, words: tuple[str, ...], outputs: tuple[str, ...], profi
     from pumice.runtime.executable import Executable
 
     from ._arrays import check_format, encode_array
-    from ._calls import read_arguments
+    from ._calls import read_arguments, split_by_position
 
     found, given = Source(source), assignments(words)
     options = {name: given.pop(name) for name in found.option_names if name in given}
@@ -46,13 +46,11 @@ def command(source: str, words: tuple[str, ...], outputs: tuple[str, ...], profi
         paths = _destinations(names, outputs)
         for path in paths.values():
             check_format(path)
-        arguments = read_arguments(program, given)
-        # By position, since an input may be called `out`.
-        inputs = [arguments.pop(each.name) for each in program.inputs]
+        inputs, sizes = split_by_position(program, read_arguments(program, given))
         executable = Executable(program, opened)
         if profile:
-            click.echo(executable.profile(*inputs, **arguments))
-        results = executable(*inputs, **arguments)
+            click.echo(executable.profile(*inputs, **sizes))
+        results = executable(*inputs, **sizes)
     # Outputs beyond those that the call returns are inputs that it updated in place.
     by_buffer = {each.buffer: value for each, value in zip(program.inputs, inputs) if isinstance(each, Array)}
     returned = list(results) if program.returns_tuple else [results]

@@ -14,7 +14,7 @@ import torch
 from pumice.runtime.array import DeviceArray
 
 from .calling import Interface, bind_size
-from .importer.graph import Graph, Operation, Symbolic, Value, leaves
+from .importer.graph import Graph, Operation, Symbolic, Value, leaves, plain
 from .importer.symbols import evaluate
 from .importer.tensors import to_numpy, to_torch
 from .importer.translate import Fallback, Part
@@ -114,11 +114,18 @@ class CompiledModel:
 
     def profile(self, *args: Any, **kwargs: Any) -> Any:
         """Times each kernel of a model that has one Vulkan part."""
-        compiled = self._only_part()
+        return self._with_arguments(self._only_part().profile, args, kwargs)
+
+    def explain(self, *args: Any, **kwargs: Any) -> Any:
+        """The report on a model that has one Vulkan part. Given a call's arguments, it has each kernel's time."""
+        explain = self._only_part().explain
+        return self._with_arguments(explain, args, kwargs) if args or kwargs else explain()
+
+    def _with_arguments(self, method: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
         position, part = next((i, step) for i, step in enumerate(self._steps) if isinstance(step, LoadedPart))
         values, sizes, _ = self._run(self._interface.flatten(args, kwargs), position)
         arrays, keywords = _arguments(part, values, sizes)
-        return compiled.profile(*arrays, **keywords)
+        return method(*arrays, **keywords)
 
     def _run(self, flat: Sequence[Any], stop: int) -> tuple[dict[Any, Any], dict[Any, Any], list[tuple[Any, str]]]:
         sizes = self._interface.sizes(flat)
@@ -188,6 +195,10 @@ def run_in_pytorch(operation: Operation, values: dict[Any, Any], sizes: dict[Any
         for number, actual in zip(wanted.shape, result.shape) if isinstance(wanted, Value) else [(wanted, result)]:
             if isinstance(number, Symbolic):
                 bind_size(number, actual, found)
+        example = wanted.example if isinstance(wanted, Value) else None
+        offset = plain(example.storage_offset()) if example is not None and example.layout is torch.strided else 0
+        if isinstance(offset, Symbolic):  # the data may decide where a view starts, too
+            bind_size(offset, result.storage_offset(), found)
     return found
 
 

@@ -1,0 +1,1 @@
+"""What a schedule became, as text and as one HTML page."""

@@ -1,0 +1,79 @@
+"""A Program's buffers and textures: their sizes, their places, and the steps that use them."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from pumice.runtime.program import Barrier, Copy, CopyToImage, Dispatch, Program, Step
+from pumice.runtime.values import walk
+
+_FORMS = {
+    "add": "({} + {})", "mul": "{} × {}", "div": "({} // {})", "mod": "({} % {})", "min": "min({}, {})",
+    "max": "max({}, {})", "lt": "({} < {})", "eq": "({} == {})", "select": "select({}, {}, {})",
+}  # fmt: skip
+_LONGEST = 70
+
+# A number, or a formula where it depends on sizes that aren't known.
+Amount = int | str
+
+
+@dataclass(frozen=True)
+class Allocation:
+    name: str
+    kind: str
+    nbytes: Amount
+    waves: range  # from its first use to its last; barriers separate waves
+    arena: int | None = None
+    offset: Amount = 0
+
+
+def amounts(program: Program, values: Sequence[int]) -> list[Amount]:
+    """Program.values: those of a call if there are any, or else formulas."""
+    found: list[Amount] = list(values)
+    for value in program.values[len(found) :]:
+        first = value.operands[0]
+        if value.op == "const":
+            found.append(first)
+        elif value.op in ("size", "param"):
+            found.append((program.sizes if value.op == "size" else program.inputs)[first].name)
+        else:
+            text = _FORMS[value.op].format(*[found[ref] for ref in value.operands]).replace("+ -", "- ")
+            found.append(text if len(text) <= _LONGEST else "f(sizes)")
+    return found
+
+
+def allocations(program: Program, known: Sequence[Amount]) -> list[Allocation]:
+    uses: dict[tuple[bool, int], list[int]] = {}
+    wave = 0
+    for step in program.steps:
+        wave += isinstance(step, Barrier)
+        for inner in walk([step]):
+            for resource in _resources(program, inner):
+                uses.setdefault(resource, []).append(wave)
+
+    def waves(is_image: bool, number: int) -> range:
+        used = uses.get((is_image, number))
+        return range(used[0], used[-1] + 1) if used else range(0)
+
+    outputs, found = {output.buffer for output in program.outputs}, []
+    for number, buffer in enumerate(program.buffers):
+        kind = "output" if number in outputs else "input" if buffer.kind == "argument" else buffer.kind
+        arena = buffer.source if buffer.kind == "temporary" else None
+        offset = 0 if buffer.offset is None else known[buffer.offset]
+        found.append(Allocation(buffer.name, kind, known[buffer.nbytes], waves(False, number), arena, offset))
+    for number, image in enumerate(program.images):
+        nbytes: Amount = 4 * image.dtype.itemsize
+        for extent in (known[ref] for ref in image.extent):
+            nbytes = nbytes * extent if isinstance(nbytes, int) and isinstance(extent, int) else f"{nbytes} × {extent}"
+        found.append(Allocation(image.name, "texture", nbytes, waves(True, number)))
+    return found
+
+
+def _resources(program: Program, step: Step) -> list[tuple[bool, int]]:
+    """Whether each is an image, and its position."""
+    if isinstance(step, Dispatch):
+        return [(kind != "buffer", n) for kind, n in zip(program.kernels[step.kernel].bindings, step.resources)]
+    if isinstance(step, Copy):
+        return [(False, step.source), (False, step.destination)]
+    return [(False, step.source), (True, step.image)] if isinstance(step, CopyToImage) else []
