@@ -19,6 +19,7 @@ from .binding import AnyArray, Binding, Scratch, overlapping_outputs
 from .context import Submission
 from .device import Device, default_device
 from .errors import ArgumentError
+from .host_copy import copy_on_host
 from .loaded import LoadedProgram
 from .lru import Lru
 from .memory import Lease
@@ -220,7 +221,7 @@ class Executable:
         if recording.binding.host_inputs:
             context.wait(self._last_serial)
             for i, mapped in recording.binding.host_inputs:
-                mapped[...] = arrays[i]
+                copy_on_host(mapped, arrays[i])
         state = values, params
         if plan.has_uniforms and plan.uniform_state != state:
             plan.uniform_state = None
@@ -242,7 +243,7 @@ class Executable:
                 if code := int(word[0]):
                     raise ArgumentError(self.program.traps[code - 1])
             for i, mapped in binding.host_outputs:
-                arrays[i][...] = mapped
+                copy_on_host(arrays[i], mapped)
 
     def _measure(
         self, method: Callable[[Plan, Binding, timing.Run], T], args: Sequence[Any], kwargs: dict[str, Any]

@@ -8,12 +8,12 @@ from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
-from .dtypes import DTYPES, DType, f16, f32, i8, i32, u8, u32
+from .dtypes import DTYPES, DType, bf16, f16, f32, i8, i32, u8, u32
 from .errors import FormatError
 from .target import FEATURES, MatrixShape, Target
 
 _PRESERVE_NAN = frozenset({"preserve_nan16", "preserve_nan32", "preserve_nan64"})
-_MESA_FEATURES = _PRESERVE_NAN | {
+_COMMON_FEATURES = _PRESERVE_NAN | {
     "int8", "int16", "int64", "float16", "float64", "round_even16", "atomic_float_add", "shared_aliasing", "subgroups",
     "cooperative_matrix",
 }  # fmt: skip
@@ -23,9 +23,32 @@ PROFILES = {
     for target in (
         Target.portable(),
         Target(
+            name="nvidia-hopper",  # as an H200 reports with driver 580
+            vulkan_version=(1, 3),
+            features=_COMMON_FEATURES | {"bfloat16_matrix", "workgroup_matrix"},
+            max_invocations=1024,
+            max_workgroup_size=(1024, 1024, 64),
+            max_workgroups=(2**31 - 1, 65535, 65535),
+            max_shared_bytes=49152,
+            max_storage_buffers=1 << 20,
+            max_buffer_bytes=2**32 - 1,
+            max_sampled_images=1 << 20,
+            max_storage_images=1 << 20,
+            max_image_2d=32768,
+            max_image_3d=16384,
+            subgroup_size=32,
+            matrix_shapes=(
+                *[MatrixShape(16, n, k, f16, total) for total in (f16, f32) for n, k in ((16, 16), (8, 16), (8, 8))],
+                *[MatrixShape(16, n, 32, *pair) for n in (16, 8) for pair in ((u8, u32), (i8, i32))],
+                MatrixShape(16, 16, 16, bf16, f32),
+            ),
+            workgroup_matrix_reserved_bytes=8192,
+            compute_units=132,
+        ),
+        Target(
             name="lavapipe",  # Mesa 26 on a processor with 256-bit vectors
             vulkan_version=(1, 3),
-            features=_MESA_FEATURES,
+            features=_COMMON_FEATURES,
             max_invocations=1024,
             max_workgroup_size=(1024, 1024, 1024),
             max_shared_bytes=32768,

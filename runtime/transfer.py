@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from .host_copy import copy_on_host
 from .memory import Memory, Span, bound_bytes
 from .texture import Texture
 
@@ -24,7 +25,7 @@ def upload(memory: Memory, items: Iterable[tuple[Span | Texture, NDArray[Any]]],
         data = np.ascontiguousarray(source, source.dtype.newbyteorder("=")).reshape(-1).view(np.uint8)
         if memory.unified and isinstance(destination, Span):
             memory.context.wait(memory.context.submitted)
-            destination.host()[: data.size] = data
+            copy_on_host(destination.host()[: data.size], data)
             continue
         for piece in _pieces(destination, data):
             if batch and (one_by_one or batch_bytes + piece[1].size > _STAGING_BYTES):
@@ -51,7 +52,7 @@ def download(memory: Memory, source: Span | Texture) -> NDArray[np.uint8]:
                 part.copy_to(visible, commands)
             context.barrier(commands, "host")
         context.wait(context.submitted)
-        destination[:] = visible.host()
+        copy_on_host(destination, visible.host())
     return data
 
 
@@ -70,7 +71,7 @@ def _send(memory: Memory, batch: list[_Piece], nbytes: int) -> None:
     with context.submitting() as commands:
         for destination, data in batch:
             source = staging.span.part(offset, data.size)
-            source.host()[:] = data
+            copy_on_host(source.host(), data)
             if isinstance(destination, Texture):
                 destination.fill_from(source, commands)
             else:

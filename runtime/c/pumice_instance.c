@@ -134,7 +134,8 @@ pumice_status pumice_choose_device(pumice_device *device, const char *name) {
     PUMICE_TRY(rank_devices(device, ranked, &count));
     const char *origin = name ? "" : " (from PUMICE_DEVICE)";
     if (!name) name = getenv("PUMICE_DEVICE");
-    uint32_t chosen = name ? find_match(ranked, count, name) : 0;
+    if (!name) name = "0";
+    uint32_t chosen = find_match(ranked, count, name);
     if (chosen >= count) {
         pumice_fail(PUMICE_ERROR_DEVICE, "No device matches '%s'%s. Give an index or part of a name from:", name,
                     origin);

@@ -1,11 +1,13 @@
 import dataclasses
+import threading
 
 import numpy as np
 import pumice as pu
 import pytest
+from pumice.runtime import host_copy
 from pumice.runtime.array import DeviceArray
 from pumice.runtime.executable import Executable
-from pumice.runtime.program import Barrier, Buffer, Copy, Repeat, Uniform, Value
+from pumice.runtime.program import MAX_EXTENT, Barrier, Buffer, Copy, Repeat, Uniform, Value
 from runtime_support import Spy, accumulate, built, chain, load, plus_one, pointwise, random_floats, scaled, x, xi, xo
 
 
@@ -67,6 +69,34 @@ def test_inputs_as_people_have_them(device):
     np.testing.assert_array_equal(tensor.numpy(), a + 1)
     with pytest.raises(pu.ArgumentError, match=r"'image'.*grad"):
         add(tensor.requires_grad_())
+
+
+@pytest.mark.parametrize("threads_start", [True, False])
+@pytest.mark.parametrize("shape", [(1000,), (1, 2, 501), (7, 9, 11)])
+def test_large_host_copies_are_shared_among_threads(monkeypatch, shape, threads_start):
+    def refuse(thread):
+        raise RuntimeError("can't start new thread")
+
+    monkeypatch.setattr(host_copy, "_BYTES_PER_THREAD", 64)
+    monkeypatch.setattr(host_copy, "_MOST_THREADS", 8)
+    if not threads_start:
+        monkeypatch.setattr(threading.Thread, "start", refuse)
+    source, destination = random_floats(*shape).astype(">f4")[::-1], np.full(shape, np.nan, np.float32, order="F")
+    host_copy.copy_on_host(destination, source)
+    np.testing.assert_array_equal(destination, source)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("dtype", [pu.u8, pu.i32])
+def test_the_largest_array_is_right_to_its_last_element(device, dtype):
+    count = min(MAX_EXTENT, device.target.max_buffer_bytes // 16 * 16 // dtype.itemsize) - 3
+    filled, start = pu.Func("filled", shape=("N",)), pu.Param("start", pu.i32)
+    filled[x] = pu.cast(dtype, x % 251 + start)
+    source = pu.compile(filled, device=device)(0, N=count, out=device.empty(count, dtype))
+    result = pu.compile(pointwise(lambda a: a[a.shape[0] - 1 - x] + 1, dtype), device=device)(source)
+    for first in (0, count // 2 - 500, count - 1000):
+        expected = (count - 1 - np.arange(first, first + 1000)) % 251 + 1
+        np.testing.assert_array_equal(result[first : first + 1000].numpy(), expected)
 
 
 def test_outputs_may_be_supplied_in_part(each_device):
