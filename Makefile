@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
 
-.PHONY: setup demo test test-slow fuzz lint clean
+.PHONY: setup demo test test-slow conformance fuzz lint clean
 
 setup: $(READY)
 
@@ -23,6 +23,10 @@ test: $(READY)
 
 test-slow: $(READY)
 	$(BIN)/pytest -n 2 -m slow
+
+conformance: $(READY)
+	rm -f build/conformance.jsonl
+	$(BIN)/python -m tests.conformance.sweep --workers 2
 
 fuzz: $(READY)
 	$(BIN)/pytest -n 2 -m slow tests/fuzz

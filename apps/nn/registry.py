@@ -19,6 +19,7 @@ F = TypeVar("F", bound=Callable[..., Any])
 class Definition:
     function: Callable[..., Any]
     fold: bool
+    module: str  # the one whose import registered it
 
     @cached_property
     def parameters(self) -> list[inspect.Parameter]:
@@ -60,10 +61,18 @@ def operator(*names: object, fold: bool = True) -> Callable[[F], F]:
     def register(function: F) -> F:
         _load_library()  # first, so that it can't replace a user's definition
         for name in names:
-            _definitions[_qualified(name)] = Definition(function, fold)
+            _definitions[_qualified(name)] = Definition(function, fold, _running_module())
         return function
 
     return register
+
+
+def _running_module() -> str:
+    """Helpers in one family's file register operators for others, so a function's own module won't do."""
+    frame = inspect.currentframe()
+    while frame is not None and frame.f_code.co_name != "<module>":
+        frame = frame.f_back
+    return str(frame.f_globals.get("__name__")) if frame else ""
 
 
 def _qualified(name: object) -> str:

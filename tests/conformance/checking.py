@@ -49,6 +49,15 @@ def check(name, dtype, limit=None, run=nn.compile):
     return outcome
 
 
+def _export_is_at_fault(batch):
+    exported = torch.export.export(_Together(batch), ([sample.fresh() for sample in batch],), strict=False)
+    try:
+        exported.module()([sample.fresh() for sample in batch])
+    except RuntimeError:
+        return True
+    return False
+
+
 def _check_together(batch, run, outcome):
     """Fallbacks are allowed, so that one refused sample doesn't hide the results of the others."""
     arguments = [sample.fresh() for sample in batch]
@@ -61,6 +70,8 @@ def _check_together(batch, run, outcome):
                 _check_together([sample], run, outcome)
         elif isinstance(problem, pu.UnsupportedError):
             outcome.refusals.append(str(problem).partition("\n")[0][:100])
+        elif _export_is_at_fault(batch):
+            outcome.refusals.append("its exported graph fails in PyTorch too")
         else:
             outcome.faults.append(f"{batch[0]}: {type(problem).__name__}: {problem!s:.300}")
         return

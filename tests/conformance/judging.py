@@ -11,8 +11,8 @@ TOLERANCES = {
 }
 UNINITIALISED = {"empty", "empty_like", "empty_permuted", "empty_strided", "new_empty", "new_empty_strided"}
 UNINITIALISED |= {"resize_", "resize_as_"}
-# These return values and their positions, and don't say which of equal elements they choose.
-CHOOSE_AMONG_TIES = {"topk", "kthvalue", "median", "nanmedian", "mode"}
+# These return positions and, unless asked to be stable, don't say which of equal elements they choose.
+CHOOSE_AMONG_TIES = {"sort", "argsort", "topk", "kthvalue", "median", "nanmedian", "mode"}
 
 
 def disagreement(sample, found):
@@ -25,8 +25,8 @@ def disagreement(sample, found):
             return f"{_kind(ours)}, not {_kind(theirs)}"
     if name in UNINITIALISED or sample.is_random:
         return None
-    if name in CHOOSE_AMONG_TIES and len(found) == 3:
-        found, expected = (_without_ties(sample, *each) for each in (found, expected))
+    if name in CHOOSE_AMONG_TIES and len(found) == 2 + (name != "argsort") and not sample.given.kwargs.get("stable"):
+        found, expected = ([*each[:-2], *_without_ties(sample, *each[-2:])] for each in (found, expected))
     for position, (ours, theirs) in enumerate(zip(found, expected)):
         if ours is None:
             continue
@@ -65,13 +65,13 @@ def _as_accurate(sample, position, ours, theirs):
     return _close(ours, exact, 2 * float((theirs.double() - exact).abs().nan_to_num(0, 0).max()))
 
 
-def _without_ties(sample, values, positions, x):
-    """The values, what the positions point at, and whether any position is repeated."""
+def _without_ties(sample, positions, x):
+    """What the positions point at, and whether any position is repeated."""
     if not x.ndim:
-        return values, positions
+        return (positions,)
     args, skipped = sample.given.args, int(sample.entry.name in ("topk", "kthvalue"))
     dim = sample.given.kwargs.get("dim", args[skipped] if len(args) > skipped else -1)
     if positions.ndim < x.ndim:
-        values, positions = values.unsqueeze(dim), positions.unsqueeze(dim)
+        positions = positions.unsqueeze(dim)
     chosen = x.gather(dim, positions.clamp(0, max(x.shape[dim] - 1, 0)))
-    return values, chosen, positions.sort(dim).values.diff(dim=dim) == 0
+    return chosen, positions.sort(dim).values.diff(dim=dim) == 0

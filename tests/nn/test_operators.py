@@ -2,6 +2,7 @@
 
 import pytest
 from nn.support import assert_like_pytorch, torch
+from pumice.apps import nn
 
 F = torch.nn.functional
 
@@ -155,6 +156,56 @@ def test_indexing():
         )  # fmt: skip
 
     assert_like_pytorch(model, rand(3, 4, 5, 6), ints(4, 2, 3), ints(3, 3, low=-3))
+
+
+@pytest.mark.parametrize("length", [1, 8, 150])
+def test_sorting(length):
+    def model(x, i):
+        return (
+            *x.sort(stable=True), *x.T.sort(dim=0, descending=True, stable=True), *i.sort(stable=True), i.median(),
+            x.topk(min(length, 5)).values, i.topk(length, largest=False).values, x.kthvalue(length // 2 + 1).values,
+            x.median(1).values, x.nanmedian(1).values, i.mode().values, torch.searchsorted(i.sort().values, i + 1),
+            torch.bucketize(x, torch.arange(-2, 3), right=True), *x.cummax(1), *i.cummin(1),
+        )  # fmt: skip
+
+    x = rand(3, length).round(decimals=1)
+    x[0, ::3], x[1, ::5] = torch.nan, torch.inf
+    assert_like_pytorch(model, x, ints(20, 2, length, low=-20), run=nn.compile)
+
+
+def test_sorting_and_scattering_along_a_dynamic_axis():
+    def model(x, i):
+        return *x.sort(stable=True), *x.topk(2), x.scatter_add(1, i, x), x.index_copy(1, i[0, :1], x[:, :1])
+
+    axis = {1: torch.export.Dim("n", min=3, max=300)}
+    compiled = assert_like_pytorch(model, rand(2, 9), ints(9, 2, 9), run=nn.compile, dynamic_shapes=(axis, axis))
+    for length in (3, 64, 300):
+        inputs = rand(2, length), ints(length, 2, length)
+        torch.testing.assert_close(compiled(*inputs), model(*inputs))
+
+
+def test_scattering():
+    def model(x, i, src):
+        masked, rows, cache = x.clone(), x.clone(), x.clone()
+        masked[x > 0], rows[:, x[0, :, 0] > 0], cache[:, i[0, 0, :1]] = 7, src[0, 0, :1], src[0, 0, 0]
+        reduced = [x.scatter_reduce(1, i, src, how, include_self=False) for how in ("sum", "prod", "mean", "amax")]
+        return (
+            masked, rows, cache, *reduced, x.scatter(1, i, 1.5), x.index_add(1, i[0, 0], x[:, :3], alpha=2),
+            x.index_put((i[0] % 3, i[1]), src[0, 0, 0], accumulate=True), x.masked_scatter(x[0] > 0, x * 2),
+            F.embedding_bag(i.flatten(), x[0], i[0, 0].sort().values * torch.tensor([0, 1, 2]), mode="mean"),
+        )  # fmt: skip
+
+    assert_like_pytorch(model, rand(3, 4, 5), ints(4, 2, 6, 3), rand(2, 6, 4), run=nn.compile)
+
+
+def test_a_scatter_out_of_range_is_an_error():
+    compiled = nn.compile(lambda x, i: x.scatter(0, i, 1.0), (rand(4), ints(4, 2)))
+    with pytest.raises(IndexError, match="out of range"):
+        compiled(rand(4), torch.tensor([0, 4]))
+
+
+def test_division_by_a_constant_zero():
+    assert_like_pytorch(lambda x: (x / 0, x / -0.0, x[:0].var()), torch.tensor([-2.0, 0.0, 3.0]), run=nn.compile)
 
 
 def test_resampling():
