@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from functools import cache
@@ -35,6 +35,8 @@ class Case:
     unit: str = "f32"  # the limit that `flops` is compared with
     # Gets the torch module, then the arguments with arrays as CUDA tensors, and does the same work.
     peer: Callable[..., object] | None = None
+    # Gets the device, and the torch module if peers are timed. Yields further figures, each with its name.
+    extras: Callable[[pu.Device, Any], Iterable[tuple[str, float]]] | None = None
 
 
 @dataclass(frozen=True)

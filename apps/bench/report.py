@@ -29,6 +29,8 @@ def row(result: Result) -> str:
     cells += ["" if count is None else f"{count:.0f}" for count in (result.registers, result.spills, result.kernels)]
     cells.append(_figure(result.build_seconds, 1))
     note = f"  (the peer failed, {result.peer_error})" if result.peer_error else ""
+    if result.extras:
+        note += "\n    " + "; ".join(f"{name}: {value:.3g}" for name, value in result.extras.items())
     return _line(result.name, result.size, cells).rstrip() + note
 
 

@@ -38,6 +38,7 @@ class Result:
     peer_device_seconds: float | None = None
     peer_call_seconds: float | None = None
     peer_error: str | None = None
+    extras: dict[str, float] = field(default_factory=dict)
 
 
 class Runner:
@@ -85,6 +86,8 @@ class Runner:
             result.kernels = len(program.kernels)
             if case.arguments is not None:
                 self._time(result, Executable(program, self._device), case, case.arguments)
+            if case.extras:
+                result.extras.update(case.extras(self._device, self._torch))
         except Exception as error:
             result.error = _describe(error)
         if case.arguments is not None and case.peer and self._torch and schedule is case.schedule:

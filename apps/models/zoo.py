@@ -192,3 +192,8 @@ def other_inputs(inputs: Sequence[torch.Tensor]) -> tuple[torch.Tensor, ...]:
     if first.is_floating_point():
         return noise_images(len(first), first.shape[-1]).to(first.dtype), *rest
     return torch.randint_like(first, int(first.max()) + 1), *rest
+
+
+def in_type(model: nn.Module, inputs: Sequence[torch.Tensor], dtype: torch.dtype) -> Example:
+    """Converts the model in place, and with it the inputs that are floats."""
+    return model.to(dtype), tuple(each.to(dtype) if each.is_floating_point() else each for each in inputs)

@@ -1,0 +1,37 @@
+"""How a program of fixed sizes uses the device: its dispatches, and its arenas beside the least they could be."""
+
+from __future__ import annotations
+
+from collections import Counter
+
+import pumice as pu
+from pumice.runtime.program import Barrier, Copy, CopyToImage, Dispatch
+from pumice.runtime.values import Evaluator
+
+
+def _buffers(program: pu.Program, step: object) -> list[int]:
+    if isinstance(step, Dispatch):
+        return [n for n, kind in zip(step.resources, program.kernels[step.kernel].bindings) if kind == "buffer"]
+    if isinstance(step, Copy):
+        return [step.source, step.destination]
+    return [step.source] if isinstance(step, CopyToImage) else []
+
+
+def figures(program: pu.Program) -> list[tuple[str, float]]:
+    """The live peak is the most bytes that hold a value at once, if the steps run one at a time."""
+    values = Evaluator(program)([], {})
+    steps = [step for step in program.steps if not isinstance(step, Barrier)]
+    uses: dict[int, list[int]] = {}
+    for position, step in enumerate(steps):
+        for number in _buffers(program, step):
+            uses.setdefault(number, []).append(position)
+    live = Counter[int]()
+    for number, positions in uses.items():
+        if (buffer := program.buffers[number]).kind == "temporary":
+            live.update(dict.fromkeys(range(positions[0], positions[-1] + 1), values[buffer.nbytes]))
+    arenas = sum(values[size] for size in program.arenas)
+    return [
+        ("dispatches", sum(isinstance(step, Dispatch) for step in steps)),
+        ("arenas MB", arenas / 1e6),
+        ("arenas / live peak", arenas / max(live.values(), default=1)),
+    ]
