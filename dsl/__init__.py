@@ -4,7 +4,20 @@ The public names are listed in `__init__.pyi`. Each is imported on first use, so
 no compiler.
 """
 
+import sys
+from types import ModuleType
+
 import lazy_loader
 
 __version__ = "0.1.0"
 __getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)
+
+
+class _Package(ModuleType):
+    def __setattr__(self, name: str, value: object) -> None:
+        """Importing a subpackage must not hide the function of the same name."""
+        if name not in ("autoschedule", "tune") or not isinstance(value, ModuleType):
+            super().__setattr__(name, value)
+
+
+sys.modules[__name__].__class__ = _Package

@@ -62,7 +62,12 @@ class Point:
         if not all(map(fits_index, indices)) and guard is not ix.TRUE:
             # Past the end of a partial tile, the index could wrap back into bounds.
             used = frozenset().union(*[index.free for index in indices])
-            ends = [(self._coordinates[axis.var], self._place(axis.span.hi)) for axis in self.instance.spans]
+            loops = {
+                axis: {v for v in self._coordinates[axis.var].free if v.op is Op.LOCAL} for axis in self.instance.spans
+            }
+            # An initial value or an epilogue shares threads with the reduction's loops, but lies outside them.
+            axes = [axis for axis in loops if not axis.reduction or loops[axis] <= used]
+            ends = [(self._coordinates[axis.var], self._place(axis.span.hi)) for axis in axes]
             within = [ix.less_equal(at, end) for at, end in ends if not at.free.isdisjoint(used)]
             guard = build.all_of((guard, self.memory.guard(within)))
         return index, guard

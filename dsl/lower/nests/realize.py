@@ -71,8 +71,10 @@ class Realization:
 
     def _spans(self, nest: Nest, placement: Placement, box: Box) -> dict[Axis, Interval]:
         indices = nest.target_indices if nest.target is placement.field else nest.stage.indices
+        is_whole = box is placement.field.region
         spans = {
-            axis: axis.span if axis.dimension is None else box[indices.index(axis.var)] for axis in nest.stage.axes
+            axis: axis.span if axis.dimension is None or is_whole else box[indices.index(axis.var)]
+            for axis in nest.stage.axes
         }
         return {axis: Interval(*map(self.assume, span)) for axis, span in spans.items()}
 

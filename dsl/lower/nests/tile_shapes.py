@@ -39,11 +39,11 @@ def operands(nest: Nest) -> tuple[Node, Node]:
     if reducer is None or reducer.ops != (Op.ADD,) or reducer.terms[0].op is not Op.MUL or not stage.accumulates:
         problem = f"{stage.name} is not a sum of products at each point"
         raise schedule_error(nest.tile.directive, problem, nest, ["c[i, j] += cast(f32, a[i, k]) * cast(f32, b[k, j])"])
-    a, b = (_before_widening(factor) for factor in reducer.terms[0].args)
+    a, b = (before_widening(factor) for factor in reducer.terms[0].args)
     return a, b
 
 
-def _before_widening(factor: Node) -> Node:
+def before_widening(factor: Node) -> Node:
     widened = factor.op is Op.CAST and _MATRIX_TYPES.get(factor.args[0].dtype) is factor.dtype
     return factor.args[0] if widened else factor
 

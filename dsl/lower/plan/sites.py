@@ -12,6 +12,7 @@ from ..analysis.fields import Field, FoldGroup
 from .errors import schedule_error
 from .loops import Nest, Role
 from .model import Placement, Plan, Site, producers
+from .reshaped import inverse_of_read
 
 
 def resolve_sites(plan: Plan) -> None:
@@ -164,8 +165,11 @@ def epilogue_problem(consumer: Placement, reduction: Placement, readers: list[Ne
         return f"{name} must have no updates, and be all that uses {field.name}"
     stage = consumer.nests[0].stage
     (indices, *others) = {call.args for call in stage.calls if call.value[0] is field}
+    at_root = consumer.site is None and reduction.site is None
+    if at_root and not others and inverse_of_read(stage, indices, reduction.nests[0].stage) is not None:
+        return None
     if others or len(indices) != len(stage.indices) or set(indices) != set(stage.indices):
-        return f"{name} must read {field.name} only at its own Vars, in any order"
+        return f"{name} must read {field.name} only at its own Vars, in any order, or reshape it at the root"
     if field.region != tuple(consumer.field.region[stage.indices.index(index)] for index in indices):
         return f"{name} and {field.name} must cover the same region"
     return None
@@ -174,7 +178,7 @@ def epilogue_problem(consumer: Placement, reduction: Placement, readers: list[Ne
 def _attach_epilogue(consumer: Nest, nest: Nest) -> None:
     stage, field = consumer.stage, nest.stage.field
     indices = next(call.args for call in stage.calls if call.op is Op.CALL and call.value[0] is field)
-    rename = build.substitution(dict(zip(indices, nest.stage.indices)))
+    rename = build.substitution(inverse_of_read(stage, indices, nest.stage) or {})
     nest.final, nest.target = tuple(map(rename, stage.values)), stage.field
     nest.target_indices = tuple(map(rename, stage.indices))
 

@@ -1,0 +1,60 @@
+"""Chooses a Schedule from a pipeline's definitions, a Target and estimates of its sizes, without running anything."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+from pumice.runtime.errors import ArgumentError
+from pumice.runtime.target import Target
+
+from ..frontend.location import located
+from ..frontend.pipeline import Outputs, Pipeline, as_pipeline
+from ..frontend.schedule import Schedule
+from ..lower.analysis.fields import Algorithm
+from ..lower.analysis.regions import infer_regions
+from .choices import Choices
+from .epilogues import find_epilogues
+from .graph import Graph
+from .kernels import write_schedule
+from .storing import choose_stored
+from .work import list_work
+
+
+def autoschedule(
+    outputs: Outputs, *, target: Target | None = None, estimates: Mapping[str, int] | None = None
+) -> Schedule:
+    """The schedule that `pu.build` chooses for `target`, by default any Vulkan device.
+
+    `estimates` gives the likely values of Sizes and integer Params by name. The schedule is right for any values.
+    """
+    if not isinstance(target, Target | None):
+        raise ArgumentError(f"target= takes a pu.Target, such as device.target, not {target!r}")
+    pipeline = as_pipeline(outputs)
+    return choose_schedule(infer_regions(pipeline), target or Target.portable(), checked_estimates(pipeline, estimates))
+
+
+def choose_schedule(
+    algorithm: Algorithm, target: Target, estimates: Mapping[str, int] | None = None, choices: Choices | None = None
+) -> Schedule:
+    graph = Graph(algorithm, target, estimates or {}, choices or Choices())
+    epilogues = find_epilogues(graph)
+    stored = choose_stored(graph, epilogues)
+    works = list_work(graph, stored, epilogues)
+    with located("autoschedule"):
+        return write_schedule(graph, works, stored)
+
+
+def checked_estimates(pipeline: Pipeline, estimates: object) -> dict[str, int]:
+    if not isinstance(estimates, Mapping | None):
+        raise ArgumentError(f'estimates= takes sizes by name, such as {{"H": 1080}}, not {estimates!r}')
+    names = [*pipeline.sizes, *[each.name for each in pipeline.inputs if not hasattr(each, "shape")]]
+    for name, value in (estimates or {}).items():
+        if name not in names:
+            raise ArgumentError(f"{pipeline.name} has no Size or Param {name!r} to estimate; it has {names or 'none'}")
+        if (
+            not hasattr(value, "__index__")
+            or not -(1 << 31) <= value < 1 << 31
+            or (name in pipeline.sizes and value < 0)
+        ):
+            raise ArgumentError(f"the estimate of {name} is {value!r}; give a 32-bit integer, at least 0 for a Size")
+    return {name: int(value) for name, value in (estimates or {}).items()}

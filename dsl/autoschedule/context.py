@@ -1,0 +1,61 @@
+"""What every form of kernel is scheduled with."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import TypeVar
+
+from pumice.runtime.program import CHUNK_BYTES
+
+from ..frontend.schedule import Schedule
+from ..ir.node import Node
+from ..lower.analysis.fields import Axis
+from .graph import Graph
+from .layouts import Layouts
+from .loops import Loops
+from .sampling import fixed_extent
+from .work import Work
+
+T = TypeVar("T")
+
+
+@dataclass
+class Context:
+    graph: Graph
+    layouts: Layouts
+    schedule: Schedule
+
+    def __post_init__(self) -> None:
+        self.sizes, self.machine, self.target = self.graph.sizes, self.graph.machine, self.graph.target
+
+    def loops(self, work: Work) -> Loops:
+        return Loops.of(self.schedule, work, self.sizes)
+
+    def choose(self, work: Work, name: str, best: T, others: Iterable[T]) -> T:
+        return self.graph.choices.choose(work.structure, name, best, others)
+
+    def main_read(self, work: Work, reads: list[Node] | None = None) -> Node | None:
+        """The read that brings in the most bytes."""
+
+        def traffic(call: Node) -> int:
+            visited = self.sizes.count(axis for axis in work.axes if axis.var in call.free)
+            return min(visited, self.sizes.points(call.value[0])) * call.dtype.itemsize
+
+        return max(work.inner_reads if reads is None else reads, key=traffic, default=None)
+
+    def widest_vector(self, work: Work, axis: Axis) -> int:
+        """The neighbours along `axis` that fill a vector of the narrowest type that is contiguous along it."""
+        dtypes = [call.dtype for call in work.reads if self.layouts.along(call, work) is axis]
+        if not axis.reduction and self.layouts.is_contiguous(work.target, work.indices, work, axis):
+            dtypes += work.target.dtypes
+        if not dtypes or self.target.is_cpu:
+            return 1
+        lanes, extent = min(CHUNK_BYTES // min(dtype.itemsize for dtype in dtypes), 8), fixed_extent(axis)
+        if not axis.reduction:  # a wider vector would spread each store over more sectors
+            lanes = min(lanes, max(CHUNK_BYTES // max(dtype.itemsize for dtype in work.target.dtypes), 4))
+        # Rows of a known length that vectors don't divide would mostly be misaligned.
+        is_only_row = self.sizes.count(work.axes) == self.sizes.extent(axis)
+        while lanes > self.sizes.extent(axis) or (extent and extent % lanes and not is_only_row):
+            lanes //= 2
+        return lanes
