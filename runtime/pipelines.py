@@ -112,4 +112,6 @@ def statistics(context: Context, kernels: Sequence[Kernel]) -> list[dict[str, in
         info = struct("VkPipelineExecutableInfoKHR", pipeline=pipeline.handle)
         entries = listed("VkPipelineExecutableStatisticKHR", query, context.handle, info)
         results.append({text(e.name): getattr(e.value, ("b32", "i64", "u64", "f64")[e.format]) for e in entries})
+        if "Local Memory Size" in results[-1]:  # NVIDIA leaves stray bits in the upper half
+            results[-1]["Local Memory Size"] = int(results[-1]["Local Memory Size"]) % 2**32
     return results

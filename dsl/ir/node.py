@@ -8,12 +8,12 @@ from __future__ import annotations
 
 import os
 import threading
+import weakref
 import zlib
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from enum import IntEnum, auto
 from typing import Any
-from weakref import WeakValueDictionary
 
 import numpy as np
 from pumice.runtime.dtypes import DType
@@ -179,29 +179,48 @@ READS = frozenset({Op.CALL, Op.LOAD, Op.TEXEL})
 _RANGED_SYMBOLS = frozenset({Op.SIZE, Op.LOCAL, Op.BUILTIN, Op.UNIFORM})
 _NOTHING: frozenset[Any] = frozenset()
 _OPAQUE_DEPTH = 1 << 20
-_interned: WeakValueDictionary[tuple[Any, ...], Node] = WeakValueDictionary()
-_interning = threading.Lock()
+
+
+class _Entry(weakref.ref[Node]):
+    __slots__ = ("key",)
+    key: tuple[Any, ...]
+
+
+# A WeakValueDictionary does the same, but its Python-level methods would take a tenth of a build's time.
+_interned: dict[tuple[Any, ...], _Entry] = {}
+_interning = threading.RLock()  # a node may die while its thread holds this
 if hasattr(os, "register_at_fork"):  # a worker process must not begin with it held by a thread that it lacks
     os.register_at_fork(
         before=_interning.acquire, after_in_parent=_interning.release, after_in_child=_interning.release
     )
 
 
+def _forget(entry: _Entry, table: dict[Any, _Entry] = _interned, lock: Any = _interning) -> None:
+    """The defaults keep what it needs alive while Python shuts down."""
+    with lock:
+        if table.get(entry.key) is entry:
+            del table[entry.key]
+
+
 def make(op: Op, dtype: DType, args: tuple[Node, ...] = (), value: Any = None) -> Node:
     """The one node with exactly these parts."""
     # Floats are keyed by their bits: 0.0 == -0.0, and NaN equals nothing.
     key = (op, dtype, args, value.hex() if type(value) is float else value)
-    node = _interned.get(key)
-    if node is not None:
-        return node
+    entry = _interned.get(key)
+    if entry is not None and (found := entry()) is not None:
+        return found
     node = Node()
     node.op, node.dtype, node.args, node.value = op, dtype, args, value
     if args:
         _describe_operation(node)
     else:
         _describe_leaf(node)
+    entry = _Entry(node, _forget)
+    entry.key = key
     with _interning:
-        return _interned.setdefault(key, node)
+        if (found := _interned.setdefault(key, entry)()) is None:
+            _interned[key], found = entry, node
+    return found
 
 
 def _describe_leaf(node: Node) -> None:
@@ -316,13 +335,15 @@ def walk(roots: Iterable[Node], enter: Callable[[Node], bool] | None = None) -> 
     Inlined chains run thousands of nodes deep, so nothing that walks expressions may recurse.
     """
     seen: set[Node] = set()
-    stack = [(root, False) for root in roots][::-1]
+    stack: list[tuple[Any, Iterator[Node]]] = [(None, iter(tuple(roots)))]
     while stack:
-        node, operands_done = stack.pop()
-        if operands_done:
-            yield node
-        elif node not in seen:
-            seen.add(node)
-            if enter is None or enter(node):
-                stack.append((node, True))
-                stack.extend([(arg, False) for arg in node.args[::-1] if arg not in seen])
+        for node in stack[-1][1]:
+            if node not in seen:
+                seen.add(node)
+                if enter is None or enter(node):
+                    stack.append((node, iter(node.args)))
+                    break
+        else:
+            finished = stack.pop()[0]
+            if stack:
+                yield finished
