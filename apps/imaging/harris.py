@@ -29,7 +29,7 @@ def algorithm(sensitivity: float = 0.04) -> pu.Pipeline:
 
 
 def schedule(
-    pipeline: pu.Pipeline, target: pu.Target, *, tile: Tile = Tile(8, 16, 4, 4), share_gray: bool = True
+    pipeline: pu.Pipeline, target: pu.Target, *, tile: Tile = Tile(16, 16, 2, 4), share_gray: bool = True
 ) -> pu.Schedule:
     """One kernel. With `share_gray`, a workgroup first puts the luma of its tile in shared memory."""
     s, f = pu.Schedule(), funcs_of(pipeline)

@@ -36,7 +36,7 @@ def schedule(
     pipeline: pu.Pipeline,
     target: pu.Target,
     *,
-    strip_rows: int = 4,
+    strip_rows: int = 8,
     counters: Tile = Tile(1, 256, 1, 4),
     tile: Tile = Tile(4, 32, 1, 8),
 ) -> pu.Schedule:

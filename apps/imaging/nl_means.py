@@ -30,7 +30,7 @@ def algorithm(patch: int = 7, search: int = 7) -> pu.Pipeline:
 
 
 def schedule(
-    pipeline: pu.Pipeline, target: pu.Target, *, tile: Tile = Tile(4, 32, 4, 1), column_rows: int = 8
+    pipeline: pu.Pipeline, target: pu.Target, *, tile: Tile = Tile(8, 16, 2, 4), column_rows: int = 16
 ) -> pu.Schedule:
     """One kernel, with the sums in registers. For each offset, a workgroup shares the patches' column sums."""
     s, f = pu.Schedule(), funcs_of(pipeline)

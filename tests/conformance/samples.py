@@ -72,7 +72,7 @@ class Sample:
 
 
 def samples(name, dtype, limit=None):
-    """An entry's samples, or `limit` of them, evenly spread. Those that PyTorch itself rejects are left out."""
+    """An entry's samples, or `limit` of them, evenly spread, less those that PyTorch rejects or moves to a GPU."""
     entry = entries()[name]
     if DTYPES[dtype] not in entry.supported_dtypes("cpu"):
         return []
@@ -91,4 +91,4 @@ def _evaluate(sample):
         sample.expected, sample.is_random = [*sample(tensors), *tensors], watch.drew
     except (RuntimeError, AssertionError):
         return False
-    return True
+    return all(each.is_cpu for each in sample.expected if isinstance(each, torch.Tensor))
