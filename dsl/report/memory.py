@@ -37,6 +37,8 @@ def amounts(program: Program, values: Sequence[int]) -> list[Amount]:
             found.append(first)
         elif value.op in ("size", "param"):
             found.append((program.sizes if value.op == "size" else program.inputs)[first].name)
+        elif value.op == "select" and found[value.operands[2]] == 0:  # the guard against an empty region
+            found.append(found[value.operands[1]])
         else:
             text = _FORMS[value.op].format(*[found[ref] for ref in value.operands]).replace("+ -", "- ")
             found.append(text if len(text) <= _LONGEST else "f(sizes)")
