@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
 
-.PHONY: setup demo test test-slow conformance fuzz lint clean
+.PHONY: setup demo test test-slow test-install conformance fuzz lint clean
 
 setup: $(READY)
 
@@ -24,6 +24,10 @@ test: $(READY)
 test-slow: $(READY)
 	$(BIN)/pytest -n 2 -m slow
 
+# PYTHONS="python3.11 python3.12" tries several.
+test-install:
+	tests/install.sh $(or $(PYTHONS),$(PYTHON))
+
 conformance: $(READY)
 	rm -f build/conformance.jsonl
 	$(BIN)/python -m tests.conformance.sweep --workers 2
@@ -31,13 +35,14 @@ conformance: $(READY)
 fuzz: $(READY)
 	$(BIN)/pytest -n 2 -m slow tests/fuzz
 
-# mypy doesn't follow the package-dir mapping, so it checks a linked view of the installed layout.
+# mypy and import-linter don't follow the package-dir mapping, so they check a linked view of the installed layout.
 lint: $(READY)
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	rm -rf build/typed && mkdir -p build/typed/pumice
 	ln -sr dsl/* runtime apps build/typed/pumice/
 	MYPYPATH=build/typed $(BIN)/mypy --strict -p pumice
+	PYTHONPATH=build/typed $(BIN)/lint-imports
 
 clean:
 	rm -rf .venv build dist out *.egg-info .hypothesis .*_cache

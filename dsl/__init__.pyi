@@ -114,10 +114,11 @@ from .runtime.errors import FormatError as FormatError
 from .runtime.errors import PumiceError as PumiceError
 from .runtime.errors import ScheduleError as ScheduleError
 from .runtime.errors import UnsupportedError as UnsupportedError
-from .runtime.pmx import load as load
+from .runtime.executable import load as load
 from .runtime.program import Program as Program
 from .runtime.target import Target as Target
 
 __version__: str
 from .frontend.scan import scan as scan
 from .interpreter.interpret import interpret as interpret
+from .tune import tune as tune

@@ -82,6 +82,12 @@ def scalar_value(declared: Scalar, value: Any) -> int:
         ) from None
 
 
+def split_by_position(program: Program, arguments: Mapping[str, Any]) -> tuple[list[Any], dict[str, Any]]:
+    """The inputs in order, since one may be called `out`, and then the sizes by keyword."""
+    sizes = dict(arguments)
+    return [sizes.pop(each.name) for each in program.inputs], sizes
+
+
 class Signature:
     """A Program's parameters: its inputs, then the sizes that no input's shape gives."""
 

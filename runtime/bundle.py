@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from . import pmx
+from .arguments import split_by_position
 from .device import Device
 from .dtypes import DType
 from .errors import ArgumentError, UnsupportedError
@@ -56,14 +57,8 @@ def verify(path: str | os.PathLike[str], *, device: Device | None = None) -> Ver
             f"{os.fspath(path)} has no examples to replay. Add some with program.save(path, examples=[...])."
         )
     executable, comparisons = Executable(program, device), []
-
-    def split(example: Example) -> tuple[list[Any], dict[str, Any]]:
-        """Inputs go by position, since one may be named `out` or `runs`."""
-        sizes = call_arguments(program, example)
-        return [sizes.pop(argument.name) for argument in program.inputs], sizes
-
     for number, example in enumerate(examples):
-        inputs, sizes = split(example)
+        inputs, sizes = split_by_position(program, call_arguments(program, example))
         results = executable(*inputs, **sizes)
         for output, got, expected in zip(
             program.outputs, results if program.returns_tuple else [results], example.expected
@@ -71,7 +66,7 @@ def verify(path: str | os.PathLike[str], *, device: Device | None = None) -> Ver
             errors, matches = _compare(output.dtype, got.reshape(-1), expected.reshape(-1), example)
             wrong = matches.size - int(np.count_nonzero(matches))
             comparisons.append(Comparison(number, output.name, float(errors.max(initial=0)), wrong, matches.size))
-    inputs, sizes = split(examples[0])
+    inputs, sizes = split_by_position(program, call_arguments(program, examples[0]))
     try:
         profile = executable.profile(*inputs, **sizes)
     except UnsupportedError:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import os
 import threading
 import weakref
 from collections.abc import Callable, Mapping, Sequence
@@ -12,7 +13,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from . import pipelines, timing
+from . import pipelines, pmx, timing
 from .arguments import Signature, describe, host_array, integer_value, require_dtype, scalar_value
 from .array import DeviceArray
 from .binding import AnyArray, Binding, Scratch, overlapping_outputs
@@ -257,6 +258,11 @@ class Executable:
                 self._read_back(recording.binding, arrays)
 
             return method(plan, self._bind(plan, arrays, dry=True), run), values
+
+
+def load(path: str | os.PathLike[str], *, device: Device | None = None) -> Executable:
+    """A saved program, ready to call. Its kernels are code: load only files that you trust."""
+    return Executable(pmx.read(path, examples=False).program, device)
 
 
 def _out_entries(out: Any, count: int) -> Sequence[Any]:

@@ -27,6 +27,7 @@ QUIRKS = {
         26 << 22 | 1 << 12,
         affects_compiler=True,
     ),
+    "hidden_fragments": Quirk("Matrix fragments reach registers only through shared memory", affects_compiler=True),
     "staged_transfers": Quirk("Data moves through staging buffers even where the host could map device memory"),
 }
 

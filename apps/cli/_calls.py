@@ -12,6 +12,7 @@ import click
 import numpy as np
 import pumice as pu
 from numpy.typing import NDArray
+from pumice.runtime.arguments import split_by_position
 from pumice.runtime.examples import Example
 from pumice.runtime.program import MAX_EXTENT, Array, Program, Scalar, SizeSpec
 from pumice.runtime.values import Evaluator
@@ -74,12 +75,6 @@ def _random(declared: Array, shape: list[int]) -> NDArray[Any]:
     if dtype.is_float:
         return np.asarray(random.random(shape, np.float32), dtype.numpy)
     return np.asarray(random.integers(0, dtype.max if dtype.bits <= 16 else 1, shape, dtype.numpy, endpoint=True))
-
-
-def split_by_position(program: Program, arguments: Mapping[str, Any]) -> tuple[list[Any], dict[str, Any]]:
-    """The inputs in order, since one may be called `out`, and then the sizes by keyword."""
-    sizes = dict(arguments)
-    return [sizes.pop(each.name) for each in program.inputs], sizes
 
 
 def interpreted_example(

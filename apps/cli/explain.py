@@ -85,8 +85,9 @@ def _on_device(
 ) -> Explanation:
     from pumice.report.explanation import Explanation
     from pumice.report.facts import Facts
+    from pumice.runtime.arguments import split_by_position
 
-    from ._calls import sample_arguments, split_by_position, unknown_numbers
+    from ._calls import sample_arguments, unknown_numbers
 
     if found.kind == ".pmx" and not wants_times:  # it may be for another device
         return _untimed(found, options, "portable")

@@ -33,10 +33,11 @@ def command(source: str, words: tuple[str, ...], outputs: tuple[str, ...], profi
       pumice run blur.pum img=photo.png gain=1 -o blurred.png
       pumice run stats.pmx data=data.npy -o mean=mean.npy -o spread=spread.npy
     """
+    from pumice.runtime.arguments import split_by_position
     from pumice.runtime.executable import Executable
 
     from ._arrays import check_format, encode_array
-    from ._calls import read_arguments, split_by_position
+    from ._calls import read_arguments
 
     found, given = Source(source), assignments(words)
     options = {name: given.pop(name) for name in found.option_names if name in given}

@@ -1,4 +1,4 @@
-"""Saving and loading whole .pmx files."""
+"""Writing and reading whole .pmx files."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ import json
 import os
 import zipfile
 from collections.abc import Iterable, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 from ..errors import ArgumentError, FormatError, UnsupportedError
 from ..examples import Example, checked_example
@@ -17,10 +17,6 @@ from . import manifest
 from .archive import Reader, Writer
 from .fields import Field
 from .structure import check_program
-
-if TYPE_CHECKING:
-    from ..device import Device
-    from ..executable import Executable
 
 FORMAT, VERSION = "pumice-program", 1
 MANIFEST, MAX_MANIFEST_BYTES = "manifest.json", 16 << 20
@@ -123,10 +119,3 @@ def _read(reader: Reader, with_examples: bool) -> Contents:
 def _read_example(reader: Reader, field: Field) -> Example:
     arguments = {name: reader.array(field["arguments"][name]) for name in field["arguments"].mapping()}
     return Example(arguments, field["expected"].each(reader.array), field["rtol"].number(), field["atol"].number())
-
-
-def load(path: str | os.PathLike[str], *, device: Device | None = None) -> Executable:
-    """A saved program, ready to call. Its kernels are code: load only files that you trust."""
-    from ..executable import Executable
-
-    return Executable(read(path, examples=False).program, device)
