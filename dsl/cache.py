@@ -47,14 +47,14 @@ def cached_program(build: Callable[[], Program], *inputs: object) -> Program:
         return build()
     key = cache.key(_COMPILER_KEY, digest.text)
     if entry := cache.read(_KIND, key):
-        return _decode(entry, digest.constants)
+        return decode_program(entry, digest.constants)
     program = build()
-    if entry := _encode(program, digest.constants):
+    if entry := encode_program(program, digest.constants):
         cache.write(_KIND, key, entry)
     return program
 
 
-def _encode(program: Program, sources: Sequence[Constant]) -> bytes | None:
+def encode_program(program: Program, sources: Sequence[Constant]) -> bytes | None:
     positions, recipes = {source.serial: i for i, source in enumerate(sources)}, []
     for constant in program.constants:
         if not isinstance(constant, Prepacked) or constant.source_serial not in positions:
@@ -64,7 +64,7 @@ def _encode(program: Program, sources: Sequence[Constant]) -> bytes | None:
     return zlib.compress(json.dumps(manifest.encode(program, kernels, recipes)).encode(), 1)
 
 
-def _decode(entry: bytes, sources: Sequence[Constant]) -> Program:
+def decode_program(entry: bytes, sources: Sequence[Constant]) -> Program:
     def constant(recipe: Field) -> NDArray[Any]:
         position, strides, size = recipe.value
         return prepacked(sources[position], strides, size)

@@ -3,21 +3,22 @@
 from __future__ import annotations
 
 import functools
-import gc
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from typing import Any
 
 from pumice.runtime.device import Device, default_device
 from pumice.runtime.errors import ArgumentError
 from pumice.runtime.executable import Executable
+from pumice.runtime.garbage import without_cycle_collection
 from pumice.runtime.program import Kernel, Program
 from pumice.runtime.spirv_tools import validation_enabled
 from pumice.runtime.target import Target
 
+from .autoschedule import default_schedule
+from .autoschedule.records import Tuned, look_up
 from .cache import cached_program
 from .codegen_spirv import emit_kernel
-from .frontend.pipeline import Outputs, Pipeline, as_pipeline
+from .frontend.pipeline import Outputs, Pipeline, as_pipeline, refusing_deep_nesting
 from .frontend.schedule import Schedule
 from .ir.statements import Buffer, KernelIR
 from .ir.verify import verify
@@ -38,25 +39,15 @@ def build(
     return _build(as_pipeline(outputs), schedule, Target.portable() if target is None else target, checked)[0]
 
 
-def _build(pipeline: Pipeline, schedule: Schedule | None, target: Target, checked: bool) -> tuple[Program, Schedule]:
+def _build(
+    pipeline: Pipeline, schedule: Schedule | None, target: Target, checked: bool, tuned: Tuned | None = None
+) -> tuple[Program, Schedule]:
     if not isinstance(schedule, Schedule | None) or not isinstance(target, Target):
         raise ArgumentError(f"schedule= takes a pu.Schedule and target= a pu.Target, not {schedule!r} and {target!r}")
-    with _without_cycle_collection():
+    with without_cycle_collection(), refusing_deep_nesting(pipeline):
         algorithm = infer_regions(pipeline)
-        schedule = Schedule() if schedule is None else schedule.copy()
+        schedule = default_schedule(algorithm, target, tuned) if schedule is None else schedule.copy()
         return lower(algorithm, schedule, target, _backend, checked), schedule
-
-
-@contextmanager
-def _without_cycle_collection() -> Iterator[None]:
-    """Nodes form no cycles, yet searching them for some would take a third of a build's time."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
 
 
 def _backend(kernel: KernelIR, target: Target) -> tuple[Kernel, tuple[Buffer, ...]]:
@@ -91,7 +82,8 @@ def compile(
     if not isinstance(device, Device | None):
         raise ArgumentError(f"device= takes a pu.Device, not {device!r}; open one with pu.Device({device!r})")
     pipeline, device = as_pipeline(outputs), device or default_device()
-    inputs = pipeline, schedule.copy() if isinstance(schedule, Schedule) else schedule, device.target, checked
+    tuned = look_up(pipeline, device.target) if schedule is None else None
+    inputs = pipeline, schedule.copy() if isinstance(schedule, Schedule) else schedule, device.target, checked, tuned
     built = functools.cache(lambda: _build(*inputs))
     program = cached_program(lambda: built()[0], *inputs, validation_enabled())
     return Compiled(pipeline, lambda: built()[1], program, device)

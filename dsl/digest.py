@@ -75,16 +75,18 @@ class Digest:
     def _record(self, item: Any) -> object:
         if type(item) is Node:
             return int(item.op), item.dtype, [self._number(arg) for arg in item.args], self._describe(item.value)
-        if isinstance(item, Expr):
-            fields: dict[str, Any] = {"node": item.node}
-        elif isinstance(item, Source | Pipeline | Schedule):
-            fields = {name: value for name, value in vars(item).items() if name != _IGNORED_FIELD}
-        elif dataclasses.is_dataclass(item):
-            fields = {field.name: getattr(item, field.name) for field in dataclasses.fields(item)}
-        else:
-            raise UnknownObjectError(type(item))
+        fields = self._fields(item)
         if isinstance(item, Constant):
             self.constants.append(item)
         if "serial" in fields:
             self._serials.append(fields.pop("serial"))
         return type(item).__name__, list(fields), self._describe(list(fields.values()))
+
+    def _fields(self, item: Any) -> dict[str, Any]:
+        if isinstance(item, Expr):
+            return {"node": item.node}
+        if isinstance(item, Source | Pipeline | Schedule):
+            return {name: value for name, value in vars(item).items() if name != _IGNORED_FIELD}
+        if dataclasses.is_dataclass(item):
+            return {field.name: getattr(item, field.name) for field in dataclasses.fields(item)}
+        raise UnknownObjectError(type(item))

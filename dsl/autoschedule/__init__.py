@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Mapping
 
-from pumice.runtime.errors import ArgumentError
+from pumice.runtime.errors import ArgumentError, FormatError, ScheduleError
 from pumice.runtime.target import Target
 
 from ..frontend.location import located
@@ -16,6 +17,7 @@ from .choices import Choices
 from .epilogues import find_epilogues
 from .graph import Graph
 from .kernels import write_schedule
+from .records import Tuned, look_up
 from .storing import choose_stored
 from .work import list_work
 
@@ -23,7 +25,7 @@ from .work import list_work
 def autoschedule(
     outputs: Outputs, *, target: Target | None = None, estimates: Mapping[str, int] | None = None
 ) -> Schedule:
-    """The schedule that `pu.build` chooses for `target`, by default any Vulkan device.
+    """A schedule for `target`, by default any Vulkan device: the one that `pu.build` uses if nothing has been tuned.
 
     `estimates` gives the likely values of Sizes and integer Params by name. The schedule is right for any values.
     """
@@ -31,6 +33,17 @@ def autoschedule(
         raise ArgumentError(f"target= takes a pu.Target, such as device.target, not {target!r}")
     pipeline = as_pipeline(outputs)
     return choose_schedule(infer_regions(pipeline), target or Target.portable(), checked_estimates(pipeline, estimates))
+
+
+def default_schedule(algorithm: Algorithm, target: Target, tuned: Tuned | None = None) -> Schedule:
+    """What a build without a schedule uses: the one that tuning found, or else the autoscheduler's."""
+    tuned = tuned or look_up(algorithm.pipeline, target)
+    if tuned.schedule is not None:
+        try:
+            return Schedule.from_text(tuned.schedule, algorithm.pipeline)
+        except (FormatError, ScheduleError) as error:
+            warnings.warn(f"A tuned schedule can't be read, and is ignored; tune again. {error}", stacklevel=2)
+    return choose_schedule(algorithm, target, choices=Choices(dict(tuned.choices)))
 
 
 def choose_schedule(

@@ -16,7 +16,7 @@ class Choices:
 
     overrides: Mapping[Key, Any] = field(default_factory=dict)
     options: dict[Key, list[Any]] = field(default_factory=dict)
-    subjects: dict[str, str] = field(default_factory=dict)  # of each Func that has kernels, by its name
+    subjects: dict[str, str] = field(default_factory=dict)  # of each kernel, by its name
 
     def choose(self, subject: str, name: str, best: T, others: Iterable[T]) -> T:
         options = list(dict.fromkeys((best, *others)))

@@ -33,7 +33,11 @@ class Context:
         return Loops.of(self.schedule, work, self.sizes)
 
     def choose(self, work: Work, name: str, best: T, others: Iterable[T]) -> T:
-        return self.graph.choices.choose(work.structure, name, best, others)
+        return self.graph.choices.choose(self.structure(work), name, best, others)
+
+    def structure(self, work: Work) -> str:
+        """What kernels that may share their tuning have in common."""
+        return "x".join([work.structure, *[str(self.sizes.extent(axis)) for axis in work.axes]])
 
     def main_read(self, work: Work, reads: list[Node] | None = None) -> Node | None:
         """The read that brings in the most bytes."""

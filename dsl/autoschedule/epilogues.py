@@ -22,7 +22,7 @@ class Epilogue:
 
 
 def find_epilogues(graph: Graph) -> dict[Field, Epilogue]:
-    """Keyed by the Func that is stored. Of two reductions that meet, the later takes what follows, as it waits least."""
+    """Keyed by the Func that is stored. Of two reductions that meet, the later takes what follows."""
     found: dict[Field, Epilogue] = {}
     taken: set[Field] = set()
     for field in reversed(graph.funcs):

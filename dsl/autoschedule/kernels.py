@@ -11,6 +11,7 @@ from ..lower.analysis.fields import Field
 from .context import Context
 from .graph import Graph
 from .layouts import Layouts
+from .loops import partial_name
 from .maps import schedule_map
 from .products import schedule_product
 from .reductions import schedule_reduction
@@ -53,7 +54,9 @@ def write_schedule(graph: Graph, works: list[Work], stored: set[Field]) -> Sched
                 schedule[own].compute_root()  # with no loops to schedule, it would be taken for part of its parent
         if work.host is not None:
             continue
-        graph.choices.subjects[work.target.name] = work.structure
+        partial = partial_name(work)
+        names = (work.target.name if work.edge else work.stage.name, work.stage.name, partial, f"{partial}.update(0)")
+        graph.choices.subjects |= dict.fromkeys(names, context.structure(work))
         if work in groups:
             schedule_rows(context, work, groups[work])
         elif work.contraction:

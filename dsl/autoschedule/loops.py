@@ -32,7 +32,10 @@ class Loop:
 
 
 class Loops:
-    def __init__(self, schedule: Schedule, source: Func, definition: int, loops: Iterable[Loop]) -> None:
+    def __init__(
+        self, schedule: Schedule, source: Func, definition: int, loops: Iterable[Loop], partial_name: str
+    ) -> None:
+        self._partial_name = partial_name
         self.schedule, self.source, self.definition = schedule, source, definition
         self.stage = schedule[source].update(definition - 1) if definition else schedule[source]
         self.current = list(loops)
@@ -44,7 +47,7 @@ class Loops:
         source = work.stage.field.source
         assert isinstance(source, Func)
         loops = [Loop(a.name, sizes.extent(a), fixed_extent(a) == sizes.extent(a), a.reduction) for a in work.axes]
-        return Loops(schedule, source, work.stage.number, loops)
+        return Loops(schedule, source, work.stage.number, loops, partial_name(work))
 
     def __getitem__(self, axis: Axis) -> Loop:
         return next(loop for loop in self.current if loop.name == axis.name)
@@ -92,11 +95,11 @@ class Loops:
     def rfactor(self, loop: Loop) -> tuple[Loops, Loop]:
         """The loops of the partial results, with the one that stands for `loop`. These loops are left to merge them."""
         part = Loop(self.fresh("part"), loop.extent, loop.is_fixed)
-        partial = self.stage.rfactor(loop.var, part.var)
+        partial = self.stage.rfactor(loop.var, part.var, self._partial_name)
         self._is_factored = True
         inherited = [part if each == loop else each for each in self.current]
         self.current = [each for each in self.current if not each.reduction] + [loop]
-        inner = Loops(self.schedule, partial, 1, inherited)
+        inner = Loops(self.schedule, partial, 1, inherited, partial_name="")
         inner._names |= self._names
         return inner, part
 
@@ -127,6 +130,11 @@ class Loops:
             self.stage.unroll(loop.var)
         for loop in vector:
             self.stage.vectorize(loop.var)
+
+
+def partial_name(work: Work) -> str:
+    """For the Func of partial results, should its reduction be done in two kernels."""
+    return f"{work.stage.field.name}_partial{work.stage.number - 1 or ''}"
 
 
 def total(loops: Iterable[Loop]) -> int:

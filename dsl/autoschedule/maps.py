@@ -70,7 +70,7 @@ def flat_threads(loops: Loops, outer: Sequence[Loop], size: int) -> tuple[list[L
 
 
 def thread_tile(context: Context, work: Work, axes: Sequence[Axis]) -> tuple[dict[Axis, int], Axis | None]:
-    """How many points a thread takes along each axis, and the axis besides the last along which neighbours share reads."""
+    """A thread's points along each axis, and the axis besides the last along which neighbours share reads."""
     sizes, machine, lead = context.sizes, context.machine, axes[-1]
     if work.stage.number and not work.reduces:
         return {}, None
@@ -86,9 +86,10 @@ def thread_tile(context: Context, work: Work, axes: Sequence[Axis]) -> tuple[dic
     tile: dict[Axis, int] = {}
     for axis in axes[:-1]:
         extent = fixed_extent(axis) or 1
-        if 1 < extent <= 2 * _SMALL_AXIS and affordable(grown := tile | {axis: extent}, machine.busy_threads):
-            if cost.each(grown) < (0.95 if extent <= _SMALL_AXIS else 0.7) * cost.each(tile):
-                tile = grown
+        grown, needed = tile | {axis: extent}, 0.95 if extent <= _SMALL_AXIS else 0.7
+        is_short = 1 < extent <= 2 * _SMALL_AXIS
+        if is_short and affordable(grown, machine.busy_threads) and cost.each(grown) < needed * cost.each(tile):
+            tile = grown
     widest = 4 if context.target.is_cpu else context.widest_vector(work, lead)
     if (fixed_extent(lead) or 0) in range(2, _SMALL_AXIS + 1):
         widest = sizes.extent(lead)

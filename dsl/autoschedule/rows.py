@@ -1,4 +1,4 @@
-"""Row kernels, such as softmax and the norms: a workgroup reduces its rows, perhaps several times, and then maps them."""
+"""Row kernels, such as softmax and the norms: a workgroup reduces its rows, perhaps twice, and then maps them."""
 
 from __future__ import annotations
 

@@ -66,7 +66,7 @@ def _in_shared_memory(context: Context, work: Work, bins: list[Loop]) -> None:
     outer, lane = loops.split(steps[-1], lanes, "lane")
     pieces, thread = loops.split(loops.fuse([*steps[:-1], outer], "along"), threads, "thread")
     rounds, piece = loops.split(pieces, count, "piece", "round")
-    partial, part = loops.rfactor(piece)
+    partial, _ = loops.rfactor(piece)
     partial.stage.atomic()
     partial.arrange([], [thread], [rounds], [], [lane])
 

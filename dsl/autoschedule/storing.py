@@ -14,7 +14,7 @@ from ..ir.node import Node
 from ..lower.analysis.fields import Axis, Field, Stage
 from .contractions import as_contraction
 from .epilogues import Epilogue
-from .graph import Graph, is_view
+from .graph import Graph, is_accumulation, is_view
 from .machine import LOAD, operations
 
 Reads = dict[Stage, dict[tuple[Node, ...], None]]  # the indices at which each stored stage reads a Func
@@ -32,6 +32,7 @@ class _Body:
 
     operations: int
     loads: int
+    statistics: frozenset[Field] = frozenset()  # reductions along its rows, which could run in its kernel
 
     @property
     def cost(self) -> int:
@@ -41,7 +42,7 @@ class _Body:
 def choose_stored(graph: Graph, epilogues: dict[Field, Epilogue]) -> set[Field]:
     stored = {field for field in graph.funcs if graph.must_store(field) or field in epilogues}
     fused = {field for epilogue in epilogues.values() for field in epilogue.between}
-    bodies = _bodies(graph, stored)
+    bodies = _bodies(graph, stored, epilogues)
     reads: dict[Field, Reads] = {field: {} for field in graph.funcs}
 
     def read_by(stage: Stage) -> None:
@@ -70,7 +71,7 @@ def choose_stored(graph: Graph, epilogues: dict[Field, Epilogue]) -> set[Field]:
     return stored
 
 
-def _bodies(graph: Graph, stored: set[Field]) -> dict[Field, _Body]:
+def _bodies(graph: Graph, stored: set[Field], epilogues: dict[Field, Epilogue]) -> dict[Field, _Body]:
     bodies: dict[Field, _Body] = {}
     for field in graph.funcs:
         if field in stored:
@@ -80,13 +81,26 @@ def _bodies(graph: Graph, stored: set[Field]) -> dict[Field, _Body]:
         producers: dict[Field, int] = {}
         for call in stage.calls:
             producers[call.value[0]] = producers.get(call.value[0], 0) + 1
+        statistics = {each for each in producers if _is_statistic(graph, epilogues, each, field)}
         for producer, times in producers.items():
             if producer in bodies and times == 1 and len(graph.consumers[producer]) == 1:
                 count, loads = count + bodies[producer].operations, loads + bodies[producer].loads
+                statistics |= bodies[producer].statistics
             else:
                 loads += times
-        bodies[field] = _Body(count, loads)
+        bodies[field] = _Body(count, loads, frozenset(statistics))
     return bodies
+
+
+def _is_statistic(graph: Graph, epilogues: dict[Field, Epilogue], producer: Field, field: Field) -> bool:
+    """Whether `producer` reduces as many points as `field` has, as a softmax's maximum does."""
+    reduction = epilogues[producer].reduction if producer in epilogues else producer
+    points = graph.sizes.points(field)
+    return (
+        is_accumulation(reduction)
+        and graph.sizes.points(reduction) < points == graph.sizes.count(reduction.stages[1].axes)
+        and len(graph.consumers[producer]) <= 3
+    )
 
 
 def _is_worth_storing(graph: Graph, field: Field, body: _Body, reads: Reads) -> bool:
@@ -100,9 +114,9 @@ def _is_worth_storing(graph: Graph, field: Field, body: _Body, reads: Reads) -> 
     if evaluations <= points:
         return False
     inlined = evaluations * body.cost
-    traffic = 2 * machine.byte * graph.sizes.bytes(field) + machine.dispatch
+    traffic = 2 * machine.byte * graph.sizes.bytes(field) + machine.dispatch * (1 - len(body.statistics))
     kept = points * body.cost + evaluations * LOAD + traffic * _repeats(graph, field)
-    is_close = 0.25 < inlined / kept < 4
+    is_close = kept / 4 < inlined < 4 * kept
     return graph.choices.choose(field.name, "stored", kept < inlined, (True, False) if is_close else ())
 
 
@@ -111,7 +125,7 @@ def _repeats(graph: Graph, field: Field) -> int:
 
 
 def _evaluations(graph: Graph, stage: Stage, reads: list[tuple[Node, ...]]) -> float:
-    """How often a stage evaluates a Func that is inlined at these indices. A thread's neighbouring points share some."""
+    """How often a stage evaluates a Func inlined at these indices. A thread's neighbouring points share some."""
     sizes = graph.sizes
     total = sizes.count(stage.axes) * _repeats(graph, stage.field)
     if graph.target.is_cpu:

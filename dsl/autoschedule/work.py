@@ -20,7 +20,7 @@ from .machine import operations
 
 @dataclass(eq=False)
 class Work:
-    """One loop nest. It stores to `target` at `indices`; `edge` is its initial value and its epilogue, if it has them."""
+    """One loop nest, which stores to `target` at `indices`. `edge` is any initial value and epilogue."""
 
     stage: Stage
     target: Field

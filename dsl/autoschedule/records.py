@@ -1,0 +1,132 @@
+"""What tuning found, kept on disk for later compiles.
+
+Each device has a folder, with a file for each pipeline, and one for the choices made for kernels of each structure.
+"""
+
+from __future__ import annotations
+
+import json
+import os
+import warnings
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from pumice.runtime import cache
+from pumice.runtime.files import replacing
+from pumice.runtime.profiles import target_to_json
+from pumice.runtime.target import Target
+
+from .. import __version__
+from ..digest import Digest, UnknownObjectError
+from ..frontend.pipeline import Pipeline
+from .choices import Key
+
+FORMAT = 1
+_KERNELS = "kernels"
+
+
+@dataclass(frozen=True)
+class Record:
+    """The fastest schedule found for a pipeline at some sizes, and the choices that led to it."""
+
+    sizes: dict[str, int]
+    schedule: str
+    seconds: float
+    choices: list[list[Any]]
+
+
+@dataclass(frozen=True)
+class Tuned:
+    """What bears on one compile: the pipeline's own schedule, and choices that other pipelines' kernels have won."""
+
+    schedule: str | None = None
+    choices: tuple[tuple[Key, Any], ...] = ()
+
+
+class _Structure(Digest):
+    """Leaves out where things were written and what constants hold, neither of which changes the best schedule."""
+
+    def _describe(self, value: Any) -> object:
+        return ["array", value.dtype.name, value.shape] if isinstance(value, np.ndarray) else super()._describe(value)
+
+    def _fields(self, item: Any) -> dict[str, Any]:
+        return {name: value for name, value in super()._fields(item).items() if name != "where"}
+
+
+def folder_of(target: Target) -> Path:
+    return cache.directory() / "tuning" / cache.key(json.dumps(target_to_json(target)))[:16]
+
+
+def look_up(pipeline: Pipeline, target: Target) -> Tuned:
+    """A pipeline whose sizes vary gets the schedule that was tuned last."""
+    if os.environ.get("PUMICE_TUNING") == "0" or not folder_of(target).is_dir():
+        return Tuned()
+    records = read_records(pipeline, target)
+    return Tuned(records[-1].schedule) if records else Tuned(None, tuple(read_kernel_choices(target).items()))
+
+
+def read_records(pipeline: Pipeline, target: Target) -> list[Record]:
+    try:
+        path = _path(pipeline, target)
+    except UnknownObjectError:
+        return []
+    shape = {"sizes": dict, "schedule": str, "seconds": float, "choices": list}
+    entries = _read(path, lambda each: {name: type(value) for name, value in each.items()} == shape)
+    return [Record(**entry) for entry in entries]
+
+
+def read_kernel_choices(target: Target) -> dict[Key, Any]:
+    return from_rows(_read(folder_of(target) / f"{_KERNELS}.json", lambda row: len(from_rows([row])) == 1))
+
+
+def save(pipeline: Pipeline, target: Target, record: Record, kernel_choices: Mapping[Key, Any]) -> Path:
+    import filelock
+
+    path = _path(pipeline, target)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with filelock.FileLock(path.parent / "lock"):
+        others = [each for each in read_records(pipeline, target) if each.sizes != record.sizes]
+        _write(path, target, [asdict(each) for each in (*others, record)])
+        _write(path.with_stem(_KERNELS), target, to_rows({**read_kernel_choices(target), **kernel_choices}))
+    return path
+
+
+def to_rows(choices: Mapping[Key, Any]) -> list[list[Any]]:
+    return [[*key, value] for key, value in choices.items()]
+
+
+def from_rows(rows: list[Any]) -> dict[Key, Any]:
+    def frozen(value: Any) -> Any:
+        return tuple(map(frozen, value)) if isinstance(value, list | tuple) else value
+
+    valid = [row for row in rows if isinstance(row, list) and len(row) == 3 and not isinstance(row[2], dict)]
+    return {(str(subject), str(name)): frozen(value) for subject, name, value in valid}
+
+
+def _path(pipeline: Pipeline, target: Target) -> Path:
+    return folder_of(target) / f"{_Structure(pipeline).text[:32]}.json"
+
+
+def _read(path: Path, is_valid: Any) -> list[Any]:
+    """A file's entries. One from another version has none, since its schedules may no longer mean the same."""
+    try:
+        content = json.loads(path.read_bytes())
+        if (content["format"], content["pumice"]) != (FORMAT, __version__):
+            return []
+        if all(map(is_valid, content["entries"])):
+            return list(content["entries"])
+    except OSError:
+        return []
+    except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
+        pass
+    warnings.warn(f"The tuning record {path} is damaged, and is ignored. Delete it, or tune again.", stacklevel=2)
+    return []
+
+
+def _write(path: Path, target: Target, entries: list[Any]) -> None:
+    content = {"format": FORMAT, "pumice": __version__, "device": target.name, "entries": entries}
+    with replacing(path) as file:
+        file.write(json.dumps(content, indent=1).encode())

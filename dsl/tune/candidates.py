@@ -1,0 +1,118 @@
+"""Builds the schedule that some choices lead to, here or in another process."""
+
+from __future__ import annotations
+
+import io
+import pickle
+from collections.abc import Mapping
+from concurrent.futures import Executor, Future
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+from pumice.runtime.dtypes import DTYPES, DType
+from pumice.runtime.errors import ScheduleError, UnsupportedError
+from pumice.runtime.program import Program
+from pumice.runtime.target import Target
+
+from ..autoschedule import choose_schedule
+from ..autoschedule.choices import Choices, Key
+from ..cache import decode_program, encode_program
+from ..compiler import build
+from ..frontend.func import Func
+from ..frontend.pipeline import Pipeline
+from ..frontend.sources import Constant
+from ..ir.node import Node, index_type, make, walk
+from ..lower.analysis.fields import Algorithm
+from ..lower.analysis.regions import infer_regions
+
+
+@dataclass(frozen=True)
+class Candidate:
+    """`code` is the program without its constants, or None if the target can't run this schedule."""
+
+    choices: Choices
+    schedule: str
+    code: bytes | None
+
+
+@dataclass(frozen=True)
+class _Job:
+    algorithm: Algorithm
+    target: Target
+    sizes: Mapping[str, int]
+
+    @property
+    def constants(self) -> list[Constant]:
+        return [source for source in self.algorithm.pipeline.sources if isinstance(source, Constant)]
+
+    def build(self, overrides: Mapping[Key, Any]) -> Candidate:
+        choices, pipeline = Choices(overrides), self.algorithm.pipeline
+        schedule = choose_schedule(self.algorithm, self.target, self.sizes, choices)
+        try:
+            code = encode_program(build(pipeline, schedule=schedule, target=self.target), self.constants)
+        except (ScheduleError, UnsupportedError):
+            if not overrides:
+                raise
+            code = None
+        return Candidate(choices, schedule.to_text(pipeline), code)
+
+
+class Builder:
+    def __init__(self, pipeline: Pipeline, target: Target, sizes: Mapping[str, int], executor: Executor | None) -> None:
+        self._job, self._executor = _Job(infer_regions(pipeline), target, sizes), executor
+        self._packed = b"" if executor is None else _pack(pipeline, target, sizes)
+
+    def build(self, overrides: Mapping[Key, Any]) -> Candidate:
+        return self._job.build(overrides)
+
+    def submit(self, overrides: Mapping[Key, Any]) -> Future[Candidate]:
+        if self._executor is not None:
+            return self._executor.submit(_build_packed, self._packed, overrides)
+        done: Future[Candidate] = Future()
+        done.set_result(self.build(overrides))
+        return done
+
+    def program(self, code: bytes) -> Program:
+        return decode_program(code, self._job.constants)
+
+
+class _Pickler(pickle.Pickler):
+    """Keeps nodes and types unique where they arrive, and leaves constants' elements behind: no build reads them."""
+
+    def reducer_override(self, item: Any) -> Any:
+        if type(item) is Node:
+            return make, (item.op, item.dtype, item.args, item.value)
+        if isinstance(item, DType):
+            return _dtype, (item.name,)
+        if isinstance(item, np.ndarray):
+            return _blank, (item.dtype, item.shape)
+        return NotImplemented
+
+
+def _dtype(name: str) -> DType:
+    return DTYPES.get(name, index_type)
+
+
+def _blank(dtype: np.dtype[Any], shape: tuple[int, ...]) -> Any:
+    return np.broadcast_to(np.zeros((), dtype), shape)
+
+
+def _pack(pipeline: Pipeline, target: Target, sizes: Mapping[str, int]) -> bytes:
+    # Parts go before what uses them, so that pickling a long chain doesn't recurse along it.
+    funcs = [source for source in pipeline.sources if isinstance(source, Func)]
+    nodes = list(walk(node for func in funcs for each in func.definitions for node in each.expressions))
+    file = io.BytesIO()
+    _Pickler(file).dump((nodes, pipeline, target, dict(sizes)))
+    return file.getvalue()
+
+
+@lru_cache(maxsize=1)
+def _unpack(packed: bytes) -> _Job:
+    _, pipeline, target, sizes = pickle.loads(packed)
+    return _Job(infer_regions(pipeline), target, sizes)
+
+
+def _build_packed(packed: bytes, overrides: Mapping[Key, Any]) -> Candidate:
+    return _unpack(packed).build(overrides)

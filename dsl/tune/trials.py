@@ -1,0 +1,87 @@
+"""Runs candidates on the device: their times, and whether their results are right."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from pumice.runtime.arguments import host_array
+from pumice.runtime.array import DeviceArray
+from pumice.runtime.device import Device
+from pumice.runtime.dtypes import DType
+from pumice.runtime.executable import Executable
+from pumice.runtime.profile import Profile
+
+from ..frontend.func import Func
+from ..frontend.pipeline import Pipeline
+from ..frontend.sources import Input
+from ..ir.node import walk
+
+Check = Callable[..., object]
+
+_PROFILE_RUNS = 5
+# How far two right results may lie apart, as a share of the largest, by the narrowest float that made them.
+_TOLERANCES = {"bf16": 4e-2, "f16": 1e-2, "f32": 1e-3, "f64": 1e-9}
+
+
+class Bench:
+    """One call's arguments, resident on the device."""
+
+    def __init__(self, pipeline: Pipeline, arguments: Mapping[str, Any], device: Device, check: Check | None) -> None:
+        self._device, self._check, self._tolerance = device, check, _tolerance(pipeline)
+        arrays = {each.name for each in pipeline.inputs if isinstance(each, Input)}
+        self._host = {name: _on_host(arguments[name], name) for name in arguments if name in arrays}
+        self._sizes = dict(arguments)
+        self._inputs = {each.name: self._sizes.pop(each.name) for each in pipeline.inputs}
+        self._inputs |= {name: device.array(array) for name, array in self._host.items()}
+        self._updated = [each.in_place.name for each in pipeline.sources if isinstance(each, Func) and each.in_place]
+        self._reference: list[NDArray[Any]] | None = None
+
+    def time(self, executable: Executable) -> float:
+        return executable.time(*self._inputs.values(), **self._sizes)
+
+    def profile(self, executable: Executable) -> Profile:
+        return executable.profile(*self._inputs.values(), runs=_PROFILE_RUNS, **self._sizes)
+
+    def is_right(self, executable: Executable) -> bool:
+        """The first program to be asked about sets what is right, if no `check` does."""
+        fresh = {name: self._device.array(self._host[name]) for name in self._updated}
+        outputs = executable(*(self._inputs | fresh).values(), **self._sizes)
+        results = [np.asarray(each) for each in (outputs if isinstance(outputs, tuple) else (outputs,))]
+        if self._check is not None:
+            try:
+                verdict = self._check(*results)
+                return verdict is None or bool(verdict)
+            except AssertionError:
+                return False
+        results += [np.asarray(each) for each in fresh.values()]
+        self._reference = self._reference or results
+        return all(_is_close(*pair, self._tolerance) for pair in zip(results, self._reference))
+
+
+def _on_host(value: Any, name: str) -> NDArray[Any]:
+    return value.numpy() if isinstance(value, DeviceArray) else host_array(value, f"Argument '{name}'")
+
+
+def _tolerance(pipeline: Pipeline) -> float:
+    funcs = [source for source in pipeline.sources if isinstance(source, Func)]
+    nodes = walk(node for func in funcs for each in func.definitions for node in each.expressions)
+    dtypes: set[DType] = {node.dtype for node in nodes}
+    return max(_TOLERANCES.get(dtype.name, 0) for dtype in dtypes)
+
+
+def _is_close(actual: NDArray[Any], expected: NDArray[Any], tolerance: float) -> bool:
+    """Only floats round differently under another schedule. An integer made from one may move by 1."""
+    words = f"u{expected.itemsize}"
+    differs = actual.reshape(-1).view(words) != expected.reshape(-1).view(words)
+    if not differs.any():
+        return True
+    if not tolerance or expected.dtype.kind == "b":
+        return False
+    got, wanted = (each.reshape(-1)[differs].astype(np.float64) for each in (actual, expected))
+    sample = expected.reshape(-1)[:: max(expected.size >> 20, 1)].astype(np.float64)
+    largest = max(np.abs(each[np.isfinite(each)]).max(initial=0) for each in (wanted, sample))
+    limit = max(tolerance * largest, expected.dtype.kind in "iu")
+    return bool(np.allclose(got, wanted, rtol=0, atol=limit, equal_nan=True))
