@@ -204,6 +204,25 @@ def test_a_scatter_out_of_range_is_an_error():
         compiled(rand(4), torch.tensor([0, 4]))
 
 
+def test_special_functions():
+    def model(x, y):
+        return x.lgamma(), x.digamma(), y.erfinv()
+
+    x = torch.cat([rand(200) * 6, (rand(100) * 8).exp(), torch.tensor([0.0, -0.0, 1, 2, -3, torch.inf, torch.nan])])
+    y = torch.cat([(rand(200) * 2).tanh(), torch.tensor([0, 1, -1, 1.5, 1e-20, 1 - 2**-24])])
+    exact = [each.float() for each in model(x.double(), y.double())]
+    torch.testing.assert_close(list(nn.compile(model, (x, y))(x, y)), exact, rtol=5e-6, atol=5e-6, equal_nan=True)
+
+
+def test_antialiased_resizing():
+    def model(x):
+        return [F.interpolate(x, **size, mode=mode, antialias=True, align_corners=corners)
+                for mode in ("bilinear", "bicubic") for corners in (False, True)
+                for size in ({"size": (5, 40)}, {"size": (1, 7)}, {"scale_factor": 0.3})]  # fmt: skip
+
+    assert_like_pytorch(model, rand(2, 3, 17, 23), rtol=1e-4, atol=1e-5)
+
+
 def test_division_by_a_constant_zero():
     assert_like_pytorch(lambda x: (x / 0, x / -0.0, x[:0].var()), torch.tensor([-2.0, 0.0, 3.0]), run=nn.compile)
 

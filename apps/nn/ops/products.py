@@ -95,6 +95,13 @@ operator("addbmm")(
 operator("addmv")(lambda x, mat, vec, beta=1, alpha=1: addmm(x, mat, vec, beta, alpha))
 
 
+@operator("bilinear")
+def bilinear(input1: Tensor, input2: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    batch = string.ascii_uppercase[: input1.ndim - 1]
+    left = _contract([(f"{batch}i", input1), ("oij", weight)], f"{batch}oj")
+    return with_bias(_contract([(f"{batch}oj", left), (f"{batch}j", input2)], f"{batch}o"), bias, input1.dtype)
+
+
 def _labels(equation: str, tensors: Sequence[Tensor]) -> tuple[list[str], str]:
     """A letter for each axis of each operand and of the result. Those under "..." get digits."""
     left, arrow, right = equation.replace(" ", "").partition("->")

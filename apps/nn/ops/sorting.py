@@ -44,7 +44,7 @@ def _merged(runs: Tensor, length: Extent, precedes: Callable[..., pu.Expr], end:
         found = runs[(*i[:-2], pu.minimum(run, count - 1), pu.clamp(place, 0, before - 1))]
         return pu.select((run < count) & (place < before), found, end)
 
-    def comes_from_the_left(i: Index, place: pu.Expr) -> pu.Expr:
+    def comes_from_the_left(i: Index, place: pu.Expr) -> Any:
         return (place < i[-1]) & ~precedes(i[:-2], entry(i, 1, i[-1] - 1 - place), entry(i, 0, place))
 
     merged = count_leading((*outer, ceil_div(count, 2), length), most(length) - 1, comes_from_the_left, "merged")
@@ -66,7 +66,7 @@ def _first_in_order(x: Tensor, dim: int, kept: Extent, descending: bool = False)
     def value(outer: Index, position: pu.Expr) -> pu.Expr:
         return x[(*outer[:axis], pu.clamp(position, 0, extent - 1), *outer[axis:])]
 
-    def precedes(outer: Index, a: pu.Expr, b: pu.Expr) -> pu.Expr:
+    def precedes(outer: Index, a: pu.Expr, b: pu.Expr) -> Any:
         low, high = (b, a) if descending else (a, b)
         return (a < extent) & ((b >= extent) | _less(value(outer, low), value(outer, high)))
 
@@ -135,7 +135,7 @@ def mode(x: Tensor, dim: int = -1, keepdim: bool = False) -> list[Tensor]:
     axis = axis_of(dim, x.ndim)
     values, _ = ordered = sort(with_an_axis(x), axis)
 
-    def is_smaller(i: Index, place: pu.Expr) -> pu.Expr:
+    def is_smaller(i: Index, place: pu.Expr) -> Any:
         return (place < i[axis]) & _less(values[replaced(i, axis, pu.clamp(place, 0, i[axis]))], values[i])
 
     starts = count_leading(values.shape, most(values.shape[axis]), is_smaller, "starts")
@@ -156,7 +156,7 @@ def searchsorted(
     wanted = to_dtype(self, dtype) if isinstance(self, Tensor) else full((), self, dtype)
     order = None if sorter is None else checked_indices(sorter, extent)
 
-    def is_passed(i: Index, place: pu.Expr) -> pu.Expr:
+    def is_passed(i: Index, place: pu.Expr) -> Any:
         at = (*i[: sorted_sequence.ndim - 1], pu.clamp(place, 0, extent - 1))
         if sorter is not None and order is not None:
             at = (*at[:-1], order(sorter[at]))
@@ -167,6 +167,23 @@ def searchsorted(
         return splat(wanted.shape, 0, pu.i32 if out_int32 else pu.i64)
     places = Tensor(count_leading(wanted.shape, most(extent), is_passed, "places"))
     return to_dtype(places, pu.i32 if out_int32 else pu.i64)
+
+
+@operator("isin.Tensor_Tensor")
+def isin(elements: Tensor, test_elements: Tensor, assume_unique: bool = False, invert: bool = False) -> Tensor:
+    """`assume_unique` is only a hint."""
+    if test_elements.is_empty:
+        return splat(elements.shape, invert, pu.bool_)
+    dtype, count = result_type(elements, test_elements), test_elements.numel
+    ordered, _ = sort(to_dtype(reshape(test_elements, [count]), dtype))
+
+    def is_below(i: Index, place: pu.Expr) -> Any:
+        return (place < count) & _less(ordered[pu.clamp(place, 0, count - 1)], convert(elements[i], dtype))
+
+    below = count_leading(elements.shape, most(count), is_below, "below")
+    return define(
+        elements.shape, lambda i: (ordered[pu.clamp(below[i], 0, count - 1)] == convert(elements[i], dtype)) ^ invert
+    )
 
 
 @operator("bucketize")
