@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 import pumice as pu
+from pumice.runtime.garbage import without_cycle_collection
 from torch.export import ExportedProgram
 
 from .assembly import Options, assembled, chosen_device, schedule_for, translated
@@ -79,13 +80,14 @@ def build(
     options, target = Options(precision, False, storage), target or pu.Target.portable()
     _, graph = _imported(model, example_inputs, dynamic_shapes)
     whole = translated(graph, options, target).whole(name or _name_of(model)).pipeline
-    return pu.build(whole, schedule=schedule_for(whole, target, options), target=target)
+    return pu.build(whole, schedule=schedule_for(whole, graph, target, options), target=target)
 
 
 def _imported(model: Any, example_inputs: Any, dynamic_shapes: Any) -> tuple[ExportedProgram, Graph]:
     exported = exported_program(model, example_inputs, dynamic_shapes)
-    graph = pure_graph(exported)
-    rewrite(graph)
+    with without_cycle_collection():
+        graph = pure_graph(exported)
+        rewrite(graph)
     return exported, graph
 
 

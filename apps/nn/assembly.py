@@ -8,6 +8,7 @@ from typing import Any
 
 import pumice as pu
 from pumice.runtime.device import default_device
+from pumice.runtime.garbage import without_cycle_collection
 from torch.export import ExportedProgram
 
 from .calling import Interface
@@ -38,6 +39,7 @@ def chosen_device(device: Any) -> pu.Device:
     return device if isinstance(device, pu.Device) else default_device() if device is None else pu.Device(device)
 
 
+@without_cycle_collection()
 def translated(graph: Graph, options: Options, target: pu.Target | None) -> Translator:
     translator = Translator(graph, options.precision == "fp16", allow_f64=not target or "float64" in target.features)
     left = [each for each in translator.fallbacks if each.reason]
@@ -50,18 +52,22 @@ def translated(graph: Graph, options: Options, target: pu.Target | None) -> Tran
     if left:
         reasons = {each.operation.label: f"{each.operation.where}: {each.reason}" for each in reversed(left)}
         listed = "; ".join(f"{label} ({reason})" for label, reason in sorted(reasons.items()))
-        warnings.warn(f"These operators will run in PyTorch on the CPU: {listed}", FallbackWarning, stacklevel=4)
+        warnings.warn(f"These operators will run in PyTorch on the CPU: {listed}", FallbackWarning, stacklevel=6)
     return translator
 
 
-def schedule_for(pipeline: pu.Pipeline, target: pu.Target, options: Options) -> pu.Schedule | None:
-    if options.storage != "texture":
+def schedule_for(pipeline: pu.Pipeline, graph: Graph, target: pu.Target, options: Options) -> pu.Schedule | None:
+    """None leaves the choice to the compiler, which needn't make it if it has the program in its cache."""
+    estimates = {name: size for name, size in graph.example_sizes.items() if name in pipeline.sizes}
+    if not estimates and options.storage != "texture":
         return None
-    schedule = pu.Schedule()
-    prefer_textures(pipeline, schedule, target)
+    schedule = pu.autoschedule(pipeline, target=target, estimates=estimates)
+    if options.storage == "texture":
+        prefer_textures(pipeline, schedule, target)
     return schedule
 
 
+@without_cycle_collection()
 def assembled(
     exported: ExportedProgram, graph: Graph, name: str, options: Options, device: pu.Device | None
 ) -> CompiledModel:
@@ -70,7 +76,7 @@ def assembled(
     def loaded(part: Part) -> LoadedPart:
         if device is None:
             return LoadedPart(part, None)
-        schedule = schedule_for(part.pipeline, device.target, options)
+        schedule = schedule_for(part.pipeline, graph, device.target, options)
         return LoadedPart(part, pu.compile(part.pipeline, schedule=schedule, device=device))
 
     steps = translated(graph, options, device.target if device else None).steps(name)

@@ -293,6 +293,20 @@ def test_randomness_is_neither_folded_nor_merged():
     assert not torch.equal(compiled(torch.zeros(8)), compiled(torch.zeros(8)))
 
 
+def test_an_unused_draw_stays_only_if_a_later_one_would_change():
+    def layer_drop(x):
+        torch.rand([])
+        return x + 1
+
+    assert_like_pytorch(layer_drop, torch.zeros(8))
+    with pytest.warns(nn.FallbackWarning):
+        compiled = nn.interpret(lambda x: layer_drop(x) + torch.rand(8), (torch.zeros(8),))
+    torch.manual_seed(0)
+    found = compiled(torch.zeros(8))
+    torch.manual_seed(0)
+    assert torch.equal(found, layer_drop(torch.zeros(8)) + torch.rand(8))
+
+
 @pytest.mark.parametrize(
     ("arguments", "options", "error", "message"),
     [

@@ -53,6 +53,7 @@ def apply_rule(graph: Graph, rule: Rule) -> None:
         replacement = rule(operation, editor)
         rewritten += [operation] if replacement is None else replacement
         editor.producers.update({value: each for each in replacement or () for value in each.outputs})
-    graph.operations = rewritten
-    graph.substitute(editor.replacements)
-    drop_unused(graph)
+    if rewritten != graph.operations:
+        graph.operations = rewritten
+        graph.substitute(editor.replacements)
+        drop_unused(graph)

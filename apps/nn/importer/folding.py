@@ -91,11 +91,7 @@ def merge_duplicates(graph: Graph) -> None:
 
     for operation in graph.operations:
         operation.arguments = map_leaves(representative, operation.arguments)
-        is_pure = (
-            operation.has_schema
-            and not operation.is_random
-            and not symbols_in(operation.result) - symbols_in(operation.arguments)
-        )
+        is_pure = operation.has_schema and not operation.is_random and not operation.gives_size
         key = (operation.target, argument_key(operation.arguments)) if is_pure else operation
         chosen.update(zip(operation.outputs, operations.setdefault(key, operation).outputs))
     graph.operations = list(operations.values())
@@ -103,13 +99,17 @@ def merge_duplicates(graph: Graph) -> None:
 
 
 def drop_unused(graph: Graph) -> None:
-    """Operations that give no tensor are assertions or give a number, and stay."""
+    """Operations that give no tensor are assertions or give a number, and stay.
+
+    So does an unused random one if another draws after it, since it moves the generator on.
+    """
     needed = set(graph.roots)
-    kept = []
+    kept, draws_later = [], False
     for operation in reversed(graph.operations):
         outputs = operation.outputs
-        gives_size = bool(symbols_in(operation.result) - symbols_in(operation.arguments))
-        if not outputs or gives_size or operation.is_random or not needed.isdisjoint(outputs):
+        is_needed = not outputs or not needed.isdisjoint(outputs) or (draws_later and operation.is_random)
+        if is_needed or operation.gives_size:
             needed.update(operation.inputs)
             kept.append(operation)
+            draws_later = draws_later or operation.is_random
     graph.operations = kept[::-1]

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cache
 from typing import Any
@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 SYMBOLIC_TYPES = (torch.SymInt, torch.SymFloat, torch.SymBool)
+_CONTAINERS = (list, tuple, dict)
 
 
 @dataclass(frozen=True)
@@ -57,18 +58,22 @@ class Value:
         return f"{str(self.dtype).removeprefix('torch.')}{list(self.shape)}"
 
 
-def leaves(nested: Any) -> Iterator[Any]:
-    if isinstance(nested, list | tuple | dict):
-        for item in nested.values() if isinstance(nested, dict) else nested:
-            yield from leaves(item)
-    else:
-        yield nested
+def leaves(nested: Any) -> list[Any]:
+    if not isinstance(nested, _CONTAINERS):
+        return [nested]
+    found = []
+    for item in nested.values() if isinstance(nested, dict) else nested:
+        if isinstance(item, _CONTAINERS):
+            found += leaves(item)
+        else:
+            found.append(item)
+    return found
 
 
 def map_leaves(function: Callable[[Any], Any], nested: Any) -> Any:
     if isinstance(nested, dict):
         return {key: map_leaves(function, item) for key, item in nested.items()}
-    if isinstance(nested, list | tuple):
+    if isinstance(nested, _CONTAINERS):
         return [map_leaves(function, item) for item in nested]
     return function(nested)
 
@@ -146,6 +151,12 @@ class Operation:
         return next(iter(self.arguments.values()))
 
     @property
+    def gives_size(self) -> bool:
+        """Whether its result has a size or a number that only running it can tell."""
+        symbols = symbols_in(self.result)
+        return bool(symbols and symbols - symbols_in(self.arguments))
+
+    @property
     def is_random(self) -> bool:
         if not self.has_schema or torch.Tag.nondeterministic_seeded not in self.target.tags:
             return False
@@ -177,6 +188,13 @@ class Graph:
     @property
     def roots(self) -> list[Value]:
         return values_in([self.outputs, list(self.updates.values())])
+
+    @property
+    def example_sizes(self) -> dict[str, int]:
+        """What each dynamic size was when the model was traced, where that is known."""
+        numbers = [n for leaf in self.inputs for n in (leaf.shape if isinstance(leaf, Value) else (leaf,))]
+        hints = {str(n): n.example.node.hint for n in numbers if isinstance(n, Symbolic)}
+        return {name: hint for name, hint in hints.items() if type(hint) is int and hint >= 0}
 
     def substitute(self, replacements: dict[Value, Value]) -> None:
         def replace(leaf: Any) -> Any:

@@ -122,13 +122,13 @@ class Translator:
                 results = definition.apply(
                     arguments, [name for name in given if defaults.get(name, ...) == given[name]]
                 )
-                self._record(operation, list(leaves(results)), level)
+                self._record(operation, leaves(results), level)
             except (pu.DefinitionError, pu.UnsupportedError) as problem:
                 del level.scope.checks[checks_before:]
                 raise pu.UnsupportedError(str(problem).removeprefix(f"{operation.where}: ")) from problem
 
     def _record(self, operation: Operation, results: list[Any], level: _Level) -> None:
-        expected = list(leaves(operation.result))
+        expected = leaves(operation.result)
         if len(results) != len(expected):
             raise pu.UnsupportedError(f"its definition gives {len(results)} results, not {len(expected)}")
         for value, result in zip(expected, results):
@@ -167,7 +167,7 @@ class Translator:
                 break
             inner = Graph(given, [], [])
             inner.outputs = read_module(module, given, inner.operations, inside=operation)
-            expected = list(leaves(operation.result))
+            expected = leaves(operation.result)
             if len(inner.outputs) != len(expected) and expected != [None]:
                 break
             if remove_mutation(inner):
