@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import lru_cache
 from itertools import product
+from math import prod
 from typing import NamedTuple
 
 from pumice.runtime.program import CHUNK_BYTES
@@ -48,8 +49,9 @@ def shared_bytes(problem: Problem, tile: Tile) -> int:
         layouts = ((side, tile.depth), (tile.depth, side))
         size += itemsize * max(lines * (ceil_div(length, chunk) + 1) * chunk for lines, length in layouts)
     if problem.unit is not None and tile.subgroups is not None:
-        down, across = tile.subgroups[:2]
-        size += 4 * (down * problem.unit.rows * (across * problem.unit.columns + 4) + 4 * across * problem.unit.rows)
+        down, across, *depths = tile.subgroups
+        window = prod(tile.subgroups) * problem.unit.rows * problem.unit.columns
+        size += 4 * (window + prod(depths) * 8 * max(down * problem.unit.rows, across * problem.unit.columns))
     return size
 
 
@@ -66,10 +68,10 @@ def _tiles(problem: Problem, target: Target) -> Iterator[Tile]:
         useful(sides, problem.columns, unit.columns if unit else 1),
         useful(depths, problem.depth, unit.depth if unit else 1),
     ):
-        for subgroups in _grids(rows, columns, unit, target) if unit else [None]:
+        for subgroups in dict.fromkeys(_grids(rows, columns, depth, unit, target)) if unit else [None]:
             tile = Tile(rows, columns, depth, subgroups)
             threads = _threads(tile, target)
-            if shared_bytes(problem, tile) > target.max_shared_bytes or rows * columns > threads * (
+            if shared_bytes(problem, tile) > target.max_shared_bytes or rows * columns * prod((subgroups or ())[2:]) > threads * (
                 128 if unit else 64
             ):
                 continue
@@ -82,19 +84,22 @@ def _tiles(problem: Problem, target: Target) -> Iterator[Tile]:
                     yield tile._replace(parts=parts)
 
 
-def _grids(rows: int, columns: int, unit: MatrixShape, target: Target) -> Iterator[tuple[int, ...]]:
+def _grids(rows: int, columns: int, depth: int, unit: MatrixShape, target: Target) -> Iterator[tuple[int, ...]]:
+    """Ways to share a tile among subgroups. Only a small one is shared by depth, as its parts must be added up."""
     most = min(target.max_subgroups, min(target.max_invocations, target.max_workgroup_size[0]) // target.subgroup_size)
-    for count in (1, 2, 4, 8):
-        grids = [(down, count // down) for down in (1, 2, 4, 8) if down <= count <= most]
+    fragments = rows // unit.rows * (columns // unit.columns)
+    for count, depths in product((2, 4, 8), (1, 2, 4, 8) if fragments <= 16 else (1,)):
+        count = min(count, most, fragments * depths)
+        grids = [(down, count // depths // down) for down in (1, 2, 4, 8) if down * depths <= count]
         grids = [(d, a) for d, a in grids if rows % (d * unit.rows) == 0 and columns % (a * unit.columns) == 0]
-        if grids:
-            yield min(grids, key=lambda grid: rows // grid[0] + columns // grid[1])
+        if grids and depth % (depths * unit.depth) == 0 and (count > 2 or fragments <= 4 or most <= 2):
+            yield min(grids, key=lambda grid: rows // grid[0] + columns // grid[1]) + (depths,) * (depths > 1)
 
 
 def _threads(tile: Tile, target: Target) -> int:
     if tile.subgroups is None:
         return min(max(128, tile.rows * tile.columns // 64), 256, target.max_invocations)
-    return tile.subgroups[0] * tile.subgroups[1] * target.subgroup_size
+    return prod(tile.subgroups) * target.subgroup_size
 
 
 def cycles(problem: Problem, tile: Tile, target: Target) -> float:

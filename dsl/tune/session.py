@@ -19,7 +19,7 @@ from ..autoschedule import records
 from ..autoschedule.choices import Choices
 from ..frontend.pipeline import Pipeline
 from .candidates import Builder, Candidate
-from .search import Search
+from .strategy import Search
 from .trials import Bench
 
 _MOST_IN_FLIGHT = 8

@@ -1,0 +1,57 @@
+"""Every form of kernel gives the interpreter's result. A software driver runs what a GPU would be given."""
+
+import random
+from dataclasses import replace
+
+import numpy as np
+import pumice as pu
+import pytest
+from auto.catalogue import SMALL, arguments_for
+from pumice.autoschedule import choose_schedule
+from pumice.autoschedule.choices import Choices
+from pumice.lower.analysis.regions import infer_regions
+from pumice.runtime.profiles import PROFILES
+
+
+def pipeline_of(name):
+    return pu.Pipeline(name, None, SMALL[name][0]())
+
+
+def check(name, pipeline, schedule, device):
+    arguments = arguments_for(pipeline, SMALL[name][1])
+    expected = pu.interpret(pipeline, *arguments)
+    actual = pu.compile(pipeline, schedule=schedule, device=device, checked=True)(*arguments)
+    tolerance = {"float16": 2e-3, "float32": 1e-5}.get(expected.dtype.name, 0)
+    np.testing.assert_allclose(actual, expected, rtol=tolerance, atol=0, err_msg=str(schedule))
+
+
+@pytest.mark.parametrize("name", SMALL)
+def test_as_for_a_gpu(name, device):
+    pipeline = pipeline_of(name)
+    schedule = pu.autoschedule(pipeline, target=replace(device.target, is_cpu=False, compute_units=8))
+    check(name, pipeline, pu.Schedule.from_text(schedule.to_text(pipeline), pipeline), device)
+
+
+@pytest.mark.parametrize("name", SMALL)
+def test_as_for_a_processor(name, device):
+    check(name, pipeline_of(name), None, device)
+
+
+@pytest.mark.parametrize("name", SMALL)
+@pytest.mark.parametrize("target", ["portable", "nvidia-hopper"])
+def test_builds_for_other_targets(name, target):
+    assert pu.build(pipeline_of(name), target=PROFILES[target]).kernels
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", SMALL)
+@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("driver", ["device", "swiftshader"])
+def test_every_option_of_the_tuner(name, seed, driver, request):
+    device, pipeline, draw = request.getfixturevalue(driver), pipeline_of(name), random.Random(seed)
+    target = replace(device.target, is_cpu=False, compute_units=draw.choice([1, 8, 132]))
+    algorithm, choices = infer_regions(pipeline), Choices()
+    for _ in range(3):  # a choice can open others
+        choices = Choices({key: draw.choice(options) for key, options in choices.options.items()})
+        schedule = choose_schedule(algorithm, target, choices=choices)
+    check(name, pipeline, schedule, device)
