@@ -24,6 +24,12 @@ CHUNK_BYTES = 16
 ARENA_ALIGNMENT = 256
 # The largest size or element count. The gap below 2**31 leaves room for the overhang of a last tile.
 MAX_EXTENT = 2**31 - 2**24
+# The unit of Dispatch.work. It is coarse, so that the count stays the same from one small call to the next.
+WORK_OPERATIONS = 1 << 28
+# A submission holds about this much of it for each compute unit.
+SUBMISSION_WORK = 64
+# Without that count, an invocation is taken to do at most this many operations.
+INVOCATION_OPERATIONS = 1 << 13
 
 ValueOp = Literal["const", "size", "param", "add", "mul", "div", "mod", "min", "max", "lt", "eq", "select"]
 
@@ -153,6 +159,7 @@ class Dispatch:
     grid: tuple[Ref, Ref, Ref]
     resources: tuple[int, ...]
     uniforms: tuple[Uniform, ...] = ()
+    work: Ref | None = None  # an estimate, for cutting a run into submissions; it never changes a result
 
 
 @dataclass(frozen=True)

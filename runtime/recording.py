@@ -12,12 +12,14 @@ from .context import Handles, Submission
 from .memory import bound_bytes
 from .pipelines import GRID_OFFSET_BYTES, descriptor_types
 from .plan import Command, Launch, Plan
-from .program import Barrier, Copy, Dispatch
+from .program import INVOCATION_OPERATIONS, SUBMISSION_WORK, WORK_OPERATIONS, Barrier, Copy, Dispatch
 from .vk import Handle, array, struct, vk
 
 # A run is cut into submissions of about this much work, since drivers reset a device that stays in one for seconds.
 MAX_DISPATCHES = 256
-MAX_INVOCATIONS_PER_UNIT = 1 << 21
+_INVOCATIONS_PER_WORK = WORK_OPERATIONS // INVOCATION_OPERATIONS
+MAX_INVOCATIONS_PER_UNIT = SUBMISSION_WORK * _INVOCATIONS_PER_WORK
+_MAX_WORKGROUP_WEIGHT = MAX_INVOCATIONS_PER_UNIT // 4  # so that each piece of a grid still fills the device
 
 Triple = tuple[int, ...]
 
@@ -76,9 +78,9 @@ class Recording:
     def _launch(self, launch: Launch) -> None:
         step, grid, uniform_offset = launch
         kernel, pipeline = self._loaded.program.kernels[step.kernel], self._loaded.pipelines[step.kernel]
-        threads, compute = math.prod(kernel.workgroup_size), vk.PIPELINE_BIND_POINT_COMPUTE
+        weight, compute = self._workgroup_weight(step, grid), vk.PIPELINE_BIND_POINT_COMPUTE
         offsets = [uniform_offset] if kernel.uniform_words else []
-        for origin, counts in self._pieces(grid, threads) if kernel.offset_grid else [((0, 0, 0), grid)]:
+        for origin, counts in self._pieces(grid, weight) if kernel.offset_grid else [((0, 0, 0), grid)]:
             if self._dispatches >= MAX_DISPATCHES or self._invocations >= self._max_invocations:
                 self._end()
                 self._start()
@@ -93,11 +95,17 @@ class Recording:
                 vk.vkCmdPushConstants(commands, pipeline.layout, stage, 0, GRID_OFFSET_BYTES, words)
             vk.vkCmdDispatch(commands, *counts)
             self._dispatches += 1
-            self._invocations += math.prod(counts) * threads
+            self._invocations += math.prod(counts) * weight
 
-    def _pieces(self, grid: Triple, threads: int) -> Iterable[tuple[Triple, Triple]]:
+    def _workgroup_weight(self, step: Dispatch, grid: Triple) -> int:
+        """What one workgroup counts for, in invocations. One with long loops counts for more than it has."""
+        work = 0 if step.work is None else self.plan.values[step.work]
+        by_work = min(work * _INVOCATIONS_PER_WORK // math.prod(grid), _MAX_WORKGROUP_WEIGHT)
+        return max(math.prod(self._loaded.program.kernels[step.kernel].workgroup_size), by_work)
+
+    def _pieces(self, grid: Triple, weight: int) -> Iterable[tuple[Triple, Triple]]:
         """The origin and size of each part of a grid. The device accepts each, and it fits one submission."""
-        budget, limits = max(self._max_invocations // threads, 1), self._loaded.target.max_workgroups
+        budget, limits = max(self._max_invocations // weight, 1), self._loaded.target.max_workgroups
         if math.prod(grid) <= min(budget, *limits):
             return [((0, 0, 0), grid)]
         axes = []

@@ -58,7 +58,7 @@ def structural_refs(program: Program) -> list[Ref]:
         refs.update(image.extent)
     for step in walk(program.steps):
         if isinstance(step, Dispatch):
-            refs.update(step.grid)
+            refs.update(step.grid if step.work is None else (*step.grid, step.work))
         elif isinstance(step, Copy):
             refs.update((step.source_offset, step.destination_offset, step.nbytes))
         elif isinstance(step, Repeat):

@@ -6,6 +6,7 @@ repository=$(cd "$(dirname "$0")/.." && pwd)
 work=$(mktemp -d)
 trap 'rm -rf "$work"' EXIT
 unset PYTHONPATH
+export PIP_QUIET=1 PIP_DISABLE_PIP_VERSION_CHECK=1
 git clone --quiet "$repository" "$work/clone"
 
 try_out() {
@@ -15,7 +16,7 @@ try_out() {
   (
     cd "$folder"
     export PATH="$folder.venv/bin:$PATH" PUMICE_CACHE_DIR="$folder/cache"
-    pip install --quiet --disable-pip-version-check "$requirement"
+    pip install "$requirement"
     python - <<'END'
 from importlib.metadata import files
 
@@ -28,14 +29,14 @@ END
     pumice explain example/blur.pum H=64 W=64 gain=1 -o blur.html > /dev/null
     cmake -S example -B build > /dev/null
     cmake --build build > /dev/null
-    build/blur_example | grep --max-count=1 "0.0 0.0 2.0 2.0 2.0 0.0 0.0"
+    build/blur_example | grep "0.0 0.0 2.0 2.0 2.0 0.0 0.0"
     echo "OK: $(python --version), $requirement"
   )
   rm -rf "$folder.venv"
 }
 
 for python in "$@"; do
-  "$python" -m pip wheel --quiet --disable-pip-version-check --no-deps --wheel-dir "$work/wheel" "$work/clone"
+  "$python" -m pip wheel --no-deps --wheel-dir "$work/wheel" "$work/clone"
   try_out "$python" "$(echo "$work"/wheel/pumice-*.whl)[demo]"
   try_out "$python" "pumice[demo] @ git+file://$work/clone"
 done

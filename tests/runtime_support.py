@@ -1,5 +1,6 @@
 """Small pipelines, and a way to watch or fail Vulkan calls."""
 
+import dataclasses
 import functools
 import os
 import subprocess
@@ -9,6 +10,7 @@ from pathlib import Path
 import numpy as np
 import pumice as pu
 from pumice.runtime.executable import Executable
+from pumice.runtime.program import Value
 from pumice.runtime.vk import vk
 
 x, xo, xi = pu.vars("x xo xi")
@@ -64,6 +66,23 @@ def chain(stages, target):
         schedule[stage].compute_root().gpu_tile((x,), (xo,), (xi,), (64,))
         previous = stage
     return pu.build(previous, schedule=schedule, target=target)
+
+
+def costly(target):
+    """8,192 workgroups, whose threads each loop over the whole input."""
+    a = pu.Input("a", pu.f32, ("N",))
+    k, total = pu.RVar("k", a.shape[0]), pu.Func("total", shape=(8192 * 4,))
+    total[x] = pu.sum(a[k] + x, k)
+    schedule = pu.Schedule()
+    schedule[total].update(0).gpu_tile(x, xo, xi, 4)
+    return pu.build(total, schedule=schedule, target=target)
+
+
+def overstated(program, work):
+    """The same program, said to be this much work."""
+    (step,) = program.steps
+    steps = (dataclasses.replace(step, work=len(program.values)),)
+    return dataclasses.replace(program, values=(*program.values, Value("const", (work,))), steps=steps)
 
 
 class Spy:

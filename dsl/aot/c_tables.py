@@ -146,7 +146,8 @@ class Tables:
         for step in steps:
             if isinstance(step, Dispatch):
                 uniforms = [braces([f"PUMICE_UNIFORM_{each.kind.upper()}", each.index]) for each in step.uniforms]
-                rows.append(self._step("DISPATCH", step.name, step.grid, step.resources, uniforms, kernel=step.kernel))
+                amounts = *step.grid, _or_none(step.work)
+                rows.append(self._step("DISPATCH", step.name, amounts, step.resources, uniforms, kernel=step.kernel))
             elif isinstance(step, Copy):
                 label = f"copy to {self._program.buffers[step.destination].name}"
                 refs = step.source_offset, step.destination_offset, step.nbytes
@@ -165,7 +166,7 @@ class Tables:
         self,
         kind: str,
         label: str | None,
-        refs: Sequence[int] = (0,),
+        refs: Sequence[object] = (0,),
         resources: Sequence[int] = (),
         uniforms: Sequence[str] = (),
         kernel: int = 0,

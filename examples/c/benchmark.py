@@ -82,8 +82,6 @@ def main() -> None:
     benchmarks = {"trivial": trivial, "mobilenet": mobilenet}
     if not benchmarks.keys() >= set(sys.argv[1:]):
         sys.exit(__doc__)
-    if installed := driver.installed():
-        os.environ.setdefault("PUMICE_VULKAN_LOADER", str(installed / "lib" / "libvulkan.so.1"))
     with pu.Device() as device:
         print(device.name)
         for name in sys.argv[1:] or benchmarks:

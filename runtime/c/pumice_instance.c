@@ -12,7 +12,7 @@
 static pumice_status no_device(void) {
     return pumice_fail(PUMICE_ERROR_DEVICE,
                        "No Vulkan 1.1 device was found. Install your GPU's driver; without one, "
-                       "run `pumice driver install` and name its lib/libvulkan.so.1 in PUMICE_VULKAN_LOADER.");
+                       "run `pumice driver install`.");
 }
 
 static pumice_status create_instance(pumice_device *device) {

@@ -66,17 +66,20 @@ static void *open_library(const char *path) {
     return dlopen(path, RTLD_NOW | RTLD_LOCAL);
 }
 
+/* The one that the application already uses, if any. Then, as in Python, the one from `pumice driver install`, which
+ * finds its own software driver as well as the system's drivers. Then the system's. */
 static void *open_usual_loader(void) {
     static const char *const names[] = {"libvulkan.so.1", "libvulkan.so", "libvulkan.1.dylib", "libMoltenVK.dylib"};
-    for (size_t i = 0; i < PUMICE_COUNT(names); i++) {
-        void *loader = open_library(names[i]);
-        if (loader) return loader;
-    }
-    /* Where `pumice driver install` puts one. */
+    void *loader = NULL;
+#ifdef RTLD_NOLOAD
+    loader = dlopen(names[0], RTLD_NOW | RTLD_LOCAL | RTLD_NOLOAD);
+#endif
     char path[PUMICE_PATH_BYTES];
-    bool found = path_from(path, "XDG_DATA_HOME", "/pumice/driver/lib/libvulkan.so.1") ||
-                 path_from(path, "HOME", "/.local/share/pumice/driver/lib/libvulkan.so.1");
-    return found ? open_library(path) : NULL;
+    if (!loader && (path_from(path, "XDG_DATA_HOME", "/pumice/driver/lib/libvulkan.so.1") ||
+                    path_from(path, "HOME", "/.local/share/pumice/driver/lib/libvulkan.so.1")))
+        loader = open_library(path);
+    for (size_t i = 0; !loader && i < PUMICE_COUNT(names); i++) loader = open_library(names[i]);
+    return loader;
 }
 
 static void user_cache(char path[PUMICE_PATH_BYTES]) {

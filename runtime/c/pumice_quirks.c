@@ -9,6 +9,7 @@ static const struct {
 } quirks[] = {
     {"serial_prepack", PUMICE_QUIRK_SERIAL_PREPACK, 0x1010, 0},
     {"short_loops", PUMICE_QUIRK_SHORT_LOOPS, 0x10005, 0x6801000},
+    {"hidden_fragments", 0, 0, 0}, /* it changes only what the compiler emits */
     {"staged_transfers", PUMICE_QUIRK_STAGED_TRANSFERS, 0, 0},
 };
 

@@ -4,6 +4,8 @@
 /* A run is cut into submissions of about this much work, since drivers reset a device that stays in one for seconds. */
 #define MAX_DISPATCHES 256
 #define MAX_INVOCATIONS(device) ((uint64_t)(device)->compute_units << 21)
+#define MAX_WORKGROUP_WEIGHT (1 << 19) /* so that each piece of a grid still fills the device */
+#define INVOCATIONS_PER_WORK (1 << 15)
 
 typedef struct recorder {
     pumice_device *device;
@@ -33,7 +35,7 @@ static pumice_status start_submission(recorder *r) {
 }
 
 static pumice_status dispatch_piece(pumice_program *program, recorder *r, const pumice_turn *turn,
-                                    const uint64_t *start, const uint64_t *piece) {
+                                    const uint64_t *start, const uint64_t *piece, uint64_t weight) {
     if (r->dispatches >= MAX_DISPATCHES || r->invocations >= MAX_INVOCATIONS(r->device)) {
         PUMICE_TRY(pumice_end(r->device, r->commands));
         PUMICE_TRY(start_submission(r));
@@ -58,14 +60,24 @@ static pumice_status dispatch_piece(pumice_program *program, recorder *r, const 
                              origin);
     vk->CmdDispatch(r->commands, counts[0], counts[1], counts[2]);
     r->dispatches++;
-    r->invocations += (uint64_t)counts[0] * counts[1] * counts[2] * kernel->invocations;
+    r->invocations += (uint64_t)counts[0] * counts[1] * counts[2] * weight;
     return PUMICE_OK;
+}
+
+/* What one workgroup counts for, in invocations. One with long loops counts for more than it has. */
+static uint64_t workgroup_weight(const pumice_program *program, const pumice_step *step) {
+    uint64_t work = step->refs[3] == PUMICE_NONE ? 0 : pumice_amount(program, step->refs[3]);
+    uint64_t weight = PUMICE_MIN(work, UINT64_MAX / INVOCATIONS_PER_WORK) * INVOCATIONS_PER_WORK;
+    for (int axis = 0; axis < 3; axis++) weight /= pumice_amount(program, step->refs[axis]);
+    weight = PUMICE_MIN(weight, MAX_WORKGROUP_WEIGHT);
+    return PUMICE_MAX(weight, program->tables->kernels.items[step->kernel].invocations);
 }
 
 static pumice_status dispatch(pumice_program *program, recorder *r, const pumice_turn *turn) {
     const pumice_kernel *kernel = &program->tables->kernels.items[turn->step->kernel];
+    uint64_t weight = workgroup_weight(program, turn->step);
     /* A piece is the largest part of the grid that the device accepts and that fits one submission. */
-    uint64_t grid[3], piece[3], start[3], budget = PUMICE_MAX(MAX_INVOCATIONS(r->device) / kernel->invocations, 1);
+    uint64_t grid[3], piece[3], start[3], budget = PUMICE_MAX(MAX_INVOCATIONS(r->device) / weight, 1);
     for (int axis = 0; axis < 3; axis++) {
         piece[axis] = grid[axis] = pumice_amount(program, turn->step->refs[axis]);
         if (!kernel->offset_grid) continue;
@@ -76,7 +88,7 @@ static pumice_status dispatch(pumice_program *program, recorder *r, const pumice
     for (start[0] = 0; start[0] < grid[0]; start[0] += piece[0])
         for (start[1] = 0; start[1] < grid[1]; start[1] += piece[1])
             for (start[2] = 0; start[2] < grid[2]; start[2] += piece[2])
-                PUMICE_TRY(dispatch_piece(program, r, turn, start, piece));
+                PUMICE_TRY(dispatch_piece(program, r, turn, start, piece, weight));
     return PUMICE_OK;
 }
 

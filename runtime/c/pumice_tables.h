@@ -118,7 +118,7 @@ typedef struct pumice_uniform {
 } pumice_uniform;
 
 typedef enum pumice_step_kind {
-    PUMICE_STEP_DISPATCH,      /* refs: the grid. resources: one for each of the kernel's bindings */
+    PUMICE_STEP_DISPATCH,      /* refs: the grid, then the work or PUMICE_NONE. resources: one for each binding */
     PUMICE_STEP_COPY,          /* refs: source offset, destination offset, bytes. resources: source, destination */
     PUMICE_STEP_COPY_TO_IMAGE, /* resources: source, image */
     PUMICE_STEP_BARRIER,
@@ -130,7 +130,7 @@ typedef struct pumice_step {
     const char *name;
     uint32_t kernel;
     uint32_t body_length; /* a Repeat's body is this many of the steps that follow it */
-    pumice_ref refs[3];
+    pumice_ref refs[4];
     const uint32_t *resources;
     const pumice_uniform *uniforms;
     uint32_t uniform_count;

@@ -100,6 +100,7 @@ def _encode_step(step: Step) -> Json:
                 "grid": step.grid,
                 "resources": step.resources,
                 "uniforms": [[uniform.kind, uniform.index] for uniform in step.uniforms],
+                **({} if step.work is None else {"work": step.work}),
             }
         case Copy():
             return {
@@ -224,7 +225,8 @@ def _step(field: Field, depth: int = 0) -> Step:
         case "dispatch":
             x, y, z = map(_ref, field["grid"].items(3))
             resources, uniforms = field["resources"].each(Field.integer), field["uniforms"].each(_uniform)
-            return Dispatch(field["name"].text(), field["kernel"].integer(), (x, y, z), resources, uniforms)
+            work = _ref(field["work"]) if "work" in field.mapping() else None
+            return Dispatch(field["name"].text(), field["kernel"].integer(), (x, y, z), resources, uniforms, work)
         case "copy":
             return Copy(
                 source=field["source"].integer(),

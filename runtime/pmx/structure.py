@@ -161,7 +161,7 @@ def _check_steps(program: Program, steps: Sequence[Step], depth: int) -> None:
 def _check_dispatch(program: Program, step: Dispatch, depth: int) -> None:
     user = f"step {step.name!r:.80}"
     _within([step.kernel], program.kernels, user, "kernel")
-    _within(step.grid, program.values, user, "value")
+    _within(step.grid if step.work is None else (*step.grid, step.work), program.values, user, "value")
     kernel = program.kernels[step.kernel]
     fits = len(step.resources) == len(kernel.bindings) and len(step.uniforms) <= kernel.uniform_words
     _require(fits, f"{user} doesn't match its kernel's bindings and uniforms")

@@ -25,10 +25,11 @@ from aot.support import (
 )
 from pumice.runtime import capabilities, quirks, recording
 from pumice.runtime.executable import Executable
-from pumice.runtime.program import MAX_EXTENT, Check, Value
+from pumice.runtime.program import MAX_EXTENT, SUBMISSION_WORK, Check, Value
 from pumice.runtime.spirv_tools import validation_enabled
 from pumice.runtime.target import FEATURES, MatrixShape
 from pumice.runtime.vk import vk
+from runtime_support import costly, overstated
 
 
 def assert_right(loaded, **options):
@@ -47,6 +48,14 @@ def test_every_kind_of_step_at_changing_sizes(each_c_device):
     # The fourth has a grid over 65,535 and outgrows all memory; the fifth takes several submissions.
     for n, m, turns in [(37, 10, 3), (1, 0, 0), (4096, 2, -1), (37, 600_000, 1), (5, 4, 200), (37, 10, 3)]:
         assert_right(loaded, n=n, m=m, turns=turns)
+
+
+def test_a_costly_kernel_is_cut_into_submissions(open_c, device):
+    spy, opened = spied(open_c)
+    loaded = opened.load(overstated(costly(device.target), 2 * SUBMISSION_WORK * device.target.compute_units))
+    spy.submits.clear()
+    np.testing.assert_array_equal(loaded(np.ones(3, np.float32)), 3 + 3 * np.arange(32768))
+    assert len(spy.submits) == 2
 
 
 def test_commands_are_recorded_once_for_each_set_of_sizes(open_c):

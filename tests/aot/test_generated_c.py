@@ -3,7 +3,6 @@
 import ctypes as c
 import dataclasses
 import os
-import shutil
 import sys
 from pathlib import Path
 
@@ -121,6 +120,9 @@ def test_several_pipelines_link_into_one_cpp_program(toolchain, c_environment, t
     cc("-c", "first.c", "second.c", cwd=tmp_path)
     run(CXX, *STRICT, "main.cpp", "first.o", "second.o", *toolchain.objects, "-ldl", cwd=tmp_path)
     run(tmp_path / "a.out")
+    # A user's shell has none of the variables that point this process at its loader and drivers.
+    unset = ("PUMICE_VULKAN_LOADER", "VK_ADD_DRIVER_FILES", "VK_INSTANCE_LAYERS", "LD_LIBRARY_PATH", "PUMICE_DEVICE")
+    run("env", *[f"--unset={name}" for name in unset], tmp_path / "a.out")
 
 
 def cmake(source, build):
@@ -130,7 +132,6 @@ def cmake(source, build):
 
 
 @pytest.mark.slow
-@pytest.mark.skipif(not shutil.which("cmake"), reason="CMake is not installed")
 def test_cmake_builds_the_example_and_written_pipelines(c_environment, tmp_path):
     cmake(HERE.parents[1] / "examples" / "c", tmp_path / "an example")
     printed = np.loadtxt(run(tmp_path / "an example" / "blur_example").stdout.splitlines())

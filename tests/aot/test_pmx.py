@@ -64,7 +64,7 @@ def test_the_format_covers_every_field_of_a_program():
     classes = [each for each in vars(program).values() if dataclasses.is_dataclass(each) and each is not pu.Target]
     assert {each.__name__: len(dataclasses.fields(each)) for each in classes} == {
         "Value": 2, "SizeSpec": 4, "Array": 5, "Scalar": 3, "Check": 3, "Buffer": 5, "Image": 4, "Kernel": 9,
-        "Uniform": 2, "Dispatch": 5, "Copy": 5, "CopyToImage": 2, "Barrier": 0, "Repeat": 2, "Program": 16,
+        "Uniform": 2, "Dispatch": 6, "Copy": 5, "CopyToImage": 2, "Barrier": 0, "Repeat": 2, "Program": 16,
     }  # fmt: skip
 
 

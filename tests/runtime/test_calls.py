@@ -7,8 +7,34 @@ import pytest
 from pumice.runtime import host_copy
 from pumice.runtime.array import DeviceArray
 from pumice.runtime.executable import Executable
-from pumice.runtime.program import MAX_EXTENT, Barrier, Buffer, Copy, Repeat, Uniform, Value
-from runtime_support import Spy, accumulate, built, chain, load, plus_one, pointwise, random_floats, scaled, x, xi, xo
+from pumice.runtime.program import (
+    MAX_EXTENT,
+    SUBMISSION_WORK,
+    WORK_OPERATIONS,
+    Barrier,
+    Buffer,
+    Copy,
+    Repeat,
+    Uniform,
+    Value,
+)
+from pumice.runtime.values import Evaluator
+from runtime_support import (
+    Spy,
+    accumulate,
+    built,
+    chain,
+    costly,
+    load,
+    overstated,
+    plus_one,
+    pointwise,
+    random_floats,
+    scaled,
+    x,
+    xi,
+    xo,
+)
 
 
 def two_outputs():
@@ -259,6 +285,21 @@ def test_a_long_repeat_counts_its_turns_and_is_cut_into_submissions(device, monk
     submits = Spy(monkeypatch, "vkQueueSubmit")
     assert run(np.zeros(3, np.int32), 0).tolist() == [sum(range(600))] * 3
     assert len(submits.calls) == 3
+
+
+def test_work_is_estimated_from_the_loops(device):
+    program = costly(device.target)
+    (step,), evaluate = program.steps, Evaluator(program)
+    assert evaluate([1000], {})[step.work] == 0 and program.kernels[0].offset_grid
+    assert 2 <= evaluate([1 << 30], {})[step.work] * WORK_OPERATIONS / (32768 << 30) <= 6
+    assert built(plus_one, device.target).steps[0].work is None
+
+
+def test_a_costly_kernel_is_cut_into_submissions(device, monkeypatch):
+    run = Executable(overstated(costly(device.target), 2 * SUBMISSION_WORK * device.target.compute_units), device)
+    submits = Spy(monkeypatch, "vkQueueSubmit")
+    np.testing.assert_array_equal(run(np.ones(3, np.float32)), 3 + 3 * np.arange(32768))
+    assert len(submits.calls) == 2
 
 
 def test_a_trap_raises_and_is_cleared_for_the_next_run(each_device):

@@ -15,6 +15,7 @@ from ..emulate import emulate_types
 from ..kernel.checked import trap_stray_accesses
 from ..kernel.passes import optimise
 from ..kernel.uniforms import hoist_uniforms
+from .effort import dispatch_work
 from .host import HostValues
 from .tasks import HostLoop, Launch, Task
 from .workers import map_in_workers, with_progress
@@ -30,7 +31,8 @@ class Code:
     kernel: pm.Kernel
     bound: tuple[int, ...]  # positions among the buffers that its launch touches
     uniforms: tuple[pm.Uniform, ...]
-    values: tuple[pm.Value, ...]  # a table of its own, to which the uniforms refer
+    values: tuple[pm.Value, ...]  # a table of its own, to which the uniforms and the work refer
+    work: pm.Ref | None
 
 
 class CodeWriter:
@@ -65,10 +67,15 @@ class CodeWriter:
             body = trap_stray_accesses(body, self._trap, trap_code)
         host = HostValues(list(self._pipeline.sizes), self._positions)
         body, uniforms = hoist_uniforms(body, counters, host, self._positions)
+        work = dispatch_work(kernel, next(grid for each, grid in launch.variants if each is kernel))
+        work_ref = None if work is None else host(work)
+        if work is not None and work.hi > pm.SUBMISSION_WORK * self._target.compute_units:
+            kernel = replace(kernel, offset_grid=True)
         native, originals = emulate_types(replace(kernel, body=body, uniform_words=len(uniforms)), self._target)
         compiled, bound = self._backend(native, self._target)
         buffers = [originals.get(buffer, buffer) for buffer in bound]
-        return Code(compiled, tuple(launch.touched.index(b.within or b) for b in buffers), uniforms, tuple(host.table))
+        positions = tuple(launch.touched.index(buffer.within or buffer) for buffer in buffers)
+        return Code(compiled, positions, uniforms, tuple(host.table), work_ref)
 
 
 def _jobs(tasks: Sequence[Task], counters: Mapping[Node, int]) -> Iterator[Job]:

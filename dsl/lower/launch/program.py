@@ -160,7 +160,8 @@ class Assembler:
             uniforms = tuple(replace(u, index=refs[u.index]) if u.kind == "value" else u for u in code.uniforms)
             x, y, z = map(self._host, grid)
             bound = tuple(self._number(task.touched[position]) for position in code.bound)
-            yield pm.Dispatch(task.name if isinstance(task, Twin) else kernel.name, number, (x, y, z), bound, uniforms)
+            name = task.name if isinstance(task, Twin) else kernel.name
+            yield pm.Dispatch(name, number, (x, y, z), bound, uniforms, None if code.work is None else refs[code.work])
 
 
 def _lifetimes(waves: list[list[Task]], wanted: set[Buffer]) -> dict[Buffer, range]:
