@@ -64,7 +64,8 @@ def _extremum(code: Function, node: Node, a: Id, b: Id) -> Id:
     if dtype.is_integer:
         return code.glsl(("S" if dtype.is_signed else "U") + ("Min" if is_min else "Max"), dtype, a, b)
     low, high = (a, b) if is_min else (b, a)
-    if _is_number(node.args[1]):
+    # Unless it is told to keep NaNs, a driver turns a bare comparison and select into a minimum that drops them.
+    if _is_number(node.args[1]) and f"preserve_nan{dtype.bits}" in code.module.target.features:
         return code.select(dtype, code.pure(Code.FOrdLessThanEqual, code.bool, high, low), b, a)
     a_wins = code.pure(Code.FOrdLessThan, code.bool, low, high)
     if not _is_number(node.args[0]):

@@ -7,10 +7,11 @@ from math import gcd
 from pumice.runtime.dtypes import DType
 from pumice.runtime.program import CHUNK_BYTES
 
+from ..ir import build
 from ..ir import index as ix
 from ..ir.node import Node
 from ..ir.statements import Buffer, FragmentFill, FragmentMove, FragmentMultiply, Space
-from .cells import natural_cell
+from .cells import Packed, natural_cell
 from .function import Function
 from .module import Id
 from .spirv import Capability, Code, Scope, StorageClass
@@ -57,6 +58,8 @@ class Fragments:
     def move(self, statement: FragmentMove) -> None:
         """Between two float types, this converts. Otherwise the memory holds the fragment's bits."""
         code, memory, buffer, fragments = self._code, self._values.memory, statement.buffer, statement.fragments
+        if buffer.space is Space.REGISTER:
+            return self._take_apart(statement) if statement.store else self._put_together(statement)
         alignment = gcd(ix.alignment(statement.index), ix.alignment(statement.stride))
         lanes = gcd(alignment, CHUNK_BYTES // buffer.dtype.itemsize) if buffer.space is Space.SHARED else 1
         view = memory.storage.view(buffer, natural_cell(buffer.dtype, lanes))
@@ -73,6 +76,26 @@ class Fragments:
             matrix = code.fresh(Code.CooperativeMatrixLoadKHR, stored, pointer, order, stride, *view.access)
             matrix = matrix if stored == held else code.fresh(Code.FConvert, held, matrix)
             code.effect(Code.Store, self._slot(fragments, statement.slot), matrix)
+
+    def _put_together(self, statement: FragmentMove) -> None:
+        code, fragments, type_ = self._code, statement.fragments, self._type(statement.fragments)
+        matrix, component = self._module.zero(type_), self._module.declared_sign(fragments.dtype)
+        for number, position in enumerate(statement.held_positions()):
+            element = self._values.scalar(build.load(statement.buffer, position))
+            if component != self._module.scalar(fragments.dtype):
+                element = code.pure(Code.Bitcast, component, element)
+            matrix = code.fresh(Code.CompositeInsert, type_, element, matrix, number)
+        code.effect(Code.Store, self._slot(fragments, statement.slot), matrix)
+
+    def _take_apart(self, statement: FragmentMove) -> None:
+        code, memory, dtype = self._code, self._values.memory, statement.fragments.dtype
+        matrix, component = self._read(statement.fragments, statement.slot), self._module.declared_sign(dtype)
+        view, cell = memory.route(statement.buffer, 1)
+        for number, position in enumerate(statement.held_positions()):
+            element = code.fresh(Code.CompositeExtract, component, matrix, number)
+            if component != self._module.scalar(dtype):
+                element = code.pure(Code.Bitcast, self._module.scalar(dtype), element)
+            memory.store(statement.buffer, view, position, Packed(cell, [element]))
 
     def multiply(self, statement: FragmentMultiply) -> None:
         accumulator = statement.accumulator

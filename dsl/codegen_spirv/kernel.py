@@ -189,8 +189,8 @@ class _Writer:
             semantics |= MemorySemantics.UniformMemory
         if self._module.uses_vulkan_memory_model:
             semantics |= MemorySemantics.MakeAvailable | MemorySemantics.MakeVisible
-        workgroup = self._module.word(Scope.Workgroup)
-        self._code.effect(Code.ControlBarrier, workgroup, workgroup, self._module.word(semantics))
+        scope = self._module.word(Scope.Subgroup if barrier.subgroup else Scope.Workgroup)
+        self._code.effect(Code.ControlBarrier, scope, scope, self._module.word(semantics))
         self._values.forget(self._communicating)
 
 

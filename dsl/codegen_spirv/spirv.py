@@ -36,6 +36,7 @@ class Code:
     MemberDecorate = 72
     CompositeConstruct = 80
     CompositeExtract = 81
+    CompositeInsert = 82
     ImageFetch = 95
     ImageWrite = 99
     ConvertFToU = 109

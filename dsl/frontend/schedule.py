@@ -171,17 +171,27 @@ class StageSchedule:
     def gpu_lanes(self, loop: Loop) -> Self:
         return self._add("gpu_lanes", *_names("gpu_lanes", loop))
 
+    def gpu_matrix(self, row: Loop, column: Loop | None = None) -> Self:
+        """Spreads two loops over a workgroup as the kernel's tensorized tile is, so that the two can share registers.
+
+        An RVar makes a parallel reduction. Without `column`, every invocation that has part of a row computes its value.
+        """
+        return self._add(
+            "gpu_matrix", *_names("gpu_matrix", row), None if column is None else _names("gpu_matrix", column)[0]
+        )
+
     def tensorize(
         self, row: Loop, column: Loop, depth: Loop, matrix_units: bool = True, subgroups: Sequence[int] | None = None
     ) -> Self:
         """Computes these three loops of a sum of products as one tile, shared by a workgroup, on matrix units.
 
         Operands are staged through shared memory. Without `matrix_units`, here or on the device, each thread takes a
-        small tile in registers, and operands may have any type. `subgroups` is how many share the rows and the columns.
+        small tile in registers, and operands may have any type. `subgroups` is how many share the rows, the columns
+        and perhaps the depth.
         """
-        if subgroups is not None and (not isinstance(subgroups, tuple | list) or len(subgroups) != 2):
+        if subgroups is not None and (not isinstance(subgroups, tuple | list) or len(subgroups) not in (2, 3)):
             raise ScheduleError(
-                f"{here()}: subgroups= is a count for the rows and one for the columns, not {subgroups!r}"
+                f"{here()}: subgroups= is a count for the rows, the columns and perhaps the depth, not {subgroups!r}"
             )
         grid = None if subgroups is None else tuple(_count("subgroups=", count) for count in subgroups)
         units = bool(_choice("matrix_units", matrix_units, (True, False)))

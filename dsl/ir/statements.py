@@ -9,7 +9,7 @@ from typing import Literal
 
 from pumice.runtime.dtypes import DType
 
-from .index import FALSE, TRUE, mul
+from .index import FALSE, TRUE, add, mul
 from .node import Node, Op, walk
 
 
@@ -28,6 +28,14 @@ class Fragment:
     rows: int
     columns: int
     use: Literal["a", "b", "accumulator"]
+    # The layout that is expected: the rows and columns of lanes in a patch, and the neighbours that each lane has.
+    patch: tuple[int, int, int] | None = None
+
+    @property
+    def held(self) -> tuple[int, int]:
+        """The rows and columns of it that one lane has."""
+        assert self.patch is not None
+        return self.rows // self.patch[0], self.columns // self.patch[1]
 
 
 @dataclass(frozen=True, eq=False)
@@ -127,6 +135,7 @@ class Barrier:
     """The workgroup waits here, and then sees its own writes to shared memory, and perhaps to buffers."""
 
     global_memory: bool = False
+    subgroup: bool = False  # each subgroup waits only for itself
 
 
 @dataclass(frozen=True, eq=False, slots=True)
@@ -138,7 +147,10 @@ class FragmentFill:
 
 @dataclass(frozen=True, eq=False, slots=True)
 class FragmentMove:
-    """Loads fragments[slot] from `buffer`, or stores it there. `stride` elements separate rows, or else columns."""
+    """Loads fragments[slot] from `buffer`, or stores it there. `stride` elements separate rows, or else columns.
+
+    In registers, `buffer` has only this lane's own elements.
+    """
 
     fragments: Buffer
     slot: Node
@@ -147,6 +159,12 @@ class FragmentMove:
     stride: Node
     column_major: bool = False
     store: bool = False
+
+    def held_positions(self) -> list[Node]:
+        """Where in a buffer of registers each of this lane's elements is."""
+        assert self.fragments.fragment is not None
+        rows, columns = map(range, self.fragments.fragment.held)
+        return [add(self.index, mul(self.stride, row), column) for row in rows for column in columns]
 
 
 @dataclass(frozen=True, eq=False, slots=True)

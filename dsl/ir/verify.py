@@ -161,7 +161,8 @@ def _check_statement(s: st.Statement) -> None:
         case st.FragmentMove():
             _check_slot(s.fragments, s.slot, None, s)
             _check_access(s.buffer, s.index, 1, s)
-            _require(s.buffer.space is not st.Space.REGISTER, "fragments don't move through registers", s)
+            is_held = s.fragments.fragment and s.fragments.fragment.patch and s.buffer.dtype is s.fragments.dtype
+            _require(is_held or s.buffer.space is not st.Space.REGISTER, "registers can't hold these fragments", s)
         case st.FragmentMultiply():
             for fragments, slot, use in zip((s.accumulator, s.a, s.b), s.slots, ("accumulator", "a", "b"), strict=True):
                 _check_slot(fragments, slot, use, s)

@@ -134,6 +134,34 @@ def conv3x3(target: pu.Target, **options: Any) -> Case:
     return _case(kernel, inputs, arrays, target, options, reference, [0, -1], flops=flops, unit="f16", peer=peer)
 
 
+def _attention(target: pu.Target, causal: bool, block: tuple[int, int] = (128, 32), **options: Any) -> Case:
+    shape = batch, heads, length, depth = (1, 2, 128, 32) if target.is_cpu else (8, 16, 2048, 64)
+    inputs, arrays = _random(pu.f16, query=shape, key=shape, value=shape)
+    sample = [0, -1], [0, -1]
+
+    def reference(query: Array, key: Array, value: Array) -> Array:
+        weights = np.exp(query[sample] @ key[sample].mT / math.sqrt(depth)) * (np.tri(length) if causal else 1)
+        return np.asarray(weights @ value[sample] / weights.sum(axis=-1, keepdims=True))
+
+    def peer(torch: Any, *operands: Any) -> Any:
+        return torch.nn.functional.scaled_dot_product_attention(*operands, is_causal=causal)
+
+    kernel, flops = linalg.Attention(*inputs, causal=causal, block=block), (2 if causal else 4) * batch * heads * length**2 * depth
+    return _case(kernel, inputs, arrays, target, options, reference, sample, flops=flops, unit="f16", peer=peer)
+
+
+@benchmark("attention")
+def attention(target: pu.Target, **options: Any) -> Case:
+    """Attention in f16, in one kernel."""
+    return _attention(target, False, **options)
+
+
+@benchmark("attention_causal")
+def attention_causal(target: pu.Target, **options: Any) -> Case:
+    """The same, skipping the blocks of keys that no query sees. Only the half that is needed counts as work."""
+    return _attention(target, True, **options)
+
+
 def _rows_shape(target: pu.Target) -> tuple[int, int]:
     return 64 if target.is_cpu else 8192, 4096
 

@@ -11,6 +11,7 @@ from ...ir import build
 from ...ir import statements as st
 from ...ir.node import Node, Op
 from ..math import expand_math
+from .fragment_lanes import check_fragment_lanes
 from .interior import split_interior
 from .textures import fetch_texels
 from .unroll import unroll
@@ -22,7 +23,8 @@ def optimise(kernel: st.KernelIR, target: Target) -> st.KernelIR:
         lambda kernel: _expand_math(kernel.body, target),
         lambda kernel: split_interior(kernel.body),
         lambda kernel: fetch_texels(kernel.body),
-        unroll,
+        lambda kernel: unroll(kernel, edges_too="short_loops" in target.quirks),
+        lambda kernel: check_fragment_lanes(kernel, "hidden_fragments" in target.quirks),
         lambda kernel: merge_accesses(kernel.body),
     ]
     for run in passes:

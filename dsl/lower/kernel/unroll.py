@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from math import prod
+
 from pumice.runtime.errors import ScheduleError
 
 from ...ir import build
@@ -11,17 +13,31 @@ from ...ir.node import Node, walk
 from .interior import is_tile
 
 MOST_UNROLLED_STATEMENTS = 1 << 16
+MOST_UNROLLED_OPERATIONS = 1 << 20
 # The edge copy of a larger tile than this many nodes is left for the driver to unroll: it runs rarely.
 _LARGEST_EDGE_TILE = 400
 
 
-def unroll(kernel: st.KernelIR) -> st.Body:
-    if (count := _statements_after_unrolling(kernel.body)) > MOST_UNROLLED_STATEMENTS:
-        raise ScheduleError(
-            f"{kernel.name} would unroll to {count} statements, and the limit is {MOST_UNROLLED_STATEMENTS}; "
-            "split its loops, and unroll or vectorize only the inner parts"
-        )
-    return _unrolled(kernel.body)
+def unroll(kernel: st.KernelIR, edges_too: bool = False) -> st.Body:
+    sizes = {
+        "statements": (_statements_after_unrolling(kernel.body), MOST_UNROLLED_STATEMENTS),
+        "operations": (_operations_after_unrolling(kernel.body), MOST_UNROLLED_OPERATIONS),
+    }
+    for unit, (count, limit) in sizes.items():
+        if count > limit:
+            raise ScheduleError(
+                f"{kernel.name} would unroll to {count} {unit}, and the limit is {limit}; "
+                "split its loops, and unroll or vectorize only the inner parts"
+            )
+    return _unrolled(kernel.body, edges_too)
+
+
+def _operations_after_unrolling(body: st.Body) -> int:
+    """Each node has a copy for each setting of the unrolled variables that it uses."""
+    loops = [each for each in st.walk_statements(body) if isinstance(each, st.For)]
+    copies = {loop.var: loop.extent.value for loop in loops if loop.kind is not st.LoopKind.SERIAL}
+    varying = walk(st.expressions(body), lambda node: not node.free.isdisjoint(copies)) if copies else ()
+    return sum(prod(copies.get(item, 1) for item in node.free) for node in varying)
 
 
 def _statements_after_unrolling(body: st.Body) -> int:
@@ -36,20 +52,20 @@ def _statements_after_unrolling(body: st.Body) -> int:
     return count
 
 
-def _unrolled(body: st.Body) -> st.Body:
+def _unrolled(body: st.Body, edges_too: bool) -> st.Body:
     result: list[st.Statement] = []
     for each in body:
-        if isinstance(each, st.If) and each.otherwise and _is_large_tile(each.otherwise):
-            result.append(st.If(each.condition, _unrolled(each.body), each.otherwise))
+        if isinstance(each, st.If) and each.otherwise and not edges_too and _is_large_tile(each.otherwise):
+            result.append(st.If(each.condition, _unrolled(each.body, edges_too), each.otherwise))
         elif isinstance(each, st.For) and each.kind is not st.LoopKind.SERIAL:
-            inner = _unrolled(each.body)
+            inner = _unrolled(each.body, edges_too)
             lets = [let.var for let in st.walk_statements(inner) if isinstance(let, st.Let)]
             for step in range(each.extent.value):
                 fresh = {var: build.local(var.value.name, var.dtype) for var in lets}
                 copy = st.map_expressions(inner, build.substitution({each.var: ix.const(step), **fresh}))
                 result += _rebound(copy, fresh) if fresh else copy
         else:
-            result.append(st.map_bodies(each, _unrolled))
+            result.append(st.map_bodies(each, lambda inner: _unrolled(inner, edges_too)))
     return tuple(result)
 
 

@@ -78,6 +78,7 @@ class Point:
         if self.memory.storage(field).buffers[0].space is Space.REGISTER or instance.tile:
             return ix.TRUE
         firsts = [level for level in instance.threads if level.loop.reduction and after_allreduce]
+        firsts += [level for level in instance.levels if level.loop.name and not instance.nest.axes_of(level.loop)]
         working = ix.less(instance.team.member, prod(level.extent.value for level in instance.threads))
         return build.all_of((working, *[ix.less(self._place(level.var), 1) for level in firsts]))
 

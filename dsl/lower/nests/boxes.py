@@ -51,14 +51,15 @@ def required_box(
     outer_threads = [level for level in store_path if level.role in THREAD_ROLES]
     # Thread loops are not really loops: those of the nests around the site have their values already.
     inner_threads = [level for level in host_threads if level not in store_path]
-    has_threads = any(nest.having(*THREAD_ROLES) or nest.tile for nest in placement.nests)
+    has_threads = any(nest.having(*THREAD_ROLES) or nest.tile or nest.matrix for nest in placement.nests)
     team = path[-1].team
     in_tile = any(level.role is Role.TILE for user in users for level in user.path[len(path) :])
     alone = not in_tile and (team.size == 1 or (outer_threads and not inner_threads))
     space = placement.space or (Space.REGISTER if alone and not has_threads else Space.SHARED)
     is_private = space is Space.REGISTER and not has_threads
-    if space is Space.REGISTER and in_tile:
-        raise schedule_error(placement.blame, "a tile's threads share what it reads", None, ['store_in("shared")'])
+    if is_private and in_tile:
+        choices = ['store_in("shared")', "gpu_matrix, to spread it as the tile is"]
+        raise schedule_error(placement.blame, "a tile's threads share what it reads", None, choices)
 
     fixed = set(path) | set(inner_threads) if is_private else set(path) - set(_team_levels(path, team, root_threads))
     if not is_private and (own := _own_team(placement, path, root_threads)):

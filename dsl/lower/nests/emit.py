@@ -8,7 +8,7 @@ from dataclasses import replace
 from ...ir import build
 from ...ir import index as ix
 from ...ir.node import Node
-from ...ir.statements import Barrier, Body, Buffer, Space, read_buffers, walk_statements
+from ...ir.statements import Barrier, Body, Buffer, Space, map_expressions, read_buffers, walk_statements
 from ..analysis.fields import Field, FoldGroup
 from ..plan.errors import schedule_error
 from ..plan.loops import Role
@@ -16,6 +16,7 @@ from ..plan.model import Placement
 from .access import Memory, Point
 from .barriers import barrier_for, in_sequence, joined
 from .boxes import Local
+from .early_exit import useful_steps
 from .instance import Instance, Level
 from .prefetch import fetch_for, split_fill
 from .realize import Realization
@@ -65,10 +66,10 @@ class Emitter:
         field, box = placement.field, mapped_box(local.stored, self.on_device)
         storage: Storage
         if local.space is Space.REGISTER and not local.is_private:
-            owner = self.kernel.instances[placement.nests[0]]
-            if local.stored is not local.box or owner.tile or not owner.nest.stage.is_pointwise:
-                problem = f"{field.name} can't be spread over registers with store_at or tensorize"
-                raise schedule_error(placement.blame, problem, owner.nest, ['store_in("shared")', "epilogue_of"])
+            owner = self.kernel.holders.get(placement) or self.kernel.instances[placement.nests[0]]
+            if local.stored is not local.box or not owner.nest.stage.is_pointwise:
+                problem = f"{field.name} can't be spread over registers with store_at, or if its update scatters"
+                raise schedule_error(placement.blame, problem, owner.nest, ['store_in("shared")'])
             storage = Distributed(owner, box, self.on_device)
         else:
             layout = dense_layout(placement, box)
@@ -125,7 +126,7 @@ class Emitter:
             room = self.kernel.target.max_shared_bytes - sum(
                 b.size.hi * b.dtype.itemsize for b in self._communal if b.space is Space.SHARED
             )
-            return enclose(pure, tile_body(instance, self.memory, self.on_device, room, self.kernel.target))
+            return enclose(pure, tile_body(instance, self.memory, self.on_device, room))
         point = Point(instance, self.memory, self.on_device)
         return stage_body(point, enclose, self.kernel.workgroup.subgroup_size, self.on_device, self._fresh(instance))
 
@@ -145,18 +146,18 @@ class Emitter:
         at = instance.coordinates[instance.nest.stage.indices[moving[0]]]
         return self.on_device(build.any_of((ix.less(level.var, 1), ix.less(ix.sub(span.hi, step), at))))
 
-    def _level(self, level: Level, inner: list[Body]) -> Body:
-        """A loop, whose body is the stages computed at it and then `inner`."""
-        residents = self._residents.get(level, [])
+    def _level(self, level: Level, inner: list[Body], extent: Node | None = None) -> Body:
+        """A loop, whose body is the stages computed at it and then `inner`. It may end early, at `extent`."""
+        residents, looping = self._residents.get(level, []), replace(level, extent=extent or level.extent)
         if not residents and len(inner) == 1:
-            return loop_around(level, inner[0])
+            return loop_around(looping, inner[0])
         pipelined = [each for each in residents if _buffer_count(each)]
         halves = [self._split_for_prefetch(each, level) for each in pipelined]
         fetch, stash = (joined(half[n] for half in halves) for n in (0, 1))
         parts = [part for each in residents if each not in pipelined for part in self._stages(each)] + inner
         body = in_sequence(parts, self._communal)
         if pipelined:
-            body = joined((stash, (Barrier(),), fetch_for(ix.add(level.var, 1), fetch, level.var, level.extent), body))
+            body = joined((stash, (Barrier(),), fetch_for(ix.add(level.var, 1), fetch, level.var, looping.extent), body))
         stored = [each for resident in residents for each in (resident, *resident.followers)]
         shared = {each: [b for b in self._storage[each.field].buffers if b in self._communal] for each in stored}
         reused = [buffer for each, buffers in shared.items() if _buffer_count(each) < 2 for buffer in buffers]
@@ -164,10 +165,10 @@ class Emitter:
         # The next time round must not overwrite what slower threads are still reading.
         if reused and any(each.repeats for each in path):
             body = joined((body, (barrier_for(reused),)))
-        body = loop_around(level, body)
+        body = loop_around(looping, body)
         if any(_buffer_count(each) == 2 for each in pipelined) and any(each.repeats for each in path[:-1]):
             body = joined((body, (Barrier(),)))
-        return fetch_for(ix.ZERO, fetch, level.var, level.extent) + body if pipelined else body
+        return fetch_for(ix.ZERO, fetch, level.var, looping.extent) + body if pipelined else body
 
     def _stages(self, placement: Placement) -> list[Body]:
         fold, instances = placement.field.fold, self.kernel.instances
@@ -181,7 +182,10 @@ class Emitter:
         path = self._paths[self.kernel.fold_paths[fold][-1]] = self.kernel.fold_paths[fold]
         carries = [self._instance(self.kernel.instances[state.nests[1]]) for state in states]
         kept = [buffer for state in states for buffer in self._storage[state.field].buffers if buffer in self._communal]
-        return self._level(path[-1], [*carries, (barrier_for(kept),) if kept else ()])
+        followings = [instance for instance in self.kernel.instances.values() if instance.nest.target in fold.following.values()]
+        extent, goes_on = useful_steps(fold, path[-1], [Point(each, self.memory, self.on_device) for each in followings])
+        body = self._level(path[-1], [*carries, (barrier_for(kept),) if kept else ()], extent)
+        return body if goes_on is ix.TRUE else map_expressions(body, build.substitution({goes_on: ix.TRUE}))
 
     def _split_for_prefetch(self, placement: Placement, level: Level) -> tuple[Body, Body]:
         local, buffers = self.kernel.locals[placement], self._storage[placement.field].buffers
@@ -191,7 +195,7 @@ class Emitter:
         earlier = {
             b
             for each in self.kernel.members
-            if level in self.kernel.locals[each].path[-1:]
+            if level in self.kernel.locals[each].path[-1:] or self.kernel.fold_paths.get(each.field.fold) == local.path
             for b in self._storage[each.field].buffers
         }
         problem = None
@@ -199,7 +203,7 @@ class Emitter:
             problem = f"it is computed at {level.loop.name}, which is not a serial loop"
         elif local.space is not Space.SHARED or local.stored is not local.box:
             problem = "it is not kept in shared memory at that loop"
-        elif len(placement.field.stages) > 1 or placement.followers or placement.field.fold:
+        elif len(placement.field.stages) > 1 or placement.followers:
             problem = "it is not one definition on its own"
         elif reads & earlier or any(isinstance(statement, Barrier) for statement in statements):
             problem = "it needs another stage of the same iteration"

@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
+from ...ir import build
 from ...ir import index as ix
 from ...ir.bounds import Interval
 from ...ir.node import Node, Op
@@ -94,6 +95,21 @@ class Instance:
         """The position in `levels` of the outermost loop that accumulators must outlive."""
         stepping = (n for n, level in enumerate(self.levels) if level.loop.reduction and level.role is not Role.BLOCK)
         return next(stepping, len(self.levels))
+
+    def inside_guards(self, value: Node) -> Node:
+        """`value` in terms of the loops, simplified as if no tile hung over the end of the one that it divides."""
+        actual: dict[Node, Node] = {}
+
+        def stand_in(counter: Node, extent: Node) -> Node:
+            if counter.hi < extent.lo:
+                return counter
+            var = ix.variable("inside", extent, len(self.path))
+            actual[var] = build.substitute(counter, actual)
+            return var
+
+        offsets, _ = self.nest.offsets({loop: level.var for loop, level in self.level_of.items()}, self.extents, stand_in)
+        coordinates = {axis.var: ix.add(self.spans[axis].lo, offset) for axis, offset in offsets.items()}
+        return build.substitute(build.substitute(value, coordinates), actual)
 
     def level(self, loop: Loop | None) -> Level:
         return self.levels[-1] if loop is None else self.level_of[self.nest.successor(loop)]

@@ -21,6 +21,7 @@ from ..plan.model import Placement, Site
 from .boxes import Local, required_box
 from .instance import Instance, Level, new_level
 from .teams import Team, Workgroup, add_idle_lanes, digits, hardware_id, spread, workgroup_for
+from .tile_layout import TileLayout, spread_as_tile
 from .tile_shapes import TileShape, shape_tile
 
 _LANES_WITHOUT_SUBGROUPS = 32
@@ -44,6 +45,9 @@ class Realization:
         self.locals: dict[Placement, Local] = {}
         self.fold_paths: dict[FoldGroup, tuple[Level, ...]] = {}
         self.thread_ids: dict[Node, Node] = {}
+        self.holders: dict[Placement, Instance] = {}  # for a tile kept in registers, loops over what each thread has
+        self._first_tile: Nest | None = None
+        self._shares_registers = False
         self.workgroup = self._choose_workgroup(root, nest)
         self._instantiate(root, nest, root.field.region, (), self.workgroup.team)
         self.root = self.instances[nest]
@@ -89,9 +93,13 @@ class Realization:
             or any(loop.reduction or each.role(loop) is not Role.THREAD for loop in each.having(*THREAD_ROLES))
             for each in nests
         )
-        tiled = next((each for each in nests if each.tile), None)
+        tiled = self._first_tile = next((each for each in nests if each.tile), None)
+        self._shares_registers = any(each.matrix for each in nests) or any(
+            member.space is Space.REGISTER and member.nests[0].tile for member in self.members
+        )
         if tiled is not None and (tiled is nest or not nest.having(*THREAD_ROLES) or nest.replaced_from):
-            sizes = [shape_tile(tiled.copy(), self._whole_extents(tiled), self.target, None, True).threads]
+            extents = self._whole_extents(tiled)
+            sizes = [shape_tile(tiled.copy(), extents, self.target, None, True, self._shares_registers).layout.threads]
         elif nest.having(*THREAD_ROLES):
             sizes = self._root_thread_extents(root, nest)
         else:
@@ -160,8 +168,11 @@ class Realization:
         nest.loops.sort(key=lambda loop: nest.role(loop) is not Role.BLOCK)  # blocks never wait for each other
         lengths = {axis: span.extent for axis, span in spans.items()}
         if nest.tile is not None:
-            pinned = bool(self.workgroup.subgroup_size) and team is self.workgroup.team
-            return nest, shape_tile(nest, nest.extents(lengths), self.target, team.size, pinned)
+            model = self._common_layout(nest, team) if self._shares_registers else None
+            return nest, self._shaped(nest, nest.extents(lengths), team, model)
+        if nest.matrix:
+            spread_as_tile(nest, nest.extents(lengths), self._common_layout(nest, team))
+            return nest, None
         add_idle_lanes(nest, self.target.subgroup_size or _LANES_WITHOUT_SUBGROUPS)
         local = self.locals.get(placement)
         if team.size > 1 and not nest.having(*THREAD_ROLES) and (local is None or local.space is not Space.REGISTER):
@@ -171,6 +182,32 @@ class Realization:
         if not nest.replaced_from:
             spread(nest, nest.extents(lengths), team.size, flatten)
         return nest, None
+
+    def _shaped(self, nest: Nest, extents: Mapping[Loop, Node], team: Team, model: TileLayout | None) -> TileShape:
+        pinned = bool(self.workgroup.subgroup_size) and team is self.workgroup.team
+        return shape_tile(nest, extents, self.target, team.size, pinned, self._shares_registers, model)
+
+    def _common_layout(self, user: Nest, team: Team) -> TileLayout:
+        """Stages that pass values in registers all take the layout of the kernel's first tile."""
+        if self._first_tile is None:
+            problem = "no stage of this kernel is tensorized, so there is no tile to take the layout of"
+            raise schedule_error(user.origins.get(user.matrix[0]), problem, user, ["gpu_threads"])
+        return self._shaped(self._first_tile.copy(), self._whole_extents(self._first_tile), team, None).layout
+
+    def _hold_tile(self, placement: Placement, local: Local) -> None:
+        tiled, nest = placement.nests[0], Nest(placement.field.stages[0])
+        assert tiled.tile is not None
+        roots = list(nest.roots.values())
+        for loop in (tiled.tile.row, tiled.tile.column):
+            (axis, *others) = tiled.axes_of(loop)
+            if others or axis.var not in tiled.target_indices or roots[tiled.target_indices.index(axis.var)] in nest.matrix:
+                problem = f"to stay in registers, {loop.name} must run along an axis of its own in {placement.field.name}"
+                raise schedule_error(placement.blame, problem, tiled, ['store_in("shared")'])
+            nest.matrix += (roots[tiled.target_indices.index(axis.var)],)
+        spans = self._spans(nest, placement, local.box)
+        fitted, _ = self._fitted(placement, nest, spans, local.team, False)
+        self.holders[placement] = Instance(placement, fitted, spans, local.path, local.team)
+        self._number_threads(self.holders[placement])
 
     def _instantiate(
         self, placement: Placement, origin: Nest, box: Box, outer: tuple[Level, ...], team: Team,
@@ -200,10 +237,13 @@ class Realization:
     def _register(self, origin: Nest, instance: Instance) -> None:
         self.instances[origin] = instance
         if instance.nest.replaced_from is None:
-            extents = [max(level.extent.value, 1) for level in instance.threads]
-            for level, digit in zip(instance.threads, digits(ix.mod(instance.team.member, prod(extents)), extents)):
-                if level.var is not ix.ZERO:
-                    self.thread_ids.setdefault(level.var, digit)
+            self._number_threads(instance)
+
+    def _number_threads(self, instance: Instance) -> None:
+        extents = [max(level.extent.value, 1) for level in instance.threads]
+        for level, digit in zip(instance.threads, digits(ix.mod(instance.team.member, prod(extents)), extents)):
+            if level.var is not ix.ZERO:
+                self.thread_ids.setdefault(level.var, digit)
 
     def path_to(self, site: Site | FoldGroup, placement: Placement) -> tuple[Level, ...]:
         if isinstance(site, FoldGroup):
@@ -262,6 +302,8 @@ class Realization:
                 raise schedule_error(
                     follower.said["compute_with"], problem, follower.nests[0], ["the same store_in for both"]
                 )
+        if local.space is Space.REGISTER and placement.nests[0].tile:
+            self._hold_tile(placement, local)
         for nest in placement.nests:
             outer = local.path
             if fold is not None and placement.field.is_state and nest.stage.number:

@@ -76,14 +76,11 @@ def workgroup_for(extents: Sequence[int], uses_subgroups: bool, target: Target) 
 
 
 def add_idle_lanes(nest: Nest, lanes: int) -> None:
-    """Under gpu_subgroups alone, a stage runs on the first lane of each."""
+    """Under gpu_subgroups alone, every lane of a subgroup does the same."""
     if not nest.having(Role.SUBGROUP) or nest.having(Role.THREAD, Role.LANE):
         return
-    last = nest.having(Role.SUBGROUP)[-1]
-    idle = Loop("lane")
-    nest.loops.insert(nest.loops.index(last) + 1, idle)
-    nest.roles[idle] = Role.LANE
-    nest.idle = (idle, lanes)
+    after = nest.loops.index(nest.having(Role.SUBGROUP)[-1]) + 1
+    nest.roles[nest.add_replicas(lanes, after)] = Role.LANE
 
 
 def spread(nest: Nest, extents: Mapping[Loop, Node], size: int, always_flatten: bool = False) -> None:

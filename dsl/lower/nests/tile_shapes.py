@@ -2,33 +2,45 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from dataclasses import dataclass
-from math import prod
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from math import gcd, prod
 
 from pumice.runtime.dtypes import DType, bf16, f16, f32, i8, i32, u8
 from pumice.runtime.target import MatrixShape, Target
 
 from ...ir.node import Node, Op
+from ...ir.statements import Body
 from ..plan.errors import schedule_error
 from ..plan.loops import SEQUENTIAL_ROLES, Loop, Nest, Role
+from .tile_layout import Side, TileLayout
 
 _MATRIX_TYPES = {f16: f32, bf16: f32, i8: i32, u8: i32}
 # Accumulators that one thread can keep in registers, with room left for operands.
 _MOST_PER_THREAD = 128
 _SCALAR_SIDE = 8
+_PATCH = (4, 8)
 
 
 @dataclass(frozen=True)
 class TileShape:
-    """A (rows × depth) by (depth × columns) product, split over a grid of subgroups, or of threads without a `unit`."""
+    """A (rows × depth) by (depth × columns) product. Without a `unit`, each thread multiplies for itself."""
 
     rows: int
     columns: int
     depth: int
-    grid: tuple[int, int]
+    layout: TileLayout
     unit: MatrixShape | None
-    threads: int
+
+    def each_held(self, member: Node, body: Callable[[Node, Node, Node], Body]) -> Body:
+        return self.layout.each_held(member, self.rows, self.columns, body)
+
+    def transposed(self) -> TileShape | None:
+        rows, columns, unit = self.layout.rows, self.layout.columns, self.unit
+        if unit is None:
+            return TileShape(self.columns, self.rows, self.depth, TileLayout(columns, rows), None)
+        layout = TileLayout(replace(rows, parts=columns.parts), replace(columns, parts=rows.parts), self.layout.depths)
+        return TileShape(self.columns, self.rows, self.depth, layout, unit) if unit.rows == unit.columns else None
 
 
 def operands(nest: Nest) -> tuple[Node, Node]:
@@ -55,11 +67,18 @@ def matrix_unit(a: DType, b: DType, target: Target) -> MatrixShape | None:
 
 
 def shape_tile(
-    nest: Nest, extents: Mapping[Loop, Node], target: Target, threads: int | None, pinned: bool
+    nest: Nest,
+    extents: Mapping[Loop, Node],
+    target: Target,
+    threads: int | None,
+    pinned: bool,
+    shares_registers: bool,
+    model: TileLayout | None = None,
 ) -> TileShape:
     """Divides the tile, and reshapes `nest` to end in four loops: all other reduction steps, row, column and depth.
 
     `threads` is the workgroup's size, unless this tile is to choose it. `pinned` says whether it has known subgroups.
+    A tile that `shares_registers` with other stages keeps whole sums in them, laid out like the `model` if it can.
     """
     tile = nest.tile
     assert tile is not None
@@ -89,21 +108,44 @@ def shape_tile(
 
     unit = matrix_unit(a.dtype, b.dtype, target) if tile.matrix_units and pinned else None
     limit = threads or target.max_invocations
-    if unit is not None:
-        lanes = target.subgroup_size
-        most = min(limit // lanes, target.max_subgroups)
-        piece = (unit.rows, unit.columns, unit.depth)
-        fits = asked is not None and 0 < prod(asked) <= most
-        grid = asked if asked and fits else _grid(rows, columns, piece, lanes * _MOST_PER_THREAD, 4, most)
-        wanted = prod(grid) * lanes
+    if unit is not None and limit >= target.subgroup_size:
+        asked = (model.rows.parts, model.columns.parts) if model else asked
+        asked = asked[:2] if asked and shares_registers else asked
+        layout = _for_matrix_units(rows, columns, unit, asked, limit, target)
+        depth = -(-depth // (unit.depth * layout.depths)) * unit.depth * layout.depths
     else:
-        piece = (4 if rows >= 32 else 1, 4 if columns >= 32 else 1, 1)
+        unit, layout = None, model or _for_threads(rows, columns, asked, limit)
+    shape = TileShape(layout.rows.padded(rows), layout.columns.padded(columns), depth, layout, unit)
+    _reshape(nest, sides, [shape.rows, shape.columns, depth])
+    return shape
+
+
+def _for_matrix_units(
+    rows: int, columns: int, unit: MatrixShape, asked: tuple[int, ...] | None, limit: int, target: Target
+) -> TileLayout:
+    lanes = target.subgroup_size
+    most = min(limit // lanes, target.max_subgroups)
+    if asked is None or not 0 < prod(asked) <= most:
+        asked = _grid(rows, columns, (unit.rows, unit.columns), lanes * _MOST_PER_THREAD, 4, most)
+    # The likeliest layout of a fragment: NVIDIA's, or else a lane for each column. A kernel that relies on it checks.
+    across, vector = (4, 2) if (lanes, unit.rows) == (32, 16) else (gcd(lanes, unit.columns), 1)
+    sides = Side(asked[0], lanes // across, 1, unit.rows), Side(asked[1], across, vector, unit.columns)
+    return TileLayout(*sides, prod(asked[2:]))
+
+
+def _for_threads(rows: int, columns: int, asked: tuple[int, ...] | None, limit: int) -> TileLayout:
+    """32 neighbouring threads make a patch, which reads fewer distinct words than a line of them would."""
+    if asked and 0 < prod(asked[:2]) * prod(_PATCH) <= limit:
+        grid = asked[0] * _PATCH[0], asked[1] * _PATCH[1]
+    else:
+        piece = (4 if rows >= 32 else 1, 4 if columns >= 32 else 1)
         grid = _grid(rows, columns, piece, _SCALAR_SIDE**2, 128, min(limit, 256))
-        wanted = prod(grid)
-    multiples = (piece[0] * grid[0], piece[1] * grid[1], piece[2])
-    sizes = [-(-size // multiple) * multiple for size, multiple in zip((rows, columns, depth), multiples)]
-    _reshape(nest, sides, sizes)
-    return TileShape(sizes[0], sizes[1], sizes[2], grid, unit, threads or wanted)
+    sides = []
+    for extent, threads, patch in zip((rows, columns), grid, _PATCH):
+        each, lanes = -(-extent // threads), gcd(threads, patch)
+        vector = 4 if each > 2 else each
+        sides.append(Side(threads // lanes, lanes, vector, lanes * vector))
+    return TileLayout(sides[0], sides[1])
 
 
 def _side(nest: Nest, loop: Loop) -> list[Loop]:

@@ -1,138 +1,103 @@
-"""tensorize: a tile of a matrix product, with its operands staged through shared memory and fetched one step ahead.
-
-Operands are arbitrary expressions, so prologues such as im2col or dequantisation are simply evaluated while staging.
-Everything outside the reduction's range is staged as zero, which makes any size right.
-"""
+"""tensorize: a tile of a matrix product, whose operands are fetched from memory while earlier ones are multiplied."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
-from math import gcd
+import os
+from collections.abc import Callable
 
 from pumice.runtime.program import CHUNK_BYTES
-from pumice.runtime.target import Target
 
 from ...ir import build
 from ...ir import index as ix
-from ...ir.node import Node, Op, walk
-from ...ir.statements import Barrier, Body, Buffer, Space, Store
-from ..plan.errors import schedule_error
+from ...ir.node import Node
+from ...ir.statements import Barrier, Body, Store, map_expressions
 from .access import Memory, Point
 from .barriers import joined
 from .instance import Instance, Level
 from .prefetch import fetch_for, split_fill
-from .products import DEPTH, Operand, Product, matrix_product, over_team, scalar_product
+from .products import MatrixProduct, ScalarProduct
 from .stages import loop_around, tile_levels
-from .tile_shapes import operands
+from .storage import Distributed
+from .tile_operands import Supply, Tile, sorted_factors
+from .window import through_window
 
 
-@dataclass(frozen=True)
-class _Tile:
-    instance: Instance
-    memory: Memory
-    on_device: Callable[[Node], Node]
-
-    def point(self, counters: Mapping[Level, Node]) -> Point:
-        at = build.substitution({level.var: value for level, value in counters.items() if level.var is not ix.ZERO})
-        return Point(self.instance, self.memory, lambda node: self.on_device(at(node)))
-
-    def contiguity(self, expression: Callable[[Point], Node], level: Level) -> int:
-        """How many of the loads in an expression move to the next element with each step of `level`."""
-        lanes = gcd(level.extent.value, 4)
-        lane = ix.variable("lane", lanes, DEPTH)
-        group = ix.variable("group", level.extent.value // lanes, DEPTH)
-        lowered = expression(self.point({level: ix.add(ix.mul(group, lanes), lane)}))
-        return sum(node.op is Op.LOAD and ix.coefficient_of(node.args[0], lane) == 1 for node in walk((lowered,)))
-
-
-def tile_body(instance: Instance, memory: Memory, on_device: Callable[[Node], Node], room: int, target: Target) -> Body:
+def tile_body(instance: Instance, memory: Memory, on_device: Callable[[Node], Node], room: int) -> Body:
     """`room` is the shared memory that the rest of the kernel leaves."""
-    nest, shape, tile = instance.nest, instance.tile, _Tile(instance, memory, on_device)
-    assert shape is not None and nest.tile is not None
-    _, steps, (row, column, depth) = tile_levels(instance)
-    a, b = _sorted_operands(tile, row, column)
-    grid = shape.grid
+    nest, shape, tile, member = instance.nest, instance.tile, Tile(instance, memory, on_device), instance.team.member
+    assert shape is not None
+    _, steps, (row, column, _) = tile_levels(instance)
+    a, b = sorted_factors(instance)
+    stays_in_registers = isinstance(memory.storage(nest.target), Distributed)
+    # Adding an initial value at the end would keep it in registers of its own until then.
+    resumes = stays_in_registers and nest.initial != (build.const(nest.stage.field.dtypes[0], 0),)
+    ends_in_registers = stays_in_registers or tile.reads_registers(*nest.initial or (), *nest.final or ())
+    if not (ends_in_registers or tile.reads_registers(a, b)) and _stores_along(tile, row) > _stores_along(tile, column):
+        if transposed := shape.transposed():  # computing the transpose makes the stores coalesce
+            shape, row, column, a, b = transposed, column, row, b, a
+
+    pipeline = instance.placement.said.get("pipeline")
+    buffers = pipeline.args[0] if pipeline and steps.repeats else 1
+    supplies = Supply(tile, shape, a, row, True, buffers), Supply(tile, shape, b, column, False, buffers)
+    field = nest.stage.field
+    product = (MatrixProduct if shape.unit else ScalarProduct)(shape, member, field.name, field.dtypes[0])
+
+    def begin(at_row: Node, at_column: Node, slot: Node) -> Body:
+        (initial,) = nest.initial or field.calls(nest.stage.indices)
+        return (Store(product.totals, slot, (tile.point({row: at_row, column: at_column}).lower(initial),)),)
+
+    def finish(at_row: Node, at_column: Node, total: Node, guard: Node) -> Body:
+        return tile.point({row: at_row, column: at_column}).finish((total,), guard, from_identity=not resumes)
+
+    def finish_own(at_row: Node, at_column: Node, slot: Node) -> Body:
+        is_first = ix.TRUE if stays_in_registers else ix.less(member, product.shape.layout.threads)
+        return finish(at_row, at_column, build.load(product.totals, slot), is_first)
+
+    start = shape.each_held(member, begin) + product.resume() if resumes else product.clear()
+    uses_shared = any(each.is_staged for each in supplies)
+    if isinstance(product, MatrixProduct) and not ends_in_registers:
+        room -= sum(each.operand.buffer.nbytes.value for each in supplies if each.is_staged)
+        vector = CHUNK_BYTES // min(4, *[dtype.itemsize for dtype in nest.target.dtypes])
+        end, uses_shared = through_window(product, instance.team, room, vector, finish), True
+    else:
+        end = product.publish() + shape.each_held(member, finish_own)
+    again = (Barrier(),) * (uses_shared and any(level.repeats for level in instance.path[:-4]))
+    return joined((start, _sum_slabs(steps, supplies, product, buffers), end, again))
+
+
+def _stores_along(tile: Tile, level: Level) -> int:
+    nest = tile.instance.nest
 
     def stored_at(point: Point) -> Node:
         index, _ = point.address(nest.target, [point.lower(index) for index in nest.target_indices])
-        return build.load(memory.storage(nest.target).buffers[0], index)
+        return build.load(tile.memory.storage(nest.target).buffers[0], index)
 
-    if tile.contiguity(stored_at, row) > tile.contiguity(stored_at, column) and (
-        not shape.unit or shape.unit.rows == shape.unit.columns
-    ):
-        row, column, a, b, grid = column, row, b, a, grid[::-1]  # compute the transpose, so that stores are coalesced
-
-    buffers = 2 if instance.placement.said.get("pipeline") and instance.placement.said["pipeline"].args[0] == 2 else 1
-    half = ix.mod(steps.var, buffers)
-    staged = [
-        _stage(tile, value, side, depth, half, buffers, shape.unit is not None)
-        for value, side in ((a, row), (b, column))
-    ]
-    room -= sum(operand.buffer.size.value * operand.buffer.dtype.itemsize for operand, _ in staged)
-
-    def finish(at_row: Node, at_column: Node, total: Node, guard: Node) -> Body:
-        return tile.point({row: at_row, column: at_column}).finish((total,), guard, from_identity=True)
-
-    product = Product(staged[0][0], staged[1][0], depth.extent.value, grid, instance.team, nest.stage.field, finish)
-    if shape.unit is not None:
-        width = CHUNK_BYTES // min(4, *[dtype.itemsize for dtype in nest.target.dtypes])
-        start, multiply, end = matrix_product(product, shape.unit, target.subgroup_size, room, width)
-    else:
-        start, multiply, end = scalar_product(product)
-    fetch, stash = split_fill(joined(fill for _, fill in staged), [operand.buffer for operand, _ in staged])
-    ahead = fetch_for(ix.add(steps.var, 1), fetch, steps.var, steps.extent)
-    step = joined((stash, (Barrier(),), ahead, multiply, (Barrier(),) * (buffers == 1)))
-    again = (Barrier(),) * any(level.repeats for level in instance.path[:-4])
-    return joined((start, fetch_for(ix.ZERO, fetch, steps.var, steps.extent), loop_around(steps, step), end, again))
+    return tile.contiguity(stored_at, level)
 
 
-def _sorted_operands(tile: _Tile, row: Level, column: Level) -> tuple[Node, Node]:
-    """The factor that doesn't use the column, and the one that doesn't use the row."""
-    nest, at = tile.instance.nest, build.substitution(tile.instance.coordinates)
-    assert nest.tile is not None
-    a, b = operands(nest)
-    if not at(nest.stage.condition).free.isdisjoint((row.var, column.var)):
-        problem = f"the update's `when` uses {row.loop.name} or {column.loop.name}"
-        raise schedule_error(nest.tile.directive, problem, nest, ["a pu.select inside one operand"])
-    for first, second in ((a, b), (b, a)):
-        if column.var not in at(first).free and row.var not in at(second).free:
-            return first, second
-    culprit = next((each for each in (a, b) if {row.var, column.var} <= at(each).free), None)
-    shared = row if row.var in at(a).free & at(b).free else column
-    problem = (
-        f"the operand {culprit} uses both {row.loop.name} and {column.loop.name}"
-        if culprit
-        else f"both operands, {a} and {b}, use {shared.loop.name}"
-    )
-    raise schedule_error(
-        nest.tile.directive, problem, nest, ["a row that only one operand uses, and a column that only the other does"]
-    )
+def _sum_slabs(steps: Level, supplies: tuple[Supply, Supply], product: ScalarProduct, buffers: int) -> Body:
+    """While one slab is multiplied, the next is in registers. It is stashed as soon as the last fragments are read."""
+    staged = [each for each in supplies if each.is_staged]
+    reading, rest = product.multiply(supplies[0].operand, supplies[1].operand)
+    reading = joined((*[each.fill for each in supplies if not each.is_staged], reading))
+    if not staged:
+        return loop_around(steps, reading + rest)
+    fetch, stash = split_fill(joined(each.fill for each in staged), [each.operand.buffer for each in staged])
 
+    def at(step: ix.Index, body: Body) -> Body:
+        return fetch_for(ix.const(step), body, steps.var, steps.extent)
 
-def _stage(
-    tile: _Tile, value: Node, side: Level, depth: Level, half: Node, buffers: int, for_fragments: bool
-) -> tuple[Operand, Body]:
-    """Shared storage for one operand's slab, and the code by which the team fills it in whole vectors."""
-    stage = tile.instance.nest.stage
-    reads_along_depth = tile.contiguity(lambda p: p.lower(value), depth) >= tile.contiguity(
-        lambda p: p.lower(value), side
-    )
-    slow, fast = (side, depth) if reads_along_depth else (depth, side)
-    chunk = CHUNK_BYTES // value.dtype.itemsize
-    # Fragments load either way round. Threads read neighbouring rows or columns as one vector.
-    depth_is_contiguous = reads_along_depth and for_fragments
-    lines, length = (level.extent.value for level in ((side, depth) if depth_is_contiguous else (depth, side)))
-    needs_padding = for_fragments or reads_along_depth  # to spread a column's elements over the banks
-    stride = -(-length // chunk) * chunk + chunk * needs_padding
-    buffer = Buffer(f"{stage.field.name}.operand", value.dtype, Space.SHARED, ix.const(buffers * lines * stride))
-    operand = Operand(buffer, ix.mul(half, lines * stride), stride, depth_is_contiguous, side.extent.value)
-
-    def fill(at_slow: Node, at_fast: Node, guard: Node) -> Body:
-        at = {slow: at_slow, fast: at_fast}
-        point = tile.point(at)
-        counts = build.all_of((point.in_steps, point.lower(stage.condition)))
-        staged = build.select(counts, point.lower(value), build.const(value.dtype, 0))
-        return (Store(buffer, operand.position(at[side], at[depth]), (staged,), guard),)
-
-    return operand, over_team(tile.instance.team, slow.extent.value, fast.extent.value, chunk, fill)
+    wait, protect = (Barrier(),), (Barrier(),) * (buffers == 1 and steps.repeats)
+    following, after_that = ix.add(steps.var, 1), ix.add(steps.var, 2)
+    if "X_OLD" in os.environ:
+        return at(0, fetch) + loop_around(steps, joined((stash, wait, at(following, fetch), reading, rest, protect)))
+    start = joined((at(0, fetch + stash), at(1, fetch), wait))
+    if not steps.repeats:
+        return joined((start, reading, rest))
+    refill = at(following, stash) + at(after_that, fetch)
+    if "X_CLAMP" in os.environ:
+        last = ix.sub(steps.extent, 1)
+        refill = map_expressions(stash, build.substitution({steps.var: following})) + map_expressions(fetch, build.substitution({steps.var: ix.minimum(after_that, last)}))
+    if "X_TOP" in os.environ:
+        return joined((at(0, fetch + stash), wait, loop_around(steps, joined((at(following, fetch), reading, protect, at(following, stash), rest, wait)))))
+    return start + loop_around(steps, joined((reading, protect, refill, rest, wait)))

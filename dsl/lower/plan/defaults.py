@@ -51,7 +51,7 @@ def _map_to_gpu(placement: Placement, nest: Nest, hosted: set[Loop], threads: in
     # Loops down to the first that hosts a producer become workgroups, so that the producer is shared as asked.
     cut = next((position + 1 for position, loop in enumerate(free) if loop in hosted), len(free))
     inner = [loop for loop in free[cut:] if loop not in hosted]
-    if nest.tile is not None:
+    if nest.tile or nest.matrix:
         nest.roles.update(dict.fromkeys(free, Role.BLOCK))
     elif inner and hosted.isdisjoint(free[cut:]):
         nest.roles.update(dict.fromkeys(free[:cut], Role.BLOCK))
@@ -74,7 +74,7 @@ def _check_space(placement: Placement) -> None:
 
 def _check_parallel_steps(placement: Placement, nest: Nest) -> None:
     stage = nest.stage
-    for loop in nest.having(Role.BLOCK, *THREAD_ROLES):
+    for loop in nest.having(Role.BLOCK, Role.MATRIX, *THREAD_ROLES):
         in_workgroup = nest.role(loop) is not Role.BLOCK
         if not loop.reduction or nest.atomic or (in_workgroup and stage.reducer and stage.accumulates):
             continue
@@ -90,6 +90,9 @@ def _check_parallel_steps(placement: Placement, nest: Nest) -> None:
 
 def _check_nesting(placement: Placement, nest: Nest) -> None:
     blocks, threads = nest.having(Role.BLOCK), nest.having(*THREAD_ROLES)
+    if nest.matrix and (others := nest.having(Role.TILE, *THREAD_ROLES)):
+        problem = f"gpu_matrix takes all of a workgroup's threads, so {others[0].name} can't be bound as well"
+        raise schedule_error(nest.origins.get(nest.matrix[0]), problem, nest, [f"leave {others[0].name} serial"])
     if blocks and placement.site is not None:
         host = placement.site.nest.stage.name if isinstance(placement.site, Site) else "its fold"
         raise schedule_error(

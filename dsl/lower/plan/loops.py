@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from copy import copy
 from dataclasses import dataclass, replace
 from enum import Enum
@@ -24,6 +24,7 @@ class Role(Enum):
     SUBGROUP = "gpu_subgroups"
     LANE = "gpu_lanes"
     TILE = "tensorize"
+    MATRIX = "gpu_matrix"
 
 
 THREAD_ROLES = (Role.SUBGROUP, Role.THREAD, Role.LANE)  # from the high digits of an invocation's number to the low
@@ -62,7 +63,7 @@ class Tile:
     depth: Loop
     directive: Directive
     matrix_units: bool
-    subgroups: tuple[int, int] | None
+    subgroups: tuple[int, ...] | None
 
 
 class Nest:
@@ -87,7 +88,8 @@ class Nest:
         self.final: tuple[Node, ...] | None = None
         self.target: Field = stage.field
         self.target_indices = stage.indices
-        self.idle: tuple[Loop, int] | None = None  # a loop over lanes that have no work, and its extent
+        self.matrix: tuple[Loop, ...] = ()  # the row, and perhaps the column, that are laid out like a tile's
+        self.replicas: dict[Loop, int] = {}  # thread loops that only repeat the same work, and their extents
         self.replaced_from: Loop | None = None  # inside this loop, a producer computes this stage as its epilogue
 
     def copy(self) -> Nest:
@@ -127,6 +129,12 @@ class Nest:
             self._apply(step)
             fused = step.fused
         return fused
+
+    def add_replicas(self, count: int, position: int = 0) -> Loop:
+        loop = Loop("replica")
+        self.loops.insert(position, loop)
+        self.replicas = self.replicas | {loop: count}
+        return loop
 
     def _apply(self, step: Split | Fuse) -> None:
         self.steps.append(step)
@@ -185,6 +193,7 @@ class Nest:
         shared = [loop for loop in model.loops if loop in self.loops]
         self.roles = {loop: model.role(loop) for loop in shared if model.role(loop) is not Role.TILE}
         self.origins, self.bound_together = dict(model.origins), list(model.bound_together)
+        self.matrix = tuple(loop for loop in model.matrix if loop in shared)
         cut = len(shared)
         while cut and self.role(shared[cut - 1]) in UNROLLED_ROLES:
             cut -= 1
@@ -198,8 +207,7 @@ class Nest:
             loop: ix.maximum(of_axes[axis], 0) if axis.dimension is None else of_axes[axis]
             for axis, loop in self.roots.items()
         }
-        if self.idle is not None:
-            extents[self.idle[0]] = ix.const(self.idle[1])
+        extents |= {loop: ix.const(count) for loop, count in self.replicas.items()}
         for step in self.steps:
             if isinstance(step, Split):
                 extents[step.outer] = ix.ceildiv(extents[step.parent], step.factor)
@@ -209,9 +217,15 @@ class Nest:
         return extents
 
     def offsets(
-        self, counters: Mapping[Loop, Node], extents: Mapping[Loop, Node]
+        self,
+        counters: Mapping[Loop, Node],
+        extents: Mapping[Loop, Node],
+        stand_in: Callable[[Node, Node], Node] | None = None,
     ) -> tuple[dict[Axis, Node], list[tuple[Loop, Node]]]:
-        """How far along each axis these loop counters are, and the guards on partial tiles, each with its loop."""
+        """How far along each axis these loop counters are, and the guards on partial tiles, each with its loop.
+
+        `stand_in(counter, extent)` replaces the counter of each inner loop that was split again.
+        """
         at, guards = dict(counters), []
         for step in reversed(self.steps):
             if isinstance(step, Fuse):
@@ -225,8 +239,8 @@ class Nest:
             # A rounded axis is stopped by the end of its storage alone.
             if step.tail != "round" or step.parent not in self.roots.values():
                 guards.append((step.parent, ix.less(at[step.parent], whole)))
-        if self.idle is not None:
-            guards.append((self.idle[0], ix.less(at[self.idle[0]], 1)))
+            if stand_in and any(isinstance(each, Split) and each.inner is step.parent for each in self.steps):
+                at[step.parent] = stand_in(at[step.parent], whole)
         return {axis: at[loop] for axis, loop in self.roots.items()}, guards
 
     def counters(self, offsets: Mapping[Axis, Node], extents: Mapping[Loop, Node]) -> dict[Loop, Node]:

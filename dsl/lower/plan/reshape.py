@@ -23,7 +23,7 @@ class Reshaper:
         nest.scheduled |= name != "atomic"
         if name in ("unroll", "vectorize"):
             self._unroll(_ROLES[name], *args)
-        elif name.startswith("gpu_") and name in _ROLES:
+        elif name.startswith("gpu_") and name in _ROLES and name != "gpu_matrix":
             self._bind(_ROLES[name], self.find(*args))
         else:
             getattr(self, f"_{name}")(*args)
@@ -141,8 +141,15 @@ class Reshaper:
             )
         self.nest.atomic = self.directive
 
+    def _gpu_matrix(self, row: str, column: str | None) -> None:
+        loops = self.find(*filter(None, (row, column)))
+        if self.nest.matrix:
+            raise self.error(f"{self.nest.stage.name} is already laid out as a matrix", ["one gpu_matrix for each stage"])
+        self._bind(Role.MATRIX, loops)
+        self.nest.matrix = tuple(loops)
+
     def _tensorize(
-        self, row: str, column: str, depth: str, matrix_units: bool, subgroups: tuple[int, int] | None
+        self, row: str, column: str, depth: str, matrix_units: bool, subgroups: tuple[int, ...] | None
     ) -> None:
         loops = self.find(row, column, depth)
         for loop, reduces in zip(loops, (False, False, True)):

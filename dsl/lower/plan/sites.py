@@ -178,7 +178,8 @@ def epilogue_problem(consumer: Placement, reduction: Placement, readers: list[Ne
 def _attach_epilogue(consumer: Nest, nest: Nest) -> None:
     stage, field = consumer.stage, nest.stage.field
     indices = next(call.args for call in stage.calls if call.op is Op.CALL and call.value[0] is field)
-    rename = build.substitution(inverse_of_read(stage, indices, nest.stage) or {})
+    totals = dict(zip(field.calls(indices), field.calls(nest.stage.indices)))
+    rename = build.substitution((inverse_of_read(stage, indices, nest.stage) or {}) | totals)
     nest.final, nest.target = tuple(map(rename, stage.values)), stage.field
     nest.target_indices = tuple(map(rename, stage.indices))
 
@@ -202,6 +203,8 @@ def _fuse_epilogue(
     nest = reduction.nests[0]
     _attach_epilogue(own, nest)
     placement.nests = [nest]
+    if nest.tile and "pipeline" in reduction.said:
+        placement.said["pipeline"] = reduction.said["pipeline"]
     for each in plan.placements.values():
         if each.site == Site(own):
             each.site = None  # an inline reduction of the epilogue's, which has no loops left to host it
@@ -218,6 +221,7 @@ def _fuse_enclosing_consumer(plan: Plan, placement: Placement, readers: dict[Fie
     alone = guests == [placement] and not consumer.followers and not consumer.follows and consumer.site is None
     if (
         alone
+        and not site.nest.matrix
         and site.nest.role(site.loop) is not Role.SERIAL
         and not epilogue_problem(consumer, placement, readers[placement.field])
     ):
