@@ -19,6 +19,7 @@ PACKAGES = (
 )
 INSTALL_HINT = "`pumice driver install` fetches a software driver, the validation layers and the SPIR-V tools"
 _STAMP = "installed.txt"
+_DRIVERS = Path("etc", "vulkan", "icd.d")
 
 
 def location() -> Path:
@@ -49,12 +50,21 @@ def install(*, progress: bool = False) -> Path:
                 shutil.rmtree(prefix, ignore_errors=True)  # what an interrupted attempt left
                 _fetch(prefix, progress)
                 stamp.write_text(wanted)
+            _register_driver(prefix)
     except Exception as error:  # rattler's errors share no base class
         raise DeviceError(
             f"Could not install the software driver in {prefix}: {error}\n"
             "Check the network connection and that the folder is writable (XDG_DATA_HOME moves it), then try again."
         ) from error
     return prefix
+
+
+def _register_driver(prefix: Path) -> None:
+    """The installed loader searches its own etc/, but not its share/. C programs rely on this."""
+    link = prefix / _DRIVERS
+    if not os.path.lexists(link):
+        link.parent.mkdir(parents=True, exist_ok=True)
+        link.symlink_to(Path("..", "..", "share", "vulkan", "icd.d"))
 
 
 def _fetch(prefix: Path, progress: bool) -> None:
@@ -92,8 +102,8 @@ def expose() -> None:
 
     # Once it is loaded by path, a later request for the bare name gets this copy.
     ctypes.CDLL(str(prefix / "lib" / "libvulkan.so.1"))
-    for manifest in sorted((prefix / "share" / "vulkan" / "icd.d").glob("*.json")):
-        extend_search_path("VK_ADD_DRIVER_FILES", manifest)
+    # Under the name that the installed loader also searches, so that the driver is listed once.
+    extend_search_path("VK_ADD_DRIVER_FILES", prefix / _DRIVERS)
     extend_search_path("VK_ADD_LAYER_PATH", prefix / "share" / "vulkan" / "explicit_layer.d")
 
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from typing import Any, Literal
 
-import ml_dtypes
 import numpy as np
 
 Kind = Literal["bool", "int", "uint", "float"]
@@ -13,15 +12,23 @@ Kind = Literal["bool", "int", "uint", "float"]
 class DType:
     """An element type. There is one instance of each, so compare with `is`."""
 
-    __slots__ = ("bits", "is_float", "is_integer", "is_signed", "itemsize", "kind", "name", "numpy")
+    __slots__ = ("_numpy", "bits", "is_float", "is_integer", "is_signed", "itemsize", "kind", "name")
 
     def __init__(self, name: str, kind: Kind, bits: int, scalar_type: Any) -> None:
         self.name, self.kind, self.bits = name, kind, bits
-        self.numpy: np.dtype[Any] = np.dtype(scalar_type)
+        self._numpy: np.dtype[Any] | None = None if scalar_type is None else np.dtype(scalar_type)
         self.itemsize = bits // 8
         self.is_float = kind == "float"
         self.is_integer = kind in ("int", "uint")
         self.is_signed = kind == "int"
+
+    @property
+    def numpy(self) -> np.dtype[Any]:
+        if self._numpy is None:
+            import ml_dtypes  # only for bf16, and only when needed, since this can take a second
+
+            self._numpy = np.dtype(ml_dtypes.bfloat16)
+        return self._numpy
 
     @property
     def min(self) -> int:
@@ -50,12 +57,12 @@ u16 = DType("u16", "uint", 16, np.uint16)
 u32 = DType("u32", "uint", 32, np.uint32)
 u64 = DType("u64", "uint", 64, np.uint64)
 f16 = DType("f16", "float", 16, np.float16)
-bf16 = DType("bf16", "float", 16, ml_dtypes.bfloat16)
+bf16 = DType("bf16", "float", 16, None)
 f32 = DType("f32", "float", 32, np.float32)
 f64 = DType("f64", "float", 64, np.float64)
 
 DTYPES = {dtype.name: dtype for dtype in (bool_, i8, i16, i32, i64, u8, u16, u32, u64, f16, bf16, f32, f64)}
-_BY_NUMPY = {dtype.numpy: dtype for dtype in DTYPES.values()}
+_BY_NUMPY = {dtype.numpy: dtype for dtype in DTYPES.values() if dtype is not bf16}
 
 
 def _named(name: str) -> DType:
@@ -64,7 +71,8 @@ def _named(name: str) -> DType:
 
 def from_numpy(dtype: np.dtype[Any]) -> DType | None:
     """The element type that a NumPy dtype of either byte order stands for, if any."""
-    return _BY_NUMPY.get(dtype if dtype.isnative else dtype.newbyteorder("="))
+    found = _BY_NUMPY.get(dtype if dtype.isnative else dtype.newbyteorder("="))
+    return found or (bf16 if dtype.name == "bfloat16" else None)
 
 
 def integer_type(bits: int, signed: bool) -> DType:

@@ -11,6 +11,7 @@ import click
 import numpy as np
 import pumice as pu
 from numpy.typing import NDArray
+from pumice.runtime.dtypes import from_numpy
 
 from . import _images
 
@@ -114,7 +115,7 @@ def check_format(path: Path) -> None:
 
 def encode_array(array: Array, path: Path) -> bytes:
     """The bytes of a file at `path`, in the format that its suffix names."""
-    if array.dtype == pu.bf16.numpy:
+    if from_numpy(array.dtype) is pu.bf16:
         _note(path, "converted from bf16 to f32")
         array = array.astype(np.float32)
     if path.suffix.lower() != ".npy":

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-from pumice.runtime.dtypes import DType, bf16, f16, f64
+from pumice.runtime.dtypes import DType, bf16, f16, f64, from_numpy
 
 from ..ir.node import Node, Op
 
@@ -86,7 +86,7 @@ def convert(data: Data, dtype: DType) -> Data:
     if dtype is bf16 or dtype is f16:
         wide = data.astype(np.float64) if is_float or data.itemsize < 8 else _sticky_float64(data)
         data = _sticky_float32(wide)
-    elif data.dtype == bf16.numpy:
+    elif from_numpy(data.dtype) is bf16:
         data = data.astype(f64.numpy)
     return data.astype(dtype.numpy)
 

@@ -59,6 +59,17 @@ def test_loading_imports_neither_the_compiler_nor_torch():
     assert all(name.startswith("pumice.runtime") for name in modules if name.startswith("pumice."))
 
 
+def test_bfloat16_is_imported_only_when_it_is_used():
+    code = """
+import sys, numpy as np, pumice as pu
+from runtime_support import plus_one
+data = np.ones(3, np.float32)
+assert (pu.compile(plus_one())(data) == pu.interpret(plus_one(), data)).all()
+print("ml_dtypes" in sys.modules, pu.bf16.numpy)
+"""
+    assert output_of(start_python(code)).split() == ["False", "bfloat16"]
+
+
 def test_the_format_covers_every_field_of_a_program():
     """A new field needs a place in the manifest, in docs/formats.md and in the C tables."""
     classes = [each for each in vars(program).values() if dataclasses.is_dataclass(each) and each is not pu.Target]

@@ -14,6 +14,8 @@ def test_devices_are_ranked_with_swiftshader_last(swiftshader):
     assert found[-1].name == swiftshader.name != found[0].name
     is_cpu = [info.kind == "cpu" for info in found]
     assert is_cpu == sorted(is_cpu)
+    software = [(info.name, info.driver_version) for info in found if info.kind == "cpu"]
+    assert len(software) == len(set(software))
 
 
 def test_a_device_is_chosen_by_index_name_or_environment(monkeypatch, swiftshader):
