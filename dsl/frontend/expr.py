@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial, reduce
 from typing import Any, NoReturn, TypeAlias, overload
 
 import numpy as np
-
 from pumice.runtime.dtypes import DType, bool_, f32, from_numpy
 
 from ..ir.build import COMPARISONS, const
@@ -218,14 +218,12 @@ def select(condition: ExprLike, if_true: Any, if_false: Any) -> Expr | tuple[Exp
 
 def minimum(first: ExprLike, second: ExprLike, *more: ExprLike) -> Expr:
     """The smallest, or NaN if any is."""
-    smaller = _binary(Op.MIN, first, second)
-    return minimum(smaller, *more) if more else smaller
+    return reduce(partial(_binary, Op.MIN), more, _binary(Op.MIN, first, second))
 
 
 def maximum(first: ExprLike, second: ExprLike, *more: ExprLike) -> Expr:
     """The largest, or NaN if any is."""
-    larger = _binary(Op.MAX, first, second)
-    return maximum(larger, *more) if more else larger
+    return reduce(partial(_binary, Op.MAX), more, _binary(Op.MAX, first, second))
 
 
 def clamp(value: ExprLike, lo: ExprLike, hi: ExprLike) -> Expr:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from math import lcm
 from typing import Any
@@ -14,6 +15,8 @@ from .func import Func
 from .location import checked_name, definition_error
 from .sources import Input, Source
 from .variables import Param
+
+MAX_STAGES = 20_000
 
 
 def direct_uses(source: Source) -> list[Source]:
@@ -82,6 +85,11 @@ class Pipeline:
         self.returns_tuple = not isinstance(outputs, Func)
         self.outputs = _checked_outputs(outputs)
         self.sources = upstream(self.outputs)
+        if len(self.sources) > MAX_STAGES:
+            raise definition_error(
+                f"{name} has {len(self.sources):,} Funcs and arrays, and the limit is {MAX_STAGES:,}; write what "
+                "repeats as an update or a pu.fold, or split the pipeline"
+            )
         symbols = _symbols(self.sources)
         used: list[Input | Param] = [source for source in self.sources if isinstance(source, Input)]
         used += [Param.of(node) for node in symbols if node.op is Op.PARAM]
@@ -127,6 +135,18 @@ def as_pipeline(outputs: Outputs) -> Pipeline:
     if isinstance(outputs, Pipeline):
         return outputs
     return Pipeline(_checked_outputs(outputs)[0].name, None, outputs)
+
+
+@contextmanager
+def refusing_deep_nesting(pipeline: Pipeline) -> Iterator[None]:
+    """Values are walked without recursion, but index arithmetic and loop nests are not."""
+    try:
+        yield
+    except RecursionError:
+        raise DefinitionError(
+            f"{pipeline.outputs[0].where}: {pipeline.name} nests index arithmetic, or stages inside stages, too deeply "
+            "(about 100 levels are safe); give some of its Funcs a shape and compute_root()"
+        ) from None
 
 
 def _declaration(argument: Input | Param) -> Any:

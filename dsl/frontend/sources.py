@@ -7,7 +7,6 @@ from typing import Any, NoReturn
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
-
 from pumice.runtime.dtypes import DType, f32, from_numpy, i32
 
 from ..ir.node import Node, Op, make
@@ -16,6 +15,7 @@ from .location import checked_name, definition_error, here, serials
 from .variables import public_size, shape_nodes
 
 Shape = Sequence["ExprLike | str"]
+MAX_RANK = 32
 
 
 class Source:
@@ -27,6 +27,7 @@ class Source:
         self.extents = None if shape is None else shape_nodes(shape, name)
         self.ndim = len(self.extents or ())
         self.where = here()
+        self._check_rank_limit(self.ndim)
         self.serial = next(serials)
 
     @property
@@ -45,12 +46,17 @@ class Source:
 
     def index_nodes(self, key: object) -> tuple[Node, ...]:
         indices = tuple(map(as_node, key if isinstance(key, tuple | list) else (key,)))
+        self._check_rank_limit(len(indices))
         for axis, index in enumerate(indices):
             if not index.dtype.is_integer:
                 raise definition_error(
                     f"index {axis} of {self.name} is {index.dtype}, not an integer; use // to divide, or pu.cast(pu.i32, ...)"
                 )
         return indices
+
+    def _check_rank_limit(self, rank: int) -> None:
+        if rank > MAX_RANK:
+            raise definition_error(f"{self.name} has rank {rank}, and the limit is {MAX_RANK}; merge some of its axes")
 
     def check_rank(self, indices: tuple[Node, ...]) -> None:
         if len(indices) != self.ndim:

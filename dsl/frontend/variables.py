@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from pumice.runtime.dtypes import DType, i32
+from pumice.runtime.dtypes import DType, bool_, i32, i64
 from pumice.runtime.program import MAX_EXTENT
 
 from ..ir.node import Dimension, Node, Op, Parameter, ReductionAxis, make, walk
@@ -16,6 +16,7 @@ HOST_OPS = frozenset({
     Op.CONST, Op.SIZE, Op.PARAM, Op.ADD, Op.SUB, Op.MUL, Op.NEG, Op.FLOOR_DIV, Op.MOD, Op.MIN, Op.MAX, Op.SELECT,
     Op.LT, Op.LE, Op.EQ, Op.NE,
 })  # fmt: skip
+_EXACT_TYPES = (bool_, i32, i64)  # arithmetic in any other type is meant to wrap
 
 
 class Var(Expr):
@@ -88,7 +89,7 @@ def is_host_expression(root: Node) -> bool:
     return all(
         not node.dtype.is_float
         and (
-            node.op in HOST_OPS
+            (node.op in HOST_OPS and (not node.args or node.dtype in _EXACT_TYPES))
             or (node.op in (Op.AND, Op.OR, Op.NOT) and not node.dtype.is_integer)
             or (node.op is Op.CAST and node.dtype.min <= node.args[0].lo and node.args[0].hi <= node.dtype.max)
         )
@@ -101,7 +102,7 @@ def size_node(size: object, what: str, signed: bool = False) -> Node:
     if not node.dtype.is_integer or not is_host_expression(node):
         raise definition_error(
             f"{what} is {node}, but must be built from integers, Sizes and integer Params with + - * // % "
-            "pu.minimum, pu.maximum and pu.select"
+            "pu.minimum, pu.maximum and pu.select, in i32 or i64"
         )
     if node.op is Op.CONST and not (-MAX_EXTENT if signed else 0) <= node.value <= MAX_EXTENT:
         raise definition_error(f"{what} is {node}, but must be between 0 and {MAX_EXTENT}")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from pumice.runtime.program import Program
 from pumice.runtime.target import Target
@@ -30,4 +31,5 @@ def make_plan(algorithm: Algorithm, directives: Sequence[Directive], target: Tar
 def lower(algorithm: Algorithm, schedule: Schedule, target: Target, backend: Backend, checked: bool = False) -> Program:
     builder = TaskBuilder(schedule.directives, lambda directives: make_plan(algorithm, directives, target), target)
     tasks = builder.tasks()
+    algorithm = replace(algorithm, requirements=algorithm.requirements + builder.requirements)
     return Assembler(algorithm, builder.memory, target, backend, checked).program(tasks)

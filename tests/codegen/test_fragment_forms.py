@@ -6,7 +6,7 @@ from kernel_harness import buffer, lower, run, thread
 from pumice.ir import build
 from pumice.ir import index as ix
 from pumice.ir import statements as st
-from pumice.runtime.dtypes import bf16, f16, f32, i8, u8
+from pumice.runtime.dtypes import bf16, f16, f32
 from pumice.runtime.target import MatrixShape, Target
 
 
@@ -36,12 +36,15 @@ def product_kernel(shape, threads):
     return body, (a, b, c)
 
 
-@pytest.mark.parametrize("dtype", [f16, bf16, i8, u8], ids=str)
-def test_product(device, dtype):
-    target = device.target
-    shape = next((s for s in target.matrix_shapes if s.operand is dtype and s.accumulator.bits == 32), None)
-    if shape is None:
-        pytest.skip(f"the device has no matrix unit for {dtype}")
+def test_a_product_in_each_type_that_the_device_offers(device):
+    shapes = {shape.operand: shape for shape in device.target.matrix_shapes[::-1] if shape.accumulator.bits == 32}
+    assert f16 in shapes, "these tests need matrix units; `pumice driver install` fetches a driver that has them"
+    for shape in shapes.values():
+        check_product(device, shape)
+
+
+def check_product(device, shape):
+    target, dtype = device.target, shape.operand
     body, (a, b, c) = product_kernel(shape, target.subgroup_size)
     rng = np.random.default_rng(0)
     left, right = (rng.integers(-100, 100, (n, shape.depth)).astype(dtype.numpy) for n in (shape.rows, shape.columns))

@@ -1,6 +1,7 @@
 """Every operation and cast in every type, on each kind of target and in the constant folder."""
 
 import operator
+from contextlib import nullcontext
 from functools import cache, reduce
 
 import numpy as np
@@ -92,9 +93,10 @@ def by_position(position, values):
     return reduce(lambda rest, item: pu.select(position == item[0], item[1], rest), enumerate(values), values[0])
 
 
-def skip_without_f64(target, dtype):
-    if dtype is pu.f64 and "float64" not in target.features:
-        pytest.skip("f64 is the one type that isn't emulated")
+def refused_if_lacking(target, dtype):
+    """f64 is the one type that isn't emulated."""
+    lacking = dtype is pu.f64 and "float64" not in target.features
+    return pytest.raises(pu.UnsupportedError, match="Cast to f32") if lacking else nullcontext()
 
 
 @cache
@@ -129,14 +131,14 @@ def cast_table(dtype, with_f64):
 
 @pytest.mark.parametrize("dtype", ALL, ids=str)
 def test_operations(machine, dtype):
-    skip_without_f64(machine[1], dtype)
-    operation_table(dtype).check(*machine)
+    with refused_if_lacking(machine[1], dtype):
+        operation_table(dtype).check(*machine)
 
 
 @pytest.mark.parametrize("dtype", ALL, ids=str)
 def test_casts(machine, dtype):
-    skip_without_f64(machine[1], dtype)
-    cast_table(dtype, "float64" in machine[1].features).check(*machine)
+    with refused_if_lacking(machine[1], dtype):
+        cast_table(dtype, dtype is pu.f64 or "float64" in machine[1].features).check(*machine)
 
 
 @pytest.mark.parametrize("dtype", [pu.i8, pu.i64, pu.u64, pu.f16, pu.bf16, pu.f64], ids=str)
@@ -144,8 +146,8 @@ def test_casts_with_floats_but_no_other_feature(device, dtype):
     """f64 meets emulated integers, and f16 has no known rounding mode."""
     features = device.target.features & {"float16", "float64", "preserve_nan16", "preserve_nan32", "preserve_nan64"}
     target = pu.Target(features=features, max_storage_buffers=device.target.max_storage_buffers)
-    skip_without_f64(target, dtype)
-    cast_table(dtype, "float64" in features).check(device, target)
+    with refused_if_lacking(target, dtype):
+        cast_table(dtype, dtype is pu.f64 or "float64" in features).check(device, target)
 
 
 def test_constants(machine):

@@ -202,7 +202,7 @@ class Algorithm:
                 written[axis] = scope[-1].name
                 read = [*written[:axis], f"{written[axis]} - 1", *written[axis + 1 :]]
             elif kind == "scatter" and extent.value and choose.chance(70):
-                written[axis] = self.make.data_index(extent, scope)
+                written[axis] = self.make.data_index(extent, scope, guards)
             else:
                 rvars = [index for index in scope if index.name.startswith("r")]
                 written[axis] = self.make.index(extent, table.total, rvars, list(rvars), guards, gathers=False)
@@ -219,7 +219,11 @@ class Algorithm:
         forms |= {"pu.maximum({0}, {1})": 2, "pu.minimum({1}, {0})": 1, "{1}": 2}
         if dtype.is_integer:
             forms |= {"{0} * 3 + {1}": 2, "{0} ^ {1}": 1, "{0} * ({1} | 1)": 1}
-        return self.choose.weighted(forms).format(current, self.make.term(dtype, scope))
+        term = self.make.term(dtype, scope)
+        if dtype is pu.i32 and self.choose.chance(10):
+            inner = self.rvar()
+            term = f"pu.sum({self.make.term(dtype, [*scope, inner])}, {inner.name})"
+        return self.choose.weighted(forms).format(current, term)
 
     def scan(self):
         source, scope = self.declare((self.choose.pick([pu.i32, pu.f32, pu.u8]),), shaped=True)
@@ -239,7 +243,7 @@ class Algorithm:
             self.define(table, scope, 1)
             states.append(table)
         axis, names = self.rvar(), key([state.name for state in states])
-        self.make.tables = outer[-2:] + states
+        self.make.tables = outer[-2:] + [state for state in states if state.shaped]
         values = []
         for state in states:
             scope, dtype = [axis, *scope_of(state)], state.dtypes[0]

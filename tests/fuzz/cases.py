@@ -3,11 +3,15 @@
 import re
 
 from fuzz.algorithms import Algorithm
+from fuzz.meddling import meddled
 from fuzz.schedules import Scheduler
 
 PRELUDE = """\
+from dataclasses import replace
+
 import numpy as np
 import pumice as pu
+from pumice.runtime.executable import Executable
 
 
 def data(dtype, shape, seed):
@@ -19,24 +23,38 @@ def data(dtype, shape, seed):
 """
 CHECK = """
 expected = pu.interpret(pipeline, **arguments())
-compiled = pu.compile(pipeline, schedule=s, device={device}, checked=True)
+device = {device}
+compiled = Executable(pu.build(pipeline, schedule=s, target=target(device), checked=checked), device)
 for actual, wanted in zip(compiled(**arguments()), expected, strict=True):
     np.testing.assert_array_equal(actual, wanted, strict=True)
 """
 
 
-def draw_case(choose, has_f64):
-    """The lines that define `pipeline`, `arguments` and the schedule `s`."""
-    algorithm, namespace = Algorithm(choose, has_f64), {}
+TARGETS = {
+    "device.target": 6,
+    "replace(device.target, is_cpu=False)": 2,
+    "replace(pu.Target.portable(), quirks=device.target.quirks)": 2,
+}
+
+
+def draw_case(choose, has_f64, meddling=10):
+    """The lines that define `pipeline`, `arguments`, how it is built, and the schedule `s`.
+
+    `meddling` is the percentage of schedules that get a few directives drawn with no regard for the rules.
+    """
+    target, checked = choose.weighted(TARGETS), not choose.chance(20)
+    algorithm, namespace = Algorithm(choose, has_f64 and "portable" not in target), {}
     exec(PRELUDE + "\n".join(algorithm.lines), namespace)
     pipeline = namespace["pipeline"]
     given = {str(size) for source in pipeline.inputs for size in getattr(source, "shape", ())}
     sizes = [extent for extent in algorithm.extents if extent.text in pipeline.sizes]
     arguments = algorithm.arguments + [f"{size.text}={size.value}" for size in sizes if size.text not in given]
-    lines = [*algorithm.lines, f"arguments = lambda: dict({', '.join(arguments)})", ""]
+    lines = [*algorithm.lines, f"arguments = lambda: dict({', '.join(arguments)})"]
+    lines += [f"target, checked = lambda device: {target}, {checked}", ""]
     if choose.chance(12):
         return "\n".join([*lines, "s = None"])
-    directives = "\n".join(Scheduler(choose, pipeline, [size.text for size in sizes]).lines)
+    scheduler = Scheduler(choose, pipeline, [size.text for size in sizes])
+    directives = "\n".join(meddled(choose, scheduler) if choose.chance(meddling) else scheduler.lines)
     lines.append("s, stages = pu.Schedule(), {name: stage for stage, name in pipeline.names.items()}")
     if loops := sorted(set(re.findall(r"\bv\.(\w+)", directives))):
         lines.append(f'{", ".join(loops)}, = pu.vars("{" ".join(loops)}")')

@@ -111,7 +111,7 @@ class Expressions:
             free.remove(matching[-1])
             return choose.weighted({"{0}": 8, "{1} - 1 - {0}": 1, "{0} // 2": 1}).format(matching[-1].name, size)
         if gathers and extent.value and choose.chance(8):
-            return self.data_index(extent, scope)
+            return self.data_index(extent, scope, guards)
         text = self.affine(scope, free)
         if total:
             return text
@@ -129,12 +129,15 @@ class Expressions:
         forms |= {f"{name} + {param}": 1 for param in self.params}
         return choose.weighted(forms) + choose.pick(["", " + 1", " - 1", " + 2", " - 3"])
 
-    def data_index(self, extent, scope):
+    def data_index(self, extent, scope, guards):
         size = extent.text
         if self.choose.chance(25):
             value = self.read(pu.f32, scope, gathers=False)[0]
             return f"pu.minimum(pu.cast(pu.i32, pu.clamp({value}, 0.0, 3.0)), {size} - 1)"
         value = self.read(pu.i32, scope, gathers=False)[0]
+        if self.choose.chance(20):
+            guards.append(f"({value} >= 0) & ({value} < {size})")
+            return value
         return self.choose.pick([f"pu.clamp({value}, 0, {size} - 1)", f"{value} % {size}"])
 
 

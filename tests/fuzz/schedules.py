@@ -43,12 +43,13 @@ class Scheduler:
         self.lines, self.count = [], 0
         self.readers = {source: [] for source in pipeline.sources}
         self.nests, self.sites, self.with_epilogue = {}, {}, set()
+        self.folds, self.scheduled, self.inlined = {}, set(), set()
         for source in pipeline.sources:
             for used in direct_uses(source):
                 self.readers[used].append(source)
         for source in reversed(pipeline.sources):
             if isinstance(source, pu.Func):
-                self.schedule_func(source)
+                self.schedule_func(source) if source not in self.scheduled else None
             elif source.ndim and not any(reader.in_place is source for reader in self.readers[source]):
                 self.schedule_input(source)
 
@@ -84,9 +85,13 @@ class Scheduler:
         choose, readers = self.choose, self.readers[func]
         is_result = func in self.pipeline.outputs or func.in_place
         if func.fold is not None:
-            self.place_root(func, self.nests_of(func)) if choose.chance(40) else None
-            return
+            return self.schedule_fold(func)
         if func in self.with_epilogue:
+            return self.place_root(func, self.nests_of(func))
+        if choose.chance(30) and self.schedule_inline_reduction(func):
+            return
+        if not is_result and choose.chance(8):
+            self.stage(func, choose.some(readers, 1, 2))
             return self.place_root(func, self.nests_of(func))
         if is_result and len(func.definitions) == 1 and choose.chance(70) and (self.fuse(func) or self.join(func)):
             return
@@ -98,10 +103,36 @@ class Scheduler:
         elif place == "at":
             self.place_at(func, self.handle(func), self.nests_of(func), choose.pick(hosts))
         elif len(func.definitions) == 1:
+            self.inlined.update([func] if func.definitions == func.written else [])
             self.sites[func] = [site for reader in readers for site in self.sites.get(reader, [None])]
             self.lines += [f"{self.handle(func)}.compute_inline()"] * choose.chance(30)
         elif len(readers) == 1 and choose.chance(30):
             self.lines.append(f"{self.handle(func)}.compute_inline()")
+
+    def schedule_fold(self, func):
+        """The host runs a fold's loop, unless its states are computed inside their one consumer."""
+        fold, choose = func.fold, self.choose
+        if fold not in self.folds:
+            users = {reader for state in fold.states for reader in self.readers[state] if reader.fold is not fold}
+            nests = [nest for user in users for nest in self.nests.get(user, [])]
+            is_private = len(users) == len(nests) == 1 and set(fold.states).isdisjoint(self.pipeline.outputs)
+            self.folds[fold] = nests[0] if is_private and nests[0].loops and choose.chance(80) else None
+        if self.folds[fold] is None:
+            self.place_root(func, self.nests_of(func)) if choose.chance(40) else None
+        elif func is fold.states[0]:
+            self.place_at(func, self.handle(func), self.nests_of(func), self.folds[fold])
+            self.nests.pop(func, None)
+
+    def schedule_inline_reduction(self, func):
+        """As update 0 of the Func whose expression it is in."""
+        parts = [each for each in direct_uses(func) if isinstance(each, pu.Func) and each.parent is func]
+        if len(func.definitions) > 1 or len(parts) != 1:
+            return False
+        nest = self.nests_of(parts[0])[1]
+        nest.subject = f"{self.handle(func)}.update(0)"
+        self.map_to_device(nest, blocks=True)
+        self.scheduled.add(parts[0])
+        return True
 
     def fuse(self, func):
         """Makes `func` the epilogue of a reduction that it alone reads, point by point."""
@@ -129,29 +160,33 @@ class Scheduler:
                 return True
         return False
 
-    def hosts(self, source):
-        """The nest that all uses of `source` are in, if there is one."""
+    def hosts(self, source, readers=()):
+        """The nest that all uses of `source` by these readers, or by any, are in, if there is one."""
         sites = []
-        for reader in self.readers[source]:
+        for reader in readers or self.readers[source]:
             if reader not in self.nests:
-                sites += self.sites.get(reader, [None])
+                sites += self.sites.get(reader, [None]) if reader in self.inlined else [None]
             else:
                 sites += [nest for nest, each in zip(self.nests[reader], reader.definitions) if source in each.free]
         self.sites[source] = sites
         return sites[:1] if sites and sites[0] and sites[0].loops and all(site is sites[0] for site in sites) else []
 
     def schedule_input(self, source):
-        choose, hosts = self.choose, self.hosts(source)
+        choose = self.choose
         if source.dtype.bits < 64 and choose.chance(6):
             self.lines.append(f'{self.handle(source)}.store_in("texture")')
         elif choose.chance(25):
-            name = f"staged{self.fresh()}"
-            self.lines.append(f"{name} = s.stage({self.handle(source)[2:-1]})")
-            nests = [Nest(f"s[{name}]", [Loop(axis, None) for axis in axis_names(source)])]
-            if hosts:
-                self.place_at(source, f"s[{name}]", nests, hosts[0])
-            else:
-                self.lines.append(f"s[{name}].compute_root()")
+            self.stage(source, choose.some(self.readers[source], 0, 1))
+
+    def stage(self, source, consumers):
+        name, hosts = f"staged{self.fresh()}", self.hosts(source, consumers)
+        chosen = ", ".join(self.handle(consumer)[2:-1] for consumer in consumers)
+        self.lines.append(f"{name} = s.stage({self.handle(source)[2:-1]}, in_=[{chosen}])")
+        nests = [Nest(f"s[{name}]", [Loop(axis, None) for axis in axis_names(source)])]
+        if hosts:
+            self.place_at(source, f"s[{name}]", nests, hosts[0])
+        else:
+            self.lines.append(f"s[{name}].compute_root()")
 
     def place_root(self, func, nests):
         choose, calls = self.choose, ["compute_root()"]
@@ -163,7 +198,7 @@ class Scheduler:
         self.lines.append(".".join([self.handle(func), *calls]))
         for nest in nests[bool(func.in_place) :]:
             if choose.chance(12):
-                nest.loops = []  # the default mapping
+                nest.loops = []  # the default mapping, or for an update the loops of the definition before it
                 continue
             if self.sizes and choose.chance(10):
                 condition = choose.pick(["{} % 2 == 0", "{} > 4"]).format(choose.pick(self.sizes))
@@ -187,7 +222,7 @@ class Scheduler:
         if self.choose.chance(60):
             column, group = self.split(nest, column, 2)
             nest.calls[-2:] = nest.calls[-1], f"gpu_blocks({names([row, column])}).gpu_subgroups(v.{group.name})"
-        nest.calls.append(f"tensorize({names(inners)})")
+        nest.calls.append(f"tensorize({names(inners)}, matrix_units={self.choose.chance(60)})")
         self.emit(nest)
         nest.loops = []
 
@@ -213,7 +248,7 @@ class Scheduler:
         level = choose.pick(range(len(roles)) if choose.chance(3) else bounded)
         calls = [f"compute_at({host.subject}, v.{host.loops[level].name})", *self.layout(func)]
         shared = bool(threads) and (level < threads[0] or (roles[level] == "serial" and choose.chance(40)))
-        if shared and level < threads[0] and choose.chance(4):
+        if shared and level < threads[0] and choose.chance(12):
             calls.append('store_in("register")')
         elif choose.chance(50) or (shared and level > threads[0]):
             calls.append('store_in("shared")' if shared else 'store_in("register")')
@@ -224,7 +259,9 @@ class Scheduler:
         self.lines.append(".".join([handle, *calls]))
         for nest in nests:
             nest.copies = host.copies
-            if shared and choose.chance(85):
+            if nest is not nests[0] and choose.chance(15):
+                nest.loops = []  # it takes the loops of the definition before it
+            elif shared and choose.chance(85):
                 self.map_to_device(nest, blocks=False)
             else:
                 self.reshape(nest)
@@ -314,7 +351,9 @@ class Scheduler:
     def bind(self, nest, blocks):
         choose = self.choose
         steps = any(loop.reduces for loop in nest.loops)
-        style = choose.weighted({"pure": 60, "threads": 30 if nest.associative else 1, "atomic": 40 * nest.may_be_atomic})
+        style = choose.weighted(
+            {"pure": 60, "threads": 30 if nest.associative else 1, "atomic": 40 * nest.may_be_atomic}
+        )
         nest.calls += ["atomic()"] * (style == "atomic" and steps)
         candidates = [loop for loop in nest.loops if style != "pure" or not loop.reduces]
         threads = []

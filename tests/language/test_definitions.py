@@ -181,3 +181,49 @@ def test_bad_arguments(load, args, kwargs, words):
     with pytest.raises(pu.ArgumentError, match=words):
         function(*args, **kwargs)
     assert function(np.float32([1, 2, 3, 4]), 1, M=3).tolist() == [2, 3, 4]
+
+
+WILD = np.int32([2**31 - 1, -(2**31), 1, 0, -1, 7, 6])
+
+
+def test_a_boundary_gives_a_data_dependent_index_its_range(load):
+    a, n, wide = pu.Input("a", pu.i32, ("N",)), len(WILD), WILD.astype(np.int64)
+    expected = {
+        pu.repeat_edge: WILD[wide.clip(0, n - 1)],
+        pu.repeat_image: WILD[wide % n],
+        pu.mirror_image: np.r_[WILD, WILD[::-1]][wide % (2 * n)],
+        pu.mirror_interior: np.r_[WILD, WILD[-2:0:-1]][wide % (2 * n - 2)],
+        pu.constant_exterior: np.where((wide >= 0) & (wide < n), WILD[wide.clip(0, n - 1)], 0),
+    }
+    out = pu.Func("out", a.shape)
+    out[x] = tuple(boundary(a)[a[x]] for boundary in expected)
+    np.testing.assert_array_equal(load(out)(WILD), list(expected.values()))
+
+
+def test_a_condition_gives_a_data_dependent_index_its_range(load):
+    a, r = pu.Input("a", pu.i32, ("N",)), pu.RVar("r", "N")
+    found, counts = pu.Func("found", a.shape), pu.Func("counts", (3,))
+    found[x] = pu.select((a[x] < 0) | (a[x] >= a.shape[0]), 9, a[a[x]])
+    counts[x] = 0
+    counts[a[r] + 1] += pu.when((a[r] > -2) & (a[r] <= 1), 1)
+    assert [each.tolist() for each in load([found, counts])(WILD)] == [[9, 9, -(2**31), 2**31 - 1, 9, 9, 6], [1, 1, 1]]
+
+
+def test_data_may_choose_between_indices_of_any_range(load):
+    a, out = pu.Input("a", pu.i32, ("N",)), pu.Func("out", ("N",))
+    out[x] = pu.repeat_image(a)[pu.select(a[x] > 1, -2 * x - 1, x)]
+    assert load(out)(np.int32([1, 2, 3, 4])).tolist() == [1, 2, 4, 2]
+
+
+def test_an_index_in_a_narrow_type_wraps(load):
+    p, out = pu.Param("p", pu.u8), pu.Func("out")
+    out[()] = pu.constant(np.arange(256, dtype=np.int32))[p + 250]
+    assert load(out)(10) == 4
+
+
+@pytest.mark.parametrize("dtype", [pu.u8, pu.u32, pu.i64], ids=str)
+def test_a_shape_from_a_param_of_any_integer_type(load, dtype):
+    p = pu.cast(pu.i64, pu.Param("p", dtype))
+    out = pu.Func("out", (pu.select(p > 2, p + 1, 1) + pu.cast(pu.i32, p == 3),))
+    out[x] = x
+    assert load(out)(3).tolist() == [0, 1, 2, 3, 4]

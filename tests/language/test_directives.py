@@ -222,3 +222,32 @@ def test_textures_for_inputs_constants_and_intermediates(check, integers, shape,
     for source in (a, table, both):
         s[source].store_in("texture")
     assert len(check(out, s, data[..., ::-1] * 3, data).images) == 3
+
+
+@pytest.mark.parametrize("atomic", [False, True])
+def test_the_one_inline_reduction_of_an_expression_is_its_update(check, integers, atomic):
+    a, k, out, s = pu.Input("a", pu.i32, ("H", "W")), pu.RVar("k", "W"), pu.Func("out", ("H",)), pu.Schedule()
+    out[y] = pu.sum(a[y, k], k) // 3
+    update = s[out].update(0).split(k, ko, ki, 8).reorder(ki, ko).gpu_blocks(y).gpu_threads(ki)
+    if atomic:
+        update.atomic()
+    data = integers(5, 21)
+    kernels = check(out, s, data.sum(1) // 3, data).kernels
+    assert (8, 1, 1) in [kernel.workgroup_size for kernel in kernels] and len(kernels) == (3 if atomic else 1)
+
+
+@pytest.mark.parametrize("value", [-1, 2**40])
+def test_a_func_that_only_a_specialization_schedules(check, value):
+    p, f, out, s = pu.Param("p", pu.i64), pu.Func("f"), pu.Func("out", (5,)), pu.Schedule()
+    f[x] = p + x
+    out[x] = f[x + 1]
+    s[f].specialize(p > 0).gpu_tile(x, xo, xi, 4)
+    check(out, s, np.arange(1, 6) + value, value)
+
+
+def test_a_root_stage_that_this_call_does_not_need(check):
+    f, out, s = pu.Func("f"), pu.Func("out", ("N",)), pu.Schedule()
+    f[y] = y + 1
+    out[x] = pu.select(x >= 4, f[pu.clamp(x - 2, 0, 7)], 0)
+    s[f].compute_root()
+    check(out, s, [0, 0, 0], N=3)

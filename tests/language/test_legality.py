@@ -37,6 +37,8 @@ MISTAKES = {
         TILED + "s[cells].compute_at(out, xo).gpu_threads(y, x).store_in('register')", "cells", "register", "shared"),
     "unknown level": (TILED + "s[cells].compute_at(out, u)", "compute_at", "cells", "xo", "xi"),
     "level of a Func that doesn't read it": ("s[cells].compute_at(total, y)", "compute_at", "cells", "total", "out"),
+    "level in one of two kernels that read it": (
+        TILED + "s[s.stage(a)].compute_at(total, y)", "compute_at", "a_staged", "digits|counts", "compute_root"),
     "inlined output": ("s[out].compute_inline()", "compute_inline", "out"),
     "output inside another": ("s[out].compute_at(total, y)", "compute_at", "out"),
     "root stage in shared memory": ("s[cells].compute_root().store_in('shared')", "cells", "shared", "compute_at"),

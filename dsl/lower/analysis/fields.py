@@ -30,7 +30,7 @@ class Axis:
     @staticmethod
     def over(name: str, span: Interval, dimension: int | None = None, reduction: bool = False) -> Axis:
         lo, hi = max(span.lo.lo, index_type.min), min(span.hi.hi, index_type.max)
-        limit = None if span.hi.op is Op.CONST else ix.add(span.hi, 1)
+        limit = None if span.lo.op is span.hi.op is Op.CONST else ix.add(span.hi, 1)
         var = make(Op.LOCAL, index_type, (), Variable(name, lo, max(lo, hi), 2 + (dimension or 0), limit))
         return Axis(name, var, span, dimension, reduction)
 

@@ -7,6 +7,8 @@ from collections.abc import Callable
 from functools import reduce
 from typing import Any, NamedTuple
 
+from pumice.runtime.dtypes import i32, i64
+
 from ...frontend.func import Func
 from ...frontend.sources import Constant
 from ...frontend.variables import is_host_expression
@@ -70,7 +72,8 @@ class Ranges:
             return _between(start, ix.maximum(ix.add(start, self._host_index(node.value.extent), -1), start), node)
         if op is Op.CALL:
             return self._of_source(node, depth)
-        if node.dtype.is_integer and all(isinstance(item, Node) for item in node.free) and is_host_expression(node):
+        is_exact = node.dtype in (i32, i64) or (op is Op.PARAM and node.dtype.is_integer)
+        if is_exact and all(isinstance(item, Node) for item in node.free) and is_host_expression(node):
             return _between(self._host_index(node), self._host_index(node), node)
         parts = [self(arg, depth) for arg in node.args]
         if op is Op.SELECT:

@@ -22,6 +22,7 @@ from ...ir.bounds import Bounds, Interval, facts_of, unless_proven
 from ...ir.node import Node, Op, index_type, walk
 from ...ir.reducers import recognise
 from .fields import Algorithm, Axis, Field, FoldGroup, Requirement, Stage, copy_stage, literal, nonempty
+from .gathers import with_tested_indices_clamped
 from .needs import Need, covers, hull, merge_boxes, needs_of
 from .ranges import Ranges
 from .translate import Translator, fits_index
@@ -136,6 +137,7 @@ class _Inference:
         return {axis.var: axis.span for axis in axes}, build.all_of((field.active, runs))
 
     def _stage(self, field: Field, number: int, definition: Definition) -> Stage:
+        definition = with_tested_indices_clamped(field.source, definition)
         pure = {
             index: Axis.over(index.value, field.region[d], d)
             for d, index in enumerate(definition.indices)

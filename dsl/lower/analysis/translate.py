@@ -7,22 +7,26 @@ tells the two apart, and notes which exact expressions each call must check for 
 from __future__ import annotations
 
 from collections.abc import Mapping
+from math import prod
 
 from pumice.runtime.dtypes import bool_, i32, i64
 from pumice.runtime.errors import DefinitionError
 
 from ...frontend.func import Func
+from ...frontend.promotion import converted
 from ...frontend.sources import Source
 from ...ir import build
 from ...ir import index as ix
 from ...ir.node import Dimension, Node, Op, index_type, make
 from .fields import Field
+from .gathers import clamp_in_selects
 from .ranges import Ranges
 
 _RING = (Op.ADD, Op.SUB, Op.MUL, Op.NEG)
 _ORDERED = (Op.FLOOR_DIV, Op.MOD, Op.MIN, Op.MAX)
 # A larger factor marks a hash, not an index, so comparing it must not ask for exactness.
 _LARGEST_STRIDE = 1 << 20
+MOST_FACTORS = 4096
 
 
 def fits_index(node: Node) -> bool:
@@ -30,9 +34,21 @@ def fits_index(node: Node) -> bool:
 
 
 def _is_unbounded(node: Node) -> bool:
-    return node.is_opaque and any(
-        atom.is_opaque and atom.lo < -(2**30) for term in ix.split_terms(node)[0] for atom in ix.factors(term)
-    )
+    """Whether data can take it as far below zero as its type goes."""
+    pending, seen = [node], {node}
+    while pending:
+        part = pending.pop()
+        if part.op is Op.CAST and part.lo < -(2**30):
+            return True
+        if part.op is Op.SUM or part.op is Op.PRODUCT or (part.lo < -(2**30) and not _has_floor(part)):
+            operands = part.args[1:] if part.op in (Op.SELECT, Op.MOD) else part.args
+            pending += [operand for operand in operands if operand.is_opaque and operand not in seen]
+            seen.update(operands)
+    return False
+
+
+def _has_floor(node: Node) -> bool:
+    return node.op is Op.MAX and not all(arg.is_opaque for arg in node.args)
 
 
 class Translator:
@@ -48,6 +64,7 @@ class Translator:
     ) -> None:
         self._fields, self._sizes, self._context = fields, sizes, context
         self._ranges = ranges or Ranges(self.index)
+        self._on_host = ranges is None  # shapes and the like, all of whose arithmetic is exact
         self._plain = dict(variables)  # the exact form of each expression of nothing but indices
         self._exact: dict[Node, Node] = {}
         self._rewrite = build.Rewriter(self._rule)
@@ -81,6 +98,10 @@ class Translator:
         op, dtype = node.op, node.dtype
         if op is Op.CALL:
             source, part = node.value
+            # A Func that exists everywhere, such as a boundary, may bound the index itself. It could never be stored.
+            is_stray = any(_is_unbounded(self.index(index)) for index in node.args)
+            if is_stray and source.extents is None and (inlined := _inlined(node)) is not None:
+                return self._rewrite(clamp_in_selects(inlined))
             indices = tuple(self.bounded_index(index, source.name) for index in node.args)
             return make(Op.CALL, dtype, indices, (self._fields[source], part))
         if op is Op.SIZE:
@@ -107,9 +128,8 @@ class Translator:
         if a is None or b is None:
             return None
         sides = (a, b, ix.sub(a, b))
-        if not all(map(fits_index, sides)) and not any(
-            s.op in (Op.SIZE, Op.PARAM) or s.value.limit for s in a.free | b.free
-        ):
+        varies_by_call = any(s.op in (Op.SIZE, Op.PARAM) or s.value.limit for s in a.free | b.free)
+        if not (all(map(fits_index, sides)) or varies_by_call or self._on_host):
             return None  # it does overflow, so let it wrap as values do
         for side in node.args:
             self._require_exact(side)
@@ -118,15 +138,17 @@ class Translator:
     def _plain_form(self, node: Node, values: tuple[Node, ...]) -> Node | None:
         op = node.op
         if op is Op.CONST:
-            return ix.const(node.value) if fits_index(node) else None
+            return ix.const(node.value) if fits_index(node) or self._on_host else None
         if op is Op.PARAM:
-            return make(Op.PARAM, index_type, (), node.value) if fits_index(node) else None
+            return make(Op.PARAM, index_type, (), node.value) if fits_index(node) or self._on_host else None
+        if op is Op.CAST and node.args[0].dtype is bool_:
+            return None if values[0].is_opaque else build.select(values[0], ix.ONE, ix.ZERO)
         parts = [self._plain[arg] for arg in node.args[op is Op.SELECT :] if arg in self._plain]
-        if node.dtype not in (i32, i64) or len(parts) + (op is Op.SELECT) < len(node.args):
+        if not (node.dtype in (i32, i64) or self._on_host) or len(parts) + (op is Op.SELECT) < len(node.args):
             return None
         if op is Op.SELECT:
             return None if values[0].is_opaque else build.select(values[0], *parts)
-        if op is Op.MUL and not any(map(_is_stride, parts)):
+        if op is Op.MUL and (_is_too_long(*parts) or not (self._on_host or any(map(_is_stride, parts)))):
             return None
         return parts[0] if op is Op.CAST else _index_operation(op, parts)
 
@@ -143,13 +165,18 @@ class Translator:
         op = node.op
         if op is Op.PARAM:
             return make(Op.PARAM, index_type, (), node.value)
-        if op is Op.CALL and (formula := _index_formula(node)) is not None:
+        if op is Op.CALL and _reads_no_data(node.value[0]) and (formula := _inlined(node)) is not None:
             return self.index(formula)
         if op is Op.SELECT and node.dtype.bits <= 32 and node.dtype.max <= i32.max:
             return build.select(self.value(node.args[0]), *map(self.index, node.args[1:]))
         widens = op is Op.CAST and node.args[0].dtype.is_integer and node.args[0].dtype.max <= node.dtype.max
         if node.dtype in (i32, i64) and (op in _RING or op in _ORDERED or widens):
             parts = [self.index(arg) for arg in node.args]
+            if op is Op.MUL and _is_too_long(*parts):
+                raise DefinitionError(
+                    f"{self._context} has an index whose products expand to over {MOST_FACTORS} factors; compute it in "
+                    "pu.u32, where it is a value that wraps, and bring that into range with %"
+                )
             # Unbounded data may wrap, in arithmetic or on being narrowed from 64 bits.
             if not any(map(_is_unbounded, parts)) or (node.dtype is i32 and op not in _RING):
                 return parts[0] if widens else _index_operation(op, parts) or value
@@ -157,6 +184,11 @@ class Translator:
         lo, hi = known.end(upper=False), known.end(upper=True)
         index = build.cast(index_type, value)
         return ix.clamp(index, lo, hi) if lo and hi else index
+
+
+def _is_too_long(*multiplied: Node) -> bool:
+    """Whether the product, multiplied out, would be."""
+    return prod(sum(len(ix.factors(atom)) for atom in ix.split_terms(each)[0]) for each in multiplied) > MOST_FACTORS
 
 
 def _is_stride(factor: Node) -> bool:
@@ -178,13 +210,18 @@ def _index_operation(op: Op, parts: list[Node]) -> Node | None:
     return None
 
 
-def _index_formula(call: Node) -> Node | None:
-    """The value of a Func that reads no data, such as `source[x] = 2 * x + 1`."""
+def _reads_no_data(source: Source) -> bool:
+    """Such as `source[x] = 2 * x + 1`."""
+    return isinstance(source, Func) and not any(isinstance(item, Source) for item in source.definitions[0].free)
+
+
+def _inlined(call: Node) -> Node | None:
+    """The value of a call to a Func without updates."""
     func, part = call.value
     if not isinstance(func, Func) or len(func.definitions) > 1 or func.fold is not None:
         return None
     definition = func.definitions[0]
-    if any(isinstance(item, Source) for item in definition.free) or any(arg.dtype is not i32 for arg in call.args):
+    if any(arg.dtype.max > i32.max for arg in call.args):
         return None
-    arguments = dict(zip(definition.indices, call.args))
+    arguments = {var: converted(arg, i32) for var, arg in zip(definition.indices, call.args)}
     return build.Rewriter(lambda n, args: make(n.op, n.dtype, args, n.value), known=arguments)(definition.values[part])

@@ -17,6 +17,7 @@ from ...ir import index as ix
 from ...ir.bounds import facts_of
 from ...ir.node import Node
 from ...ir.statements import Buffer, KernelIR, Space, buffers_used, map_expressions
+from ..analysis.fields import Requirement
 from ..kernel.textures import store_texels
 from ..nests.emit import Emitter
 from ..nests.realize import Realization
@@ -24,6 +25,7 @@ from ..plan.errors import schedule_error
 from ..plan.loops import Nest
 from ..plan.model import Placement, Plan, Site, producers
 from ..plan.variants import assumptions, select_directives, variants
+from .counters import counter_limits
 from .roots import RootMemory
 from .tasks import HostLoop, Launch, Task, Transfer, twins_of
 from .twins import Fingerprint
@@ -64,6 +66,7 @@ class Kernels:
                     problem = f"{name} exists only in the kernel of {nest.stage.name}, but {user} uses it too"
                     choices = [f"compute {user} inside that kernel", f"s[{name}].compute_root()"]
                     raise schedule_error(member.said.get("compute") or member.blame, problem, nest, choices)
+        self.roots = {name for name, placement in self.by_name.items() if placement.site is None}
 
     def inside(self, root: Placement, nest: Nest) -> list[Placement]:
         """All that the kernel of one of a root's nests computes."""
@@ -80,6 +83,7 @@ class TaskBuilder:
         self.memory = RootMemory(self._base.plan, target)
         # Reports listen here for each kernel, its stages, and the condition under which it runs.
         self.on_kernel: Callable[[KernelIR, Realization, Node], None] | None = None
+        self.requirements: list[Requirement] = []
         self._originals: dict[Hashable, tuple[Launch, list[Buffer]]] = {}
 
     def tasks(self) -> list[Task]:
@@ -184,8 +188,8 @@ class TaskBuilder:
         found = []
         for condition, chosen in variants(self._forks, sources, self._base.plan.algorithm.host_index):
             kernels = Kernels(self._replan(select_directives(self._directives, chosen))) if chosen else self._base
-            root = kernels.by_name[placement.field.name]
-            if len(root.nests) != len(placement.nests):
+            root = kernels.by_name.get(placement.field.name)
+            if root is None or len(root.nests) != len(placement.nests) or kernels.roots != self._base.roots:
                 problem = "its variants would need different numbers of kernels"
                 raise schedule_error(
                     self._forks[0], problem, nest, ["atomic() and block loops over RVars in all or none"]
@@ -212,6 +216,7 @@ class TaskBuilder:
         name = _kernel_name(nest)
         grid = tuple(ix.maximum(extent, 0) for extent in (build.select(runs, grid[0], ix.ZERO), *grid[1:]))
         lowered = KernelIR(name, kernel.workgroup.shape, body, 0, offset_grid, kernel.workgroup.subgroup_size)
+        self.requirements += counter_limits(kernel, lowered, runs)
         if self.on_kernel:
             self.on_kernel(lowered, kernel, runs)
         return lowered, grid

@@ -42,7 +42,10 @@ def read_directives(algorithm: Algorithm, directives: Iterable[Directive]) -> Pl
             Reshaper(nest_of(placement, directive.definition, directive), directive).apply()
         elif directive.name == "rfactor":
             rfactor(plan, placement, nest_of(placement, directive.definition, directive), directive)
-        elif directive.name != "specialize":
+        elif directive.name == "specialize":
+            nest_of(placement, directive.definition, directive)
+            placement.said["specialize"] = directive  # so that no variant inlines it
+        else:
             _place(placement, directive)
     for placement in list(plan.placements.values()):
         if isinstance(placement.field.source, Input) and placement.space is Space.TEXTURE:
@@ -57,7 +60,7 @@ def _owner_of_first_update(plan: Plan, placement: Placement, directive: Directiv
     if len(placement.nests) > 1 or len(parts) != 1:
         return placement
     placement.said.setdefault("epilogue_of", replace(directive, name="update", args=(parts[0],)))
-    is_of_loops = directive.name in LOOP_DIRECTIVES or directive.name == "rfactor"
+    is_of_loops = directive.name in LOOP_DIRECTIVES or directive.name in ("rfactor", "specialize")
     return plan.placement(parts[0], directive) if is_of_loops else placement
 
 
