@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 import os
 import threading
 import weakref
@@ -14,9 +13,9 @@ from typing import Any, TypeVar
 import numpy as np
 
 from . import pipelines, pmx, timing
-from .arguments import Signature, describe, host_array, integer_value, require_dtype, scalar_value
+from .arguments import Signature, describe, host_array, integer_value, scalar_value
 from .array import DeviceArray
-from .binding import AnyArray, Binding, Scratch, overlapping_outputs
+from .binding import AnyArray, Binding, Scratch
 from .context import Submission
 from .device import Device, default_device
 from .errors import ArgumentError
@@ -24,12 +23,12 @@ from .host_copy import copy_on_host
 from .loaded import LoadedProgram
 from .lru import Lru
 from .memory import Lease
+from .outputs import Outputs, new_host_array
 from .plan import Plan
 from .profile import Profile
 from .program import MAX_EXTENT, Array, Program, Scalar
 from .recording import Recording, record
 from .values import structural_refs
-from .vk import OutOfMemoryError
 
 T = TypeVar("T")
 
@@ -62,7 +61,7 @@ class Executable:
         parameters = self._signature.parameters
         self._arity = len(parameters) if len(parameters) == len(program.inputs) else -1
         self._parameters = [(i, parameter, isinstance(parameter, Array)) for i, parameter in enumerate(parameters)]
-        self._updated = [i for i in self._loaded.output_positions if i < len(self._loaded.inputs)]
+        self._outputs = Outputs(self._loaded)
         self._array_positions = [i for i, _, is_array in self._parameters if is_array]
 
     def __call__(self, /, *args: Any, out: Any = None, **kwargs: Any) -> Any:
@@ -79,8 +78,8 @@ class Executable:
                 self._submit(recording, values, params, arrays)
             if recording.binding.reads_back:
                 self._read_back(recording.binding, arrays)
-        if out is not None or self._updated:
-            self._restore_callers_objects(arrays, arguments, out)
+        if out is not None or self._outputs.updated:
+            self._outputs.restore_callers_objects(arrays, arguments, out)
         positions = self._loaded.output_positions
         if not self.program.returns_tuple:
             return arrays[positions[0]]
@@ -144,8 +143,8 @@ class Executable:
         plan, values = self._checked.get(tuple(key)) or self._check(tuple(key), arrays, params)
 
         supplied = None
-        if out is not None or self._updated:
-            supplied = self._supplied_outputs(plan, arguments, arrays, out)
+        if out is not None or self._outputs.updated:
+            supplied = self._outputs.supplied(plan, arguments, arrays, out)
             on_device = on_device or any(type(array) is DeviceArray for array in supplied.values())
         for layout, nbytes, freed in plan.results:
             result = supplied.get(len(arrays)) if supplied else None
@@ -153,7 +152,7 @@ class Executable:
                 lease = Lease(freed.pop(), freed) if freed else self._memory.allocate(nbytes)
                 result = DeviceArray(self.device, lease, layout)
             elif result is None:
-                result = _new_host_array(layout[0], layout[1].numpy)
+                result = new_host_array(layout[0], layout[1].numpy)
             arrays.append(result)
             places.append(result._place if type(result) is DeviceArray else None)
         places.append(plan)
@@ -168,45 +167,6 @@ class Executable:
             plan = self._plans[structure] = Plan(self._loaded, values)
         self._checked.add(key, (plan, values), max(plan.weight, _MIN_WEIGHT))
         return plan, values
-
-    def _supplied_outputs(
-        self, plan: Plan, arguments: Sequence[Any], arrays: list[AnyArray], out: Any
-    ) -> dict[int, AnyArray]:
-        """The caller's arrays that the call will write, by position among the call's arrays."""
-        outputs, declared = self.program.outputs, self._loaded.arrays
-        hidden = self.program.hidden_outputs
-        given = (*_out_entries(out, len(outputs) - hidden), *[None] * hidden)
-        if len(given) != len(outputs):
-            names = ", ".join(output.name for output in outputs[: len(outputs) - hidden])
-            raise ArgumentError(
-                f"out= has {len(given) - hidden} arrays, but the outputs are ({names}). Pass one for each."
-            )
-        supplied: dict[int, AnyArray] = {}
-        for output, i, entry in zip(outputs, self._loaded.output_positions, given):
-            if i < len(arrays):
-                updated = arguments[self._array_positions[i]]
-                if entry is not None and entry is not updated:
-                    raise ArgumentError(
-                        f"{describe(output, 'Output')} updates '{declared[i].name}' in place. Pass None for it in out=."
-                    )
-                entry = updated
-            if type(entry) is DeviceArray and entry._layout == plan.layouts[i]:
-                supplied[i] = entry
-            elif entry is not None:
-                supplied[i] = _writable(entry, output, plan.layouts[i][0])
-        on_host = [(i, array) for i, array in supplied.items() if isinstance(array, np.ndarray)]
-        for (i, first), (j, second) in itertools.combinations(on_host, 2):
-            if np.shares_memory(first, second):
-                raise overlapping_outputs(declared[i].name, declared[j].name)
-        return supplied
-
-    def _restore_callers_objects(self, arrays: list[Any], arguments: Sequence[Any], out: Any) -> None:
-        """A tensor that was written through a NumPy view is returned as itself."""
-        for i, entry in zip(self._loaded.output_positions, _out_entries(out, len(self.program.outputs))):
-            if i in self._updated:
-                arrays[i] = arguments[self._array_positions[i]]
-            elif entry is not None:
-                arrays[i] = entry
 
     def _bind(self, plan: Plan, arrays: list[AnyArray], dry: bool = False) -> Binding:
         self._context.collect()
@@ -263,26 +223,3 @@ class Executable:
 def load(path: str | os.PathLike[str], *, device: Device | None = None) -> Executable:
     """A saved program, ready to call. Its kernels are code: load only files that you trust."""
     return Executable(pmx.read(path, examples=False).program, device)
-
-
-def _out_entries(out: Any, count: int) -> Sequence[Any]:
-    return [None] * count if out is None else out if isinstance(out, tuple | list) else [out]
-
-
-def _new_host_array(shape: tuple[int, ...], dtype: np.dtype[Any]) -> AnyArray:
-    try:
-        return np.empty(shape, dtype)
-    except MemoryError as error:
-        raise OutOfMemoryError(f"Out of host memory for an output of shape {shape}. Use smaller sizes.") from error
-
-
-def _writable(entry: Any, output: Array, shape: tuple[int, ...]) -> AnyArray:
-    subject = f"The array for {describe(output, 'output')}"
-    array = entry if isinstance(entry, DeviceArray) else host_array(entry, subject)
-    require_dtype(array.dtype, output.dtype, subject)
-    if array.shape != shape:
-        raise ArgumentError(f"{subject} has shape {array.shape}, but {shape} is needed. Pass an array of that shape.")
-    is_view = isinstance(entry, np.ndarray) or hasattr(entry, "__dlpack__")
-    if isinstance(array, np.ndarray) and not (is_view and array.flags.writeable):
-        raise ArgumentError(f"{subject} is read-only, but the call writes to it. Pass a writable NumPy array.")
-    return array

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from .errors import ArgumentError
-from .loaded import LoadedProgram, image_excess
+from .loaded import LoadedProgram
 from .memory import bound_bytes, round_up
 from .program import Barrier, Copy, CopyToImage, Dispatch, Repeat, Step, Uniform
 from .texture import Texture, prepare
@@ -94,8 +94,8 @@ class Plan:
             if bound_bytes(nbytes := self.values[buffer.nbytes]) > target.max_buffer_bytes:
                 raise self._refuse(f"{nbytes:,} bytes for '{buffer.name}'; the limit is {target.max_buffer_bytes:,}")
         for i, extent in extents.items():
-            if excess := image_excess(program.images[i].name, extent, target):
-                raise self._refuse(excess)
+            if max(extent) > (limit := target.max_image_3d if len(extent) == 3 else target.max_image_2d):
+                raise self._refuse(f"a texture of {extent} for '{program.images[i].name}'; the limit is {limit} a side")
         if (count := self._count(program.steps)) > _MAX_COMMANDS:
             raise self._refuse(f"{count:,} steps in one run; the limit is {_MAX_COMMANDS:,}")
 

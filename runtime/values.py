@@ -18,6 +18,14 @@ _OPERATIONS: dict[str, Callable[..., int]] = {
     "eq": lambda a, b: int(a == b),
     "select": lambda condition, a, b: a if condition else b,
 }
+_FORMS = {
+    "add": "({} + {})", "mul": "({} * {})", "div": "({} // {})", "mod": "({} % {})", "min": "min({}, {})",
+    "max": "max({}, {})", "lt": "({} < {})", "eq": "({} == {})", "select": "select({}, {}, {})",
+}  # fmt: skip
+_LONGEST = 70
+
+# A number, or a formula where it depends on sizes that aren't known.
+Amount = int | str
 
 
 class Evaluator:
@@ -39,12 +47,44 @@ class Evaluator:
         return values
 
 
+def fixed_values(program: Program) -> list[int]:
+    """Program.values, right for those that depend on no call."""
+    return Evaluator(program)([0] * len(program.sizes), dict.fromkeys(range(len(program.inputs)), 0))
+
+
+def amounts(program: Program, values: Sequence[int] = ()) -> list[Amount]:
+    """Program.values: those of a call if there are any, or else formulas."""
+    found: list[Amount] = list(values)
+    for value in program.values[len(found) :]:
+        first = value.operands[0]
+        if value.op == "const":
+            found.append(first)
+        elif value.op in ("size", "param"):
+            found.append((program.sizes if value.op == "size" else program.inputs)[first].name)
+        elif value.op == "select" and found[value.operands[2]] == 0:  # the guard against an empty region
+            found.append(found[value.operands[1]])
+        else:
+            text = _FORMS[value.op].format(*[found[ref] for ref in value.operands]).replace("+ -", "- ")
+            found.append(text if len(text) <= _LONGEST else "?")
+    return found
+
+
 def walk(steps: Sequence[Step]) -> Iterator[Step]:
     """Every step once, those inside a Repeat included."""
     for step in steps:
         yield step
         if isinstance(step, Repeat):
             yield from walk(step.steps)
+
+
+def bound_buffers(program: Program) -> set[int]:
+    return {
+        resource
+        for step in walk(program.steps)
+        if isinstance(step, Dispatch)
+        for resource, kind in zip(step.resources, program.kernels[step.kernel].bindings)
+        if kind == "buffer"
+    }
 
 
 def structural_refs(program: Program) -> list[Ref]:

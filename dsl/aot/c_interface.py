@@ -6,10 +6,9 @@ from dataclasses import dataclass
 
 from pumice.runtime.dtypes import DType, bool_, f32, f64
 from pumice.runtime.program import Array, Program, Scalar, SizeSpec
+from pumice.runtime.values import amounts
 
 from .c_text import MARK, comment, word
-
-_OPERATORS = {"add": "+", "mul": "*", "div": "//", "mod": "%"}
 
 
 @dataclass(frozen=True)
@@ -78,27 +77,14 @@ def _create(name: str) -> str:
     return f"pumice_status {name}_create({arguments})"
 
 
-def _extent(program: Program, ref: int, depth: int = 0) -> str:
-    """A short formula, or else a question mark: NAME_shapes gives the number."""
-    value = program.values[ref]
-    if value.op in ("const", "size", "param"):
-        index = value.operands[0]
-        return (
-            str(index) if value.op == "const" else (program.sizes if value.op == "size" else program.inputs)[index].name
-        )
-    if value.op not in _OPERATORS or depth == 2:
-        return "?"
-    formula = f" {_OPERATORS[value.op]} ".join(_extent(program, operand, depth + 1) for operand in value.operands)
-    return "?" if "?" in formula else f"({formula})" if depth else formula
-
-
 def _description(program: Program, parameter: Parameter) -> str:
     declared = parameter.declared
     if isinstance(declared, SizeSpec):
         return f"the size {declared.name}"
     if isinstance(declared, Scalar):
         return f"{declared.dtype}" + ", as its bits" * (declared.dtype.is_float and declared.dtype.bits == 16)
-    shape = ", ".join(_extent(program, ref) for ref in declared.shape)
+    formulas = amounts(program)
+    shape = ", ".join(str(formulas[ref]) for ref in declared.shape)
     return f"{declared.dtype}[{shape}]" + ", updated in place" * bool(parameter.is_input and parameter.output)
 
 

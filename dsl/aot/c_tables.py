@@ -9,11 +9,11 @@ from pumice.runtime.arguments import describe
 from pumice.runtime.dtypes import DType, i64
 from pumice.runtime.errors import UnsupportedError
 from pumice.runtime.program import Array, Copy, CopyToImage, Dispatch, Kernel, Program, Repeat, Step, Value
-from pumice.runtime.values import structural_refs
+from pumice.runtime.requirements import Need, needs
+from pumice.runtime.values import bound_buffers, structural_refs
 
 from .c_blobs import Blobs
 from .c_interface import Parameter, parameters
-from .c_needs import Need, bound_buffers, needs
 from .c_text import array, braces, string, word_rows
 
 TABLES_VERSION = 1

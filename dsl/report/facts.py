@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from pumice.runtime.profile import Profile
 from pumice.runtime.program import Dispatch, Kernel, Program
-from pumice.runtime.values import walk
+from pumice.runtime.values import Amount, amounts, walk
 
 from ..frontend.pipeline import Pipeline
 from ..frontend.schedule import Schedule
@@ -16,7 +16,7 @@ from ..ir import build
 from ..ir import index as ix
 from ..ir.node import Node, Op, index_type
 from .loops import loop_nest
-from .memory import Allocation, Amount, allocations, amounts
+from .memory import Allocation, allocations
 from .outline import Outline, outlines
 from .roofs import Roofs
 from .units import byte_count, scaled

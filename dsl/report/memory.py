@@ -6,16 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from pumice.runtime.program import Barrier, Copy, CopyToImage, Dispatch, Program, Step
-from pumice.runtime.values import walk
-
-_FORMS = {
-    "add": "({} + {})", "mul": "{} × {}", "div": "({} // {})", "mod": "({} % {})", "min": "min({}, {})",
-    "max": "max({}, {})", "lt": "({} < {})", "eq": "({} == {})", "select": "select({}, {}, {})",
-}  # fmt: skip
-_LONGEST = 70
-
-# A number, or a formula where it depends on sizes that aren't known.
-Amount = int | str
+from pumice.runtime.values import Amount, walk
 
 
 @dataclass(frozen=True)
@@ -26,23 +17,6 @@ class Allocation:
     waves: range  # from its first use to its last; barriers separate waves
     arena: int | None = None
     offset: Amount = 0
-
-
-def amounts(program: Program, values: Sequence[int]) -> list[Amount]:
-    """Program.values: those of a call if there are any, or else formulas."""
-    found: list[Amount] = list(values)
-    for value in program.values[len(found) :]:
-        first = value.operands[0]
-        if value.op == "const":
-            found.append(first)
-        elif value.op in ("size", "param"):
-            found.append((program.sizes if value.op == "size" else program.inputs)[first].name)
-        elif value.op == "select" and found[value.operands[2]] == 0:  # the guard against an empty region
-            found.append(found[value.operands[1]])
-        else:
-            text = _FORMS[value.op].format(*[found[ref] for ref in value.operands]).replace("+ -", "- ")
-            found.append(text if len(text) <= _LONGEST else "f(sizes)")
-    return found
 
 
 def allocations(program: Program, known: Sequence[Amount]) -> list[Allocation]:
@@ -67,7 +41,7 @@ def allocations(program: Program, known: Sequence[Amount]) -> list[Allocation]:
     for number, image in enumerate(program.images):
         nbytes: Amount = 4 * image.dtype.itemsize
         for extent in (known[ref] for ref in image.extent):
-            nbytes = nbytes * extent if isinstance(nbytes, int) and isinstance(extent, int) else f"{nbytes} × {extent}"
+            nbytes = nbytes * extent if isinstance(nbytes, int) and isinstance(extent, int) else f"{nbytes} * {extent}"
         found.append(Allocation(image.name, "texture", nbytes, waves(True, number)))
     return found
 

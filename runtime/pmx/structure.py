@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence, Sized
 
 from ..errors import FormatError
 from ..program import MAX_EXTENT, Array, Copy, CopyToImage, Dispatch, Program, Repeat, Scalar, Step, ValueOp
-from ..values import Evaluator
+from ..values import fixed_values
 
 OPERAND_COUNTS: dict[ValueOp, int] = {
     "const": 1, "size": 1, "param": 1, "add": 2, "mul": 2, "div": 2, "mod": 2, "min": 2, "max": 2, "lt": 2, "eq": 2,
@@ -119,11 +119,6 @@ def _check_memory(program: Program) -> None:
             extent, given = [fixed[ref] for ref in image.extent], program.constants[image.constant].nbytes
             fits = min(extent) > 0 and 4 * image.dtype.itemsize * math.prod(extent) == given
             _require(fits, f"{user} and its constant differ in size")
-
-
-def fixed_values(program: Program) -> list[int]:
-    """Program.values, right for those that depend on no call."""
-    return Evaluator(program)([0] * len(program.sizes), dict.fromkeys(range(len(program.inputs)), 0))
 
 
 def _check_kernels(program: Program) -> None:
