@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Hashable
 from functools import cache
+from types import FunctionType
 from typing import Any
 
 from pumice.runtime.dtypes import DType
@@ -43,7 +44,7 @@ class Fingerprint:
         kind = type(value)
         if kind is Node and value.op in _SHARED_BY_ALL:
             return value
-        if kind is Node or kind is Nest or (kind is not DType and dataclasses.is_dataclass(kind)):
+        if kind in (Node, Nest, FunctionType) or (kind is not DType and dataclasses.is_dataclass(kind)):
             number = self._numbers.setdefault(id(value), len(self._objects))
             if number == len(self._objects):
                 self._objects.append(value)
@@ -56,6 +57,9 @@ class Fingerprint:
         kind: Any = type(item)
         if kind is Node:
             return item.op, item.dtype, self._describe(item.args), self._describe(item.value)
+        if kind is FunctionType:
+            captured = [cell.cell_contents for cell in item.__closure__ or ()]
+            return item.__code__, self._describe([captured, item.__defaults__, item.__kwdefaults__])
         parts = list(vars(item).values()) if kind is Nest else [getattr(item, name) for name in _attributes(kind)]
         return kind, self._describe([*parts, self._memory.get(item)] if kind is Field else parts)
 

@@ -1,0 +1,66 @@
+"""Kernels that differ only in names and buffers are lowered once, and long builds use several processes."""
+
+from dataclasses import replace
+
+import numpy as np
+import pumice as pu
+import pytest
+from pumice.lower.launch import code, workers
+from pumice.runtime.executable import Executable
+
+i, j = pu.vars("i j")
+
+
+def layers(scales, rows="N"):
+    """A chain of products, each with weights of its own and a skip connection."""
+    random = np.random.default_rng(0)
+    x = pu.Input("x", pu.f32, (rows, 8))
+    last = x
+    for n, scale in enumerate(scales):
+        weight, bias = (pu.constant(random.standard_normal(shape, np.float32)) for shape in ((8, 8), (8,)))
+        k, layer = pu.RVar("k", 8), pu.Func(f"layer{n}", x.shape)
+        layer[i, j] = last[i, j] + x[i, j] * bias[j]
+        layer[i, j] += scale * last[i, k] * weight[k, j]
+        last = layer
+    return last
+
+
+@pytest.fixture
+def lowered(monkeypatch):
+    names, optimise = [], code.optimise
+    monkeypatch.setenv("PUMICE_JOBS", "1")
+    monkeypatch.setattr(code, "optimise", lambda kernel, target: names.append(kernel.name) or optimise(kernel, target))
+    return names
+
+
+@pytest.mark.parametrize("checked", [False, True])
+@pytest.mark.parametrize("bindings", [4, 16])
+def test_like_layers_are_lowered_once_and_keep_their_own_data(device, lowered, bindings, checked):
+    out = layers([0.25, 0.25, 0.25, 0.5, 0.25, 0.25, 0.25])
+    target = replace(device.target, max_storage_buffers=bindings)
+    program = pu.build(out, schedule=pu.Schedule(), target=target, checked=checked)
+    # The first reads one buffer twice, the fourth has another constant, and the last writes the caller's array.
+    assert lowered == ["layer0", "layer1", "layer3", "layer6"]
+    assert [step.name for step in program.steps if hasattr(step, "kernel")] == [f"layer{n}" for n in range(7)]
+    x = np.random.default_rng(1).standard_normal((37, 8), np.float32)
+    np.testing.assert_allclose(Executable(program, device)(x), pu.interpret(out, x), rtol=1e-4, atol=1e-4)
+
+
+def test_workers_build_the_same_program(monkeypatch):
+    out = layers([1, 2, 3, 4, 5])
+    monkeypatch.setattr(workers, "_TRIAL_SECONDS", 0)
+    monkeypatch.setattr(workers, "_SECONDS_PER_WORKER", 1e-9)
+    programs = []
+    for jobs in "13":
+        monkeypatch.setenv("PUMICE_JOBS", jobs)
+        programs.append(replace(pu.build(out), constants=()))
+    assert vars(programs[0]) == vars(programs[1])
+
+
+def test_an_error_in_a_worker_is_raised_in_the_caller(monkeypatch):
+    monkeypatch.setenv("PUMICE_JOBS", "2")
+    monkeypatch.setattr(workers, "_TRIAL_SECONDS", 0)
+    monkeypatch.setattr(workers, "_SECONDS_PER_WORKER", 1e-9)
+    assert list(workers.map_in_workers(lambda n: 12 // n, [1, 2, 3, 4])) == [12, 6, 4, 3]
+    with pytest.raises(ZeroDivisionError):
+        list(workers.map_in_workers(lambda n: 12 // n, [1, 2, 0, 4]))
