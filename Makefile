@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
 
-.PHONY: setup demo test test-slow test-install conformance fuzz lint clean
+.PHONY: setup demo test-tools test test-slow test-install conformance fuzz lint clean
 
 setup: $(READY)
 
@@ -18,14 +18,17 @@ $(READY): pyproject.toml
 demo: $(READY)
 	$(BIN)/pumice demo $(PHOTO)
 
-test: $(READY)
+test-tools:
+	.ci/test-tools
+
+test: $(READY) test-tools
 	$(BIN)/pytest -n 2
 
-test-slow: $(READY)
+test-slow: $(READY) test-tools
 	$(BIN)/pytest -n 2 -m slow
 
 # PYTHONS="python3.11 python3.12" tries several.
-test-install:
+test-install: test-tools
 	tests/install.sh $(or $(PYTHONS),$(PYTHON))
 
 conformance: $(READY)

@@ -91,6 +91,7 @@ from .frontend.variables import RVar as RVar
 from .frontend.variables import Size as Size
 from .frontend.variables import Var as Var
 from .frontend.variables import vars as vars
+from .runtime.array import DeviceArray as DeviceArray
 from .runtime.device import Device as Device
 from .runtime.device import devices as devices
 from .runtime.dtypes import DType as DType
