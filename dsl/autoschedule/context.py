@@ -28,6 +28,7 @@ class Context:
 
     def __post_init__(self) -> None:
         self.sizes, self.machine, self.target = self.graph.sizes, self.graph.machine, self.graph.target
+        self.loads: dict[str, dict[tuple[int, ...], int]] = {}  # of a thread, by its kernel's structure and its tile
 
     def loops(self, work: Work) -> Loops:
         return Loops.of(self.schedule, work, self.sizes)
@@ -38,6 +39,12 @@ class Context:
     def structure(self, work: Work) -> str:
         """What kernels that may share their tuning have in common."""
         return "x".join([work.structure, *[str(self.sizes.extent(axis)) for axis in work.axes]])
+
+    def forget(self, work: Work, prefix: str) -> None:
+        """Withdraws choices that were made for a form that the kernel doesn't take."""
+        options = self.graph.choices.options
+        for name in ("lanes", "rows", "workgroup"):
+            options.pop((self.structure(work), f"{prefix} {name}"), None)
 
     def main_read(self, work: Work, reads: list[Node] | None = None) -> Node | None:
         """The read that brings in the most bytes."""
@@ -53,7 +60,7 @@ class Context:
         dtypes = [call.dtype for call in work.reads if self.layouts.along(call, work) is axis]
         if not axis.reduction and self.layouts.is_contiguous(work.target, work.indices, work, axis):
             dtypes += work.target.dtypes
-        if not dtypes or self.target.is_cpu:
+        if not dtypes:
             return 1
         lanes, extent = min(CHUNK_BYTES // min(dtype.itemsize for dtype in dtypes), 8), fixed_extent(axis)
         if not axis.reduction:  # a wider vector would spread each store over more sectors

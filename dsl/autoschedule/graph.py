@@ -11,12 +11,13 @@ from ..ir.node import Op
 from ..lower.analysis.fields import Algorithm, Field, Stage
 from .choices import Choices
 from .machine import Machine
-from .sampling import Sizes
+from .sampling import Sizes, typical_sizes
 
 
 class Graph:
     def __init__(self, algorithm: Algorithm, target: Target, estimates: Mapping[str, int], choices: Choices) -> None:
-        self.target, self.machine, self.sizes, self.choices = target, Machine.of(target), Sizes(estimates), choices
+        self.target, self.machine, self.choices = target, Machine.of(target), choices
+        self.sizes = Sizes(typical_sizes(algorithm.pipeline, estimates))
         self.fields = algorithm.fields
         self.funcs = [field for field in algorithm.fields.values() if field.stages]  # producers first
         self.position = {field: position for position, field in enumerate(self.funcs)}

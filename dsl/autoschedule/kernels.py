@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections import Counter
+from collections.abc import Callable
+from functools import partial
 
 from ..frontend.func import Func
 from ..frontend.schedule import Schedule
@@ -11,40 +12,34 @@ from ..lower.analysis.fields import Field
 from .context import Context
 from .graph import Graph
 from .layouts import Layouts
+from .lines import lines_per_workgroup, schedule_lines
 from .loops import partial_name
 from .maps import schedule_map
 from .products import schedule_product
 from .reductions import schedule_reduction
-from .rows import RowGroup, find_row_group, schedule_rows
+from .rows import find_row_group, schedule_rows
 from .scatters import schedule_scatter
+from .stencils import find_stencil_group, schedule_stencils
 from .work import Work
+
+Form = Callable[[], None]  # writes the directives of one kernel
 
 
 def write_schedule(graph: Graph, works: list[Work], stored: set[Field]) -> Schedule:
     context = Context(graph, Layouts(graph, works), Schedule())
-    schedule = context.schedule
-    readers: dict[Field, list[Work]] = {}
-    for work in works:
-        for field in dict.fromkeys(call.value[0] for call in work.reads):
-            readers.setdefault(field, []).append(work)
-    counts = Counter(work.target for work in works)
-    makers = {work.target: work for work in works if counts[work.target] == 1}
-    groups: dict[Work, RowGroup] = {}
-    for work in reversed(works):
-        if work.host is None and (group := find_row_group(context, work, makers, readers)):
-            groups[work] = group
-
+    schedule, forms = context.schedule, _group(context, works)
     for field in graph.funcs:
         source = field.source
         if field not in stored and isinstance(source, Func) and source.definitions != source.written:
             schedule[source].compute_inline()  # one with a reduction written inside it isn't inlined by default
+    guests = {work.target for work in works if work.host is not None}
     for field, order in context.layouts.changed().items():
-        if field not in makers or makers[field].host is None:
+        if field not in guests:
             schedule[field.source].reorder_storage(*[Var(field.axis_names[d]) for d in order])
-    placed: set[Field] = set()
+    placed = set(guests)
     for work in works:
         target, own = work.target.source, work.stage.field.source
-        if work.host is None and work.target not in placed and not graph.is_given_out(work.target):
+        if work.target not in placed and not graph.is_given_out(work.target):
             placed.add(work.target)
             schedule[target].compute_root()
         if target is not own:
@@ -52,19 +47,42 @@ def write_schedule(graph: Graph, works: list[Work], stored: set[Field]) -> Sched
             schedule[target].epilogue_of(own)
             if own.parent is not None and not work.pure and work.host is None:
                 schedule[own].compute_root()  # with no loops to schedule, it would be taken for part of its parent
+        if work in forms:
+            forms[work]()
+            parts = partial_name(work)
+            names = work.target.name if work.edge else work.stage.name, work.stage.name, parts, f"{parts}.update(0)"
+            graph.choices.subjects |= dict.fromkeys(names, context.structure(work))
+    return schedule
+
+
+def _group(context: Context, works: list[Work]) -> dict[Work, Form]:
+    """Consumers first, each takes in what it can of its producers. Those that are left head a kernel each."""
+    readers: dict[Field, list[Work]] = {}
+    writers: dict[Field, list[Work]] = {}
+    for work in works:
+        writers.setdefault(work.target, []).append(work)
+        for field in dict.fromkeys(call.value[0] for call in work.reads):
+            readers.setdefault(field, []).append(work)
+    makers = {field: each[0] for field, each in writers.items() if len(each) == 1}
+    forms: dict[Work, Form] = {}
+    for work in reversed(works):
         if work.host is not None:
             continue
-        partial = partial_name(work)
-        names = (work.target.name if work.edge else work.stage.name, work.stage.name, partial, f"{partial}.update(0)")
-        graph.choices.subjects |= dict.fromkeys(names, context.structure(work))
-        if work in groups:
-            schedule_rows(context, work, groups[work])
-        elif work.contraction:
-            schedule_product(context, work)
-        elif work.reduces:
-            schedule_reduction(context, work)
-        elif work.steps:
-            schedule_scatter(context, work)
+        siblings = writers[work.target]
+        if work is siblings[-1] and (lines := lines_per_workgroup(context, siblings)):
+            forms[work] = partial(schedule_lines, context, siblings, *lines)
+            for each in siblings:
+                each.host = work
+        elif rows := find_row_group(context, work, makers, readers):
+            forms[work] = partial(schedule_rows, context, work, rows)
+        elif stencils := find_stencil_group(context, work, makers, readers):
+            forms[work] = partial(schedule_stencils, context, work, stencils)
         else:
-            schedule_map(context, work)
-    return schedule
+            forms[work] = partial(_plain_form(work), context, work)
+    return forms
+
+
+def _plain_form(work: Work) -> Callable[[Context, Work], None]:
+    if work.contraction:
+        return schedule_product
+    return schedule_reduction if work.reduces else schedule_scatter if work.steps else schedule_map

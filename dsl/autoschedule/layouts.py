@@ -12,7 +12,7 @@ from collections.abc import Sequence
 from ..frontend.sources import Input
 from ..ir.node import Node
 from ..lower.analysis.fields import Axis, Field, calls_in
-from .graph import Graph
+from .graph import Graph, is_accumulation
 from .work import Work
 
 _SHORTEST_ROW = 8
@@ -34,6 +34,7 @@ class Layouts:
             shape = self._sizes.shape(field)
             order = sorted(range(len(shape)), key=lambda d: shape[d] > 1)
             is_fixed = self._graph.is_given_out(field) or isinstance(field.source, Input) or field.fold
+            is_fixed = is_fixed or (len(field.stages) > 1 and not is_accumulation(field))
             if self._votes.get(field) and not is_fixed:
                 order.append(order.pop(order.index(self._votes[field].most_common(1)[0][0])))
             self._orders[field] = order
@@ -41,9 +42,12 @@ class Layouts:
 
     def changed(self) -> dict[Field, list[int]]:
         """The orders that are not the written ones."""
-        shapes = {field: self._sizes.shape(field) for field in self._votes}
-        large = {field: [d for d in self.order(field) if shape[d] > 1] for field, shape in shapes.items()}
-        return {field: self.order(field) for field, order in large.items() if order != sorted(order)}
+        return {field: self.order(field) for field in self._votes if self.is_changed(field)}
+
+    def is_changed(self, field: Field) -> bool:
+        shape = self._sizes.shape(field)
+        order = [d for d in self.order(field) if shape[d] > 1]
+        return order != sorted(order)
 
     def is_contiguous(self, field: Field, indices: Sequence[Node], work: Work, axis: Axis) -> bool:
         """Whether a step along `axis` moves to the next element in memory."""

@@ -11,7 +11,7 @@ from ..ir.node import Node, Op, index_type, walk
 
 LOAD = 4  # a read that a cache serves
 SHARED_ACCESS = 2
-_CHEAP_MATH = frozenset({"abs", "floor", "ceil", "trunc", "round", "rint", "sign", "isnan", "isinf", "fma"})
+_CHEAP_MATH = frozenset({"abs", "floor", "ceil", "trunc", "round", "rint", "sign", "isnan", "isinf", "fma", "lerp"})
 _FREE = frozenset({Op.CONST, Op.SIZE, Op.PARAM, Op.LOCAL, Op.CALL, Op.BITCAST, Op.NEG})
 
 
@@ -28,7 +28,7 @@ class Machine:
     def of(target: Target) -> Machine:
         units, threads = target.compute_units, floor_power(min(target.max_invocations, target.max_workgroup_size[0]))
         if target.is_cpu:
-            return Machine(target, 2e5, 1, 64 * units, min(threads, 64), 200)
+            return Machine(target, 2e5, 1, 64 * units, min(threads, 64), 600)
         return Machine(target, 4e5 * units, 6, 512 * units, threads, 2400)
 
     @property
@@ -39,12 +39,14 @@ class Machine:
 
 def operations(roots: Iterable[Node]) -> int:
     """The arithmetic in these expressions, without their reads. Indices count little, since neighbours share them."""
-    return sum(map(_operations, walk(roots, lambda node: node.is_opaque)))
+    return sum(map(own_operations, walk(roots, lambda node: node.is_opaque)))
 
 
-def _operations(node: Node) -> int:
+def own_operations(node: Node) -> int:
     if node.op in _FREE or node.dtype is index_type:
         return 0
+    if node.op is Op.MATH and node.value == "power" and node.args[1].op is Op.CONST and node.args[1].value in (2, 3):
+        return 1
     if node.op is Op.MATH:
         return 1 if node.value in _CHEAP_MATH else 4 if node.value.startswith("fast") else 16
     if node.op in (Op.DIV, Op.FLOOR_DIV, Op.MOD):

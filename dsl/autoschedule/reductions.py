@@ -9,7 +9,8 @@ from ..lower.analysis.fields import Axis
 from .context import Context
 from .loops import Loop, Loops, total
 from .machine import Machine, ceil_div, ceil_power, floor_power
-from .maps import flat_threads, is_window, schedule_map
+from .maps import flat_threads, schedule_map
+from .thread_tiles import is_window
 from .work import Work
 
 _SHORT_ROW = 16

@@ -9,15 +9,17 @@ from __future__ import annotations
 import operator
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import reduce
-from math import prod
+from math import log2, prod
 from typing import Any
 
 import numpy as np
 
+from ..frontend.pipeline import Pipeline
 from ..ir.node import Node, Op, index_type
 from ..lower.analysis.fields import Axis, Field
 
 DEFAULT_SIZE = 1024
+TYPICAL_ELEMENTS = 1 << 22
 DEFAULT_PARAM = 8
 _SCATTER = 1_000_003  # spreads values that should not meet by chance
 _BINARY: dict[Op, Callable[[Any, Any], Any]] = {
@@ -65,6 +67,20 @@ class Sample:
         return _BINARY[op](*args) if op in _BINARY else max(node.lo, 0)
 
 
+def typical_sizes(pipeline: Pipeline, known: Mapping[str, int]) -> dict[str, int]:
+    """`known`, and for each other Size the most that keeps every argument to a few million elements."""
+    found: dict[str, int] = {}
+    for array in (*pipeline.inputs, *pipeline.outputs):
+        extents = getattr(array, "extents", None) or ()
+        sizes = [[each.value.name for each in extent.free if each.op is Op.SIZE] for extent in extents]
+        open_axes = [names for names in sizes if not known.keys() >= set(names)]
+        fixed = [extent.value if extent.op is Op.CONST else known.get(str(extent), 1) for extent in extents]
+        for name in {name for names in open_axes for name in names}:
+            side = max((TYPICAL_ELEMENTS / max(prod(fixed), 1)) ** (1 / len(open_axes)), 8)
+            found[name] = min(1 << round(log2(side)), pipeline.sizes[name].hi, found.get(name, TYPICAL_ELEMENTS))
+    return found | dict(known)
+
+
 class Sizes:
     """Estimates of extents, from those of the pipeline's Sizes and Params."""
 
@@ -72,6 +88,7 @@ class Sizes:
         self._estimates = estimates
         self._host = Sample(estimates, {})
         self._extents: dict[object, int] = {}
+        self._steps: dict[Axis, list[Sample]] = {}  # before and after a step from the middle of its stage
 
     def extent(self, axis: Axis) -> int:
         if axis not in self._extents:
@@ -103,8 +120,10 @@ class Sizes:
         moving = [d for d, index in enumerate(indices) if along.var in index.free]
         if all(indices[d] is along.var for d in moving):
             return dict.fromkeys(moving, 1)
-        middle = self._middle(axes)
-        here, there = (Sample(self._estimates, middle | {along.var: middle[along.var] + step}) for step in (0, 1))
+        if along not in self._steps:
+            middle = self._middle(axes)
+            self._steps[along] = [Sample(self._estimates, middle | {along.var: middle[along.var] + n}) for n in (0, 1)]
+        here, there = self._steps[along]
         return {d: step for d in moving if (step := there(indices[d]) - here(indices[d]))}
 
     def footprint(self, reads: Iterable[Sequence[Node]], axes: Sequence[Axis], tile: Mapping[Axis, int]) -> int:

@@ -6,44 +6,28 @@ it passes those reads on to its producers.
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-from math import prod
-
 from ..ir import build
+from ..ir import index as ix
 from ..ir.node import Node
-from ..lower.analysis.fields import Axis, Field, Stage
+from ..lower.analysis.fields import Field, Stage
 from .contractions import as_contraction
+from .costs import Costs
 from .epilogues import Epilogue
-from .graph import Graph, is_accumulation, is_view
-from .machine import LOAD, operations
+from .graph import Graph, is_view
+from .machine import LOAD, SHARED_ACCESS
 
 Reads = dict[Stage, dict[tuple[Node, ...], None]]  # the indices at which each stored stage reads a Func
 
 _MOST_READS = 160  # of one inlined Func in one stage
 _MOST_COPIED = 1500  # operations that inlining one Func may add to the program's code
-_PRODUCT_TILE = 48  # how many rows or columns share an operand's value
-_PROLOGUE_PENALTY = 3  # a product's few threads hide no latency
-_THREAD_TILE = 4
-
-
-@dataclass(frozen=True)
-class _Body:
-    """The cost of one point of a Func, with the producers that nothing else uses."""
-
-    operations: int
-    loads: int
-    statistics: frozenset[Field] = frozenset()  # reductions along its rows, which could run in its kernel
-
-    @property
-    def cost(self) -> int:
-        return self.operations + LOAD * self.loads
 
 
 def choose_stored(graph: Graph, epilogues: dict[Field, Epilogue]) -> set[Field]:
     stored = {field for field in graph.funcs if graph.must_store(field) or field in epilogues}
     fused = {field for epilogue in epilogues.values() for field in epilogue.between}
-    bodies = _bodies(graph, stored, epilogues)
+    costs = Costs(graph, stored, epilogues)
     reads: dict[Field, Reads] = {field: {} for field in graph.funcs}
+    hosts: dict[Stage, Stage] = {}
 
     def read_by(stage: Stage) -> None:
         for call in stage.calls:
@@ -57,7 +41,7 @@ def choose_stored(graph: Graph, epilogues: dict[Field, Epilogue]) -> set[Field]:
         own = reads.pop(field)
         if field in stored or not own:
             continue
-        if field not in fused and _is_worth_storing(graph, field, bodies[field], own):
+        if field not in fused and _is_worth_storing(graph, costs, field, own, hosts):
             stored.add(field)
             read_by(field.stages[0])
             continue
@@ -71,79 +55,36 @@ def choose_stored(graph: Graph, epilogues: dict[Field, Epilogue]) -> set[Field]:
     return stored
 
 
-def _bodies(graph: Graph, stored: set[Field], epilogues: dict[Field, Epilogue]) -> dict[Field, _Body]:
-    bodies: dict[Field, _Body] = {}
-    for field in graph.funcs:
-        if field in stored:
-            continue
-        stage = field.stages[0]
-        count, loads = operations(stage.values), 0
-        producers: dict[Field, int] = {}
-        for call in stage.calls:
-            producers[call.value[0]] = producers.get(call.value[0], 0) + 1
-        statistics = {each for each in producers if _is_statistic(graph, epilogues, each, field)}
-        for producer, times in producers.items():
-            if producer in bodies and times == 1 and len(graph.consumers[producer]) == 1:
-                count, loads = count + bodies[producer].operations, loads + bodies[producer].loads
-                statistics |= bodies[producer].statistics
-            else:
-                loads += times
-        bodies[field] = _Body(count, loads, frozenset(statistics))
-    return bodies
-
-
-def _is_statistic(graph: Graph, epilogues: dict[Field, Epilogue], producer: Field, field: Field) -> bool:
-    """Whether `producer` reduces as many points as `field` has, as a softmax's maximum does."""
-    reduction = epilogues[producer].reduction if producer in epilogues else producer
-    points = graph.sizes.points(field)
-    return (
-        is_accumulation(reduction)
-        and graph.sizes.points(reduction) < points == graph.sizes.count(reduction.stages[1].axes)
-        and len(graph.consumers[producer]) <= 3
-    )
-
-
-def _is_worth_storing(graph: Graph, field: Field, body: _Body, reads: Reads) -> bool:
-    copies, most = sum(map(len, reads.values())), max(map(len, reads.values()))
-    if (is_view(field) and body.operations <= 1 and most <= 8 * _MOST_READS) or not body.cost:
+def _is_worth_storing(graph: Graph, costs: Costs, field: Field, reads: Reads, hosts: dict[Stage, Stage]) -> bool:
+    """If it is best kept in shared memory, `hosts` learns whose kernel it will be in."""
+    body, copies, most = costs.bodies[field], sum(map(len, reads.values())), max(map(len, reads.values()))
+    if (is_view(field) and body.operations <= 1 and most <= 8 * _MOST_READS) or not body.size:
         return False
-    if body.loads > 1 and (most > _MOST_READS or (copies - 1) * body.cost > _MOST_COPIED):
-        return True
-    machine, points = graph.machine, graph.sizes.points(field) * _repeats(graph, field)
-    evaluations = sum(_evaluations(graph, stage, list(indices)) for stage, indices in reads.items())
-    if evaluations <= points:
+    points = costs.points(field)
+    evaluations = sum(costs.evaluations(field, stage, list(indices)) for stage, indices in reads.items())
+    is_bulky = body.loads > 1 and (most > _MOST_READS or (copies - 1) * body.size > _MOST_COPIED)
+    if evaluations <= points and not is_bulky:
         return False
-    inlined = evaluations * body.cost
-    traffic = 2 * machine.byte * graph.sizes.bytes(field) + machine.dispatch * (1 - len(body.statistics))
-    kept = points * body.cost + evaluations * LOAD + traffic * _repeats(graph, field)
-    is_close = kept / 4 < inlined < 4 * kept
-    return graph.choices.choose(field.name, "stored", kept < inlined, (True, False) if is_close else ())
+    inlined, kept = costs.evaluating(field, evaluations), costs.storing(field) + evaluations * LOAD
+    host, *others = {hosts.get(stage, stage) for stage in reads}
+    shared = costs.sharing(field) + evaluations * SHARED_ACCESS
+    if shared < kept and not others and not field.fold and _is_stencil(graph, host, reads):
+        kept, hosts[field.stages[0]] = shared, host
+    options = (True, False) if kept / 3 < inlined < 3 * kept and not is_bulky else ()
+    return graph.choices.choose(field.name, "stored", is_bulky or kept < inlined, options)
 
 
-def _repeats(graph: Graph, field: Field) -> int:
-    return graph.sizes.extent(field.fold.axis) if field.fold else 1
-
-
-def _evaluations(graph: Graph, stage: Stage, reads: list[tuple[Node, ...]]) -> float:
-    """How often a stage evaluates a Func inlined at these indices. A thread's neighbouring points share some."""
-    sizes = graph.sizes
-    total = sizes.count(stage.axes) * _repeats(graph, stage.field)
-    if graph.target.is_cpu:
-        return total * len(reads)
-    if as_contraction(stage, sizes):
-        used = frozenset().union(*[index.free for indices in reads for index in indices])
-        sharing = sizes.count(axis for axis in stage.axes if axis.var not in used)
-        return _PROLOGUE_PENALTY * total * len(reads) / min(sharing, _PRODUCT_TILE)
-    if len(reads) == 1 and {axis.var for axis in stage.axes if sizes.extent(axis) > 1} <= set(reads[0]):
-        return total
-    tile = _likely_tile(graph, stage)
-    return total * sizes.footprint(reads, stage.axes, tile) / prod(tile.values())
-
-
-def _likely_tile(graph: Graph, stage: Stage) -> dict[Axis, int]:
-    extent = graph.sizes.extent
-    pure = [axis for axis in stage.axes if not axis.reduction and extent(axis) > 1]
-    large = [axis for axis in pure if extent(axis) > _THREAD_TILE]
-    small = [axis for axis in pure if axis not in large]
-    side = _THREAD_TILE if graph.sizes.count(pure) >= 8 * graph.machine.busy_threads else 1
-    return {axis: extent(axis) for axis in small[:1]} | dict.fromkeys(large[-2:], side)
+def _is_stencil(graph: Graph, host: Stage, reads: Reads) -> bool:
+    """Whether a large kernel reads it only around the points of its own last two axes."""
+    sizes, pure = graph.sizes, [axis for axis in host.axes if not axis.reduction]
+    if graph.target.is_cpu or as_contraction(host, sizes) or sum(map(len, reads.values())) < 2 or len(pure) < 2:
+        return False
+    if sizes.extent(pure[-1]) < 64 or sizes.count(pure) < graph.machine.busy_threads:
+        return False
+    for stage, points in reads.items():
+        tiled = set(stage.indices[-2:])
+        for indices in zip(*points):
+            varying = {ix.split_constant(index)[0] for index in indices}
+            if len(varying) > 1 or (len(set(indices)) > 1 and not varying <= tiled):
+                return False
+    return True

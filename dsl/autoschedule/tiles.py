@@ -71,9 +71,9 @@ def _tiles(problem: Problem, target: Target) -> Iterator[Tile]:
         for subgroups in dict.fromkeys(_grids(rows, columns, depth, unit, target)) if unit else [None]:
             tile = Tile(rows, columns, depth, subgroups)
             threads = _threads(tile, target)
-            if shared_bytes(problem, tile) > target.max_shared_bytes or rows * columns * prod((subgroups or ())[2:]) > threads * (
-                128 if unit else 64
-            ):
+            if shared_bytes(problem, tile) > target.max_shared_bytes or rows * columns * prod(
+                (subgroups or ())[2:]
+            ) > threads * (128 if unit else 64):
                 continue
             if (rows * problem.itemsizes[0] + columns * problem.itemsizes[1]) * depth > threads * 256:
                 continue  # too much to fetch ahead into registers

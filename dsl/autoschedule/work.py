@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import hashlib
 from dataclasses import dataclass
-from dataclasses import field as default
 from functools import cached_property
 
 from ..ir import build
@@ -27,8 +26,7 @@ class Work:
     indices: tuple[Node, ...]
     edge: tuple[Node, ...] = ()
     contraction: Contraction | None = None
-    guests: list[Work] = default(default_factory=list)  # what is computed inside its kernel, consumers first
-    host: Work | None = None
+    host: Work | None = None  # whose kernel it is computed in, unless it is stored by one of its own
 
     @property
     def axes(self) -> tuple[Axis, ...]:
@@ -73,11 +71,12 @@ class Work:
             if node not in numbers:
                 label = node.value
                 if node.op is Op.CALL:
-                    label = numbers.setdefault(label[0], len(numbers)), label[1], str(label[0].region)
+                    is_new = label[0] not in numbers
+                    label = numbers.setdefault(label[0], len(numbers)), label[1], is_new and str(label[0].region)
                 elif node.op in (Op.SIZE, Op.PARAM, Op.LOCAL) or (node.dtype.is_float and node.op is Op.CONST):
                     label = None
                 numbers[node] = len(numbers)
-                parts.append((node.op.name, node.dtype.name, label, [numbers[arg] for arg in node.args]))
+                parts.append((int(node.op), node.dtype.name, label, [numbers[arg] for arg in node.args]))
         return hashlib.sha256(repr(parts).encode()).hexdigest()[:16]
 
 

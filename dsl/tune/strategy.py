@@ -63,6 +63,8 @@ class Search:
             key: options for key, options in choices.options.items() if key[0] not in self._live
         }
         self._structure = {key: options[0] for key, options in self._structural_options.items()}
+        for kernel in self._kernels.values():
+            kernel.seconds = math.inf  # it may now have other stages inside it
         self._tried_structures.update(self._structure.items())
 
     def observe(self, choices: Choices, profile: Profile) -> bool:

@@ -1,0 +1,134 @@
+"""Fuses stencils: a workgroup puts what its tile needs of a producer in shared memory, halo and all."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from math import prod
+
+from ..ir import index as ix
+from ..ir.bounds import Bounds, Interval, union, upper_bound
+from ..ir.node import Node
+from ..lower.analysis.fields import Axis, Field
+from .context import Context
+from .loops import Loops
+from .machine import LOAD, ceil_div
+from .maps import MapShape, bind_map, map_shape
+from .reductions import row_axis
+from .thread_tiles import Reuse, is_window
+from .work import Work
+
+Ranges = dict[Node, Interval]
+_WIDE_ENOUGH = 64
+
+
+@dataclass
+class StencilGroup:
+    """`boxes` are the extents that a workgroup computes of each guest. Those `in_steps` are redone at each step."""
+
+    shape: MapShape
+    boxes: dict[Work, list[int]] = field(default_factory=dict)
+    in_steps: bool = False
+
+
+def find_stencil_group(
+    context: Context, host: Work, makers: Mapping[Field, Work], readers: Mapping[Field, Sequence[Work]]
+) -> StencilGroup | None:
+    """The producers that cost less to recompute around each tile than to send through memory."""
+    sizes, axes = context.sizes, context.layouts.pure_axes(host)
+    large = [axis for axis in axes if sizes.extent(axis) > 4]
+    is_map = not host.stage.number or (host.reduces and not host.contraction and not row_axis(context, host))
+    if context.target.is_cpu or not is_map or host.target.fold or len(large) < 2 or large[-1] is not axes[-1]:
+        return None
+    if sizes.extent(axes[-1]) < _WIDE_ENOUGH or sizes.count(axes) < context.machine.busy_threads:
+        return None
+    if not any(_may_join(context, makers.get(call.value[0])) for call in host.inner_reads):
+        return None
+    shape = map_shape(context, host, large[-2])
+    for in_steps in (False, True) if host.steps and not is_window(host) else (False,):
+        group = _grown(context, host, StencilGroup(shape, {}, in_steps), makers, readers)
+        if group.boxes:
+            return group
+    context.forget(host, "hosting")
+    return None
+
+
+def _may_join(context: Context, guest: Work | None) -> bool:
+    if guest is None or guest.host is not None or context.graph.must_store(guest.target) or guest.target.fold:
+        return False
+    return guest.stage.field is guest.target and bool(guest.axes)
+
+
+def _grown(
+    context: Context, host: Work, group: StencilGroup, makers: Mapping[Field, Work],
+    readers: Mapping[Field, Sequence[Work]],
+) -> StencilGroup:  # fmt: skip
+    tile = group.shape.workgroup_tile
+    corners = {axis: ix.variable(axis.name, axis.span.extent, 1) for axis in host.axes}
+    own = {axis.var: Interval.sized(ix.add(axis.span.lo, corners[axis]), tile.get(axis, 1)) for axis in host.axes}
+    ranges = {host: own | {axis.var: axis.span for axis in host.steps if not group.in_steps}}
+    count = prod(ceil_div(context.sizes.extent(axis), tile.get(axis, 1)) for axis in host.pure)
+    count *= context.sizes.count(host.steps) if group.in_steps else 1
+    room, pending = context.target.max_shared_bytes * 3 // 4, [host]
+    while pending:
+        for producer in dict.fromkeys(call.value[0] for call in pending.pop().inner_reads):
+            guest = makers.get(producer)
+            if guest is None or not _may_join(context, guest) or not all(each in ranges for each in readers[producer]):
+                continue
+            if group.in_steps and any(call.value[0] is producer for call in host.edge_reads):
+                continue
+            box = _box(producer, {each: ranges[each] for each in readers[producer]})
+            extents = [max(upper_bound(span.extent), 1) for span in box or ()]
+            size = prod(extents[:-1]) * (sum(extents[-1:]) + 16) * sum(dtype.itemsize for dtype in producer.dtypes)
+            if box and size <= room and _pays(context, guest, count * prod(extents)):
+                guest.host, group.boxes[guest], room = host, extents, room - size
+                ranges[guest] = {var: Interval.sized(span.lo, n) for var, span, n in zip(guest.indices, box, extents)}
+                pending += ranges
+    return group
+
+
+def _box(producer: Field, readers: Mapping[Work, Ranges]) -> list[Interval] | None:
+    """None unless every index is a plain sum, whose bounds lowering is sure to find as tight."""
+    spans: list[list[Interval]] = [[] for _ in producer.region]
+    for reader, ranges in readers.items():
+        bounds = Bounds(ranges)
+        for found, indices in zip(spans, zip(*[call.args for call in reader.reads if call.value[0] is producer])):
+            if not all(atom in ranges for index in indices for atom in ix.split_terms(index)[0]):
+                return None
+            found += map(bounds, dict.fromkeys(indices))
+    return list(map(union, spans))
+
+
+def _pays(context: Context, guest: Work, computed: int) -> bool:
+    machine, points = context.machine, context.sizes.points(guest.target)
+    each = guest.operations + LOAD * len(guest.reads) ** 0.5
+    # Arithmetic and traffic overlap, so a kernel that is busy anyway pays for little of its traffic.
+    traffic = 2 * machine.byte * context.sizes.bytes(guest.target)
+    saved = machine.dispatch + max(traffic - each * points / 2, traffic / 4)
+    added = (computed - points) * each + 4 * points
+    options = (True, False) if added < 4 * saved else ()
+    return context.graph.choices.choose(guest.target.name, "shared", added < saved, options)
+
+
+def schedule_stencils(context: Context, host: Work, group: StencilGroup) -> None:
+    loops = context.loops(host)
+    block, steps = bind_map(context, host, loops, group.shape, keep_steps=group.in_steps)
+    site = steps[-1] if group.in_steps else block
+    for guest, extents in group.boxes.items():
+        own = context.loops(guest)
+        own.current = [replace(loop, extent=extent, is_fixed=False) for loop, extent in zip(own.current, extents)]
+        own.stage.compute_at(loops.stage, site.var).store_in("shared")
+        _spread(context, host, guest, own, prod(group.shape.workgroup))
+
+
+def _spread(context: Context, host: Work, guest: Work, loops: Loops, threads: int) -> None:
+    axes, reuse = list(guest.axes), Reuse(context, guest)
+    points, lanes = prod(loop.extent for loop in loops.current), min(context.widest_vector(guest, axes[-1]), 4)
+    tile: dict[Axis, int] = {axes[-1]: lanes}
+    if len(axes) > 1 and reuse.each(tile | {axes[-2]: 4}) < 0.7 * reuse.each(tile):
+        best = 4 if points >= 4 * lanes * threads else 2
+        rows = context.choose(host, f"rows of {guest.structure}", best, (1, 2, 4, 8))
+        tile = {axes[-2]: rows} | tile
+    inner = [loops.split(loops[axis], n, f"{axis.name}_inner")[1] for axis, n in tile.items() if n > 1]
+    vector = [inner.pop()] if lanes > 1 else []
+    loops.arrange([], loops.each(axes), [], inner, vector)
