@@ -12,7 +12,7 @@ from .roofs import Roofs
 from .units import byte_count, scaled
 
 _LEFT, _RIGHT, _TOP, _BOTTOM = 90, 770, 16, 330
-_LABELLED = 6
+_LABELLED = 10
 
 
 def roofline(launches: Sequence[Launch], roofs: Roofs) -> Markup:
@@ -38,14 +38,14 @@ def roofline(launches: Sequence[Launch], roofs: Roofs) -> Markup:
         ),
         tag("path", d=roof, class_="roof"),
     ]
-    labels: list[tuple[float, float]] = []
-    for launch, intensity, rate, seconds in points:
-        cx, cy, radius = x(intensity), y(rate), 3 + 7 * math.sqrt(seconds / points[0][3])
+    centres, total = [(x(point[1]), y(point[2])) for point in points], sum(point[3] for point in points)
+    for rank, ((launch, _, _, seconds), (cx, cy)) in enumerate(zip(points, centres)):
+        radius, name = 3 + 10 * math.sqrt(seconds / total), shortened(launch.name, 18)
         dot = tag("circle", tag("title", f"{launch.name}: {launch.speed}"), cx=cx, cy=cy, r=radius, class_="point")
         parts.append(tag("a", dot, href=f"#kernel-{launch.number}"))
-        if len(labels) < _LABELLED and all(abs(cx - a) > 130 or abs(cy - b) > 14 for a, b in labels):
-            labels.append((cx, cy))
-            parts.append(tag("text", shortened(launch.name, 18), x=cx + radius + 4, y=cy + 4, class_="name"))
+        covers_another = any(0 < a - cx < 8 * len(name) + 24 and abs(b - cy) < 14 for a, b in centres)
+        if rank < _LABELLED and not covers_another and (cx, cy) not in centres[:rank]:
+            parts.append(tag("text", name, x=cx + radius + 4, y=cy + 4, class_="name"))
     return svg(_RIGHT + 60, _BOTTOM + 46, "Roofline", parts)
 
 

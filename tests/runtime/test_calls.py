@@ -115,7 +115,8 @@ def test_large_host_copies_are_shared_among_threads(monkeypatch, shape, threads_
 @pytest.mark.slow
 @pytest.mark.parametrize("dtype", [pu.u8, pu.i32])
 def test_the_largest_array_is_right_to_its_last_element(device, dtype):
-    count = min(MAX_EXTENT, device.target.max_buffer_bytes // 16 * 16 // dtype.itemsize) - 3
+    most_bytes = min(device.target.max_buffer_bytes, device._context.capabilities.max_allocation)
+    count = min(MAX_EXTENT, most_bytes // 16 * 16 // dtype.itemsize) - 3
     filled, start = pu.Func("filled", shape=("N",)), pu.Param("start", pu.i32)
     filled[x] = pu.cast(dtype, x % 251 + start)
     source = pu.compile(filled, device=device)(0, N=count, out=device.empty(count, dtype))
