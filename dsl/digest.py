@@ -68,7 +68,7 @@ class Digest:
             return ["set", sorted(value)]
         if isinstance(value, np.ndarray | np.generic):
             # In the order of memory, so that a transposed matrix isn't copied.
-            content = hashlib.sha256(value.ravel("K").view(np.uint8)).digest()
+            content = hashlib.sha256(value.ravel("K").view(np.uint8).data).digest()
             return ["array", value.dtype.name, value.shape, value.strides, content]
         return [self._number(value)]
 

@@ -17,7 +17,7 @@ def fold(axis: RVar, init: Source | Sequence[Source], step: Callable[..., Any]) 
     """Steps states of any ranks together along `axis`, and returns their final values as Funcs.
 
     `step` takes a Func for each state's current value (after `axis` itself, if it has one more parameter). It returns
-    each state's next value: a Func, or an expression in the Vars of that state's `init`. What it defines may use `axis`.
+    each state's next value: a Func, or an expression in the Vars of that state's `init`. Its Funcs may use `axis`.
     """
     initial = [init] if isinstance(init, Source) else list(init) if isinstance(init, tuple | list) else []
     if not isinstance(axis, RVar) or not initial or not all(isinstance(source, Source) for source in initial):

@@ -229,7 +229,8 @@ class Func(Source):
             key = (node.args, node.value[:2])
             if key not in lifted:
                 lifted[key] = self._lift(node, indices)
-            return lifted[key][node.value[2]]
+            part: int = node.value[2]
+            return lifted[key][part]
 
         return Rewriter(rule, opaque=Op.REDUCE)
 

@@ -88,7 +88,7 @@ class Schedule:
 
 
 class StageSchedule:
-    """The directives for one definition of a Func. Each returns the stage, so calls chain. Loops read outermost first."""
+    """The directives for one definition of a Func. Calls chain, and lists of loops read outermost first."""
 
     def __init__(self, schedule: Schedule, subject: Source, definition: int, variant: tuple[Node, ...]) -> None:
         self._schedule = schedule
@@ -103,7 +103,7 @@ class StageSchedule:
         return StageSchedule(self._schedule, self._blank.subject, _count("update", index, least=0) + 1, ())
 
     def specialize(self, condition: Expr) -> StageSchedule:
-        """A copy of the loop directives so far, used instead for calls where `condition` holds. The first match wins."""
+        """A copy of the loop directives so far, for calls where `condition` holds. The first match wins."""
         if not isinstance(condition, Expr) or condition.dtype is not bool_ or not is_host_expression(condition.node):
             raise ScheduleError(
                 f"{here()}: specialize takes a condition on Sizes and integer or bool Params, not {condition}"
@@ -115,7 +115,7 @@ class StageSchedule:
     # Reshaping loops
 
     def split(self, loop: Loop, outer: Loop, inner: Loop, factor: int, tail: Tail = "guard") -> Self:
-        """Makes `loop` two, the inner of extent `factor`. A partial last tile is guarded, shifted back, or rounded up."""
+        """Makes `loop` two, the inner of extent `factor`. `tail` says how a partial last tile runs."""
         return self._add(
             "split", *_names("split", (loop, outer, inner)), _count("split", factor), _choice("tail", tail, TAILS)
         )
@@ -139,7 +139,7 @@ class StageSchedule:
         return self._add("reorder", *_names("reorder", loops))
 
     def unroll(self, loop: Loop, factor: int | None = None) -> Self:
-        """Unrolls a loop of constant extent. With `factor`, splits that much off first; the outer part keeps the name."""
+        """Unrolls a loop of constant extent. A `factor` is split off first; the outer part keeps the name."""
         return self._add("unroll", *_names("unroll", loop), None if factor is None else _count("unroll", factor))
 
     def vectorize(self, loop: Loop, factor: int | None = None) -> Self:
@@ -174,7 +174,7 @@ class StageSchedule:
     def gpu_matrix(self, row: Loop, column: Loop | None = None) -> Self:
         """Spreads two loops over a workgroup as the kernel's tensorized tile is, so that the two can share registers.
 
-        An RVar makes a parallel reduction. Without `column`, every invocation that has part of a row computes its value.
+        An RVar makes a parallel reduction. Without `column`, each invocation with part of a row computes its value.
         """
         return self._add(
             "gpu_matrix", *_names("gpu_matrix", row), None if column is None else _names("gpu_matrix", column)[0]

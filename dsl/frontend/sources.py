@@ -19,7 +19,7 @@ MAX_RANK = 32
 
 
 class Source:
-    """A named grid of values. `dtypes` has a type for each value of a tuple, and `extents` is the shape, if declared."""
+    """A named grid of values. `dtypes` has a type for each value of a tuple; `extents` is any declared shape."""
 
     def __init__(self, name: str, dtypes: tuple[DType, ...], shape: Shape | None) -> None:
         self.name = checked_name(name, f"pu.{type(self).__name__}")
@@ -50,7 +50,8 @@ class Source:
         for axis, index in enumerate(indices):
             if not index.dtype.is_integer:
                 raise definition_error(
-                    f"index {axis} of {self.name} is {index.dtype}, not an integer; use // to divide, or pu.cast(pu.i32, ...)"
+                    f"index {axis} of {self.name} is {index.dtype}, not an integer; "
+                    "use // to divide, or pu.cast(pu.i32, ...)"
                 )
         return indices
 
@@ -61,7 +62,8 @@ class Source:
     def check_rank(self, indices: tuple[Node, ...]) -> None:
         if len(indices) != self.ndim:
             raise definition_error(
-                f"{self.name} ({self.where}) has rank {self.ndim}, but is given {len(indices)} indices; give one for each axis"
+                f"{self.name} ({self.where}) has rank {self.ndim}, but is given {len(indices)} indices; "
+                "give one for each axis"
             )
 
     def calls(self, indices: tuple[Node, ...]) -> tuple[Node, ...]:

@@ -9,7 +9,6 @@ from fractions import Fraction
 from typing import Any
 
 import numpy as np
-
 from pumice.runtime.dtypes import DType
 
 from .node import Op

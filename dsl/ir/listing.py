@@ -31,7 +31,8 @@ def _heading(s: st.Statement) -> str:
         case st.Let():
             return f"let {s.var} = {s.value}"
         case st.Store():
-            return f"{format_access(s.buffer, s.index, len(s.values))} = {', '.join(map(str, s.values))}{format_guard(s.guard)}"
+            target = format_access(s.buffer, s.index, len(s.values))
+            return f"{target} = {', '.join(map(str, s.values))}{format_guard(s.guard)}"
         case st.Atomic():
             return f"atomic {s.op.name.lower()}({format_access(s.buffer, s.index)}, {s.value}){format_guard(s.guard)}"
         case st.StoreTexel():

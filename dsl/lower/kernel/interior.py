@@ -99,7 +99,7 @@ def _assume_interior(body: st.Body, ranges: Mapping[Node, Interval]) -> tuple[st
 
 
 def _wanted_conditions(body: st.Body, ranges: Mapping[Node, Interval]) -> set[Node]:
-    """The guards of accesses and the tests of boundaries, less those that exclude each other, as a concatenation's do."""
+    """The guards of accesses and the tests of boundaries, less any that exclude each other, as in a concatenation."""
     conditions = [each.guard for each in st.walk_statements(body) if isinstance(each, st.Store | st.Atomic)]
     for node in walk(st.expressions(body), lambda node: not ranges.keys().isdisjoint(node.free)):
         if node.op is Op.LOAD:

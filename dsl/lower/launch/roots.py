@@ -12,6 +12,7 @@ from ...frontend.func import Func
 from ...frontend.sources import Constant, Input
 from ...ir import build
 from ...ir import index as ix
+from ...ir.node import Node
 from ...ir.statements import Buffer, Space
 from ..analysis.fields import Field, nonempty
 from ..kernel.textures import texel_extents
@@ -57,7 +58,8 @@ class RootMemory:
         layout = dense_layout(placement, field.region, is_callers)
         # Even a region that this call doesn't need is there, since the untaken arm of a select may load from it.
         size = layout.size if is_callers else build.select(nonempty(field.region), layout.size, ix.ZERO)
-        space, texels = placement.space or Space.GLOBAL, ()
+        space = placement.space or Space.GLOBAL
+        texels: tuple[Node, ...] = ()
         if space is Space.TEXTURE:
             texels = texel_extents(replace(layout, size=size), placement.order, self._target)
             size = ix.product((*texels, TEXEL_LANES))

@@ -91,7 +91,7 @@ def _team_levels(path: tuple[Level, ...], team: Team, root_threads: Sequence[Lev
 
 
 def _own_team(placement: Placement, path: tuple[Level, ...], root_threads: Sequence[Level]) -> list[Level]:
-    """At a thread loop with others inside it, or with lanes under subgroups, each part of a workgroup has its own copy."""
+    """At a thread loop with others inside it, or with lanes under subgroups, each part of a workgroup has a copy."""
     if path[-1].team.count > 1:
         return []
     roles = {nest.role(loop) for nest in placement.nests for loop in nest.having(*THREAD_ROLES)}
@@ -170,9 +170,10 @@ def _reads(placement: Placement, user: Instance, fixed: set[Level], assume: Call
 def vector_width(nest: Nest, dimension: int) -> int:
     """How many neighbours along this dimension of its target a nest computes as one vector."""
     for step in nest.steps:
-        if isinstance(step, Split) and nest.role(step.inner) is Role.VECTORIZED:
-            if {axis.var for axis in nest.axes_of(step.inner)} == {nest.target_indices[dimension]}:
-                return step.factor
+        if not isinstance(step, Split) or nest.role(step.inner) is not Role.VECTORIZED:
+            continue
+        if {axis.var for axis in nest.axes_of(step.inner)} == {nest.target_indices[dimension]}:
+            return step.factor
     return 1
 
 

@@ -82,7 +82,7 @@ class Emitter:
         if local.space is Space.REGISTER:
             need = sum(buffer.size.hi * buffer.dtype.itemsize for buffer in storage.buffers)
             if need > MOST_REGISTER_BYTES:
-                problem = f"{field.name} needs {need} bytes of registers in each thread, and the limit is {MOST_REGISTER_BYTES}"
+                problem = f"{field.name} needs {need} bytes of registers a thread; the limit is {MOST_REGISTER_BYTES}"
                 raise schedule_error(
                     placement.blame, problem, placement.nests[0], ["compute_at a loop further in", "compute_root()"]
                 )
@@ -93,7 +93,7 @@ class Emitter:
         return storage
 
     def _copies(self, placement: Placement, local: Local) -> list[tuple[Node, Node]]:
-        """Which copy of its storage a stage uses, and of how many: for each workgroup, team and half of a double buffer."""
+        """Which copy of its storage a stage uses, and of how many: by workgroup, team and half of a double buffer."""
         if local.space is Space.REGISTER:
             return []
         copies = [(local.team.number, ix.const(local.team.count))]
@@ -119,7 +119,7 @@ class Emitter:
             if self._residents.get(steps):
                 raise schedule_error(
                     self._residents[steps][0].said.get("compute"),
-                    "a tile stages its own operands, so only a Func without updates can be computed in its reduction loops",
+                    "a tile stages its own operands, so a Func with updates can't be computed in its reduction loops",
                     instance.nest,
                     ["compute_at a loop outside them"],
                 )

@@ -12,7 +12,7 @@ from ...ir import index as ix
 from ...ir.bounds import Box, Interval
 from ...ir.node import Builtin, Node, Op
 from ...ir.statements import Space
-from ..analysis.fields import Axis, FoldGroup
+from ..analysis.fields import Axis, Field, FoldGroup
 from ..analysis.needs import covers, merge_boxes
 from ..plan.defaults import DEFAULT_THREADS, storage_order
 from ..plan.errors import schedule_error
@@ -35,7 +35,7 @@ class Realization:
         root: Placement,
         nest: Nest,
         members: Sequence[Placement],
-        readers: Mapping[object, list[Nest]],
+        readers: Mapping[Field, list[Nest]],
         assumed: Mapping[Node, Node],
         target: Target,
     ) -> None:
@@ -63,7 +63,8 @@ class Realization:
     def block_ids(self) -> tuple[dict[Node, Node], tuple[Node, ...]]:
         """What each block loop's variable is on the device, and the grid's extents from x to z."""
         levels = [self.root.level_of[loop] for loop in self.root.nest.hardware_order(Role.BLOCK)]
-        ids, grid = {}, []
+        ids: dict[Node, Node] = {}
+        grid = []
         for axis, group in enumerate((levels[-1:], levels[-2:-1], levels[:-2])):
             extents = [level.extent for level in group]
             grid.append(ix.product(extents))

@@ -14,7 +14,7 @@ from ...ir.node import Node
 from ...ir.statements import Buffer, Space
 from ..plan.defaults import TEXEL_LANES
 from ..plan.errors import schedule_error
-from ..plan.loops import THREAD_ROLES, Split
+from ..plan.loops import THREAD_ROLES, Loop, Split
 from ..plan.model import Placement
 from .boxes import vector_width
 from .instance import Instance
@@ -94,7 +94,7 @@ class Distributed:
         owner = self._owner
         offsets = [ix.sub(index, span.lo) for index, span in zip(indices, self._box)]
         axes = {axis.var: axis for axis in owner.nest.stage.axes}
-        at: Mapping[object, Node]
+        at: Mapping[Loop, Node]
         if user is owner:
             at = {loop: self._on_device(level.var) for loop, level in owner.level_of.items()}
         else:

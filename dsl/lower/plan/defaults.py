@@ -1,4 +1,4 @@
-"""Gives GPU loops and storage to the stages that a schedule leaves without, and refuses the bindings that would race."""
+"""Gives GPU loops and storage to the stages that a schedule leaves without, and refuses bindings that would race."""
 
 from __future__ import annotations
 

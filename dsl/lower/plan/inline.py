@@ -115,7 +115,7 @@ class Inliner:
             return None
         field, part = node.value
         if field in self._redirects:
-            return self._redirects[field].calls(args)[part]
+            return self._redirects[field].calls(args)[int(part)]
         if field not in self._bodies:
             return None
         call = make(Op.CALL, node.dtype, args, node.value)

@@ -181,9 +181,9 @@ class Nest:
         return order == [loop for loop in self.loops if loop.reduction]
 
     def inherit(self, model: Nest) -> None:
-        """Takes the pure loops of another stage of the same shape, with this one's RVars inside all but unrolled ones."""
-        theirs = {axis.dimension: loop for axis, loop in model.roots.items() if axis.dimension is not None}
-        self.roots = {axis: theirs.get(axis.dimension, loop) for axis, loop in self.roots.items()}
+        """Takes the pure loops of another stage of the same shape, with its own RVars inside all but unrolled ones."""
+        theirs = {axis.dimension: loop for axis, loop in model.roots.items()}
+        self.roots |= {axis: theirs[axis.dimension] for axis in self.roots if axis.dimension in theirs.keys() - {None}}
         self.loops = list(self.roots.values())
         for step in model.steps:
             if isinstance(step, Split) and step.parent in self.loops:

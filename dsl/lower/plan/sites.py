@@ -212,7 +212,7 @@ def _fuse_epilogue(
 
 
 def _fuse_enclosing_consumer(plan: Plan, placement: Placement, readers: dict[Field, list[Nest]]) -> None:
-    """Matrix fragments can't be indexed, so a product computed for one workgroup's tile takes that tile as its epilogue."""
+    """Matrix fragments can't be indexed, so a product computed for a workgroup's tile takes that as its epilogue."""
     site = placement.site
     if not isinstance(site, Site) or site.loop is None or site.nest.target not in plan.placements:
         return
