@@ -18,12 +18,14 @@ class Attention:
 
     The axis before those counts heads; where `key` and `value` have fewer, neighbouring heads of `query` share one. A
     bool `mask` is true where a key may be seen. With `causal`, query i sees keys 0 to i. A query that sees no key gives
-    zeros. `block` is how many queries and keys are taken at a time, which changes results only by rounding.
+    zeros, or NaN without `zero_unseen`. `block` is how many queries and keys are taken at a time, which changes results
+    only by rounding. The result is called `name`, and has `dtype` or else the type of `query`.
     """
 
     def __init__(
         self, query: pu.Source, key: pu.Source, value: pu.Source, mask: pu.Source | None = None, *,
-        scale: float | None = None, causal: bool = False, block: tuple[int, int] = (128, 32),
+        scale: float | pu.Expr | None = None, causal: bool = False, block: tuple[int, int] = (128, 32),
+        zero_unseen: bool = True, dtype: pu.DType | None = None, name: str = "out",
     ) -> None:  # fmt: skip
         (*leading, queries, depth), (keys, width) = query.shape, value.shape[-2:]
         require_equal(f"the last axes of {query.name} and {key.name}", depth, key.shape[-1])
@@ -38,17 +40,21 @@ class Attention:
         self._d, self._r = d, r = pu.RVar("d", self._depth), pu.RVar("r", block[1])
         scale = max(depth, 1) ** -0.5 if scale is None else scale
 
+        # Logits count powers of two, unless scaling a mask to those could make a finite entry infinite.
+        may_overflow = mask is not None and mask.dtype not in (pu.bool_, pu.f16)
+        early, late = (1.0, _LOG2_E) if may_overflow else (_LOG2_E, 1.0)
+
         def func(name: str, *indices: pu.Var, value: pu.Expr | float) -> pu.Func:
             self._funcs[name] = pu.Func(name)
             self._funcs[name][(*batch, *indices)] = value
             return self._funcs[name]
 
         def logit(score: pu.Expr, position: pu.Expr) -> pu.Expr:
-            score *= scale * _LOG2_E
+            score *= scale * early
             seen = (position < keys) & (position <= i) if causal else position < keys
             if mask is not None:
                 entry = broadcast(mask, batch, _within(i, mask.shape[-2]), _within(position, mask.shape[-1]))
-                seen, score = (seen & entry, score) if mask.dtype is pu.bool_ else (seen, score + entry * _LOG2_E)
+                seen, score = (seen & entry, score) if mask.dtype is pu.bool_ else (seen, score + pu.cast(score.dtype, entry) * early)
             return pu.select(seen, score, -math.inf)
 
         def advance(top: pu.Func, mass: pu.Func, mixed: pu.Func) -> tuple[pu.Func, ...]:
@@ -59,8 +65,8 @@ class Attention:
             logits = func("logits", i, j, value=logit(scores[(*at, j)], position))
             higher = func("higher", i, value=top[at])
             higher[at] = pu.maximum(higher[at], logits[(*at, r)])
-            weights = func("weights", i, j, value=pu.fast_exp2(logits[(*at, j)] - higher[at]))
-            fade = pu.fast_exp2(top[at] - higher[at])
+            weights = func("weights", i, j, value=pu.fast_exp2((logits[(*at, j)] - higher[at]) * late))
+            fade = pu.fast_exp2((top[at] - higher[at]) * late)
             heavier = func("heavier", i, value=mass[at] * fade)
             heavier[at] += weights[(*at, r)]
             remixed = func("remixed", i, e, value=mixed[(*at, e)] * fade)
@@ -82,18 +88,21 @@ class Attention:
         initial[0][(*batch, i)], initial[1][(*batch, i)] = float(np.finfo(np.float32).min), 0.0
         initial[2][(*batch, i, e)] = 0.0
         self._states = _, mass, mixed = pu.fold(step, initial, advance)
-        self.out = pu.Func("out", (*leading, queries, width))
-        share = pu.select(mass[(*batch, i)] == 0, 0.0, 1 / mass[(*batch, i)])
-        self.out[(*batch, i, e)] = pu.cast(query.dtype, mixed[(*batch, i, e)] * share)
+        self.out = pu.Func(name, (*leading, queries, width))
+        share = pu.select(mass[(*batch, i)] == 0, 0.0 if zero_unseen else math.nan, 1 / mass[(*batch, i)])
+        self.out[(*batch, i, e)] = pu.cast(dtype or query.dtype, mixed[(*batch, i, e)] * share)
 
     def schedule(
-        self, target: pu.Target, subgroups: int = 4, buffers: int = 2, queries: str = "register"
+        self, target: pu.Target, subgroups: int = 4, buffers: int = 1
     ) -> pu.Schedule:
         """Each subgroup keeps its rows of the scores and the result in registers. Keys and values are shared."""
         s, f, (high, wide), top = pu.Schedule(), self._funcs, self._block, self._states[0]
         column, columns, inner, outer, lane = pu.vars("column columns inner outer lane")
         lanes, on_matrix_units = VECTOR_BYTES // self._dtype.itemsize, self._dtype.bits == 16
         has_units = any(shape.operand is self._dtype for shape in target.matrix_shapes)
+
+        least = max([shape.rows for shape in target.matrix_shapes if shape.operand is self._dtype], default=4)
+        subgroups = min(subgroups, max(high // least, 1))
 
         def share(stage: pu.StageSchedule, line: pu.Var) -> None:
             stage.store_in("shared").pad_storage(e, lanes).vectorize(e, lanes).gpu_threads(line, e)
@@ -103,11 +112,7 @@ class Attention:
             stage.tensorize(row, column, inner, on_matrix_units, (subgroups, 1))
 
         s[self.out].split(i, rows, row, high).gpu_blocks(*self._batch, rows).gpu_matrix(row, e)
-        s[f["queries"]].compute_at(self.out, rows)
-        if queries == "register":
-            s[f["queries"]].store_in("register").gpu_matrix(i, e)
-        else:
-            share(s[f["queries"]], i)
+        s[f["queries"]].compute_at(self.out, rows).store_in("register").gpu_matrix(i, e)
         for state, column_var in zip(self._states, (None, None, e)):
             s[state].compute_at(self.out, rows).store_in("register").gpu_matrix(i, column_var)
         for name in ("keys", "values"):

@@ -41,7 +41,7 @@ def chosen_device(device: Any) -> pu.Device:
 
 @without_cycle_collection()
 def translated(graph: Graph, options: Options, target: pu.Target | None) -> Translator:
-    translator = Translator(graph, options.precision == "fp16", allow_f64=not target or "float64" in target.features)
+    translator = Translator(graph, options.precision == "fp16", target)
     left = [each for each in translator.fallbacks if each.reason]
     if left and not options.fallback:
         lines = "".join(f"  {each.operation.where}: {each.operation}: {each.reason}\n" for each in left)

@@ -26,6 +26,7 @@ class Check:
 class Scope:
     name: str = "t"  # of the Funcs that are defined
     half_operands: bool = False  # whether products may round their f32 operands to f16
+    shared_bytes: int = 1 << 15  # of the device, which bounds how many keys attention takes at a time
     checks: list[Check] = field(default_factory=list)
     halved: dict[pu.Source, Tensor] = field(default_factory=dict)  # so that each operand is rounded once
 

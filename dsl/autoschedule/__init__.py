@@ -13,6 +13,7 @@ from ..frontend.pipeline import Outputs, Pipeline, as_pipeline
 from ..frontend.schedule import Schedule
 from ..lower.analysis.fields import Algorithm
 from ..lower.analysis.regions import infer_regions
+from .attention import find_row_folds
 from .choices import Choices
 from .epilogues import find_epilogues
 from .graph import Graph
@@ -50,11 +51,13 @@ def choose_schedule(
     algorithm: Algorithm, target: Target, estimates: Mapping[str, int] | None = None, choices: Choices | None = None
 ) -> Schedule:
     graph = Graph(algorithm, target, estimates or {}, choices or Choices())
+    folds = find_row_folds(graph)
+    graph.claimed.update(field for fold in folds for field in (*fold.inside, fold.result))
     epilogues = find_epilogues(graph)
     stored = choose_stored(graph, epilogues)
     works = list_work(graph, stored, epilogues)
     with located("autoschedule"):
-        return write_schedule(graph, works, stored)
+        return write_schedule(graph, works, stored, folds)
 
 
 def checked_estimates(pipeline: Pipeline, estimates: object) -> dict[str, int]:

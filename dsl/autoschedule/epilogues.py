@@ -24,9 +24,9 @@ class Epilogue:
 def find_epilogues(graph: Graph) -> dict[Field, Epilogue]:
     """Keyed by the Func that is stored. Of two reductions that meet, the later takes what follows."""
     found: dict[Field, Epilogue] = {}
-    taken: set[Field] = set()
+    taken = set(graph.claimed)
     for field in reversed(graph.funcs):
-        if is_accumulation(field) and not graph.is_given_out(field):
+        if is_accumulation(field) and not graph.is_given_out(field) and field not in graph.claimed:
             best = None
             for last, between in _candidates(graph, field, taken):
                 if (

@@ -20,6 +20,7 @@ class Graph:
         self.sizes = Sizes(typical_sizes(algorithm.pipeline, estimates))
         self.fields = algorithm.fields
         self.funcs = [field for field in algorithm.fields.values() if field.stages]  # producers first
+        self.claimed: set[Field] = set()  # by a form of kernel that places each of them itself
         self.position = {field: position for position, field in enumerate(self.funcs)}
         self.consumers: dict[Field, dict[Field, None]] = {field: {} for field in algorithm.fields.values()}
         for field in self.funcs:
@@ -39,7 +40,7 @@ class Graph:
         return field.fold is not None and (field.is_state or field in field.fold.following.values())
 
     def must_store(self, field: Field) -> bool:
-        return len(field.stages) != 1 or self.is_given_out(field) or self.is_carried(field)
+        return len(field.stages) != 1 or self.is_given_out(field) or self.is_carried(field) or field in self.claimed
 
 
 def is_view(field: Field) -> bool:

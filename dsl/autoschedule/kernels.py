@@ -9,6 +9,7 @@ from ..frontend.func import Func
 from ..frontend.schedule import Schedule
 from ..frontend.variables import Var
 from ..lower.analysis.fields import Field
+from .attention import RowFold, schedule_row_fold
 from .context import Context
 from .graph import Graph
 from .layouts import Layouts
@@ -25,9 +26,9 @@ from .work import Work
 Form = Callable[[], None]  # writes the directives of one kernel
 
 
-def write_schedule(graph: Graph, works: list[Work], stored: set[Field]) -> Schedule:
+def write_schedule(graph: Graph, works: list[Work], stored: set[Field], folds: list[RowFold]) -> Schedule:
     context = Context(graph, Layouts(graph, works), Schedule())
-    schedule, forms = context.schedule, _group(context, works)
+    schedule, forms = context.schedule, _group(context, works, folds)
     for field in graph.funcs:
         source = field.source
         if field not in stored and isinstance(source, Func) and source.definitions != source.written:
@@ -55,7 +56,7 @@ def write_schedule(graph: Graph, works: list[Work], stored: set[Field]) -> Sched
     return schedule
 
 
-def _group(context: Context, works: list[Work]) -> dict[Work, Form]:
+def _group(context: Context, works: list[Work], folds: list[RowFold]) -> dict[Work, Form]:
     """Consumers first, each takes in what it can of its producers. Those that are left head a kernel each."""
     readers: dict[Field, list[Work]] = {}
     writers: dict[Field, list[Work]] = {}
@@ -65,8 +66,13 @@ def _group(context: Context, works: list[Work]) -> dict[Work, Form]:
             readers.setdefault(field, []).append(work)
     makers = {field: each[0] for field, each in writers.items() if len(each) == 1}
     forms: dict[Work, Form] = {}
+    for fold in folds:
+        for host in writers.get(fold.result, ()):
+            forms[host] = partial(schedule_row_fold, context, fold, context.structure(host))
+            for guest in (work for field in fold.inside for work in writers.get(field, ())):
+                guest.host = host
     for work in reversed(works):
-        if work.host is not None:
+        if work.host is not None or work in forms:
             continue
         siblings = writers[work.target]
         if work is siblings[-1] and (lines := lines_per_workgroup(context, siblings)):

@@ -16,7 +16,7 @@ import torch
 
 from ..registry import lookup
 from ..scope import Scope, within
-from ..sizes import is_fixed
+from ..sizes import is_fixed, same_shape
 from ..tensor import Tensor
 from .decompose import Tracer, operands, rules_for
 from .folding import argument_key, drop_unused, fold_constants
@@ -59,9 +59,10 @@ class _Level:
 
 
 class Translator:
-    def __init__(self, graph: Graph, half_operands: bool = False, allow_f64: bool = True) -> None:
-        self._graph, self._allow_f64 = graph, allow_f64
-        self._levels: dict[int, _Level] = defaultdict(lambda: _Level(Scope(half_operands=half_operands)))
+    def __init__(self, graph: Graph, half_operands: bool = False, target: pu.Target | None = None) -> None:
+        self._graph, self._allow_f64 = graph, target is None or "float64" in target.features
+        shared = target.max_shared_bytes if target else Scope.shared_bytes
+        self._levels: dict[int, _Level] = defaultdict(lambda: _Level(Scope("t", half_operands, shared)))
         self._level_of: dict[Any, int] = {}  # of Values and symbols; the graph's inputs have level 0
         self._sizes = _size_symbols(graph.inputs)
         self._constants: dict[Value, Tensor] = {}
@@ -230,12 +231,24 @@ class Translator:
 
     def _part(self, name: str, number: int, outputs: list[Value], inputs: list[Value] | None = None) -> Part:
         level = self._levels[number]
-        funcs = [self._tensor(value, number).func(f"output_{position}") for position, value in enumerate(outputs)]
+        funcs: list[pu.Func] = []
+        for position, value in enumerate(outputs):
+            funcs.append(_as_output(self._tensor(value, number), f"output_{position}", funcs))
         funcs += [check.failed for check in level.scope.checks]
         listed = None if inputs is None else [self._tensor(value, number).source for value in inputs]
         pipeline = pu.Pipeline(_identifier(name), listed, funcs if len(funcs) > 1 or inputs is None else funcs[0])  # type: ignore[arg-type]
         messages = [f"{check.failed.where}: {check.message}." for check in level.scope.checks]
         return Part(pipeline, [level.imported[each] for each in pipeline.inputs], outputs, messages)  # type: ignore[index]
+
+
+def _as_output(tensor: Tensor, name: str, others: list[pu.Func]) -> pu.Func:
+    """The tensor's own Func if that can be an output, which spares a copy."""
+    func = tensor.source
+    has_its_shape = func.extents is not None and same_shape(func.shape, tensor.shape)
+    if not isinstance(func, pu.Func) or not has_its_shape or func.fold or func in others:
+        return tensor.func(name)
+    func.name = name
+    return func
 
 
 def _settle_as_traced(inner: Graph, module: torch.fx.GraphModule) -> None:

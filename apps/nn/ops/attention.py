@@ -7,14 +7,18 @@ import math
 import numpy as np
 import pumice as pu
 
+from ...linalg import Attention
 from ..promotion import compute_type, convert, to_dtype
 from ..registry import operator
 from ..scope import current_scope
-from ..sizes import broadcast_shapes, fixed, is_fixed, replaced, same
+from ..sizes import Extent, broadcast_shapes, fixed, is_fixed, replaced, same
 from ..tensor import Index, Scalar, Tensor, define
 from .elementwise import scaled
 from .normalization import normalized_exponentials
-from .products import matrix_product
+from .products import matrix_product, operand
+
+_LONGEST_HEAD = 128
+_FEWEST_ROWS = 8
 
 
 def attention(
@@ -31,6 +35,8 @@ def attention(
     A bool mask is true where a key may be seen. With `causal`, query i sees keys 0 to i. A query that sees no key
     gives zeros, or NaN without `zero_masked_rows`.
     """
+    if _suits_one_kernel(query, key, value, mask):
+        return _streamed(query, key, value, mask, scale, causal, zero_masked_rows)
     scores = matrix_product(query, key, transpose_b=True)
     shape = scores.shape if mask is None else broadcast_shapes(scores.shape, mask.shape)
 
@@ -45,6 +51,39 @@ def attention(
     logits = define(shape, logit, "logits")
     weights = normalized_exponentials(logits, -1, pu.f16 if is_halved else value.dtype, safe=zero_masked_rows)
     return to_dtype(matrix_product(weights, value), query.dtype)
+
+
+def _suits_one_kernel(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> bool:
+    """Heads must fit in registers. With few queries, as in decoding, the keys are better spread over the device."""
+    if any(x is not None and (x.is_empty or x.dtype is pu.f64) for x in (query, key, value, mask)):
+        return False
+    are_short = all(is_fixed(x.shape[-1]) and x.shape[-1] <= _LONGEST_HEAD for x in (query, value))
+    return are_short and not any(is_fixed(x.shape[-2]) and x.shape[-2] < _FEWEST_ROWS for x in (query, key))
+
+
+def _streamed(
+    query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, scale: Scalar, causal: bool, zero_masked_rows: bool
+) -> Tensor:
+    batch = broadcast_shapes(*[x.shape[:-2] for x in (query, key, value, mask) if x is not None])
+    (queries, depth), (keys, width) = query.shape[-2:], value.shape[-2:]
+
+    def stretched(x: Tensor, *plane: Extent) -> pu.Source:
+        return define((*batch, *plane), lambda i: x.broadcast_at(i, (*batch, *plane)), "operand").source
+
+    sources = [stretched(operand(query), queries, depth), stretched(operand(key), keys, depth)]
+    sources += [stretched(operand(value), keys, width)] + ([] if mask is None else [stretched(mask, queries, keys)])
+    block = _keys_at_a_time(keys, (depth + width + 32) * sources[1].dtype.itemsize)
+    whole = Attention(
+        *sources, scale=scale, causal=causal, block=(128, block),
+        zero_unseen=zero_masked_rows, dtype=query.dtype, name=current_scope().name,
+    )  # fmt: skip
+    return Tensor(whole.out)
+
+
+def _keys_at_a_time(keys: Extent, bytes_each: int) -> int:
+    """Few long steps are quickest, if a third of shared memory is left for a device without matrix units."""
+    fitting = [n for n in (16, 32, 64) if n * bytes_each <= current_scope().shared_bytes * 2 // 3] or [16]
+    return next((n for n in fitting if is_fixed(keys) and n >= keys), fitting[-1])
 
 
 def _simplified(mask: Tensor | None, query: Tensor, key: Tensor) -> tuple[Tensor | None, bool]:

@@ -1,0 +1,212 @@
+"""Folds like attention's, in which each row steps through shared data on its own. All of one is a single kernel.
+
+Every Func of such a fold has the same leading axes, the last of which counts rows, and at most one more.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+from pumice.runtime.program import CHUNK_BYTES
+
+from ..frontend.schedule import StageSchedule
+from ..frontend.variables import Var
+from ..ir import index as ix
+from ..ir.node import Node, Op
+from ..lower.analysis.fields import Axis, Field, FoldGroup, Stage
+from ..lower.nests.tile_shapes import before_widening, matrix_unit
+from .context import Context
+from .graph import Graph, accumulates
+from .machine import ceil_div, ceil_power
+from .sampling import fixed_extent
+
+_LONGEST_ROW = 256
+_MOST_ACCUMULATORS = 192  # in one thread, for all of a step's products
+_ROWS_OF_SUBGROUP = 16
+
+
+@dataclass
+class RowFold:
+    fold: FoldGroup
+    result: Field  # the one reader of its states
+    rank: int  # of a Func that has one value for each row
+    held: list[Field] = field(default_factory=list)  # by rows: its states, and what a step computes
+    slabs: list[Field] = field(default_factory=list)  # what a step reads for all rows
+    operands: list[Field] = field(default_factory=list)  # by rows, and the same in every step
+
+    @property
+    def inside(self) -> list[Field]:
+        return [*self.held, *self.slabs, *self.operands]
+
+
+def find_row_folds(graph: Graph) -> list[RowFold]:
+    members: dict[FoldGroup, list[Field]] = {}
+    for each in graph.funcs:
+        if each.fold:
+            members.setdefault(each.fold, []).append(each)
+    found = [_as_row_fold(graph, fold, fields) for fold, fields in members.items()]
+    results = [each.result for each in found if each]
+    return [each for each in found if each and results.count(each.result) == 1]
+
+
+def _as_row_fold(graph: Graph, fold: FoldGroup, members: list[Field]) -> RowFold | None:
+    readers = {reader for each in members for reader in graph.consumers[each] if reader.fold is not fold}
+    rank = min(len(state.region) for state in fold.following)
+    if len(readers) != 1 or not rank or any(map(graph.is_given_out, members)):
+        return None
+    found = RowFold(fold, readers.pop(), rank)
+    result, products = found.result, [each.stages[-1] for each in members if _is_product(each.stages[-1])]
+    if not products or result.fold or len(result.stages) > 1 or len(result.region) != rank + 1:
+        return None
+    for stage in products:
+        left, right = map(before_widening, _factors(stage))
+        slab = right.value[0] if right.op is Op.CALL else None
+        if slab not in members or len(slab.stages) > 1 or list(graph.consumers[slab]) != [stage.field]:
+            return None
+        if any(call.value[0].fold for call in slab.stages[0].calls) or len(slab.region) != rank + 1:
+            return None
+        if right.args[:-2] != stage.indices[:-2] or set(right.args[-2:]) != {stage.indices[-1], stage.axes[-1].var}:
+            return None
+        found.slabs.append(slab)
+        given = left.value[0] if left.op is Op.CALL else None
+        if given and len(given.stages) == 1 and not given.fold and list(graph.consumers[given]) == [stage.field]:
+            found.operands += [given] * (not graph.is_given_out(given))
+    found.held = [each for each in members if each not in found.slabs]
+    by_rows = [*found.held, *found.operands, result]
+    is_regular = all(
+        each.region[:rank] == result.region[:rank] and len(each.region) <= rank + 1 and len(each.stages) <= 2
+        for each in by_rows
+    ) and all(_keeps_to_its_row(stage, by_rows, rank) for each in by_rows for stage in each.stages)
+    lengths = [span for each in by_rows for span in each.region[rank:]]
+    is_short = all(
+        span.lo is ix.ZERO and span.hi.op is Op.CONST and 0 <= span.hi.value < _LONGEST_ROW for span in lengths
+    )
+    return found if is_regular and is_short else None
+
+
+def _factors(stage: Stage) -> tuple[Node, ...]:
+    assert stage.reducer is not None
+    return stage.reducer.terms[0].args
+
+
+def _is_product(stage: Stage) -> bool:
+    reducer = stage.reducer
+    is_sum = reducer is not None and reducer.ops == (Op.ADD,) and reducer.terms[0].op is Op.MUL
+    return is_sum and accumulates(stage) and stage.condition is ix.TRUE and len(stage.axes) == len(stage.indices) + 1
+
+
+def _keeps_to_its_row(stage: Stage, by_rows: list[Field], rank: int) -> bool:
+    """Whether it reads only its own row, at its own column or else along the one axis that it reduces."""
+    steps = [axis for axis in stage.axes if axis.reduction]
+    reads = [call for call in stage.calls if call.value[0] in by_rows]
+    if not stage.is_pointwise or len(steps) > 1 or any(call.args[:rank] != stage.indices[:rank] for call in reads):
+        return False
+    if not steps:
+        return all(call.args[rank:] in ((), stage.indices[rank:]) for call in reads)
+    is_reduction = stage.reducer is not None and accumulates(stage) and bool(fixed_extent(steps[0]))
+    along = all(call.args[rank:] in ((), (steps[0].var,)) for call in reads if call.value[0] is not stage.field)
+    return is_reduction and along and steps[0].span.lo is ix.ZERO and (_is_product(stage) or len(stage.indices) == rank)
+
+
+def schedule_row_fold(context: Context, found: RowFold, structure: str) -> None:
+    subgroups, rows = _workgroup(context, found, structure)
+    if subgroups:
+        _in_tiles(context, found, subgroups, rows)
+    else:
+        _row_for_each_thread(context, found)
+
+
+def _workgroup(context: Context, found: RowFold, structure: str) -> tuple[int, int]:
+    """Its subgroups and rows, or zeros if no tile fits the target."""
+    target, sizes = context.target, context.sizes
+    products = [each.stages[-1] for each in found.held if _is_product(each.stages[-1])]
+    *batch, length, _ = sizes.shape(found.result)
+    slabs = sum(_shared_bytes(*sizes.shape(each)[-2:], each.dtypes[0].itemsize) for each in found.slabs)
+    columns = sum(ceil_power(sizes.shape(stage.field)[-1]) for stage in products)
+
+    def fits(subgroups: int, rows: int) -> bool:
+        # Without matrix units, left operands go through shared memory too.
+        scalar = [stage for stage in products if not _has_units(context, stage)]
+        staged = sum(_shared_bytes(sizes.extent(stage.axes[-1]), rows, 4) for stage in scalar)
+        threads = 32 * subgroups
+        has_room = slabs + staged + 1024 <= target.max_shared_bytes and rows * columns <= threads * _MOST_ACCUMULATORS
+        return has_room and threads <= context.machine.most_threads
+
+    def workgroups(rows: int) -> int:
+        return sizes.points(found.result) // sizes.shape(found.result)[-1] // length * ceil_div(length, rows)
+
+    shapes = [(4, 128), (4, 64), (2, 32), (1, 16)]
+    if not all(_has_units(context, stage) for stage in products):
+        shapes = [(4, 64), (4, 32), (4, 16)]
+    shapes = [shape for shape in shapes if fits(*shape) and not target.is_cpu]
+    if not shapes:
+        return 0, 0
+    # Every workgroup fetches all the slabs, so fewer than two subgroups would be slow at that.
+    busy = [
+        s for s in shapes if s[1] < 2 * length and workgroups(s[1]) >= target.compute_units * (4 if s[1] > 64 else 0.3)
+    ]
+    best = busy[0] if busy else next((shape for shape in shapes[::-1] if shape[0] > 1), shapes[-1])
+    return context.graph.choices.choose(structure, "fold rows", best, shapes)
+
+
+def _shared_bytes(lines: int, length: int, itemsize: int) -> int:
+    return lines * (ceil_div(length * itemsize, CHUNK_BYTES) + 1) * CHUNK_BYTES
+
+
+def _has_units(context: Context, stage: Stage) -> bool:
+    a, b = (before_widening(factor).dtype for factor in _factors(stage))
+    return a.is_float and matrix_unit(a, b, context.target) is not None
+
+
+def _vars(axes: tuple[Axis, ...]) -> list[Var]:
+    return [Var(axis.name) for axis in axes]
+
+
+def _unused_vars(found: RowFold, names: str) -> list[Var]:
+    taken = {axis.name for each in (found.result, *found.inside) for stage in each.stages for axis in stage.axes}
+    suffix = "_" * max(map(len, taken)) if taken.intersection(names.split()) else ""
+    return [Var(name + suffix) for name in names.split()]
+
+
+def _stage(context: Context, stage: Stage) -> StageSchedule:
+    own = context.schedule[stage.field.source]
+    return own.update(stage.number - 1) if stage.number else own
+
+
+def _in_tiles(context: Context, found: RowFold, subgroups: int, height: int) -> None:
+    """Each subgroup keeps its rows in registers, laid out as the products are. Slabs are shared."""
+    s, rank, result = context.schedule, found.rank, found.result
+    down, row, across, column, steps, step = _unused_vars(found, "down line across place slabs depth")
+    *batch, rows, columns = _vars(result.stages[0].axes)
+    site = s[result.source].split(rows, down, row, height).gpu_blocks(*batch, down).gpu_matrix(row, columns)
+    in_step = next(iter(found.fold.following)).source, Var(found.fold.axis.name)
+    for slab in found.slabs:
+        line, along = _vars(slab.stages[0].axes[-2:])
+        lanes = CHUNK_BYTES // slab.dtypes[0].itemsize
+        stage = s[slab.source].compute_at(*in_step).store_in("shared").pad_storage(along, lanes)  # type: ignore[arg-type]
+        stage.vectorize(along, lanes).gpu_threads(line, along).pipeline()
+    for each in (*found.operands, *found.held):
+        is_lasting = each.is_state or each in found.operands
+        s[each.source].compute_at(*((site, down) if is_lasting else in_step)).store_in("register")  # type: ignore[arg-type]
+        last = each.stages[0 if each.is_state else -1]
+        own = _vars(last.axes[rank - 1 :])
+        if not _is_product(last):
+            _stage(context, last).gpu_matrix(*own)
+            continue
+        extents = height, ceil_power(max(each.region[-1].extent.value, 16)), last.axes[-1].span.extent.value
+        tiled = _stage(context, last).tile(own, (down, across, steps), (row, column, step), extents)
+        tiled.tensorize(row, column, step, _has_units(context, last), (subgroups, 1))
+
+
+def _row_for_each_thread(context: Context, found: RowFold) -> None:
+    s, result = context.schedule, found.result
+    block, thread = _unused_vars(found, "block thread")
+    *batch, rows, _ = _vars(result.stages[0].axes)
+    threads = min(context.machine.threads, ceil_power(context.sizes.shape(result)[-2]))
+    site = s[result.source].split(rows, block, thread, threads).gpu_blocks(*batch, block).gpu_threads(thread)
+    in_step = next(iter(found.fold.following)).source, Var(found.fold.axis.name)
+    for slab in found.slabs:
+        s[slab.source].compute_inline()
+    for each in (*found.operands, *found.held):
+        is_lasting = each.is_state or each in found.operands
+        s[each.source].compute_at(*((site, thread) if is_lasting else in_step)).store_in("register")  # type: ignore[arg-type]

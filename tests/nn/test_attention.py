@@ -1,0 +1,56 @@
+"""Attention as one kernel, in each form that the autoscheduler gives it."""
+
+from dataclasses import replace
+
+import pytest
+from nn.support import nn, relative_error, torch
+from pumice.runtime.executable import Executable
+from pumice.runtime.profiles import PROFILES
+
+sdpa = torch.nn.functional.scaled_dot_product_attention
+
+
+def operands(queries, keys, depth=16, width=16, dtype=torch.float32):
+    shapes = (2, 2, queries, depth), (2, 1, keys, depth), (1, 2, keys, width)
+    return [torch.randn(shape).to(dtype) for shape in shapes]
+
+
+def run_in_one_kernel(function, inputs, device, is_cpu):
+    program = nn.build(function, inputs, target=replace(device.target, is_cpu=is_cpu))
+    assert len(program.steps) == 1
+    return torch.from_numpy(Executable(program, device)(*[each.numpy() for each in inputs]))
+
+
+@pytest.mark.parametrize("is_cpu", [True, pytest.param(False, id="in tiles")])
+def test_masks_keep_their_meaning(device, is_cpu):
+    """A row of minus infinity gives zeros, but one of the lowest float weighs all keys alike."""
+    mask = torch.randn(21, 70)
+    mask[3], mask[4], mask[5, :66] = -torch.inf, torch.finfo(torch.float32).min, -torch.inf
+    inputs = (*operands(21, 70, 12, 20), mask)
+    torch.testing.assert_close(run_in_one_kernel(sdpa, inputs, device, is_cpu), sdpa(*inputs), atol=1e-5, rtol=1e-5)
+
+
+def test_spelled_out_attention_gives_nan_for_a_row_that_sees_nothing(device):
+    def spelled_out(query, key, value, hidden):
+        return (query @ key.mT / 3).masked_fill(hidden, -torch.inf).softmax(-1) @ value
+
+    hidden = torch.rand(9, 20) < 0.3
+    hidden[2] = True
+    inputs = (*operands(9, 20), hidden)
+    torch.testing.assert_close(
+        run_in_one_kernel(spelled_out, inputs, device, True), spelled_out(*inputs), equal_nan=True
+    )
+
+
+@pytest.mark.parametrize("is_cpu", [True, pytest.param(False, marks=pytest.mark.slow, id="on matrix units")])
+def test_causal_attention_in_f16(device, is_cpu):
+    inputs = tuple(operands(150, 150, dtype=torch.float16))
+    found = run_in_one_kernel(lambda *x: sdpa(*x, is_causal=True), inputs, device, is_cpu)
+    assert relative_error(found, sdpa(*[each.float() for each in inputs], is_causal=True)) < 1e-3
+
+
+@pytest.mark.parametrize("profile", sorted(PROFILES))
+@pytest.mark.parametrize(("dtype", "depth"), [(torch.float16, 80), (torch.float32, 128), (torch.bfloat16, 32)])
+def test_it_is_one_kernel_on_every_target(profile, dtype, depth):
+    program = nn.build(sdpa, tuple(operands(100, 300, depth, depth, dtype)), target=PROFILES[profile])
+    assert len(program.steps) == 1
