@@ -65,6 +65,8 @@ class Context:
         lanes, extent = min(CHUNK_BYTES // min(dtype.itemsize for dtype in dtypes), 8), fixed_extent(axis)
         if not axis.reduction:  # a wider vector would spread each store over more sectors
             lanes = min(lanes, max(CHUNK_BYTES // max(dtype.itemsize for dtype in work.target.dtypes), 4))
+        if len(work.reads) > 2 and not work.steps:  # a stencil gains more from rows than from longer vectors
+            lanes = min(lanes, 4) if len({call.value[0] for call in work.reads}) < len(work.reads) / 2 else lanes
         # Rows of a known length that vectors don't divide would mostly be misaligned.
         is_only_row = self.sizes.count(work.axes) == self.sizes.extent(axis)
         while lanes > self.sizes.extent(axis) or (extent and extent % lanes and not is_only_row):

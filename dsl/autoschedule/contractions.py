@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from ..ir import index as ix
-from ..ir.node import Node, Op
+from ..ir.node import Node, Op, walk
 from ..lower.analysis.fields import Axis, Stage
 from .graph import accumulates
 from .sampling import Sizes
@@ -23,6 +23,16 @@ class Contraction:
     columns: tuple[Axis, ...]
     batch: tuple[Axis, ...]
     depth: tuple[Axis, ...]
+    group: tuple[Axis, int] | None  # a row or column axis whose runs of this length each have their own other factor
+
+    def counts(self, sizes: Sizes) -> tuple[int, int, int]:
+        """How many products there are, and the rows and columns of each."""
+        batch, rows, columns = map(sizes.count, (self.batch, self.rows, self.columns))
+        if self.group is None:
+            return batch, rows, columns
+        axis, size = self.group
+        groups = -(-sizes.extent(axis) // size)
+        return (batch * groups, size, columns) if axis in self.rows else (batch * groups, rows, size)
 
 
 def as_contraction(stage: Stage, sizes: Sizes) -> Contraction | None:
@@ -39,6 +49,23 @@ def as_contraction(stage: Stage, sizes: Sizes) -> Contraction | None:
         for own, other in ((a, b), (b, a))
     )
     depth = tuple(axis for axis in stage.axes if axis.reduction)
-    if min(sizes.count(rows), sizes.count(columns)) < _LEAST_SIDE or sizes.count(depth) < _LEAST_DEPTH:
+    group = None
+    for axis in pure:
+        if sizes.count(rows) == 1 and (size := _group_size(axis, a, b)):
+            rows, group = (*rows, axis), (axis, size)
+        elif sizes.count(columns) == 1 and group is None and (size := _group_size(axis, b, a)):
+            columns, group = (*columns, axis), (axis, size)
+        if group:
+            break
+    batch = tuple(axis for axis in pure if axis not in rows + columns)
+    found = Contraction((a, b), rows, columns, batch, depth, group)
+    return found if min(found.counts(sizes)[1:]) >= _LEAST_SIDE and sizes.count(depth) >= _LEAST_DEPTH else None
+
+
+def _group_size(axis: Axis, own: Node, other: Node) -> int | None:
+    """n, if `other` uses this axis of `own` only as axis // n, as the input of a grouped convolution does."""
+    if axis.var not in own.free or axis.span.lo is not ix.ZERO:
         return None
-    return Contraction((a, b), rows, columns, tuple(axis for axis in pure if axis not in rows + columns), depth)
+    users = [node for node in walk((other,), lambda node: axis.var in node.free) if axis.var in node.args]
+    is_divided = len(users) == 1 and users[0].op is Op.FLOOR_DIV and users[0].args[1].op is Op.CONST
+    return int(users[0].args[1].value) if is_divided else None

@@ -7,7 +7,6 @@ kernel and one coalesced pass over memory, however the updates jump about.
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import replace
 from math import prod
 
 from ..frontend.variables import Var
@@ -41,10 +40,11 @@ def lines_per_workgroup(context: Context, works: Sequence[Work]) -> tuple[int, i
     length = prod(field.region[d].extent.hi + 1 for d in held) * sum(dtype.itemsize for dtype in field.dtypes)
     fitting = floor_power(context.target.max_shared_bytes * 3 // 4 // max(length, 1))
     busy = floor_power(prod(shape[d] for d in free if d <= across) / (2 * context.target.compute_units))
-    count = min(fitting, context.machine.threads, max(busy, _FEWEST_LINES), floor_power(shape[across]))
+    count = min(fitting, context.machine.threads // 2, max(busy, _FEWEST_LINES), floor_power(shape[across]))
     if fitting < _FEWEST_LINES:
         return None
-    return across, context.choose(works[-1], "lines", count, [n for n in (count // 2, count // 4) if n >= 4])
+    options = [n for n in (count // 2, 2 * count, count // 4) if 4 <= n <= min(fitting, context.machine.threads)]
+    return across, context.choose(works[-1], "lines", count, options)
 
 
 def schedule_lines(context: Context, works: Sequence[Work], across: int, count: int) -> None:
@@ -59,16 +59,25 @@ def schedule_lines(context: Context, works: Sequence[Work], across: int, count: 
         if d not in pure and d != across:  # a fixed length keeps the lines of one workgroup apart from the next's
             held.append(loop if extent.op is Op.CONST else loops.split(loop, max(extent.hi, 1), "place")[1])
     block, line = loops.split(lines, count, "line")
-    rounds, thread = loops.split(loops.fuse([line, *held], "held"), context.machine.threads, "thread", "round")
+    # Threads beyond one for each line idle during the updates, so there are more only to move the lines quickly.
+    threads = min(
+        max(count, 32) * (1 if context.sizes.count(works[-1].axes) > 2 * prod(shape) else 2), context.machine.threads
+    )
+    rounds, thread = loops.split(loops.fuse([line, *held], "held"), threads, "thread", "round")
     loops.stage.compute_root()
-    loops.arrange([*outer, block], [thread], [rounds])
+    rounds, burst = loops.split(rounds, min(rounds.extent, 4), "burst")
+    loops.arrange([*outer, block], [thread], [rounds, burst], [burst])
 
     kept = schedule[source].compute_at(loops.stage, block.var).store_in("shared")
-    if prod(shape[across + 1 :]) % 2 == 0 and len(shape) == across + 2:
-        kept.pad_storage(Var(field.axis_names[-1]), 1)  # lines then start in different banks
+    # With the lines innermost, threads never meet in a bank, wherever along its line each of them is.
+    names = field.axis_names
+    kept.reorder_storage(*map(Var, (*names[across + 1 :], names[across]))).pad_storage(Var(names[across]), 1)
     for work in works:
         own = context.loops(work)
-        own.current = [each if each.reduction else replace(each, is_fixed=False) for each in own.current]
-        steps, unrolled = serial_steps(context, work, own, 1)
-        own.arrange([], own.each(work.pure), steps, unrolled)
+        # What lies further along a line than the updates reach is left to the thread that has the line.
+        trailing = [axis for axis in work.pure if work.steps and (axis.dimension or 0) > across]
+        small = trailing if context.sizes.count(trailing) <= 4 else []
+        inner = [own.split(own[axis], context.sizes.extent(axis), "part")[1] for axis in small]
+        steps, unrolled = serial_steps(context, work, own, context.sizes.count(small))
+        own.arrange([], own.each(work.pure), steps, [*unrolled, *inner])
     context.graph.choices.subjects[copy.name] = context.structure(works[-1])

@@ -6,42 +6,64 @@ from ..lower.analysis.fields import Axis, calls_in
 from ..lower.nests.tile_shapes import before_widening, matrix_unit
 from .context import Context
 from .loops import Loop, Loops
-from .machine import ceil_div
+from .machine import ceil_div, ceil_power
 from .maps import flat_threads
 from .reductions import schedule_reduction
-from .tiles import Problem, Tile, ranked_tiles
+from .sampling import fixed_extent
+from .tile_model import Problem, ranked_tiles
+from .tiles import Operands, Tile
 from .work import Work
 
-_TILES_TO_TUNE = 24
+_TILES_TO_TUNE = 40
 
 
 def schedule_product(context: Context, work: Work) -> None:
     product, sizes = work.contraction, context.sizes
     assert product is not None
     a, b = (before_widening(factor).dtype for factor in product.factors)
+    unit = matrix_unit(a, b, context.target)
+    unit = unit if unit is not None and unit.accumulator is work.stage.field.dtypes[0] else None
     depth = _ordered_depth(context, work)
-    counts = map(sizes.count, (product.batch, product.rows, product.columns, depth))
-    unit, total = matrix_unit(a, b, context.target), work.stage.field.dtypes[0]
-    unit = unit if unit is not None and unit.accumulator is total else None
-    problem = Problem(*counts, sizes.extent(depth[-1]), (a.itemsize, b.itemsize), total.itemsize, unit)
-    tiles = [] if context.target.is_cpu else ranked_tiles(problem, context.target)
+    run = _padded_run(context, depth)
+    length = sizes.count(depth[:-1]) * (run or sizes.extent(depth[-1]))
+    problem = Problem(*product.counts(sizes), length, Operands((a.itemsize, b.itemsize), unit))
+    tiles = [] if context.target.is_cpu else ranked_tiles(problem, context.target, _TILES_TO_TUNE)
     if not tiles:
         return schedule_reduction(context, work)
-    tile = context.choose(work, "tile", tiles[0], tiles[:_TILES_TO_TUNE])
+    tile = context.choose(work, "tile", tiles[0], tiles)
 
     loops, order = context.loops(work), context.layouts.pure_axes(work)
-    batch, rows, columns = (
-        loops.each(axis for axis in order if axis in axes) for axes in (product.batch, product.rows, product.columns)
-    )
-    step = loops.fuse(loops.each(depth), "depth")
+    steps = loops.each(depth)
+    if run:
+        steps[-1] = loops.split(steps[-1], run, "tap")[1]
+    step, parts = loops.fuse(steps, "depth"), list[Loop]()
     if tile.parts > 1:
         share = ceil_div(ceil_div(step.extent, tile.parts), tile.depth) * tile.depth
         piece, step = loops.split(step, share, "share", "piece")
         partial, part = loops.rfactor(piece)
         context.schedule[partial.source].compute_root()
         _merge(context, work, loops, partial, part, piece, order)
-        loops, batch = partial, [part, *batch]
-    return _tensorize(loops, batch, loops.fuse(rows, "rows"), loops.fuse(columns, "columns"), step, tile)
+        loops, parts = partial, [part]
+    batch, rows, columns = (
+        loops.each(axis for axis in order if axis in axes) for axes in (product.batch, product.rows, product.columns)
+    )
+    if product.group is not None:
+        axis, size = product.group
+        side = rows if axis in product.rows else columns
+        position = side.index(loops[axis])
+        group, side[position] = loops.split(side[position], size, "member")
+        batch.append(group)
+    fused = loops.fuse(rows, "rows"), loops.fuse(columns, "columns"), step
+    return _tensorize(loops, [*parts, *batch], *fused, tile, unit is not None)
+
+
+def _padded_run(context: Context, depth: list[Axis]) -> int | None:
+    """A short innermost axis, such as a filter's 7 taps, is rounded up so that no vector of steps straddles two runs."""
+    extent = fixed_extent(depth[-1])
+    if extent is None or context.sizes.count(depth) == extent:
+        return None
+    padded = ceil_power(extent) if extent < 8 else ceil_div(extent, 8) * 8
+    return padded if extent < padded <= 1.35 * extent else None
 
 
 def _ordered_depth(context: Context, work: Work) -> list[Axis]:
@@ -54,14 +76,18 @@ def _ordered_depth(context: Context, work: Work) -> list[Axis]:
     return axes
 
 
-def _tensorize(loops: Loops, batch: list[Loop], rows: Loop, columns: Loop, depth: Loop, tile: Tile) -> None:
+def _tensorize(
+    loops: Loops, batch: list[Loop], rows: Loop, columns: Loop, depth: Loop, tile: Tile, on_units: bool
+) -> None:
     down, row = loops.split(rows, tile.rows, "row")
     across, column = loops.split(columns, tile.columns, "column")
     steps, step = loops.split(depth, tile.depth, "step")
     # Workgroups that run together should share the larger operand, so that it is read from memory once.
     blocks = [down, across] if rows.extent >= columns.extent else [across, down]
     loops.arrange([*batch, *blocks], inner=[steps, row, column, step])
-    loops.stage.tensorize(row.var, column.var, step.var, tile.subgroups is not None, tile.subgroups)
+    loops.stage.tensorize(row.var, column.var, step.var, on_units, tile.subgroups)
+    if tile.buffers > 1:
+        loops.stage.pipeline(tile.buffers)
 
 
 def _merge(

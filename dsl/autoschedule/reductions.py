@@ -15,7 +15,7 @@ from .work import Work
 
 _SHORT_ROW = 16
 _MOST_UNROLLED_ROUNDS = 8
-_LONGEST_SOLO = 48  # loads by each thread, beyond which a second kernel pays if the device is idle
+_LONGEST_SOLO = 64  # loads by each thread, beyond which a second kernel pays if the device is idle
 
 
 @dataclass(frozen=True)
@@ -32,8 +32,27 @@ def row_axis(context: Context, work: Work) -> Axis | None:
     read = context.main_read(work)
     if not work.reduces or read is None or context.sizes.count(work.steps) < _SHORT_ROW or context.target.is_cpu:
         return None
-    axis = context.layouts.along(read, work)
+    axis, sizes = context.layouts.along(read, work), context.sizes
+    sharers = sizes.count(each for each in work.pure if each.var not in read.free)
+    if sharers >= 16 and sizes.count(work.pure) >= 4 * context.machine.busy_threads:
+        return None  # threads are plentiful, and each does better to share its reads among several points
     return axis if axis is not None and axis.reduction else None
+
+
+def _sharing_points(context: Context, work: Work, loops: Loops, axes: list[Axis]) -> tuple[list[Loop], list[Loop]]:
+    """The loops of `axes`, and one split off them for points that a thread can take together, as they share reads."""
+    sizes, read, pure = context.sizes, context.main_read(work), loops.each(axes)
+    sharers = [axis for axis in axes if read is not None and axis.var not in read.free and sizes.extent(axis) > 1]
+    if not sharers or work.operations > 100:
+        return pure, []
+    axis = min(sharers, key=sizes.extent)
+    spare = sizes.count(work.axes) // (16 * context.machine.busy_threads)
+    count = sizes.extent(axis) if sizes.extent(axis) <= 4 else 4
+    count = context.choose(work, "points", count if count <= spare else 1, [n for n in (1, 2, count) if n <= count])
+    if count == 1:
+        return pure, []
+    pure[axes.index(axis)], inner = loops.split(loops[axis], count, "point")
+    return pure, [inner]
 
 
 def ordered_steps(context: Context, work: Work) -> list[Axis]:
@@ -84,7 +103,7 @@ def schedule_reduction(context: Context, work: Work) -> None:
         return _in_chunks(machine, loops, loops.each(axes), steps)
     if along is not None:
         shape = row_shape(context, work, points, length, context.widest_vector(work, along))
-        return _along_rows(context, work, loops, loops.each(axes), steps, shape)
+        return _along_rows(context, work, loops, *_sharing_points(context, work, loops, axes), steps, shape)
     read = context.main_read(work)
     lead = context.layouts.along(read, work) if read is not None else None
     lanes = min(context.widest_vector(work, lead), 4) if lead is not None and points * length >= 1 << 16 else 1
@@ -100,12 +119,12 @@ def _parts(context: Context, work: Work, workgroups: int, loads: int) -> int:
 
 
 def _along_rows(
-    context: Context, work: Work, loops: Loops, pure: list[Loop], steps: list[Loop], shape: RowShape
+    context: Context, work: Work, loops: Loops, pure: list[Loop], own: list[Loop], steps: list[Loop], shape: RowShape
 ) -> None:
     loads = ceil_div(total(steps), shape.threads * shape.lanes)
     parts = _parts(context, work, ceil_div(total(pure), shape.rows), loads)
     if parts == 1:
-        return _bind_rows(loops, pure, steps, shape)
+        return _bind_rows(loops, pure, own, steps, shape)
     shape = RowShape(1, min(shape.threads, 256), shape.lanes)
     # Workgroups take turns along the row, so that any length is divided evenly.
     outer, lane = loops.peel(steps[-1], shape.lanes, "lane") if steps[-1].extent > shape.lanes else ([steps[-1]], [])
@@ -114,24 +133,24 @@ def _along_rows(
     partial, part = loops.rfactor(piece)
     rounds, burst = partial.split(rounds, 4, "burst")
     partial.schedule[partial.source].compute_root()
-    partial.arrange([*pure, part], [thread], [rounds, burst], [burst], lane)
+    partial.arrange([*pure, part], [thread], [rounds, burst], [burst, *own], lane)
     threads = min(ceil_power(parts), 256, context.machine.most_threads)
-    return _bind_rows(loops, pure, [piece], RowShape(1, threads, 1))
+    return _bind_rows(loops, pure, own, [piece], RowShape(1, threads, 1))
 
 
-def _bind_rows(loops: Loops, pure: list[Loop], steps: list[Loop], shape: RowShape) -> None:
+def _bind_rows(loops: Loops, pure: list[Loop], own: list[Loop], steps: list[Loop], shape: RowShape) -> None:
     blocks, rows = loops.peel(loops.fuse(pure, "rows"), shape.rows, "row") if pure else ([], [])
     thread, rounds, unrolled, lane = spread_along_row(loops, steps, shape)
     if not blocks:
         blocks = [loop for loop in loops.current if loop.is_single and not loop.reduction]
-    loops.arrange(blocks, [*rows, thread], rounds, unrolled, lane)
+    loops.arrange(blocks, [*rows, thread], rounds, [*unrolled, *own], lane)
 
 
 def _down_columns(context: Context, work: Work, loops: Loops, pure: list[Loop], steps: list[Loop], lanes: int) -> None:
     """Neighbouring threads take neighbouring columns, and those behind them take other steps of the same columns."""
     machine, units = context.machine, context.target.compute_units
     if not pure:
-        return _along_rows(context, work, loops, pure, steps, row_shape(context, work, 1, total(steps), 1))
+        return _along_rows(context, work, loops, pure, [], steps, row_shape(context, work, 1, total(steps), 1))
     outer, lane = ([pure[-1]], []) if lanes == 1 else map(lambda loop: [loop], loops.split(pure[-1], lanes, "lane"))
     columns, step = loops.fuse([*pure[:-1], *outer], "columns"), loops.fuse(steps, "steps")
     width = min(

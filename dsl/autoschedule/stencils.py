@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from math import prod
 
 from ..ir import index as ix
@@ -11,15 +11,17 @@ from ..ir.bounds import Bounds, Interval, union, upper_bound
 from ..ir.node import Node
 from ..lower.analysis.fields import Axis, Field
 from .context import Context
-from .loops import Loops
+from .graph import is_accumulation
+from .loops import Loop, Loops
 from .machine import LOAD, ceil_div
-from .maps import MapShape, bind_map, map_shape
+from .maps import MapShape, bind_map, map_shape, serial_steps
 from .reductions import row_axis
 from .thread_tiles import Reuse, is_window
 from .work import Work
 
 Ranges = dict[Node, Interval]
 _WIDE_ENOUGH = 64
+_LONGEST_WINDOW = 64
 
 
 @dataclass
@@ -42,7 +44,7 @@ def find_stencil_group(
         return None
     if sizes.extent(axes[-1]) < _WIDE_ENOUGH or sizes.count(axes) < context.machine.busy_threads:
         return None
-    if not any(_may_join(context, makers.get(call.value[0])) for call in host.inner_reads):
+    if not any(_may_join(context, makers.get(call.value[0])) for call in host.reads):
         return None
     shape = map_shape(context, host, large[-2])
     for in_steps in (False, True) if host.steps and not is_window(host) else (False,):
@@ -54,9 +56,11 @@ def find_stencil_group(
 
 
 def _may_join(context: Context, guest: Work | None) -> bool:
-    if guest is None or guest.host is not None or context.graph.must_store(guest.target) or guest.target.fold:
+    if guest is None or guest.host is not None or context.graph.is_given_out(guest.target) or guest.target.fold:
         return False
-    return guest.stage.field is guest.target and bool(guest.axes)
+    is_short = guest.reduces and context.sizes.count(guest.steps) <= _LONGEST_WINDOW and not guest.contraction
+    is_plain = guest.indices == guest.stage.indices and bool(guest.indices)
+    return is_plain and (not guest.stage.number or (is_short and is_accumulation(guest.stage.field)))
 
 
 def _grown(
@@ -71,7 +75,7 @@ def _grown(
     count *= context.sizes.count(host.steps) if group.in_steps else 1
     room, pending = context.target.max_shared_bytes * 3 // 4, [host]
     while pending:
-        for producer in dict.fromkeys(call.value[0] for call in pending.pop().inner_reads):
+        for producer in dict.fromkeys(call.value[0] for call in pending.pop().reads):
             guest = makers.get(producer)
             if guest is None or not _may_join(context, guest) or not all(each in ranges for each in readers[producer]):
                 continue
@@ -83,6 +87,7 @@ def _grown(
             if box and size <= room and _pays(context, guest, count * prod(extents)):
                 guest.host, group.boxes[guest], room = host, extents, room - size
                 ranges[guest] = {var: Interval.sized(span.lo, n) for var, span, n in zip(guest.indices, box, extents)}
+                ranges[guest] |= {axis.var: axis.span for axis in guest.steps}
                 pending += ranges
     return group
 
@@ -101,7 +106,8 @@ def _box(producer: Field, readers: Mapping[Work, Ranges]) -> list[Interval] | No
 
 def _pays(context: Context, guest: Work, computed: int) -> bool:
     machine, points = context.machine, context.sizes.points(guest.target)
-    each = guest.operations + LOAD * len(guest.reads) ** 0.5
+    steps = context.sizes.count(guest.steps)
+    each = guest.operations * steps + LOAD * (len(guest.reads) * steps) ** 0.5
     # Arithmetic and traffic overlap, so a kernel that is busy anyway pays for little of its traffic.
     traffic = 2 * machine.byte * context.sizes.bytes(guest.target)
     saved = machine.dispatch + max(traffic - each * points / 2, traffic / 4)
@@ -116,14 +122,14 @@ def schedule_stencils(context: Context, host: Work, group: StencilGroup) -> None
     site = steps[-1] if group.in_steps else block
     for guest, extents in group.boxes.items():
         own = context.loops(guest)
-        own.current = [replace(loop, extent=extent, is_fixed=False) for loop, extent in zip(own.current, extents)]
-        own.stage.compute_at(loops.stage, site.var).store_in("shared")
+        own.current[: len(extents)] = [Loop(loop.name, extent, False) for loop, extent in zip(own.current, extents)]
+        context.schedule[guest.target.source].compute_at(loops.stage, site.var).store_in("shared")
         _spread(context, host, guest, own, prod(group.shape.workgroup))
 
 
 def _spread(context: Context, host: Work, guest: Work, loops: Loops, threads: int) -> None:
-    axes, reuse = list(guest.axes), Reuse(context, guest)
-    points, lanes = prod(loop.extent for loop in loops.current), min(context.widest_vector(guest, axes[-1]), 4)
+    axes, reuse = guest.pure, Reuse(context, guest)
+    points, lanes = prod(loop.extent for loop in loops.each(axes)), min(context.widest_vector(guest, axes[-1]), 4)
     tile: dict[Axis, int] = {axes[-1]: lanes}
     if len(axes) > 1 and reuse.each(tile | {axes[-2]: 4}) < 0.7 * reuse.each(tile):
         best = 4 if points >= 4 * lanes * threads else 2
@@ -131,4 +137,5 @@ def _spread(context: Context, host: Work, guest: Work, loops: Loops, threads: in
         tile = {axes[-2]: rows} | tile
     inner = [loops.split(loops[axis], n, f"{axis.name}_inner")[1] for axis, n in tile.items() if n > 1]
     vector = [inner.pop()] if lanes > 1 else []
-    loops.arrange([], loops.each(axes), [], inner, vector)
+    steps, unrolled = serial_steps(context, guest, loops, prod(tile.values()))
+    loops.arrange([], loops.each(axes), steps, [*unrolled, *inner], vector)

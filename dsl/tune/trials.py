@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+import time
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -22,6 +24,8 @@ from ..ir.node import walk
 Check = Callable[..., object]
 
 _PROFILE_RUNS = 5
+_FIRST_WARM_UP, _LONGEST_WARM_UP = 0.3, 0.6  # seconds
+_STEADY = 1.03
 # How far two right results may lie apart, as a share of the largest, by the narrowest float that made them.
 _TOLERANCES = {"bf16": 4e-2, "f16": 1e-2, "f32": 1e-3, "f64": 1e-9}
 
@@ -38,12 +42,31 @@ class Bench:
         self._inputs |= {name: device.array(array) for name, array in self._host.items()}
         self._updated = [each.in_place.name for each in pipeline.sources if isinstance(each, Func) and each.in_place]
         self._reference: list[NDArray[Any]] | None = None
+        self._control: Executable | None = None
+        self._control_seconds = math.inf
 
     def time(self, executable: Executable) -> float:
-        return executable.time(*self._inputs.values(), **self._sizes)
+        self._warm_up(executable)
+        return self._time(executable)
 
     def profile(self, executable: Executable) -> Profile:
+        self._warm_up(executable)
         return executable.profile(*self._inputs.values(), runs=_PROFILE_RUNS, **self._sizes)
+
+    def _time(self, executable: Executable) -> float:
+        return executable.time(*self._inputs.values(), **self._sizes)
+
+    def _warm_up(self, executable: Executable) -> None:
+        """A GPU slows down several times over while it waits for a build. The first program shows when it is back."""
+        if self._device.target.is_cpu:
+            return
+        start, is_first = time.monotonic(), self._control is None
+        control = self._control = self._control or executable
+        while time.monotonic() - start < (_FIRST_WARM_UP if is_first else _LONGEST_WARM_UP):
+            seconds = self._time(control)
+            self._control_seconds = min(seconds, self._control_seconds)
+            if not is_first and seconds <= _STEADY * self._control_seconds:
+                break
 
     def is_right(self, executable: Executable) -> bool:
         """The first program to be asked about sets what is right, if no `check` does."""

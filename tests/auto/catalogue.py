@@ -127,6 +127,19 @@ def window_average(shape=(3, "H", "W")):
     return func("out", (c, y, x), sums[c, y, x] - sums[0, y, x] + top[y, x], source.shape)
 
 
+def separable(shape=("H", "W")):
+    """Stencils written as reductions, with elementwise work between them."""
+    source, dy, dx = pu.Input("source", pu.f32, shape), pu.RVar("dy", 7, start=-3), pu.RVar("dx", 7, start=-3)
+    down = func("down", (y, x), pu.sum(pu.repeat_edge(source)[y + dy, x], dy) * 0.125)
+    return func("out", (y, x), pu.max_over(down[y, x + dx], dx) - down[y, x], source.shape)
+
+
+def distances(m=150, n=140, depth=40):
+    left, right = pu.Input("left", pu.f32, (m, depth)), pu.Input("right", pu.f32, (n, depth))
+    k = pu.RVar("k", depth)
+    return func("out", (i, j), pu.sum(pu.abs(left[i, k] - right[j, k]), k), (m, n))
+
+
 def recurrence(shape=(6, 20)):
     source = pu.Input("source", pu.f32, shape)
     step, start = pu.RVar("step", source.shape[1]), func("start", i, 0.0, source.shape[:1])
@@ -149,7 +162,7 @@ def chain(length):
 # Each with the values of any sizes that it leaves open.
 SMALL = {
     "matmul": (matmul, {}),
-    "matmul_f32": (lambda: matmul("M", "N", "K", pu.f32), {"M": 33, "N": 18, "K": 21}),
+    "matmul_f32": (lambda: matmul("M", 18, "K", pu.f32), {"M": 33, "K": 21}),
     "matmul_i8": (lambda: matmul(20, 24, 64, pu.i8), {}),
     "skinny": (lambda: matmul(8, 8, 6000), {}),
     "matvec": (lambda: matmul(30, 1, 520), {}),
@@ -171,6 +184,9 @@ SMALL = {
     "transpose": (transpose, {}),
     "stencils": (stencils, {"H": 45, "W": 150}),
     "window_average": (window_average, {"H": 19, "W": 140}),
+    "separable": (separable, {"H": 21, "W": 135}),
+    "distances": (distances, {}),
+    "thin_distances": (lambda: distances(3, 200, 400), {}),
     "recurrence": (recurrence, {}),
     "chain": (lambda: chain(10), {}),
 }
