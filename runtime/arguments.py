@@ -6,13 +6,14 @@ import math
 import operator
 import re
 import struct
+import sys
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from .dtypes import DType, from_numpy
+from .dtypes import DType, bf16, from_numpy
 from .errors import ArgumentError
 from .program import MAX_EXTENT, Array, Program, Scalar, SizeSpec
 from .values import Evaluator
@@ -31,13 +32,21 @@ def host_array(value: Any, subject: str) -> NDArray[Any]:
         raise ArgumentError(f"{subject} is a masked array, whose mask would be lost. Pass its .filled(value).")
     try:
         if not isinstance(value, np.ndarray) and hasattr(value, "__dlpack__"):
-            return np.from_dlpack(value)
+            return _from_dlpack(value)
         array = np.asarray(value)
     except (BufferError, RuntimeError, TypeError, ValueError) as error:
         raise ArgumentError(f"{subject} can't be read as an array: {error}. Pass a NumPy array.") from error
     if array.dtype.kind in "OSU":
         raise ArgumentError(f"{subject} is a {type(value).__name__}, not an array of numbers. Pass a NumPy array.")
     return array
+
+
+def _from_dlpack(tensor: Any) -> NDArray[Any]:
+    """NumPy's DLPack knows no bfloat16, so PyTorch's comes over as its bits."""
+    torch = sys.modules.get("torch")
+    if torch and isinstance(tensor, torch.Tensor) and tensor.dtype is torch.bfloat16 and not tensor.requires_grad:
+        return np.from_dlpack(tensor.view(torch.int16)).view(bf16.numpy)
+    return np.from_dlpack(tensor)
 
 
 def require_dtype(given: np.dtype[Any], wanted: DType, subject: str) -> None:

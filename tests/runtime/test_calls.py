@@ -95,6 +95,8 @@ def test_inputs_as_people_have_them(device):
     np.testing.assert_array_equal(tensor.numpy(), a + 1)
     with pytest.raises(pu.ArgumentError, match=r"'image'.*grad"):
         add(tensor.requires_grad_())
+    halves = torch.tensor([1.5, 0, -3], dtype=torch.bfloat16)[::2]
+    assert pu.compile(pointwise(lambda a: a[x] + 1, pu.bf16), device=device)(halves).tolist() == [2.5, -2]
 
 
 @pytest.mark.parametrize("threads_start", [True, False])

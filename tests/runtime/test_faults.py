@@ -1,5 +1,6 @@
 import gc
 import signal
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -156,7 +157,7 @@ arrays.append(arrays)
 def test_memory_and_objects_stay_flat_over_changing_sizes(own_device, monkeypatch, calls, remembered):
     monkeypatch.setattr(executable, "_BUDGET", remembered * executable._MIN_WEIGHT)
     run, source = Executable(chain(2, own_device.target), own_device), random_floats(20_000)
-    resident, usage = own_device.array(source), []
+    resident, usage, blocks = own_device.array(source), [], []
     for sizes in np.random.default_rng(0).integers(0, source.size, (3, calls // 3)).tolist():
         for size in sizes:
             result = run((source if size % 2 else resident)[:size])
@@ -165,7 +166,10 @@ def test_memory_and_objects_stay_flat_over_changing_sizes(own_device, monkeypatc
         pooled = len(own_device._context._handles.destructors)
         assert pooled <= 140
         usage.append((live_objects(own_device) - pooled, own_device._memory.reserved_bytes))
+        gc.collect()
+        blocks.append(sys.getallocatedblocks())
     assert usage[0] == usage[1] == usage[2]
+    assert blocks[2] - blocks[1] < min(calls // 3, 1000)  # Python's own memory: a leak would take one or more a call
 
 
 def test_random_allocations_never_overlap_and_all_come_back(own_device):
