@@ -68,6 +68,11 @@ class Target:
     is_cpu: bool = False
     compute_units: int = 16
 
+    @property
+    def can_alias_shared(self) -> bool:
+        """Whether a kernel may lay out shared memory itself, and view it in several types."""
+        return "shared_aliasing" in self.features and self.vulkan_version >= (1, 2)
+
     @staticmethod
     def portable() -> Target:
         """What every Vulkan 1.1 device offers."""

@@ -27,10 +27,13 @@ class Tile(NamedTuple):
         if target.is_cpu or target.max_shared_bytes < 1 << 15:
             return Tile(16, 32, 16)
         on_matrix_units = any(shape.operand is dtype for shape in target.matrix_shapes)
-        high, wide = (min(max(power_of_two_above(n), 16), 128) for n in (rows, columns))
+        high = min(max(power_of_two_above(rows), 16), 256 if on_matrix_units and columns <= 128 else 128)
+        wide = min(max(power_of_two_above(columns), 16), 256 if on_matrix_units else 128)
         while high * wide > 32 * 32 and batch * -(-rows // high) * -(-columns // wide) < target.compute_units:
             high, wide = (high // 2, wide) if high > wide else (high, wide // 2)
-        return Tile(high, wide, 64 // dtype.itemsize if on_matrix_units else 16, None, 2 if dtype.bits <= 32 else 1)
+        if on_matrix_units:
+            return Tile(high, wide, (64 if high * wide > 64 * 64 else 256) // dtype.itemsize)
+        return Tile(high, wide, 8, (2, 2), 2) if high == wide == 128 and dtype.bits <= 32 else Tile(high, wide, 16)
 
     def apply(self, stage: pu.StageSchedule, dtype: pu.DType, i: pu.Var, j: pu.Var, k: pu.RVar | pu.Var) -> None:
         """Tensorizes a sum of products of `dtype`. The caller binds `row_block` and `column_block`."""

@@ -146,10 +146,11 @@ class _Writer:
         values.memory.store(buffer, view, store.index, packed)
 
     def _is_for_others(self, buffer: st.Buffer) -> bool:
-        """Whether what is stored here passes a barrier or the kernel's end before it is used."""
+        """Whether what is stored here passes a barrier or the kernel's end, or enters a fragment, before it is used."""
         if buffer.space is st.Space.GLOBAL:
             return not self._survey.usage[buffer].loads
-        return buffer.packed or buffer.space is st.Space.SHARED
+        feeds_fragments = self._survey.usage[buffer].fragment_alignment is not None
+        return buffer.packed or buffer.space is st.Space.SHARED or feeds_fragments
 
     def _value_for_others(self, node: Node) -> Id:
         """The driver never sees such a value widened again, so its narrowing needs no protection."""

@@ -13,7 +13,7 @@ from pumice.runtime.dtypes import bool_, u32
 from pumice.runtime.program import CHUNK_BYTES
 
 from ..ir.node import Op
-from ..ir.statements import Buffer, Space
+from ..ir.statements import Buffer, Space, shared_offsets
 from .cells import Cell, natural_cell, signless
 from .function import Function
 from .module import Id
@@ -48,12 +48,7 @@ class Storage:
         bound = [buffer for buffer in survey.usage if buffer.space in (Space.GLOBAL, Space.TEXTURE)]
         self.bound = list(dict.fromkeys(buffer.within or buffer for buffer in bound))
         self.bindings = {buffer: self.bound.index(buffer.within or buffer) + 1 for buffer in bound}
-        self._shared_offsets: dict[Buffer, int] = {}
-        self.shared_bytes = 0
-        for buffer in survey.usage:
-            if buffer.space is Space.SHARED:
-                self._shared_offsets[buffer] = self.shared_bytes
-                self.shared_bytes += _nbytes(buffer)
+        self._shared_offsets, self.shared_bytes = shared_offsets(survey.usage)
         self._only_cell = {
             buffer: self._choose_cell(buffer, usage) for buffer, usage in survey.usage.items() if buffer not in bound
         }
@@ -61,7 +56,8 @@ class Storage:
             self._only_cell[buffer].nbytes < _widest(survey.usage[buffer]) * buffer.dtype.itemsize
             for buffer in self._shared_offsets
         )
-        if splits_accesses and "shared_aliasing" in self._module.target.features and self._module.version >= (1, 4):
+        overlaps = self.shared_bytes < sum(map(_nbytes, self._shared_offsets))
+        if overlaps or (splits_accesses and self._module.target.can_alias_shared):
             for buffer in self._shared_offsets:  # explicit layout is for all of them or none
                 del self._only_cell[buffer]
 

@@ -8,6 +8,7 @@ from enum import Enum
 from typing import Literal
 
 from pumice.runtime.dtypes import DType
+from pumice.runtime.program import CHUNK_BYTES
 
 from .index import FALSE, TRUE, add, mul
 from .node import Node, Op, walk
@@ -56,6 +57,8 @@ class Buffer:
     packed: bool = False
     # A larger GLOBAL buffer whose binding this one shares. Indices count from the start of that.
     within: Buffer | None = None
+    # Shared buffers of different phases are never in use between the same two barriers, so they may overlap.
+    phase: str | None = None
 
     @property
     def nbytes(self) -> Node:
@@ -274,6 +277,16 @@ def read_buffers(statement: Statement) -> set[Buffer]:
     if isinstance(statement, FragmentMove) and not statement.store:
         found.add(statement.buffer)
     return found
+
+
+def shared_offsets(buffers: Iterable[Buffer]) -> tuple[dict[Buffer, int], int]:
+    """Where each shared buffer starts, and the bytes that they need in all. The phases lie over one another."""
+    offsets: dict[Buffer, int] = {}
+    ends: dict[str | None, int] = {None: 0}
+    for buffer in sorted((each for each in buffers if each.space is Space.SHARED), key=lambda each: bool(each.phase)):
+        offsets[buffer] = ends.get(buffer.phase, ends[None])
+        ends[buffer.phase] = offsets[buffer] + max(-(-buffer.nbytes.value // CHUNK_BYTES), 1) * CHUNK_BYTES
+    return offsets, max(ends.values())
 
 
 def buffers_used(body: Body) -> list[Buffer]:

@@ -44,7 +44,7 @@ class Memory:
             if not self._keeps_values(buffer):
                 size, packed = ix.ceildiv(ix.mul(size, buffer.dtype.itemsize), stored.itemsize), buffer.packed
             self.replacements[buffer] = st.Buffer(
-                buffer.name, stored, buffer.space, size, packed=packed, within=buffer.within
+                buffer.name, stored, buffer.space, size, packed=packed, within=buffer.within, phase=buffer.phase
             )
         return self.replacements[buffer]
 

@@ -6,7 +6,7 @@ vectors too. Storage is rounded up to whole chunks, so a vector is in bounds if 
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from itertools import groupby
 
 from pumice.runtime.program import CHUNK_BYTES
@@ -21,10 +21,27 @@ def merge_accesses(body: st.Body) -> st.Body:
     result: list[st.Statement] = []
     for is_straight, group in groupby(body, lambda each: isinstance(each, st.Store | st.Atomic | st.Let)):
         if is_straight:
-            result += _merge_stores(_merge_loads(tuple(group)))
+            result += [each for run in _runs(group) for each in _merge_stores(_merge_loads(run))]
         else:
             result += [st.map_bodies(each, merge_accesses) for each in group]
     return tuple(result)
+
+
+def _runs(statements: Iterable[st.Statement]) -> Iterator[st.Body]:
+    """Cuts where registers that carry vectors turn from being filled to being emptied, or back."""
+    run: list[st.Statement] = []
+    read: set[st.Buffer] = set()
+    written: set[st.Buffer] = set()
+    for each in statements:
+        reads = {buffer for buffer in st.read_buffers(each) if buffer.packed}
+        target = st.written_buffer(each)
+        if target in read or reads & written:
+            yield tuple(run)
+            run, read, written = [], set(), set()
+        run.append(each)
+        read |= reads
+        written.update([target] if target and target.packed else ())
+    yield tuple(run)
 
 
 def _has_vectors(buffer: st.Buffer) -> bool:

@@ -16,7 +16,7 @@ from ...ir import build
 from ...ir import index as ix
 from ...ir.bounds import facts_of
 from ...ir.node import Node
-from ...ir.statements import Buffer, KernelIR, Space, buffers_used, map_expressions
+from ...ir.statements import Buffer, KernelIR, Space, buffers_used, map_expressions, shared_offsets
 from ..analysis.fields import Requirement
 from ..kernel.textures import store_texels
 from ..nests.emit import Emitter
@@ -223,10 +223,10 @@ class TaskBuilder:
 
     def _check_shared_memory(self, nest: Nest, buffers: list[Buffer], owners: dict[Buffer, Placement]) -> None:
         sizes = {buffer: ix.round_up(ix.maximum(buffer.nbytes, 1), CHUNK_BYTES).value for buffer in buffers}
-        if sum(sizes.values()) > self._target.max_shared_bytes:
+        if (need := shared_offsets(buffers)[1]) > self._target.max_shared_bytes:
             largest = owners.get(max(sizes, key=sizes.__getitem__))
             problem = (
-                f"the kernel of {nest.stage.name} needs {sum(sizes.values())} bytes of shared memory "
+                f"the kernel of {nest.stage.name} needs {need} bytes of shared memory "
                 f"({', '.join(f'{buffer.name}: {size}' for buffer, size in sizes.items())}), "
                 f"but the limit on {self._target.name} is {self._target.max_shared_bytes}"
             )

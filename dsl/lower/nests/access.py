@@ -13,6 +13,7 @@ from ...ir.reducers import Values
 from ...ir.statements import Atomic, Body, Space
 from ..analysis.fields import Field
 from ..analysis.translate import fits_index
+from ..plan.loops import Role
 from .allreduce import assignment
 from .instance import Instance
 from .storage import Storage
@@ -66,7 +67,9 @@ class Point:
                 axis: {v for v in self._coordinates[axis.var].free if v.op is Op.LOCAL} for axis in self.instance.spans
             }
             # An initial value or an epilogue shares threads with the reduction's loops, but lies outside them.
-            axes = [axis for axis in loops if not axis.reduction or loops[axis] <= used]
+            # So does a tile's operand lie outside the loop that it doesn't use.
+            unused = {level.var for level in self.instance.levels if level.role is Role.TILE} - used
+            axes = [a for a in loops if (loops[a] <= used if a.reduction else loops[a].isdisjoint(unused))]
             ends = [(self._coordinates[axis.var], self._place(axis.span.hi)) for axis in axes]
             within = [ix.less_equal(at, end) for at, end in ends if not at.free.isdisjoint(used)]
             guard = build.all_of((guard, self.memory.guard(within)))

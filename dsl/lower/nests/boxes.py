@@ -33,9 +33,14 @@ class Local:
     team: Team
     is_private: bool  # each thread computes its own
 
-    def grown(self, box: Box) -> Local:
-        fixed = tuple(map(_with_fixed_extent, box))
-        return replace(self, box=fixed, stored=fixed)
+    def covering(self, other: Local, placement: Placement) -> Local:
+        """Where the two together have no constant bound, only all of the Func will do."""
+        merged = map(_with_fixed_extent, merge_boxes((self.box, other.box)))
+        box = tuple(s if s.extent.op is Op.CONST else whole for s, whole in zip(merged, placement.field.region))
+        if self.space is not Space.GLOBAL and any(span.extent.op is not Op.CONST for span in box):
+            problem = f"the steps of the fold need a part of {placement.field.name} that has no constant size"
+            raise schedule_error(placement.blame, problem, None, ['store_in("buffer")', "compute_root()"])
+        return replace(self, box=box, stored=box)
 
 
 def required_box(

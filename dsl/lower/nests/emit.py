@@ -126,7 +126,7 @@ class Emitter:
             room = self.kernel.target.max_shared_bytes - sum(
                 b.size.hi * b.dtype.itemsize for b in self._communal if b.space is Space.SHARED
             )
-            return enclose(pure, tile_body(instance, self.memory, self.on_device, room))
+            return enclose(pure, tile_body(instance, self.memory, self.on_device, room, self.kernel.target))
         point = Point(instance, self.memory, self.on_device)
         return stage_body(point, enclose, self.kernel.workgroup.subgroup_size, self.on_device, self._fresh(instance))
 

@@ -13,7 +13,7 @@ from ...ir.bounds import Box, Interval
 from ...ir.node import Builtin, Node, Op
 from ...ir.statements import Space
 from ..analysis.fields import Axis, Field, FoldGroup
-from ..analysis.needs import covers, merge_boxes
+from ..analysis.needs import covers
 from ..plan.defaults import DEFAULT_THREADS, storage_order
 from ..plan.errors import schedule_error
 from ..plan.loops import THREAD_ROLES, Loop, Nest, Role
@@ -325,7 +325,7 @@ class Realization:
                 old, new = self.locals.get(state), self._locate(state)
                 if new is not None and (old is None or not covers(old.box, new.box)):
                     settled = False
-                    self._place(state, new.grown(merge_boxes((old.box, new.box))) if old else new)
+                    self._place(state, new.covering(old, state) if old else new)
             if settled:
                 return
             for member in reversed(group):

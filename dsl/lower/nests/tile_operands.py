@@ -6,9 +6,8 @@ Everything outside the reduction's range is staged as zero, which makes any size
 
 from __future__ import annotations
 
-import os
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from math import gcd
 
 from pumice.runtime.dtypes import f16
@@ -35,6 +34,7 @@ class Tile:
     instance: Instance
     memory: Memory
     on_device: Callable[[Node], Node]
+    can_overlap: bool  # whether shared memory can be used again in another type
 
     def point(self, counters: Mapping[Level, Node]) -> Point:
         at = build.substitution({level.var: value for level, value in counters.items() if level.var is not ix.ZERO})
@@ -137,6 +137,7 @@ class Supply:
         needs_padding = for_fragments or reads_along_depth  # to spread a column's elements over the banks
         stride = -(-length // chunk) * chunk + chunk * needs_padding
         buffer = Buffer(self._name, dtype, Space.SHARED, ix.const(buffers * lines * stride))
+        buffer = replace(buffer, phase="operands") if tile.can_overlap else buffer
         strides = (stride, 1) if depth_is_contiguous else (1, stride)
         operand = Operand(buffer, ix.mul(ix.mod(self._steps.var, buffers), lines * stride), *strides)
         slow, fast = (level.extent.value for level in ((side, depth) if reads_along_depth else (depth, side)))
@@ -153,11 +154,13 @@ class Supply:
         if self._in_registers:
             self.fill = layout.each_held(member, slow, fast, fill_own)
         else:
-            self.fill = over_team(tile.instance.team, slow, fast, chunk, fill, for_fragments and "X_CF" in os.environ)
+            self.fill = over_team(tile.instance.team, slow, fast, chunk, fill, for_fragments)
         return operand
 
 
-def over_team(team: Team, lines: int, length: int, widest: int, body: Callable[[Node, Node, Node], Body], skew: bool = False) -> Body:
+def over_team(
+    team: Team, lines: int, length: int, widest: int, body: Callable[[Node, Node, Node], Body], skew: bool = False
+) -> Body:
     """Runs body(line, position, guard) over a rectangle, with a vector of neighbouring positions for each thread.
 
     Each vector is a loop of its own, so a guard that holds or fails for a whole one needs no second copy of the code.
@@ -169,7 +172,7 @@ def over_team(team: Team, lines: int, length: int, widest: int, body: Callable[[
     turn, lane = counter("round", -(-lines * per_line // team.size), 1), counter("lane", lanes, 2)
     number = ix.add(ix.mul(turn, team.size), team.member)
     line, position = ix.mod(ix.floordiv(number, per_line), lines), ix.add(ix.mul(ix.mod(number, per_line), lanes), lane)
-    if skew and per_line == 4 and lines % 8 == 0:
+    if skew and per_line == 4 and lines % 8 == 0:  # eight threads write two padded lines, which must not share banks
         eight, pair, odd = digits(line, (1, 4, 2))
         line = linearised((eight, odd, pair), (1, 2, 4))
     vector = unrolled(lane, body(line, position, ix.less(number, lines * per_line)), LoopKind.VECTORIZED)

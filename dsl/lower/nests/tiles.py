@@ -6,11 +6,12 @@ import os
 from collections.abc import Callable
 
 from pumice.runtime.program import CHUNK_BYTES
+from pumice.runtime.target import Target
 
 from ...ir import build
 from ...ir import index as ix
 from ...ir.node import Node
-from ...ir.statements import Barrier, Body, Store, map_expressions
+from ...ir.statements import Barrier, Body, For, If, Store, map_expressions
 from .access import Memory, Point
 from .barriers import joined
 from .instance import Instance, Level
@@ -18,14 +19,18 @@ from .prefetch import fetch_for, split_fill
 from .products import MatrixProduct, ScalarProduct
 from .stages import loop_around, tile_levels
 from .storage import Distributed
+from .tile_layout import DEPTH
 from .tile_operands import Supply, Tile, sorted_factors
 from .window import through_window
 
+_SMALL_WINDOW_BYTES = 10 << 10
 
-def tile_body(instance: Instance, memory: Memory, on_device: Callable[[Node], Node], room: int) -> Body:
+
+def tile_body(instance: Instance, memory: Memory, on_device: Callable[[Node], Node], room: int, target: Target) -> Body:
     """`room` is the shared memory that the rest of the kernel leaves."""
-    nest, shape, tile, member = instance.nest, instance.tile, Tile(instance, memory, on_device), instance.team.member
+    nest, shape, member = instance.nest, instance.tile, instance.team.member
     assert shape is not None
+    tile = Tile(instance, memory, on_device, target.can_alias_shared and "X_APART" not in os.environ)
     _, steps, (row, column, _) = tile_levels(instance)
     a, b = sorted_factors(instance)
     stays_in_registers = isinstance(memory.storage(nest.target), Distributed)
@@ -56,12 +61,16 @@ def tile_body(instance: Instance, memory: Memory, on_device: Callable[[Node], No
     start = shape.each_held(member, begin) + product.resume() if resumes else product.clear()
     uses_shared = any(each.is_staged for each in supplies)
     if isinstance(product, MatrixProduct) and not ends_in_registers:
-        room -= sum(each.operand.buffer.nbytes.value for each in supplies if each.is_staged)
+        # A window larger than the operands would only crowd other workgroups out of the compute unit.
+        staged = sum(each.operand.buffer.nbytes.value for each in supplies if each.is_staged)
+        room = min(room - staged * (not tile.can_overlap), max(staged, _SMALL_WINDOW_BYTES))
         vector = CHUNK_BYTES // min(4, *[dtype.itemsize for dtype in nest.target.dtypes])
-        end, uses_shared = through_window(product, instance.team, room, vector, finish), True
+        end = through_window(product, instance.team, room, "result" if tile.can_overlap else None, vector, finish)
+        end, uses_shared = (Barrier(),) * tile.can_overlap + end, True
     else:
         end = product.publish() + shape.each_held(member, finish_own)
-    again = (Barrier(),) * (uses_shared and any(level.repeats for level in instance.path[:-4]))
+    is_last = instance.placement.site is None and not any(level.repeats for level in instance.path[:-4])
+    again = (Barrier(),) * (uses_shared and not is_last)
     return joined((start, _sum_slabs(steps, supplies, product, buffers), end, again))
 
 
@@ -76,28 +85,27 @@ def _stores_along(tile: Tile, level: Level) -> int:
 
 
 def _sum_slabs(steps: Level, supplies: tuple[Supply, Supply], product: ScalarProduct, buffers: int) -> Body:
-    """While one slab is multiplied, the next is in registers. It is stashed as soon as the last fragments are read."""
+    """While one slab is multiplied, the next is fetched into registers, to be stashed in shared memory."""
     staged = [each for each in supplies if each.is_staged]
     reading, rest = product.multiply(supplies[0].operand, supplies[1].operand)
     reading = joined((*[each.fill for each in supplies if not each.is_staged], reading))
     if not staged:
         return loop_around(steps, reading + rest)
     fetch, stash = split_fill(joined(each.fill for each in staged), [each.operand.buffer for each in staged])
-
-    def at(step: ix.Index, body: Body) -> Body:
-        return fetch_for(ix.const(step), body, steps.var, steps.extent)
-
     wait, protect = (Barrier(),), (Barrier(),) * (buffers == 1 and steps.repeats)
-    following, after_that = ix.add(steps.var, 1), ix.add(steps.var, 2)
-    if "X_OLD" in os.environ:
-        return at(0, fetch) + loop_around(steps, joined((stash, wait, at(following, fetch), reading, rest, protect)))
-    start = joined((at(0, fetch + stash), at(1, fetch), wait))
-    if not steps.repeats:
-        return joined((start, reading, rest))
-    refill = at(following, stash) + at(after_that, fetch)
-    if "X_CLAMP" in os.environ:
-        last = ix.sub(steps.extent, 1)
-        refill = map_expressions(stash, build.substitution({steps.var: following})) + map_expressions(fetch, build.substitution({steps.var: ix.minimum(after_that, last)}))
-    if "X_TOP" in os.environ:
-        return joined((at(0, fetch + stash), wait, loop_around(steps, joined((at(following, fetch), reading, protect, at(following, stash), rest, wait)))))
-    return start + loop_around(steps, joined((reading, protect, refill, rest, wait)))
+    if not rest or not steps.repeats or "X_OLD" in os.environ:
+        first, ahead = (fetch_for(step, fetch, steps.var, steps.extent) for step in (ix.ZERO, ix.add(steps.var, 1)))
+        return first + loop_around(steps, joined((stash, wait, ahead, reading, rest, protect)))
+
+    def at(step: Node, body: Body) -> Body:
+        return map_expressions(body, build.substitution({steps.var: step}))
+
+    # Once a slab's last fragments are read, the next is stashed while they are multiplied. A branch would keep the
+    # driver from interleaving the two, so the last fetch is a repeat, and the last slab has code of its own.
+    last = ix.sub(steps.extent, 1)
+    early = ix.variable(steps.loop.name, last, DEPTH - 1)
+    refill = at(ix.add(early, 1), stash) + at(ix.minimum(ix.add(early, 2), last), fetch)
+    loop = For(early, last, joined((at(early, reading), protect, refill, rest, wait)))
+    start = at(ix.ZERO, fetch + stash) + at(ix.minimum(1, last), fetch)
+    body = joined((start, wait, (loop,), at(last, reading), rest))
+    return body if last.lo >= 0 else (If(ix.nonnegative(last), body),)

@@ -16,11 +16,15 @@ from .tile_layout import counter, unrolled
 from .tile_operands import over_team
 
 _PADDING = 8  # a fragment's rows then start in different banks
-_WIDEST_STRIP = 64
 
 
 def through_window(
-    product: MatrixProduct, team: Team, room: int, vector: int, finish: Callable[[Node, Node, Node, Node], Body]
+    product: MatrixProduct,
+    team: Team,
+    room: int,
+    phase: str | None,
+    vector: int,
+    finish: Callable[[Node, Node, Node, Node], Body],
 ) -> Body:
     """Runs finish(row, column, total, guard) over the tile, on `vector` neighbours at once, within `room` bytes."""
     layout, unit, dtype = product.shape.layout, product.unit, product.totals.dtype
@@ -29,13 +33,12 @@ def through_window(
     def window_size(strip: tuple[int, int]) -> int:
         return layout.depths * down * strip[0] * unit.rows * (across * strip[1] * unit.columns + _PADDING)
 
-    # In fragments. A small tile leaves in one turn; a large one would only crowd out other workgroups.
-    strips = [(1, n) for n in range(1, product.wide + 1) if product.wide % n == 0 and n * unit.columns <= _WIDEST_STRIP]
-    strips += [(product.high, product.wide)] * (product.high * product.wide <= 4)
+    strips = [(1, n) for n in range(1, product.wide + 1) if product.wide % n == 0]  # in fragments
+    strips += [(n, product.wide) for n in range(2, product.high + 1) if product.high % n == 0]
     high, wide = strip = max([(1, 1), *[each for each in strips if window_size(each) * dtype.itemsize <= room]])
     height, width = high * unit.rows, wide * unit.columns
     turns, stride = (product.high // high, product.wide // wide), across * width + _PADDING
-    window = Buffer(f"{product.totals.name}.window", dtype, Space.SHARED, ix.const(window_size(strip)))
+    window = Buffer(f"{product.totals.name}.window", dtype, Space.SHARED, ix.const(window_size(strip)), phase=phase)
     turn, i, j = counter("strip", turns[0] * turns[1]), counter("i", high, 1), counter("j", wide, 2)
     share, my_row, my_column, *_ = layout.place(team.member)
     top = linearised((share, my_row, i, ix.ZERO), (1, down, high, unit.rows))

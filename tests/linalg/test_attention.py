@@ -1,0 +1,64 @@
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
+import pumice as pu
+import pytest
+from pumice.apps.linalg import Attention
+from pumice.runtime.executable import Executable
+
+
+def attended(query, key, value, mask=None, causal=False):
+    key, value = (x.astype(np.float64).repeat(query.shape[-3] // x.shape[-3], -3) for x in (key, value))
+    logits = query.astype(np.float64) @ key.mT / np.sqrt(query.shape[-1])
+    if mask is not None:
+        logits = logits + (np.where(mask, 0, -np.inf) if mask.dtype == bool else mask)
+    logits = np.where(np.tri(*logits.shape[-2:]) if causal else True, logits, -np.inf)
+    weights = np.exp(logits - logits.max(-1, keepdims=True, initial=-1e30))
+    return weights @ value / np.maximum(weights.sum(-1, keepdims=True), 1e-300)
+
+
+def test_grouped_heads_and_a_mask_that_hides_a_whole_row(run, normal, close):
+    arrays = normal(pu.f32, 2, 4, 21, 20), normal(pu.f32, 2, 2, 37, 20), normal(pu.f32, 2, 2, 37, 12)
+    mask = normal(pu.f32, 2, 1, 21, 37) > 0
+    mask[0, 0, 3], mask[1, 0, 5, :32] = False, False
+    result = run(partial(Attention, block=(16, 16)), *arrays, mask, subgroups=2, kernels=1)
+    close(result, attended(*arrays, mask))
+    assert not result[0, :, 3].any()
+
+
+def test_an_added_mask_and_large_scores_on_swiftshader(run, normal, close, swiftshader):
+    arrays = [normal(pu.f16, 2, n, 16) * np.float16(scale) for n, scale in ((9, 8), (19, 8), (19, 1))]
+    mask = normal(pu.f32, 1, 19)
+    close(run(partial(Attention, block=(16, 16)), *arrays, mask, on=swiftshader), attended(*arrays, mask))
+
+
+@pytest.mark.parametrize(("queries", "keys"), [(40, 40), (5, 33), (33, 5), (4, 0)])
+def test_causal_with_lengths_given_at_the_call(run, normal, close, queries, keys):
+    arrays = [normal(pu.f32, 1, n, 8) for n in (queries, keys, keys)]
+    shapes = [(1, length, 8) for length in "QKK"]
+    result = run(partial(Attention, causal=True, block=(16, 8)), *arrays, shapes=shapes, subgroups=2, kernels=1)
+    close(result, attended(*arrays, causal=True))
+
+
+def test_causal_attention_never_reads_later_blocks(run, normal, close):
+    query, key, value = (normal(pu.f32, 1, 32, 8) for _ in range(3))
+    expected = attended(query, key, value, causal=True)
+    value[:, 16:] = np.nan
+    close(run(partial(Attention, causal=True, block=(16, 8)), query, key, value)[:, :16], expected[:, :16])
+
+
+@pytest.mark.parametrize("quirks", [frozenset(), frozenset({"hidden_fragments"})], ids=["direct", "through shared"])
+def test_on_matrix_units_whatever_their_layout(device, normal, close, quirks):
+    arrays = [normal(pu.f16, 2, n, 16) for n in (19, 35, 35)]
+    inputs = [pu.Input(name, pu.f16, array.shape) for name, array in zip("qkv", arrays)]
+    attention, target = Attention(*inputs, block=(2 * device.target.matrix_shapes[0].rows, 16)), replace(device.target, quirks=device.target.quirks | quirks)
+    program = pu.build(attention.out, schedule=attention.schedule(target, subgroups=2), target=target)
+    assert "cooperative_matrix" in program.kernels[0].features
+    close(Executable(program, device)(*arrays), attended(*arrays))
+
+
+def test_heads_that_cant_be_shared_are_refused():
+    query, key = pu.Input("q", pu.f16, (3, 8, 16)), pu.Input("k", pu.f16, (2, 8, 16))
+    with pytest.raises(pu.DefinitionError, match="3 heads can't share the 2 of k"):
+        Attention(query, key, key)
