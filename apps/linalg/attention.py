@@ -54,7 +54,11 @@ class Attention:
             seen = (position < keys) & (position <= i) if causal else position < keys
             if mask is not None:
                 entry = broadcast(mask, batch, _within(i, mask.shape[-2]), _within(position, mask.shape[-1]))
-                seen, score = (seen & entry, score) if mask.dtype is pu.bool_ else (seen, score + pu.cast(score.dtype, entry) * early)
+                seen, score = (
+                    (seen & entry, score)
+                    if mask.dtype is pu.bool_
+                    else (seen, score + pu.cast(score.dtype, entry) * early)
+                )
             return pu.select(seen, score, -math.inf)
 
         def advance(top: pu.Func, mass: pu.Func, mixed: pu.Func) -> tuple[pu.Func, ...]:
@@ -92,9 +96,7 @@ class Attention:
         share = pu.select(mass[(*batch, i)] == 0, 0.0 if zero_unseen else math.nan, 1 / mass[(*batch, i)])
         self.out[(*batch, i, e)] = pu.cast(dtype or query.dtype, mixed[(*batch, i, e)] * share)
 
-    def schedule(
-        self, target: pu.Target, subgroups: int = 4, buffers: int = 1
-    ) -> pu.Schedule:
+    def schedule(self, target: pu.Target, subgroups: int = 4, buffers: int = 1) -> pu.Schedule:
         """Each subgroup keeps its rows of the scores and the result in registers. Keys and values are shared."""
         s, f, (high, wide), top = pu.Schedule(), self._funcs, self._block, self._states[0]
         column, columns, inner, outer, lane = pu.vars("column columns inner outer lane")
@@ -108,7 +110,11 @@ class Attention:
             stage.store_in("shared").pad_storage(e, lanes).vectorize(e, lanes).gpu_threads(line, e)
 
         def multiply(name: str, across: pu.Var, along: pu.RVar, sizes: tuple[int, int]) -> None:
-            stage = s[f[name]].update(0).tile((i, across, along), (rows, columns, outer), (row, column, inner), (high, *sizes))
+            stage = (
+                s[f[name]]
+                .update(0)
+                .tile((i, across, along), (rows, columns, outer), (row, column, inner), (high, *sizes))
+            )
             stage.tensorize(row, column, inner, on_matrix_units, (subgroups, 1))
 
         s[self.out].split(i, rows, row, high).gpu_blocks(*self._batch, rows).gpu_matrix(row, e)
@@ -144,6 +150,8 @@ def _padded(source: pu.Source, leading: list[int | pu.Expr], batch: tuple[pu.Var
     at: list[pu.Expr] = list(batch)
     if source.ndim > 2 and isinstance(heads := source.shape[-3], int) and isinstance(wanted := leading[-1], int):
         if wanted % max(heads, 1):
-            raise pu.DefinitionError(f"{wanted} heads can't share the {heads} of {source.name}; give a multiple of that")
+            raise pu.DefinitionError(
+                f"{wanted} heads can't share the {heads} of {source.name}; give a multiple of that"
+            )
         at[-1] //= max(wanted // max(heads, 1), 1)
     return pu.select((position < source.shape[-2]) & (e < source.shape[-1]), broadcast(source, at, position, e), 0)

@@ -70,7 +70,9 @@ class RunningSum:
 
     def schedule(self, target: pu.Target) -> pu.Schedule:
         s, threads = pu.Schedule(), _GROUP * _GROUPS
-        sums = s[self.block_sums].compute_root().update(0).split(self.k, turn, lane, 4).split(turn, turn, thread, threads)
+        sums = (
+            s[self.block_sums].compute_root().update(0).split(self.k, turn, lane, 4).split(turn, turn, thread, threads)
+        )
         sums.reorder(thread, turn, lane).gpu_blocks(block).gpu_threads(thread).unroll(turn).vectorize(lane)
         s[self.out].split(x, x, lane, _RUN).vectorize(lane).gpu_tile(x, block, thread, threads)
         for shared in (self.runs, self.groups):

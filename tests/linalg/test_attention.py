@@ -52,7 +52,10 @@ def test_causal_attention_never_reads_later_blocks(run, normal, close):
 def test_on_matrix_units_whatever_their_layout(device, normal, close, quirks):
     arrays = [normal(pu.f16, 2, n, 16) for n in (19, 35, 35)]
     inputs = [pu.Input(name, pu.f16, array.shape) for name, array in zip("qkv", arrays)]
-    attention, target = Attention(*inputs, block=(2 * device.target.matrix_shapes[0].rows, 16)), replace(device.target, quirks=device.target.quirks | quirks)
+    attention, target = (
+        Attention(*inputs, block=(2 * device.target.matrix_shapes[0].rows, 16)),
+        replace(device.target, quirks=device.target.quirks | quirks),
+    )
     program = pu.build(attention.out, schedule=attention.schedule(target, subgroups=2), target=target)
     assert "cooperative_matrix" in program.kernels[0].features
     close(Executable(program, device)(*arrays), attended(*arrays))

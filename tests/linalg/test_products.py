@@ -126,6 +126,9 @@ def correlated(image, weights, stride=1, padding=0, dilation=1, groups=1):
     ids=str,
 )
 def test_convolution(run, normal, close, dtype, channels, outputs, tile, options):
-    image, weights = normal(dtype, 2, 7, 9, channels), normal(dtype, outputs, 3, 2, channels // options.get("groups", 1))
+    image, weights = (
+        normal(dtype, 2, 7, 9, channels),
+        normal(dtype, outputs, 3, 2, channels // options.get("groups", 1)),
+    )
     result = run(partial(Convolution, **options), image, weights, tile=tile, kernels=1)
     close(result, correlated(image, weights, **options))

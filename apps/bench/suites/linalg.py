@@ -38,8 +38,41 @@ def _case(
 
     written = math.prod(kernel.out.shape) * kernel.out.dtype.itemsize
     size = f"{'x'.join(map(str, arrays[0].shape))} {inputs[0].dtype}"
-    pipeline, schedule = pu.Pipeline(type(kernel).__name__.lower(), inputs, kernel.out), kernel.schedule(target, **options)
+    pipeline, schedule = (
+        pu.Pipeline(type(kernel).__name__.lower(), inputs, kernel.out),
+        kernel.schedule(target, **options),
+    )
     return Case(size, pipeline, schedule, arrays, check, bytes=sum(a.nbytes for a in arrays) + written, **rates)
+
+
+def _matrix_rate(target: pu.Target, dtype: pu.DType, total: pu.DType) -> Case:
+    """Every workgroup multiplies the same operands over and over, so nothing waits for memory."""
+    side, depth = (16, 16) if target.is_cpu or target.max_shared_bytes < 1 << 15 else (128, 64 // dtype.itemsize)
+    copies, repeats = 4 * target.compute_units, 16 if target.is_cpu else 1024
+    array = np.random.default_rng(0).integers(-3, 4, (side, depth)).astype(dtype.numpy)  # so that every sum is exact
+    source, k, repeat = pu.Input("source", dtype, array.shape), pu.RVar("k", depth), pu.RVar("repeat", repeats)
+    (copy, i, j), out, s = pu.vars("copy i j"), pu.Func("out", (copies, side, side)), pu.Schedule()
+    out[copy, i, j] = pu.sum(pu.cast(total, source[i, k]) * pu.cast(total, source[j, k]), repeat, k)
+    s[out].update(0).gpu_blocks(copy).tensorize(i, j, k)
+    s[s.stage(source, vars=(i, j))].compute_at(out, copy).store_in("shared").pad_storage(j, 16 // dtype.itemsize)
+
+    def check(result: Array) -> None:
+        np.testing.assert_array_equal(result[-1], repeats * (array.astype(np.float64) @ array.T))
+
+    flops = 2 * copies * repeats * side * side * depth
+    return Case(f"{side}x{side} {dtype}", pu.Pipeline("rate", [source], out), s, [array], check, flops, unit=str(dtype))
+
+
+@benchmark("matrix_rate_f16", measures="f16")
+def matrix_rate_f16(target: pu.Target) -> Case:
+    """Multiplies f16 tiles held in shared memory: the rate that other benchmarks are compared with."""
+    return _matrix_rate(target, pu.f16, pu.f32)
+
+
+@benchmark("matrix_rate_i8", measures="i8")
+def matrix_rate_i8(target: pu.Target) -> Case:
+    """The same for int8."""
+    return _matrix_rate(target, pu.i8, pu.i32)
 
 
 def _matmul(target: pu.Target, dtype: pu.DType, m: int, n: int, k: int, **options: Any) -> Case:
@@ -113,7 +146,9 @@ def matvec(target: pu.Target, **options: Any) -> Case:
     rows = sampled_rows(n)
     expected = matrix[rows].astype(np.float64) @ vector
     kernel = linalg.Matmul(*inputs)
-    return _case(kernel, inputs, [matrix, vector], target, options, lambda *_: expected, rows, peer=lambda _, a, b: a @ b)
+    return _case(
+        kernel, inputs, [matrix, vector], target, options, lambda *_: expected, rows, peer=lambda _, a, b: a @ b
+    )
 
 
 @benchmark("conv3x3")
@@ -146,7 +181,10 @@ def _attention(target: pu.Target, causal: bool, block: tuple[int, int] = (128, 3
     def peer(torch: Any, *operands: Any) -> Any:
         return torch.nn.functional.scaled_dot_product_attention(*operands, is_causal=causal)
 
-    kernel, flops = linalg.Attention(*inputs, causal=causal, block=block), (2 if causal else 4) * batch * heads * length**2 * depth
+    kernel, flops = (
+        linalg.Attention(*inputs, causal=causal, block=block),
+        (2 if causal else 4) * batch * heads * length**2 * depth,
+    )
     return _case(kernel, inputs, arrays, target, options, reference, sample, flops=flops, unit="f16", peer=peer)
 
 
