@@ -38,5 +38,5 @@ END
 for python in "$@"; do
   "$python" -m pip wheel --no-deps --wheel-dir "$work/wheel" "$work/clone"
   try_out "$python" "$(echo "$work"/wheel/pumice-*.whl)[demo]"
-  try_out "$python" "pumice[demo] @ git+file://$work/clone"
+  try_out "$python" "git+file://$work/clone"
 done

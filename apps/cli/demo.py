@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import time
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -31,7 +32,8 @@ _MAX_CORNERS, _MARK_RADIUS = 300, 4
 def command(photo: Path | None, folder: Path, device: str | None) -> None:
     """Sharpen a photo and find its corners.
 
-    Both run on Vulkan and are checked against the interpreter. The default photo is scikit-image's astronaut.
+    Both run on Vulkan and are checked against the interpreter. The default photo is scikit-image's astronaut, or
+    without that package a drawing.
 
     \b
     Example:
@@ -39,8 +41,8 @@ def command(photo: Path | None, folder: Path, device: str | None) -> None:
     """
     from ._arrays import encode_array, read_array
 
-    image = read_array(photo or _sample(), pu.f32, (3, None, None))
-    stem = photo.stem if photo else "astronaut"
+    source = photo or _sample()
+    image, stem = (read_array(source, pu.f32, (3, None, None)), source.stem) if source else (_shapes(), "shapes")
     folder.mkdir(parents=True, exist_ok=True)
     with pu.Device(device) as opened:
         click.echo(f"Device: {opened.name}\nPhoto:  {photo or stem}, {image.shape[2]}x{image.shape[1]}")
@@ -53,15 +55,20 @@ def command(photo: Path | None, folder: Path, device: str | None) -> None:
         click.echo(f"Wrote {path}")
 
 
-def _sample() -> Path:
-    from importlib.util import find_spec
-
+def _sample() -> Path | None:
     package = find_spec("skimage")
-    if package is None or package.origin is None:
-        raise click.UsageError(
-            "The default photo comes with scikit-image. Name a photo, or `pip install scikit-image`."
-        )
-    return Path(package.origin).parent / "data" / "astronaut.png"
+    return Path(package.origin).parent / "data" / "astronaut.png" if package and package.origin else None
+
+
+def _shapes() -> NDArray[np.float32]:
+    """Soft-edged polygons, which have corners to find."""
+    from PIL import Image, ImageDraw, ImageFilter
+
+    picture, colours = Image.new("RGB", (512, 512), "lightgrey"), ("crimson", "navy", "darkgreen", "chocolate")
+    for number in range(16):
+        circle = 64 + 128 * (number % 4), 64 + 128 * (number // 4), 52
+        ImageDraw.Draw(picture).regular_polygon(circle, 3 + number % 3, 11 * number, colours[number % 4])
+    return np.asarray(picture.filter(ImageFilter.GaussianBlur(1)), np.float32).transpose(2, 0, 1) / np.float32(255)
 
 
 def _run(name: str, image: NDArray[Any], device: pu.Device) -> NDArray[Any]:

@@ -174,9 +174,11 @@ def test_demo_marks_a_squares_corners(pumice, device):
     np.testing.assert_allclose(centres, [(20, 30), (20, 59), (39, 30), (39, 59)], atol=1.5)
 
 
-def test_demo_has_a_default_photo(pumice):
+def test_demo_has_a_default_photo(pumice, monkeypatch):
     pumice("demo -o here")
     assert Image.open("here/astronaut_corners.png").size == (512, 512)
+    monkeypatch.setattr("pumice.apps.cli.demo.find_spec", lambda name: None)
+    assert "Marked the 63 strongest" in pumice("demo").output  # the drawing's polygons have that many corners
 
 
 def test_the_manuals_generator(pumice):
