@@ -99,7 +99,7 @@ class Attention:
     def schedule(self, target: pu.Target, subgroups: int = 4, buffers: int = 1) -> pu.Schedule:
         """Each subgroup keeps its rows of the scores and the result in registers. Keys and values are shared."""
         s, f, (high, wide), top = pu.Schedule(), self._funcs, self._block, self._states[0]
-        column, columns, inner, outer, lane = pu.vars("column columns inner outer lane")
+        column, columns, inner, outer = pu.vars("column columns inner outer")
         lanes, on_matrix_units = VECTOR_BYTES // self._dtype.itemsize, self._dtype.bits == 16
         has_units = any(shape.operand is self._dtype for shape in target.matrix_shapes)
 

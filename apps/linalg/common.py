@@ -35,7 +35,8 @@ def broadcast(source: pu.Source, batch: Sequence[Any], *indices: Any) -> pu.Expr
     """Reads `source` by NumPy's rules: leading axes that it lacks, or has only one of, are repeated."""
     extents = source.shape[: source.ndim - len(indices)]
     own = batch[len(batch) - len(extents) :]
-    return source[(*[0 if isinstance(n, int) and n == 1 else at for n, at in zip(extents, own)], *indices)]
+    value: pu.Expr = source[(*[0 if isinstance(n, int) and n == 1 else at for n, at in zip(extents, own)], *indices)]
+    return value
 
 
 def finished(total: pu.Func, indices: Sequence[pu.Var], epilogue: Epilogue | None, dtype: pu.DType) -> pu.Func:

@@ -27,7 +27,8 @@ class _RowKernel:
     def _statistic(self, name: str, value: pu.Expr) -> pu.Expr:
         self.statistics.append(pu.Func(name))
         self.statistics[-1][self.batch] = value
-        return self.statistics[-1][self.batch]
+        result: pu.Expr = self.statistics[-1][self.batch]
+        return result
 
     def schedule(self, target: pu.Target, threads: int | None = None) -> pu.Schedule:
         """A workgroup for each row. One too long for registers, or of unbounded length, is read again from cache."""

@@ -65,12 +65,15 @@ def _extremum(code: Function, node: Node, a: Id, b: Id) -> Id:
         return code.glsl(("S" if dtype.is_signed else "U") + ("Min" if is_min else "Max"), dtype, a, b)
     low, high = (a, b) if is_min else (b, a)
     # Unless it is told to keep NaNs, a driver turns a bare comparison and select into a minimum that drops them.
-    if _is_number(node.args[1]) and f"preserve_nan{dtype.bits}" in code.module.target.features:
-        return code.select(dtype, code.pure(Code.FOrdLessThanEqual, code.bool, high, low), b, a)
-    a_wins = code.pure(Code.FOrdLessThan, code.bool, low, high)
-    if not _is_number(node.args[0]):
-        a_wins = code.pure(Code.LogicalOr, code.bool, a_wins, code.pure(Code.IsNan, code.bool, a))
-    return code.select(dtype, a_wins, a, b)
+    keeps_nan = f"preserve_nan{dtype.bits}" in code.module.target.features
+    a_is_number, b_is_number = map(_is_number, node.args)
+    if b_is_number if keeps_nan else a_is_number:
+        wins, winner, loser = code.pure(Code.FOrdLessThanEqual, code.bool, high, low), b, a
+    else:
+        wins, winner, loser = code.pure(Code.FOrdLessThan, code.bool, low, high), a, b
+    if not (keeps_nan and (a_is_number or b_is_number)):
+        wins = code.pure(Code.LogicalOr, code.bool, wins, code.pure(Code.IsNan, code.bool, winner))
+    return code.select(dtype, wins, winner, loser)
 
 
 def _is_number(node: Node) -> bool:

@@ -29,7 +29,9 @@ def check_fragment_lanes(kernel: st.KernelIR, distrust: bool) -> st.Body:
     detour = _Detour(kernel)
     wrong = st.Buffer("layout.wrong", u32, st.Space.SHARED, ix.ONE)
     test: list[st.Statement] = [st.Store(wrong, ix.ZERO, (build.const(u32, distrust),), detour.is_first), st.Barrier()]
-    kinds = {(each.fragments.fragment, each.fragments.dtype): each for each in moves if isinstance(each, st.FragmentMove)}
+    kinds = {
+        (each.fragments.fragment, each.fragments.dtype): each for each in moves if isinstance(each, st.FragmentMove)
+    }
     for move in kinds.values():
         test += detour.test(replace(move.fragments, name="layout.sample", size=ix.ONE), wrong)
     agrees = build.binary(Op.EQ, build.load(wrong, ix.ZERO), build.const(u32, 0))

@@ -157,7 +157,9 @@ class Emitter:
         parts = [part for each in residents if each not in pipelined for part in self._stages(each)] + inner
         body = in_sequence(parts, self._communal)
         if pipelined:
-            body = joined((stash, (Barrier(),), fetch_for(ix.add(level.var, 1), fetch, level.var, looping.extent), body))
+            body = joined(
+                (stash, (Barrier(),), fetch_for(ix.add(level.var, 1), fetch, level.var, looping.extent), body)
+            )
         stored = [each for resident in residents for each in (resident, *resident.followers)]
         shared = {each: [b for b in self._storage[each.field].buffers if b in self._communal] for each in stored}
         reused = [buffer for each, buffers in shared.items() if _buffer_count(each) < 2 for buffer in buffers]
@@ -182,8 +184,9 @@ class Emitter:
         path = self._paths[self.kernel.fold_paths[fold][-1]] = self.kernel.fold_paths[fold]
         carries = [self._instance(self.kernel.instances[state.nests[1]]) for state in states]
         kept = [buffer for state in states for buffer in self._storage[state.field].buffers if buffer in self._communal]
-        followings = [instance for instance in self.kernel.instances.values() if instance.nest.target in fold.following.values()]
-        extent, goes_on = useful_steps(fold, path[-1], [Point(each, self.memory, self.on_device) for each in followings])
+        followings = [each for each in self.kernel.instances.values() if each.nest.target in fold.following.values()]
+        points = [Point(each, self.memory, self.on_device) for each in followings]
+        extent, goes_on = useful_steps(fold, path[-1], points)
         body = self._level(path[-1], [*carries, (barrier_for(kept),) if kept else ()], extent)
         return body if goes_on is ix.TRUE else map_expressions(body, build.substitution({goes_on: ix.TRUE}))
 
@@ -192,10 +195,11 @@ class Emitter:
         fill = joined(self._stages(placement))
         statements = list(walk_statements(fill))
         reads = {buffer for statement in statements for buffer in read_buffers(statement)}
+        stepped = [fold for fold, path in self.kernel.fold_paths.items() if path[-1] is level]
         earlier = {
             b
             for each in self.kernel.members
-            if level in self.kernel.locals[each].path[-1:] or self.kernel.fold_paths.get(each.field.fold) == local.path
+            if level in self.kernel.locals[each].path[-1:] or each.field.fold in stepped
             for b in self._storage[each.field].buffers
         }
         problem = None

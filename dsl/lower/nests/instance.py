@@ -107,7 +107,9 @@ class Instance:
             actual[var] = build.substitute(counter, actual)
             return var
 
-        offsets, _ = self.nest.offsets({loop: level.var for loop, level in self.level_of.items()}, self.extents, stand_in)
+        offsets, _ = self.nest.offsets(
+            {loop: level.var for loop, level in self.level_of.items()}, self.extents, stand_in
+        )
         coordinates = {axis.var: ix.add(self.spans[axis].lo, offset) for axis, offset in offsets.items()}
         return build.substitute(build.substitute(value, coordinates), actual)
 

@@ -33,7 +33,10 @@ class ScalarProduct:
 
     def __init__(self, shape: TileShape, member: Node, name: str, dtype: DType) -> None:
         self.shape, self.member = shape, member
-        self._held_rows, self._held_columns = shape.layout.rows.held(shape.rows), shape.layout.columns.held(shape.columns)
+        self._held_rows, self._held_columns = (
+            shape.layout.rows.held(shape.rows),
+            shape.layout.columns.held(shape.columns),
+        )
         self.totals = Buffer(f"{name}.sum", dtype, Space.REGISTER, ix.const(self._held_rows * self._held_columns))
 
     def clear(self) -> Body:

@@ -201,8 +201,14 @@ class Realization:
         roots = list(nest.roots.values())
         for loop in (tiled.tile.row, tiled.tile.column):
             (axis, *others) = tiled.axes_of(loop)
-            if others or axis.var not in tiled.target_indices or roots[tiled.target_indices.index(axis.var)] in nest.matrix:
-                problem = f"to stay in registers, {loop.name} must run along an axis of its own in {placement.field.name}"
+            if (
+                others
+                or axis.var not in tiled.target_indices
+                or roots[tiled.target_indices.index(axis.var)] in nest.matrix
+            ):
+                problem = (
+                    f"to stay in registers, {loop.name} must run along an axis of its own in {placement.field.name}"
+                )
                 raise schedule_error(placement.blame, problem, tiled, ['store_in("shared")'])
             nest.matrix += (roots[tiled.target_indices.index(axis.var)],)
         spans = self._spans(nest, placement, local.box)

@@ -87,7 +87,9 @@ def spread_as_tile(nest: Nest, extents: Mapping[Loop, Node], layout: TileLayout)
             raise schedule_error(nest.origins.get(loop), problem, nest, [f"split {loop.name}, and bind the inner part"])
         else:
             name, padded = loop.name, side.padded(max(extents[loop].value, 1))
-            part, rest = nest.split(nest.split(loop, f"{name}.whole", name, padded)[1], name, name, padded // side.parts)
+            part, rest = nest.split(
+                nest.split(loop, f"{name}.whole", name, padded)[1], name, name, padded // side.parts
+            )
             repeat, rest = nest.split(rest, f"{name}.repeat", name, side.lanes * side.vector)
             lane, element = nest.split(rest, f"{name}.lane", f"{name}.element", side.vector)
             own += [repeat, element]

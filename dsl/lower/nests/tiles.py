@@ -37,9 +37,9 @@ def tile_body(instance: Instance, memory: Memory, on_device: Callable[[Node], No
     # Adding an initial value at the end would keep it in registers of its own until then.
     resumes = stays_in_registers and nest.initial != (build.const(nest.stage.field.dtypes[0], 0),)
     ends_in_registers = stays_in_registers or tile.reads_registers(*nest.initial or (), *nest.final or ())
-    if not (ends_in_registers or tile.reads_registers(a, b)) and _stores_along(tile, row) > _stores_along(tile, column):
-        if transposed := shape.transposed():  # computing the transpose makes the stores coalesce
-            shape, row, column, a, b = transposed, column, row, b, a
+    transposed = None if ends_in_registers or tile.reads_registers(a, b) else shape.transposed()
+    if transposed and _stores_along(tile, row) > _stores_along(tile, column):  # then the stores coalesce
+        shape, row, column, a, b = transposed, column, row, b, a
 
     pipeline = instance.placement.said.get("pipeline")
     buffers = pipeline.args[0] if pipeline and steps.repeats else 1
