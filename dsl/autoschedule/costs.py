@@ -16,6 +16,7 @@ from .machine import LOAD, operations
 _PRODUCT_TILE = 48  # how many rows or columns share an operand's value
 _PROLOGUE_PENALTY = 3  # a product's few threads hide no latency
 _THREAD_TILE = 4
+_UNROLLED_STEPS = 32
 _LOOKAHEAD = 3
 _HALO = 1.4  # what a workgroup computes of a stencil's producer, for each point of its own
 _BARRIER = 12  # for each point
@@ -84,11 +85,19 @@ class Costs:
         sizes = self._graph.sizes
         total = sizes.count(stage.axes) * self._repeats(stage.field)
         if not as_contraction(stage, sizes):
-            return total * (self._each(stage, reads) + self.edge_reads(field, len(reads)))
+            return total * (self._each(stage, reads) * self._fresh_steps(stage, reads) + self.edge_reads(field, len(reads)))
         used = frozenset().union(*[index.free for indices in reads for index in indices])
         sharing = sizes.count(axis for axis in stage.axes if axis.var not in used)
         tile = _THREAD_TILE if self._graph.target.is_cpu else _PRODUCT_TILE / _PROLOGUE_PENALTY
         return total * len(reads) * max(1 / tile, 1.5 / sharing)
+
+    def _fresh_steps(self, stage: Stage, reads: Sequence[tuple[Node, ...]]) -> float:
+        """The share of a short reduction's steps that read a new point. Once it is unrolled, the others cost nothing."""
+        sizes = self._graph.sizes
+        steps = {axis: sizes.extent(axis) for axis in stage.axes if axis.reduction}
+        if len(reads) > 1 or not 1 < prod(steps.values()) <= _UNROLLED_STEPS or self._graph.target.is_cpu:
+            return 1
+        return sizes.footprint(reads, stage.axes, steps) / prod(steps.values())
 
     def _repeats(self, field: Field) -> int:
         return self._graph.sizes.extent(field.fold.axis) if field.fold else 1

@@ -17,7 +17,8 @@ from .work import Work
 
 _SHORTEST_ROW = 8
 _LONG_ROW = 64
-_PRODUCT_VOTES = 8
+_PLAIN_VOTES = 4
+_PRODUCT_VOTES = 32
 
 
 class Layouts:
@@ -76,7 +77,7 @@ class Layouts:
     def _vote(self, work: Work) -> None:
         extent, lead = self._sizes.extent, self.pure_axes(work)[-1:]
         for call in work.edge_reads:
-            self._cast(call, work, lead, 1)
+            self._cast(call, work, lead, _PLAIN_VOTES)
         product = work.contraction
         if product is None:
             for call in work.inner_reads:
@@ -84,9 +85,9 @@ class Layouts:
                 is_long = written is not None and written.reduction and extent(written) >= _LONG_ROW
                 deepest = [max(work.steps, key=extent)] if work.steps else []
                 if deepest and self._is_matrix_of(call, work, deepest[0]):
-                    self._cast(call, work, deepest, 2)
-                elif not is_long:
-                    self._cast(call, work, lead, 1)
+                    self._cast(call, work, deepest, 2 * _PLAIN_VOTES)
+                elif not is_long:  # a long reduction runs well either way, so it leaves the choice to others
+                    self._cast(call, work, lead, 1 if self._sizes.count(work.steps) >= _LONG_ROW else _PLAIN_VOTES)
             return
         depth = max(reversed(product.depth), key=extent)
         for factor, side in zip(product.factors, (product.rows, product.columns)):

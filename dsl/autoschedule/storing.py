@@ -58,7 +58,9 @@ def choose_stored(graph: Graph, epilogues: dict[Field, Epilogue]) -> set[Field]:
 def _is_worth_storing(graph: Graph, costs: Costs, field: Field, reads: Reads, hosts: dict[Stage, Stage]) -> bool:
     """If it is best kept in shared memory, `hosts` learns whose kernel it will be in."""
     body, copies, most = costs.bodies[field], sum(map(len, reads.values())), max(map(len, reads.values()))
-    if (is_view(field) and body.operations <= 1 and most <= 8 * _MOST_READS) or not body.size:
+    # What a view of one Func shows is better stored in its own shape, in which its kernel can fuse.
+    is_free = is_view(field) and (body.operations <= 1 or len(field.stages[0].calls) == 1)
+    if (is_free and most <= 8 * _MOST_READS) or not body.size:
         return False
     points = costs.points(field)
     evaluations = sum(costs.evaluations(field, stage, list(indices)) for stage, indices in reads.items())
