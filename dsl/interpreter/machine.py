@@ -13,7 +13,9 @@ from ..frontend.sources import Source
 from ..ir.node import Node, Op, walk
 from .grid import Grid, gather
 from .operations import Data, apply
-from .regions import Box, Regions
+from .regions import Box, Regions, volume
+
+_SMALL_BOX = 1 << 10
 
 
 class Value(NamedTuple):
@@ -99,16 +101,35 @@ class Machine:
             data, fault = self.evaluate((definition.values[part],), point)[0]
             shape = self.regions.shape(source)
             outside = merged([(index < 0) | (index >= len(axis)) for index, axis in zip(indices, shape)])
+        elif grid is None:
+            (data, fault), outside = self._in_clusters(source, part, indices), None
         else:
-            if grid is None:
-                box = tuple(range(int(index.min()), int(index.max()) + 1) for index in indices)
-                grid = self.realise(self, source, self.regions.working_box(source, box))
             offsets, outside = self.locate(grid, node.args, indices)
             data = gather(grid.arrays[part], offsets)
             fault = None if grid.faults[part] is None else unless_clear(gather(grid.faults[part], offsets))
         if outside is not None:
             faults.append(unless_clear(outside * self.fault_for(source)))
         return Value(data, merged([*faults, fault]))
+
+    def _in_clusters(self, func: Func, part: int, indices: Sequence[Data]) -> Value:
+        """A Func with updates, at points that may be far apart: a small box is evaluated around each cluster."""
+        shape = np.broadcast_shapes(*[index.shape for index in indices])
+        points = np.stack([np.broadcast_to(index, shape).ravel() for index in indices]).astype(np.int64)
+        data, fault = np.empty(points.shape[1], func.dtypes[part].numpy), np.zeros(points.shape[1], np.int32)
+        pending = [np.arange(points.shape[1])]
+        while pending:
+            members = pending.pop()
+            box = tuple(range(int(axis.min()), int(axis.max()) + 1) for axis in points[:, members])
+            if volume(box) > max(8 * len(members), _SMALL_BOX):
+                widest = max(range(len(box)), key=lambda axis: len(box[axis]))
+                is_low = points[widest, members] < box[widest][len(box[widest]) // 2]
+                pending += [members[is_low], members[~is_low]]
+                continue
+            grid = self.realise(self, func, self.regions.working_box(func, box))
+            offsets = grid.offsets(list(points[:, members]))[0]
+            data[members] = gather(grid.arrays[part], offsets)
+            fault[members] = 0 if (faults := grid.faults[part]) is None else gather(faults, offsets)
+        return Value(data.reshape(shape), unless_clear(fault.reshape(shape)))
 
 
 def _depends_on_data(index: Node) -> bool:

@@ -17,7 +17,7 @@ from .operations import Data
 
 Box = tuple[range, ...]
 
-_ALWAYS_STORED, _RARELY_STORED = 1 << 20, 1 << 26
+_ALWAYS_STORED, _RARELY_STORED, _NEVER_STORED = 1 << 20, 1 << 26, 1 << 31
 
 
 def volume(box: Sequence[range]) -> int:
@@ -41,6 +41,7 @@ class Regions:
         self.boxes: dict[Source, Box] = {}
         self.deferred: set[Source] = set()
         self._scalars = scalars
+        self._results: set[Func] = set()
         self._reads: Counter[Source] = Counter()
         self._values: dict[tuple[Source, int], Interval] = {}
 
@@ -64,6 +65,7 @@ class Regions:
                 if len(func.definitions) == 1 and not is_state(func):
                     found = intervals(func.definitions[0].values, self._leaf)
                     self._values.update(((func, i), found[v]) for i, v in enumerate(func.definitions[0].values))
+        self._results = set(results)
         for func in results:
             self._request(func, self.shape(func), MAX_EXTENT**2)
         for group in reversed(groups):
@@ -77,10 +79,13 @@ class Regions:
         """`needed`, and the points that updates carry values into it from."""
         if func.extents is not None:
             shape = self.shape(func)
-            if len(func.definitions) > 1 or is_state(func):
+            if len(func.definitions) > 1 or is_state(func) or func in self._results:
                 return shape
             return tuple(range(max(a.start, 0), min(a.stop, b.stop)) for a, b in zip(needed, shape))
         for update in func.definitions[:0:-1]:
+            (written,) = [box for _, box in self._calls(update, needed, func.calls(update.indices)[:1])] or [None]
+            if written is None or any(a.stop <= b.start or b.stop <= a.start for a, b in zip(written, needed)):
+                continue
             for call, box in list(self._calls(update, needed)):
                 if call.value[0] is func:
                     axes = zip(call.args, update.indices, needed, box)
@@ -98,14 +103,14 @@ class Regions:
         points, reads = volume(box), self._reads[func]
         pure = len(func.definitions) == 1
         sparse = points > max(8 * reads, _ALWAYS_STORED) if pure else False
-        huge = points > _RARELY_STORED and points >= reads and (pure or func.extents is None)
+        huge = points > _RARELY_STORED and points >= min(reads, _NEVER_STORED) and (pure or func.extents is None)
         if (sparse or huge) and not is_state(func):
             self.deferred.add(func)
         for definition in func.definitions:
             steps = volume([self.steps(rvar) for rvar in definition.rvars])
             for call, read in self._calls(definition, box):
                 if call.value[0] is not func:
-                    self._request(call.value[0], read, (min(points, reads) if pure else points) * steps)
+                    self._request(call.value[0], read, (min(points, reads) if pure or huge else points) * steps)
 
     def _settle_fold(self, fold: Fold, body: Sequence[Func]) -> None:
         """A state that reads its neighbours needs a wider box for each step that is still to come."""
@@ -123,12 +128,12 @@ class Regions:
             if before == [self.boxes.get(state) for state in fold.states]:
                 break
 
-    def _calls(self, definition: Definition, box: Box) -> Iterator[tuple[Node, Box]]:
-        """Each call of a Func in `definition`, with the box that it may read."""
+    def _calls(self, definition: Definition, box: Box, only: Sequence[Node] = ()) -> Iterator[tuple[Node, Box]]:
+        """Each call of a Func in `definition`, or `only` these, with the box that it may read."""
         pure = {index: axis for index, axis in zip(definition.indices, box) if index.op is Op.VAR}
         if not volume([*pure.values(), *map(self.steps, definition.rvars)]):
             return
-        calls = [n for n in walk(definition.expressions) if n.op is Op.CALL and isinstance(n.value[0], Func)]
+        calls = only or [n for n in walk(definition.expressions) if n.op is Op.CALL and isinstance(n.value[0], Func)]
         bound = {index: (axis.start, axis.stop - 1) for index, axis in pure.items()}
         found = intervals([arg for call in calls for arg in call.args], lambda n: bound.get(n) or self._leaf(n))
         for call in calls:

@@ -78,7 +78,7 @@ class Table:
             expected = self.expected[name][positions]
             operands = [array[positions] for array in self.arguments.values()]
             ulps = 0 if exact or name != "truediv" else 3
-            wrong = differences(row, expected, ulps) & ~(outside_vulkan_division(operands[-1]) if ulps else False)
+            wrong = differences(row, expected, ulps) & (~outside_vulkan_division(operands[-1]) if ulps else True)
             faults += [f"{name}{[a[i] for a in operands]}: {row[i]}, not {expected[i]}" for i in wrong.nonzero()[0][:1]]
         assert not faults, "\n".join(faults)
 

@@ -227,3 +227,19 @@ def test_a_shape_from_a_param_of_any_integer_type(load, dtype):
     out = pu.Func("out", (pu.select(p > 2, p + 1, 1) + pu.cast(pu.i32, p == 3),))
     out[x] = x
     assert load(out)(3).tolist() == [0, 1, 2, 3, 4]
+
+
+def test_a_tested_index_into_a_func_that_has_updates_and_no_shape(load):
+    a, r = pu.Input("a", pu.i32, ("N",)), pu.RVar("r", 3, start=1)
+    powers, out = pu.Func("powers"), pu.Func("out", a.shape)
+    powers[x] = 2
+    powers[r] = powers[r - 1] * 2
+    out[x] = pu.select((a[x] >= 0) & (a[x] < 7), powers[a[x]], -1)
+    assert load(out)(WILD).tolist() == [-1, -1, 4, 2, -1, -1, 2]
+
+
+def test_an_empty_output_keeps_its_shape_when_another_reads_it(load):
+    empty, out = pu.Func("empty", (0, 5)), pu.Func("out", (2,))
+    empty[y, x] = x
+    out[x] = pu.select(x < 0, empty[x, x], 7)
+    assert [each.shape for each in load([empty, out])()] == [(0, 5), (2,)]

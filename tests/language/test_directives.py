@@ -251,3 +251,27 @@ def test_a_root_stage_that_this_call_does_not_need(check):
     out[x] = pu.select(x >= 4, f[pu.clamp(x - 2, 0, 7)], 0)
     s[f].compute_root()
     check(out, s, [0, 0, 0], N=3)
+
+
+@pytest.mark.parametrize("level", [xo, xi], ids=["workgroup", "invocation"])
+def test_a_fold_inside_its_consumer(check, integers, level):
+    a, k, start, out = pu.Input("a", pu.i32, ("H", "W")), pu.RVar("k", "H"), pu.Func("start"), pu.Func("out", ("W",))
+    start[x] = x
+    state = pu.fold(k, start, lambda state: 2 * state[x] + a[k, x])
+    out[x] = state[x] + 1
+    s, data = pu.Schedule(), integers(5, 21)
+    s[out].gpu_tile(x, xo, xi, 8)
+    s[state].compute_at(out, level)
+    assert len(check(out, s, 32 * np.arange(21) + [16, 8, 4, 2, 1] @ data + 1, data).kernels) == 1
+
+
+def test_a_fold_inside_its_consumer_whose_steps_read_far_away(check, integers):
+    a, out, s = pu.Input("a", pu.i32, ("N",)), pu.Func("out", ("N",)), pu.Schedule()
+    start = pu.Func("start", a.shape)
+    start[x] = a[x]
+    state = pu.fold(pu.RVar("k", 2), start, lambda state: state[x] + state[0])
+    out[x] = state[pu.maximum(x - 3, 0)]
+    s[out].gpu_tile(x, xo, xi, 4)
+    s[state].compute_at(out, xo)
+    data = integers(21)
+    check(out, s, np.pad(data, (3, 0), "edge")[:21] + 3 * data[0], data)

@@ -11,7 +11,7 @@ from ...ir import index as ix
 from ...ir.bounds import Bounds, Box, Interval, upper_bound
 from ...ir.node import Node, Op
 from ...ir.statements import Space
-from ..analysis.needs import merge_boxes
+from ..analysis.needs import covers, merge_boxes
 from ..plan.errors import schedule_error
 from ..plan.loops import THREAD_ROLES, Nest, Role, Split
 from ..plan.model import Placement, edge_calls
@@ -32,6 +32,10 @@ class Local:
     space: Space
     team: Team
     is_private: bool  # each thread computes its own
+
+    def holds(self, other: Local, placement: Placement) -> bool:
+        spans = zip(self.box, other.box, placement.field.region)
+        return all(mine == whole or covers((mine,), (theirs,)) for mine, theirs, whole in spans)
 
     def covering(self, other: Local, placement: Placement) -> Local:
         """Where the two together have no constant bound, only all of the Func will do."""

@@ -13,7 +13,6 @@ from ...ir.bounds import Box, Interval
 from ...ir.node import Builtin, Node, Op
 from ...ir.statements import Space
 from ..analysis.fields import Axis, Field, FoldGroup
-from ..analysis.needs import covers
 from ..plan.defaults import DEFAULT_THREADS, storage_order
 from ..plan.errors import schedule_error
 from ..plan.loops import THREAD_ROLES, Loop, Nest, Role
@@ -329,7 +328,7 @@ class Realization:
             settled = True
             for state in states:
                 old, new = self.locals.get(state), self._locate(state)
-                if new is not None and (old is None or not covers(old.box, new.box)):
+                if new is not None and (old is None or not old.holds(new, state)):
                     settled = False
                     self._place(state, new.covering(old, state) if old else new)
             if settled:

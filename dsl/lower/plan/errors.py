@@ -14,7 +14,7 @@ from .loops import Nest
 
 def _argument(value: object) -> str:
     if isinstance(value, tuple):
-        return f"({', '.join(map(_argument, value))})"
+        return _argument(value[0]) if len(value) == 1 else f"({', '.join(map(_argument, value))})"
     return value.name if isinstance(value, Source) else str(value)
 
 
