@@ -6,10 +6,11 @@ import warnings
 from collections.abc import Mapping
 
 from pumice.runtime.errors import ArgumentError, FormatError, ScheduleError
+from pumice.runtime.garbage import without_cycle_collection
 from pumice.runtime.target import Target
 
 from ..frontend.location import located
-from ..frontend.pipeline import Outputs, Pipeline, as_pipeline
+from ..frontend.pipeline import Outputs, Pipeline, as_pipeline, refusing_deep_nesting
 from ..frontend.schedule import Schedule
 from ..lower.analysis.fields import Algorithm
 from ..lower.analysis.regions import infer_regions
@@ -33,7 +34,9 @@ def autoschedule(
     if not isinstance(target, Target | None):
         raise ArgumentError(f"target= takes a pu.Target, such as device.target, not {target!r}")
     pipeline = as_pipeline(outputs)
-    return choose_schedule(infer_regions(pipeline), target or Target.portable(), checked_estimates(pipeline, estimates))
+    sizes = checked_estimates(pipeline, estimates)
+    with without_cycle_collection(), refusing_deep_nesting(pipeline):
+        return choose_schedule(infer_regions(pipeline), target or Target.portable(), sizes)
 
 
 def default_schedule(algorithm: Algorithm, target: Target, tuned: Tuned | None = None) -> Schedule:

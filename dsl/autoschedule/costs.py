@@ -85,7 +85,9 @@ class Costs:
         sizes = self._graph.sizes
         total = sizes.count(stage.axes) * self._repeats(stage.field)
         if not as_contraction(stage, sizes):
-            return total * (self._each(stage, reads) * self._fresh_steps(stage, reads) + self.edge_reads(field, len(reads)))
+            return total * (
+                self._each(stage, reads) * self._fresh_steps(stage, reads) + self.edge_reads(field, len(reads))
+            )
         used = frozenset().union(*[index.free for indices in reads for index in indices])
         sharing = sizes.count(axis for axis in stage.axes if axis.var not in used)
         tile = _THREAD_TILE if self._graph.target.is_cpu else _PRODUCT_TILE / _PROLOGUE_PENALTY
@@ -147,7 +149,7 @@ class Costs:
         reduction = self._epilogues[producer].reduction if producer in self._epilogues else producer
         return (
             is_accumulation(reduction)
-            and not self._graph.target.is_cpu
+            and self._graph.machine.row_threads > 1
             and sizes.points(reduction) < sizes.points(field) == sizes.count(reduction.stages[1].axes)
             and len(self._graph.consumers[producer]) <= 3
         )

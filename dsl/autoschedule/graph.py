@@ -8,7 +8,7 @@ from pumice.runtime.target import Target
 
 from ..frontend.func import Func
 from ..ir.node import Op
-from ..lower.analysis.fields import Algorithm, Field, Stage
+from ..lower.analysis.fields import Algorithm, Field, FoldGroup, Stage
 from .choices import Choices
 from .machine import Machine
 from .sampling import Sizes, typical_sizes
@@ -23,7 +23,9 @@ class Graph:
         self.claimed: set[Field] = set()  # by a form of kernel that places each of them itself
         self.position = {field: position for position, field in enumerate(self.funcs)}
         self.consumers: dict[Field, dict[Field, None]] = {field: {} for field in algorithm.fields.values()}
+        self.fold_members: dict[FoldGroup | None, list[Field]] = {}
         for field in self.funcs:
+            self.fold_members.setdefault(field.fold, []).append(field)
             for stage in field.stages:
                 for call in stage.calls:
                     if call.value[0] is not field:

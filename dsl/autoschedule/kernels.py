@@ -11,6 +11,7 @@ from ..frontend.variables import Var
 from ..lower.analysis.fields import Field
 from .attention import RowFold, schedule_row_fold
 from .context import Context
+from .folds import find_fold, schedule_fold
 from .graph import Graph
 from .layouts import Layouts
 from .lines import lines_per_workgroup, schedule_lines
@@ -78,6 +79,10 @@ def _group(context: Context, works: list[Work], folds: list[RowFold]) -> dict[Wo
         if work is siblings[-1] and (lines := lines_per_workgroup(context, siblings)):
             forms[work] = partial(schedule_lines, context, siblings, *lines)
             for each in siblings:
+                each.host = work
+        elif stepped := find_fold(context, work, writers, readers):
+            forms[work] = partial(schedule_fold, context, work, stepped)
+            for each in stepped.members:
                 each.host = work
         elif rows := find_row_group(context, work, makers, readers):
             forms[work] = partial(schedule_rows, context, work, rows)

@@ -34,7 +34,7 @@ class Layouts:
         if field not in self._orders:
             shape = self._sizes.shape(field)
             order = sorted(range(len(shape)), key=lambda d: shape[d] > 1)
-            is_fixed = self._graph.is_given_out(field) or isinstance(field.source, Input) or field.fold
+            is_fixed = self._graph.is_given_out(field) or isinstance(field.source, Input) or field.fold is not None
             is_fixed = is_fixed or (len(field.stages) > 1 and not is_accumulation(field))
             if self._votes.get(field) and not is_fixed:
                 order.append(order.pop(order.index(self._votes[field].most_common(1)[0][0])))

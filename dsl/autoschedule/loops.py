@@ -71,6 +71,13 @@ class Loops:
         self.current[position : position + 1] = outer, inner
         return outer, inner
 
+    def split_lanes(self, loop: Loop, count: int) -> tuple[Loop, list[Loop]]:
+        """The loop over vectors, and the one over their lanes if they have several."""
+        if count == 1:
+            return loop, []
+        outer, lane = self.split(loop, count, "lane")
+        return outer, [lane]
+
     def peel(self, loop: Loop, factor: int, inner_name: str) -> tuple[list[Loop], list[Loop]]:
         """Like `split`, but makes no loop of one step, so either part may be missing."""
         if factor == 1:

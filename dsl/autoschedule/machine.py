@@ -22,19 +22,21 @@ class Machine:
     byte: float  # of traffic to device memory
     busy_threads: int  # enough to hide the latency of memory
     most_threads: int  # in a workgroup
+    row_threads: int  # the most that share a reduction. On a processor, only as many as need no barrier
     most_unrolled: int  # operations in one thread's straight-line code
 
     @staticmethod
     def of(target: Target) -> Machine:
         units, threads = target.compute_units, floor_power(min(target.max_invocations, target.max_workgroup_size[0]))
         if target.is_cpu:
-            return Machine(target, 2e5, 1, 64 * units, min(threads, 64), 600)
-        return Machine(target, 4e5 * units, 6, 512 * units, threads, 2400)
+            subgroup = min(target.subgroup_size, threads) if "subgroups" in target.features else 1
+            return Machine(target, 5e5, 4, 64 * units, min(threads, 128), subgroup, 600)
+        return Machine(target, 4e5 * units, 6, 512 * units, threads, threads, 2400)
 
     @property
     def threads(self) -> int:
         """The size of an ordinary workgroup."""
-        return min(128, self.most_threads)
+        return min(64 if self.target.is_cpu else 128, self.most_threads)
 
 
 def operations(roots: Iterable[Node]) -> int:

@@ -1,4 +1,4 @@
-"""Reductions that threads share: along rows, down columns, and in two kernels where one would leave the device idle."""
+"""Reductions that threads share: along rows, and in two kernels where one would leave the device idle."""
 
 from __future__ import annotations
 
@@ -6,16 +6,15 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from ..lower.analysis.fields import Axis
+from .columns import MOST_UNROLLED_ROUNDS, choose_parts, down_columns, in_chunks
 from .context import Context
 from .loops import Loop, Loops, total
-from .machine import Machine, ceil_div, ceil_power, floor_power
-from .maps import flat_threads, schedule_map
+from .machine import ceil_div, ceil_power, floor_power
+from .maps import schedule_map
 from .thread_tiles import is_window
 from .work import Work
 
 _SHORT_ROW = 16
-_MOST_UNROLLED_ROUNDS = 8
-_LONGEST_SOLO = 64  # loads by each thread, beyond which a second kernel pays if the device is idle
 
 
 @dataclass(frozen=True)
@@ -30,7 +29,12 @@ class RowShape:
 def row_axis(context: Context, work: Work) -> Axis | None:
     """The reduction axis along which most of the data is contiguous, if threads should share it."""
     read = context.main_read(work)
-    if not work.reduces or read is None or context.sizes.count(work.steps) < _SHORT_ROW or context.target.is_cpu:
+    if (
+        not work.reduces
+        or read is None
+        or context.sizes.count(work.steps) < _SHORT_ROW
+        or context.machine.row_threads == 1
+    ):
         return None
     axis, sizes = context.layouts.along(read, work), context.sizes
     sharers = sizes.count(each for each in work.pure if each.var not in read.free)
@@ -65,64 +69,56 @@ def row_shape(context: Context, work: Work, rows: int, length: int, lanes: int) 
     while lanes > 1 and length < 8 * lanes:
         lanes //= 2
     vectors = ceil_div(length, lanes)
-    most = min(ceil_power(vectors), machine.most_threads)
+    most = min(ceil_power(vectors), machine.row_threads)
     # Up to a subgroup needs no barrier. More are used to keep each thread's share short, or to fill the device.
     wanted = max(32, ceil_power(vectors / 4), floor_power(machine.busy_threads / 2 / rows) if vectors > 96 else 1)
     best = min(most, wanted, 256 if rows >= context.target.compute_units else 1024)
     threads = context.choose(work, "row threads", best, [n for n in (best // 4, best // 2, 2 * best) if 1 < n <= most])
     together = min(machine.threads // threads, floor_power(rows / context.target.compute_units))
-    return RowShape(min(max(together, 32 // threads, 1), machine.most_threads // threads), threads, lanes)
+    return RowShape(
+        min(max(together, (context.target.subgroup_size or 32) // threads, 1), machine.most_threads // threads),
+        threads,
+        lanes,
+    )
 
 
 def spread_along_row(
     loops: Loops, along: Sequence[Loop], shape: RowShape
 ) -> tuple[Loop, list[Loop], list[Loop], list[Loop]]:
     """A row's loops as threads, then rounds, those of the rounds to unroll, and lanes."""
-    outer, lane = (
-        ([along[-1]], []) if shape.lanes == 1 else map(lambda loop: [loop], loops.split(along[-1], shape.lanes, "lane"))
-    )
-    rounds, thread = loops.split(loops.fuse([*along[:-1], *outer], "along"), shape.threads, "thread", "round")
-    if rounds.is_fixed and rounds.extent <= _MOST_UNROLLED_ROUNDS:
+    outer, lane = loops.split_lanes(along[-1], shape.lanes)
+    rounds, thread = loops.split(loops.fuse([*along[:-1], outer], "along"), shape.threads, "thread", "round")
+    if rounds.is_fixed and rounds.extent <= MOST_UNROLLED_ROUNDS:
         return thread, [rounds], [rounds], lane
     rounds, burst = loops.split(rounds, 4, "burst")
     return thread, [rounds, burst], [burst], lane
 
 
 def schedule_reduction(context: Context, work: Work) -> None:
-    sizes, machine = context.sizes, context.machine
+    sizes, machine, is_cpu = context.sizes, context.machine, context.target.is_cpu
     points, length = sizes.count(work.pure), sizes.count(work.steps)
     along = row_axis(context, work)
-    is_busy = points >= machine.busy_threads * (1 if context.target.is_cpu or length < 64 else 4)
-    if length < _SHORT_ROW or (along is None and (is_busy or is_window(work))):
-        return schedule_map(context, work)
-    if context.target.is_cpu and length < 4096:
+    is_busy = points >= machine.busy_threads * (1 if is_cpu or length < 64 else 4)
+    if length < _SHORT_ROW or (along is None and (is_busy or is_window(work) or (is_cpu and length < 4096))):
         return schedule_map(context, work)
     loops, axes = context.loops(work), context.layouts.pure_axes(work)
     steps = loops.each(ordered_steps(context, work))
-    if context.target.is_cpu:
-        return _in_chunks(machine, loops, loops.each(axes), steps)
-    if along is not None:
-        shape = row_shape(context, work, points, length, context.widest_vector(work, along))
+    if along is None and is_cpu:
+        return in_chunks(context, loops, loops.each(axes), steps)
+    if along is not None or not axes:
+        shape = row_shape(context, work, points, length, context.widest_vector(work, along) if along else 1)
         return _along_rows(context, work, loops, *_sharing_points(context, work, loops, axes), steps, shape)
     read = context.main_read(work)
     lead = context.layouts.along(read, work) if read is not None else None
     lanes = min(context.widest_vector(work, lead), 4) if lead is not None and points * length >= 1 << 16 else 1
-    pure = loops.each(sorted(axes, key=lambda axis: axis is lead))
-    return _down_columns(context, work, loops, pure, steps, lanes)
-
-
-def _parts(context: Context, work: Work, workgroups: int, loads: int) -> int:
-    """Among how many times more workgroups to divide a reduction in which each thread would do `loads`."""
-    wanted = 8 * context.target.compute_units // workgroups
-    best = min(wanted, loads // 8) if loads > _LONGEST_SOLO and wanted >= 4 else 1
-    return context.choose(work, "parts", best, [n for n in (1, best // 2, best * 2, best * 4) if 1 <= n <= loads // 2])
+    return down_columns(context, work, loops, loops.each(sorted(axes, key=lambda axis: axis is lead)), steps, lanes)
 
 
 def _along_rows(
     context: Context, work: Work, loops: Loops, pure: list[Loop], own: list[Loop], steps: list[Loop], shape: RowShape
 ) -> None:
     loads = ceil_div(total(steps), shape.threads * shape.lanes)
-    parts = _parts(context, work, ceil_div(total(pure), shape.rows), loads)
+    parts = choose_parts(context, work, ceil_div(total(pure), shape.rows), loads)
     if parts == 1:
         return _bind_rows(loops, pure, own, steps, shape)
     shape = RowShape(1, min(shape.threads, 256), shape.lanes)
@@ -134,7 +130,7 @@ def _along_rows(
     rounds, burst = partial.split(rounds, 4, "burst")
     partial.schedule[partial.source].compute_root()
     partial.arrange([*pure, part], [thread], [rounds, burst], [burst, *own], lane)
-    threads = min(ceil_power(parts), 256, context.machine.most_threads)
+    threads = min(ceil_power(parts), 256, context.machine.row_threads)
     return _bind_rows(loops, pure, own, [piece], RowShape(1, threads, 1))
 
 
@@ -144,50 +140,3 @@ def _bind_rows(loops: Loops, pure: list[Loop], own: list[Loop], steps: list[Loop
     if not blocks:
         blocks = [loop for loop in loops.current if loop.is_single and not loop.reduction]
     loops.arrange(blocks, [*rows, thread], rounds, [*unrolled, *own], lane)
-
-
-def _down_columns(context: Context, work: Work, loops: Loops, pure: list[Loop], steps: list[Loop], lanes: int) -> None:
-    """Neighbouring threads take neighbouring columns, and those behind them take other steps of the same columns."""
-    machine, units = context.machine, context.target.compute_units
-    if not pure:
-        return _along_rows(context, work, loops, pure, [], steps, row_shape(context, work, 1, total(steps), 1))
-    outer, lane = ([pure[-1]], []) if lanes == 1 else map(lambda loop: [loop], loops.split(pure[-1], lanes, "lane"))
-    columns, step = loops.fuse([*pure[:-1], *outer], "columns"), loops.fuse(steps, "steps")
-    width = min(
-        32 if columns.extent >= 32 * units else 8 if columns.extent >= 8 * units else 4, ceil_power(columns.extent)
-    )
-    if step.extent * columns.extent * lanes >= 1 << 22:
-        width = min(32, ceil_power(columns.extent))
-    most = min(machine.most_threads // width, ceil_power(step.extent))
-    depth = min(
-        most, max(256 // width, 1), ceil_power(step.extent / 4), ceil_power(4 * machine.busy_threads / columns.extent)
-    )
-    depth = context.choose(work, "depth", depth, [n for n in (depth // 2, 2 * depth, 4 * depth) if 1 <= n <= most])
-    block, column = loops.split(columns, width, "column", "block")
-    parts = _parts(context, work, block.extent, ceil_div(step.extent, depth))
-    rounds, thread = loops.split(step, depth, "thread", "round")
-    if parts > 1:
-        rounds, piece = loops.split(rounds, parts, "piece")
-        partial, part = loops.rfactor(piece)
-        partial.schedule[partial.source].compute_root()
-        _bind_columns(partial, [part, block], [thread, column], rounds, lane)
-        rounds, thread = loops.split(piece, min(depth, ceil_power(parts)), "merger")
-        return _bind_columns(loops, [block], [thread, column], rounds, lane)
-    return _bind_columns(loops, [block], [thread, column], rounds, lane)
-
-
-def _bind_columns(loops: Loops, blocks: list[Loop], threads: list[Loop], rounds: Loop, lane: list[Loop]) -> None:
-    is_short = rounds.is_fixed and rounds.extent <= _MOST_UNROLLED_ROUNDS
-    serial, unrolled = ([], [rounds]) if is_short else loops.peel(rounds, 4, "burst")
-    loops.arrange(blocks, threads, serial, unrolled, lane)
-
-
-def _in_chunks(machine: Machine, loops: Loops, pure: list[Loop], steps: list[Loop]) -> None:
-    """On a processor, barriers cost more than a second kernel: each thread reduces a share on its own."""
-    count = min(ceil_power(4 * machine.busy_threads / total(pure)), floor_power(total(steps) / 64))
-    rounds, piece = loops.split(loops.fuse(steps, "steps"), max(count, 2), "piece", "round")
-    partial, part = loops.rfactor(piece)
-    partial.schedule[partial.source].compute_root()
-    partial.arrange(*flat_threads(partial, [*pure, part], machine.threads), [rounds])
-    if pure:
-        loops.arrange(*flat_threads(loops, pure, machine.threads))

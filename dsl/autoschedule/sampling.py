@@ -132,7 +132,7 @@ class Sizes:
         for axis, steps in zip(tile, np.indices(tuple(tile.values()), sparse=True)):
             whole = tile[axis] >= self.extent(axis)
             variables[axis.var] = steps + (self._host(axis.span.lo) if whole else variables[axis.var])
-        sample, places = Sample(self._estimates, variables), set()
+        sample, places = Sample(self._estimates, variables), set[int]()
         for indices in reads:
             place = reduce(lambda place, index: (place * _SCATTER + sample(index)) % (1 << 42), indices, 0)
             places.update(place.ravel().tolist() if isinstance(place, np.ndarray) else (place,))

@@ -16,6 +16,7 @@ Tile = dict[Axis, int]
 _SMALL_AXIS = 4
 _MOST_UNROLLED_STEPS = 32
 _MOST_POINTS = 48
+_MOST_LOADS = 512  # more would spill registers
 _WORTH_SHARING = 0.85
 _WORTH_COMPILING = 1 << 18  # on a processor, below this many steps a larger kernel costs more than it saves
 
@@ -31,7 +32,9 @@ def thread_tile(context: Context, work: Work, axes: Sequence[Axis], partner: Axi
 
     def affordable(tile: Tile, threads: float) -> bool:
         size = prod(tile.values())
-        return size <= _MOST_POINTS and points >= size * threads and reuse.code(tile) <= machine.most_unrolled
+        if size > _MOST_POINTS or points < size * threads:
+            return False
+        return reuse.loads(tile) <= _MOST_LOADS and reuse.code(tile) <= machine.most_unrolled
 
     tile: Tile = {}
     for axis in axes[:-1]:

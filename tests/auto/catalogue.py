@@ -146,6 +146,29 @@ def recurrence(shape=(6, 20)):
     return pu.fold(step, start, lambda state: state[i] * 0.5 + source[i, step])
 
 
+def escape_time(shape=(9, 40)):
+    """A fold whose points never meet."""
+    source, step = pu.Input("source", pu.i32, shape), pu.RVar("step", 12)
+    value, count = func("value", (y, x), source[y, x]), func("count", (y, x), 0)
+
+    def advance(value, count):
+        return (value[y, x] * 3 + 1) % 101, count[y, x] + pu.cast(pu.i32, value[y, x] > 50)
+
+    return func("out", (y, x), pu.fold(step, (value, count), advance)[1][y, x] * 2, source.shape)
+
+
+def recurrent_layer(batch=3, steps=5, width=70):
+    """A fold that mixes each row at every step."""
+    source, matrix = pu.Input("source", pu.i32, (batch, steps, width)), pu.Input("matrix", pu.i32, (width, width))
+    step, k = pu.RVar("step", steps), pu.RVar("k", width)
+
+    def advance(state):
+        return (pu.sum(state[b, k] * matrix[k, j], k) + source[b, step, j]) % 17
+
+    final = pu.fold(step, func("start", (b, j), 1, (batch, width)), advance)
+    return func("out", (b, j), final[b, j] - 8, (batch, width))
+
+
 def chain(length):
     """Products, norms and residuals, as in a deep model. Each round adds five Funcs."""
     state = pu.Input("state", pu.f16, (64, 64))
@@ -188,6 +211,8 @@ SMALL = {
     "distances": (distances, {}),
     "thin_distances": (lambda: distances(3, 200, 400), {}),
     "recurrence": (recurrence, {}),
+    "escape_time": (escape_time, {}),
+    "recurrent_layer": (recurrent_layer, {}),
     "chain": (lambda: chain(10), {}),
 }
 
