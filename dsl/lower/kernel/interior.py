@@ -7,6 +7,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Mapping
+from dataclasses import replace
 
 from pumice.runtime.program import CHUNK_BYTES
 
@@ -15,6 +16,8 @@ from ...ir import index as ix
 from ...ir import statements as st
 from ...ir.bounds import Bounds, Interval, at_most, facts_of
 from ...ir.node import Node, Op, index_type, walk
+
+_MANY_LOADS = 3
 
 
 def split_interior(body: st.Body) -> st.Body:
@@ -45,9 +48,28 @@ def _versioned(tile: st.Statement) -> st.Body:
     fast, inside = _assume_interior(body, ranges)
     fast, aligned = _assume_aligned(fast, loops)
     test = build.all_of((inside, aligned))
+    if test is not ix.TRUE:
+        body = _computed_before_guards(body)
     if test is not ix.FALSE:
         body = fast if test is ix.TRUE else (st.If(test, fast, body),)
     return body if needed is ix.TRUE else (st.If(needed, body),)
+
+
+def _computed_before_guards(body: st.Body) -> st.Body:
+    """Inside the branches of their stores, a stencil's points could share nothing, and each would wait for memory."""
+    result: list[st.Statement] = []
+    for each in body:
+        if isinstance(each, st.Store) and each.guard is not ix.TRUE and _loads_from_memory(each) >= _MANY_LOADS:
+            lets = [st.Let(build.local("edge", value.dtype), value) for value in each.values]
+            result += [*lets, replace(each, values=tuple(let.var for let in lets))]
+        else:
+            result.append(st.map_bodies(each, _computed_before_guards))
+    return tuple(result)
+
+
+def _loads_from_memory(store: st.Store) -> int:
+    nodes = walk(store.values, lambda node: node.is_opaque)
+    return sum(node.op is Op.LOAD and node.value[0].space is not st.Space.REGISTER for node in nodes)
 
 
 def _without_common_guard(body: st.Body, ranges: Mapping[Node, Interval]) -> tuple[st.Body, Node]:
