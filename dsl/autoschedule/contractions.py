@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from ..ir import index as ix
 from ..ir.node import Node, Op, walk
+from ..lower.analysis.factors import two_factors
 from ..lower.analysis.fields import Axis, Stage
 from .graph import accumulates
 from .sampling import Sizes
@@ -40,7 +41,7 @@ def as_contraction(stage: Stage, sizes: Sizes) -> Contraction | None:
     reducer = stage.reducer
     if reducer is None or reducer.ops != (Op.ADD,) or reducer.terms[0].op is not Op.MUL or not accumulates(stage):
         return None
-    a, b = reducer.terms[0].args
+    a, b = two_factors(stage, reducer.terms[0])
     pure = [axis for axis in stage.axes if not axis.reduction]
     if stage.condition is not ix.TRUE and not stage.condition.free.isdisjoint(axis.var for axis in pure):
         return None

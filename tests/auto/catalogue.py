@@ -25,6 +25,12 @@ def matmul(m=37, n=45, depth=70, dtype=pu.f16):
     return func("out", (i, j), pu.sum(wide(left[i, k]) * wide(right[k, j]), k), (m, n))
 
 
+def weighted_product(m=20, n=24, depth=30):
+    left, right = pu.Input("left", pu.i32, (m, depth)), pu.Input("right", pu.i32, (depth, n))
+    scale, k = pu.Input("scale", pu.i32, (depth,)), pu.RVar("k", depth)
+    return func("out", (i, j), pu.sum(left[i, k] * right[k, j] * scale[k] * 3, k), (m, n))
+
+
 def dense_layer(m=12, n=48, depth=40):
     """A product that is reshaped before its activation and its residual."""
     source, skip = pu.Input("source", pu.f16, (m, depth)), pu.Input("skip", pu.f16, (1, m, 2, n // 2))
@@ -189,6 +195,7 @@ SMALL = {
     "matmul_i8": (lambda: matmul(20, 24, 64, pu.i8), {}),
     "skinny": (lambda: matmul(8, 8, 6000), {}),
     "matvec": (lambda: matmul(30, 1, 520), {}),
+    "weighted_product": (weighted_product, {}),
     "dense_layer": (dense_layer, {}),
     "convolutions": (convolutions, {}),
     "grouped_convolution": (grouped_convolution, {}),

@@ -63,6 +63,7 @@ def test_matrix_units_take_only_the_types_that_they_have():
     assert re.search(r"tensorize\(row, column, step, subgroups", text(catalogue.matmul(1024, 1024, 1024)))
     assert "matrix_units=false" in text(catalogue.matmul(1024, 1024, 1024, pu.f32))
     assert "tensorize" in text(catalogue.grouped_convolution(28, 128))
+    assert "tensorize" in text(catalogue.weighted_product(512, 512, 512))
     assert "tensorize" not in text(catalogue.matmul(4096, 1, 4096))
 
 

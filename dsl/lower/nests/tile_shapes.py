@@ -11,6 +11,7 @@ from pumice.runtime.target import MatrixShape, Target
 
 from ...ir.node import Node, Op
 from ...ir.statements import Body
+from ..analysis.factors import two_factors
 from ..plan.errors import schedule_error
 from ..plan.loops import SEQUENTIAL_ROLES, Loop, Nest, Role
 from .tile_layout import Side, TileLayout
@@ -51,7 +52,7 @@ def operands(nest: Nest) -> tuple[Node, Node]:
     if reducer is None or reducer.ops != (Op.ADD,) or reducer.terms[0].op is not Op.MUL or not stage.accumulates:
         problem = f"{stage.name} is not a sum of products at each point"
         raise schedule_error(nest.tile.directive, problem, nest, ["c[i, j] += cast(f32, a[i, k]) * cast(f32, b[k, j])"])
-    a, b = (before_widening(factor) for factor in reducer.terms[0].args)
+    a, b = (before_widening(factor) for factor in two_factors(stage, reducer.terms[0]))
     return a, b
 
 
