@@ -214,13 +214,16 @@ def test_special_functions():
     torch.testing.assert_close(list(nn.compile(model, (x, y))(x, y)), exact, rtol=5e-6, atol=5e-6, equal_nan=True)
 
 
-def test_antialiased_resizing():
+@pytest.mark.parametrize(("dtype", "antialias"), [(torch.float32, True), (torch.uint8, True), (torch.uint8, False)])
+def test_resizing_by_tables(dtype, antialias):
     def model(x):
-        return [F.interpolate(x, **size, mode=mode, antialias=True, align_corners=corners)
+        return [F.interpolate(x, **size, mode=mode, antialias=antialias, align_corners=corners)
                 for mode in ("bilinear", "bicubic") for corners in (False, True)
                 for size in ({"size": (5, 40)}, {"size": (1, 7)}, {"scale_factor": 0.3})]  # fmt: skip
 
-    assert_like_pytorch(model, rand(2, 3, 17, 23), rtol=1e-4, atol=1e-5)
+    assert_like_pytorch(
+        model, (torch.rand(2, 3, 17, 23) * (256 if dtype is torch.uint8 else 1)).to(dtype), rtol=1e-4, atol=1e-5
+    )
 
 
 def test_division_by_a_constant_zero():

@@ -15,6 +15,7 @@ from ..promotion import convert, to_dtype, widen
 from ..registry import operator
 from ..sizes import Extent, Shape, ceil_div, flat_index, is_fixed, larger, same, smaller
 from ..tensor import Index, Tensor, define
+from .elementwise import truncated_quotient
 from .joining import padded
 from .reductions import mean
 from .windows import PerAxis, Window, axis_names, per_axis
@@ -25,9 +26,8 @@ def _lowest(dtype: pu.DType) -> float:
 
 
 def _averaged(total: pu.Expr, count: Any, dtype: pu.DType) -> pu.Expr:
-    if not dtype.is_float:
-        raise pu.UnsupportedError("averages need a float type")
-    return convert(total / convert(count, total.dtype), dtype)
+    divisor = convert(count, total.dtype)
+    return convert(total / divisor if dtype.is_float else truncated_quotient(total, divisor), dtype)
 
 
 @dataclass

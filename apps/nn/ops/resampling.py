@@ -1,8 +1,9 @@
-"""Resizing and grid sampling, nearest and linear, in one to three dimensions."""
+"""Resizing and grid sampling in one to three dimensions."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -12,6 +13,7 @@ from ..promotion import compute_type, convert, widen
 from ..registry import operator
 from ..sizes import Extent, is_fixed, larger, same
 from ..tensor import Index, Tensor, define
+from .filtering import CUBIC, LINEAR, resize_by_tables
 
 Scales = Sequence[float | None]
 # Along one axis: the positions to read, each with what to make of the value there.
@@ -77,6 +79,8 @@ def _linear_taps(
 
 
 def _resize_linear(x: Tensor, counts: Sequence[Extent], scales: Scales, align_corners: bool) -> Tensor:
+    if x.dtype is pu.u8 and len(counts) == 2:
+        return resize_by_tables(x, counts, scales, align_corners, LINEAR, antialias=False)
     if not x.dtype.is_float:
         raise pu.UnsupportedError("linear resizing needs a float type")
 
@@ -118,6 +122,10 @@ for _rank, _linear in enumerate(("linear", "bilinear", "trilinear"), 1):
     _register_resize(f"upsample_{_linear}{_rank}d", _resize_linear)
     _register_resize(f"upsample_nearest{_rank}d", lambda x, counts, scales, _: _resize_nearest(x, counts, scales, 0.0))
     _register_resize(f"_upsample_nearest_exact{_rank}d", lambda x, n, scales, _: _resize_nearest(x, n, scales, 0.5))
+_register_resize("_upsample_bilinear2d_aa", partial(resize_by_tables, radius=LINEAR, antialias=True))
+_register_resize("_upsample_bicubic2d_aa", partial(resize_by_tables, radius=CUBIC, antialias=True))
+# PyTorch's own rule serves floats.
+_register_resize("upsample_bicubic2d", partial(resize_by_tables, radius=CUBIC, antialias=False))
 
 
 def _grid_position(coordinate: pu.Expr, extent: Extent, padding_mode: int, align_corners: bool) -> pu.Expr:
