@@ -14,7 +14,7 @@ from ..frontend.pipeline import Outputs, Pipeline, as_pipeline, refusing_deep_ne
 from ..frontend.schedule import Schedule
 from ..lower.analysis.fields import Algorithm
 from ..lower.analysis.regions import infer_regions
-from .attention import find_row_folds
+from .attention import claim_row_folds
 from .choices import Choices
 from .epilogues import find_epilogues
 from .graph import Graph
@@ -54,8 +54,7 @@ def choose_schedule(
     algorithm: Algorithm, target: Target, estimates: Mapping[str, int] | None = None, choices: Choices | None = None
 ) -> Schedule:
     graph = Graph(algorithm, target, estimates or {}, choices or Choices())
-    folds = find_row_folds(graph)
-    graph.claimed.update(field for fold in folds for field in (*fold.inside, fold.result))
+    folds = claim_row_folds(graph)
     epilogues = find_epilogues(graph)
     stored = choose_stored(graph, epilogues)
     works = list_work(graph, stored, epilogues)

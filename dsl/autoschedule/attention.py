@@ -5,6 +5,7 @@ Every Func of such a fold has the same leading axes, the last of which counts ro
 
 from __future__ import annotations
 
+from collections import Counter
 from dataclasses import dataclass, field
 
 from pumice.runtime.program import CHUNK_BYTES
@@ -22,7 +23,7 @@ from .sampling import fixed_extent
 
 _LONGEST_ROW = 256
 _MOST_ACCUMULATORS = 192  # in one thread, for all of a step's products
-_ROWS_OF_SUBGROUP = 16
+_USUAL_ROWS = 64
 
 
 @dataclass
@@ -39,14 +40,14 @@ class RowFold:
         return [*self.held, *self.slabs, *self.operands]
 
 
-def find_row_folds(graph: Graph) -> list[RowFold]:
-    members: dict[FoldGroup, list[Field]] = {}
-    for each in graph.funcs:
-        if each.fold:
-            members.setdefault(each.fold, []).append(each)
-    found = [_as_row_fold(graph, fold, fields) for fold, fields in members.items()]
-    results = [each.result for each in found if each]
-    return [each for each in found if each and results.count(each.result) == 1]
+def claim_row_folds(graph: Graph) -> list[RowFold]:
+    tried = [_as_row_fold(graph, fold, fields) for fold, fields in graph.fold_members.items() if fold]
+    readers = Counter(each.result for each in tried if each)
+    found = [each for each in tried if each and readers[each.result] == 1]
+    for each in found:
+        sweeps = ceil_div(graph.sizes.shape(each.result)[-2], 1 if graph.target.is_cpu else _USUAL_ROWS)
+        graph.claimed |= dict.fromkeys((*each.inside, each.result), 1) | dict.fromkeys(each.slabs, sweeps)
+    return found
 
 
 def _as_row_fold(graph: Graph, fold: FoldGroup, members: list[Field]) -> RowFold | None:

@@ -84,6 +84,7 @@ class Costs:
         """How often a stored stage evaluates a Func that is inlined at these indices."""
         sizes = self._graph.sizes
         total = sizes.count(stage.axes) * self._repeats(stage.field)
+        total *= self._graph.claimed.get(stage.field, 1)
         if not as_contraction(stage, sizes):
             return total * (
                 self._each(stage, reads) * self._fresh_steps(stage, reads) + self.edge_reads(field, len(reads))

@@ -20,7 +20,8 @@ class Graph:
         self.sizes = Sizes(typical_sizes(algorithm.pipeline, estimates))
         self.fields = algorithm.fields
         self.funcs = [field for field in algorithm.fields.values() if field.stages]  # producers first
-        self.claimed: set[Field] = set()  # by a form of kernel that places each of them itself
+        # What a form of kernel places itself, with how many times it computes each point.
+        self.claimed: dict[Field, int] = {}
         self.position = {field: position for position, field in enumerate(self.funcs)}
         self.consumers: dict[Field, dict[Field, None]] = {field: {} for field in algorithm.fields.values()}
         self.fold_members: dict[FoldGroup | None, list[Field]] = {}

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from ..ir import build
 from ..ir import index as ix
-from ..ir.node import Node
+from ..ir.node import Node, Op
 from ..lower.analysis.fields import Field, Stage
 from .contractions import as_contraction
 from .costs import Costs
@@ -58,6 +58,8 @@ def choose_stored(graph: Graph, epilogues: dict[Field, Epilogue]) -> set[Field]:
 def _is_worth_storing(graph: Graph, costs: Costs, field: Field, reads: Reads, hosts: dict[Stage, Stage]) -> bool:
     """If it is best kept in shared memory, `hosts` learns whose kernel it will be in."""
     body, copies, most = costs.bodies[field], sum(map(len, reads.values())), max(map(len, reads.values()))
+    if is_view(field) and _regroups_for_window(graph, field, reads):
+        return True
     # What a view of one Func shows is better stored in its own shape, in which its kernel can fuse.
     is_free = is_view(field) and (body.operations <= 1 or len(field.stages[0].calls) == 1)
     if (is_free and most <= 8 * _MOST_READS) or not body.size:
@@ -74,6 +76,20 @@ def _is_worth_storing(graph: Graph, costs: Costs, field: Field, reads: Reads, ho
         kept, hosts[field.stages[0]] = shared, host
     options = (True, False) if kept / 3 < inlined < 3 * kept and not is_bulky else ()
     return graph.choices.choose(field.name, "stored", is_bulky or kept < inlined, options)
+
+
+def _regroups_for_window(graph: Graph, field: Field, reads: Reads) -> bool:
+    """Whether it interleaves elements that a product reads many times, and could then read as vectors."""
+    stage, sizes = field.stages[0], graph.sizes
+    indices = [index for call in stage.calls for index in call.args]
+    if not any(index.op is Op.MOD and index.args[:1] == stage.indices[-1:] for index in indices):
+        return False
+    for reader, points in reads.items():
+        used = frozenset().union(*[index.free for point in points for index in point])
+        visits = sizes.count(axis for axis in reader.axes if axis.var in used)
+        if as_contraction(reader, sizes) and visits >= 4 * sizes.points(field):
+            return True
+    return False
 
 
 def _is_stencil(graph: Graph, host: Stage, reads: Reads) -> bool:

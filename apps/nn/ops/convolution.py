@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from functools import reduce
 from operator import and_
 from typing import Any
 
+import numpy as np
 import pumice as pu
 
 from ..promotion import convert
@@ -17,6 +19,8 @@ from .joining import padded
 from .products import multiplied, operand
 from .views import select, unsqueeze
 from .windows import PerAxis, Window, per_axis, times
+
+_PIXEL = 4
 
 
 def _input_channel(output_channel: Any, k: Any, groups: int, inputs: int, outputs: int) -> Any:
@@ -31,6 +35,8 @@ def sliding_product(
     x: Tensor, weight: Tensor, window: Window, margins: Sequence[tuple[Extent, Extent]], groups: int
 ) -> Tensor:
     """The sums of a batched convolution, not yet rounded."""
+    if _suits_interleaving(x, weight, window, groups):
+        return _interleaved_product(x, weight, window, margins)
     channels, depth = weight.shape[:2]
     source = padded(x, margins)
     taps = window.taps()
@@ -43,36 +49,73 @@ def sliding_product(
     return define((x.shape[0], channels, *window.positions(source.shape[2:])), element, "acc")
 
 
+def _interleaved_product(x: Tensor, weight: Tensor, window: Window, margins: Sequence[tuple[Extent, Extent]]) -> Tensor:
+    """For an image's few channels: side by side, and padded to `_PIXEL`, they make a row of taps whole vectors."""
+    channels, depth, _, width = weight.shape
+    length, step = -(-width // 2) * 2 * _PIXEL, window.stride[1] * _PIXEL
+
+    source = padded(x, margins)
+    whole = padded(source, [(0, _PIXEL - depth), (0, 0), (0, 2 - source.shape[3] % 2)])
+    shape = (whole.shape[0], whole.shape[2], whole.shape[3] * _PIXEL)
+    rows = define(shape, lambda i: whole[i[0], i[2] % _PIXEL, i[1], i[2] // _PIXEL], "rows")
+    assert weight.data is not None
+    packed = np.zeros((channels, window.size[0], length // _PIXEL, _PIXEL), weight.data.dtype)
+    packed[:, :, :width, :depth] = weight.data.transpose(0, 2, 3, 1)
+    filters = Tensor.constant(packed.reshape(channels, -1, length), weight.source.name)
+    down, across = pu.RVar("ky", window.size[0]), pu.RVar("kx", length)
+
+    def element(i: Index) -> pu.Expr:
+        value = rows[i[0], window.at(i[2:3], [down])[0], i[3] * step + across]
+        # The tap that fills out a row has a weight of zero, which would still pass on a NaN.
+        return pu.sum(
+            multiplied(pu.select(across < width * _PIXEL, value, 0), filters[i[1], down, across]), down, across
+        )
+
+    return define((x.shape[0], channels, *window.positions(source.shape[2:])), element, "acc")
+
+
+def _suits_interleaving(x: Tensor, weight: Tensor, window: Window, groups: int) -> bool:
+    if groups > 1 or weight.ndim != 4 or weight.data is None or x.dtype is not pu.f16 or x.is_empty:
+        return False
+    reuse = math.prod(window.size) / math.prod(window.stride)
+    return 1 < weight.shape[1] <= _PIXEL and weight.shape[0] >= 16 and window.dilation[1] == 1 and reuse >= 6
+
+
 def _transposed_product(
     x: Tensor, weight: Tensor, window: Window, padding: Sequence[int], extra: Sequence[int], groups: int
 ) -> Tensor:
+    """Without dilation, a position's remainder by the stride, its phase, says which taps land on an input.
+
+    Each phase is then an ordinary convolution, and so a matrix product.
+    """
     depth, outputs = fixed(weight.shape[0], "the weight's shape") // groups, weight.shape[1]
-    # Without dilation, only every stride-th tap lands on an input, and which ones follows from the position.
-    steps = [s if d == 1 else 1 for s, d in zip(window.stride, window.dilation)]
-    taps = Window([-(-size // step) for size, step in zip(window.size, steps)], steps, steps).taps()
+    phases = [s if d == 1 else 1 for s, d in zip(window.stride, window.dilation)]
+    taps = Window([-(-size // count) for size, count in zip(window.size, phases)], phases, phases).taps()
+    filled = padded(weight, [(0, -size % count) for size, count in zip(window.size, phases)])
     k = pu.RVar("kc", depth)
 
     def element(i: Index) -> pu.Expr:
         reads, kernel, hits = [], [], []
-        for axis, (position, r) in enumerate(zip(i[2:], taps)):
-            stride, size, shifted = window.stride[axis], window.size[axis], position + padding[axis]
-            if steps[axis] > 1:
-                read, tap = shifted // stride - r, shifted % stride + r * stride
-                hits += [tap < size] if size % stride else []
-            else:
-                offset, tap = shifted - times(r, window.dilation[axis]), r
-                read = offset // stride
-                hits += [offset % stride == 0] if stride > 1 else []
-            hits += [read >= 0, read < x.shape[2 + axis]]
-            reads.append(read)
-            kernel.append(pu.minimum(tap, size - 1))
+        for axis, (phase, cell, r) in enumerate(zip(i[2:], i[2 + len(taps) :], taps)):
+            stride = window.stride[axis] // phases[axis]
+            offset = cell - times(r, window.dilation[axis])
+            reads.append(offset // stride)
+            hits += [reads[-1] >= 0, reads[-1] < x.shape[2 + axis], *[offset % stride == 0] * (stride > 1)]
+            kernel.append(r if phases[axis] == 1 else phase + r * phases[axis])
         channel = _input_channel(i[1], k, groups, depth, outputs)
         value = pu.select(reduce(and_, hits), x[(i[0], channel, *reads)], convert(0, x.dtype))
-        return pu.sum(multiplied(value, weight[(channel, i[1] if groups == 1 else i[1] % outputs, *kernel)]), taps, k)
+        return pu.sum(multiplied(value, filled[(channel, i[1] if groups == 1 else i[1] % outputs, *kernel)]), taps, k)
 
     axes = zip(x.shape[2:], window.stride, window.reach, padding, extra)
     extents = [(n - 1) * stride + (reach - 2 * pad + more) for n, stride, reach, pad, more in axes]
-    return define((x.shape[0], outputs * groups, *extents), element, "acc")
+    cells = [(n + pad + count - 1) // count for n, pad, count in zip(extents, padding, phases)]
+    acc = define((x.shape[0], outputs * groups, *phases, *cells), element, "acc")
+
+    def woven(i: Index) -> pu.Expr:
+        shifted = [(position + pad, count) for position, pad, count in zip(i[2:], padding, phases)]
+        return acc[(*i[:2], *[at % count for at, count in shifted], *[at // count for at, count in shifted])]
+
+    return define((*acc.shape[:2], *extents), woven, "woven")
 
 
 def convolution_window(weight: Tensor, stride: PerAxis, dilation: PerAxis) -> Window:
