@@ -11,6 +11,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
 from .expr import Expr, as_node, maximum, minimum, select
 from .func import Func
 from .location import definition_error
@@ -22,6 +24,11 @@ from .variables import RVar, Var
 _BLOCKS = (32, 128, 256)
 _SERIAL = 64
 
+_UFUNCS: dict[np.ufunc, Callable[[Any, Any], Any]] = {
+    np.add: operator.add, np.multiply: operator.mul, np.minimum: minimum, np.maximum: maximum,
+    np.bitwise_and: operator.and_, np.bitwise_or: operator.or_, np.bitwise_xor: operator.xor,
+}  # fmt: skip
+
 Reader = Callable[[Any], Any]
 
 
@@ -31,7 +38,11 @@ def scan(source: Source, axis: int | Var = -1, op: Callable[[Any, Any], Any] = o
     `op(earlier, later)` must be associative. It takes and returns expressions of the source's type, or tuples of them.
     """
     if not isinstance(source, Source) or not callable(op):
-        raise definition_error("pu.scan takes an Input or a Func, an axis, and a function of two values")
+        raise definition_error("pu.scan takes an Input or a Func, an axis, and a function of two values such as np.add")
+    if isinstance(op, np.ufunc):
+        if op not in _UFUNCS:
+            raise definition_error(f"pu.scan can't use np.{op.__name__}; write the operation as a lambda of two values")
+        op = _UFUNCS[op]
     shape, names = source.shape, axis_names(source)
     position = names.index(axis.name) if isinstance(axis, Var) and axis.name in names else axis
     if not isinstance(position, int) or not -len(names) <= position < len(names):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+import numpy as np
 from pumice.runtime.dtypes import DType, bool_, i32, i64
 from pumice.runtime.program import MAX_EXTENT
 
@@ -60,11 +61,12 @@ class Size(Expr):
 
     def __init__(self, name: str, multiple_of: int = 1, max: int | None = None) -> None:
         self.name = checked_name(name, "pu.Size")
-        if not isinstance(multiple_of, int) or multiple_of < 1:
+        if not isinstance(multiple_of, int | np.integer) or multiple_of < 1:
             raise definition_error(f"multiple_of of size {name} must be a positive integer, not {multiple_of!r}")
-        if max is not None and (not isinstance(max, int) or not 0 <= max <= MAX_EXTENT):
+        if max is not None and (not isinstance(max, int | np.integer) or not 0 <= max <= MAX_EXTENT):
             raise definition_error(f"max of size {name} must be an integer from 0 to {MAX_EXTENT}, not {max!r}")
-        super().__init__(make(Op.SIZE, i32, (), Dimension(name, multiple_of, MAX_EXTENT if max is None else max)))
+        largest = MAX_EXTENT if max is None else int(max)
+        super().__init__(make(Op.SIZE, i32, (), Dimension(name, int(multiple_of), largest)))
 
 
 class Param(Expr):

@@ -77,6 +77,8 @@ def recognise(current: Values, values: Values, rvars: Values) -> Reducer | None:
 
 def _split_operation(current: Node, value: Node) -> tuple[Op, Node] | None:
     """(op, term) with value == op(current, term), looking through chains such as current + a - b."""
+    if value.op is Op.MATH and value.value == "fma" and value.args[2] is current:
+        return Op.ADD, make(Op.MUL, value.dtype, value.args[:2])
     op = Op.ADD if value.op is Op.SUB else value.op
     func, others = current.value[0], []
     if op not in _ASSOCIATIVE:

@@ -33,3 +33,10 @@ def test_tuples_with_an_operation_that_does_not_commute():
 
 def test_the_longest_scan_has_few_stages():
     assert len(as_pipeline(pu.scan(pu.Input("a", pu.i32, ("N",)))).sources) <= 6
+
+
+@pytest.mark.parametrize("ufunc", [np.add, np.multiply, np.minimum, np.maximum, np.bitwise_xor], ids=repr)
+def test_a_ufunc_as_the_operation(ufunc):
+    data = np.random.default_rng(0).integers(-9, 9, 200, np.int32)
+    scanned = pu.interpret(pu.scan(pu.Input("a", pu.i32, ("N",)), 0, ufunc), data)
+    np.testing.assert_array_equal(scanned, ufunc.accumulate(data, dtype=np.int32))

@@ -275,3 +275,39 @@ def test_a_fold_inside_its_consumer_whose_steps_read_far_away(check, integers):
     s[state].compute_at(out, xo)
     data = integers(21)
     check(out, s, np.pad(data, (3, 0), "edge")[:21] + 3 * data[0], data)
+
+
+def test_an_update_that_reshapes_only_its_steps_keeps_the_tiling_before_it(check, product):
+    p, s = product, pu.Schedule()
+    tiled(s[p.c].compute_root(), 2, 8)
+    s[p.c].update().split(p.k, ko, ki, 4).unroll(ki)
+    s[s.stage(p.a)].compute_at(p.c, ko).store_in("shared")
+    kernel = check(p.out, s, p.expected, *p.data).kernels[0]
+    assert (kernel.workgroup_size, kernel.shared_bytes) == ((8, 2, 1), 2 * 4 * 4)
+
+
+@pytest.mark.parametrize("level", [y, x], ids=str)
+def test_compute_with_under_the_default_mapping(check, integers, level):
+    a, low, high = pu.Input("a", pu.i32, ("H", "W")), pu.Func("low", ("H", "W")), pu.Func("high", ("H", "W"))
+    low[y, x], high[y, x] = a[y, x] - 1, a[y, x] + 1
+    s, data = pu.Schedule(), integers(9, 11)
+    s[high].compute_with(low, level)
+    assert len(check([low, high], s, (data - 1, data + 1), data).kernels) == 1
+
+
+def test_other_spellings_of_associative_updates(check, integers):
+    a, k, best, dot = pu.Input("a", pu.f32, ("N",)), pu.RVar("k", "N"), pu.Func("best"), pu.Func("dot")
+    best[()], dot[()] = (-1.0, 0), 0.0
+    best[()] = pu.when(a[k] > best[()][0], (a[k], k))
+    dot[()] = pu.fma(a[k], a[k], dot[()])
+    s, data = pu.Schedule(), integers(201, dtype=np.float32)
+    for func in (best, dot):
+        s[func].update().split(k, ko, ki, 16).gpu_threads(ki)
+    check([best, dot], s, (data.max(), data.argmax(), data @ data), data)
+
+
+def test_rfactor_after_a_split_of_a_var(check, product):
+    p, s = product, pu.Schedule()
+    tiled(s[p.c].compute_root())
+    s[p.c].update().split(x, xo, xi, 3).split(p.k, ko, ki, 4).rfactor(ki, t)
+    check(p.out, s, p.expected, *p.data)

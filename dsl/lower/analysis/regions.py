@@ -15,11 +15,11 @@ from pumice.runtime.program import MAX_EXTENT
 from ...frontend.func import Definition, Fold, Func
 from ...frontend.pipeline import Pipeline
 from ...frontend.schedule import axis_names
-from ...frontend.sources import Input
+from ...frontend.sources import Input, Source
 from ...ir import build
 from ...ir import index as ix
 from ...ir.bounds import Bounds, Interval, facts_of, unless_proven
-from ...ir.node import Node, Op, index_type, walk
+from ...ir.node import Node, Op, index_type, make, walk
 from ...ir.reducers import recognise
 from .fields import Algorithm, Axis, Field, FoldGroup, Requirement, Stage, copy_stage, literal, nonempty
 from .gathers import with_tested_indices_clamped
@@ -137,7 +137,7 @@ class _Inference:
         return {axis.var: axis.span for axis in axes}, build.all_of((field.active, runs))
 
     def _stage(self, field: Field, number: int, definition: Definition) -> Stage:
-        definition = with_tested_indices_clamped(field.source, definition)
+        definition = with_tested_indices_clamped(field.source, _as_search(field.source, definition))
         pure = {
             index: Axis.over(index.value, field.region[d], d)
             for d, index in enumerate(definition.indices)
@@ -205,6 +205,17 @@ class _Inference:
 
 def _has_fixed_region(field: Field) -> bool:
     return field.source.extents is not None or (field.is_output and field.source.ndim == 0)
+
+
+def _as_search(func: Source, definition: Definition) -> Definition:
+    """`pu.when(new > best, (new, r))` as the selects that an argmax is recognised by, if it is one."""
+    if func not in definition.condition.free or any(index.op is not Op.VAR for index in definition.indices):
+        return definition
+    current = func.calls(definition.indices)
+    pairs = zip(definition.values, current)
+    values = tuple(make(Op.SELECT, old.dtype, (definition.condition, new, old)) for new, old in pairs)
+    is_search = recognise(current, values, definition.rvars) is not None
+    return replace(definition, values=values, condition=ix.TRUE) if is_search else definition
 
 
 def _independent_if_so(stage: Stage, axis: Axis) -> Axis:

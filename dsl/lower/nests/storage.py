@@ -99,8 +99,8 @@ class Distributed:
             at = {loop: self._on_device(level.var) for loop, level in owner.level_of.items()}
         else:
             at = owner.nest.counters({axes[v]: o for v, o in zip(owner.nest.target_indices, offsets)}, owner.extents)
-        for loop in self._threads:
-            if at[loop] is not self._on_device(owner.level_of[loop].var):
+        for loop in (*self._threads, *self._slots):
+            if loop not in at or (loop in self._threads and at[loop] is not self._on_device(owner.level_of[loop].var)):
                 raise self._foreign_access(user, loop.name)
         slot = linearised([at[loop] for loop in self._slots], [owner.extents[loop] for loop in self._slots])
         return slot, [] if user is owner else _inside(offsets, self._box)

@@ -19,11 +19,13 @@ def complete(plan: Plan, target: Target) -> None:
         for site in (placement.site, placement.store_site, placement.follows):
             if isinstance(site, Site) and site.loop is not None:
                 hosted.setdefault(site.nest, set()).add(site.loop)
+    threads = min(DEFAULT_THREADS, target.max_invocations)
     for placement in plan.placements.values():
         _check_space(placement)
         for nest in placement.nests:
             if placement.site is None and placement.follows is None and not nest.having(Role.BLOCK, *THREAD_ROLES):
-                _map_to_gpu(placement, nest, hosted.get(nest, set()), min(DEFAULT_THREADS, target.max_invocations))
+                _map_followers(placement, nest, hosted.get(nest, set()), threads)
+                _map_to_gpu(placement, nest, hosted.get(nest, set()), threads)
             _check_parallel_steps(placement, nest)
             _check_nesting(placement, nest)
 
@@ -37,6 +39,16 @@ def storage_order(placement: Placement, nest: Nest, loops: list[Loop]) -> list[L
         return max(touched, default=-1)
 
     return loops if nest.scheduled else sorted(loops, key=position)
+
+
+def _map_followers(leader: Placement, nest: Nest, hosted: set[Loop], threads: int) -> None:
+    """Siblings that share the loops of `nest` are mapped as it is about to be."""
+    for follower in leader.followers:
+        own = follower.nests[0]
+        if follower.follows and follower.follows.nest is nest and not own.having(Role.BLOCK, *THREAD_ROLES):
+            _map_to_gpu(
+                follower, own, {mine for mine, theirs in zip(own.loops, nest.loops) if theirs in hosted}, threads
+            )
 
 
 def _map_to_gpu(placement: Placement, nest: Nest, hosted: set[Loop], threads: int) -> None:

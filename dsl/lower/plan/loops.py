@@ -180,19 +180,27 @@ class Nest:
                 order[position : position + 2] = [step.fused]
         return order == [loop for loop in self.loops if loop.reduction]
 
+    def may_inherit(self) -> bool:
+        """Whether its directives so far bind nothing to the device, and leave the loops of its Vars as they were."""
+        pure = [loop for axis, loop in self.roots.items() if axis.dimension is not None]
+        is_sequential = self.having(*SEQUENTIAL_ROLES) == self.loops and not self.matrix
+        untouched = self.loops[: len(pure)] == pure and self.roles.keys().isdisjoint(pure)
+        return is_sequential and untouched and (not self.scheduled or len(pure) < len(self.loops))
+
     def inherit(self, model: Nest) -> None:
         """Takes the pure loops of another stage of the same shape, with its own RVars inside all but unrolled ones."""
-        theirs = {axis.dimension: loop for axis, loop in model.roots.items()}
-        self.roots |= {axis: theirs[axis.dimension] for axis in self.roots if axis.dimension in theirs.keys() - {None}}
-        self.loops = list(self.roots.values())
+        theirs = {axis.dimension: loop for axis, loop in model.roots.items() if axis.dimension is not None}
+        taken = {loop: theirs[axis.dimension] for axis, loop in self.roots.items() if axis.dimension in theirs}
+        self.roots = {axis: taken.get(loop, loop) for axis, loop in self.roots.items()}
+        self.loops = [taken.get(loop, loop) for loop in self.loops]
         for step in model.steps:
             if isinstance(step, Split) and step.parent in self.loops:
                 self._apply(replace(step, tail="guard") if self.stage.number else step)
             elif isinstance(step, Fuse) and step.outer in self.loops and step.inner in self.loops:
                 self._apply(step)
         shared = [loop for loop in model.loops if loop in self.loops]
-        self.roles = {loop: model.role(loop) for loop in shared if model.role(loop) is not Role.TILE}
-        self.origins, self.bound_together = dict(model.origins), list(model.bound_together)
+        self.roles |= {loop: model.role(loop) for loop in shared if model.role(loop) is not Role.TILE}
+        self.origins, self.bound_together = self.origins | model.origins, self.bound_together + model.bound_together
         self.matrix = tuple(loop for loop in model.matrix if loop in shared)
         cut = len(shared)
         while cut and self.role(shared[cut - 1]) in UNROLLED_ROLES:
@@ -224,9 +232,10 @@ class Nest:
     ) -> tuple[dict[Axis, Node], list[tuple[Loop, Node]]]:
         """How far along each axis these loop counters are, and the guards on partial tiles, each with its loop.
 
-        `stand_in(counter, extent)` replaces the counter of each inner loop that was split again.
+        `stand_in(counter, extent)` replaces the counter of each inner or gpu_matrix loop that was split again.
         """
         at, guards = dict(counters), []
+        inners = {step.inner for step in self.steps if isinstance(step, Split)} if stand_in else ()
         for step in reversed(self.steps):
             if isinstance(step, Fuse):
                 size = extents[step.inner]
@@ -239,7 +248,7 @@ class Nest:
             # A rounded axis is stopped by the end of its storage alone.
             if step.tail != "round" or step.parent not in self.roots.values():
                 guards.append((step.parent, ix.less(at[step.parent], whole)))
-            if stand_in and any(isinstance(each, Split) and each.inner is step.parent for each in self.steps):
+            if stand_in and (step.parent in inners or step.parent in self.matrix):
                 at[step.parent] = stand_in(at[step.parent], whole)
         return {axis: at[loop] for axis, loop in self.roots.items()}, guards
 

@@ -130,6 +130,8 @@ class Reshaper:
 
     def _atomic(self) -> None:
         stage = self.nest.stage
+        if stage.number == 0:
+            raise self.error("only an update can be atomic", [f"s[{stage.field.name}].update(0).atomic()"])
         if stage.reducer is None or stage.reducer.ops is None:
             raise self.error(
                 "only an update that adds, multiplies, takes a minimum or maximum, or combines bits can be atomic",
@@ -144,7 +146,9 @@ class Reshaper:
     def _gpu_matrix(self, row: str, column: str | None) -> None:
         loops = self.find(*filter(None, (row, column)))
         if self.nest.matrix:
-            raise self.error(f"{self.nest.stage.name} is already laid out as a matrix", ["one gpu_matrix for each stage"])
+            raise self.error(
+                f"{self.nest.stage.name} is already laid out as a matrix", ["one gpu_matrix for each stage"]
+            )
         self._bind(Role.MATRIX, loops)
         self.nest.matrix = tuple(loops)
 

@@ -39,14 +39,14 @@ def resolve_sites(plan: Plan) -> None:
 
 
 def _inherit_loops(plan: Plan, placement: Placement) -> None:
-    """A pointwise update that the schedule leaves alone takes the loops of the stage before it."""
+    """A pointwise update whose Vars the schedule leaves alone takes the loops of the stage before it."""
     directive = placement.said.get("compute_with")
-    if directive and not placement.nests[0].scheduled:
+    if directive and placement.nests[0].may_inherit():
         leader = plan.placement(directive.args[0], directive).nests
         if leader and len(leader[0].stage.indices) == len(placement.order):
             placement.nests[0].inherit(leader[0])
     for model, nest in zip(placement.nests, placement.nests[1:]):
-        if model.scheduled and not nest.scheduled and nest.stage.is_pointwise and model.stage.is_pointwise:
+        if model.scheduled and nest.may_inherit() and nest.stage.is_pointwise and model.stage.is_pointwise:
             nest.inherit(model)
 
 
