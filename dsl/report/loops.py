@@ -54,7 +54,7 @@ def _storage_headings(outline: Outline, shown: Callable[[Node], str]) -> Iterato
 
 
 def _loop_line(level: Level, shown: Callable[[Node], str]) -> str:
-    if not level.loop.name or (level.extent is ix.ONE and level.role in (Role.SERIAL, Role.UNROLLED)):
+    if not level.loop.name or (level.extent is ix.ONE and level.role not in (Role.BLOCK, Role.TILE)):
         return ""
     return f"{level.role.value} {level.loop.name} < {shown(level.extent)}:"
 
