@@ -30,9 +30,9 @@ measure("a thread an element", s)
 
 
 def register_tiles() -> pu.Schedule:
-    """A thread keeps 8×4 sums in registers. Each step of k then loads 12 values for 32 multiply-adds."""
+    """A thread keeps 4×4 sums in registers. Each step of k then loads 8 values for 16 multiply-adds."""
     s = pu.Schedule()
-    update = s[c].update(0).tile((i, j), (i, j), (down, across), (8, 4)).split(k, ko, ki, 16)
+    update = s[c].update(0).tile((i, j), (i, j), (down, across), (4, 4)).split(k, ko, ki, 16)
     update.gpu_tile((i, j), (io, jo), (ii, ji), (8, 16)).reorder(ko, ki, down, across)
     update.unroll(down).vectorize(across)
     return s

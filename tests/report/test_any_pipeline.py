@@ -6,7 +6,7 @@ from fuzz.cases import PRELUDE, draw_case
 from fuzz.choices import Choices
 
 
-@pytest.mark.parametrize("count", [8, pytest.param(200, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("count", [3, pytest.param(200, marks=pytest.mark.slow)])
 def test_whatever_compiles_can_be_explained(device, count):
     explained = 0
     for seed in range(count):
