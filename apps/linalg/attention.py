@@ -11,6 +11,7 @@ from .common import VECTOR_BYTES, batch_vars, broadcast, require_equal, widened
 
 i, j, e, rows, row = pu.vars("i j e rows row")
 _LOG2_E = math.log2(math.e)
+_REGISTERS_IN_SUBGROUP = 32 * 160  # for queries, scores and sums
 
 
 class Attention:
@@ -98,23 +99,17 @@ class Attention:
 
     def schedule(self, target: pu.Target, subgroups: int = 4, buffers: int = 1) -> pu.Schedule:
         """Each subgroup keeps its rows of the scores and the result in registers. Keys and values are shared."""
-        s, f, (high, wide), top = pu.Schedule(), self._funcs, self._block, self._states[0]
+        s, f, wide, top = pu.Schedule(), self._funcs, self._block[1], self._states[0]
         column, columns, inner, outer = pu.vars("column columns inner outer")
         lanes, on_matrix_units = VECTOR_BYTES // self._dtype.itemsize, self._dtype.bits == 16
-        has_units = any(shape.operand is self._dtype for shape in target.matrix_shapes)
-
-        least = max([shape.rows for shape in target.matrix_shapes if shape.operand is self._dtype], default=4)
-        subgroups = min(subgroups, max(high // least, 1))
+        high, subgroups = self._fitted(target, subgroups, buffers)
 
         def share(stage: pu.StageSchedule, line: pu.Var) -> None:
             stage.store_in("shared").pad_storage(e, lanes).vectorize(e, lanes).gpu_threads(line, e)
 
         def multiply(name: str, across: pu.Var, along: pu.RVar, sizes: tuple[int, int]) -> None:
-            stage = (
-                s[f[name]]
-                .update(0)
-                .tile((i, across, along), (rows, columns, outer), (row, column, inner), (high, *sizes))
-            )
+            stage = s[f[name]].update(0)
+            stage.tile((i, across, along), (rows, columns, outer), (row, column, inner), (high, *sizes))
             stage.tensorize(row, column, inner, on_matrix_units, (subgroups, 1))
 
         s[self.out].split(i, rows, row, high).gpu_blocks(*self._batch, rows).gpu_matrix(row, e)
@@ -128,12 +123,28 @@ class Attention:
         s[f["weights"]].gpu_matrix(i, j)
         s[f["higher"]].update(0).gpu_matrix(i, self._r)
         s[f["heavier"]].update(0).gpu_matrix(i, self._r)
-        multiply("remixed", e, self._r, (_round_up(self._width, 16 if has_units else 32), wide))
+        multiply("remixed", e, self._r, (_round_up(self._width, 16), wide))
         for name in f.keys() & {"next_top", "next_mass", "next_mixed"}:
             s[f[name]].gpu_matrix(i, e if f[name].ndim > top.ndim else None)
         for name in [name for name in f if name not in ("queries", "keys", "values", "scores")]:
             s[f[name]].compute_at(top, self._step).store_in("register")
         return s
+
+    def _fitted(self, target: pu.Target, subgroups: int, buffers: int) -> tuple[int, int]:
+        """As many of a block's queries as a workgroup has room for, and the subgroups that they can keep busy."""
+        (high, wide), size = self._block, self._dtype.itemsize
+        unit = max([shape.rows for shape in target.matrix_shapes if shape.operand is self._dtype], default=0)
+        room = target.max_shared_bytes - buffers * wide * (size * (self._depth + _round_up(self._width, 16)) + 32)
+
+        def fits(high: int) -> bool:
+            is_held = high * (self._depth // 2 + self._width + wide) <= subgroups * _REGISTERS_IN_SUBGROUP
+            # Only f16 on matrix units goes straight from registers into the next product.
+            passed = 0 if unit and self._dtype is pu.f16 else 2 * (high + 8) * (self._depth + wide + 16) * size
+            return is_held and passed <= room
+
+        while high > max(unit, 4) and not fits(high):
+            high //= 2
+        return high, min(subgroups, max(high // max(unit, 4), 1))
 
 
 def _round_up(n: int, multiple: int) -> int:

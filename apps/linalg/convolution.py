@@ -36,10 +36,8 @@ class Convolution:
         self.k = k = pu.RVar("k", inputs)
         each = outputs // groups
 
-        padded = pu.constant_exterior(image, 0)
-        seen = padded[
-            n, y * strides[0] + dy * gaps[0] - pads[0], x * strides[1] + dx * gaps[1] - pads[1], c // each * inputs + k
-        ]
+        down, across = (at * strides[d] + self.taps[d] * gaps[d] - pads[d] for d, at in enumerate((y, x)))
+        seen = pu.constant_exterior(image, 0)[n, down, across, c // each * inputs + k if groups > 1 else k]
         self.total = pu.Func("total", (batch, height, width, outputs))
         self.total[n, y, x, c] = pu.sum(widened(seen) * widened(weights[c, dy, dx, k]), dy, dx, k)
         self.out = finished(self.total, (n, y, x, c), epilogue, dtype or image.dtype)

@@ -4,18 +4,10 @@ from functools import partial
 import numpy as np
 import pumice as pu
 import pytest
+from linalg.references import attended
 from pumice.apps.linalg import Attention
 from pumice.runtime.executable import Executable
-
-
-def attended(query, key, value, mask=None, causal=False):
-    key, value = (x.astype(np.float64).repeat(query.shape[-3] // x.shape[-3], -3) for x in (key, value))
-    logits = query.astype(np.float64) @ key.mT / np.sqrt(query.shape[-1])
-    if mask is not None:
-        logits = logits + (np.where(mask, 0, -np.inf) if mask.dtype == bool else mask)
-    logits = np.where(np.tri(*logits.shape[-2:]) if causal else True, logits, -np.inf)
-    weights = np.exp(logits - logits.max(-1, keepdims=True, initial=-1e30))
-    return weights @ value / np.maximum(weights.sum(-1, keepdims=True), 1e-300)
+from pumice.runtime.profiles import PROFILES
 
 
 def test_grouped_heads_and_a_mask_that_hides_a_whole_row(run, normal, close):
@@ -65,3 +57,16 @@ def test_heads_that_cant_be_shared_are_refused():
     query, key = pu.Input("q", pu.f16, (3, 8, 16)), pu.Input("k", pu.f16, (2, 8, 16))
     with pytest.raises(pu.DefinitionError, match="3 heads can't share the 2 of k"):
         Attention(query, key, key)
+
+
+@pytest.mark.parametrize(
+    ("target", "dtype", "depth"),
+    [("nvidia-hopper", dtype, depth) for dtype in (pu.f16, pu.bf16, pu.f32) for depth in (40, 128)]
+    + [("portable", pu.f16, 64), ("portable", pu.f32, 32)],
+    ids=str,
+)
+def test_the_schedule_fits_the_target(target, dtype, depth):
+    operand, target = pu.Input("x", dtype, (2, 300, depth)), PROFILES[target]
+    attention = Attention(operand, operand, operand, causal=True)
+    (kernel,) = pu.build(attention.out, schedule=attention.schedule(target), target=target).kernels
+    assert kernel.shared_bytes <= target.max_shared_bytes

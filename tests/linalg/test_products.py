@@ -3,14 +3,11 @@ from functools import partial
 import numpy as np
 import pumice as pu
 import pytest
+from linalg.references import correlated, wide
 from pumice.apps.linalg import Convolution, Matmul, Tile
 from scipy.special import erf
 
 SMALL = Tile(16, 16, 16)
-
-
-def wide(array):
-    return array.astype(np.float64)
 
 
 @pytest.mark.parametrize(
@@ -101,17 +98,6 @@ def test_a_nan_past_a_partial_tile_stays_out(run, normal):
 def test_operands_that_disagree_are_refused():
     with pytest.raises(pu.DefinitionError, match="summed axes of a and b are 4 and 5"):
         Matmul(pu.Input("a", pu.f32, (3, 4)), pu.Input("b", pu.f32, (5, 6)))
-
-
-def correlated(image, weights, stride=1, padding=0, dilation=1, groups=1):
-    strides, pads, gaps = (np.broadcast_to(each, 2) for each in (stride, padding, dilation))
-    padded = np.pad(wide(image), ((0, 0), (pads[0],) * 2, (pads[1],) * 2, (0, 0)))
-    spans = (np.array(weights.shape[1:3]) - 1) * gaps + 1
-    windows = np.lib.stride_tricks.sliding_window_view(padded, spans, (1, 2))
-    windows = windows[:, :: strides[0], :: strides[1], :, :: gaps[0], :: gaps[1]]
-    grouped = windows.reshape(*windows.shape[:3], groups, -1, *weights.shape[1:3])
-    sums = np.einsum("nyxgkab,goabk->nyxgo", grouped, wide(weights).reshape(groups, -1, *weights.shape[1:]))
-    return sums.reshape(*sums.shape[:3], -1)
 
 
 @pytest.mark.parametrize(

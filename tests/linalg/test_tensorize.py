@@ -1,6 +1,7 @@
 import numpy as np
 import pumice as pu
 import pytest
+from pumice.runtime.profiles import PROFILES
 
 i, j, io, jo, ko, ii, ji, ki = pu.vars("i j io jo ko ii ji ki")
 k = pu.RVar("k", 24)
@@ -79,3 +80,13 @@ def test_a_register_tile_read_across_threads_is_refused():
     s[c].compute_at(out, io).store_in("register").update(0).tensorize(i, j, k, False)
     with pytest.raises(pu.ScheduleError, match="out uses a point of c that is in another thread's registers"):
         pu.build(out, schedule=s)
+
+
+def test_a_tile_that_the_device_pads_still_stays_in_registers():
+    a, c, out, s = pu.Input("a", pu.f16, (12, 24)), pu.Func("c"), pu.Func("out", (12, 12)), pu.Schedule()
+    c[i, j] = pu.sum(pu.cast(pu.f32, a[i, k]) * pu.cast(pu.f32, a[j, k]), k)
+    out[i, j] = c[i, j] * 2
+    s[out].split(i, io, ii, 12).gpu_blocks(io).gpu_matrix(ii, j)
+    s[c].compute_at(out, io).store_in("register").update(0).tensorize(i, j, k, subgroups=(2, 2))
+    (kernel,) = pu.build(out, schedule=s, target=PROFILES["nvidia-hopper"]).kernels
+    assert kernel.workgroup_size == (128, 1, 1)

@@ -132,6 +132,17 @@ def matmul_i8(target: pu.Target, **options: Any) -> Case:
     return _matmul(target, pu.i8, 4096, 4096, 4096, **options)
 
 
+@benchmark("matmul_i8_transposed")
+def matmul_i8_transposed(target: pu.Target, **options: Any) -> Case:
+    """The same with both operands contiguous along the sum, as weights can be stored."""
+    n = 256 if target.is_cpu else 4096
+    (inputs, arrays), rows = _random(pu.i8, a=(n, n), b=(n, n)), sampled_rows(n)
+    return _case(
+        linalg.Matmul(*inputs, transpose_b=True), inputs, arrays, target, options, lambda a, b: a[rows] @ b.T, rows,
+        flops=2 * n**3, unit="i8", peer=lambda torch, a, b: torch._int_mm(a, b.T),
+    )  # fmt: skip
+
+
 @benchmark("matmul_skinny")
 def matmul_skinny(target: pu.Target, **options: Any) -> Case:
     """A small result of a long sum, which is split to fill the device."""

@@ -18,7 +18,8 @@ from ...ir.bounds import facts_of
 from ...ir.node import Node
 from ...ir.statements import Buffer, KernelIR, Space, buffers_used, map_expressions, shared_offsets
 from ..analysis.fields import Requirement
-from ..kernel.textures import store_texels
+from ..kernel.textures import store_texels, texture_filler
+from ..kernel.fragment_lanes import check_fragment_lanes
 from ..nests.emit import Emitter
 from ..nests.realize import Realization
 from ..plan.errors import schedule_error
@@ -134,7 +135,7 @@ class TaskBuilder:
         if not textures:
             return [task for position in positions for task in self._launch_or_twin(placement, position)]
         if source := self._input_in_texel_order(placement):
-            return [Transfer(((source, ix.ZERO, self.memory[placement.field].buffers[0], ix.ZERO, source.nbytes),))]
+            return [Launch((texture_filler(source, self.memory[placement.field].buffers[0]),))]
         images: dict[Buffer, Buffer] = {}
         for field, storage in textures.items():
             buffers = tuple(replace(buffer, space=Space.GLOBAL, texels=()) for buffer in storage.buffers)
@@ -148,8 +149,8 @@ class TaskBuilder:
             direct = [(replace(k, body=body), grid) for (k, grid), body in zip(launches[0].variants, bodies) if body]
             if len(direct) == len(bodies) and placement.nests[positions[0]].stage.is_pointwise:
                 return [Launch(tuple(direct))]
-        uploads = Transfer(tuple((buffer, ix.ZERO, image, ix.ZERO, buffer.nbytes) for buffer, image in images.items()))
-        return [*[launch for launch in launches if launch.variants], uploads]
+        fills = [Launch((texture_filler(buffer, image),)) for buffer, image in images.items()]
+        return [*[launch for launch in launches if launch.variants], *fills]
 
     def _input_in_texel_order(self, placement: Placement) -> Buffer | None:
         if len(placement.nests) != 1 or placement.followers or len(values := placement.nests[0].stage.values) != 1:
@@ -209,19 +210,18 @@ class TaskBuilder:
         if fold is not None:
             ids[fold.axis.var] = ix.add(fold.axis.span.lo, fold.counter)
         body = map_expressions(emitter.body(), build.substitution(ids))
-        self._check_shared_memory(
-            nest, [b for b in buffers_used(body) if b.space is Space.SHARED], emitter.shared_owners
-        )
         offset_grid = any(extent.hi > limit for extent, limit in zip(grid, self._target.max_workgroups))
         name = _kernel_name(nest)
         grid = tuple(ix.maximum(extent, 0) for extent in (build.select(runs, grid[0], ix.ZERO), *grid[1:]))
         lowered = KernelIR(name, kernel.workgroup.shape, body, 0, offset_grid, kernel.workgroup.subgroup_size)
+        self._check_shared_memory(nest, lowered, emitter.shared_owners)
         self.requirements += counter_limits(kernel, lowered, runs)
         if self.on_kernel:
             self.on_kernel(lowered, kernel, runs)
         return lowered, grid
 
-    def _check_shared_memory(self, nest: Nest, buffers: list[Buffer], owners: dict[Buffer, Placement]) -> None:
+    def _check_shared_memory(self, nest: Nest, kernel: KernelIR, owners: dict[Buffer, Placement]) -> None:
+        buffers = [each for each in buffers_used(check_fragment_lanes(kernel, False)) if each.space is Space.SHARED]
         sizes = {buffer: ix.round_up(ix.maximum(buffer.nbytes, 1), CHUNK_BYTES).value for buffer in buffers}
         if (need := shared_offsets(buffers)[1]) > self._target.max_shared_bytes:
             largest = owners.get(max(sizes, key=sizes.__getitem__))

@@ -165,10 +165,14 @@ def _reads(placement: Placement, user: Instance, fixed: set[Level], assume: Call
         for level in user.path
         if level not in fixed and level.var is not ix.ZERO
     }
+    coordinates = user.coordinates
+    if user.tile or user.nest.matrix:  # their padding depends on the device, and must not widen what they read
+        coordinates, stand_ins = user.without_overhang({level.var for level in fixed})
+        moving |= {var: Interval.sized(0, var.hi + 1) for var in stand_ins}
     relaxed = Bounds(moving)
     calls = [call for call in (*user.nest.stage.calls, *edge_calls(user.nest)) if call.value[0] is placement.field]
     if not fixed.isdisjoint(user.level_of.values()):
-        at = build.substitution(user.coordinates)
+        at = build.substitution(coordinates)
         return (tuple(relaxed(at(assume(index))) for index in call.args) for call in calls)
     # The consumer's own box is tighter than what its split and fused loops would give.
     over_box = Bounds({axis.var: span for axis, span in user.spans.items()})

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, Sequence, Set
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -96,21 +96,29 @@ class Instance:
         stepping = (n for n, level in enumerate(self.levels) if level.loop.reduction and level.role is not Role.BLOCK)
         return next(stepping, len(self.levels))
 
-    def inside_guards(self, value: Node) -> Node:
-        """`value` in terms of the loops, simplified as if no tile hung over the end of the one that it divides."""
+    def without_overhang(self, fixed: Set[Node] = frozenset()) -> tuple[dict[Node, Node], dict[Node, Node]]:
+        """Coordinates in which a new variable stands for each loop that its parts overrun, and what those really are.
+
+        A loop that a `fixed` variable is part of stays as it is.
+        """
         actual: dict[Node, Node] = {}
 
         def stand_in(counter: Node, extent: Node) -> Node:
-            if counter.hi < extent.lo:
+            if counter.hi < extent.lo or not fixed.isdisjoint(counter.free):
                 return counter
+            if extent is ix.ONE:
+                return ix.ZERO
             var = ix.variable("inside", extent, len(self.path))
             actual[var] = build.substitute(counter, actual)
             return var
 
-        offsets, _ = self.nest.offsets(
-            {loop: level.var for loop, level in self.level_of.items()}, self.extents, stand_in
-        )
-        coordinates = {axis.var: ix.add(self.spans[axis].lo, offset) for axis, offset in offsets.items()}
+        counters = {loop: level.var for loop, level in self.level_of.items()}
+        offsets, _ = self.nest.offsets(counters, self.extents, stand_in)
+        return {axis.var: ix.add(self.spans[axis].lo, offset) for axis, offset in offsets.items()}, actual
+
+    def inside_guards(self, value: Node) -> Node:
+        """`value` in terms of the loops, simplified as if no tile hung over the end of the one that it divides."""
+        coordinates, actual = self.without_overhang()
         return build.substitute(build.substitute(value, coordinates), actual)
 
     def level(self, loop: Loop | None) -> Level:

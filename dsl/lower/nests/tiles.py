@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Callable
 
 from pumice.runtime.program import CHUNK_BYTES
@@ -30,7 +29,7 @@ def tile_body(instance: Instance, memory: Memory, on_device: Callable[[Node], No
     """`room` is the shared memory that the rest of the kernel leaves."""
     nest, shape, member = instance.nest, instance.tile, instance.team.member
     assert shape is not None
-    tile = Tile(instance, memory, on_device, target.can_alias_shared and "X_APART" not in os.environ)
+    tile = Tile(instance, memory, on_device, target.can_alias_shared)
     _, steps, (row, column, _) = tile_levels(instance)
     a, b = sorted_factors(instance)
     stays_in_registers = isinstance(memory.storage(nest.target), Distributed)
@@ -93,7 +92,7 @@ def _sum_slabs(steps: Level, supplies: tuple[Supply, Supply], product: ScalarPro
         return loop_around(steps, reading + rest)
     fetch, stash = split_fill(joined(each.fill for each in staged), [each.operand.buffer for each in staged])
     wait, protect = (Barrier(),), (Barrier(),) * (buffers == 1 and steps.repeats)
-    if not rest or not steps.repeats or "X_OLD" in os.environ:
+    if not rest or not steps.repeats:
         first, ahead = (fetch_for(step, fetch, steps.var, steps.extent) for step in (ix.ZERO, ix.add(steps.var, 1)))
         return first + loop_around(steps, joined((stash, wait, ahead, reading, rest, protect)))
 
