@@ -11,14 +11,6 @@ from .target import MatrixShape, Target
 from .vk import Handle, chain, instance_function, listed, newer_struct, struct, text, vk
 
 _NEVER_CORE = (9, 9)
-_WORKGROUP_MATRIX = (
-    "cooperativeMatrixWorkgroupScope",
-    "cooperativeMatrixFlexibleDimensions",
-    "cooperativeMatrixReductions",
-    "cooperativeMatrixConversions",
-    "cooperativeMatrixPerElementOperations",
-    "cooperativeMatrixTensorAddressing",
-)
 
 # Each extension that we use: the Vulkan version that absorbed it, and its VkPhysicalDevice... struct of features.
 _EXTENSIONS = {
@@ -33,7 +25,6 @@ _EXTENSIONS = {
     "VK_EXT_shader_atomic_float": (_NEVER_CORE, "ShaderAtomicFloatFeaturesEXT"),
     "VK_KHR_workgroup_memory_explicit_layout": (_NEVER_CORE, "WorkgroupMemoryExplicitLayoutFeaturesKHR"),
     "VK_KHR_cooperative_matrix": (_NEVER_CORE, "CooperativeMatrixFeaturesKHR"),
-    "VK_NV_cooperative_matrix2": (_NEVER_CORE, "CooperativeMatrix2FeaturesNV"),
     "VK_KHR_shader_bfloat16": (_NEVER_CORE, "ShaderBfloat16FeaturesKHR"),
     "VK_KHR_pipeline_executable_properties": (_NEVER_CORE, "PipelineExecutablePropertiesFeaturesKHR"),
     "VK_KHR_portability_subset": (_NEVER_CORE, None),
@@ -42,13 +33,10 @@ _PROPERTIES = {
     "VK_KHR_shader_float_controls": "FloatControlsProperties",
     "VK_EXT_subgroup_size_control": "SubgroupSizeControlProperties",
     "VK_KHR_maintenance4": "Maintenance4Properties",
-    "VK_NV_cooperative_matrix2": "CooperativeMatrix2PropertiesNV",
     "VK_NV_shader_sm_builtins": "ShaderSMBuiltinsPropertiesNV",
     "VK_AMD_shader_core_properties2": "ShaderCoreProperties2AMD",
 }
 _NEWER_STRUCTS: dict[str, tuple[int, tuple[str, ...]]] = {
-    "CooperativeMatrix2FeaturesNV": (1000593000, (*_WORKGROUP_MATRIX, "cooperativeMatrixBlockLoads")),
-    "CooperativeMatrix2PropertiesNV": (1000593002, ("maxWorkgroupSize", "maxDimension", "reservedSharedMemory")),
     "ShaderBfloat16FeaturesKHR": (
         1000141000,
         ("shaderBFloat16Type", "shaderBFloat16DotProduct", "shaderBFloat16CooperativeMatrix"),
@@ -68,7 +56,6 @@ _NEEDS = {
     "shared_aliasing": tuple(f"workgroupMemoryExplicitLayout{part}" for part in ("", "8BitAccess", "16BitAccess")),
     "subgroups": ("subgroupSizeControl", "computeFullSubgroups"),
     "cooperative_matrix": ("cooperativeMatrix", *_MEMORY_MODEL),
-    "workgroup_matrix": (*_WORKGROUP_MATRIX, "cooperativeMatrix", *_MEMORY_MODEL),
 }
 _FLOAT_CONTROLS = {
     "preserve_nan16": "shaderSignedZeroInfNanPreserveFloat16",
@@ -99,8 +86,8 @@ class Capabilities:
         self._version = min(info.vulkan_version, (1, 3))
         offered = listed("VkExtensionProperties", vk.vkEnumerateDeviceExtensionProperties, info.handle, vk.NULL)
         available = {text(entry.extensionName) for entry in offered}
-        if self._version < (1, 2):  # these two need SPIR-V newer than Vulkan 1.1's
-            available -= {"VK_KHR_workgroup_memory_explicit_layout", "VK_NV_cooperative_matrix2"}
+        if self._version < (1, 2):  # it needs SPIR-V newer than Vulkan 1.1's
+            available.discard("VK_KHR_workgroup_memory_explicit_layout")
         core = {name for name, (version, _) in _EXTENSIONS.items() if version <= self._version}
         self.extensions = [name for name in _EXTENSIONS if name in available - core]
         available |= core
@@ -167,7 +154,6 @@ class Capabilities:
             subgroup_size=subgroup_size,
             max_subgroups=self._property("maxComputeWorkgroupSubgroups", Target.max_subgroups),
             matrix_shapes=self._matrix_shapes(features) if "cooperative_matrix" in features else (),
-            workgroup_matrix_reserved_bytes=self._property("reservedSharedMemory"),
             quirks=frozenset(name for name in self.quirks if QUIRKS[name].affects_compiler),
             is_cpu=is_cpu,
             compute_units=units or Target.compute_units,

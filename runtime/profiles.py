@@ -25,7 +25,7 @@ PROFILES = {
         Target(
             name="nvidia-hopper",  # as an H200 reports with driver 580
             vulkan_version=(1, 3),
-            features=_COMMON_FEATURES | {"bfloat16_matrix", "workgroup_matrix"},
+            features=_COMMON_FEATURES | {"bfloat16_matrix"},
             max_invocations=1024,
             max_workgroup_size=(1024, 1024, 64),
             max_workgroups=(2**31 - 1, 65535, 65535),
@@ -42,7 +42,6 @@ PROFILES = {
                 *[MatrixShape(16, n, 32, *pair) for n in (16, 8) for pair in ((u8, u32), (i8, i32))],
                 MatrixShape(16, 16, 16, bf16, f32),
             ),
-            workgroup_matrix_reserved_bytes=8192,
             compute_units=132,
         ),
         Target(

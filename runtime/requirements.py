@@ -50,7 +50,6 @@ def _limits(device: Target) -> dict[str, int]:
         **{f"WORKGROUP_{axis}": limit for axis, limit in zip("XYZ", device.max_workgroup_size)},
         "SUBGROUPS": device.max_subgroups,
         "SHARED_BYTES": device.max_shared_bytes,
-        "SHARED_BYTES_BESIDE_MATRICES": device.max_shared_bytes - device.workgroup_matrix_reserved_bytes,
         "STORAGE_BUFFERS": device.max_storage_buffers,
         "SAMPLED_IMAGES": device.max_sampled_images,
         "STORAGE_IMAGES": device.max_storage_images,
@@ -90,7 +89,6 @@ def _kernel_needs(kernel: Kernel, target: Target) -> Iterator[Need]:
         )
     invocations, least = math.prod(kernel.workgroup_size), Target.portable()
     subgroups = kernel.subgroup_size and invocations // kernel.subgroup_size
-    shared = "SHARED_BYTES_BESIDE_MATRICES" if "workgroup_matrix" in kernel.features else "SHARED_BYTES"
     for kind, what, amount, guaranteed in (
         ("INVOCATIONS", "invocations in a workgroup", invocations, least.max_invocations),
         *(
@@ -98,7 +96,7 @@ def _kernel_needs(kernel: Kernel, target: Target) -> Iterator[Need]:
             for axis, size, limit in zip("xyz", kernel.workgroup_size, least.max_workgroup_size)
         ),
         ("SUBGROUPS", "subgroups in a workgroup", subgroups, 1),
-        (shared, "bytes of shared memory", kernel.shared_bytes, least.max_shared_bytes),
+        ("SHARED_BYTES", "bytes of shared memory", kernel.shared_bytes, least.max_shared_bytes),
         ("STORAGE_BUFFERS", "storage buffers", kernel.bindings.count("buffer"), least.max_storage_buffers),
         ("SAMPLED_IMAGES", "sampled images", kernel.bindings.count("sampled_image"), least.max_sampled_images),
         ("STORAGE_IMAGES", "storage images", kernel.bindings.count("storage_image"), least.max_storage_images),

@@ -22,8 +22,6 @@ FEATURES = {
     "shared_aliasing": "workgroupMemoryExplicitLayout, with its 8- and 16-bit access",
     "subgroups": "subgroupSizeControl, computeFullSubgroups, and subgroup shuffles in compute shaders",
     "cooperative_matrix": "cooperativeMatrix and vulkanMemoryModel (with device scope)",
-    "workgroup_matrix": "VK_NV_cooperative_matrix2: workgroup scope, flexible dimensions, reductions, conversions, "
-    "per-element operations and tensor addressing",
 }
 
 
@@ -60,8 +58,6 @@ class Target:
     # The most subgroups in the workgroup of a pinned kernel. It may be a tighter limit than max_invocations.
     max_subgroups: int = 32
     matrix_shapes: tuple[MatrixShape, ...] = ()
-    # Shared memory that the driver takes from a kernel that uses "workgroup_matrix".
-    workgroup_matrix_reserved_bytes: int = 0
     # Driver faults that change what the compiler emits.
     quirks: frozenset[str] = field(default_factory=frozenset)
     # Hints for choosing schedules. They never affect whether a program runs.

@@ -70,14 +70,13 @@ static pumice_status find_extensions(pumice_device *device, bool *available) {
     return pumice_vk(device, result, "list extensions");
 }
 
-static void read_limits(pumice_device *device, uint32_t max_subgroups, uint32_t reserved_shared_bytes) {
+static void read_limits(pumice_device *device, uint32_t max_subgroups) {
     const VkPhysicalDeviceLimits *given = &device->properties.limits;
     uint64_t *limits = device->limits;
     limits[PUMICE_NEED_INVOCATIONS] = given->maxComputeWorkGroupInvocations;
     for (int axis = 0; axis < 3; axis++) limits[PUMICE_NEED_WORKGROUP_X + axis] = given->maxComputeWorkGroupSize[axis];
     limits[PUMICE_NEED_SUBGROUPS] = max_subgroups ? max_subgroups : 32;
     limits[PUMICE_NEED_SHARED_BYTES] = given->maxComputeSharedMemorySize;
-    limits[PUMICE_NEED_SHARED_BYTES_BESIDE_MATRICES] = given->maxComputeSharedMemorySize - reserved_shared_bytes;
     limits[PUMICE_NEED_STORAGE_BUFFERS] = given->maxPerStageDescriptorStorageBuffers;
     limits[PUMICE_NEED_SAMPLED_IMAGES] = given->maxPerStageDescriptorSampledImages;
     limits[PUMICE_NEED_STORAGE_IMAGES] = given->maxPerStageDescriptorStorageImages;
@@ -98,7 +97,6 @@ static pumice_status read_properties(pumice_device *device, const bool *availabl
     PUMICE_STRUCT(VkPhysicalDeviceSubgroupSizeControlProperties, sizes,
                   PHYSICAL_DEVICE_SUBGROUP_SIZE_CONTROL_PROPERTIES);
     PUMICE_STRUCT(VkPhysicalDeviceMaintenance4Properties, buffers, PHYSICAL_DEVICE_MAINTENANCE_4_PROPERTIES);
-    words matrices = {MATRIX_2_PROPERTIES, NULL, {0}};
     prepend(&head.pNext, &subgroups);
     prepend(&head.pNext, &allocations);
     if (available[FLOAT_CONTROLS]) prepend(&head.pNext, &floats);
@@ -106,7 +104,6 @@ static pumice_status read_properties(pumice_device *device, const bool *availabl
     if (available[AMD_CORES]) prepend(&head.pNext, &amd);
     if (available[SUBGROUP_SIZE_CONTROL]) prepend(&head.pNext, &sizes);
     if (available[MAINTENANCE_4]) prepend(&head.pNext, &buffers);
-    if (available[MATRIX_2]) prepend(&head.pNext, &matrices);
     device->vk.GetPhysicalDeviceProperties2(device->physical, &head);
 
     uint32_t lacking = 0;
@@ -124,8 +121,7 @@ static pumice_status read_properties(pumice_device *device, const bool *availabl
     device->max_subgroup_size = sizes.maxSubgroupSize;
     device->max_allocation = PUMICE_MIN(allocations.maxMemoryAllocationSize, UINT64_C(1) << 62);
     if (buffers.maxBufferSize) device->max_allocation = PUMICE_MIN(device->max_allocation, buffers.maxBufferSize);
-    uint32_t reserved_shared_bytes = matrices.fields[2];
-    read_limits(device, sizes.maxComputeWorkgroupSubgroups, reserved_shared_bytes);
+    read_limits(device, sizes.maxComputeWorkgroupSubgroups);
     return pumice_find_quirks(device);
 }
 

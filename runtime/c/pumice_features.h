@@ -19,8 +19,7 @@ enum {
     SHARED_ALIASING = 1 << 11,
     SUBGROUPS = 1 << 12,
     COOPERATIVE_MATRIX = 1 << 13,
-    WORKGROUP_MATRIX = 1 << 14,
-    ANY_MATRIX = BFLOAT16_MATRIX | COOPERATIVE_MATRIX | WORKGROUP_MATRIX
+    ANY_MATRIX = BFLOAT16_MATRIX | COOPERATIVE_MATRIX
 };
 
 /* In the order of the bits above. */
@@ -39,7 +38,6 @@ static const char *const feature_names[] = {
     "shared_aliasing",
     "subgroups",
     "cooperative_matrix",
-    "workgroup_matrix",
 };
 
 /* A struct of 32-bit fields. It stands for any extension's features, even one newer than the headers. */
@@ -51,14 +49,12 @@ typedef struct words {
 
 #define TYPE(name) VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_##name
 #define MATRIX_FEATURES ((VkStructureType)1000506000)
-#define MATRIX_2_FEATURES ((VkStructureType)1000593000)
-#define MATRIX_2_PROPERTIES ((VkStructureType)1000593002)
 #define BFLOAT16_FEATURES ((VkStructureType)1000141000)
 #define NO_STRUCT VK_STRUCTURE_TYPE_MAX_ENUM
 #define NEVER_CORE UINT32_MAX
 
 /* The first few are named because they have properties too. */
-enum { FLOAT_CONTROLS, NVIDIA_CORES, AMD_CORES, SUBGROUP_SIZE_CONTROL, MAINTENANCE_4, MATRIX_2 };
+enum { FLOAT_CONTROLS, NVIDIA_CORES, AMD_CORES, SUBGROUP_SIZE_CONTROL, MAINTENANCE_4 };
 
 static const struct {
     const char *name;
@@ -70,7 +66,6 @@ static const struct {
     {"VK_AMD_shader_core_properties2", 0, NEVER_CORE, NO_STRUCT},
     {"VK_EXT_subgroup_size_control", 0, VK_API_VERSION_1_3, TYPE(SUBGROUP_SIZE_CONTROL_FEATURES)},
     {"VK_KHR_maintenance4", 0, VK_API_VERSION_1_3, TYPE(MAINTENANCE_4_FEATURES)},
-    {"VK_NV_cooperative_matrix2", VK_API_VERSION_1_2, NEVER_CORE, MATRIX_2_FEATURES},
     {"VK_KHR_16bit_storage", 0, VK_API_VERSION_1_1, TYPE(16BIT_STORAGE_FEATURES)},
     {"VK_KHR_8bit_storage", 0, VK_API_VERSION_1_2, TYPE(8BIT_STORAGE_FEATURES)},
     {"VK_KHR_shader_float16_int8", 0, VK_API_VERSION_1_2, TYPE(SHADER_FLOAT16_INT8_FEATURES)},
@@ -124,15 +119,9 @@ static const vulkan_feature vulkan_features[] = {
     {SHARED_ALIASING, ALIASING(workgroupMemoryExplicitLayout)},
     {SHARED_ALIASING, ALIASING(workgroupMemoryExplicitLayout8BitAccess)},
     {SHARED_ALIASING, ALIASING(workgroupMemoryExplicitLayout16BitAccess)},
-    {ANY_MATRIX, NEWER(MATRIX_FEATURES, 0)},         /* cooperativeMatrix */
-    {BFLOAT16_MATRIX, NEWER(BFLOAT16_FEATURES, 0)},  /* shaderBFloat16Type */
-    {BFLOAT16_MATRIX, NEWER(BFLOAT16_FEATURES, 2)},  /* shaderBFloat16CooperativeMatrix */
-    {WORKGROUP_MATRIX, NEWER(MATRIX_2_FEATURES, 0)}, /* cooperativeMatrixWorkgroupScope */
-    {WORKGROUP_MATRIX, NEWER(MATRIX_2_FEATURES, 1)}, /* cooperativeMatrixFlexibleDimensions */
-    {WORKGROUP_MATRIX, NEWER(MATRIX_2_FEATURES, 2)}, /* cooperativeMatrixReductions */
-    {WORKGROUP_MATRIX, NEWER(MATRIX_2_FEATURES, 3)}, /* cooperativeMatrixConversions */
-    {WORKGROUP_MATRIX, NEWER(MATRIX_2_FEATURES, 4)}, /* cooperativeMatrixPerElementOperations */
-    {WORKGROUP_MATRIX, NEWER(MATRIX_2_FEATURES, 5)}, /* cooperativeMatrixTensorAddressing */
+    {ANY_MATRIX, NEWER(MATRIX_FEATURES, 0)},        /* cooperativeMatrix */
+    {BFLOAT16_MATRIX, NEWER(BFLOAT16_FEATURES, 0)}, /* shaderBFloat16Type */
+    {BFLOAT16_MATRIX, NEWER(BFLOAT16_FEATURES, 2)}, /* shaderBFloat16CooperativeMatrix */
 };
 
 #endif
