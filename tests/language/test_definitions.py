@@ -200,6 +200,15 @@ def test_a_boundary_gives_a_data_dependent_index_its_range(load):
     np.testing.assert_array_equal(load(out)(WILD), list(expected.values()))
 
 
+def test_a_boundary_gives_a_warped_index_its_range(load, integers):
+    a, zoom, data = pu.Input("a", pu.i32, ("N",)), pu.Param("zoom", pu.f32), integers(5)
+    boundaries = {"wrap": pu.repeat_image, "symmetric": pu.mirror_image, "constant": pu.constant_exterior}
+    out = pu.Func("out", (8,))
+    out[x] = tuple(each(a)[at] for each in boundaries.values() for at in (pu.cast(pu.i32, x * zoom) - 4, (x ^ 5) - 2))
+    positions = (np.arange(8) * 1.5).astype(int) - 4, (np.arange(8) ^ 5) - 2
+    assert_array_equal(load(out)(data, 1.5), [np.pad(data, 9, mode)[at + 9] for mode in boundaries for at in positions])
+
+
 def test_a_condition_gives_a_data_dependent_index_its_range(load):
     a, r = pu.Input("a", pu.i32, ("N",)), pu.RVar("r", "N")
     found, counts = pu.Func("found", a.shape), pu.Func("counts", (3,))

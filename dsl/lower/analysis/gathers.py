@@ -18,6 +18,7 @@ from ...ir.node import Node, Op, make, walk
 
 # Operations whose result has a range of its own, so that what is under them needs none.
 _BOUNDING = (Op.MIN, Op.MAX, Op.MOD, Op.AND, Op.CALL)
+_ON_BITS = (Op.XOR, Op.SHL, Op.SHR, Op.BITCAST)
 
 
 def with_tested_indices_clamped(func: Source, definition: Definition) -> Definition:
@@ -43,7 +44,10 @@ def clamp_in_selects(root: Node) -> Node:
 
 
 def _is_data(node: Node) -> bool:
-    return any(isinstance(item, Source) for item in node.free)
+    """Whether this is more than index arithmetic: it reads an array, or goes through floats or bits."""
+    if any(isinstance(item, Source) for item in node.free):
+        return True
+    return bool(node.args) and any(each.dtype.is_float or each.op in _ON_BITS for each in walk((node,)))
 
 
 def _limits(condition: Node, holds: bool) -> dict[Node, Node]:
