@@ -226,6 +226,11 @@ def test_resizing_by_tables(dtype, antialias):
     )
 
 
+def test_a_label_list_ends_at_its_first_minus_one():
+    labels = torch.tensor([[4, -1, 0, -1, 2], [0, 0, 4, 1, 4], [-1, 3, 3, 3, 3]])
+    assert_like_pytorch(lambda x, y: F.multilabel_margin_loss(x, y, reduction="none"), rand(3, 5), labels)
+
+
 def test_division_by_a_constant_zero():
     assert_like_pytorch(lambda x: (x / 0, x / -0.0, x[:0].var()), torch.tensor([-2.0, 0.0, 3.0]), run=nn.compile)
 
