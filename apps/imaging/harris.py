@@ -29,12 +29,20 @@ def algorithm(sensitivity: float = 0.04) -> pu.Pipeline:
 
 
 def schedule(
-    pipeline: pu.Pipeline, target: pu.Target, *, tile: Tile = Tile(16, 16, 2, 4), share_gray: bool = True
+    pipeline: pu.Pipeline,
+    target: pu.Target,
+    *,
+    tile: Tile = Tile(8, 32, 4, 2),
+    share_gray: bool = True,
+    gray_rows: int = 6,
 ) -> pu.Schedule:
-    """One kernel. With `share_gray`, a workgroup first puts the luma of its tile in shared memory."""
+    """One kernel. With `share_gray`, a workgroup first puts the luma of its tile in shared memory.
+
+    A thread stages `gray_rows` rows of it at once: enough for one pass, so that memory is waited for only once.
+    """
     s, f = pu.Schedule(), funcs_of(pipeline)
     tile = tile.fitted(target, shared_bytes=4 * share_gray, halo=2 * (2 + tile.lanes))
     tile_over_gpu(s[f["response"]], tile)
     if share_gray:
-        spread_over_workgroup(s[f["gray"]].compute_at(f["response"], xo), lanes=tile.lanes)
+        spread_over_workgroup(s[f["gray"]].compute_at(f["response"], xo), gray_rows, tile.lanes)
     return s

@@ -36,7 +36,7 @@ def schedule(
     pipeline: pu.Pipeline,
     target: pu.Target,
     *,
-    tile: Tile = Tile(8, 32, 1, 1),
+    tile: Tile = Tile(8, 32, 4, 1),
     run_tile: Tile = Tile(4, 32, 2, 4),
     shortest_stored: int = 3,
 ) -> pu.Schedule:
