@@ -7,6 +7,7 @@ from __future__ import annotations
 
 from collections import Counter
 from dataclasses import dataclass, field
+from math import prod
 
 from pumice.runtime.program import CHUNK_BYTES
 
@@ -23,7 +24,8 @@ from .sampling import fixed_extent
 
 _LONGEST_ROW = 256
 _MOST_ACCUMULATORS = 192  # in one thread, for all of a step's products
-_USUAL_ROWS = 64
+_USUAL_ROWS = 32
+_MOST_IDLENESS = 32
 
 
 @dataclass
@@ -46,7 +48,11 @@ def claim_row_folds(graph: Graph) -> list[RowFold]:
     found = [each for each in tried if each and readers[each.result] == 1]
     for each in found:
         sweeps = ceil_div(graph.sizes.shape(each.result)[-2], 1 if graph.target.is_cpu else _USUAL_ROWS)
-        graph.claimed |= dict.fromkeys((*each.inside, each.result), 1) | dict.fromkeys(each.slabs, sweeps)
+        # Its few threads hide no latency, so whatever is inlined into them costs more than its count suggests.
+        rows = prod(graph.sizes.shape(each.result)[:-1])
+        idleness = 1 if graph.target.is_cpu else min(ceil_div(graph.machine.busy_threads, rows), _MOST_IDLENESS)
+        graph.claimed |= dict.fromkeys((*each.inside, each.result), idleness)
+        graph.claimed |= dict.fromkeys(each.slabs, sweeps * idleness)
     return found
 
 
@@ -133,21 +139,16 @@ def _workgroup(context: Context, found: RowFold, structure: str) -> tuple[int, i
         has_room = slabs + staged + 1024 <= target.max_shared_bytes and rows * columns <= threads * _MOST_ACCUMULATORS
         return has_room and threads <= context.machine.most_threads
 
-    def workgroups(rows: int) -> int:
-        return sizes.points(found.result) // sizes.shape(found.result)[-1] // length * ceil_div(length, rows)
-
-    shapes = [(4, 128), (4, 64), (2, 32), (1, 16)]
+    # Each is listed with the rows that it takes to keep a compute unit busy, from measurements on an H200.
+    shapes = {(4, 128): 1024, (4, 64): 32, (2, 32): 0, (1, 16): 0}
     if not all(_has_units(context, stage) for stage in products):
-        shapes = [(4, 64), (4, 32), (4, 16)]
-    shapes = [shape for shape in shapes if fits(*shape) and not target.is_cpu]
-    if not shapes:
+        shapes = {(4, 64): 256, (4, 32): 0, (4, 16): 0}
+    fitting = [shape for shape in shapes if fits(*shape) and not target.is_cpu]
+    if not fitting:
         return 0, 0
-    # Every workgroup fetches all the slabs, so fewer than two subgroups would be slow at that.
-    busy = [
-        s for s in shapes if s[1] < 2 * length and workgroups(s[1]) >= target.compute_units * (4 if s[1] > 64 else 0.3)
-    ]
-    best = busy[0] if busy else next((shape for shape in shapes[::-1] if shape[0] > 1), shapes[-1])
-    return context.graph.choices.choose(structure, "fold rows", best, shapes)
+    each = prod(batch) * length / target.compute_units
+    best = next((shape for shape in fitting if shape[1] < 2 * length and shapes[shape] <= each), fitting[-1])
+    return context.graph.choices.choose(structure, "fold rows", best, fitting)
 
 
 def _shared_bytes(lines: int, length: int, itemsize: int) -> int:

@@ -20,7 +20,7 @@ class Graph:
         self.sizes = Sizes(typical_sizes(algorithm.pipeline, estimates))
         self.fields = algorithm.fields
         self.funcs = [field for field in algorithm.fields.values() if field.stages]  # producers first
-        # What a form of kernel places itself, with how many times it computes each point.
+        # What a form of kernel places itself, with the weight of each of its points: 1, or more if recomputed.
         self.claimed: dict[Field, int] = {}
         self.position = {field: position for position, field in enumerate(self.funcs)}
         self.consumers: dict[Field, dict[Field, None]] = {field: {} for field in algorithm.fields.values()}

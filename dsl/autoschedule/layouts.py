@@ -75,6 +75,7 @@ class Layouts:
         return self.sorted_axes(work.target, work.indices, work, work.pure)
 
     def _vote(self, work: Work) -> None:
+        self._follow_gathers(work)
         extent, lead = self._sizes.extent, self.pure_axes(work)[-1:]
         for call in work.edge_reads:
             self._cast(call, work, lead, _PLAIN_VOTES)
@@ -98,6 +99,16 @@ class Layouts:
                 ) == extent(depth)
                 keeps = is_plain and written is not None and extent(written) % _SHORTEST_ROW == 0
                 self._cast(call, work, [written if keeps and written else depth], _PRODUCT_VOTES)
+
+    def _follow_gathers(self, work: Work) -> None:
+        """Threads that gather whole rows, as of a table or an image's channels, should store along them too."""
+        gathers = [call for call in work.inner_reads if any(index.is_opaque for index in call.args)]
+        for call in gathers[:1] if len(gathers) > 1 else ():
+            chosen = frozenset().union(*[index.free for index in call.args if index.is_opaque])
+            rows = [axis for axis in work.pure if axis.var in call.args[-1].free and axis.var not in chosen]
+            for d, index in enumerate(work.indices):
+                if any(index is axis.var and self._sizes.extent(axis) >= _SHORTEST_ROW for axis in rows):
+                    self._votes.setdefault(work.target, Counter())[d] += 2 * _PRODUCT_VOTES
 
     def _is_matrix_of(self, call: Node, work: Work, step: Axis) -> bool:
         """Whether this is a constant that a long reduction reads all of, as in a matrix-vector product."""

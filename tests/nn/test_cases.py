@@ -158,3 +158,12 @@ def test_an_embedding_index_out_of_range_raises(device, bad):
     with pytest.raises(IndexError, match="out of range"):
         pending[0].numpy()
     torch.testing.assert_close(compiled(T([4, 1])), table(T([4, 1])))
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_gelu_of_every_16_bit_value(dtype):
+    x = torch.arange(-(1 << 15), 1 << 15).short().view(dtype)
+    exact = (x.double() * torch.special.ndtr(x.double())).to(dtype)
+    found = nn.interpret(torch.nn.functional.gelu, (x,))(x)
+    torch.testing.assert_close(found, exact, rtol=torch.finfo(dtype).eps, atol=1e-7, equal_nan=True)
+    assert (found != exact)[exact.abs() > 1e-5].float().mean() < 0.01

@@ -12,6 +12,12 @@ from ..tensor import Scalar, Tensor
 from .elementwise import clamp, unary
 from .views import reshape
 
+# log2 of the normal distribution's tail beyond t, fitted on [0, 5.2], highest power first. It keeps falling after that.
+_LOG2_TAIL = (
+    -1.86587061e-06, 6.23311464e-05, -0.000936953053, 0.00853474336, -0.0540157703, -0.458411023, -1.15126962,
+    -0.999994284,
+)  # fmt: skip
+
 
 def _softplus(x: pu.Expr) -> pu.Expr:
     return pu.maximum(x, 0) + pu.log1p(pu.exp(-pu.abs(x)))
@@ -19,6 +25,15 @@ def _softplus(x: pu.Expr) -> pu.Expr:
 
 def _hardsigmoid(x: pu.Expr) -> pu.Expr:
     return pu.clamp(x + 3, 0, 6) * (1 / 6)
+
+
+def _short_gelu(x: pu.Expr) -> pu.Expr:
+    """A third of erf's work, and within 4e-6 where a 16-bit result can show it."""
+    exponent = _LOG2_TAIL[0] * pu.abs(x) + _LOG2_TAIL[1]
+    for term in _LOG2_TAIL[2:]:
+        exponent = exponent * pu.abs(x) + term
+    tail = pu.fast_exp2(exponent)
+    return x * pu.select(x < 0, tail, 1 - tail)
 
 
 relu = unary("relu", lambda x: pu.maximum(x, 0))
@@ -32,6 +47,8 @@ unary("log_sigmoid", lambda x: -_softplus(-x))
 
 @operator("gelu")
 def gelu(x: Tensor, approximate: str = "none") -> Tensor:
+    if approximate == "none" and x.dtype.bits == 16:
+        return pointwise(_short_gelu, x)
     if approximate == "none":
         return pointwise(lambda v: 0.5 * v * (1 + pu.erf(v * math.sqrt(0.5))), x)
     if approximate != "tanh":

@@ -11,7 +11,7 @@ from ...linalg import Attention
 from ..promotion import compute_type, convert, to_dtype
 from ..registry import operator
 from ..scope import current_scope
-from ..sizes import Extent, broadcast_shapes, fixed, is_fixed, replaced, same
+from ..sizes import Extent, broadcast_shapes, fixed, is_fixed, product, replaced, same
 from ..tensor import Index, Scalar, Tensor, define
 from .elementwise import scaled
 from .normalization import normalized_exponentials
@@ -19,6 +19,7 @@ from .products import matrix_product, operand
 
 _LONGEST_HEAD = 128
 _FEWEST_ROWS = 8
+_KEYS_AT_A_TIME = 32
 
 
 def attention(
@@ -58,6 +59,9 @@ def _suits_one_kernel(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | 
     if any(x is not None and (x.is_empty or x.dtype is pu.f64) for x in (query, key, value, mask)):
         return False
     are_short = all(is_fixed(x.shape[-1]) and x.shape[-1] <= _LONGEST_HEAD for x in (query, value))
+    rows, keys = product(query.shape[:-1]), key.shape[-2]
+    if is_fixed(rows, keys) and keys > 512 + rows * keys // 3000:  # a long walk by a few workgroups
+        return False
     return are_short and not any(is_fixed(x.shape[-2]) and x.shape[-2] < _FEWEST_ROWS for x in (query, key))
 
 
@@ -72,18 +76,14 @@ def _streamed(
 
     sources = [stretched(operand(query), queries, depth), stretched(operand(key), keys, depth)]
     sources += [stretched(operand(value), keys, width)] + ([] if mask is None else [stretched(mask, queries, keys)])
-    block = _keys_at_a_time(keys, (depth + width + 32) * sources[1].dtype.itemsize)
+    # A device without matrix units needs about as much shared memory again.
+    is_tight = 2 * _KEYS_AT_A_TIME * (depth + width) * sources[1].dtype.itemsize > current_scope().shared_bytes
+    block = _KEYS_AT_A_TIME // 2 if is_tight else _KEYS_AT_A_TIME
     whole = Attention(
         *sources, scale=scale, causal=causal, block=(128, block),
         zero_unseen=zero_masked_rows, dtype=query.dtype, name=current_scope().name,
     )  # fmt: skip
     return Tensor(whole.out)
-
-
-def _keys_at_a_time(keys: Extent, bytes_each: int) -> int:
-    """Few long steps are quickest, if a third of shared memory is left for a device without matrix units."""
-    fitting = [n for n in (16, 32, 64) if n * bytes_each <= current_scope().shared_bytes * 2 // 3] or [16]
-    return next((n for n in fitting if is_fixed(keys) and n >= keys), fitting[-1])
 
 
 def _simplified(mask: Tensor | None, query: Tensor, key: Tensor) -> tuple[Tensor | None, bool]:
