@@ -60,7 +60,7 @@ PLACES = {
     "root": (lambda rows, out: rows.compute_root(), 2, False, False),
     "root, rounded": (lambda rows, out: tiled(rows.compute_root().store_in("buffer"), tail="round"), 2, False, False),
     "root, transposed": (lambda rows, out: rows.compute_root().reorder_storage(x, y), 2, False, False),
-    "texture": (lambda rows, out: rows.compute_root().store_in("texture"), 2, False, True),
+    "texture": (lambda rows, out: rows.compute_root().store_in("texture"), 3, False, True),
     "block": (shared, 1, True, False),
     "block, padded": (lambda rows, out: shared(rows, out).store_in("shared").pad_storage(x, 1), 1, True, False),
     "block, transposed": (lambda rows, out: shared(rows, out).reorder_storage(x, y), 1, True, False),
@@ -311,3 +311,17 @@ def test_rfactor_after_a_split_of_a_var(check, product):
     tiled(s[p.c].compute_root())
     s[p.c].update().split(x, xo, xi, 3).split(p.k, ko, ki, 4).rfactor(ki, t)
     check(p.out, s, p.expected, *p.data)
+
+
+def test_what_a_fold_reads_at_its_step_is_there_for_all_steps(check, integers):
+    a, k, start, out = pu.Input("a", pu.i32, (6,)), pu.RVar("k", 6), pu.Func("start", (6,)), pu.Func("out", (6,))
+    start[x] = x
+    state = pu.fold(k, start, lambda state: state[x] + state[k] * a[k])
+    out[x] = state[x]
+    s, data, expected = pu.Schedule(), integers(6), np.arange(6)
+    s[out].gpu_tile(x, xo, xi, 2)
+    s[s.stage(a)].compute_at(out, xo)
+    s[state].compute_at(out, xo)
+    for step in range(6):
+        expected += expected[step] * data[step]
+    check(out, s, expected, data)

@@ -5,16 +5,14 @@ from __future__ import annotations
 from collections import Counter
 
 import pumice as pu
-from pumice.runtime.program import Barrier, Copy, CopyToImage, Dispatch
+from pumice.runtime.program import Barrier, Copy, Dispatch
 from pumice.runtime.values import Evaluator
 
 
 def _buffers(program: pu.Program, step: object) -> list[int]:
     if isinstance(step, Dispatch):
         return [n for n, kind in zip(step.resources, program.kernels[step.kernel].bindings) if kind == "buffer"]
-    if isinstance(step, Copy):
-        return [step.source, step.destination]
-    return [step.source] if isinstance(step, CopyToImage) else []
+    return [step.source, step.destination] if isinstance(step, Copy) else []
 
 
 def figures(program: pu.Program) -> list[tuple[str, float]]:

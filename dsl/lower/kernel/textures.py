@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from dataclasses import replace
 
 from pumice.runtime.dtypes import DType, bf16, f32, i32, u16, u32
 from pumice.runtime.target import Target
@@ -10,10 +11,12 @@ from pumice.runtime.target import Target
 from ...ir import build
 from ...ir import index as ix
 from ...ir import statements as st
-from ...ir.node import Node, Op, make
+from ...ir.node import Builtin, Node, Op, make
 from ..nests.storage import Layout
-from ..nests.teams import digits
-from ..plan.defaults import TEXEL_LANES
+from ..nests.teams import digits, hardware_id
+from ..plan.defaults import DEFAULT_THREADS, TEXEL_LANES
+
+_FEWEST_GROUPS = 65535  # that a device may limit a grid to
 
 
 def texel_extents(layout: Layout, order: tuple[int, ...], target: Target) -> tuple[Node, ...]:
@@ -53,6 +56,21 @@ def fetch_texels(body: st.Body) -> st.Body:
         return build.bitcast(bf16, build.cast(u16, value)) if node.dtype is bf16 else build.cast(node.dtype, value)
 
     return st.map_expressions(body, build.Rewriter(rule, textures)) if textures else body
+
+
+def texture_filler(source: st.Buffer, texture: st.Buffer) -> tuple[st.KernelIR, tuple[Node, ...]]:
+    """A kernel that copies a buffer into a texture, and its grid. Vulkan's own copy takes NVIDIA's driver 170 µs."""
+    count = ix.product(texture.texels)
+    groups = ix.ceildiv(count, DEFAULT_THREADS)
+    group = hardware_id(Builtin.WORKGROUP, 0, min(groups.hi, 2**31 // (DEFAULT_THREADS * TEXEL_LANES)))
+    texel = ix.add(ix.mul(group, DEFAULT_THREADS), hardware_id(Builtin.INVOCATION, 0, DEFAULT_THREADS))
+    lane, inside = ix.variable("lane", TEXEL_LANES, 2), ix.less(texel, count)
+    index, stand_in = ix.add(ix.mul(texel, TEXEL_LANES), lane), replace(source)
+    copy = st.Store(stand_in, index, (build.load(source, index, inside),), inside)
+    body = store_texels((st.For(lane, ix.const(TEXEL_LANES), (copy,), st.LoopKind.VECTORIZED),), {stand_in: texture})
+    assert body is not None
+    kernel = st.KernelIR(f"{texture.name}.texels", (DEFAULT_THREADS, 1, 1), body, 0, groups.hi > _FEWEST_GROUPS)
+    return kernel, (groups, ix.ONE, ix.ONE)
 
 
 def store_texels(body: st.Body, textures: Mapping[st.Buffer, st.Buffer]) -> st.Body | None:

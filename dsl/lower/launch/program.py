@@ -147,8 +147,6 @@ class Assembler:
         return tuple(steps[:-1])
 
     def _copy(self, source: Buffer, start: Node, destination: Buffer, offset: Node, nbytes: Node) -> pm.Step:
-        if destination.space is Space.TEXTURE:
-            return pm.CopyToImage(self._number(source), self._number(destination))
         host = self._host
         return pm.Copy(self._number(source), host(start), self._number(destination), host(offset), host(nbytes))
 

@@ -50,7 +50,7 @@ class Twin:
 
 @dataclass(frozen=True, eq=False)
 class Transfer:
-    """Copies of (source, offset, destination, offset, bytes) that don't overlap. One to a texture fills it."""
+    """Copies of (source, offset, destination, offset, bytes) that don't overlap."""
 
     copies: tuple[tuple[Buffer, Node, Buffer, Node, Node], ...]
 

@@ -29,7 +29,7 @@ def map_in_workers(function: Callable[[T], R], items: Sequence[T]) -> Iterator[R
         spent = time.perf_counter() - start
         left = len(items) - done
         count = (
-            min(_cores(), left, int(spent / done * left / _SECONDS_PER_WORKER))
+            min(usable_cores(), left, int(spent / done * left / _SECONDS_PER_WORKER))
             if done and spent > _TRIAL_SECONDS
             else 0
         )
@@ -44,7 +44,7 @@ def map_in_workers(function: Callable[[T], R], items: Sequence[T]) -> Iterator[R
     yield from map(function, items[done:])
 
 
-def _cores() -> int:
+def usable_cores() -> int:
     if sys.platform != "linux" or multiprocessing.current_process().daemon:
         return 1
     wanted = os.environ.get("PUMICE_JOBS", "")
