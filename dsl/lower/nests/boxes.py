@@ -165,6 +165,7 @@ def _reads(placement: Placement, user: Instance, fixed: set[Level], assume: Call
         for level in user.path
         if level not in fixed and level.var is not ix.ZERO
     }
+    moving |= {axis.var: axis.span for level in user.path if (axis := level.fold_axis) and level not in fixed}
     coordinates = user.coordinates
     if user.tile or user.nest.matrix:  # their padding depends on the device, and must not widen what they read
         coordinates, stand_ins = user.without_overhang({level.var for level in fixed})

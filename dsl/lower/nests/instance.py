@@ -27,6 +27,7 @@ class Level:
     extent: Node
     var: Node
     team: Team
+    fold_axis: Axis | None = None  # what it steps along, if it is a fold's loop
 
     @property
     def repeats(self) -> bool:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from math import prod
 
 from pumice.runtime.target import Target
@@ -323,7 +324,7 @@ class Realization:
         assert fold is not None and states[0].site is not None
         path, span = self.path_to(states[0].site, states[0]), fold.axis.span
         step = new_level(Loop(fold.axis.name), Role.SERIAL, self.assume(span.extent), len(path), path[-1].team)
-        self.fold_paths[fold] = (*path, step)
+        self.fold_paths[fold] = (*path, replace(step, fold_axis=fold.axis))
         for _ in range(len(group) + 3):
             settled = True
             for state in states:
