@@ -14,7 +14,7 @@ import pumice as pu
 from .registry import Benchmark, Case, select
 
 SUITES = ("imaging", "linalg")
-_WARM_SECONDS = 0.3
+_WARM_SECONDS = 0.6
 
 
 def written() -> list[Benchmark]:
