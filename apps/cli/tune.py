@@ -2,10 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
-import multiprocessing
-import os
-from concurrent.futures import Executor, ProcessPoolExecutor
 from pathlib import Path
 
 import click
@@ -20,14 +16,12 @@ from ._sources import Source
 @click.argument("source")
 @click.argument("words", nargs=-1, metavar="[NAME=VALUE]...")
 @click.option("-b", "--budget", type=click.FloatRange(0), default=20, show_default=True, help="Seconds to search for.")
-@click.option("-j", "--jobs", type=click.IntRange(1), help="Processes that build candidates. Default: up to 8.")
 @click.option("-o", "--output", type=click.Path(dir_okay=False, path_type=Path), help="Write the schedule to a file.")
 @click.option("--save/--no-save", default=True, help="Whether later compiles for this device use the result.")
 @device_option
 def command(
-    source: str, words: tuple[str, ...], budget: float, jobs: int | None, output: Path | None, save: bool,
-    device: str | None,
-) -> None:  # fmt: skip
+    source: str, words: tuple[str, ...], budget: float, output: Path | None, save: bool, device: str | None
+) -> None:
     """Search for a faster schedule by measuring on a device, and print it.
 
     SOURCE and NAME=VALUE are as for `run`, but any size may be given, and an array without a file is random. The
@@ -43,10 +37,10 @@ def command(
 
     found, given = Source(source), assignments(words)
     options = {name: given.pop(name) for name in found.option_names if name in given}
-    with pu.Device(device) as opened, _executor(jobs) as executor:
+    with pu.Device(device) as opened:
         pipeline, _ = found.pipeline(opened.target, options)
         arguments = sample_arguments(pu.build(pipeline, target=opened.target), given)
-        outcome = search(pipeline, arguments, budget=budget, device=opened, executor=executor, save=save)
+        outcome = search(pipeline, arguments, budget=budget, device=opened, save=save)
     if output is None:
         click.echo(outcome.schedule, nl=False)
     else:
@@ -58,10 +52,3 @@ def command(
         click.echo(f"{outcome.wrong} faster candidates gave other results, and were dropped.", err=True)
     if outcome.path:
         click.echo(f"Saved in {outcome.path}", err=True)
-
-
-def _executor(jobs: int | None) -> contextlib.AbstractContextManager[Executor | None]:
-    count = jobs or min((os.cpu_count() or 1) // 2, 8)
-    if count <= 1:
-        return contextlib.nullcontext()
-    return ProcessPoolExecutor(count, multiprocessing.get_context("spawn"))

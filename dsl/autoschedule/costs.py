@@ -20,7 +20,7 @@ _UNROLLED_STEPS = 32
 _LOOKAHEAD = 3
 _HALO = 1.4  # what a workgroup computes of a stencil's producer, for each point of its own
 _BARRIER = 12  # for each point
-_EDGE = 0.2  # the weight of tiles that meet a boundary, where neighbouring points share nothing
+_EDGE = 300  # the points of each row whose subgroups meet a boundary, where neighbouring points share nothing
 
 
 @dataclass
@@ -47,10 +47,14 @@ class Costs:
         for field in graph.funcs:
             if field not in stored:
                 self.bodies[field] = self._body(field)
-                self._once[field] = self.evaluating(field, self.points(field))
+                self._once[field] = self.evaluating(field, self.points(field) * self.idleness(field.stages[0]))
 
     def points(self, field: Field) -> int:
         return self._graph.sizes.points(field) * self._repeats(field)
+
+    def idleness(self, stage: Stage) -> float:
+        """A stage with too few points to fill the device takes as long as one with enough."""
+        return max(self._graph.machine.busy_threads / self._graph.sizes.count(stage.axes), 1)
 
     def evaluating(self, field: Field, count: float, depth: int = _LOOKAHEAD) -> float:
         body = self.bodies[field]
@@ -78,7 +82,9 @@ class Costs:
 
     def edge_reads(self, field: Field, count: int) -> float:
         """What the edges add, for each point of a stage that inlines `field` this many times."""
-        return _EDGE * count if count > 1 and self.bodies[field].has_boundary else 0
+        if count == 1 or not self.bodies[field].has_boundary:
+            return 0
+        return count * min(max(_EDGE / max(self._graph.sizes.shape(field), default=1), 0.1), 0.6)
 
     def evaluations(self, field: Field, stage: Stage, reads: Sequence[tuple[Node, ...]]) -> float:
         """How often a stored stage evaluates a Func that is inlined at these indices."""
@@ -95,7 +101,7 @@ class Costs:
         return total * len(reads) * max(1 / tile, 1.5 / sharing)
 
     def _fresh_steps(self, stage: Stage, reads: Sequence[tuple[Node, ...]]) -> float:
-        """The share of a short reduction's steps that read a new point. Once it is unrolled, the others cost nothing."""
+        """The share of a short reduction's steps that read a new point. Unrolled, the others cost nothing."""
         sizes = self._graph.sizes
         steps = {axis: sizes.extent(axis) for axis in stage.axes if axis.reduction}
         if len(reads) > 1 or not 1 < prod(steps.values()) <= _UNROLLED_STEPS or self._graph.target.is_cpu:

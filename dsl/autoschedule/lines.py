@@ -40,7 +40,10 @@ def lines_per_workgroup(context: Context, works: Sequence[Work]) -> tuple[int, i
     length = prod(field.region[d].extent.hi + 1 for d in held) * sum(dtype.itemsize for dtype in field.dtypes)
     fitting = floor_power(context.target.max_shared_bytes * 3 // 4 // max(length, 1))
     busy = floor_power(prod(shape[d] for d in free if d <= across) / (2 * context.target.compute_units))
-    count = min(fitting, context.machine.threads // 2, max(busy, _FEWEST_LINES), floor_power(shape[across]))
+    is_long = sizes.count(works[-1].axes) > 2 * prod(shape)
+    count = min(
+        fitting, context.machine.threads // (4 if is_long else 2), max(busy, _FEWEST_LINES), floor_power(shape[across])
+    )
     if fitting < _FEWEST_LINES:
         return None
     options = [n for n in (count // 2, 2 * count, count // 4) if 4 <= n <= min(fitting, context.machine.threads)]

@@ -11,8 +11,9 @@ from ..ir.node import Node, Op, index_type, walk
 
 LOAD = 4  # a read that a cache serves
 SHARED_ACCESS = 2
+_GATHER = 6  # what a read at a computed index adds
 _CHEAP_MATH = frozenset({"abs", "floor", "ceil", "trunc", "round", "rint", "sign", "isnan", "isinf", "fma", "lerp"})
-_FREE = frozenset({Op.CONST, Op.SIZE, Op.PARAM, Op.LOCAL, Op.CALL, Op.BITCAST, Op.NEG})
+_FREE = frozenset({Op.CONST, Op.SIZE, Op.PARAM, Op.LOCAL, Op.BITCAST, Op.NEG})
 
 
 @dataclass(frozen=True)
@@ -45,6 +46,8 @@ def operations(roots: Iterable[Node]) -> int:
 
 
 def own_operations(node: Node) -> int:
+    if node.op is Op.CALL:
+        return _GATHER * any(index.is_opaque for index in node.args)
     if node.op in _FREE or node.dtype is index_type:
         return 0
     if node.op is Op.MATH and node.value == "power" and node.args[1].op is Op.CONST and node.args[1].value in (2, 3):

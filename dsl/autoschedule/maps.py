@@ -51,6 +51,9 @@ def map_shape(context: Context, work: Work, hosting: Axis | None = None) -> MapS
         return MapShape(
             axes, tile, partner, context.choose(work, "hosting " * bool(hosting) + "workgroup", best, shapes)
         )
+    is_wide = len(axes) > 1 and across >= 64 and extent(axes[-2]) >= 16 and machine.most_threads >= 128
+    if is_wide and axes[-2] not in tile and context.choose(work, "rectangular", False, (True,)):
+        return MapShape(axes, tile, axes[-2], (4, 32))  # it saves a division, but would waste threads on narrow rows
     size, threads = machine.threads, prod(ceil_div(extent(axis), tile.get(axis, 1)) for axis in axes)
     while size > 32 and threads < size * context.target.compute_units:
         size //= 2

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from ..ir.node import Node
 from ..lower.analysis.fields import Axis, calls_in
 from ..lower.nests.tile_shapes import before_widening, matrix_unit
 from .context import Context
@@ -26,7 +27,8 @@ def schedule_product(context: Context, work: Work) -> None:
     depth = _ordered_depth(context, work)
     run = _padded_run(context, depth)
     length = sizes.count(depth[:-1]) * (run or sizes.extent(depth[-1]))
-    problem = Problem(*product.counts(sizes), length, Operands((a.itemsize, b.itemsize), unit))
+    left, right = (read is None or context.layouts.along(read, work) in depth for read in _main_reads(context, work))
+    problem = Problem(*product.counts(sizes), length, Operands((a.itemsize, b.itemsize), unit, (left, right)))
     tiles = [] if context.target.is_cpu else ranked_tiles(problem, context.target, _TILES_TO_TUNE)
     if not tiles:
         return schedule_reduction(context, work)
@@ -58,7 +60,7 @@ def schedule_product(context: Context, work: Work) -> None:
 
 
 def _padded_run(context: Context, depth: list[Axis]) -> int | None:
-    """A short innermost axis, such as a filter's 7 taps, is rounded up so that no vector of steps straddles two runs."""
+    """A short innermost axis, such as a filter's 7 taps, is rounded up so that no vector straddles two runs."""
     extent = fixed_extent(depth[-1])
     if extent is None or context.sizes.count(depth) == extent:
         return None
@@ -66,12 +68,18 @@ def _padded_run(context: Context, depth: list[Axis]) -> int | None:
     return padded if extent < padded <= 1.35 * extent else None
 
 
+def _main_reads(context: Context, work: Work) -> list[Node | None]:
+    assert work.contraction is not None
+    return [context.main_read(work, calls_in((factor,))) for factor in work.contraction.factors]
+
+
 def _ordered_depth(context: Context, work: Work) -> list[Axis]:
     """The reduction axes, in the order in which the operands lie in memory."""
     assert work.contraction is not None
     axes = list(work.contraction.depth)
-    reads = [context.main_read(work, calls_in((factor,))) for factor in work.contraction.factors]
-    for read in sorted(filter(None, reads), key=lambda read: context.layouts.along(read, work) in axes):
+    for read in sorted(
+        filter(None, _main_reads(context, work)), key=lambda read: context.layouts.along(read, work) in axes
+    ):
         axes = context.layouts.sorted_axes(read.value[0], read.args, work, axes)
     return axes
 

@@ -19,7 +19,7 @@ from ..ir.node import Node, Op, index_type
 from ..lower.analysis.fields import Axis, Field
 
 DEFAULT_SIZE = 1024
-TYPICAL_ELEMENTS = 1 << 22
+TYPICAL_ELEMENTS = 1 << 23
 DEFAULT_PARAM = 8
 _SCATTER = 1_000_003  # spreads values that should not meet by chance
 _BINARY: dict[Op, Callable[[Any, Any], Any]] = {
@@ -77,7 +77,8 @@ def typical_sizes(pipeline: Pipeline, known: Mapping[str, int]) -> dict[str, int
         fixed = [extent.value if extent.op is Op.CONST else known.get(str(extent), 1) for extent in extents]
         for name in {name for names in open_axes for name in names}:
             side = max((TYPICAL_ELEMENTS / max(prod(fixed), 1)) ** (1 / len(open_axes)), 8)
-            found[name] = min(1 << round(log2(side)), pipeline.sizes[name].hi, found.get(name, TYPICAL_ELEMENTS))
+            unit = 1 << int(log2(side)) - 2  # so that it is a round number
+            found[name] = min(round(side / unit) * unit, pipeline.sizes[name].hi, found.get(name, TYPICAL_ELEMENTS))
     return found | dict(known)
 
 

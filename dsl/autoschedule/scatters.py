@@ -61,7 +61,7 @@ def _in_shared_memory(context: Context, work: Work, bins: list[Loop]) -> None:
     steps, pure = loops.each(axes), loops.each(work.pure)
     threads, lanes = min(256, context.machine.most_threads), min(context.widest_vector(work, axes[-1]), 4)
     most = max(total(steps) // max(4 * total(bins), threads * lanes), 1)
-    count = min(ceil_div(8 * units, total(pure)), most)
+    count = min(ceil_div(4 * units, total(pure)), most)
     count = context.choose(work, "parts", count, [n for n in (count // 2, count * 2) if 1 <= n <= most])
     outer, lane = loops.split(steps[-1], lanes, "lane")
     pieces, thread = loops.split(loops.fuse([*steps[:-1], outer], "along"), threads, "thread")

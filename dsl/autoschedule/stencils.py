@@ -21,7 +21,7 @@ from .work import Work
 
 Ranges = dict[Node, Interval]
 _WIDE_ENOUGH = 64
-_LONGEST_WINDOW = 64
+_LARGEST_WINDOW = 200  # operations
 
 
 @dataclass
@@ -58,7 +58,11 @@ def find_stencil_group(
 def _may_join(context: Context, guest: Work | None) -> bool:
     if guest is None or guest.host is not None or context.graph.is_given_out(guest.target) or guest.target.fold:
         return False
-    is_short = guest.reduces and context.sizes.count(guest.steps) <= _LONGEST_WINDOW and not guest.contraction
+    is_short = (
+        guest.reduces
+        and context.sizes.count(guest.steps) * guest.operations <= _LARGEST_WINDOW
+        and not guest.contraction
+    )
     is_plain = guest.indices == guest.stage.indices and bool(guest.indices)
     return is_plain and (not guest.stage.number or (is_short and is_accumulation(guest.stage.field)))
 
@@ -73,7 +77,8 @@ def _grown(
     ranges = {host: own | {axis.var: axis.span for axis in host.steps if not group.in_steps}}
     count = prod(ceil_div(context.sizes.extent(axis), tile.get(axis, 1)) for axis in host.pure)
     count *= context.sizes.count(host.steps) if group.in_steps else 1
-    room, pending = context.target.max_shared_bytes * 3 // 4, [host]
+    room = whole = context.target.max_shared_bytes * 3 // 4
+    pending = [host]
     while pending:
         for producer in dict.fromkeys(call.value[0] for call in pending.pop().reads):
             guest = makers.get(producer)
@@ -84,7 +89,7 @@ def _grown(
             box = _box(producer, {each: ranges[each] for each in readers[producer]})
             extents = [max(upper_bound(span.extent), 1) for span in box or ()]
             size = prod(extents[:-1]) * (sum(extents[-1:]) + 16) * sum(dtype.itemsize for dtype in producer.dtypes)
-            if box and size <= room and _pays(context, guest, count * prod(extents)):
+            if box and size <= room and _pays(context, guest, count * prod(extents), 1 - (room - size) / whole):
                 guest.host, group.boxes[guest], room = host, extents, room - size
                 ranges[guest] = {var: Interval.sized(span.lo, n) for var, span, n in zip(guest.indices, box, extents)}
                 ranges[guest] |= {axis.var: axis.span for axis in guest.steps}
@@ -104,14 +109,15 @@ def _box(producer: Field, readers: Mapping[Work, Ranges]) -> list[Interval] | No
     return list(map(union, spans))
 
 
-def _pays(context: Context, guest: Work, computed: int) -> bool:
+def _pays(context: Context, guest: Work, computed: int, crowding: float) -> bool:
+    """`crowding` is the share of shared memory in use. Beyond a third, too few workgroups fit to hide any waiting."""
     machine, points = context.machine, context.sizes.points(guest.target)
     steps = context.sizes.count(guest.steps)
     each = guest.operations * steps + LOAD * (len(guest.reads) * steps) ** 0.5
     # Arithmetic and traffic overlap, so a kernel that is busy anyway pays for little of its traffic.
     traffic = 2 * machine.byte * context.sizes.bytes(guest.target)
     saved = machine.dispatch + max(traffic - each * points / 2, traffic / 4)
-    added = (computed - points) * each + 4 * points
+    added = (computed - points) * each + 4 * points + points * each * max(crowding - 1 / 3, 0)
     options = (True, False) if added < 4 * saved else ()
     return context.graph.choices.choose(guest.target.name, "shared", added < saved, options)
 

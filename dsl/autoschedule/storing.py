@@ -65,10 +65,11 @@ def _is_worth_storing(graph: Graph, costs: Costs, field: Field, reads: Reads, ho
     if (is_free and most <= 8 * _MOST_READS) or not body.size:
         return False
     points = costs.points(field)
-    evaluations = sum(costs.evaluations(field, stage, list(indices)) for stage, indices in reads.items())
+    counts = {stage: costs.evaluations(field, stage, list(indices)) for stage, indices in reads.items()}
     is_bulky = body.loads > 1 and (most > _MOST_READS or (copies - 1) * body.size > _MOST_COPIED)
-    if evaluations <= points and not is_bulky:
+    if sum(counts.values()) <= points and not is_bulky:
         return False
+    evaluations = sum(count * costs.idleness(stage) for stage, count in counts.items())
     inlined, kept = costs.evaluating(field, evaluations), costs.storing(field) + evaluations * LOAD
     host, *others = {hosts.get(stage, stage) for stage in reads}
     shared = costs.sharing(field) + evaluations * SHARED_ACCESS

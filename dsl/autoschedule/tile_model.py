@@ -1,15 +1,63 @@
-"""A model of how long a tiled matrix product takes, in cycles of one compute unit."""
+"""A model of how long a tiled matrix product takes, which ranks the tiles that fit a target.
+
+A workgroup's step takes some time alone, mostly waiting. Others on its compute unit can use that time, until one of
+the unit's resources is busy throughout. How many are there at once depends on their registers and shared memory.
+"""
 
 from __future__ import annotations
 
 from dataclasses import dataclass
 from functools import lru_cache
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 from pumice.runtime.target import Target
 
 from .tiles import Operands, Table, Tile, fitting_tiles
+
+_REGISTER_FILE, _MOST_REGISTERS, _MOST_RESIDENT = 65536, 255, 16
+
+
+class Rates(NamedTuple):
+    """Nanoseconds for one of each, fitted to products of many shapes and tiles on an H200."""
+
+    # What keeps a compute unit busy.
+    product: float
+    shared_byte: float
+    fetched_byte: float
+    fetched_line: float
+    subgroup_step: float
+    result: float
+    # What one subgroup waits for.
+    step: float
+    own_product: float
+    own_shared_byte: float
+    own_fetched_byte: float
+    own_result: float
+    start: float
+    # What the whole device does, with each byte shared among its compute units.
+    dispatch: float
+    memory_byte: float
+    partial_byte: float
+    # Plain factors.
+    spare_registers: float
+    double_buffered: float
+    overlap: float
+
+
+MATRIX_UNITS = Rates(
+    product=2.5e-05, shared_byte=0.0055, fetched_byte=0.00066, fetched_line=0.72, subgroup_step=3.4, result=0.073,
+    step=410, own_product=0.00036, own_shared_byte=0.036, own_fetched_byte=0.0057, own_result=0.6, start=330,
+    dispatch=3000, memory_byte=0.09, partial_byte=0.031,
+    spare_registers=24, double_buffered=1, overlap=2.8,
+)  # fmt: skip
+SCALAR = Rates(
+    product=0.0047, shared_byte=0.0068, fetched_byte=0.009, fetched_line=0.083, subgroup_step=0.98, result=0.13,
+    step=150, own_product=0.0021, own_shared_byte=0.15, own_fetched_byte=0.0033, own_result=2.1, start=67,
+    dispatch=3200, memory_byte=0.12, partial_byte=0.0036,
+    spare_registers=23, double_buffered=0.081, overlap=2.2,
+)  # fmt: skip
 
 
 @dataclass(frozen=True)
@@ -26,31 +74,41 @@ def ranked_tiles(problem: Problem, target: Target, count: int) -> list[Tile]:
     """The most promising tiles, the best first. There are none if the target is too small for any."""
     table = fitting_tiles(problem.operands, target)
     is_useful = (table.parts == 1) | (problem.depth >= 2 * table.parts * table.depth)
-    estimates = np.where(is_useful, cycles(problem, table, target.compute_units), np.inf)
+    rates = SCALAR if problem.operands.unit is None else MATRIX_UNITS
+    estimates = np.where(is_useful, nanoseconds(problem, table, target, rates), np.inf)
     return [table.tiles[n] for n in np.argsort(estimates, kind="stable")[:count] if is_useful[n]]
 
 
-def cycles(problem: Problem, tile: Table, units: int) -> NDArray[np.float64]:
-    """A workgroup's step waits for memory, unless other workgroups on its compute unit have work meanwhile."""
-    left, right = problem.operands.itemsizes
-    area, threads = tile.rows * tile.columns, tile.threads
-    workgroups = (
-        tile.parts * problem.batch * np.ceil(problem.rows / tile.rows) * np.ceil(problem.columns / tile.columns)
-    )
-    steps = np.ceil(np.ceil(problem.depth / tile.parts) / tile.depth)
+def nanoseconds(problem: Problem, tile: Table, target: Target, rates: Rates) -> NDArray[np.float64]:
+    (left, right), units, subgroups = problem.operands.itemsizes, target.compute_units, tile.threads / 32
+    share = np.ceil(np.ceil(problem.depth / tile.parts) / tile.depth)
+    parts = np.ceil(problem.depth / (share * tile.depth))
+    workgroups = parts * problem.batch * np.ceil(problem.rows / tile.rows) * np.ceil(problem.columns / tile.columns)
+    products = tile.rows * tile.columns * tile.depth * min(left, 2) / 2
     fetched = (tile.rows * left + tile.columns * right) * tile.depth
-    if problem.operands.unit is None:
-        arithmetic = area * tile.depth / 110 * (1 + 2.5 / (area / threads) ** 0.5)
-    else:
-        arithmetic = (
-            area * tile.depth / 1300 + (tile.rows * tile.across + tile.columns * tile.down) * tile.depth * left / 200
-        )
-    busy = arithmetic + fetched / 40 + 150
-    registers = 40 + (area * 4 + fetched) / 4 / threads * 1.2
-    resident = np.clip(np.minimum(65536 // (registers * threads), 200_000 // tile.shared_bytes), 1, 16)
-    per_unit = np.ceil(workgroups / units)
-    alone = np.maximum(500, busy * np.maximum(1, 128 / threads)) + 100 + fetched / threads * 2
-    step = np.maximum(per_unit * busy, np.ceil(per_unit / resident) * alone)
-    finish = per_unit * area / 8 + area / threads * 15
-    merge = (tile.parts > 1) * (5000 + tile.parts * problem.batch * problem.rows * problem.columns / units / 4)
-    return np.asarray(steps * step + finish + merge)
+    shared = (tile.rows * left * tile.across + tile.columns * right * tile.down) * tile.depth
+    results = tile.rows * tile.columns * tile.depths
+
+    def overlapped(a: Any, b: Any) -> Any:
+        return (a**rates.overlap + b**rates.overlap) ** (1 / rates.overlap)
+
+    busy = products * rates.product + shared * rates.shared_byte + fetched * rates.fetched_byte
+    sides = zip((tile.rows, tile.columns), problem.operands.along_depth)
+    lines = sum(side if along_depth else side * tile.depth / 64 for side, along_depth in sides)
+    busy += lines * rates.fetched_line + subgroups * rates.subgroup_step
+    own = products * rates.own_product + shared * rates.own_shared_byte + fetched * rates.own_fetched_byte
+    alone = rates.step * np.where(tile.buffers > 1, rates.double_buffered, 1) + own / subgroups
+
+    def wave(together: Any) -> Any:
+        finish = overlapped(together * results * rates.result, rates.start + results * rates.own_result / subgroups)
+        return (together > 0) * (share * overlapped(together * busy, alone) + finish)
+
+    registers = np.minimum(rates.spare_registers + (results + fetched / 4 + shared / 8) / tile.threads, _MOST_REGISTERS)
+    resident = np.minimum(_REGISTER_FILE // (registers * tile.threads), target.max_shared_bytes // tile.likely_bytes)
+    resident = np.clip(resident, 1, _MOST_RESIDENT)
+    waves, rest = np.divmod(np.ceil(workgroups / units), resident)
+    outputs = problem.batch * problem.rows * problem.columns
+    traffic = problem.batch * (problem.rows * left + problem.columns * right) * problem.depth + outputs * left
+    main = overlapped(waves * wave(resident) + wave(rest), traffic * rates.memory_byte / units)
+    merge = (tile.parts > 1) * (rates.dispatch + parts * outputs * 4 * rates.partial_byte / units)
+    return np.asarray(rates.dispatch + main + merge)

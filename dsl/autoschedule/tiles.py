@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from itertools import product
@@ -33,6 +33,7 @@ class Tile(NamedTuple):
 class Operands:
     itemsizes: tuple[int, int]
     unit: MatrixShape | None
+    along_depth: tuple[bool, bool]  # whether each seems to be contiguous along the depth
 
 
 @dataclass(frozen=True)
@@ -45,18 +46,22 @@ class Table:
     depth: NDArray[np.int64]
     down: NDArray[np.int64]
     across: NDArray[np.int64]
+    depths: NDArray[np.int64]
     buffers: NDArray[np.int64]
     parts: NDArray[np.int64]
     threads: NDArray[np.int64]
-    shared_bytes: NDArray[np.int64]
+    likely_bytes: NDArray[np.int64]  # of shared memory
 
     @staticmethod
     def of(tiles: list[Tile], operands: Operands, target: Target) -> Table:
         lines = [
-            (*tile[:3], *tile.subgroups[:2], *tile[4:], _threads(tile, operands, target), _shared_bytes(tile, operands))
+            (
+                *(tile.rows, tile.columns, tile.depth, *tile.subgroups[:2], prod(tile.subgroups[2:]), *tile[4:]),
+                *(_threads(tile, operands, target), _shared_bytes(tile, operands, target, operands.along_depth)),
+            )
             for tile in tiles
         ]
-        return Table(tiles, *np.array(lines, np.int64).reshape(-1, 9).T)
+        return Table(tiles, *np.array(lines, np.int64).reshape(-1, 10).T)
 
 
 @lru_cache(maxsize=32)
@@ -73,7 +78,7 @@ def fitting_tiles(operands: Operands, target: Target) -> Table:
             fits = (
                 held <= 128 and fetched <= threads * _MOST_FETCHED and (unit or held * max(operands.itemsizes) <= 512)
             )
-            if fits and _shared_bytes(tile, operands) <= target.max_shared_bytes:
+            if fits and _shared_bytes(tile, operands, target) <= target.max_shared_bytes:
                 tiles += [tile._replace(parts=parts) for parts in (1, 2, 3, 4, 6, 8, 16, 32, 64, 128)]
     return Table.of(tiles, operands, target)
 
@@ -99,17 +104,17 @@ def _threads(tile: Tile, operands: Operands, target: Target) -> int:
     return prod(tile.subgroups) * (target.subgroup_size if operands.unit else prod(_PATCH))
 
 
-def _shared_bytes(tile: Tile, operands: Operands) -> int:
-    """An upper bound, whichever way round the operands are staged and the result leaves."""
+def _shared_bytes(tile: Tile, operands: Operands, target: Target, along_depth: Sequence[bool] = ()) -> int:
+    """Without `along_depth`, an upper bound, whichever way round the operands are staged."""
     size, unit = 0, operands.unit
-    for side, itemsize in zip((tile.rows, tile.columns), operands.itemsizes):
+    for n, (side, itemsize) in enumerate(zip((tile.rows, tile.columns), operands.itemsizes)):
         chunk = CHUNK_BYTES // itemsize
-        layouts = ((side, tile.depth), (tile.depth, side))
-        size += (
-            tile.buffers * itemsize * max(lines * (ceil_div(length, chunk) + 1) * chunk for lines, length in layouts)
-        )
+        by_side, by_depth = (a * (ceil_div(b, chunk) + 1) * chunk for a, b in ((side, tile.depth), (tile.depth, side)))
+        elements = (by_side if along_depth[n] and unit else by_depth) if along_depth else max(by_side, by_depth)
+        size += tile.buffers * itemsize * elements
     if unit is not None:
         down, across, *depths = tile.subgroups
         padding = 8 * prod(depths) * max(down * unit.rows, across * unit.columns)
-        size += 4 * (prod(tile.subgroups) * unit.rows * unit.columns + padding)
+        window = 4 * (prod(tile.subgroups) * unit.rows * unit.columns + padding)
+        size = max(size, window) if target.can_alias_shared else size + window
     return size

@@ -14,6 +14,7 @@ from tqdm import tqdm
 from ..frontend.pipeline import Outputs, as_pipeline
 from ..frontend.schedule import Schedule
 from .arguments import named_arguments, sizes_of
+from .candidates import executor_or_default
 from .session import Outcome, Session
 from .trials import Bench, Check
 
@@ -65,12 +66,14 @@ def search(
         raise ArgumentError(f"check= takes a function of the outputs, not {check!r:.60}")
     pipeline, device, start = as_pipeline(outputs), device or default_device(), time.monotonic()
     named = named_arguments(pipeline, arguments)
-    session = Session(
-        pipeline, sizes_of(pipeline, named), Bench(pipeline, named, device, check), device, executor, save
-    )
+    sizes, bench = sizes_of(pipeline, named), Bench(pipeline, named, device, check)
     layout = "{desc}: {bar} {n:.0f}/{total:.0f} s{postfix}"
     hidden = None if progress is None else not progress
-    with tqdm(total=max(budget, 1), desc=f"Tuning {pipeline.name}", bar_format=layout, disable=hidden) as bar:
+    with (
+        executor_or_default(executor) as builders,
+        tqdm(total=max(budget, 1), desc=f"Tuning {pipeline.name}", bar_format=layout, disable=hidden) as bar,
+    ):
+        session = Session(pipeline, sizes, bench, device, builders, save)
 
         def report(outcome: Outcome) -> None:
             bar.n = min(time.monotonic() - start, max(budget, 1))

@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 import io
+import multiprocessing
 import pickle
-from collections.abc import Mapping
-from concurrent.futures import Executor, Future
+import warnings
+from collections.abc import Iterator, Mapping
+from concurrent.futures import Executor, Future, ProcessPoolExecutor
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
@@ -26,6 +29,9 @@ from ..frontend.sources import Constant
 from ..ir.node import Node, index_type, make, walk
 from ..lower.analysis.fields import Algorithm
 from ..lower.analysis.regions import infer_regions
+from ..lower.launch.workers import usable_cores
+
+_DEFAULT_WORKERS = 3  # the device's own compiler, which runs in this process, keeps up with no more
 
 
 @dataclass(frozen=True)
@@ -76,6 +82,24 @@ class Builder:
 
     def program(self, code: bytes) -> Program:
         return decode_program(code, self._job.constants)
+
+
+@contextmanager
+def executor_or_default(given: Executor | None) -> Iterator[Executor | None]:
+    """The default is a few forked processes, where there are cores to spare. Unlike spawned ones, they need no guard
+    in the caller's script."""
+    if given is not None or usable_cores() < 4:
+        yield given
+        return
+    pool = ProcessPoolExecutor(_DEFAULT_WORKERS, multiprocessing.get_context("fork"))
+    try:
+        with warnings.catch_warnings():
+            # Python warns of forking beside threads. Workers use none of what a driver's threads lock.
+            warnings.simplefilter("ignore", DeprecationWarning)
+            pool.submit(int).result()
+        yield pool
+    finally:
+        pool.shutdown(wait=False, cancel_futures=True)
 
 
 class _Pickler(pickle.Pickler):

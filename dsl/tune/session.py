@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import os
 import time
 from collections.abc import Callable, Mapping
 from concurrent.futures import FIRST_COMPLETED, Executor, Future, wait
@@ -22,7 +21,7 @@ from .candidates import Builder, Candidate
 from .strategy import Search
 from .trials import Bench
 
-_MOST_IN_FLIGHT = 8
+_IN_FLIGHT = 4  # each more is proposed with less knowledge of those before it
 _GAIN = 0.995
 _SHARE_FOR_CHECKS = 0.25
 
@@ -46,7 +45,7 @@ class Session:
     ) -> None:  # fmt: skip
         self._pipeline, self._sizes, self._bench, self._device, self._save = pipeline, dict(sizes), bench, device, save
         self._builder, self._search = Builder(pipeline, device.target, sizes, executor), Search()
-        self._in_flight = 1 if executor is None else max(2, min(os.cpu_count() or 1, _MOST_IN_FLIGHT))
+        self._in_flight = 1 if executor is None else _IN_FLIGHT
         self._check_seconds = 0.0  # what it last took to build, time and check a possible winner
         self.outcome, self._winner = Outcome(), Choices()
 

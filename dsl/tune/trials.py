@@ -24,7 +24,7 @@ from ..ir.node import walk
 Check = Callable[..., object]
 
 _PROFILE_RUNS = 5
-_FIRST_WARM_UP, _LONGEST_WARM_UP = 0.3, 0.6  # seconds
+_FIRST_WARM_UP, _LONGEST_WARM_UP = 0.6, 0.8  # seconds
 _STEADY = 1.03
 # How far two right results may lie apart, as a share of the largest, by the narrowest float that made them.
 _TOLERANCES = {"bf16": 4e-2, "f16": 1e-2, "f32": 1e-3, "f64": 1e-9}

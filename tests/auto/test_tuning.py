@@ -142,6 +142,12 @@ def test_processes_can_build(device, rigged):
     assert workgroup(scaled(), device) == BEST
 
 
+def test_a_machine_with_cores_to_spare_forks_builders(device, rigged, monkeypatch):
+    monkeypatch.setenv("PUMICE_JOBS", "4")
+    pu.tune(scaled(), [DATA], budget=120, device=device)
+    assert workgroup(scaled(), device) == BEST
+
+
 def test_a_dask_cluster_can_build(device, rigged):
     with Client(n_workers=1, threads_per_worker=1, dashboard_address=None, host="127.0.0.1") as client:
         pu.tune(scaled(), [DATA], budget=120, device=device, executor=client.get_executor())
@@ -185,7 +191,7 @@ def test_bad_calls_are_refused(device, arguments, options, message):
 def test_the_command_prints_a_schedule_that_parses(rigged, tmp_path):
     source = tmp_path / "scaled.pum"
     source.write_text(pu.to_text(scaled()))
-    result = CliRunner().invoke(main, ["tune", str(source), "H=40", "--jobs", "1"])
+    result = CliRunner().invoke(main, ["tune", str(source), "H=40"])
     assert result.exit_code == 0, result.output
     assert "2 ms untuned, 1 ms tuned" in result.stderr
     pipeline, schedule = pu.parse(source.read_text() + result.stdout)
