@@ -16,7 +16,6 @@ from . import pipelines, pmx, timing
 from .arguments import Signature, describe, host_array, integer_value, scalar_value
 from .array import DeviceArray
 from .binding import AnyArray, Binding, Scratch
-from .context import Submission
 from .device import Device, default_device
 from .errors import ArgumentError
 from .host_copy import copy_on_host
@@ -189,7 +188,8 @@ class Executable:
             prologue = context.begin()
             plan.write_uniforms(prologue, values, params)
             context.end(prologue)
-            submissions = [Submission(prologue, *submissions[0].command_buffers), *submissions[1:]]
+            recording.with_prologue.command_buffers[0] = prologue
+            submissions = [recording.with_prologue, *submissions[1:]]
         try:
             for submission in submissions:
                 context.submit(submission)

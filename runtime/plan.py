@@ -6,8 +6,6 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-import numpy as np
-
 from .errors import ArgumentError
 from .loaded import LoadedProgram
 from .memory import bound_bytes, round_up
@@ -50,10 +48,10 @@ class Plan:
         self._uniforms = _Uniforms(loaded.context.capabilities.limits.minUniformBufferOffsetAlignment)
         self._flatten(program.steps, ())
         self._uniforms.seal()
-        self.uniform_memory = memory.allocate(self._uniforms.words.nbytes)
+        self.uniform_memory = memory.allocate(self._uniforms.nbytes)
         # What the uniform buffer will hold once the submitted work has run.
         self.uniform_state: object = None
-        self.has_uniforms = bool(self._uniforms.words.size)
+        self.has_uniforms = bool(self._uniforms.nbytes)
 
         own = {
             i: Texture(memory, image.dtype, extents[i])
@@ -67,19 +65,20 @@ class Plan:
 
     def write_uniforms(self, commands: Handle, values: list[int], params: Mapping[int, int]) -> None:
         """Records an update that carries its data with it, so earlier calls still in flight keep theirs."""
-        uniforms, inputs, table = self._uniforms, self.loaded.program.inputs, []
-        for source in uniforms.sources:
+        uniforms, inputs = self._uniforms, self.loaded.program.inputs
+        words = uniforms.words
+        for source, positions in uniforms.sources:
             if source.kind == "value":
                 word = values[source.index]
             else:
                 word = params[source.index] & (1 << inputs[source.index].dtype.bits) - 1
                 word >>= 32 if source.kind == "param_high" else 0
-            table.append(word & 0xFFFFFFFF)
-        uniforms.words[uniforms.positions] = np.array(table, np.uint32)[uniforms.choices]
-        data, (block, offset, _) = vk.ffi.from_buffer(uniforms.words), self.uniform_memory.span
-        for start in range(0, len(data), _MAX_UPDATE_BYTES):
-            size = min(len(data) - start, _MAX_UPDATE_BYTES)
-            vk.vkCmdUpdateBuffer(commands, block.buffer, offset + start, size, data + start)
+            word &= 0xFFFFFFFF
+            for position in positions:
+                words[position] = word
+        block, offset, _ = self.uniform_memory.span
+        for start, size, data in uniforms.pieces:
+            vk.vkCmdUpdateBuffer(commands, block.buffer, offset + start, size, data)
 
     def _refuse(self, need: str) -> ArgumentError:
         return ArgumentError(
@@ -129,29 +128,30 @@ class _Uniforms:
     def __init__(self, alignment: int) -> None:
         self._alignment = alignment
         self._slots: dict[tuple[Uniform | int, ...], int] = {}
-        self._size = 0
+        self.nbytes = 0
 
     def place(self, uniforms: Sequence[Uniform], count: int, counters: tuple[int, ...]) -> int:
         if not count:
             return 0
         content = [counters[uniform.index] if uniform.kind == "counter" else uniform for uniform in uniforms]
-        offset = self._slots.setdefault((*content, *[0] * (count - len(content))), self._size)
-        if offset == self._size:
-            self._size += round_up(bound_bytes(4 * count), self._alignment)
+        offset = self._slots.setdefault((*content, *[0] * (count - len(content))), self.nbytes)
+        if offset == self.nbytes:
+            self.nbytes += round_up(bound_bytes(4 * count), self._alignment)
         return offset
 
     def seal(self) -> None:
-        """After this, words[positions[i]] is to hold the value of sources[choices[i]]."""
-        self.words = np.zeros(self._size // 4, np.uint32)
-        sources: dict[Uniform, int] = {}
-        positions, choices = [], []
+        """After this, each of `sources` has its positions in `words`, and `pieces` cover those in single updates."""
+        self.words = vk.ffi.new("uint32_t[]", self.nbytes // 4)
+        sources: dict[Uniform, list[int]] = {}
         for content, offset in self._slots.items():
             for position, word in enumerate(content, offset // 4):
                 if isinstance(word, int):
                     self.words[position] = word
                 else:
-                    positions.append(position)
-                    choices.append(sources.setdefault(word, len(sources)))
-        self.sources = list(sources)
-        self.positions, self.choices = np.array(positions, np.intp), np.array(choices, np.intp)
+                    sources.setdefault(word, []).append(position)
+        self.sources = list(sources.items())
+        self.pieces = [
+            (start, min(self.nbytes - start, _MAX_UPDATE_BYTES), self.words + start // 4)
+            for start in range(0, self.nbytes, _MAX_UPDATE_BYTES)
+        ]
         self._slots.clear()

@@ -73,6 +73,9 @@ class Recording:
 
     def _end(self) -> None:
         self._context.end(self.commands)
+        if not self.submissions:
+            # The first again, after a place for the commands that write new uniforms.
+            self.with_prologue = Submission(vk.NULL, self.commands)
         self.submissions.append(Submission(self.commands))
 
     def _launch(self, launch: Launch) -> None:
