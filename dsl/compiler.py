@@ -24,6 +24,7 @@ from .ir.statements import Buffer, KernelIR
 from .ir.verify import verify
 from .lower import lower
 from .lower.analysis.regions import infer_regions
+from .progress import waiting_for
 from .report.explanation import Explanation
 from .report.facts import Facts
 from .report.roofs import roofs_of
@@ -86,7 +87,8 @@ def compile(
     inputs = pipeline, schedule.copy() if isinstance(schedule, Schedule) else schedule, device.target, checked, tuned
     built = functools.cache(lambda: _build(*inputs))
     program = cached_program(lambda: built()[0], *inputs, validation_enabled())
-    return Compiled(pipeline, lambda: built()[1], program, device)
+    with waiting_for(f"The driver is compiling the {len(program.kernels)} kernels of {pipeline.name}"):
+        return Compiled(pipeline, lambda: built()[1], program, device)
 
 
 def explain(outputs: Outputs, *, schedule: Schedule | None = None, target: Target | None = None) -> Explanation:

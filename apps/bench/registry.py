@@ -24,7 +24,7 @@ class Case:
     """One benchmark at one size."""
 
     size: str
-    pipeline: pu.Pipeline | pu.Program  # a Program is timed as it is
+    pipeline: pu.Pipeline | pu.Program | None  # a Program is timed as it is; with None, `extras` measures everything
     schedule: pu.Schedule | None = None
     # In the pipeline's order. Without them, only the build is timed.
     arguments: Sequence[Any] | None = None
@@ -36,6 +36,7 @@ class Case:
     # Gets the torch module, then the arguments with arrays as CUDA tensors, and does the same work.
     peer: Callable[..., object] | None = None
     # Gets the device, and the torch module if peers are timed. Yields further figures, each with its name.
+    # One that is named like a field of a Result fills that.
     extras: Callable[[pu.Device, Any], Iterable[tuple[str, float]]] | None = None
 
 

@@ -81,13 +81,13 @@ class Runner:
         result.size = case.size
         try:
             program = case.pipeline
-            if not isinstance(program, pu.Program):
+            if isinstance(program, pu.Pipeline):
                 program, result.build_seconds = self._build(program, schedule)
-            result.kernels = len(program.kernels)
-            if case.arguments is not None:
+            result.kernels = len(program.kernels) if program else None
+            if program and case.arguments is not None:
                 self._time(result, Executable(program, self._device), case, case.arguments)
-            if case.extras:
-                result.extras.update(case.extras(self._device, self._torch))
+            for name, value in case.extras(self._device, self._torch) if case.extras else ():
+                (vars(result) if name in vars(result) else result.extras)[name] = value
         except Exception as error:
             result.error = _describe(error)
         if case.arguments is not None and case.peer and self._torch and schedule is case.schedule:

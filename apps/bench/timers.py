@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import statistics
 import time
 from collections.abc import Callable, Sequence
@@ -11,6 +12,7 @@ from typing import Any
 import numpy as np
 
 _BUDGET_SECONDS = 0.2
+_STILL_FALLING = 0.98
 _MIN_CALLS, _MAX_CALLS = 3, 2000
 _BATCH_SECONDS, _BATCHES = 5e-3, 5
 
@@ -27,6 +29,14 @@ def call_and_wait(call: Callable[[], object], wait: Callable[[], object]) -> flo
         wait()
         samples.append(time.perf_counter() - start)
     return statistics.median(samples)
+
+
+def settled(call: Callable[[], object], wait: Callable[[], object]) -> float:
+    """`call_and_wait` once it has stopped falling. A device that idled through a long build takes time to speed up."""
+    last, current = math.inf, call_and_wait(call, wait)
+    while current < _STILL_FALLING * last:
+        last, current = current, call_and_wait(call, wait)
+    return current
 
 
 def cuda_torch() -> Any:

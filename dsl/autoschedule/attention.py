@@ -11,6 +11,7 @@ from math import prod
 
 from pumice.runtime.program import CHUNK_BYTES
 
+from ..frontend.func import Func
 from ..frontend.schedule import StageSchedule
 from ..frontend.variables import Var
 from ..ir import index as ix
@@ -36,6 +37,13 @@ class RowFold:
     held: list[Field] = field(default_factory=list)  # by rows: its states, and what a step computes
     slabs: list[Field] = field(default_factory=list)  # what a step reads for all rows
     operands: list[Field] = field(default_factory=list)  # by rows, and the same in every step
+
+    @property
+    def step(self) -> tuple[Func, Var]:
+        """The fold's loop, as a schedule names it."""
+        state = next(iter(self.fold.following)).source
+        assert isinstance(state, Func)
+        return state, Var(self.fold.axis.name)
 
     @property
     def inside(self) -> list[Field]:
@@ -128,13 +136,13 @@ def _workgroup(context: Context, found: RowFold, structure: str) -> tuple[int, i
     target, sizes = context.target, context.sizes
     products = [each.stages[-1] for each in found.held if _is_product(each.stages[-1])]
     *batch, length, _ = sizes.shape(found.result)
-    slabs = sum(_shared_bytes(*sizes.shape(each)[-2:], each.dtypes[0].itemsize) for each in found.slabs)
+    slabs = sum(_shared_bytes(each.dtypes[0].itemsize, *sizes.shape(each)[-2:]) for each in found.slabs)
     columns = sum(ceil_power(sizes.shape(stage.field)[-1]) for stage in products)
 
     def fits(subgroups: int, rows: int) -> bool:
         # Without matrix units, left operands go through shared memory too.
         scalar = [stage for stage in products if not _has_units(context, stage)]
-        staged = sum(_shared_bytes(sizes.extent(stage.axes[-1]), rows, 4) for stage in scalar)
+        staged = sum(_shared_bytes(4, sizes.extent(stage.axes[-1]), rows) for stage in scalar)
         threads = 32 * subgroups
         has_room = slabs + staged + 1024 <= target.max_shared_bytes and rows * columns <= threads * _MOST_ACCUMULATORS
         return has_room and threads <= context.machine.most_threads
@@ -151,7 +159,7 @@ def _workgroup(context: Context, found: RowFold, structure: str) -> tuple[int, i
     return context.graph.choices.choose(structure, "fold rows", best, fitting)
 
 
-def _shared_bytes(lines: int, length: int, itemsize: int) -> int:
+def _shared_bytes(itemsize: int, lines: int, length: int) -> int:
     return lines * (ceil_div(length * itemsize, CHUNK_BYTES) + 1) * CHUNK_BYTES
 
 
@@ -181,15 +189,14 @@ def _in_tiles(context: Context, found: RowFold, subgroups: int, height: int) -> 
     down, row, across, column, steps, step = _unused_vars(found, "down line across place slabs depth")
     *batch, rows, columns = _vars(result.stages[0].axes)
     site = s[result.source].split(rows, down, row, height).gpu_blocks(*batch, down).gpu_matrix(row, columns)
-    in_step = next(iter(found.fold.following)).source, Var(found.fold.axis.name)
     for slab in found.slabs:
         line, along = _vars(slab.stages[0].axes[-2:])
         lanes = CHUNK_BYTES // slab.dtypes[0].itemsize
-        stage = s[slab.source].compute_at(*in_step).store_in("shared").pad_storage(along, lanes)  # type: ignore[arg-type]
+        stage = s[slab.source].compute_at(*found.step).store_in("shared").pad_storage(along, lanes)
         stage.vectorize(along, lanes).gpu_threads(line, along).pipeline()
     for each in (*found.operands, *found.held):
         is_lasting = each.is_state or each in found.operands
-        s[each.source].compute_at(*((site, down) if is_lasting else in_step)).store_in("register")  # type: ignore[arg-type]
+        s[each.source].compute_at(*((site, down) if is_lasting else found.step)).store_in("register")
         last = each.stages[0 if each.is_state else -1]
         own = _vars(last.axes[rank - 1 :])
         if not _is_product(last):
@@ -206,9 +213,8 @@ def _row_for_each_thread(context: Context, found: RowFold) -> None:
     *batch, rows, _ = _vars(result.stages[0].axes)
     threads = min(context.machine.threads, ceil_power(context.sizes.shape(result)[-2]))
     site = s[result.source].split(rows, block, thread, threads).gpu_blocks(*batch, block).gpu_threads(thread)
-    in_step = next(iter(found.fold.following)).source, Var(found.fold.axis.name)
     for slab in found.slabs:
         s[slab.source].compute_inline()
     for each in (*found.operands, *found.held):
         is_lasting = each.is_state or each in found.operands
-        s[each.source].compute_at(*((site, thread) if is_lasting else in_step)).store_in("register")  # type: ignore[arg-type]
+        s[each.source].compute_at(*((site, thread) if is_lasting else found.step)).store_in("register")

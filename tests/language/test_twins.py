@@ -1,10 +1,12 @@
 """Kernels that differ only in names and buffers are lowered once, and long builds use several processes."""
 
+import sys
 from dataclasses import replace
 
 import numpy as np
 import pumice as pu
 import pytest
+from pumice import progress
 from pumice.lower.launch import code, workers
 from pumice.runtime.executable import Executable
 
@@ -64,3 +66,12 @@ def test_an_error_in_a_worker_is_raised_in_the_caller(monkeypatch):
     assert list(workers.map_in_workers(lambda n: 12 // n, [1, 2, 3, 4])) == [12, 6, 4, 3]
     with pytest.raises(ZeroDivisionError):
         list(workers.map_in_workers(lambda n: 12 // n, [1, 2, 0, 4]))
+
+
+def test_a_long_build_shows_progress_only_on_a_terminal(monkeypatch, capsys):
+    monkeypatch.setattr(progress, "_QUIET_SECONDS", 0)
+    pu.build(layers([1, 2]))
+    assert not capsys.readouterr().err
+    monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
+    pu.build(layers([1, 2]))
+    assert "Compiling layer1" in capsys.readouterr().err

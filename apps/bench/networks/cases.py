@@ -2,20 +2,18 @@
 
 from __future__ import annotations
 
-import copy
 import json
 import os
 import subprocess
 import sys
 import tempfile
-from collections.abc import Iterator
-from functools import cache
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
 import pumice as pu
 import torch
-from numpy.typing import NDArray
+from torch.utils._pytree import tree_leaves
 
 from ... import nn
 from ...models import zoo
@@ -24,50 +22,69 @@ from ..registry import Case
 from . import memory
 
 _TOLERANCES = {torch.float32: 1e-3, torch.float16: 2e-2}
+_TUNING_SECONDS = 20
 _CHECKED_IMAGES = 2  # of a batch; the reference is slow
 
 
-def inference(target: pu.Target, model_name: str, kind: str, batch: int) -> Case:
+def _example(target: pu.Target, name: str, kind: str, batch: int) -> tuple[Any, Any, Callable[[Any], None]]:
+    """The model, its inputs, and a check of its outputs."""
     dtype = torch.float16 if kind == "f16" else torch.float32
-    small = "mask2former_reduced" if model_name == "mask2former" else model_name
-    model, inputs = zoo.build(small if target.is_cpu else model_name)
-    count = min(batch, _CHECKED_IMAGES) if target.is_cpu else batch
-    if count > 1:
-        inputs = (zoo.noise_images(count, inputs[0].shape[-1]),)
-    expected = model(*[each[:_CHECKED_IMAGES] for each in inputs])
-    model, inputs = zoo.in_type(model, inputs, dtype)
-    exported = torch.export.export(model, inputs, strict=False)
-    on_cuda = cache(lambda: copy.deepcopy(model).cuda())
+    model, inputs = zoo.build("mask2former_reduced" if target.is_cpu and name == "mask2former" else name)
+    if batch > 1:
+        inputs = (zoo.noise_images(_CHECKED_IMAGES if target.is_cpu else batch, inputs[0].shape[-1]),)
+    expected = tree_leaves(model(*[each[:_CHECKED_IMAGES] for each in inputs]))
 
-    def check(*outputs: NDArray[Any]) -> None:
-        for found, wanted in zip(outputs, expected if isinstance(expected, tuple) else (expected,)):
-            error = np.linalg.norm(found[:_CHECKED_IMAGES] - wanted.numpy()) / np.linalg.norm(wanted.numpy())
+    def check(outputs: Any) -> None:
+        for found, wanted in zip(tree_leaves(outputs), expected):
+            error = np.linalg.norm(found.numpy()[:_CHECKED_IMAGES] - wanted.numpy()) / np.linalg.norm(wanted.numpy())
             if not error <= _TOLERANCES[dtype]:
                 raise AssertionError(f"the relative error is {error:.2g}")
 
-    def extras(device: pu.Device, cuda: Any) -> Iterator[tuple[str, float]]:
-        compiled = nn.compile(exported, fallback=False, device=device)
+    return *zoo.in_type(model, inputs, dtype), check
+
+
+def inference(target: pu.Target, name: str, kind: str, batch: int) -> Case:
+    model, inputs, check = _example(target, name, kind, batch)
+
+    def measure(device: pu.Device, cuda: Any) -> Iterator[tuple[str, float]]:
+        compiled = nn.compile(model, inputs, fallback=False, device=device)
         resident = [device.array(each.numpy()) for each in inputs]
-        yield "module call ms", 1e3 * timers.call_and_wait(lambda: compiled(*resident), device.wait)
+        check(compiled(*resident))
+        yield "kernels", len(compiled.program.kernels)
+        yield "call_seconds", timers.settled(lambda: compiled(*resident), device.wait)
+        yield "device_seconds", compiled.parts[0].time(*resident[: len(compiled.program.inputs)])
         yield "host to host ms", 1e3 * timers.call_and_wait(lambda: compiled(*inputs), device.wait)
         yield from memory.figures(compiled.program)
-        if cuda and model_name != "mask2former":  # which takes torch.compile minutes
-            yield "torch.compile ms", 1e3 * _time_inductor(on_cuda(), [each.cuda() for each in inputs])
+        if cuda:
+            yield from _peers(model.cuda(), [each.cuda() for each in inputs], with_inductor=name != "mask2former")
 
-    arguments = [each.numpy() for each in inputs]
-    return Case(
-        f"{kind}, batch {count}", nn.pipeline(exported), None, arguments, check,
-        peer=lambda _, *tensors: on_cuda()(*tensors), extras=extras,
-    )  # fmt: skip
+    return Case(f"{kind}, batch {len(inputs[0])}", None, extras=measure)
 
 
-def _time_inductor(model: torch.nn.Module, inputs: list[torch.Tensor]) -> float:
-    torch.compiler.reset()
-    compiled = torch.compile(model, mode="reduce-overhead")
-    with torch.no_grad():
+def tuned(target: pu.Target, name: str) -> Case:
+    model, inputs, check = _example(target, name, "f16", 1)
+
+    def measure(device: pu.Device, cuda: Any) -> Iterator[tuple[str, float]]:
+        pipeline, arrays = nn.pipeline(model, inputs), [each.numpy() for each in inputs]
+        schedule = pu.tune(pipeline, arrays, budget=_TUNING_SECONDS, device=device, save=False)
+        compiled = pu.compile(pipeline, schedule=schedule, device=device)
+        resident = list(map(device.array, arrays))
+        check(compiled(*resident))
+        yield "call_seconds", timers.settled(lambda: compiled(*resident), device.wait)
+        yield "device_seconds", compiled.time(*resident)
+
+    return Case("f16, batch 1", None, extras=measure)
+
+
+def _peers(model: torch.nn.Module, inputs: list[torch.Tensor], with_inductor: bool) -> Iterator[tuple[str, float]]:
+    """Inductor takes minutes over Mask2Former."""
+    yield "peer_call_seconds", timers.settled(lambda: model(*inputs), torch.cuda.synchronize)
+    if with_inductor:
+        torch.compiler.reset()
+        compiled = torch.no_grad()(torch.compile(model, mode="reduce-overhead"))
         for _ in range(3):  # it compiles, then records its CUDA graph
             compiled(*inputs)
-        return timers.call_and_wait(lambda: compiled(*inputs), torch.cuda.synchronize)
+        yield "torch.compile ms", 1e3 * timers.settled(lambda: compiled(*inputs), torch.cuda.synchronize)
 
 
 def startup(target: pu.Target, model_name: str) -> Case:
@@ -81,7 +98,7 @@ def startup(target: pu.Target, model_name: str) -> Case:
                 printed = subprocess.run(command, env=os.environ | caches, stdout=subprocess.PIPE, check=True).stdout
                 yield from [(f"{state} {name}", value) for name, value in json.loads(printed).items()]
 
-    return Case("f16, batch 1", nn.pipeline(*zoo.in_type(*zoo.build(chosen), torch.float16)), extras=extras)
+    return Case("f16, batch 1", None, extras=extras)
 
 
 def deep_build(target: pu.Target, depth: int) -> Case:

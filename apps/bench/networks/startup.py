@@ -6,6 +6,7 @@ import json
 import resource
 import sys
 import time
+from pathlib import Path
 
 import torch
 
@@ -17,14 +18,21 @@ def _peak_bytes() -> int:
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
 
 
+def _resident_bytes() -> int:
+    """Where the system doesn't say, the whole process is counted as the compiler's."""
+    status = Path("/proc/self/statm")
+    return int(status.read_text().split()[1]) * resource.getpagesize() if status.exists() else 0
+
+
 def main(name: str, device: str | None = None) -> None:
     model, inputs = zoo.in_type(*zoo.build(name), torch.float16)
     exported = torch.export.export(model, inputs, strict=False)
+    before = _resident_bytes()
     start = time.perf_counter()
     nn.compile(exported, fallback=False, device=device)(*inputs)
     seconds = time.perf_counter() - start
     weights = sum(parameter.nbytes for parameter in model.parameters())
-    print(json.dumps({"s": seconds, "process GB": _peak_bytes() / 1e9, "weights GB": weights / 1e9}))
+    print(json.dumps({"s": seconds, "added GB": (_peak_bytes() - before) / 1e9, "weights GB": weights / 1e9}))
 
 
 if __name__ == "__main__":

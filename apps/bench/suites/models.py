@@ -24,6 +24,8 @@ def _register(name: str, summary: str, kind: str, *options: Any) -> None:
 for _model in ("mobilenet_v3_small", "resnet50", "vit_b16", "minilm", "gpt2", "mask2former"):
     _register(_model, "In f16 at batch 1", "inference", _model, "f16", 1)
 _register("mask2former_f32", "In f32 at batch 1", "inference", "mask2former", "f32", 1)
+for _model in ("mobilenet_v3_small", "resnet50", "vit_b16", "minilm", "gpt2", "mask2former"):
+    _register(f"{_model}_tuned", "In f16 at batch 1, after 20 seconds of tuning", "tuned", _model)
 for _model in ("resnet50", "vit_b16"):
     _register(f"{_model}_batch32", "In f16 at batch 32", "inference", _model, "f16", 32)
 for _model in ("mobilenet_v3_small", "mask2former"):

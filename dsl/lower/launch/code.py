@@ -11,6 +11,7 @@ from pumice.runtime.target import Target
 from ...frontend.pipeline import Pipeline
 from ...ir.node import Node, Parameter
 from ...ir.statements import Buffer, KernelIR
+from ...progress import with_progress
 from ..emulate import emulate_types
 from ..kernel.checked import trap_stray_accesses
 from ..kernel.passes import optimise
@@ -18,7 +19,7 @@ from ..kernel.uniforms import hoist_uniforms
 from .effort import dispatch_work
 from .host import HostValues
 from .tasks import HostLoop, Launch, Task
-from .workers import map_in_workers, with_progress
+from .workers import map_in_workers
 
 # A kernel's code, and the buffers that it binds.
 Backend = Callable[[KernelIR, Target], tuple[pm.Kernel, tuple[Buffer, ...]]]

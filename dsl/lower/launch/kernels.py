@@ -17,9 +17,10 @@ from ...ir import index as ix
 from ...ir.bounds import facts_of
 from ...ir.node import Node
 from ...ir.statements import Buffer, KernelIR, Space, buffers_used, map_expressions, shared_offsets
+from ...progress import with_progress
 from ..analysis.fields import Requirement
-from ..kernel.textures import store_texels, texture_filler
 from ..kernel.fragment_lanes import check_fragment_lanes
+from ..kernel.textures import store_texels, texture_filler
 from ..nests.emit import Emitter
 from ..nests.realize import Realization
 from ..plan.errors import schedule_error
@@ -90,14 +91,15 @@ class TaskBuilder:
     def tasks(self) -> list[Task]:
         roots = [each for each in self._base.plan.placements.values() if each.site is None and each.follows is None]
         tasks: list[Task] = []
-        for fold, group in groupby(roots, lambda placement: placement.field.fold):
+        shown = with_progress(roots, len(roots), f"Lowering {self._base.plan.algorithm.pipeline.name}")
+        for fold, group in groupby(shown, lambda placement: placement.field.fold or placement):
             placements = list(group)
-            if fold is None:
-                for placement in placements:
-                    tasks += self._preserve_input(
-                        placement, roots[roots.index(placement) :] if _in_place(placement) else []
-                    )
-                    tasks += self._tasks_of(placement, range(len(placement.nests)))
+            if isinstance(fold, Placement):
+                (placement,) = placements
+                tasks += self._preserve_input(
+                    placement, roots[roots.index(placement) :] if _in_place(placement) else []
+                )
+                tasks += self._tasks_of(placement, range(len(placement.nests)))
                 continue
             states = [each for each in placements if each.field.is_state]
             body = [

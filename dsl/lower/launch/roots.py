@@ -18,6 +18,7 @@ from ..analysis.fields import Field, nonempty
 from ..kernel.textures import texel_extents
 from ..nests.storage import Dense, dense_layout
 from ..plan.defaults import TEXEL_LANES
+from ..plan.errors import schedule_error
 from ..plan.model import Placement, Plan
 from .prepack import prepacked
 
@@ -66,4 +67,7 @@ class RootMemory:
         buffers = tuple(Buffer(field.name, dtype, space, size, texels) for dtype in field.dtypes)
         self._storage[field.name] = Dense(buffers, layout)
         if isinstance(field.source, Constant):
+            if placement.padding and (need := buffers[0].nbytes.value) > (limit := self._target.max_buffer_bytes):
+                problem = f"{field.name} would take {need} bytes, but the limit on {self._target.name} is {limit}"
+                raise schedule_error(placement.said["pad_storage"], problem, None, ["less padding"])
             self.constants[buffers[0]] = prepacked(field.source, [each.value for each in layout.strides], size.value)

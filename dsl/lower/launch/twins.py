@@ -40,7 +40,7 @@ class Fingerprint:
         self.key = tuple(records)
         self.buffers = [item for item in self._objects if type(item) is Buffer]
 
-    def _describe(self, value: Any) -> Hashable:
+    def _describe(self, value: Any) -> Any:
         kind = type(value)
         if kind is Node and value.op in _SHARED_BY_ALL:
             return value

@@ -1,4 +1,4 @@
-"""Spreads a long build over processes, and shows how far it has come."""
+"""Spreads a long build over processes."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ import os
 import sys
 import time
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import BrokenExecutor, ProcessPoolExecutor
 from typing import Any, TypeVar
 
@@ -17,7 +17,6 @@ R = TypeVar("R")
 _TRIAL_SECONDS = 0.1  # spent here first, to learn how long an item takes
 _SECONDS_PER_WORKER = 0.4  # the least work that repays starting one
 _MOST_WORKERS = 8
-_QUIET_SECONDS = 1.0
 
 _inherited: dict[str, Any] = {}  # filled only in a worker
 
@@ -79,12 +78,3 @@ def _work(position: int) -> list[Any]:
         return [_inherited["function"](_inherited["items"][position])]
     except Exception:
         return []
-
-
-def with_progress(results: Iterable[R], total: int, label: str) -> Iterable[R]:
-    """On a terminal, a bar appears once the wait is long enough to notice."""
-    if sys.stderr is None or not sys.stderr.isatty():
-        return results
-    from tqdm import tqdm
-
-    return tqdm(results, label, total, leave=False, unit="kernel", delay=_QUIET_SECONDS)

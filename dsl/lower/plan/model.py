@@ -53,6 +53,9 @@ class Plan:
     fields: dict[Source, Field]  # the algorithm's, and those that the schedule derives
     placements: dict[Field, Placement]  # once complete: only those that are stored, producers first
 
+    def __post_init__(self) -> None:
+        self._names = {field.name for field in self.placements}
+
     def placement(self, source: Source, directive: Directive) -> Placement:
         field = self.fields.get(source)
         if field is None or field not in self.placements:
@@ -62,10 +65,11 @@ class Plan:
 
     def add(self, field: Field) -> Placement:
         """Adds a Field that the schedule derives, under a name of its own."""
-        taken, wanted, suffix = {each.name for each in self.placements}, field.name, 0
-        while field.name in taken:
+        wanted, suffix = field.name, 0
+        while field.name in self._names:
             suffix += 1
             field.name = f"{wanted}_{suffix}"
+        self._names.add(field.name)
         self.fields[field.source] = field
         self.placements[field] = Placement(field, list(map(Nest, field.stages)))
         return self.placements[field]

@@ -205,7 +205,7 @@ def _fuse_epilogue(
     placement.nests = [nest]
     if nest.tile and "pipeline" in reduction.said:
         placement.said["pipeline"] = reduction.said["pipeline"]
-    for each in plan.placements.values():
+    for each in plan.placements.values() if own in hosts else ():
         if each.site == Site(own):
             each.site = None  # an inline reduction of the epilogue's, which has no loops left to host it
     del plan.placements[reduction.field]
