@@ -26,7 +26,8 @@ class Check:
 class Scope:
     name: str = "t"  # of the Funcs that are defined
     half_operands: bool = False  # whether products may round their f32 operands to f16
-    shared_bytes: int = 1 << 15  # of the device, which bounds how many keys attention takes at a time
+    # The limits that definitions keep to. Without a device, those that nearly all have.
+    target: pu.Target = field(default_factory=lambda: pu.Target(max_shared_bytes=1 << 15))
     checks: list[Check] = field(default_factory=list)
     halved: dict[pu.Source, Tensor] = field(default_factory=dict)  # so that each operand is rounded once
 

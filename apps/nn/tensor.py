@@ -10,11 +10,12 @@ import pumice as pu
 from numpy.typing import NDArray
 
 from .scope import Check, current_scope
-from .sizes import Extent, Shape, product, same
+from .sizes import Extent, Shape, product, replaced, same
 
 Index: TypeAlias = tuple[Any, ...]
 # An Expr here is a number computed from dynamic sizes.
 Scalar: TypeAlias = bool | int | float | pu.Expr
+_FULLEST_BUFFER = 0.9  # the rest is room for a layout's padding
 
 
 class Tensor:
@@ -42,7 +43,7 @@ class Tensor:
     def constant(data: NDArray[Any], name: str = "constant") -> Tensor:
         """Shares `data`, which must not change until the program is loaded. Repeated elements are stored once."""
         compact = data[(*[slice(None) if stride else slice(1) for stride in data.strides], ...)]
-        stored = Tensor(pu.constant(compact, name=name, copy=False), data=compact)
+        stored = Tensor(_in_buffers(compact, name), data=compact)
         if not data.size or _is_uniform(compact):
             value = compact.flat[0].item() if data.size else 0
             return Tensor(splat(data.shape, value, stored.dtype).source, data=data, splat=value)
@@ -87,6 +88,18 @@ class Tensor:
 
     def __repr__(self) -> str:
         return f"Tensor({self.source.name}: {self.dtype}{list(self.shape)})"
+
+
+def _in_buffers(data: NDArray[Any], name: str) -> pu.Source:
+    """An array too large for one of the device's buffers is cut in two, as often as it takes."""
+    if data.nbytes <= _FULLEST_BUFFER * current_scope().target.max_buffer_bytes:
+        return pu.constant(data, name=name, copy=False)
+    axis = int(np.argmax(data.shape))
+    cut = 1 << (data.shape[axis] - 1).bit_length() - 1  # a power of two, so that no tile straddles it
+    first, second = (_in_buffers(part, name) for part in np.split(data, [cut], axis))
+    joined, index = pu.Func(name, data.shape), index_vars(data.ndim)
+    joined[index] = pu.select(index[axis] < cut, first[index], second[replaced(index, axis, index[axis] - cut)])
+    return joined
 
 
 def _is_uniform(data: NDArray[Any]) -> bool:

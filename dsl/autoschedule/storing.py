@@ -58,6 +58,8 @@ def choose_stored(graph: Graph, epilogues: dict[Field, Epilogue]) -> set[Field]:
 def _is_worth_storing(graph: Graph, costs: Costs, field: Field, reads: Reads, hosts: dict[Stage, Stage]) -> bool:
     """If it is best kept in shared memory, `hosts` learns whose kernel it will be in."""
     body, copies, most = costs.bodies[field], sum(map(len, reads.values())), max(map(len, reads.values()))
+    if graph.sizes.bytes(field) > graph.target.max_buffer_bytes and most <= _MOST_READS:
+        return False
     if is_view(field) and _regroups_for_window(graph, field, reads):
         return True
     # What a view of one Func shows is better stored in its own shape, in which its kernel can fuse.
@@ -95,13 +97,17 @@ def _regroups_for_window(graph: Graph, field: Field, reads: Reads) -> bool:
 
 def _is_stencil(graph: Graph, host: Stage, reads: Reads) -> bool:
     """Whether a large kernel reads it only around the points of its own last two axes."""
-    sizes, pure = graph.sizes, [axis for axis in host.axes if not axis.reduction]
+    sizes = graph.sizes
+    pure = [axis for axis in host.axes if not axis.reduction and sizes.extent(axis) > 4]
     if graph.target.is_cpu or as_contraction(host, sizes) or sum(map(len, reads.values())) < 2 or len(pure) < 2:
         return False
     if sizes.extent(pure[-1]) < 64 or sizes.count(pure) < graph.machine.busy_threads:
         return False
     for stage, points in reads.items():
-        tiled = set(stage.indices[-2:])
+        tiled = {
+            axis.var
+            for axis in [each for each in stage.axes if each.dimension is not None and sizes.extent(each) > 4][-2:]
+        }
         for indices in zip(*points):
             varying = {ix.split_constant(index)[0] for index in indices}
             if len(varying) > 1 or (len(set(indices)) > 1 and not varying <= tiled):

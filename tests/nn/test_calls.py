@@ -4,6 +4,7 @@ import copy
 import subprocess
 import sys
 import tomllib
+from dataclasses import replace
 from importlib.metadata import EntryPoint
 from pathlib import Path
 
@@ -142,3 +143,21 @@ def test_compare_names_the_first_node_that_diverges(device, monkeypatch):
     broken = nn.compare(model, (x,), device=device)
     assert broken.first_divergence.operator == "aten.gelu.default"
     assert str(broken).startswith("Node 2 of 3")
+
+
+@pytest.mark.parametrize("is_cpu", [True, False])
+def test_a_table_larger_than_a_buffer_is_cut_up(device, is_cpu):
+    class Tied(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.table = torch.nn.Embedding(700, 32)
+
+        def forward(self, tokens):
+            return self.table(tokens) @ self.table.weight.T
+
+    model, tokens = Tied(), torch.tensor([0, 255, 256, 511, 512, 699])
+    program = nn.build(model, (tokens,), target=replace(device.target, max_buffer_bytes=40_000, is_cpu=is_cpu))
+    assert max(each.nbytes for each in program.constants) <= 40_000
+    assert sum(each.nbytes for each in program.constants) == model.table.weight.nbytes
+    found, _ = Executable(program, device)(tokens.numpy())
+    torch.testing.assert_close(torch.from_numpy(found), model(tokens), atol=1e-4, rtol=1e-4)

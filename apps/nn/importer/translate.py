@@ -61,8 +61,8 @@ class _Level:
 class Translator:
     def __init__(self, graph: Graph, half_operands: bool = False, target: pu.Target | None = None) -> None:
         self._graph, self._allow_f64 = graph, target is None or "float64" in target.features
-        shared = target.max_shared_bytes if target else Scope.shared_bytes
-        self._levels: dict[int, _Level] = defaultdict(lambda: _Level(Scope("t", half_operands, shared)))
+        limits = target or Scope().target
+        self._levels: dict[int, _Level] = defaultdict(lambda: _Level(Scope("t", half_operands, limits)))
         self._level_of: dict[Any, int] = {}  # of Values and symbols; the graph's inputs have level 0
         self._sizes = _size_symbols(graph.inputs)
         self._constants: dict[Value, Tensor] = {}

@@ -77,7 +77,9 @@ def _streamed(
     sources = [stretched(operand(query), queries, depth), stretched(operand(key), keys, depth)]
     sources += [stretched(operand(value), keys, width)] + ([] if mask is None else [stretched(mask, queries, keys)])
     # A device without matrix units needs about as much shared memory again.
-    is_tight = 2 * _KEYS_AT_A_TIME * (depth + width) * sources[1].dtype.itemsize > current_scope().shared_bytes
+    is_tight = (
+        2 * _KEYS_AT_A_TIME * (depth + width) * sources[1].dtype.itemsize > current_scope().target.max_shared_bytes
+    )
     block = _KEYS_AT_A_TIME // 2 if is_tight else _KEYS_AT_A_TIME
     whole = Attention(
         *sources, scale=scale, causal=causal, block=(128, block),
