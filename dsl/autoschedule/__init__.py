@@ -19,6 +19,7 @@ from .choices import Choices
 from .epilogues import find_epilogues
 from .graph import Graph
 from .kernels import write_schedule
+from .nesting import nest_reductions
 from .records import Tuned, look_up
 from .storing import choose_stored
 from .work import list_work
@@ -57,7 +58,7 @@ def choose_schedule(
     folds = claim_row_folds(graph)
     epilogues = find_epilogues(graph)
     stored = choose_stored(graph, epilogues)
-    works = list_work(graph, stored, epilogues)
+    works = nest_reductions(graph, list_work(graph, stored, epilogues))
     with located("autoschedule"):
         return write_schedule(graph, works, stored, folds)
 

@@ -37,7 +37,7 @@ def down_columns(context: Context, work: Work, loops: Loops, pure: list[Loop], s
         partial, part = loops.rfactor(piece)
         partial.schedule[partial.source].compute_root()
         _bind(partial, [part, block], [thread, column], rounds, lane)
-        rounds, thread = loops.split(piece, min(depth, ceil_power(parts)), "merger")
+        rounds, thread = loops.split(piece, min(machine.most_threads // width, ceil_power(parts / 4)), "merger")
     _bind(loops, [block], [thread, column], rounds, lane)
 
 

@@ -61,11 +61,11 @@ def _group(context: Context, works: list[Work], folds: list[RowFold]) -> dict[Wo
     """Consumers first, each takes in what it can of its producers. Those that are left head a kernel each."""
     readers: dict[Field, list[Work]] = {}
     writers: dict[Field, list[Work]] = {}
-    for work in works:
+    for work in (each for each in works if each.host is None):
         writers.setdefault(work.target, []).append(work)
         for field in dict.fromkeys(call.value[0] for call in work.reads):
             readers.setdefault(field, []).append(work)
-    makers = {field: each[0] for field, each in writers.items() if len(each) == 1}
+    makers = {field: each[0] for field, each in writers.items() if len(each) == 1 and not each[0].nested}
     forms: dict[Work, Form] = {}
     for fold in folds:
         for host in writers.get(fold.result, ()):
@@ -76,7 +76,14 @@ def _group(context: Context, works: list[Work], folds: list[RowFold]) -> dict[Wo
         if work.host is not None or work in forms:
             continue
         siblings = writers[work.target]
-        if work is siblings[-1] and (lines := lines_per_workgroup(context, siblings)):
+        if work.nested:
+            stencils = find_stencil_group(context, work, makers, readers)
+            forms[work] = (
+                partial(schedule_stencils, context, work, stencils)
+                if stencils
+                else partial(schedule_map, context, work)
+            )
+        elif work is siblings[-1] and (lines := lines_per_workgroup(context, siblings)):
             forms[work] = partial(schedule_lines, context, siblings, *lines)
             for each in siblings:
                 each.host = work

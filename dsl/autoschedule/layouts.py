@@ -27,7 +27,8 @@ class Layouts:
         self._votes: dict[Field, Counter[int]] = {}
         self._orders: dict[Field, list[int]] = {}
         for work in reversed(works):
-            self._vote(work)
+            if work.host is None:
+                self._vote(work)
 
     def order(self, field: Field) -> list[int]:
         """Its dimensions, with the contiguous one last. Those of one element don't matter, and come first."""

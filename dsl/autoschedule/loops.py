@@ -46,7 +46,9 @@ class Loops:
     def of(schedule: Schedule, work: Work, sizes: Sizes) -> Loops:
         source = work.stage.field.source
         assert isinstance(source, Func)
-        loops = [Loop(a.name, sizes.extent(a), fixed_extent(a) == sizes.extent(a), a.reduction) for a in work.axes]
+        loops = [
+            Loop(a.name, sizes.extent(a), fixed_extent(a) == sizes.extent(a), a.reduction) for a in work.stage.axes
+        ]
         return Loops(schedule, source, work.stage.number, loops, partial_name(work))
 
     def __getitem__(self, axis: Axis) -> Loop:

@@ -10,7 +10,8 @@ from ..lower.analysis.fields import Axis
 from .context import Context
 from .loops import Loop, Loops
 from .machine import LOAD, ceil_div, ceil_power, floor_power
-from .thread_tiles import is_window, thread_tile
+from .nesting import place_nested, steps_host_nested
+from .thread_tiles import is_window, spread_axes, thread_tile
 from .work import Work
 
 _WORKGROUPS = ((4, 32), (8, 32), (8, 16), (2, 64), (16, 16), (16, 8))
@@ -37,13 +38,14 @@ def schedule_map(context: Context, work: Work) -> None:
         bind_map(context, work, context.loops(work), map_shape(context, work))
 
 
-def map_shape(context: Context, work: Work, hosting: Axis | None = None) -> MapShape:
+def map_shape(context: Context, work: Work, hosting: Axis | None = None, tallest: int = 4) -> MapShape:
     """With `hosting`, a shape for a kernel whose workgroups share producers along that axis and the last."""
-    axes, machine, extent = context.layouts.pure_axes(work), context.machine, context.sizes.extent
-    tile, partner = thread_tile(context, work, axes, hosting)
+    (axes, _), machine, extent = spread_axes(context, work), context.machine, context.sizes.extent
+    tile, partner = thread_tile(context, work, hosting, tallest)
     across = ceil_div(extent(axes[-1]), tile.get(axes[-1], 1))
     if partner is not None and (hosting or (across >= 24 and extent(partner) >= 4 * tile[partner])):
-        is_transposed = any(context.layouts.along(call, work) is partner for call in work.inner_reads)
+        read = context.main_read(work)
+        is_transposed = read is not None and context.layouts.along(read, work) is partner
         best = (8, 16) if hosting else (16, 8) if is_transposed else (4, 32)
         width = min(best[1], machine.most_threads)
         best = min(best[0], machine.most_threads // width), width
@@ -68,7 +70,7 @@ def bind_map(
     lead = shape.axes[-1]
     outer, inner = _cut_tiles(loops, shape.axes, shape.tile, (lead, shape.partner))
     steps, unrolled = loops.each(work.steps), list[Loop]()
-    if not keep_steps:
+    if not keep_steps and not steps_host_nested(work):
         steps, unrolled = serial_steps(context, work, loops, prod(shape.tile.values()))
     if shape.partner is None:
         blocks, threads = flat_threads(loops, list(outer.values()), shape.workgroup[0])
@@ -76,8 +78,10 @@ def bind_map(
         down, thread_y = loops.split(outer.pop(shape.partner), shape.workgroup[0], "thread_y")
         across, thread_x = loops.split(outer.pop(lead), shape.workgroup[1], "thread_x")
         blocks, threads = [*outer.values(), down, across], [thread_y, thread_x]
-    vector = [inner.pop(lead)] if lead in inner else []
-    loops.arrange(blocks, threads, steps, [*unrolled, *inner.values()], vector)
+    run = [inner.pop(lead)] if lead in inner else []
+    run += loops.each(axis for axis in shape.tile if axis not in shape.axes)
+    loops.arrange(blocks, threads, steps, [*unrolled, *inner.values()], [loops.fuse(run, "run")] if run else [])
+    place_nested(context.schedule, work, loops.stage, threads[-1].var, steps[-1].var if steps else None)
     return blocks[-1], steps
 
 

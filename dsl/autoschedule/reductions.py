@@ -11,10 +11,11 @@ from .context import Context
 from .loops import Loop, Loops, total
 from .machine import ceil_div, ceil_power, floor_power
 from .maps import schedule_map
-from .thread_tiles import is_window
+from .thread_tiles import is_window, spread_axes
 from .work import Work
 
 _SHORT_ROW = 16
+_QUICK = 256  # operations that a thread does in less time than a barrier takes
 
 
 @dataclass(frozen=True)
@@ -98,8 +99,12 @@ def schedule_reduction(context: Context, work: Work) -> None:
     sizes, machine, is_cpu = context.sizes, context.machine, context.target.is_cpu
     points, length = sizes.count(work.pure), sizes.count(work.steps)
     along = row_axis(context, work)
-    is_busy = points >= machine.busy_threads * (1 if is_cpu or length < 64 else 4)
-    if length < _SHORT_ROW or (along is None and (is_busy or is_window(work) or (is_cpu and length < 4096))):
+    pixel = spread_axes(context, work)[1]
+    is_busy = points >= machine.busy_threads * (1 if is_cpu or length < 64 else 4) * (
+        sizes.extent(pixel) if pixel else 1
+    )
+    is_quick = length < _SHORT_ROW and length * work.operations <= _QUICK
+    if is_quick or (along is None and (is_busy or is_window(work) or (is_cpu and length < 4096))):
         return schedule_map(context, work)
     loops, axes = context.loops(work), context.layouts.pure_axes(work)
     steps = loops.each(ordered_steps(context, work))
@@ -111,6 +116,8 @@ def schedule_reduction(context: Context, work: Work) -> None:
     read = context.main_read(work)
     lead = context.layouts.along(read, work) if read is not None else None
     lanes = min(context.widest_vector(work, lead), 4) if lead is not None and points * length >= 1 << 16 else 1
+    if pixel is not None and lead in (None, pixel):
+        lead, lanes = pixel, sizes.extent(pixel)
     return down_columns(context, work, loops, loops.each(sorted(axes, key=lambda axis: axis is lead)), steps, lanes)
 
 

@@ -14,12 +14,12 @@ from typing import Any
 
 import numpy as np
 
-from ..frontend.pipeline import Pipeline
 from ..ir.node import Node, Op, index_type
-from ..lower.analysis.fields import Axis, Field
+from ..lower.analysis.fields import Algorithm, Axis, Field
 
 DEFAULT_SIZE = 1024
 TYPICAL_ELEMENTS = 1 << 23
+TYPICAL_STEPS = 1 << 35
 DEFAULT_PARAM = 8
 _SCATTER = 1_000_003  # spreads values that should not meet by chance
 _BINARY: dict[Op, Callable[[Any, Any], Any]] = {
@@ -67,9 +67,9 @@ class Sample:
         return _BINARY[op](*args) if op in _BINARY else max(node.lo, 0)
 
 
-def typical_sizes(pipeline: Pipeline, known: Mapping[str, int]) -> dict[str, int]:
-    """`known`, and for each other Size the most that keeps every argument to a few million elements."""
-    found: dict[str, int] = {}
+def typical_sizes(algorithm: Algorithm, known: Mapping[str, int]) -> dict[str, int]:
+    """`known`, and for each other Size the most that keeps the arguments and the work to a usual size."""
+    pipeline, found = algorithm.pipeline, dict[str, int]()
     for array in (*pipeline.inputs, *pipeline.outputs):
         extents = getattr(array, "extents", None) or ()
         sizes = [[each.value.name for each in extent.free if each.op is Op.SIZE] for extent in extents]
@@ -79,6 +79,12 @@ def typical_sizes(pipeline: Pipeline, known: Mapping[str, int]) -> dict[str, int
             side = max((TYPICAL_ELEMENTS / max(prod(fixed), 1)) ** (1 / len(open_axes)), 8)
             unit = 1 << int(log2(side)) - 2  # so that it is a round number
             found[name] = min(round(side / unit) * unit, pipeline.sizes[name].hi, found.get(name, TYPICAL_ELEMENTS))
+    for stage in (stage for field in algorithm.fields.values() for stage in field.stages if found and stage.number):
+        extents = [axis.span.extent for axis in stage.axes]
+        names = {each.value.name for extent in extents for each in extent.free if each.op is Op.SIZE} & found.keys()
+        names -= known.keys()
+        while any(found[name] > 8 for name in names) and Sizes(found | dict(known)).count(stage.axes) > TYPICAL_STEPS:
+            found |= {name: max(found[name] // 2, 1) for name in names}
     return found | dict(known)
 
 

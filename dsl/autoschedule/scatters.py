@@ -5,9 +5,6 @@ Integers use atomics. Floats get a private copy of the result for each thread in
 
 from __future__ import annotations
 
-from math import prod
-
-from ..frontend.variables import Var
 from .context import Context
 from .loops import Loop, Loops, total
 from .machine import ceil_div, floor_power
@@ -16,6 +13,7 @@ from .reductions import ordered_steps
 from .work import Work
 
 _FEW_STEPS = 128
+_LONGEST_ROW = 32
 _MOST_PRIVATE_POINTS = 1 << 22
 
 
@@ -32,7 +30,7 @@ def schedule_scatter(context: Context, work: Work) -> None:
     can_factor = is_fixed and None not in own and len(set(names)) == len(names) and not field.fold
     bins = [Loop(field.axis_names[d], extent.hi, True) for d, extent in zip(scattered, extents)]
     is_exact = all(dtype.bits == 32 and dtype.is_integer for dtype in field.dtypes)
-    fits = prod(each.extent for each in bins) * 4 * len(field.dtypes) <= context.target.max_shared_bytes // 2
+    fits = _fits(context, work, bins)
     if is_exact and can_factor and fits and bins and steps >= 64 * total(bins) and not context.target.is_cpu:
         return _in_shared_memory(context, work, bins)
     if is_exact:
@@ -60,22 +58,29 @@ def _in_shared_memory(context: Context, work: Work, bins: list[Loop]) -> None:
     loops, axes, units = context.loops(work), ordered_steps(context, work), context.target.compute_units
     steps, pure = loops.each(axes), loops.each(work.pure)
     threads, lanes = min(256, context.machine.most_threads), min(context.widest_vector(work, axes[-1]), 4)
-    most = max(total(steps) // max(4 * total(bins), threads * lanes), 1)
+    # If a step updates a short row, one thread does all of it, and finds its place only once.
+    row = pure[-1:] if pure and pure[-1].is_fixed and work.pure[-1].dimension == len(work.indices) - 1 else []
+    row = row if total(row) <= _LONGEST_ROW and _fits(context, work, [*bins, *row]) else []
+    pure, bins, lanes = pure[: len(pure) - len(row)], [*bins, *row], 1 if row else lanes
+    most = max(total(steps) * total(row) // max(4 * total(bins), threads * lanes), 1)
     count = min(ceil_div(4 * units, total(pure)), most)
     count = context.choose(work, "parts", count, [n for n in (count // 2, count * 2) if 1 <= n <= most])
-    outer, lane = loops.split(steps[-1], lanes, "lane")
+    outer, lane = loops.split_lanes(steps[-1], lanes)
     pieces, thread = loops.split(loops.fuse([*steps[:-1], outer], "along"), threads, "thread")
     rounds, piece = loops.split(pieces, count, "piece", "round")
     partial, _ = loops.rfactor(piece)
     partial.stage.atomic()
-    partial.arrange([], [thread], [rounds], [], [lane])
+    partial.arrange([], [thread], [rounds], [], lane or row)
 
-    loops.current += bins
+    loops.current += [each for each in bins if each not in row]
     loops.stage.atomic()
     turns, adder = loops.split(loops.fuse(bins, "bins"), threads, "adder", "turn")
     loops.arrange([*pure, piece], [adder], [turns])
-    first = context.schedule[partial.source].compute_at(loops.stage, piece.var).store_in("shared")
-    first.gpu_threads(*[Var(each.name) for each in bins])
+    context.schedule[partial.source].compute_at(loops.stage, piece.var).store_in("shared")
+
+
+def _fits(context: Context, work: Work, bins: list[Loop]) -> bool:
+    return total(bins) * 4 * len(work.target.dtypes) <= context.target.max_shared_bytes // 2
 
 
 def _in_private_copies(context: Context, work: Work, bins: list[Loop], copies: int) -> None:

@@ -16,11 +16,12 @@ from .loops import Loop, Loops
 from .machine import LOAD, ceil_div
 from .maps import MapShape, bind_map, map_shape, serial_steps
 from .reductions import row_axis
-from .thread_tiles import Reuse, is_window
+from .thread_tiles import Reuse, is_window, spread_axes
 from .work import Work
 
 Ranges = dict[Node, Interval]
 _WIDE_ENOUGH = 64
+_MOST_REDUNDANCY = 5
 _LARGEST_WINDOW = 200  # operations
 
 
@@ -37,17 +38,20 @@ def find_stencil_group(
     context: Context, host: Work, makers: Mapping[Field, Work], readers: Mapping[Field, Sequence[Work]]
 ) -> StencilGroup | None:
     """The producers that cost less to recompute around each tile than to send through memory."""
-    sizes, axes = context.sizes, context.layouts.pure_axes(host)
+    sizes, (axes, _) = context.sizes, spread_axes(context, host)
     large = [axis for axis in axes if sizes.extent(axis) > 4]
     is_map = not host.stage.number or (host.reduces and not host.contraction and not row_axis(context, host))
     if context.target.is_cpu or not is_map or host.target.fold or len(large) < 2 or large[-1] is not axes[-1]:
         return None
-    if sizes.extent(axes[-1]) < _WIDE_ENOUGH or sizes.count(axes) < context.machine.busy_threads:
+    if sizes.extent(axes[-1]) < _WIDE_ENOUGH or sizes.count(host.pure) < context.machine.busy_threads:
         return None
-    if not any(_may_join(context, makers.get(call.value[0])) for call in host.reads):
+    joining = [call.value[0] for call in host.reads if _may_join(context, makers.get(call.value[0]))]
+    if not joining:
         return None
-    shape = map_shape(context, host, large[-2])
-    for in_steps in (False, True) if host.steps and not is_window(host) else (False,):
+    # A tile of wide values is made less tall, to leave room for other workgroups.
+    widest = max(sum(dtype.itemsize for dtype in each.dtypes) for each in joining)
+    shape = map_shape(context, host, large[-2], 4 if widest <= 4 else 2 if widest <= 8 else 1)
+    for in_steps in (False, True) if host.steps and not is_window(host) and not host.nested else (False,):
         group = _grown(context, host, StencilGroup(shape, {}, in_steps), makers, readers)
         if group.boxes:
             return group
@@ -74,7 +78,8 @@ def _grown(
     tile = group.shape.workgroup_tile
     corners = {axis: ix.variable(axis.name, axis.span.extent, 1) for axis in host.axes}
     own = {axis.var: Interval.sized(ix.add(axis.span.lo, corners[axis]), tile.get(axis, 1)) for axis in host.axes}
-    ranges = {host: own | {axis.var: axis.span for axis in host.steps if not group.in_steps}}
+    whole_steps = host.nested_steps + host.steps * (not group.in_steps)
+    ranges = {host: own | {axis.var: axis.span for axis in whole_steps}}
     count = prod(ceil_div(context.sizes.extent(axis), tile.get(axis, 1)) for axis in host.pure)
     count *= context.sizes.count(host.steps) if group.in_steps else 1
     room = whole = context.target.max_shared_bytes * 3 // 4
@@ -118,6 +123,8 @@ def _pays(context: Context, guest: Work, computed: int, crowding: float) -> bool
     traffic = 2 * machine.byte * context.sizes.bytes(guest.target)
     saved = machine.dispatch + max(traffic - each * points / 2, traffic / 4)
     added = (computed - points) * each + 4 * points + points * each * max(crowding - 1 / 3, 0)
+    if computed > _MOST_REDUNDANCY * points:
+        return False
     options = (True, False) if added < 4 * saved else ()
     return context.graph.choices.choose(guest.target.name, "shared", added < saved, options)
 

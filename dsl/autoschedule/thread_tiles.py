@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
-from math import prod
+from collections.abc import Mapping
+from math import gcd, prod
+
+from pumice.runtime.program import CHUNK_BYTES
 
 from ..ir.node import Node, Op, walk
 from ..lower.analysis.fields import Axis, Field
@@ -21,14 +23,25 @@ _WORTH_SHARING = 0.85
 _WORTH_COMPILING = 1 << 18  # on a processor, below this many steps a larger kernel costs more than it saves
 
 
-def thread_tile(context: Context, work: Work, axes: Sequence[Axis], partner: Axis | None) -> tuple[Tile, Axis | None]:
+def spread_axes(context: Context, work: Work) -> tuple[list[Axis], Axis | None]:
+    """The pure axes in the order of memory. A very short last one, such as a pixel's channels, is given apart."""
+    axes, sizes = context.layouts.pure_axes(work), context.sizes
+    is_short = len(axes) > 1 and 2 <= (fixed_extent(axes[-1]) or 0) <= _SMALL_AXIS < sizes.extent(axes[-2])
+    return (axes[:-1], axes[-1]) if is_short and is_tiled(context, work) else (axes, None)
+
+
+def is_tiled(context: Context, work: Work) -> bool:
+    is_worth = not context.target.is_cpu or context.sizes.count(work.axes) >= _WORTH_COMPILING
+    return is_worth and (not work.stage.number or work.reduces)
+
+
+def thread_tile(context: Context, work: Work, partner: Axis | None, tallest: int = 4) -> tuple[Tile, Axis | None]:
     """A thread's points along each axis, and the axis besides the last along which neighbours share reads."""
-    sizes, machine, lead, role = context.sizes, context.machine, axes[-1], "hosting " * bool(partner)
-    if (work.stage.number and not work.reduces) or (
-        context.target.is_cpu and sizes.count(work.axes) < _WORTH_COMPILING
-    ):
+    (axes, pixel), sizes, machine = spread_axes(context, work), context.sizes, context.machine
+    lead, role = axes[-1], "hosting " * bool(partner)
+    if not is_tiled(context, work):
         return {}, None
-    points, reuse = sizes.count(axes), Reuse(context, work)
+    points, reuse = sizes.count(work.pure), Reuse(context, work)
 
     def affordable(tile: Tile, threads: float) -> bool:
         size = prod(tile.values())
@@ -36,23 +49,26 @@ def thread_tile(context: Context, work: Work, axes: Sequence[Axis], partner: Axi
             return False
         return reuse.loads(tile) <= _MOST_LOADS and reuse.code(tile) <= machine.most_unrolled
 
-    tile: Tile = {}
+    tile: Tile = {pixel: sizes.extent(pixel)} if pixel else {}
     for axis in axes[:-1]:
         extent = fixed_extent(axis) or 1
         grown, needed = tile | {axis: extent}, 0.95 if extent <= _SMALL_AXIS else 0.7
         is_short = 1 < extent <= 2 * _SMALL_AXIS and axis is not partner
         if is_short and affordable(grown, machine.busy_threads) and reuse.each(grown) < needed * reuse.each(tile):
             tile = grown
-    widest = sizes.extent(lead) if (fixed_extent(lead) or 0) in range(2, 5) else context.widest_vector(work, lead)
+    widest = context.widest_vector(work, lead)
+    if pixel:  # enough pixels to make whole vectors
+        widest = min(CHUNK_BYTES // gcd(CHUNK_BYTES, tile[pixel] * work.target.dtypes[0].itemsize), 4)
     widths = [n for n in dict.fromkeys((widest, 8, 4, 2, 1)) if widest % n == 0]
     # An element or two is too little for a thread to fetch, even if that leaves the device short of threads.
-    fitting = [n for n in widths if affordable(tile | {lead: n}, machine.busy_threads / (4 if n <= 4 else 2))]
+    fewest = machine.busy_threads * (1 if sizes.count(work.steps) > _MOST_UNROLLED_STEPS else 0.25)
+    fitting = [n for n in widths if affordable(tile | {lead: n}, fewest * (1 if n <= 4 else 2))]
     lanes = max(fitting, default=1)
     tile[lead] = context.choose(work, f"{role}lanes", lanes, [n for n in widths if n <= 4 * lanes])
 
     others = [axis for axis in axes[:-1] if axis not in tile and sizes.extent(axis) >= 4]
     crossed = context.layouts.along(read, work) if (read := context.main_read(work)) is not None else None
-    heights = [4, 2]
+    heights = [n for n in (4, 2) if n <= tallest]
     if partner is None and crossed in others and crossed is not None:
         partner, heights = crossed, [min(context.widest_vector(work, crossed), 4)]
     elif partner is None:
@@ -72,11 +88,11 @@ class Reuse:
         self._reads: dict[Field, list[tuple[Node, ...]]] = {}
         for call in work.inner_reads:
             self._reads.setdefault(call.value[0], []).append(call.args)
-        self._window = {axis: context.sizes.extent(axis) for axis in work.steps} if is_window(work) else {}
+        self._window = {axis: context.sizes.extent(axis) for axis in work.nested_steps + work.steps * is_window(work)}
         self._edge = operations(work.edge) + LOAD * len(work.edge_reads)
         self._loads = context.loads.setdefault(context.structure(work), {})
         self._uses: dict[frozenset[Axis], int] = {}  # operations, by the axes that they depend on
-        for node in walk(work.stage.expressions, lambda node: node.is_opaque):
+        for node in walk(work.expressions, lambda node: node.is_opaque):
             used = frozenset(axis for axis in work.axes if axis.var in node.free)
             self._uses[used] = self._uses.get(used, 0) + own_operations(node)
 
@@ -102,7 +118,7 @@ class Reuse:
 def is_window(work: Work) -> bool:
     """Whether its steps are few enough to unroll. Unrolling also settles any choices that the steps make."""
     count = prod(fixed_extent(axis) or _MOST_UNROLLED_STEPS + 1 for axis in work.steps)
-    if not work.reduces or count > _MOST_UNROLLED_STEPS:
+    if not work.reduces or work.nested or count > _MOST_UNROLLED_STEPS:
         return False
     steps = {axis.var for axis in work.steps}
     selects = (node for node in walk(work.stage.values, lambda node: node.is_opaque) if node.op is Op.SELECT)

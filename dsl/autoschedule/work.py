@@ -27,10 +27,20 @@ class Work:
     edge: tuple[Node, ...] = ()
     contraction: Contraction | None = None
     host: Work | None = None  # whose kernel it is computed in, unless it is stored by one of its own
+    nested: tuple[Work, ...] = ()  # short reductions that each of its threads does
+    inside: tuple[Node, ...] = ()  # their expressions, at its own points
+
+    @cached_property
+    def axes(self) -> tuple[Axis, ...]:
+        return (*self.stage.axes, *self.nested_steps)
 
     @property
-    def axes(self) -> tuple[Axis, ...]:
-        return self.stage.axes
+    def nested_steps(self) -> list[Axis]:
+        return [axis for guest in self.nested for axis in guest.steps]
+
+    @property
+    def expressions(self) -> tuple[Node, ...]:
+        return (*self.stage.expressions, *self.inside)
 
     @cached_property
     def pure(self) -> list[Axis]:
@@ -38,16 +48,20 @@ class Work:
 
     @cached_property
     def steps(self) -> list[Axis]:
-        return [axis for axis in self.axes if axis.reduction]
+        return [axis for axis in self.stage.axes if axis.reduction]
 
     @cached_property
     def inner_reads(self) -> list[Node]:
         """Its reads of other Funcs at each step."""
-        return [call for call in self.stage.calls if call.value[0] is not self.stage.field]
+        return self._of_others(calls_in(self.expressions) if self.inside else self.stage.calls)
 
     @cached_property
     def edge_reads(self) -> list[Node]:
-        return [call for call in calls_in(self.edge) if call.value[0] is not self.stage.field]
+        return self._of_others(calls_in(self.edge))
+
+    def _of_others(self, calls: list[Node]) -> list[Node]:
+        own = {self.stage.field, *[field for guest in self.nested for field in (guest.target, guest.stage.field)]}
+        return [call for call in calls if call.value[0] not in own]
 
     @property
     def reads(self) -> list[Node]:
@@ -55,7 +69,7 @@ class Work:
 
     @cached_property
     def operations(self) -> int:
-        return operations(self.stage.expressions)
+        return operations(self.expressions)
 
     @cached_property
     def reduces(self) -> bool:
@@ -67,7 +81,7 @@ class Work:
         """The same for nests that differ only in their names and their data, in any process."""
         numbers: dict[object, int] = {axis.var: n for n, axis in enumerate(self.axes)}
         parts: list[object] = [(str(axis.span.extent), axis.reduction) for axis in self.axes]
-        for node in walk((*self.stage.expressions, *self.indices, *self.edge)):
+        for node in walk((*self.expressions, *self.indices, *self.edge)):
             if node not in numbers:
                 label = node.value
                 if node.op is Op.CALL:

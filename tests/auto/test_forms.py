@@ -38,6 +38,7 @@ def text(outputs, target=GPU, **estimates):
         (lambda: catalogue.escape_time((512, 512)), 1),
         (lambda: catalogue.recurrent_layer(16, 100, 256), 1),
         (lambda: catalogue.chain(50), 20),
+        (lambda: catalogue.window_average((3, 1024, 1024)), 1),
     ],
 )
 def test_dispatch_counts(outputs, count):

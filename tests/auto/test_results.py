@@ -7,6 +7,7 @@ import numpy as np
 import pumice as pu
 import pytest
 from auto.catalogue import SMALL, arguments_for
+from pumice.apps.bench.registry import select
 from pumice.autoschedule import choose_schedule
 from pumice.autoschedule.choices import Choices
 from pumice.lower.analysis.regions import infer_regions
@@ -41,6 +42,14 @@ def test_as_for_a_processor(name, device):
 @pytest.mark.parametrize("target", ["portable", "nvidia-hopper"])
 def test_builds_for_other_targets(name, target):
     assert pu.build(pipeline_of(name), target=PROFILES[target]).kernels
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("further", select(["further"]), ids=lambda each: each.name)
+def test_whole_pipelines_as_for_a_gpu(further, device):
+    case = further.make(PROFILES["lavapipe"])
+    schedule = pu.autoschedule(case.pipeline, target=replace(device.target, is_cpu=False, compute_units=8))
+    case.check(pu.compile(case.pipeline, schedule=schedule, device=device)(*case.arguments))
 
 
 @pytest.mark.slow
