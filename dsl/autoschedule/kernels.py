@@ -68,6 +68,7 @@ def _group(context: Context, works: list[Work], folds: list[RowFold]) -> dict[Wo
     makers = {field: each[0] for field, each in writers.items() if len(each) == 1 and not each[0].nested}
     forms: dict[Work, Form] = {}
     for fold in folds:
+        makers.pop(fold.result, None)  # so that no other kernel takes it in
         for host in writers.get(fold.result, ()):
             forms[host] = partial(schedule_row_fold, context, fold, context.structure(host))
             for guest in (work for field in fold.inside for work in writers.get(field, ())):

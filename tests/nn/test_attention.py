@@ -54,3 +54,11 @@ def test_causal_attention_in_f16(device, is_cpu):
 def test_it_is_one_kernel_on_every_target(profile, dtype, depth):
     program = nn.build(sdpa, tuple(operands(100, 300, depth, depth, dtype)), target=PROFILES[profile])
     assert len(program.steps) == 1
+
+
+def test_a_large_consumer_leaves_it_its_own_kernel():
+    def with_heads_joined(*x):
+        return sdpa(*x).transpose(1, 2).flatten(2)
+
+    program = nn.build(with_heads_joined, tuple(operands(1100, 77, 128, 128)), target=PROFILES["nvidia-hopper"])
+    assert len(program.kernels) == 2
