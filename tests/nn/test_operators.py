@@ -231,15 +231,20 @@ def test_a_label_list_ends_at_its_first_minus_one():
     assert_like_pytorch(lambda x, y: F.multilabel_margin_loss(x, y, reduction="none"), rand(3, 5), labels)
 
 
+def test_a_rule_is_traced_with_dynamic_sizes():
+    compiled = assert_like_pytorch(torch.trace, rand(4, 5), dynamic_shapes=({1: torch.export.Dim.AUTO},))
+    torch.testing.assert_close(compiled(torch.ones(4, 7)), torch.tensor(4.0))
+
+
 def test_division_by_a_constant_zero():
     assert_like_pytorch(lambda x: (x / 0, x / -0.0, x[:0].var()), torch.tensor([-2.0, 0.0, 3.0]), run=nn.compile)
 
 
 def test_resampling():
     def model(x, grid):
-        resized = [F.interpolate(x, **size, mode=mode) for mode in ("nearest", "nearest-exact", "bilinear") for size in
-                   ({"size": (9, 4)}, {"scale_factor": 3}, {"scale_factor": 1.7}, {"scale_factor": 1.1})]  # fmt: skip
-        sampled = [F.grid_sample(x, grid, mode, padding, corners) for mode in ("bilinear", "nearest")
+        resized = [F.interpolate(x, **size, mode=mode) for mode in ("nearest", "nearest-exact", "bilinear", "bicubic")
+                   for size in ({"size": (9, 4)}, *[{"scale_factor": scale} for scale in (3, 1.7, 1.1)])]  # fmt: skip
+        sampled = [F.grid_sample(x, grid, mode, padding, corners) for mode in ("bilinear", "nearest", "bicubic")
                    for padding in ("zeros", "border", "reflection") for corners in (False, True)]  # fmt: skip
         others = F.interpolate(x[0], 13, mode="linear", align_corners=True), F.interpolate(x[None], 4, mode="trilinear")
         return *resized, *sampled, *others

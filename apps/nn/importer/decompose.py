@@ -3,17 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import cache
 from typing import Any
 
 import torch
 from torch._decomp import core_aten_decompositions, decomposition_table
+from torch._dispatch.python import enable_python_dispatcher
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
-from .graph import Operation, Symbolic, Value, leaves, signature
+from .graph import Operation, Symbolic, Value, leaves, signature, symbols_in
 
 
 @cache
@@ -101,8 +102,10 @@ class Tracer:
             mode, fakes = _fake_operands(operation)
             body = _AsRule(operation, rule)
             function = torch.func.functionalize(body) if pure else body
+            # Many of PyTorch's C++ kernels can't take symbolic sizes.
+            dispatcher = enable_python_dispatcher() if symbols_in(operation.arguments) else nullcontext()
             try:
-                with mode, torch.no_grad(), _without_onednn():
+                with mode, torch.no_grad(), _without_onednn(), dispatcher:
                     self._traces[key] = make_fx(lambda flat: function(*flat))(fakes)
             except Exception:  # rules decline in many ways: NotImplemented, failed assertions, guards on data
                 self._traces[key] = None

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
@@ -9,7 +10,7 @@ from typing import Any
 import numpy as np
 import pumice as pu
 
-from ..promotion import compute_type, convert, widen
+from ..promotion import compute_type, convert, to_dtype, widen
 from ..registry import operator
 from ..sizes import Extent, is_fixed, larger, same
 from ..tensor import Index, Tensor, define
@@ -18,7 +19,7 @@ from .filtering import CUBIC, LINEAR, resize_by_tables
 Scales = Sequence[float | None]
 # Along one axis: the positions to read, each with what to make of the value there.
 Taps = list[tuple[Any, Callable[[pu.Expr], pu.Expr]]]
-_BILINEAR, _NEAREST = 0, 1
+_BILINEAR, _NEAREST, _BICUBIC = 0, 1, 2
 _ZEROS, _BORDER, _REFLECTION = 0, 1, 2
 
 
@@ -63,16 +64,22 @@ def _resize_nearest(x: Tensor, counts: Sequence[Extent], scales: Scales, offset:
     return define((*x.shape[:2], *counts), element)
 
 
+def _source_position(
+    i: pu.Expr, extent: Extent, count: Extent, scale: float | None, corners: bool, dtype: pu.DType
+) -> pu.Expr:
+    if corners:
+        return pu.cast(dtype, i) * _ratio(extent - 1, larger(count - 1, 1), dtype)
+    return (pu.cast(dtype, i) + 0.5) * (1 / scale if scale else _ratio(extent, count, dtype)) - 0.5
+
+
 def _linear_taps(
     i: pu.Expr, extent: Extent, count: Extent, scale: float | None, corners: bool, dtype: pu.DType
 ) -> Taps:
     if same(extent, count):
         return [(i, lambda value: value)]
-    if corners:
-        source = pu.cast(dtype, i) * _ratio(extent - 1, larger(count - 1, 1), dtype)
-    else:
-        source = pu.maximum((pu.cast(dtype, i) + 0.5) * (1 / scale if scale else _ratio(extent, count, dtype)) - 0.5, 0)
-        source = source if is_fixed(extent, count) or not scale else pu.select(extent == count, i, source)
+    source = pu.maximum(_source_position(i, extent, count, scale, corners, dtype), 0)
+    if scale and not is_fixed(extent, count):
+        source = pu.select(extent == count, i, source)
     low = pu.clamp(pu.cast(pu.i32, source), 0, extent - 1)
     weight = pu.clamp(source - low, 0, 1)
     return [(low, lambda value: value * (1 - weight)), (pu.minimum(low + 1, extent - 1), lambda value: value * weight)]
@@ -90,6 +97,34 @@ def _resize_linear(x: Tensor, counts: Sequence[Extent], scales: Scales, align_co
         return convert(interpolated(lambda at: widen(x[(*i[:2], *at)]), taps), x.dtype)
 
     return define((*x.shape[:2], *counts), element)
+
+
+def _cubic_weight(distance: pu.Expr) -> pu.Expr:
+    """Keys' kernel with a slope of -3/4, up to a distance of 2."""
+    d = pu.abs(distance)
+    return pu.select(d <= 1, (1.25 * d - 2.25) * d * d + 1, ((3.75 - 0.75 * d) * d - 6) * d + 3)
+
+
+def _cubic_sum(positions: Sequence[pu.Expr], read: Callable[[list[pu.Expr]], pu.Expr]) -> pu.Expr:
+    """Weighs the four whole positions around each of these. `read` gets them as floats."""
+    taps = [pu.RVar(f"k{axis}", 4, start=-1) for axis in range(len(positions))]
+    wholes = [pu.floor(position) + tap for position, tap in zip(positions, taps)]
+    return pu.sum(math.prod([_cubic_weight(w - p) for w, p in zip(wholes, positions)], start=read(wholes)), taps)
+
+
+def _resize_cubic(x: Tensor, counts: Sequence[Extent], scales: Scales, align_corners: bool) -> Tensor:
+    if not x.dtype.is_float:
+        return resize_by_tables(x, counts, scales, align_corners, CUBIC, antialias=False)
+    dtype = compute_type(x.dtype)
+
+    def total(i: Index) -> pu.Expr:
+        def read(at: list[pu.Expr]) -> pu.Expr:
+            return widen(x[(*i[:2], *[pu.clamp(pu.cast(pu.i32, p), 0, n - 1) for p, n in zip(at, x.shape[2:])])])
+
+        axes = zip(i[2:], x.shape[2:], counts, scales)
+        return _cubic_sum([_source_position(*axis, align_corners, dtype) for axis in axes], read)
+
+    return to_dtype(define((*x.shape[:2], *counts), total, "total"), x.dtype)
 
 
 def _scaled_extent(extent: Extent, scale: float) -> Extent:
@@ -124,19 +159,26 @@ for _rank, _linear in enumerate(("linear", "bilinear", "trilinear"), 1):
     _register_resize(f"_upsample_nearest_exact{_rank}d", lambda x, n, scales, _: _resize_nearest(x, n, scales, 0.5))
 _register_resize("_upsample_bilinear2d_aa", partial(resize_by_tables, radius=LINEAR, antialias=True))
 _register_resize("_upsample_bicubic2d_aa", partial(resize_by_tables, radius=CUBIC, antialias=True))
-# PyTorch's own rule serves floats.
-_register_resize("upsample_bicubic2d", partial(resize_by_tables, radius=CUBIC, antialias=False))
+_register_resize("upsample_bicubic2d", _resize_cubic)
 
 
-def _grid_position(coordinate: pu.Expr, extent: Extent, padding_mode: int, align_corners: bool) -> pu.Expr:
-    """From [-1, 1] to pixels, and then back inside as the padding mode says."""
-    size = convert(extent, coordinate.dtype)
-    span, start = (size - 1, 0.0) if align_corners else (size, -0.5)
-    position = (coordinate + 1) * (span * 0.5) + start
+def _grid_span(extent: Extent, dtype: pu.DType, align_corners: bool) -> tuple[pu.Expr, float]:
+    """How many pixels the coordinates from -1 to 1 cover, and where they start."""
+    return (convert(extent, dtype) - 1, 0.0) if align_corners else (convert(extent, dtype), -0.5)
+
+
+def _in_pixels(coordinate: pu.Expr, extent: Extent, align_corners: bool) -> pu.Expr:
+    span, start = _grid_span(extent, coordinate.dtype, align_corners)
+    return (coordinate + 1) * (span * 0.5) + start
+
+
+def _padded(position: pu.Expr, extent: Extent, padding_mode: int, align_corners: bool) -> pu.Expr:
+    """A position brought back inside as the padding mode says."""
+    span, start = _grid_span(extent, position.dtype, align_corners)
     if padding_mode == _REFLECTION:
         phase = pu.fmod(pu.abs(position - start), 2 * span)
         position = pu.select(span > 0, pu.minimum(phase, 2 * span - phase) + start, 0)
-    return position if padding_mode == _ZEROS else pu.clamp(position, 0, size - 1)
+    return position if padding_mode == _ZEROS else pu.clamp(position, 0, convert(extent, position.dtype) - 1)
 
 
 def _grid_taps(position: pu.Expr, extent: Extent, mode: int) -> Taps:
@@ -156,14 +198,19 @@ def _grid_taps(position: pu.Expr, extent: Extent, mode: int) -> Taps:
 
 @operator("grid_sampler", "grid_sampler_2d", "grid_sampler_3d")
 def grid_sampler(x: Tensor, grid: Tensor, interpolation_mode: int, padding_mode: int, align_corners: bool) -> Tensor:
-    if interpolation_mode not in (_BILINEAR, _NEAREST):
-        raise pu.UnsupportedError("it samples only by nearest neighbour or linearly")
+    if interpolation_mode not in (_BILINEAR, _NEAREST, _BICUBIC):
+        raise pu.UnsupportedError(f"there is no interpolation mode {interpolation_mode}")
+
+    def sample(i: Index, positions: Sequence[pu.Expr], mode: int) -> pu.Expr:
+        taps = [_grid_taps(_padded(p, n, padding_mode, align_corners), n, mode) for p, n in zip(positions, x.shape[2:])]
+        return interpolated(lambda at: widen(x[(*i[:2], *at)]), taps)
 
     def element(i: Index) -> pu.Expr:
         # The grid lists x first, and the image's axes end with x.
         coordinates = [widen(grid[(i[0], *i[2:], axis)]) for axis in reversed(range(x.ndim - 2))]
-        positions = [_grid_position(c, n, padding_mode, align_corners) for c, n in zip(coordinates, x.shape[2:])]
-        taps = [_grid_taps(position, n, interpolation_mode) for position, n in zip(positions, x.shape[2:])]
-        return convert(interpolated(lambda at: widen(x[(*i[:2], *at)]), taps), x.dtype)
+        positions = [_in_pixels(c, n, align_corners) for c, n in zip(coordinates, x.shape[2:])]
+        if interpolation_mode == _BICUBIC:
+            return convert(_cubic_sum(positions, lambda wholes: sample(i, wholes, _NEAREST)), x.dtype)
+        return convert(sample(i, positions, interpolation_mode), x.dtype)
 
     return define((*x.shape[:2], *grid.shape[1:-1]), element)
