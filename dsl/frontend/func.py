@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from contextvars import ContextVar
 from dataclasses import dataclass, field
+from itertools import count
 from typing import Any
 
 from pumice.runtime.dtypes import DType
@@ -17,6 +18,8 @@ from .location import definition_error, here, serials
 from .promotion import common_type, converted
 from .sources import Input, Shape, Source
 from .variables import Var
+
+MAX_INLINE_REDUCTIONS = 2000
 
 
 @dataclass(frozen=True)
@@ -85,6 +88,7 @@ class Func(Source):
         self.fold: Fold | None = None  # the fold whose state or body this is
         self.in_place = updates
         self._used_at: str | None = None
+        self._lifted = count()
         if updates is not None:
             if not isinstance(updates, Input) or shape is not None or dtype is not None:
                 raise definition_error(f"{name}: updates= takes an Input, whose shape and dtype the Func then has")
@@ -240,7 +244,12 @@ class Func(Source):
         as_vars = {rvar: Var(rvar.value.name).node for rvar in outer_rvars}
         rename = Rewriter(lambda node, args: make(node.op, node.dtype, args, node.value), known=as_vars)
         helper = Func(f"{self.name}_{reduction.value[0]}")
-        helper.parent = self
+        helper.parent, helper._lifted = self, self._lifted
+        if next(self._lifted) == MAX_INLINE_REDUCTIONS:
+            raise definition_error(
+                f"one Func has over {MAX_INLINE_REDUCTIONS:,} inline reductions, counting each use inside another; "
+                "give those that are used several times Funcs of their own"
+            )
         definition = Definition(tuple(map(rename, arguments)), (rename(reduction),), TRUE, (), here())
         helper._record_uses(definition)
         helper._define_as_reduction(definition.indices, definition.values[0])

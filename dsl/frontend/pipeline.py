@@ -17,6 +17,7 @@ from .sources import Input, Source
 from .variables import Param
 
 MAX_STAGES = 20_000
+TOO_MANY_STAGES = f"over the limit of {MAX_STAGES:,}; step through what repeats with an RVar, or split the pipeline"
 
 
 def direct_uses(source: Source) -> list[Source]:
@@ -85,11 +86,8 @@ class Pipeline:
         self.returns_tuple = not isinstance(outputs, Func)
         self.outputs = _checked_outputs(outputs)
         self.sources = upstream(self.outputs)
-        if len(self.sources) > MAX_STAGES:
-            raise definition_error(
-                f"{name} has {len(self.sources):,} Funcs and arrays, and the limit is {MAX_STAGES:,}; write what "
-                "repeats as an update or a pu.fold, or split the pipeline"
-            )
+        if (count := sum(len(each.definitions) for each in self.sources if isinstance(each, Func))) > MAX_STAGES:
+            raise definition_error(f"{name} has {count:,} definitions, {TOO_MANY_STAGES}")
         symbols = _symbols(self.sources)
         used: list[Input | Param] = [source for source in self.sources if isinstance(source, Input)]
         used += [Param.of(node) for node in symbols if node.op is Op.PARAM]

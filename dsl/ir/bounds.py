@@ -12,6 +12,7 @@ from .node import Node, Op
 
 # Case splits allowed in one proof. Giving up is always safe: it leaves a guard in, or a region larger.
 _PROOF_STEPS = 120
+_MOST_CASES = 512
 
 
 class Interval(NamedTuple):
@@ -120,6 +121,7 @@ class Bounds:
         self._facts = [fact for fact in facts if self.varies(fact)]
         self._known: dict[Node, Interval] = {}
         self._unrefined = Bounds(ranges) if self._facts else self
+        self._cases: dict[tuple[Node, ...], Bounds] = {}  # for the arms of selects, by the facts that hold there
 
     def varies(self, node: Node) -> bool:
         return node.is_opaque or not self._ranges.keys().isdisjoint(node.free)
@@ -170,7 +172,18 @@ class Bounds:
         if not self.varies(condition):
             return Interval(*[build.select(condition, a, b) for a, b in zip(self(if_true), self(if_false))])
         arms = ((condition, if_true), (build.invert(condition), if_false))
-        return union(Bounds(self._ranges, [*self._facts, *facts_of(taken)])(arm) for taken, arm in arms)
+        return union(self._given(facts_of(taken))(arm) for taken, arm in arms)
+
+    def _given(self, facts: Sequence[Node]) -> Bounds:
+        known = tuple(dict.fromkeys((*self._facts, *facts)))
+        if len(known) == len(self._facts):
+            return self
+        if known not in self._cases:
+            if len(self._cases) >= _MOST_CASES:
+                return self._unrefined
+            self._cases[known] = case = Bounds(self._ranges, known)
+            case._cases, case._unrefined = self._cases, self._unrefined
+        return self._cases[known]
 
 
 def _extremes(corners: Iterable[Node]) -> Interval:

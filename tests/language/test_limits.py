@@ -29,7 +29,7 @@ def chain(length, step, shape=None):
 
 def test_stages(monkeypatch):
     monkeypatch.setattr(pipeline, "MAX_STAGES", 50)
-    with pytest.raises(pu.DefinitionError, match="52 Funcs and arrays, and the limit is 50"):
+    with pytest.raises(pu.DefinitionError, match="51 definitions, over the limit"):
         pu.build(output(chain(50, lambda f: f[x] + 1)[-1][x]))
 
 
@@ -115,3 +115,33 @@ def test_a_driver_that_cuts_loops_short_gets_no_long_ones(device):
     for length, repeats in ((100_000, 1), (300, 300)):
         with pytest.raises(pu.ArgumentError, match=r"limit is 65535.*pumice driver install"):
             total(np.ones(length, np.int32), M=repeats)
+
+
+def doubling(first, step, count):
+    return f"let t0 = {first}\n" + "".join(f"let t{n + 1} = {step.replace('@', f't{n}')}\n" for n in range(count))
+
+
+@pytest.mark.parametrize(
+    ("statements", "directives", "reason"),
+    [
+        ("k = RVar(3)\n" + doubling("a[x]", "sum(@, k) + max_over(@, k)", 40) + "out[x] = t40", "", "2,000 inline"),
+        ("out[x] = x", "".join(f"out.split(x, x, v{n}, 1)\n" for n in range(300)), "256 splits"),
+        ("out[x] = x", "".join(f"out.specialize(N == {n})\n" for n in range(500)), "64 variants"),
+        ("c = constant([[1, 2]])\nout[x] = c[0, 0]", "c.pad_storage(d0, 9999999).pad_storage(d1, 9999999)", "bytes"),
+    ],
+    ids=["reductions", "splits", "specializations", "padding"],
+)
+def test_a_short_text_that_asks_for_too_much(statements, directives, reason):
+    text = f"pipeline p(a: i32[N]) -> out[N] {{\n{statements}\n}}\nschedule p {{\n{directives}\n}}"
+    with pytest.raises(pu.PumiceError, match=reason):
+        parsed = pu.parse(text)
+        pu.build(parsed.pipeline, schedule=parsed.schedule)
+
+
+def test_selects_that_share_their_arms_are_bounded_without_trying_every_path(device):
+    index, expected = x, np.arange(50)
+    for n in range(30):
+        index = pu.select(index < n + 5, index + 1, index // 2)
+        expected = np.where(expected < n + 5, expected + 1, expected // 2)
+    gather = pu.compile(output(a[index % a.shape[0]]), schedule=pu.Schedule(), device=device)
+    np.testing.assert_array_equal(gather(np.arange(50, dtype=np.int32)), expected % 50)

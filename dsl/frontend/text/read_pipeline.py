@@ -10,7 +10,7 @@ from ..expr import When
 from ..fold import fold
 from ..func import Func
 from ..location import serials
-from ..pipeline import Pipeline
+from ..pipeline import MAX_STAGES, TOO_MANY_STAGES, Pipeline
 from ..sources import Input, Source
 from ..variables import Param, RVar, Size, Var, shape_nodes
 from .arrays import read_constant
@@ -54,6 +54,7 @@ class PipelineReader(Evaluator):
         self._outputs = {output.name.value: output for output in syntax.outputs}
         self._bindings = {name: i for i, statement in enumerate(syntax.body) for name in _bound_names(statement)}
         self._hoisted: set[int] = set()
+        self._first_serial = next(serials)
 
     def read(self) -> Pipeline:
         syntax = self._syntax
@@ -114,6 +115,9 @@ class PipelineReader(Evaluator):
             self._run(self._syntax.body[position])
 
     def _run(self, statement: Statement) -> None:
+        # One line, such as a scan, may make many stages. Each takes a few serial numbers.
+        if next(serials) - self._first_serial > 5 * MAX_STAGES:
+            raise self.error(start_of(statement.value), f"by here the definitions are {TOO_MANY_STAGES}")
         value = statement.value
         if statement.kind == "yield":
             raise self.error(value, "`yield` belongs on the last line of a fold's block")

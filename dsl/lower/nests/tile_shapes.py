@@ -16,6 +16,7 @@ from ..plan.errors import schedule_error
 from ..plan.loops import SEQUENTIAL_ROLES, Loop, Nest, Role
 from .tile_layout import Side, TileLayout
 
+_LARGEST_FACE = 1 << 18
 _MATRIX_TYPES = {f16: f32, bf16: f32, i8: i32, u8: i32}
 # Accumulators that one thread can keep in registers, with room left for operands.
 _MOST_PER_THREAD = 128
@@ -103,6 +104,9 @@ def shape_tile(
         problem = f"{loop.name} has the extent {extents[loop]}, which is not a constant"
         raise schedule_error(tile.directive, problem, nest, [f"split {loop.name}, and tensorize the inner part"])
     rows, columns, depth = (max(prod(extents[loop].value for loop in side), 1) for side in sides)
+    if max(rows * columns, rows * depth, columns * depth) > _LARGEST_FACE:
+        problem = f"the tile is {rows} × {columns} × {depth}, and two sides may multiply to at most {_LARGEST_FACE}"
+        raise schedule_error(tile.directive, problem, nest, ["split its loops, and tensorize the inner parts"])
     asked = tile.subgroups
     if nest.having(Role.SUBGROUP):
         asked = (rows // max(extents[tile.row].value, 1), columns // max(extents[tile.column].value, 1))

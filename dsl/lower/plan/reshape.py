@@ -10,6 +10,7 @@ from .loops import Loop, Nest, Role, Tile
 
 _ROLES = {role.value: role for role in Role}
 LOOP_DIRECTIVES = frozenset({"split", "tile", "gpu_tile", "fuse", "reorder", "atomic", *_ROLES})
+MOST_RESHAPINGS = 256
 
 
 class Reshaper:
@@ -21,6 +22,9 @@ class Reshaper:
     def apply(self) -> None:
         name, args, nest = self.directive.name, self.directive.args, self.nest
         nest.scheduled |= name != "atomic"
+        if len(nest.steps) > MOST_RESHAPINGS:
+            problem = f"one stage has over {MOST_RESHAPINGS} splits and fuses"
+            raise schedule_error(self.directive, problem, None, ["fewer of them"])
         if name in ("unroll", "vectorize"):
             self._unroll(_ROLES[name], *args)
         elif name.startswith("gpu_") and name in _ROLES and name != "gpu_matrix":

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from itertools import product
+from itertools import islice, product
+from math import prod
 
 from ...frontend.schedule import Directive
 from ...frontend.sources import Source
@@ -35,10 +36,11 @@ def variants(
             reached = build.all_of((reached, build.invert(host_index(condition))))
         yield reached, path
 
-    for count, choice in enumerate(product(*[list(leaves(group, (), ix.TRUE)) for group in forks.values()])):
-        if count == MOST_VARIANTS:
-            problem = f"one kernel would have over {MOST_VARIANTS} variants"
-            raise schedule_error(next(iter(forks.values()))[0], problem, None, ["specialize fewer of its stages"])
+    options = [list(islice(leaves(group, (), ix.TRUE), MOST_VARIANTS + 1)) for group in forks.values()]
+    if prod(map(len, options)) > MOST_VARIANTS:
+        problem = f"one kernel would have over {MOST_VARIANTS} variants"
+        raise schedule_error(next(iter(forks.values()))[0], problem, None, ["specialize fewer of its stages"])
+    for choice in product(*options):
         condition = build.all_of(reached for reached, _ in choice)
         if condition is not ix.FALSE:
             yield condition, {key: path for key, (_, path) in zip(forks, choice) if path}
