@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from contextvars import ContextVar
 from dataclasses import dataclass, field
-from itertools import count
 from typing import Any
 
 from pumice.runtime.dtypes import DType
@@ -88,7 +87,7 @@ class Func(Source):
         self.fold: Fold | None = None  # the fold whose state or body this is
         self.in_place = updates
         self._used_at: str | None = None
-        self._lifted = count()
+        self._lifted = [0]  # one count, shared with the Funcs lifted out of this one
         if updates is not None:
             if not isinstance(updates, Input) or shape is not None or dtype is not None:
                 raise definition_error(f"{name}: updates= takes an Input, whose shape and dtype the Func then has")
@@ -245,7 +244,8 @@ class Func(Source):
         rename = Rewriter(lambda node, args: make(node.op, node.dtype, args, node.value), known=as_vars)
         helper = Func(f"{self.name}_{reduction.value[0]}")
         helper.parent, helper._lifted = self, self._lifted
-        if next(self._lifted) == MAX_INLINE_REDUCTIONS:
+        self._lifted[0] += 1
+        if self._lifted[0] > MAX_INLINE_REDUCTIONS:
             raise definition_error(
                 f"one Func has over {MAX_INLINE_REDUCTIONS:,} inline reductions, counting each use inside another; "
                 "give those that are used several times Funcs of their own"
