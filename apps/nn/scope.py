@@ -26,8 +26,8 @@ class Check:
 class Scope:
     name: str = "t"  # of the Funcs that are defined
     half_operands: bool = False  # whether products may round their f32 operands to f16
-    # The limits that definitions keep to. Without a device, those that nearly all have.
-    target: pu.Target = field(default_factory=lambda: pu.Target(max_shared_bytes=1 << 15))
+    # The limits that definitions keep to. Without a device, those of a desktop GPU, with small buffers.
+    target: pu.Target = field(default_factory=lambda: pu.Target(max_shared_bytes=48 << 10))
     checks: list[Check] = field(default_factory=list)
     halved: dict[pu.Source, Tensor] = field(default_factory=dict)  # so that each operand is rounded once
 

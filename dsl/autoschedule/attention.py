@@ -9,6 +9,7 @@ from collections import Counter
 from dataclasses import dataclass, field
 from math import prod
 
+from pumice.runtime.dtypes import f16
 from pumice.runtime.program import CHUNK_BYTES
 
 from ..frontend.func import Func
@@ -27,6 +28,7 @@ _LONGEST_ROW = 256
 _MOST_ACCUMULATORS = 192  # in one thread, for all of a step's products
 _USUAL_ROWS = 32
 _MOST_IDLENESS = 32
+_SPARE_BYTES = 1600  # for each subgroup, should it have to pass fragments or row totals through shared memory
 
 
 @dataclass
@@ -136,15 +138,12 @@ def _workgroup(context: Context, found: RowFold, structure: str) -> tuple[int, i
     target, sizes = context.target, context.sizes
     products = [each.stages[-1] for each in found.held if _is_product(each.stages[-1])]
     *batch, length, _ = sizes.shape(found.result)
-    slabs = sum(_shared_bytes(each.dtypes[0].itemsize, *sizes.shape(each)[-2:]) for each in found.slabs)
-    columns = sum(ceil_power(sizes.shape(stage.field)[-1]) for stage in products)
+    columns = sum(_tile_width(context, stage) for stage in products)
 
     def fits(subgroups: int, rows: int) -> bool:
-        # Without matrix units, left operands go through shared memory too.
-        scalar = [stage for stage in products if not _has_units(context, stage)]
-        staged = sum(_shared_bytes(4, sizes.extent(stage.axes[-1]), rows) for stage in scalar)
         threads = 32 * subgroups
-        has_room = slabs + staged + 1024 <= target.max_shared_bytes and rows * columns <= threads * _MOST_ACCUMULATORS
+        shared = sum(_product_bytes(context, stage, rows) for stage in products) + subgroups * _SPARE_BYTES
+        has_room = shared <= target.max_shared_bytes and rows * columns <= threads * _MOST_ACCUMULATORS
         return has_room and threads <= context.machine.most_threads
 
     # Each is listed with the rows that it takes to keep a compute unit busy, from measurements on an H200.
@@ -157,6 +156,26 @@ def _workgroup(context: Context, found: RowFold, structure: str) -> tuple[int, i
     each = prod(batch) * length / target.compute_units
     best = next((shape for shape in fitting if shape[1] < 2 * length and shapes[shape] <= each), fitting[-1])
     return context.graph.choices.choose(structure, "fold rows", best, fitting)
+
+
+def _tile_width(context: Context, product: Stage) -> int:
+    columns = context.sizes.shape(product.field)[-1]
+    multiple = 16 if columns <= 16 or _has_units(context, product) else 32
+    return ceil_div(columns, multiple) * multiple
+
+
+def _product_bytes(context: Context, product: Stage, rows: int) -> int:
+    """The shared memory for its slab, and for the operands that its tile can't use where they are."""
+    left, slab = map(before_widening, _factors(product))
+    depth, width = context.sizes.extent(product.axes[-1]), _tile_width(context, product)
+    size = _shared_bytes(slab.dtype.itemsize, *context.sizes.shape(slab.value[0])[-2:])
+    has_units = _has_units(context, product)
+    if width != context.sizes.shape(product.field)[-1] or (not has_units and width < 32):
+        sides = depth, width if has_units else max(width, 32)
+        size += _shared_bytes(slab.dtype.itemsize, max(sides), min(sides))
+    if not has_units or left.dtype is not f16:
+        size += _shared_bytes(left.dtype.itemsize, max(depth, rows), min(depth, rows))
+    return size
 
 
 def _shared_bytes(itemsize: int, lines: int, length: int) -> int:
@@ -202,7 +221,7 @@ def _in_tiles(context: Context, found: RowFold, subgroups: int, height: int) -> 
         if not _is_product(last):
             _stage(context, last).gpu_matrix(*own)
             continue
-        extents = height, ceil_power(max(each.region[-1].extent.value, 16)), last.axes[-1].span.extent.value
+        extents = height, _tile_width(context, last), last.axes[-1].span.extent.value
         tiled = _stage(context, last).tile(own, (down, across, steps), (row, column, step), extents)
         tiled.tensorize(row, column, step, _has_units(context, last), (subgroups, 1))
 

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+import pumice as pu
 import pytest
 from nn.support import nn, relative_error, torch
 from pumice.runtime.executable import Executable
@@ -50,15 +51,21 @@ def test_causal_attention_in_f16(device, is_cpu):
 
 
 @pytest.mark.parametrize("profile", sorted(PROFILES))
-@pytest.mark.parametrize(("dtype", "depth"), [(torch.float16, 80), (torch.float32, 128), (torch.bfloat16, 32)])
-def test_it_is_one_kernel_on_every_target(profile, dtype, depth):
-    program = nn.build(sdpa, tuple(operands(100, 300, depth, depth, dtype)), target=PROFILES[profile])
-    assert len(program.steps) == 1
+@pytest.mark.parametrize(("dtype", "depth"), [(torch.float16, 80), (torch.float32, 40), (torch.bfloat16, 24)])
+def test_its_kernel_fits_every_target(profile, dtype, depth):
+    """The pipeline is made with no target in mind, so it holds a fold even where no tile of that fits."""
+    pipeline = nn.pipeline(sdpa, tuple(operands(100, 300, depth, depth, dtype)))
+    assert len(pu.build(pipeline, target=replace(PROFILES[profile], is_cpu=False)).steps) == 1
+
+
+def test_heads_too_large_for_shared_memory_take_separate_products():
+    program = nn.build(sdpa, tuple(operands(100, 300, 128, 128)), target=PROFILES["nvidia-hopper"])
+    assert len(program.kernels) >= 3
 
 
 def test_a_large_consumer_leaves_it_its_own_kernel():
     def with_heads_joined(*x):
         return sdpa(*x).transpose(1, 2).flatten(2)
 
-    program = nn.build(with_heads_joined, tuple(operands(1100, 77, 128, 128)), target=PROFILES["nvidia-hopper"])
+    program = nn.build(with_heads_joined, tuple(operands(2200, 77, 64, 64)), target=PROFILES["nvidia-hopper"])
     assert len(program.kernels) == 2

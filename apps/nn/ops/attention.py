@@ -19,7 +19,6 @@ from .products import matrix_product, operand
 
 _LONGEST_HEAD = 128
 _FEWEST_ROWS = 8
-_KEYS_AT_A_TIME = 32
 
 
 def attention(
@@ -62,7 +61,16 @@ def _suits_one_kernel(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | 
     rows, keys = product(query.shape[:-1]), key.shape[-2]
     if is_fixed(rows, keys) and keys > 512 + rows * keys // 3000:  # a long walk by a few workgroups
         return False
+    are_short = are_short and _keys_at_a_time(operand(key), value) > 0
     return are_short and not any(is_fixed(x.shape[-2]) and x.shape[-2] < _FEWEST_ROWS for x in (query, key))
+
+
+def _keys_at_a_time(key: Tensor, value: Tensor) -> int:
+    """As many as leave shared memory for a second copy, and without matrix units for queries too. Perhaps none."""
+    target, depth = current_scope().target, key.shape[-1]
+    room = target.max_shared_bytes - 8192 - (0 if key.dtype is pu.f16 and target.matrix_shapes else 80 * depth)
+    each = 2 * (depth + value.shape[-1]) * key.dtype.itemsize
+    return next((count for count in (32, 16) if target.is_cpu or count * each <= room), 0)
 
 
 def _streamed(
@@ -76,13 +84,8 @@ def _streamed(
 
     sources = [stretched(operand(query), queries, depth), stretched(operand(key), keys, depth)]
     sources += [stretched(operand(value), keys, width)] + ([] if mask is None else [stretched(mask, queries, keys)])
-    # A device without matrix units needs about as much shared memory again.
-    is_tight = (
-        2 * _KEYS_AT_A_TIME * (depth + width) * sources[1].dtype.itemsize > current_scope().target.max_shared_bytes
-    )
-    block = _KEYS_AT_A_TIME // 2 if is_tight else _KEYS_AT_A_TIME
     whole = Attention(
-        *sources, scale=scale, causal=causal, block=(128, block),
+        *sources, scale=scale, causal=causal, block=(128, _keys_at_a_time(operand(key), value)),
         zero_unseen=zero_masked_rows, dtype=query.dtype, name=current_scope().name,
     )  # fmt: skip
     return Tensor(whole.out)
