@@ -33,6 +33,11 @@ def test_causal_with_lengths_given_at_the_call(run, normal, close, queries, keys
     close(result, attended(*arrays, causal=True))
 
 
+def test_causal_attention_that_needs_only_its_first_block(run, normal, close):
+    arrays = [normal(pu.f32, 1, n, 8) for n in (2, 40, 40)]
+    close(run(partial(Attention, causal=True, block=(8, 8)), *arrays), attended(*arrays, causal=True))
+
+
 def test_causal_attention_never_reads_later_blocks(run, normal, close):
     query, key, value = (normal(pu.f32, 1, 32, 8) for _ in range(3))
     expected = attended(query, key, value, causal=True)

@@ -188,7 +188,10 @@ class Emitter:
         points = [Point(each, self.memory, self.on_device) for each in followings]
         extent, goes_on = useful_steps(fold, path[-1], points)
         body = self._level(path[-1], [*carries, (barrier_for(kept),) if kept else ()], extent)
-        return body if goes_on is ix.TRUE else map_expressions(body, build.substitution({goes_on: ix.TRUE}))
+        if goes_on is ix.TRUE:
+            return body
+        known = {goes_on: ix.TRUE} | ({path[-1].var: ix.ZERO} if extent is ix.ONE else {})  # one step has no loop
+        return map_expressions(body, build.substitution(known))
 
     def _split_for_prefetch(self, placement: Placement, level: Level) -> tuple[Body, Body]:
         local, buffers = self.kernel.locals[placement], self._storage[placement.field].buffers
