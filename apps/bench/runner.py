@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -106,9 +105,9 @@ class Runner:
             tiny[pu.Var("x")] = 0
             pu.build(tiny, target=self._device.target)
             self._compiler_is_warm = True
-        start = time.process_time()
+        start = timers.cpu_seconds()
         program = pu.build(pipeline, schedule=schedule, target=self._device.target)
-        return program, time.process_time() - start
+        return program, timers.cpu_seconds() - start
 
     def _time(self, result: Result, executable: Executable, case: Case, arguments: Sequence[Any]) -> None:
         if case.check is None:

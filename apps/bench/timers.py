@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import os
 import statistics
 import time
 from collections.abc import Callable, Sequence
@@ -37,6 +38,12 @@ def settled(call: Callable[[], object], wait: Callable[[], object]) -> float:
     while current < _STILL_FALLING * last:
         last, current = current, call_and_wait(call, wait)
     return current
+
+
+def cpu_seconds() -> float:
+    """Of this process, and of the workers that a long build starts."""
+    finished = os.times()
+    return time.process_time() + finished.children_user + finished.children_system
 
 
 def cuda_torch() -> Any:
