@@ -22,7 +22,7 @@ def algorithm() -> pu.Pipeline:
     return pu.Pipeline("clustering", [points, centres], sums)
 
 
-def schedule(pipeline: pu.Pipeline, target: pu.Target, *, held: int = 4, strip: int = 2048) -> pu.Schedule:
+def schedule(pipeline: pu.Pipeline, target: pu.Target, *, held: int = 1, strip: int = 2048) -> pu.Schedule:
     """A thread holds a few points while the centres go past. Then workgroups sum strips in shared memory."""
     s, f = pu.Schedule(), funcs_of(pipeline)
     feature, centre, point, block, thread, own, part, turn = pu.vars("feature centre point block thread own part turn")

@@ -9,6 +9,7 @@ from ...linalg import Tile
 from ...linalg.tiling import column_block, row_block
 
 i, j, n = pu.vars("i j n")
+_TILE = Tile(128, 128, 32)
 
 
 def algorithm(rows: int, columns: int) -> pu.Pipeline:
@@ -26,11 +27,11 @@ def schedule(
     pipeline: pu.Pipeline,
     target: pu.Target,
     *,
-    tile: Tile = Tile(128, 128, 32),
+    tile: Tile = _TILE,
     share: int = 2048,
     stored: bool = False,
 ) -> pu.Schedule:
-    """Both sums are split over the rows to fill the device. Unless it is `stored`, centring is the product's prologue."""
+    """Both sums are split over the rows to fill the device. Centring is the product's prologue, unless `stored`."""
     s, f = pu.Schedule(), funcs_of(pipeline)
     k, block, part, thread, column, lane, turn = pu.vars("k block part thread column lane turn")
     merge = s[f["total"]].compute_root().update(0).split(k, block, k, 256)

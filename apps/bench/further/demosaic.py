@@ -27,7 +27,7 @@ def algorithm() -> pu.Pipeline:
 
     def by_site(*values: pu.Expr) -> pu.Expr:
         upper, lower = (pu.select(x % 2 == 0, *values[n : n + 2]) for n in (0, 2))
-        return pu.select(y % 2 == 0, upper, lower) >> 4  # type: ignore[no-any-return]
+        return pu.select(y % 2 == 0, upper, lower) >> 4
 
     linear = pu.Func("linear")
     linear[y, x] = (
@@ -43,7 +43,7 @@ def algorithm() -> pu.Pipeline:
 
 
 def schedule(
-    pipeline: pu.Pipeline, target: pu.Target, *, tile: Tile = Tile(4, 32, 2, 4), shared: bool = True
+    pipeline: pu.Pipeline, target: pu.Target, *, tile: Tile = Tile(8, 32, 2, 2), shared: bool = True
 ) -> pu.Schedule:
     """Each thread takes whole squares of the mosaic, so that the choices between sites fold away."""
     s, f = pu.Schedule(), funcs_of(pipeline)

@@ -22,7 +22,7 @@ def algorithm() -> pu.Pipeline:
 
 
 def schedule(
-    pipeline: pu.Pipeline, target: pu.Target, *, held: int = 4, sharers: int = 32, burst: int = 4
+    pipeline: pu.Pipeline, target: pu.Target, *, held: int = 4, sharers: int = 16, burst: int = 8
 ) -> pu.Schedule:
     """A thread holds a few bodies, and takes its share of the others past them."""
     s = pu.Schedule()

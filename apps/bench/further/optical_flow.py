@@ -31,11 +31,11 @@ def algorithm() -> pu.Pipeline:
 
 
 def schedule(
-    pipeline: pu.Pipeline, target: pu.Target, *, tile: Tile = Tile(16, 16, 1, 4), rows: int = 4, shared: bool = True
+    pipeline: pu.Pipeline, target: pu.Target, *, tile: Tile = Tile(8, 16, 1, 4), rows: int = 8, shared: bool = False
 ) -> pu.Schedule:
-    """One kernel. Column sums, and with `shared` the slopes too, go through shared memory. Windows stay in registers."""
+    """One kernel. Column sums go through shared memory, and with `shared` so do the slopes."""
     s, f = pu.Schedule(), funcs_of(pipeline)
-    tile_over_gpu(s[f["flow"]], tile.fitted(target, shared_bytes=28, halo=2 * _REACH), unrolled=[c])
+    tile_over_gpu(s[f["flow"]], tile.fitted(target, shared_bytes=20 + 12 * shared, halo=2 * _REACH), unrolled=[c])
     s[f["windows"]].compute_at(f["flow"], xi).unroll(y).unroll(x)
     s[f["windows"]].update(0).reorder(dx, y, x).unroll(dx).unroll(y).vectorize(x)
     s[f["columns"]].compute_at(f["flow"], xo).store_in("shared")

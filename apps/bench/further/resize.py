@@ -36,7 +36,7 @@ def algorithm() -> pu.Pipeline:
 
 
 def schedule(
-    pipeline: pu.Pipeline, target: pu.Target, *, first: Tile = Tile(4, 32, 2, 4), second: Tile = Tile(4, 32, 2, 1)
+    pipeline: pu.Pipeline, target: pu.Target, *, first: Tile = Tile(4, 32, 4, 4), second: Tile = Tile(4, 32, 1, 1)
 ) -> pu.Schedule:
     """The weights are tabled, and each pass is a kernel. In the second, a thread's channels share their weights."""
     s, f = pu.Schedule(), funcs_of(pipeline)

@@ -19,7 +19,7 @@ def two_factors(stage: Stage, product: Node) -> tuple[Node, Node]:
         return bool((a.free - b.free) & pure and (b.free - a.free) & pure)
 
     written = product.args[0], product.args[1]
-    factors, pending = [], list(written[::-1])
+    factors, pending = list[Node](), list(written[::-1])
     while pending and len(factors) + len(pending) <= _MOST_FACTORS:
         factor = pending.pop()
         if factor.op is Op.MUL:
