@@ -15,11 +15,15 @@ _LONGEST_SOLO = 64  # loads by each thread, beyond which a second kernel pays if
 def choose_parts(context: Context, work: Work, workgroups: int, loads: int) -> int:
     """Among how many times more workgroups to divide a reduction in which each thread would do `loads`."""
     wanted = 8 * context.target.compute_units // workgroups
-    best = min(wanted, loads // 8) if loads > _LONGEST_SOLO and wanted >= 4 else 1
+    is_long = loads > (_LONGEST_SOLO // 3 if wanted >= 64 else _LONGEST_SOLO)
+    best = min(wanted, loads // 8) if is_long and wanted >= 4 else 1
     return context.choose(work, "parts", best, [n for n in (1, best // 2, best * 2, best * 4) if 1 <= n <= loads // 2])
 
 
-def down_columns(context: Context, work: Work, loops: Loops, pure: list[Loop], steps: list[Loop], lanes: int) -> None:
+def down_columns(
+    context: Context, work: Work, loops: Loops, pure: list[Loop], own: list[Loop], steps: list[Loop], lanes: int
+) -> None:
+    """Each thread has all of the `own` loops, and `lanes` of the last pure one."""
     machine, units = context.machine, context.target.compute_units
     outer, lane = loops.split_lanes(pure[-1], lanes)
     columns, step = loops.fuse([*pure[:-1], outer], "columns"), loops.fuse(steps, "steps")
@@ -36,15 +40,17 @@ def down_columns(context: Context, work: Work, loops: Loops, pure: list[Loop], s
         rounds, piece = loops.split(rounds, parts, "piece")
         partial, part = loops.rfactor(piece)
         partial.schedule[partial.source].compute_root()
-        _bind(partial, [part, block], [thread, column], rounds, lane)
+        _bind(partial, [part, block], [thread, column], rounds, own, lane)
         rounds, thread = loops.split(piece, min(machine.most_threads // width, ceil_power(parts / 4)), "merger")
-    _bind(loops, [block], [thread, column], rounds, lane)
+    _bind(loops, [block], [thread, column], rounds, own, lane)
 
 
-def _bind(loops: Loops, blocks: list[Loop], threads: list[Loop], rounds: Loop, lane: list[Loop]) -> None:
+def _bind(
+    loops: Loops, blocks: list[Loop], threads: list[Loop], rounds: Loop, own: list[Loop], lane: list[Loop]
+) -> None:
     is_short = rounds.is_fixed and rounds.extent <= MOST_UNROLLED_ROUNDS
     serial, unrolled = ([], [rounds]) if is_short else loops.peel(rounds, 4, "burst")
-    loops.arrange(blocks, threads, serial, unrolled, lane)
+    loops.arrange(blocks, threads, serial, [*unrolled, *own], lane)
 
 
 def in_chunks(context: Context, loops: Loops, pure: list[Loop], steps: list[Loop]) -> None:

@@ -86,15 +86,16 @@ class Costs:
             return 0
         return count * min(max(_EDGE / max(self._graph.sizes.shape(field), default=1), 0.1), 0.6)
 
-    def evaluations(self, field: Field, stage: Stage, reads: Sequence[tuple[Node, ...]]) -> float:
-        """How often a stored stage evaluates a Func that is inlined at these indices."""
-        sizes = self._graph.sizes
-        total = sizes.count(stage.axes) * self._repeats(stage.field)
-        total *= self._graph.claimed.get(stage.field, 1)
+    def steps(self, stage: Stage) -> float:
+        """How often a stored stage evaluates its own expression."""
+        count = self._graph.sizes.count(stage.axes) * self._repeats(stage.field)
+        return count * self._graph.claimed.get(stage.field, 1)
+
+    def evaluations(self, stage: Stage, reads: Sequence[tuple[Node, ...]]) -> float:
+        """How often a stored stage evaluates a Func that is inlined at these indices, away from any boundary."""
+        sizes, total = self._graph.sizes, self.steps(stage)
         if not as_contraction(stage, sizes):
-            return total * (
-                self._each(stage, reads) * self._fresh_steps(stage, reads) + self.edge_reads(field, len(reads))
-            )
+            return total * self._each(stage, reads) * self._fresh_steps(stage, reads)
         used = frozenset().union(*[index.free for indices in reads for index in indices])
         sharing = sizes.count(axis for axis in stage.axes if axis.var not in used)
         tile = _THREAD_TILE if self._graph.target.is_cpu else _PRODUCT_TILE / _PROLOGUE_PENALTY

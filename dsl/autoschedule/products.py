@@ -26,9 +26,14 @@ def schedule_product(context: Context, work: Work) -> None:
     unit = unit if unit is not None and unit.accumulator is work.stage.field.dtypes[0] else None
     depth = _ordered_depth(context, work)
     run = _padded_run(context, depth)
-    length = sizes.count(depth[:-1]) * (run or sizes.extent(depth[-1]))
+    inner = run or sizes.extent(depth[-1])
     left, right = (read is None or context.layouts.along(read, work) in depth for read in _main_reads(context, work))
-    problem = Problem(*product.counts(sizes), length, Operands((a.itemsize, b.itemsize), unit, (left, right)))
+    problem = Problem(
+        *product.counts(sizes),
+        sizes.count(depth[:-1]) * inner,
+        inner,
+        Operands((a.itemsize, b.itemsize), unit, (left, right)),
+    )
     tiles = [] if context.target.is_cpu else ranked_tiles(problem, context.target, _TILES_TO_TUNE)
     if not tiles:
         return schedule_reduction(context, work)

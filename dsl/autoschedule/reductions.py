@@ -44,10 +44,12 @@ def row_axis(context: Context, work: Work) -> Axis | None:
     return axis if axis is not None and axis.reduction else None
 
 
-def _sharing_points(context: Context, work: Work, loops: Loops, axes: list[Axis]) -> tuple[list[Loop], list[Loop]]:
-    """The loops of `axes`, and one split off them for points that a thread can take together, as they share reads."""
+def _sharing_points(
+    context: Context, work: Work, loops: Loops, axes: list[Axis], free: list[Axis]
+) -> tuple[list[Loop], list[Loop]]:
+    """The loops of `axes`, and one split off a `free` one, for points that share reads and so go to one thread."""
     sizes, read, pure = context.sizes, context.main_read(work), loops.each(axes)
-    sharers = [axis for axis in axes if read is not None and axis.var not in read.free and sizes.extent(axis) > 1]
+    sharers = [axis for axis in free if read is not None and axis.var not in read.free and sizes.extent(axis) > 1]
     if not sharers or work.operations > 100:
         return pure, []
     axis = min(sharers, key=sizes.extent)
@@ -112,13 +114,15 @@ def schedule_reduction(context: Context, work: Work) -> None:
         return in_chunks(context, loops, loops.each(axes), steps)
     if along is not None or not axes:
         shape = row_shape(context, work, points, length, context.widest_vector(work, along) if along else 1)
-        return _along_rows(context, work, loops, *_sharing_points(context, work, loops, axes), steps, shape)
+        return _along_rows(context, work, loops, *_sharing_points(context, work, loops, axes, axes), steps, shape)
     read = context.main_read(work)
     lead = context.layouts.along(read, work) if read is not None else None
     lanes = min(context.widest_vector(work, lead), 4) if lead is not None and points * length >= 1 << 16 else 1
     if pixel is not None and lead in (None, pixel):
         lead, lanes = pixel, sizes.extent(pixel)
-    return down_columns(context, work, loops, loops.each(sorted(axes, key=lambda axis: axis is lead)), steps, lanes)
+    axes = sorted(axes, key=lambda axis: axis is lead)
+    pure, own = _sharing_points(context, work, loops, axes, axes[:-1] if lanes > 1 else axes)
+    return down_columns(context, work, loops, pure, own, steps, lanes)
 
 
 def _along_rows(

@@ -142,12 +142,19 @@ def schedule_stencils(context: Context, host: Work, group: StencilGroup) -> None
 
 def _spread(context: Context, host: Work, guest: Work, loops: Loops, threads: int) -> None:
     axes, reuse = guest.pure, Reuse(context, guest)
-    points, lanes = prod(loop.extent for loop in loops.each(axes)), min(context.widest_vector(guest, axes[-1]), 4)
+    lanes = min(context.widest_vector(guest, axes[-1]), 4)
     tile: dict[Axis, int] = {axes[-1]: lanes}
     if len(axes) > 1 and reuse.each(tile | {axes[-2]: 4}) < 0.7 * reuse.each(tile):
-        best = 4 if points >= 4 * lanes * threads else 2
-        rows = context.choose(host, f"rows of {guest.structure}", best, (1, 2, 4, 8))
-        tile = {axes[-2]: rows} | tile
+
+        def work_of_a_thread(shape: tuple[int, int]) -> float:
+            sides = dict(zip(axes[-2:], shape))
+            rounds = ceil_div(prod(ceil_div(loops[axis].extent, sides.get(axis, 1)) for axis in axes), threads)
+            return rounds * (reuse.code(sides) + LOAD * reuse.loads(sides))
+
+        shapes = [(rows, n) for rows in (1, 2, 4, 8, 16) for n in {1, lanes} if rows * n <= 16]
+        shapes.sort(key=lambda shape: (work_of_a_thread(shape), shape))
+        rows, lanes = context.choose(host, f"tile of {guest.structure}", shapes[0], shapes[:5])
+        tile = {axes[-2]: rows, axes[-1]: lanes}
     inner = [loops.split(loops[axis], n, f"{axis.name}_inner")[1] for axis, n in tile.items() if n > 1]
     vector = [inner.pop()] if lanes > 1 else []
     steps, unrolled = serial_steps(context, guest, loops, prod(tile.values()))

@@ -19,6 +19,7 @@ from .machine import LOAD, SHARED_ACCESS
 Reads = dict[Stage, dict[tuple[Node, ...], None]]  # the indices at which each stored stage reads a Func
 
 _MOST_READS = 160  # of one inlined Func in one stage
+_CLAMPS = 6  # operations for a read that meets a boundary
 _MOST_COPIED = 1500  # operations that inlining one Func may add to the program's code
 
 
@@ -64,20 +65,26 @@ def _is_worth_storing(graph: Graph, costs: Costs, field: Field, reads: Reads, ho
         return True
     # What a view of one Func shows is better stored in its own shape, in which its kernel can fuse.
     is_free = is_view(field) and (body.operations <= 1 or len(field.stages[0].calls) == 1)
-    if (is_free and most <= 8 * _MOST_READS) or not body.size:
+    is_free = is_free and most <= 8 * _MOST_READS
+    host, *others = {hosts.get(stage, stage) for stage in reads}
+    can_share = not others and not field.fold and copies > 1 and _is_stencil(graph, host, reads)
+    if (is_free and not (can_share and body.has_boundary)) or not body.size:
         return False
     points = costs.points(field)
-    counts = {stage: costs.evaluations(field, stage, list(indices)) for stage, indices in reads.items()}
+    counts = {stage: costs.evaluations(stage, list(indices)) for stage, indices in reads.items()}
     is_bulky = body.loads > 1 and (most > _MOST_READS or (copies - 1) * body.size > _MOST_COPIED)
     if sum(counts.values()) <= points and not is_bulky:
         return False
     evaluations = sum(count * costs.idleness(stage) for stage, count in counts.items())
-    inlined, kept = costs.evaluating(field, evaluations), costs.storing(field) + evaluations * LOAD
-    host, *others = {hosts.get(stage, stage) for stage in reads}
-    shared = costs.sharing(field) + evaluations * SHARED_ACCESS
-    if shared < kept and not others and not field.fold and _is_stencil(graph, host, reads):
+    at_edges = sum(
+        costs.steps(stage) * costs.idleness(stage) * costs.edge_reads(field, len(indices))
+        for stage, indices in reads.items()
+    )
+    inlined = costs.evaluating(field, evaluations + at_edges) + at_edges * _CLAMPS
+    kept, shared = costs.storing(field) + evaluations * LOAD, costs.sharing(field) + evaluations * SHARED_ACCESS
+    if can_share and (shared < kept or is_free):
         kept, hosts[field.stages[0]] = shared, host
-    options = (True, False) if kept / 3 < inlined < 3 * kept and not is_bulky else ()
+    options = (True, False) if kept / 4 < inlined < 4 * kept and not is_bulky else ()
     return graph.choices.choose(field.name, "stored", is_bulky or kept < inlined, options)
 
 
@@ -99,7 +106,7 @@ def _is_stencil(graph: Graph, host: Stage, reads: Reads) -> bool:
     """Whether a large kernel reads it only around the points of its own last two axes."""
     sizes = graph.sizes
     pure = [axis for axis in host.axes if not axis.reduction and sizes.extent(axis) > 4]
-    if graph.target.is_cpu or as_contraction(host, sizes) or sum(map(len, reads.values())) < 2 or len(pure) < 2:
+    if graph.target.is_cpu or as_contraction(host, sizes) or len(pure) < 2:
         return False
     if sizes.extent(pure[-1]) < 64 or sizes.count(pure) < graph.machine.busy_threads:
         return False

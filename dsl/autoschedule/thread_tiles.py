@@ -17,7 +17,7 @@ from .work import Work
 Tile = dict[Axis, int]
 _SMALL_AXIS = 4
 _MOST_UNROLLED_STEPS = 32
-_MOST_POINTS = 48
+_MOST_POINTS = 32
 _MOST_LOADS = 512  # more would spill registers
 _WORTH_SHARING = 0.85
 _WORTH_COMPILING = 1 << 18  # on a processor, below this many steps a larger kernel costs more than it saves

@@ -43,20 +43,21 @@ class Rates(NamedTuple):
     # Plain factors.
     spare_registers: float
     double_buffered: float
+    straddling: float  # for a slab that spans several runs, so that each fetch must work out its own place
     overlap: float
 
 
 MATRIX_UNITS = Rates(
-    product=2.5e-05, shared_byte=0.0055, fetched_byte=0.00066, fetched_line=0.72, subgroup_step=3.4, result=0.073,
-    step=410, own_product=0.00036, own_shared_byte=0.036, own_fetched_byte=0.0057, own_result=0.6, start=330,
-    dispatch=3000, memory_byte=0.09, partial_byte=0.031,
-    spare_registers=24, double_buffered=1, overlap=2.8,
+    product=8.8e-06, shared_byte=0.0049, fetched_byte=0.00037, fetched_line=0.71, subgroup_step=4.7, result=0.07,
+    step=360, own_product=0.00017, own_shared_byte=0.028, own_fetched_byte=0.031, own_result=0.54, start=350,
+    dispatch=3000, memory_byte=0.066, partial_byte=0.032,
+    spare_registers=24, double_buffered=1, straddling=3, overlap=2.4,
 )  # fmt: skip
 SCALAR = Rates(
-    product=0.0047, shared_byte=0.0068, fetched_byte=0.009, fetched_line=0.083, subgroup_step=0.98, result=0.13,
-    step=150, own_product=0.0021, own_shared_byte=0.15, own_fetched_byte=0.0033, own_result=2.1, start=67,
-    dispatch=3200, memory_byte=0.12, partial_byte=0.0036,
-    spare_registers=23, double_buffered=0.081, overlap=2.2,
+    product=0.0045, shared_byte=0.0061, fetched_byte=0.012, fetched_line=0.023, subgroup_step=5.9, result=0.16,
+    step=200, own_product=0.00089, own_shared_byte=0.17, own_fetched_byte=0.0023, own_result=2.4, start=44,
+    dispatch=3200, memory_byte=0.12, partial_byte=0.0016,
+    spare_registers=23, double_buffered=0.62, straddling=1.5, overlap=3,
 )  # fmt: skip
 
 
@@ -66,6 +67,7 @@ class Problem:
     rows: int
     columns: int
     depth: int
+    run: int  # the steps along the innermost reduction axis, after which another's index changes
     operands: Operands
 
 
@@ -97,6 +99,7 @@ def nanoseconds(problem: Problem, tile: Table, target: Target, rates: Rates) -> 
     lines = sum(side if along_depth else side * tile.depth / 64 for side, along_depth in sides)
     busy += lines * rates.fetched_line + subgroups * rates.subgroup_step
     own = products * rates.own_product + shared * rates.own_shared_byte + fetched * rates.own_fetched_byte
+    own *= np.where((problem.run < problem.depth) & (problem.run % tile.depth > 0), rates.straddling, 1)
     alone = rates.step * np.where(tile.buffers > 1, rates.double_buffered, 1) + own / subgroups
 
     def wave(together: Any) -> Any:

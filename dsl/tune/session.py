@@ -22,7 +22,7 @@ from .strategy import Search
 from .trials import Bench
 
 _IN_FLIGHT = 4  # each more is proposed with less knowledge of those before it
-_GAIN = 0.995
+_GAIN, _NARROW_LOSS = 0.995, 1.5
 _SHARE_FOR_CHECKS = 0.25
 
 
@@ -100,6 +100,8 @@ class Session:
         if as_whole:
             seconds = self._bench.time(executable)
             if seconds >= _GAIN * outcome.seconds:
+                if seconds < _NARROW_LOSS * outcome.seconds:
+                    self._search.look_past(candidate.choices)
                 return False
             if not self._bench.is_right(executable):
                 outcome.wrong += 1

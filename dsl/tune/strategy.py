@@ -9,6 +9,7 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from itertools import chain, combinations
 from typing import Any
 
 from pumice.runtime.profile import Profile
@@ -29,10 +30,12 @@ class _Kernel:
     tried: set[frozenset[tuple[Key, Any]]] = field(default_factory=set)
 
     def next_settings(self) -> Settings | None:
-        """The most promising untried neighbour of the best settings: each choice's second option, then its third..."""
+        """An untried neighbour of the best settings: each choice's second option, then its third, and then pairs."""
         moves = [(rank, key, option) for key, options in self.options.items() for rank, option in enumerate(options)]
-        for _, key, option in sorted(moves, key=lambda move: move[0]):
-            settings = self.best | {key: option}
+        changes = [(key, option) for rank, key, option in sorted(moves, key=lambda move: move[0]) if rank]
+        pairs = (pair for pair in combinations(changes, 2) if pair[0][0] != pair[1][0])
+        for change in chain(zip(changes), pairs):
+            settings = self.best | dict(change)
             if (mark := frozenset(settings.items())) not in self.tried:
                 self.tried.add(mark)
                 return settings
@@ -46,6 +49,7 @@ class Search:
         self._structure: Settings = {}
         self._structural_options: dict[Key, list[Any]] = {}
         self._tried_structures: set[tuple[Key, Any]] = set()
+        self._detours: list[Settings] = []
         self._turn = 0
 
     @property
@@ -65,7 +69,20 @@ class Search:
         self._structure = {key: options[0] for key, options in self._structural_options.items()}
         for kernel in self._kernels.values():
             kernel.seconds = math.inf  # it may now have other stages inside it
+        self._detours.clear()
         self._tried_structures.update(self._structure.items())
+
+    def look_past(self, choices: Choices) -> None:
+        """A change of structure that lost narrowly may win together with one of the choices that it opens."""
+        kernels = set(choices.subjects.values())
+        offered = {key: options for key, options in choices.options.items() if key[0] not in kernels}
+        taken = {key: options[0] for key, options in offered.items()}
+        if sum(self._structure.get(key, value) != value for key, value in taken.items()) != 1:
+            return
+        for key in (key for key in offered if key not in self._structural_options):
+            if (key, offered[key][1]) not in self._tried_structures:
+                self._tried_structures.update((key, option) for option in offered[key])
+                self._detours.append(taken | {key: offered[key][1]})
 
     def observe(self, choices: Choices, profile: Profile) -> bool:
         """Learns from the times of a candidate's kernels. Says whether the best settings of any have changed."""
@@ -99,7 +116,7 @@ class Search:
                 if (key, option) not in self._tried_structures:
                     self._tried_structures.add((key, option))
                     return {key: option}
-        return {}
+        return self._detours.pop(0) if self._detours else {}
 
 
 def _seconds_by_subject(subjects: Mapping[str, str], profile: Profile) -> dict[str, float]:
