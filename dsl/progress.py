@@ -19,7 +19,7 @@ def _is_watched() -> bool:
 def with_progress(items: Iterable[T], total: int, label: str) -> Iterable[T]:
     if not _is_watched():
         return items
-    from tqdm import tqdm  # type: ignore[import-untyped]
+    from tqdm import tqdm
 
     shown: Iterable[T] = tqdm(items, label, total, leave=False, unit="", delay=_QUIET_SECONDS)
     return shown
