@@ -18,7 +18,7 @@ _WARM_SECONDS = 0.6
 
 
 def written() -> list[Benchmark]:
-    return select(SUITES)
+    return [each for each in select(SUITES) if not each.measures]
 
 
 class Comparison:
