@@ -25,6 +25,7 @@ class Context:
     graph: Graph
     layouts: Layouts
     schedule: Schedule
+    heavy_kernels: int  # distinct ones with enough arithmetic that unrolling them slows the build
 
     def __post_init__(self) -> None:
         self.sizes, self.machine, self.target = self.graph.sizes, self.graph.machine, self.graph.target

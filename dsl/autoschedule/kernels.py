@@ -25,10 +25,12 @@ from .stencils import find_stencil_group, schedule_stencils
 from .work import Work
 
 Form = Callable[[], None]  # writes the directives of one kernel
+_HEAVY = 32  # operations
 
 
 def write_schedule(graph: Graph, works: list[Work], stored: set[Field], folds: list[RowFold]) -> Schedule:
-    context = Context(graph, Layouts(graph, works), Schedule())
+    heavy = {work.structure for work in works if not work.contraction and work.operations >= _HEAVY}
+    context = Context(graph, Layouts(graph, works), Schedule(), len(heavy))
     schedule, forms = context.schedule, _group(context, works, folds)
     for field in graph.funcs:
         source = field.source

@@ -19,6 +19,7 @@ _SMALL_AXIS = 4
 _MOST_UNROLLED_STEPS = 32
 _MOST_POINTS = 32
 _MOST_LOADS = 512  # more would spill registers
+_PIPELINE_CODE = 10_000  # unrolled operations, beyond which further rows cost more to compile than they save
 _WORTH_SHARING = 0.85
 _WORTH_COMPILING = 1 << 18  # on a processor, below this many steps a larger kernel costs more than it saves
 
@@ -75,7 +76,10 @@ def thread_tile(context: Context, work: Work, partner: Axis | None, tallest: int
         partner = min(others[::-1][:3], key=lambda axis: reuse.each(tile | {axis: 4}), default=None)
         if partner is None or reuse.each(tile | {partner: 4}) > _WORTH_SHARING * reuse.each(tile):
             return tile, None
-    height = next((n for n in heights if affordable(tile | {partner: n}, machine.busy_threads)), 1)
+    heights = [n for n in heights if affordable(tile | {partner: n}, machine.busy_threads)]
+    is_needed = partner is crossed  # for whole vectors, rather than only to share reads
+    budget = _PIPELINE_CODE / max(context.heavy_kernels, 1)
+    height = next((n for n in heights if is_needed or reuse.code(tile | {partner: n}) <= budget), 1)
     tile[partner] = context.choose(work, f"{role}rows", height, [n for n in (2, 4, 1, 8) if n <= 4 * height])
     return tile, partner
 
