@@ -1,5 +1,6 @@
-"""Kernels that differ only in names and buffers are lowered once, and long builds use several processes."""
+"""Long pipelines: like kernels are lowered once, processes share the work, and temporaries share memory."""
 
+import itertools
 import sys
 from dataclasses import replace
 
@@ -9,6 +10,7 @@ import pytest
 from pumice import progress
 from pumice.lower.launch import code, workers
 from pumice.runtime.executable import Executable
+from pumice.runtime.values import Evaluator
 
 i, j = pu.vars("i j")
 
@@ -31,7 +33,7 @@ def layers(scales, rows="N"):
 def lowered(monkeypatch):
     names, optimise = [], code.optimise
     monkeypatch.setenv("PUMICE_JOBS", "1")
-    monkeypatch.setattr(code, "optimise", lambda kernel, target: names.append(kernel.name) or optimise(kernel, target))
+    monkeypatch.setattr(code, "optimise", lambda kernel, *rest: names.append(kernel.name) or optimise(kernel, *rest))
     return names
 
 
@@ -75,3 +77,18 @@ def test_a_long_build_shows_progress_only_on_a_terminal(monkeypatch, capsys):
     monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
     pu.build(layers([1, 2]))
     assert "Compiling layer1" in capsys.readouterr().err
+
+
+def test_sizes_that_share_one_unknown_are_packed_side_by_side(device):
+    last = pu.Input("x", pu.i32, ("N", 3))
+    widths = [3, *[(5, 40, 40, 7, 79, 1)[n % 6] for n in range(20)]]
+    for before, width in itertools.pairwise(widths):
+        k, layer = pu.RVar("k", before), pu.Func("layer", ("N", width))
+        layer[i, j] = pu.sum(last[i, k] * (j + k + 1), k)
+        last = layer
+    compiled = pu.compile(last, schedule=pu.Schedule(), device=device)
+    (arena,) = compiled.program.arenas
+    assert Evaluator(compiled.program)([6400], {})[arena] <= 1.2 * 6400 * 4 * (7 + 79)
+    for rows in (0, 1, 67):
+        data = np.arange(3 * rows, dtype=np.int32).reshape(rows, 3)
+        np.testing.assert_array_equal(compiled(data), pu.interpret(last, data))

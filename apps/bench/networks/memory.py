@@ -1,8 +1,9 @@
-"""How a program of fixed sizes uses the device: its dispatches, and its arenas beside the least they could be."""
+"""How a program uses the device: its dispatches, and its arenas beside the least they could be."""
 
 from __future__ import annotations
 
 from collections import Counter
+from collections.abc import Sequence
 
 import pumice as pu
 from pumice.runtime.program import Barrier, Copy, Dispatch
@@ -15,9 +16,9 @@ def _buffers(program: pu.Program, step: object) -> list[int]:
     return [step.source, step.destination] if isinstance(step, Copy) else []
 
 
-def figures(program: pu.Program) -> list[tuple[str, float]]:
+def figures(program: pu.Program, sizes: Sequence[int] = ()) -> list[tuple[str, float]]:
     """The live peak is the most bytes that hold a value at once, if the steps run one at a time."""
-    values = Evaluator(program)([], {})
+    values = Evaluator(program)(list(sizes), {})
     steps = [step for step in program.steps if not isinstance(step, Barrier)]
     uses: dict[int, list[int]] = {}
     for position, step in enumerate(steps):

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import json
-import resource
+import math
+import re
 import sys
 import time
 from pathlib import Path
@@ -14,25 +15,22 @@ from ... import nn
 from ...models import zoo
 
 
-def _peak_bytes() -> int:
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
-
-
-def _resident_bytes() -> int:
-    """Where the system doesn't say, the whole process is counted as the compiler's."""
-    status = Path("/proc/self/statm")
-    return int(status.read_text().split()[1]) * resource.getpagesize() if status.exists() else 0
+def _memory(kind: str) -> float:
+    """Gigabytes by Linux's count, or NaN elsewhere."""
+    status = Path("/proc/self/status")
+    found = re.search(rf"{kind}:\s*(\d+)", status.read_text()) if status.exists() else None
+    return int(found[1]) * 1024 / 1e9 if found else math.nan
 
 
 def main(name: str, device: str | None = None) -> None:
     model, inputs = zoo.in_type(*zoo.build(name), torch.float16)
     exported = torch.export.export(model, inputs, strict=False)
-    before = _resident_bytes()
+    before = _memory("VmRSS")
     start = time.perf_counter()
     nn.compile(exported, fallback=False, device=device)(*inputs)
     seconds = time.perf_counter() - start
     weights = sum(parameter.nbytes for parameter in model.parameters())
-    print(json.dumps({"s": seconds, "added GB": (_peak_bytes() - before) / 1e9, "weights GB": weights / 1e9}))
+    print(json.dumps({"s": seconds, "added GB": _memory("VmHWM") - before, "weights GB": weights / 1e9}))
 
 
 if __name__ == "__main__":

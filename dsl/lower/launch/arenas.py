@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from math import gcd
 
 from pumice.runtime.program import ARENA_ALIGNMENT
 
@@ -12,30 +13,58 @@ from ...ir.statements import Buffer
 
 # Vulkan guarantees no larger allocation.
 _LARGEST_ARENA = 1 << 30
+_LEAST_FAMILY = 16
+
+Places = dict[Buffer, tuple[int, Node]]  # the arena, and the offset in it
 
 
-def plan_arenas(lifetimes: Mapping[Buffer, range]) -> tuple[dict[Buffer, tuple[int, int]], list[Node]]:
-    """Each buffer's arena and offset, and each arena's bytes. A lifetime is the waves in which a buffer is in use."""
-    places: dict[Buffer, tuple[int, int]] = {}
-    sizes = [
-        ix.const(size) for size in _pack_fixed({b: w for b, w in lifetimes.items() if b.size.op is Op.CONST}, places)
-    ]
-    # Sizes unknown until the call can't be packed side by side, but each can take over a whole arena.
+def plan_arenas(lifetimes: Mapping[Buffer, range]) -> tuple[Places, list[Node]]:
+    """Each buffer's place, and each arena's bytes. A lifetime is the waves in which a buffer is in use."""
+    places: Places = {}
+    arenas: list[Node] = []
+    families: dict[Node, dict[Buffer, int]] = {}
+    for buffer in lifetimes:
+        count, unit = _as_multiple(buffer)
+        families.setdefault(unit, {})[buffer] = count
+    fixed = families.pop(ix.ONE, {})
+    _pack(_rounded(fixed, ARENA_ALIGNMENT), ix.ONE, lifetimes, places, arenas)
+    # Where nearly all sizes are multiples of one unknown, such as a batch, they pack as fixed ones do.
+    for unit, counts in families.items():
+        if len(counts) >= max(_LEAST_FAMILY, 0.8 * (len(lifetimes) - len(fixed))):
+            # Offsets are aligned by rounding the counts as far as that wastes little, and the unit for the rest.
+            grain = min(1 << (max(counts.values()) // 128).bit_length(), ARENA_ALIGNMENT)
+            whole = ix.round_up(ix.maximum(unit, 1), ARENA_ALIGNMENT // grain)
+            _pack(_rounded(counts, grain), whole, lifetimes, places, arenas)
+    # Others can't be put side by side, but each can take over a whole arena.
     free_from: dict[int, int] = {}
     for buffer in sorted((b for b in lifetimes if b not in places), key=lambda b: lifetimes[b].start):
         free = [arena for arena, wave in free_from.items() if wave <= lifetimes[buffer].start]
-        arena = next((each for each in free if sizes[each] is buffer.nbytes), free[0] if free else len(sizes))
-        sizes[arena : arena + 1] = [ix.maximum(buffer.nbytes, sizes[arena]) if free else buffer.nbytes]
-        places[buffer], free_from[arena] = (arena, 0), lifetimes[buffer].stop
-    return places, sizes
+        arena = next((each for each in free if arenas[each] is buffer.nbytes), free[0] if free else len(arenas))
+        arenas[arena : arena + 1] = [ix.maximum(buffer.nbytes, arenas[arena]) if free else buffer.nbytes]
+        places[buffer], free_from[arena] = (arena, ix.ZERO), lifetimes[buffer].stop
+    return places, arenas
 
 
-def _pack_fixed(lifetimes: Mapping[Buffer, range], places: dict[Buffer, tuple[int, int]]) -> list[int]:
-    """Largest first, each in the lowest gap that the buffers alive with it leave."""
+def _as_multiple(buffer: Buffer) -> tuple[int, Node]:
+    """A number and a unit whose product is the buffer's bytes, unless the call needs none of it."""
+    size = buffer.size
+    size = size.args[1] if size.op is Op.SELECT and size.args[2] is ix.ZERO else size
+    terms, constant = ix.split_terms(size)
+    factor = gcd(constant, *terms.values())
+    return factor * buffer.dtype.itemsize, ix.floordiv(size, factor) if terms else ix.ONE
+
+
+def _rounded(counts: Mapping[Buffer, int], grain: int) -> dict[Buffer, int]:
+    return {buffer: max(-(-count // grain), 1) * grain for buffer, count in counts.items()}
+
+
+def _pack(
+    needs: Mapping[Buffer, int], unit: Node, lifetimes: Mapping[Buffer, range], places: Places, arenas: list[Node]
+) -> None:
+    """Largest first, each in the lowest gap that the buffers alive with it leave. `needs` count in `unit`."""
     sizes: list[int] = []
     taken: dict[tuple[int, int], list[tuple[int, int]]] = {}  # by arena and wave
-    for buffer in sorted(lifetimes, key=lambda buffer: -buffer.nbytes.value):
-        need = max(-(-buffer.nbytes.value // ARENA_ALIGNMENT), 1) * ARENA_ALIGNMENT
+    for buffer, need in sorted(needs.items(), key=lambda item: -item[1]):
         for arena in range(len(sizes) + 1):
             offset = 0
             for start, end in sorted({span for wave in lifetimes[buffer] for span in taken.get((arena, wave), ())}):
@@ -45,7 +74,7 @@ def _pack_fixed(lifetimes: Mapping[Buffer, range], places: dict[Buffer, tuple[in
             if offset == 0 or offset + need <= _LARGEST_ARENA:
                 break
         sizes[arena : arena + 1] = [max([offset + need, *sizes[arena : arena + 1]])]
-        places[buffer] = (arena, offset)
+        places[buffer] = (len(arenas) + arena, ix.mul(unit, offset))
         for wave in lifetimes[buffer]:
             taken.setdefault((arena, wave), []).append((offset, offset + need))
-    return sizes
+    arenas += [ix.mul(unit, size) for size in sizes]

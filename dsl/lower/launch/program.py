@@ -63,7 +63,7 @@ class Assembler:
         def describe(buffer: Buffer) -> pm.Buffer:
             nbytes = host(buffer.nbytes)
             if buffer in places:
-                return pm.Buffer(buffer.name, "temporary", nbytes, places[buffer][0], host(ix.const(places[buffer][1])))
+                return pm.Buffer(buffer.name, "temporary", nbytes, places[buffer][0], host(places[buffer][1]))
             if buffer in numbers:
                 return pm.Buffer(buffer.name, "constant", nbytes, numbers[buffer])
             return pm.Buffer(buffer.name, "trap" if buffer is self._trap else "argument", nbytes)
