@@ -18,11 +18,12 @@ from .unroll import unroll
 from .vectors import merge_accesses
 
 
-def optimise(kernel: st.KernelIR, target: Target) -> st.KernelIR:
+def optimise(kernel: st.KernelIR, target: Target, hoist_uniforms: Callable[[st.Body], st.Body]) -> st.KernelIR:
     passes: list[Callable[[st.KernelIR], st.Body]] = [
         lambda kernel: _expand_math(kernel.body, target),
         lambda kernel: split_interior(kernel.body),
         lambda kernel: fetch_texels(kernel.body),
+        lambda kernel: hoist_uniforms(kernel.body),  # while there is only one copy of each expression
         lambda kernel: unroll(kernel, edges_too="short_loops" in target.quirks),
         lambda kernel: check_fragment_lanes(kernel, "hidden_fragments" in target.quirks),
         lambda kernel: merge_accesses(kernel.body),

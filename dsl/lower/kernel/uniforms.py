@@ -14,10 +14,13 @@ from ...ir.node import Node, Op, Parameter, UniformWord, index_type, make, walk
 
 
 def hoist_uniforms(
-    body: st.Body, counters: Mapping[Node, int], host: Callable[[Node], Ref], positions: Mapping[Parameter, int]
-) -> tuple[st.Body, tuple[Uniform, ...]]:
-    """`counters` gives the depth of each loop that the host runs."""
-    uniforms: list[Uniform] = []
+    body: st.Body,
+    uniforms: list[Uniform],
+    counters: Mapping[Node, int],
+    host: Callable[[Node], Ref],
+    positions: Mapping[Parameter, int],
+) -> st.Body:
+    """Adds to `uniforms`. `counters` gives the depth of each loop that the host runs."""
     replacements: dict[Node, Node] = {}
     roots = st.expressions(body)
     symbols = {
@@ -45,11 +48,11 @@ def hoist_uniforms(
             replacements[node] = word(Uniform("counter", counters[node]), node)
         elif node.op is Op.PARAM and node.dtype is not index_type:
             replacements[node] = parameter(node)
-        elif node.is_host and node.op is not Op.SUM:  # a sum's coefficients still tell of its alignment
+        elif node.is_host and node.free <= symbols and node.op is not Op.SUM:  # coefficients still tell of alignment
             value = word(Uniform("value", host(node)), node)
             replacements[node] = ix.less(0, value) if node.dtype is bool_ else value
         return node not in replacements
 
     for _ in walk(roots, look_inside):
         pass
-    return (st.map_expressions(body, build.substitution(replacements)) if symbols else body), tuple(uniforms)
+    return st.map_expressions(body, build.substitution(replacements)) if symbols else body

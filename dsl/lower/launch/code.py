@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 
 from pumice.runtime import program as pm
 from pumice.runtime.target import Target
@@ -58,16 +59,16 @@ class CodeWriter:
 
     def _write(self, job: Job) -> Code:
         kernel, launch, counters = job
-        body = optimise(kernel, self._target).body
+        host, uniforms = HostValues(list(self._pipeline.sizes), self._positions), list[pm.Uniform]()
+        hoist = partial(hoist_uniforms, uniforms=uniforms, counters=counters, host=host, positions=self._positions)
+        body = optimise(kernel, self._target, hoist).body
 
         def trap_code(buffer: Buffer) -> int:
             message = f"{kernel.name} accessed {buffer.name} out of range. This is a fault in Pumice; please report it."
             return self.traps.setdefault(message, len(self.traps) + 1)
 
         if self._trap is not None:
-            body = trap_stray_accesses(body, self._trap, trap_code)
-        host = HostValues(list(self._pipeline.sizes), self._positions)
-        body, uniforms = hoist_uniforms(body, counters, host, self._positions)
+            body = hoist(trap_stray_accesses(body, self._trap, trap_code))
         work = dispatch_work(kernel, next(grid for each, grid in launch.variants if each is kernel))
         work_ref = None if work is None else host(work)
         if work is not None and work.hi > pm.SUBMISSION_WORK * self._target.compute_units:
@@ -76,7 +77,7 @@ class CodeWriter:
         compiled, bound = self._backend(native, self._target)
         buffers = [originals.get(buffer, buffer) for buffer in bound]
         positions = tuple(launch.touched.index(buffer.within or buffer) for buffer in buffers)
-        return Code(compiled, positions, uniforms, tuple(host.table), work_ref)
+        return Code(compiled, positions, tuple(uniforms), tuple(host.table), work_ref)
 
 
 def _jobs(tasks: Sequence[Task], counters: Mapping[Node, int]) -> Iterator[Job]:
