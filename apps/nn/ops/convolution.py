@@ -17,7 +17,8 @@ from ..sizes import Extent, fixed
 from ..tensor import Index, Tensor, define
 from .joining import padded
 from .products import multiplied, operand
-from .views import select, unsqueeze
+from .slicing import select
+from .views import unsqueeze
 from .windows import PerAxis, Window, per_axis, times
 
 _PIXEL = 4

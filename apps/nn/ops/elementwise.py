@@ -1,4 +1,4 @@
-"""Arithmetic, comparisons, logic and conversions, element by element."""
+"""Arithmetic, comparisons and logic, element by element."""
 
 from __future__ import annotations
 
@@ -8,17 +8,9 @@ from collections.abc import Callable
 
 import pumice as pu
 
-from ..promotion import (
-    Operand,
-    convert,
-    map_elements,
-    pointwise,
-    predicate,
-    result_type,
-    to_dtype,
-)
+from ..promotion import Operand, convert, map_elements, pointwise, predicate, result_type
 from ..registry import operator
-from ..tensor import Scalar, Tensor, define
+from ..tensor import Scalar, Tensor
 
 Unary = Callable[[pu.Expr], pu.Expr]
 Binary = Callable[[pu.Expr, pu.Expr], pu.Expr]
@@ -225,25 +217,3 @@ _LARGEST = {
     dtype: math.ldexp(2 - 2.0**-fraction_bits, exponent)
     for dtype, fraction_bits, exponent in ((pu.f16, 10, 15), (pu.bf16, 7, 127), (pu.f32, 23, 127), (pu.f64, 52, 1023))
 }
-
-
-@operator("to.dtype", "to.dtype_layout", "to.device", "_to_copy", "prims::convert_element_type")
-def to(x: Tensor, dtype: pu.DType | None = None) -> Tensor:
-    return to_dtype(x, dtype)
-
-
-@operator("type_as", "to.other")
-def type_as(x: Tensor, other: Tensor) -> Tensor:
-    return to_dtype(x, other.dtype)
-
-
-@operator("copy.default")
-def copy(x: Tensor, src: Tensor) -> Tensor:
-    return define(x.shape, lambda i: convert(src.broadcast_at(i, x.shape), x.dtype))
-
-
-@operator("view.dtype", "view_copy.dtype")
-def reinterpret(x: Tensor, dtype: pu.DType) -> Tensor:
-    if dtype.bits != x.dtype.bits or pu.bool_ in (dtype, x.dtype):
-        raise pu.UnsupportedError(f"{x.dtype} can be viewed only as another number of the same width")
-    return define(x.shape, lambda i: pu.bitcast(dtype, x[i]))

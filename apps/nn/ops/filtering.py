@@ -21,7 +21,7 @@ def _weights(distance: Table, radius: int, a: float) -> Table:
     """A tent, or Keys' cubic with the slope `a` at distance 1."""
     d = np.abs(distance)
     if radius == LINEAR:
-        return np.maximum(1 - d, 0)
+        return np.where(d < 1, 1 - d, 0)
     return np.where(d < 1, ((a + 2) * d - (a + 3)) * d * d + 1, np.where(d < 2, (((d - 5) * d + 8) * d - 4) * a, 0))
 
 

@@ -13,7 +13,8 @@ from ..promotion import convert, promote_types
 from ..registry import operator
 from ..sizes import Extent, axis_of, is_fixed, replaced, same
 from ..tensor import Index, Scalar, Tensor, define, splat
-from .views import diagonal_layout, from_start, slice_bounds, unsqueeze
+from .slicing import diagonal_layout, from_start, slice_bounds
+from .views import unsqueeze
 
 
 @operator("cat.default", "concat.default", "concatenate.default")

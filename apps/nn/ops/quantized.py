@@ -21,7 +21,8 @@ from .convolution import convolution_margins, convolution_window, sliding_produc
 from .joining import padded
 from .products import matrix_product
 from .reductions import reduce_over
-from .views import reshape, select, unsqueeze
+from .slicing import select
+from .views import reshape, unsqueeze
 from .windows import PerAxis
 
 # One number for a whole tensor, or a tensor that holds one for it all or one for each channel.

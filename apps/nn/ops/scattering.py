@@ -17,8 +17,9 @@ from .elementwise import choose, scaled
 from .indexing import advanced_layout
 from .reductions import as_number
 from .running import cumsum
+from .slicing import as_strided
 from .sorting import searchsorted
-from .views import as_strided, reshape, with_an_axis
+from .views import reshape, with_an_axis
 
 # How a value joins what is there, and the value that changes nothing in a float.
 _REDUCTIONS: dict[str, tuple[Callable[[Any, Any], Any], float]] = {
