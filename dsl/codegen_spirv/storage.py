@@ -128,11 +128,15 @@ class Storage:
 
     def finish(self) -> None:
         """Tells the driver which views of device memory may overlap a write, now that all are known."""
-        for buffer in self.bindings:
-            written, views = self._survey.usage[buffer].written, self._views[buffer]
-            for view in views.values():
+        usages = {buffer: self._survey.usage[buffer] for buffer in self.bindings}
+        # Once told that one buffer is read-only, NVIDIA's compiler moves loads of another past stores to it.
+        promises = not any(usage.written and usage.loads for usage in usages.values())
+        for buffer, usage in usages.items():
+            for view in self._views[buffer].values():
                 assert view.array is not None
-                overlaps = written and len(views) > 1
-                self._module.decorate(view.array, Decoration.Aliased if overlaps else Decoration.Restrict)
-                if not written:
+                if usage.written and len(self._views[buffer]) > 1:
+                    self._module.decorate(view.array, Decoration.Aliased)
+                elif promises:
+                    self._module.decorate(view.array, Decoration.Restrict)
+                if promises and not usage.written:
                     self._module.decorate(view.array, Decoration.NonWritable)

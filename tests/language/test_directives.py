@@ -325,3 +325,22 @@ def test_what_a_fold_reads_at_its_step_is_there_for_all_steps(check, integers):
     for step in range(6):
         expected += expected[step] * data[step]
     check(out, s, expected, data)
+
+
+def test_a_root_stage_that_none_of_its_several_readers_needs(check):
+    f, r, out, s = pu.Func("f"), pu.RVar("r", "N"), pu.Func("out", ("M",)), pu.Schedule()
+    f[x] = x + 1
+    out[x] = pu.select(x >= 3, f[x - 3], 7)
+    out[0] += f[r]
+    s[f].compute_root()
+    check(out, s, [7, 7], M=2, N=0)
+
+
+def test_a_fold_inside_its_consumer_with_a_state_that_nothing_reads(check):
+    start, k, out, s = pu.Func("start"), pu.RVar("k", 3), pu.Func("out", (5,)), pu.Schedule()
+    start[x] = x
+    used, _ = pu.fold(k, (start, start), lambda a, b: (a[x] * 2, b[x] + a[k]))
+    out[x] = used[x]
+    s[out].gpu_tile(x, xo, xi, 4)
+    s[used].compute_at(out, xi)
+    check(out, s, np.arange(5) * 8)

@@ -35,6 +35,12 @@ MISTAKES = {
     "blocks within blocks": (TILED + "s[cells].compute_at(out, xo).gpu_blocks(y)", "gpu_blocks", "cells", "out"),
     "another thread's registers": (
         TILED + "s[cells].compute_at(out, xo).gpu_threads(y, x).store_in('register')", "cells", "register", "shared"),
+    "update divided among copies in registers": (
+        TILED + "s[counts].update().atomic().split(k, u, v, 4).gpu_threads(v)\n"
+        "s[counts].compute_at(out, xo).store_in('register')", "store_in", "counts", "own copy", "shared"),
+    "too many registers": (
+        "s[out].tile((y, x), (yo, xo), (yi, xi), (64, 64)).gpu_tile(xo, u, v, 2).gpu_blocks(yo)\n"
+        "s[cells].compute_at(out, v).store_in('register')", "cells", "16900", "8192"),
     "unknown level": (TILED + "s[cells].compute_at(out, u)", "compute_at", "cells", "xo", "xi"),
     "level of a Func that doesn't read it": ("s[cells].compute_at(total, y)", "compute_at", "cells", "total", "out"),
     "level in one of two kernels that read it": (
@@ -93,3 +99,15 @@ def test_the_loop_nest_is_shown(name):
         for loop in ("yo", "xo", "yi", "xi")
     ]
     assert depths == sorted(set(depths))
+
+
+def test_threads_may_not_divide_an_update_of_registers_that_each_holds_whole():
+    y, x, xo, xi = pu.vars("y x xo xi")
+    f, out, s = pu.Func("f"), pu.Func("out", (8,)), pu.Schedule()
+    f[y, x] = 1
+    f[y, 0] = 3
+    out[x] = f[0, 0] + f[x, 1]
+    s[out].gpu_tile(x, xo, xi, 8)
+    s[f].compute_at(out, xo).store_in("register").update().gpu_threads(y)
+    with pytest.raises(pu.ScheduleError, match=r"only a part of f.update\(0\) on its own copy"):
+        pu.build(out, schedule=s)

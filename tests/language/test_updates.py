@@ -186,3 +186,12 @@ def test_the_states_of_a_fold_change_together(load, integers):
     for count in range(4):
         assert_array_equal(function(data, count=count), (p, q))
         p, q = q, np.roll(p, -1) + q + count
+
+
+def test_a_step_sees_what_the_last_one_stored_beside_a_read_only_input(check):
+    """NVIDIA's compiler lifts the load of f[1] out of this loop if it is told that `a` is read-only."""
+    a, r, f, s = pu.Input("a", pu.u8, ("N", 2)), pu.RVar("r", 4, start=1), pu.Func("f", (5,)), pu.Schedule()
+    f[x] = pu.cast(pu.u8, 1)
+    f[r] = f[1] + a[r, pu.minimum(a[0, 0], 1)]
+    s[f].update().split(r, *pu.vars("ro ri"), 3)
+    check(f, s, [1, 4, 9, 11, 13], np.uint8([[0, 0], [3, 0], [5, 0], [7, 0], [9, 0]]))

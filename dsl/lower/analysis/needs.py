@@ -108,7 +108,9 @@ def hull(needs: list[Need]) -> Need:
             return options[0]
         sure = next((option for option, extra in zip(options, extras) if extra is ix.TRUE), None)
         absent = sure or ix.const(index_type.min if upper else index_type.max)
-        return reduce(greatest if upper else least, [build.select(e, o, absent) for o, e in zip(options, extras)])
+        found = reduce(greatest if upper else least, [build.select(e, o, absent) for o, e in zip(options, extras)])
+        # With no need at all the end must still be near zero, or a guard that compares with it would overflow.
+        return found if sure else build.select(build.any_of(extras), found, ix.const(-upper))
 
     spans = [tuple(zip(*dimension)) for dimension in zip(*[box for box, _ in kept])]
     box = tuple(Interval(end(los, False), end(his, True)) for los, his in spans)

@@ -18,7 +18,7 @@ from ...frontend.schedule import axis_names
 from ...frontend.sources import Input, Source
 from ...ir import build
 from ...ir import index as ix
-from ...ir.bounds import Bounds, Interval, facts_of, unless_proven
+from ...ir.bounds import Bounds, Box, Interval, facts_of, unless_proven
 from ...ir.node import Node, Op, index_type, make, walk
 from ...ir.reducers import recognise
 from .fields import Algorithm, Axis, Field, FoldGroup, Requirement, Stage, copy_stage, literal, nonempty
@@ -46,6 +46,8 @@ class _Inference:
         self.ranges = Ranges(self.host.index)
         self.needs: dict[Field, list[Need]] = {field: [] for field in self.fields.values()}
         self.requirements: dict[Node, Requirement] = {}
+        self.live = _needed_sources(pipeline)
+        self.absorbed: set[tuple[Field, Box]] = set()
         self.folds: dict[Fold, FoldGroup] = {}
 
     def run(self) -> Algorithm:
@@ -72,7 +74,7 @@ class _Inference:
             if source.fold not in self.folds:
                 self.folds[source.fold] = FoldGroup(self._reduction_axis(source.fold.axis))
             field.fold = self.folds[source.fold]
-            if source in source.fold.states:
+            if source in source.fold.states and source in self.live:
                 field.fold.following[field] = self.fields[source.fold.following[source.fold.states.index(source)]]
 
     def _reduction_axis(self, rvar: Node) -> Axis:
@@ -103,11 +105,12 @@ class _Inference:
             field.region = (Interval.sized(0, 0),) * field.source.ndim
 
     def _absorb_late_needs(self, field: Field, count: int) -> bool:
-        late = self.needs[field][count:]
+        late = [need for need in self.needs[field][count:] if (field, need.box) not in self.absorbed]
         del self.needs[field][count:]
         if not late or (count and all(covers(field.region, need.box) for need in late)):
             return False
         if count:
+            self.absorbed.update((field, need.box) for need in late)
             self.needs[field] = [Need(merge_boxes([field.region, *[need.box for need in late]]), field.active)]
         else:
             self.needs[field] = [hull(late)]
@@ -201,6 +204,19 @@ class _Inference:
                 fits = build.all_of((ix.less_equal(index_type.min, lo), ix.less_equal(hi, index_type.max)))
                 message = literal(f"{context}: the index arithmetic {node} would overflow 32 bits: it runs from ")
                 self._require(active, fits, message + "{0} to {1}; pass smaller sizes or Params", lo, hi)
+
+
+def _needed_sources(pipeline: Pipeline) -> set[Source]:
+    """All but the states of folds that no result depends on."""
+    pending: list[Source] = [*pipeline.outputs, *[f for f in pipeline.sources if isinstance(f, Func) and f.in_place]]
+    found: set[Source] = set()
+    while pending:
+        if (source := pending.pop()) not in found and isinstance(source, Func):
+            found.add(source)
+            pending += [item for each in source.definitions for item in each.free if isinstance(item, Source)]
+            if source.fold is not None and source in source.fold.states:
+                pending.append(source.fold.following[source.fold.states.index(source)])
+    return found
 
 
 def _has_fixed_region(field: Field) -> bool:

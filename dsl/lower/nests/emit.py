@@ -25,8 +25,8 @@ from .storage import Dense, Distributed, Storage, dense_layout, mapped_box
 from .teams import linearised
 from .tiles import tile_body
 
-# Beyond this, one thread's array would not be registers on any device.
-MOST_REGISTER_BYTES = 1 << 15
+# Far beyond any device's registers. NVIDIA's driver fails to compile some kernels with 16 KiB.
+MOST_REGISTER_BYTES = 1 << 13
 
 
 class Emitter:
@@ -80,9 +80,10 @@ class Emitter:
             size = ix.product([stride, *counts])
             storage = Dense(tuple(Buffer(field.name, dtype, local.space, size) for dtype in field.dtypes), layout, base)
         if local.space is Space.REGISTER:
-            need = sum(buffer.size.hi * buffer.dtype.itemsize for buffer in storage.buffers)
+            held = [buffer for each in (*self._storage.values(), storage) for buffer in each.buffers]
+            need = sum(buffer.nbytes.hi for buffer in held if buffer.space is Space.REGISTER)
             if need > MOST_REGISTER_BYTES:
-                problem = f"{field.name} needs {need} bytes of registers a thread; the limit is {MOST_REGISTER_BYTES}"
+                problem = f"{field.name} brings a thread's registers to {need} bytes, over {MOST_REGISTER_BYTES}"
                 raise schedule_error(
                     placement.blame, problem, placement.nests[0], ["compute_at a loop further in", "compute_root()"]
                 )

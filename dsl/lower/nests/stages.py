@@ -51,6 +51,9 @@ def stage_body(
     needs_partials = (across_threads and not (atomic and not stage.accumulates)) or (nest.reordered and is_search)
     in_registers = nest.final is None and point.memory.storage(stage.field).buffers[0].space is Space.REGISTER
     can_hold = stage.accumulates and size.hi <= MOST_ACCUMULATORS and size.lo == size.hi
+    if needs_partials and not stage.accumulates:
+        problem = f"each thread would do only a part of {stage.name} on its own copy of {stage.field.name}"
+        raise schedule_error(instance.placement.blame, problem, nest, ['store_in("shared")'])
     if not can_hold and (needs_partials or nest.final is not None):
         problem = f"{stage.name} would need {size} accumulators in each thread, and the limit is {MOST_ACCUMULATORS}"
         raise schedule_error(None, problem, nest, ["reorder its pure loops outside its reduction loops"])

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from math import lcm
+from math import lcm, prod
 
 from pumice.runtime.program import CHUNK_BYTES
 
@@ -102,6 +102,11 @@ class Distributed:
         for loop in (*self._threads, *self._slots):
             if loop not in at or (loop in self._threads and at[loop] is not self._on_device(owner.level_of[loop].var)):
                 raise self._foreign_access(user, loop.name)
+        if user.nest.stage.field is owner.placement.field and not user.tile and _shares(user) > _shares(owner):
+            name = owner.placement.field.name
+            problem = f"each thread would do only a part of {user.nest.stage.name} on its own copy of {name}"
+            choices = ['store_in("shared")', f"the same thread loops for {name} and {user.nest.stage.name}"]
+            raise schedule_error(owner.placement.blame, problem, user.nest, choices)
         slot = linearised([at[loop] for loop in self._slots], [owner.extents[loop] for loop in self._slots])
         return slot, [] if user is owner else _inside(offsets, self._box)
 
@@ -117,6 +122,13 @@ class Distributed:
             f"the same thread loops for {name} and {user.nest.stage.name}, reading only its own points",
         ]
         return schedule_error(placement.blame, problem, user.nest, choices)
+
+
+def _shares(instance: Instance) -> int:
+    """Into how many parts its threads divide a stage's stores. Threads that reduce together all store the total."""
+    nest = instance.nest
+    dividing = [level for level in instance.threads if not (level.loop.reduction and nest.stage.accumulates)]
+    return prod(level.extent.value for level in dividing if nest.axes_of(level.loop))
 
 
 Storage = Dense | Distributed
