@@ -35,3 +35,13 @@ def test_totals(run, normal, close, dtype, length):
     values = np.abs(normal(dtype, length))
     close(run(Total, values, shapes=[("N",)]), np.asarray(values.sum(dtype=np.float64)))
     close(run(RunningSum, values, shapes=[("N",)]), values.cumsum(dtype=np.float64))
+
+
+def test_lanes_at_the_edge_of_an_unrolled_row_still_shuffle_with_the_rest(device, normal):
+    i, block, turn, lane = pu.vars("i block turn lane")
+    a, k, out, s = pu.Input("a", pu.i32, (4, 63)), pu.RVar("k", 63), pu.Func("out", (4,)), pu.Schedule()
+    out[i] = pu.sum(a[i, k], k)
+    rows = s[out].update(0).split(i, block, i, 2).split(k, turn, lane, 8).reorder(lane, turn)
+    rows.gpu_blocks(block).unroll(i).gpu_lanes(lane).unroll(turn)
+    x = normal(pu.i32, 4, 63)
+    np.testing.assert_array_equal(pu.compile(out, schedule=s, device=device)(x), x.sum(1))

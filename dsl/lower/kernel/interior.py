@@ -24,11 +24,16 @@ def split_interior(body: st.Body) -> st.Body:
     if len(body) == 1 and isinstance(body[0], st.Store | st.Atomic):
         plain, needed = _without_common_guard(body, {})
         return body if needed is ix.TRUE else (st.If(needed, plain),)
-    return tuple(
-        part
-        for each in body
-        for part in (_versioned(each) if is_tile(each) else (st.map_bodies(each, split_interior),))
-    )
+    result: list[st.Statement] = []
+    for each in body:
+        can_branch = is_tile(each) and not _shuffles(each)
+        result += _versioned(each) if can_branch else (st.map_bodies(each, split_interior),)
+    return tuple(result)
+
+
+def _shuffles(statement: st.Statement) -> bool:
+    """Lanes that shuffle must run together, and a test for the interior may part them."""
+    return any(isinstance(s, st.Let) and s.value.op is Op.SHUFFLE_XOR for s in st.walk_statements((statement,)))
 
 
 def is_tile(statement: st.Statement) -> bool:
