@@ -90,3 +90,50 @@ def test_a_tile_that_the_device_pads_still_stays_in_registers():
     s[c].compute_at(out, io).store_in("register").update(0).tensorize(i, j, k, subgroups=(2, 2))
     (kernel,) = pu.build(out, schedule=s, target=PROFILES["nvidia-hopper"]).kernels
     assert kernel.workgroup_size == (128, 1, 1)
+
+
+def test_each_part_of_a_workgroup_stages_its_own_tile(device, normal, close):
+    a, c, out, s = pu.Input("a", pu.f32, (2, 4, 24)), pu.Func("c"), pu.Func("out", (2, 4, 4)), pu.Schedule()
+    n = pu.Var("n")
+    c[n, i, j] = pu.sum(a[n, i, k] * a[n, j, k], k)
+    out[n, i, j] = c[n, i, j] + c[n, j, i]
+    s[out].gpu_threads(n, i)
+    s[c].compute_at(out, n).update(0).split(k, ko, ki, 4).tensorize(i, j, ki, False).pipeline(2)
+    x = normal(pu.f32, 2, 4, 24)
+    close(pu.compile(out, schedule=s, device=device, checked=True)(x), 2 * x @ x.mT)
+
+
+def test_a_split_depth_is_summed_before_an_epilogue_that_reads_registers(device, normal, close):
+    a, c, total, out = pu.Input("a", pu.f16, (8, 24)), pu.Func("c"), pu.Func("total"), pu.Func("out", (8, 8))
+    c[i, j] = pu.sum(pu.cast(pu.f32, a[i, k]) * pu.cast(pu.f32, a[j, k]), k)
+    total[()] = pu.sum(a[0, k], k)
+    out[i, j] = c[i, j] + total[()]
+    s = pu.Schedule()
+    s[out].epilogue_of(c)
+    s[c].update(0).split(i, io, ii, 8).gpu_blocks(io).tensorize(ii, j, k, subgroups=(1, 1, 2))
+    s[total].compute_at(out, io).store_in("register").update(0).gpu_threads(k)
+    x = normal(pu.f16, 8, 24)
+    exact = x.astype(np.float64)
+    close(pu.compile(out, schedule=s, device=device, checked=True)(x), exact @ exact.T + exact[0].sum())
+
+
+def test_a_sum_in_a_type_that_no_matrix_unit_has_runs_as_scalar_code(device, normal):
+    a, c, s = pu.Input("a", pu.i8, (8, 24)), pu.Func("c", (8, 8), dtype=pu.i8), pu.Schedule()
+    c[i, j] = 0
+    c[i, j] += a[i, k] * a[j, k]
+    s[c].update(0).split(k, ko, ki, 4).tensorize(i, j, ki)
+    compiled, x = pu.compile(c, schedule=s, device=device), normal(pu.i8, 8, 24)
+    assert "cooperative_matrix" not in compiled.program.kernels[0].features
+    np.testing.assert_array_equal(compiled(x), x @ x.T)
+
+
+def test_a_tile_may_not_update_registers_that_each_thread_has_a_copy_of():
+    a, c, out, s = pu.Input("a", pu.f32, (8, 24)), pu.Func("c"), pu.Func("out", (8, 8)), pu.Schedule()
+    c[i, j] = a[i, j]
+    c[i, j] *= 2
+    c[i, j] += a[i, k] * a[j, k]
+    out[i, j] = c[j, i]
+    s[out].gpu_tile((i, j), (io, jo), (ii, ji), (8, 8))
+    s[c].compute_at(out, jo).store_in("register").update(1).tensorize(i, j, k, False)
+    with pytest.raises(pu.ScheduleError, match=r"only a part of c.update.1. on its own copy"):
+        pu.build(out, schedule=s)

@@ -102,7 +102,7 @@ class Distributed:
         for loop in (*self._threads, *self._slots):
             if loop not in at or (loop in self._threads and at[loop] is not self._on_device(owner.level_of[loop].var)):
                 raise self._foreign_access(user, loop.name)
-        if user.nest.stage.field is owner.placement.field and not user.tile and _shares(user) > _shares(owner):
+        if user.nest.stage.field is owner.placement.field and _shares(user) > _shares(owner):
             name = owner.placement.field.name
             problem = f"each thread would do only a part of {user.nest.stage.name} on its own copy of {name}"
             choices = ['store_in("shared")', f"the same thread loops for {name} and {user.nest.stage.name}"]
@@ -126,6 +126,8 @@ class Distributed:
 
 def _shares(instance: Instance) -> int:
     """Into how many parts its threads divide a stage's stores. Threads that reduce together all store the total."""
+    if instance.tile:
+        return instance.tile.layout.threads
     nest = instance.nest
     dividing = [level for level in instance.threads if not (level.loop.reduction and nest.stage.accumulates)]
     return prod(level.extent.value for level in dividing if nest.axes_of(level.loop))

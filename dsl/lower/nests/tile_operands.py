@@ -7,7 +7,7 @@ Everything outside the reduction's range is staged as zero, which makes any size
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from math import gcd
 
 from pumice.runtime.dtypes import f16
@@ -124,7 +124,7 @@ class Supply:
         return Operand(load.value[0], base, side_stride, depth_stride) if usable else None
 
     def _staged(self, buffers: int) -> Operand:
-        """Shared storage for a slab, which the team fills in whole vectors."""
+        """Shared storage for each team's slab, which it fills in whole vectors."""
         tile, side, depth, dtype = self._tile, self._side, self._depth, self._factor.dtype
         for_fragments, chunk = self._shape.unit is not None, CHUNK_BYTES // dtype.itemsize
         reads_along_depth = self._is_left
@@ -136,10 +136,11 @@ class Supply:
         lines, length = (level.extent.value for level in ((side, depth) if depth_is_contiguous else (depth, side)))
         needs_padding = for_fragments or reads_along_depth  # to spread a column's elements over the banks
         stride = -(-length // chunk) * chunk + chunk * needs_padding
-        buffer = Buffer(self._name, dtype, Space.SHARED, ix.const(buffers * lines * stride))
-        buffer = replace(buffer, phase="operands") if tile.can_overlap else buffer
+        team, phase = tile.instance.team, "operands" if tile.can_overlap else None
+        buffer = Buffer(self._name, dtype, Space.SHARED, ix.const(team.count * buffers * lines * stride), phase=phase)
+        slab = linearised((team.number, ix.mod(self._steps.var, buffers)), (team.count, buffers))
         strides = (stride, 1) if depth_is_contiguous else (1, stride)
-        operand = Operand(buffer, ix.mul(ix.mod(self._steps.var, buffers), lines * stride), *strides)
+        operand = Operand(buffer, ix.mul(slab, lines * stride), *strides)
         slow, fast = (level.extent.value for level in ((side, depth) if reads_along_depth else (depth, side)))
 
         def fill(line: Node, position: Node, guard: Node) -> Body:
@@ -150,11 +151,11 @@ class Supply:
             is_first = ix.less(member, layout.threads // layout.depths)
             return fill(line, position, build.all_of((ix.less(line, slow), ix.less(position, fast), is_first)))
 
-        layout, member, self.is_staged = self._shape.layout, tile.instance.team.member, True
+        layout, member, self.is_staged = self._shape.layout, team.member, True
         if self._in_registers:
             self.fill = layout.each_held(member, slow, fast, fill_own)
         else:
-            self.fill = over_team(tile.instance.team, slow, fast, chunk, fill, for_fragments)
+            self.fill = over_team(team, slow, fast, chunk, fill, for_fragments)
         return operand
 
 

@@ -62,8 +62,10 @@ def before_widening(factor: Node) -> Node:
     return factor.args[0] if widened else factor
 
 
-def matrix_unit(a: DType, b: DType, target: Target) -> MatrixShape | None:
-    shapes = [s for s in target.matrix_shapes if s.operand is a is b and s.accumulator is _MATRIX_TYPES.get(a)]
+def matrix_unit(a: DType, b: DType, target: Target, accumulator: DType | None = None) -> MatrixShape | None:
+    """The largest for these operands that sums in `accumulator`, by default their 32-bit type."""
+    wanted = accumulator or _MATRIX_TYPES.get(a)
+    shapes = [s for s in target.matrix_shapes if s.operand is a is b and s.accumulator is wanted]
     usable = "cooperative_matrix" in target.features and "subgroups" in target.features
     return max(shapes, key=lambda shape: (shape.rows * shape.columns, shape.depth)) if shapes and usable else None
 
@@ -111,7 +113,7 @@ def shape_tile(
     if nest.having(Role.SUBGROUP):
         asked = (rows // max(extents[tile.row].value, 1), columns // max(extents[tile.column].value, 1))
 
-    unit = matrix_unit(a.dtype, b.dtype, target) if tile.matrix_units and pinned else None
+    unit = matrix_unit(a.dtype, b.dtype, target, nest.stage.field.dtypes[0]) if tile.matrix_units and pinned else None
     limit = threads or target.max_invocations
     if unit is not None and limit >= target.subgroup_size:
         asked = (model.rows.parts, model.columns.parts) if model else asked

@@ -35,7 +35,9 @@ def tile_body(instance: Instance, memory: Memory, on_device: Callable[[Node], No
     stays_in_registers = isinstance(memory.storage(nest.target), Distributed)
     # Adding an initial value at the end would keep it in registers of its own until then.
     resumes = stays_in_registers and nest.initial != (build.const(nest.stage.field.dtypes[0], 0),)
-    ends_in_registers = stays_in_registers or tile.reads_registers(*nest.initial or (), *nest.final or ())
+    has_whole_sums = shape.layout.depths == 1  # otherwise only the window adds up their shares
+    finishes_on_registers = has_whole_sums and tile.reads_registers(*nest.initial or (), *nest.final or ())
+    ends_in_registers = stays_in_registers or finishes_on_registers
     transposed = None if ends_in_registers or tile.reads_registers(a, b) else shape.transposed()
     if transposed and _stores_along(tile, row) > _stores_along(tile, column):  # then the stores coalesce
         shape, row, column, a, b = transposed, column, row, b, a
