@@ -216,7 +216,7 @@ class TaskBuilder:
         name = _kernel_name(nest)
         grid = tuple(ix.maximum(extent, 0) for extent in (build.select(runs, grid[0], ix.ZERO), *grid[1:]))
         lowered = KernelIR(name, kernel.workgroup.shape, body, 0, offset_grid, kernel.workgroup.subgroup_size)
-        self._check_shared_memory(nest, lowered, emitter.shared_owners)
+        self._check_shared_memory(nest, lowered, emitter.allocation.communal)
         self.requirements += counter_limits(kernel, lowered, runs)
         if self.on_kernel:
             self.on_kernel(lowered, kernel, runs)

@@ -1,4 +1,4 @@
-"""Assembles one kernel's statements: each stage inside its site, with storage and barriers."""
+"""Assembles one kernel's statements: each stage inside its site, with barriers between them."""
 
 from __future__ import annotations
 
@@ -8,101 +8,41 @@ from dataclasses import replace
 from ...ir import build
 from ...ir import index as ix
 from ...ir.node import Node
-from ...ir.statements import Barrier, Body, Buffer, Space, map_expressions, read_buffers, walk_statements
+from ...ir.statements import Barrier, Body, Space, map_expressions, read_buffers, walk_statements
 from ..analysis.fields import Field, FoldGroup
 from ..plan.errors import schedule_error
 from ..plan.loops import Role
 from ..plan.model import Placement
 from .access import Memory, Point
+from .allocation import Allocation
 from .barriers import barrier_for, in_sequence, joined
-from .boxes import Local
 from .early_exit import useful_steps
 from .instance import Instance, Level
-from .prefetch import fetch_for, split_fill
+from .prefetch import fetch_for, prefetch_buffers, split_fill
 from .realize import Realization
 from .stages import loop_around, stage_body, tile_levels
-from .storage import Dense, Distributed, Storage, dense_layout, mapped_box
-from .teams import linearised
+from .storage import Dense
 from .tiles import tile_body
-
-# Far beyond any device's registers. NVIDIA's driver fails to compile some kernels with 16 KiB.
-MOST_REGISTER_BYTES = 1 << 13
 
 
 class Emitter:
     def __init__(self, kernel: Realization, root_storage: Callable[[Field], Dense], facts: Sequence[Node]) -> None:
-        self.kernel, self._root_storage = kernel, root_storage
-        self.memory = Memory(self._storage_of, facts)
+        self.kernel = kernel
         steps = {fold.axis.var: ix.add(fold.axis.span.lo, path[-1].var) for fold, path in kernel.fold_paths.items()}
         ids = build.substitution(kernel.thread_ids | steps)
         self.on_device: Callable[[Node], Node] = lambda node: kernel.assume(ids(node))
-        self._storage: dict[Field, Storage] = {}
-        self._communal: set[Buffer] = set()
+        self.allocation = Allocation(kernel, root_storage, self.on_device)
+        self.memory = Memory(self.allocation.storage_of, facts)
         self._residents: dict[Level, list[Placement]] = {}
         self._paths: dict[Level, tuple[Level, ...]] = {}
-        self.scratch: list[Buffer] = []  # device memory with a part for each workgroup
-        self.shared_owners: dict[Buffer, Placement] = {}
         for member in kernel.members:
             local = kernel.locals[member]
-            self._storage[member.field] = self._allocate(member, local)
             self._paths[local.path[-1]] = local.path
             if member.follows is None:
                 self._residents.setdefault(local.path[-1], []).append(member)
 
     def body(self) -> Body:
         return self._instance(self.kernel.root)
-
-    def _storage_of(self, field: Field) -> Storage:
-        if field not in self._storage:
-            whole = self._root_storage(field)
-            box, strides = (
-                mapped_box(whole.layout.box, self.on_device),
-                tuple(map(self.on_device, whole.layout.strides)),
-            )
-            self._storage[field] = replace(whole, layout=replace(whole.layout, box=box, strides=strides))
-        return self._storage[field]
-
-    def _allocate(self, placement: Placement, local: Local) -> Storage:
-        field, box = placement.field, mapped_box(local.stored, self.on_device)
-        storage: Storage
-        if local.space is Space.REGISTER and not local.is_private:
-            owner = self.kernel.holders.get(placement) or self.kernel.instances[placement.nests[0]]
-            if local.stored is not local.box or not owner.nest.stage.is_pointwise:
-                problem = f"{field.name} can't be spread over registers with store_at, or if its update scatters"
-                raise schedule_error(placement.blame, problem, owner.nest, ['store_in("shared")'])
-            storage = Distributed(owner, box, self.on_device)
-        else:
-            layout = dense_layout(placement, box)
-            copies = self._copies(placement, local)
-            counts = [count for _, count in copies]
-            stride = ix.round_up(layout.size, 16) if any(count is not ix.ONE for count in counts) else layout.size
-            base = ix.mul(linearised([number for number, _ in copies], counts), stride)
-            size = ix.product([stride, *counts])
-            storage = Dense(tuple(Buffer(field.name, dtype, local.space, size) for dtype in field.dtypes), layout, base)
-        if local.space is Space.REGISTER:
-            held = [buffer for each in (*self._storage.values(), storage) for buffer in each.buffers]
-            need = sum(buffer.nbytes.hi for buffer in held if buffer.space is Space.REGISTER)
-            if need > MOST_REGISTER_BYTES:
-                problem = f"{field.name} brings a thread's registers to {need} bytes, over {MOST_REGISTER_BYTES}"
-                raise schedule_error(
-                    placement.blame, problem, placement.nests[0], ["compute_at a loop further in", "compute_root()"]
-                )
-        else:
-            self._communal.update(storage.buffers)
-            self.scratch += storage.buffers * (local.space is Space.GLOBAL)
-            self.shared_owners |= dict.fromkeys(storage.buffers, placement)
-        return storage
-
-    def _copies(self, placement: Placement, local: Local) -> list[tuple[Node, Node]]:
-        """Which copy of its storage a stage uses, and of how many: by workgroup, team and half of a double buffer."""
-        if local.space is Space.REGISTER:
-            return []
-        copies = [(local.team.number, ix.const(local.team.count))]
-        if local.space is Space.GLOBAL:
-            copies += [(level.var, level.extent) for level in self.kernel.root.levels if level.role is Role.BLOCK]
-        if _buffer_count(placement) == 2:
-            copies.append((ix.mod(local.path[-1].var, 2), ix.const(2)))
-        return copies
 
     def _instance(self, instance: Instance) -> Body:
         def enclose(levels: Sequence[Level], body: Body) -> Body:
@@ -124,9 +64,7 @@ class Emitter:
                     instance.nest,
                     ["compute_at a loop outside them"],
                 )
-            room = self.kernel.target.max_shared_bytes - sum(
-                b.size.hi * b.dtype.itemsize for b in self._communal if b.space is Space.SHARED
-            )
+            room = self.allocation.spare_shared_bytes
             return enclose(pure, tile_body(instance, self.memory, self.on_device, room, self.kernel.target))
         point = Point(instance, self.memory, self.on_device)
         return stage_body(point, enclose, self.kernel.workgroup.subgroup_size, self.on_device, self._fresh(instance))
@@ -138,7 +76,12 @@ class Emitter:
             return ix.TRUE
         level = local.path[-1]
         moving = [d for d, span in enumerate(local.box) if level.var in span.lo.free]
-        if not level.repeats or len(moving) != 1 or instance.placement.field.fold or _buffer_count(instance.placement):
+        if (
+            not level.repeats
+            or len(moving) != 1
+            or instance.placement.field.fold
+            or prefetch_buffers(instance.placement)
+        ):
             return ix.TRUE
         span = local.box[moving[0]]
         step = ix.coefficient_of(span.lo, level.var)
@@ -152,24 +95,23 @@ class Emitter:
         residents, looping = self._residents.get(level, []), replace(level, extent=extent or level.extent)
         if not residents and len(inner) == 1:
             return loop_around(looping, inner[0])
-        pipelined = [each for each in residents if _buffer_count(each)]
+        pipelined = [each for each in residents if prefetch_buffers(each)]
         halves = [self._split_for_prefetch(each, level) for each in pipelined]
         fetch, stash = (joined(half[n] for half in halves) for n in (0, 1))
         parts = [part for each in residents if each not in pipelined for part in self._stages(each)] + inner
-        body = in_sequence(parts, self._communal)
+        body = in_sequence(parts, self.allocation.communal)
         if pipelined:
             body = joined(
                 (stash, (Barrier(),), fetch_for(ix.add(level.var, 1), fetch, level.var, looping.extent), body)
             )
         stored = [each for resident in residents for each in (resident, *resident.followers)]
-        shared = {each: [b for b in self._storage[each.field].buffers if b in self._communal] for each in stored}
-        reused = [buffer for each, buffers in shared.items() if _buffer_count(each) < 2 for buffer in buffers]
+        reused = [b for each in stored if prefetch_buffers(each) < 2 for b in self.allocation.communal_buffers(each)]
         path = self._paths.get(level, ())
         # The next time round must not overwrite what slower threads are still reading.
         if reused and any(each.repeats for each in path):
             body = joined((body, (barrier_for(reused),)))
         body = loop_around(looping, body)
-        if any(_buffer_count(each) == 2 for each in pipelined) and any(each.repeats for each in path[:-1]):
+        if any(prefetch_buffers(each) == 2 for each in pipelined) and any(each.repeats for each in path[:-1]):
             body = joined((body, (Barrier(),)))
         return fetch_for(ix.ZERO, fetch, level.var, looping.extent) + body if pipelined else body
 
@@ -184,7 +126,7 @@ class Emitter:
     def _fold(self, fold: FoldGroup, states: list[Placement]) -> Body:
         path = self._paths[self.kernel.fold_paths[fold][-1]] = self.kernel.fold_paths[fold]
         carries = [self._instance(self.kernel.instances[state.nests[1]]) for state in states]
-        kept = [buffer for state in states for buffer in self._storage[state.field].buffers if buffer in self._communal]
+        kept = [buffer for state in states for buffer in self.allocation.communal_buffers(state)]
         followings = [each for each in self.kernel.instances.values() if each.nest.target in fold.following.values()]
         points = [Point(each, self.memory, self.on_device) for each in followings]
         extent, goes_on = useful_steps(fold, path[-1], points)
@@ -195,7 +137,7 @@ class Emitter:
         return map_expressions(body, build.substitution(known))
 
     def _split_for_prefetch(self, placement: Placement, level: Level) -> tuple[Body, Body]:
-        local, buffers = self.kernel.locals[placement], self._storage[placement.field].buffers
+        local, buffers = self.kernel.locals[placement], self.memory.storage(placement.field).buffers
         fill = joined(self._stages(placement))
         statements = list(walk_statements(fill))
         reads = {buffer for statement in statements for buffer in read_buffers(statement)}
@@ -204,7 +146,7 @@ class Emitter:
             b
             for each in self.kernel.members
             if level in self.kernel.locals[each].path[-1:] or each.field.fold in stepped
-            for b in self._storage[each.field].buffers
+            for b in self.memory.storage(each.field).buffers
         }
         problem = None
         if level.role not in (Role.SERIAL, Role.UNROLLED):
@@ -224,8 +166,3 @@ class Emitter:
                 choices,
             )
         return split_fill(fill, buffers)
-
-
-def _buffer_count(placement: Placement) -> int:
-    directive = placement.said.get("pipeline")
-    return int(directive.args[0]) if directive and not placement.nests[-1].tile else 0

@@ -9,7 +9,14 @@ from ...ir import build
 from ...ir import index as ix
 from ...ir.node import Node
 from ...ir.statements import Body, Buffer, For, If, LoopKind, Space, Statement, Store, map_expressions
+from ..plan.model import Placement
 from .teams import linearised
+
+
+def prefetch_buffers(placement: Placement) -> int:
+    """The buffers that `pipeline` gives a stage, or 0. A tile's are for its operands, not for itself."""
+    directive = placement.said.get("pipeline")
+    return int(directive.args[0]) if directive and not placement.nests[-1].tile else 0
 
 
 def split_fill(fill: Body, targets: Container[Buffer], loops: tuple[For, ...] = ()) -> tuple[Body, Body]:
