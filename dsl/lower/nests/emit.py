@@ -71,8 +71,9 @@ class Emitter:
 
     def _fresh(self, instance: Instance) -> Node:
         """With store_at just outside a serial loop that slides along one axis, the points that are new to each step."""
-        local = self.kernel.locals.get(instance.placement)
-        if local is None or local.stored is local.box or len(instance.placement.nests) > 1 or instance.nest.final:
+        placement = instance.placement
+        local = self.kernel.locals.get(placement)
+        if local is None or local.stored is local.box or len(placement.nests) > 1 or instance.nest.final:
             return ix.TRUE
         level = local.path[-1]
         moving = [d for d, span in enumerate(local.box) if level.var in span.lo.free]
