@@ -1,7 +1,8 @@
 """The SPIR-V variables behind each buffer.
 
-A buffer in device memory is declared once for each cell in which it is accessed. Shared memory and registers can't be
-aliased like that, so each is an array of its widest cell, and narrower accesses reach into that.
+A buffer in device memory is declared once for each cell in which it is accessed. So is shared memory, if the target
+can alias it and the kernel gains by that. Otherwise, like registers, it is one array of its widest cell, and narrower
+accesses reach into that.
 """
 
 from __future__ import annotations
@@ -10,7 +11,6 @@ from dataclasses import dataclass, field
 from math import gcd
 
 from pumice.runtime.dtypes import bool_, u32
-from pumice.runtime.program import CHUNK_BYTES
 
 from ..ir.node import Op
 from ..ir.statements import Buffer, Space, shared_offsets
@@ -33,10 +33,6 @@ class View:
     variables: dict[int, Id] = field(default_factory=dict)
 
 
-def _nbytes(buffer: Buffer) -> int:
-    return max(-(-int(buffer.size.value) * buffer.dtype.itemsize // CHUNK_BYTES), 1) * CHUNK_BYTES
-
-
 def _widest(usage: Usage) -> int:
     return max({1} | usage.loads | usage.stores)
 
@@ -56,7 +52,7 @@ class Storage:
             self._only_cell[buffer].nbytes < _widest(survey.usage[buffer]) * buffer.dtype.itemsize
             for buffer in self._shared_offsets
         )
-        overlaps = self.shared_bytes < sum(map(_nbytes, self._shared_offsets))
+        overlaps = self.shared_bytes < sum(buffer.shared_bytes for buffer in self._shared_offsets)
         if overlaps or (splits_accesses and self._module.target.can_alias_shared):
             for buffer in self._shared_offsets:  # explicit layout is for all of them or none
                 del self._only_cell[buffer]
@@ -99,8 +95,8 @@ class Storage:
                 module.decorate(variable, Decoration.Coherent)
             return View(cell, StorageClass.StorageBuffer, variable, True, access)
         if buffer in self._only_cell:
-            variable = module.variable(StorageClass.Workgroup, module.array(element, _nbytes(buffer) // cell.nbytes))
-            return View(cell, StorageClass.Workgroup, variable, False, access)
+            array = module.array(element, buffer.shared_bytes // cell.nbytes)
+            return View(cell, StorageClass.Workgroup, module.variable(StorageClass.Workgroup, array), False, access)
         return View(cell, StorageClass.Workgroup, self._declare_shared_alias(buffer, cell), True, access)
 
     def _declare_global(self, buffer: Buffer, cell: Cell) -> Id:
@@ -121,7 +117,7 @@ class Storage:
             module.enable(Capability.WorkgroupMemoryExplicitLayout8BitAccessKHR)
         elif cell.scalar.bits == 16:
             module.enable(Capability.WorkgroupMemoryExplicitLayout16BitAccessKHR)
-        array = module.array(module.vector(*cell), _nbytes(buffer) // cell.nbytes, cell.nbytes)
+        array = module.array(module.vector(*cell), buffer.shared_bytes // cell.nbytes, cell.nbytes)
         variable = module.variable(StorageClass.Workgroup, module.block((array, self._shared_offsets[buffer])))
         module.decorate(variable, Decoration.Aliased)
         return variable

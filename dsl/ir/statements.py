@@ -65,6 +65,11 @@ class Buffer:
         return mul(self.size, self.dtype.itemsize)
 
     @property
+    def shared_bytes(self) -> int:
+        """What it takes of shared memory: whole chunks, and at least one."""
+        return max(-(-int(self.nbytes.value) // CHUNK_BYTES), 1) * CHUNK_BYTES
+
+    @property
     def is_on_device(self) -> bool:
         """Whether it outlives a kernel."""
         return self.space in (Space.GLOBAL, Space.TEXTURE)
@@ -285,7 +290,7 @@ def shared_offsets(buffers: Iterable[Buffer]) -> tuple[dict[Buffer, int], int]:
     ends: dict[str | None, int] = {None: 0}
     for buffer in sorted((each for each in buffers if each.space is Space.SHARED), key=lambda each: bool(each.phase)):
         offsets[buffer] = ends.get(buffer.phase, ends[None])
-        ends[buffer.phase] = offsets[buffer] + max(-(-buffer.nbytes.value // CHUNK_BYTES), 1) * CHUNK_BYTES
+        ends[buffer.phase] = offsets[buffer] + buffer.shared_bytes
     return offsets, max(ends.values())
 
 

@@ -6,7 +6,6 @@ from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
 from itertools import groupby
 
-from pumice.runtime.program import CHUNK_BYTES
 from pumice.runtime.target import Target
 
 from ...frontend.func import Func
@@ -224,7 +223,7 @@ class TaskBuilder:
 
     def _check_shared_memory(self, nest: Nest, kernel: KernelIR, owners: dict[Buffer, Placement]) -> None:
         buffers = [each for each in buffers_used(check_fragment_lanes(kernel, False)) if each.space is Space.SHARED]
-        sizes = {buffer: ix.round_up(ix.maximum(buffer.nbytes, 1), CHUNK_BYTES).value for buffer in buffers}
+        sizes = {buffer: buffer.shared_bytes for buffer in buffers}
         if (need := shared_offsets(buffers)[1]) > self._target.max_shared_bytes:
             largest = owners.get(max(sizes, key=sizes.__getitem__))
             problem = (
