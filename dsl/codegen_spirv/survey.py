@@ -25,7 +25,7 @@ class Survey:
     def __init__(self, body: st.Body) -> None:
         self.usage: defaultdict[st.Buffer, Usage] = defaultdict(Usage)  # in the order of `buffers_used`
         self.has_fragments = self.has_global_barrier = False
-        self.rebound: set[Node] = set()  # variables of more than one Let, as unrolling leaves them
+        self.rebound: set[Node] = set()  # variables of more than one Let, as copies of a body have
         for node in walk(st.expressions(body)):
             if node.op is Op.LOAD or node.op is Op.TEXEL:
                 self._access(node.value[0], node.args[0]).loads.add(node.value[1])

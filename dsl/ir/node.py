@@ -43,7 +43,7 @@ class Op(IntEnum):
     TEXEL = auto()  # (*coordinates, guard); value: (Buffer, 4). Like LOAD; the type is f32, i32 or u32
     LANE = auto()  # (a LOAD of several lanes, or a TEXEL,); value: the lane
     SHUFFLE_XOR = auto()  # (x,) from the subgroup lane whose id differs by the mask in value. Only as a Let's value
-    NATIVE = auto()  # value: the name of a GLSL.std.450 instruction, or IsNan or IsInf, with the device's accuracy
+    NATIVE = auto()  # value: an instruction's name, in GLSL.std.450 or the SPIR-V writer's; as accurate as the device
 
     # Integers wrap. FLOOR_DIV and MOD (integers only) floor, and give 0 for a zero divisor. DIV is for floats.
     ADD = auto()

@@ -26,7 +26,7 @@ def split_interior(body: st.Body) -> st.Body:
         return body if needed is ix.TRUE else (st.If(needed, plain),)
     result: list[st.Statement] = []
     for each in body:
-        can_branch = is_tile(each) and not _shuffles(each)
+        can_branch = unrolls_whole(each) and not _shuffles(each)
         result += _versioned(each) if can_branch else (st.map_bodies(each, split_interior),)
     return tuple(result)
 
@@ -36,7 +36,7 @@ def _shuffles(statement: st.Statement) -> bool:
     return any(isinstance(s, st.Let) and s.value.op is Op.SHUFFLE_XOR for s in st.walk_statements((statement,)))
 
 
-def is_tile(statement: st.Statement) -> bool:
+def unrolls_whole(statement: st.Statement) -> bool:
     """Whether this is an unrolled loop that will become straight-line code."""
     return isinstance(statement, st.For) and all(
         each.kind is not st.LoopKind.SERIAL

@@ -10,7 +10,7 @@ from ...ir import build
 from ...ir import index as ix
 from ...ir import statements as st
 from ...ir.node import Node, walk
-from .interior import is_tile
+from .interior import unrolls_whole
 
 MOST_UNROLLED_STATEMENTS = 1 << 16
 MOST_UNROLLED_OPERATIONS = 1 << 20
@@ -72,7 +72,7 @@ def _unrolled(body: st.Body, edges_too: bool) -> st.Body:
 def _is_large_tile(body: st.Body) -> bool:
     stores = sum(isinstance(each, st.Store | st.Atomic) for each in st.walk_statements(body))
     copies = _statements_after_unrolling(body) // max(stores, 1)
-    return all(map(is_tile, body)) and copies * sum(1 for _ in walk(st.expressions(body))) > _LARGEST_EDGE_TILE
+    return all(map(unrolls_whole, body)) and copies * sum(1 for _ in walk(st.expressions(body))) > _LARGEST_EDGE_TILE
 
 
 def _rebound(body: st.Body, fresh: dict[Node, Node]) -> st.Body:

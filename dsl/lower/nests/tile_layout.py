@@ -17,7 +17,7 @@ from ..plan.errors import schedule_error
 from ..plan.loops import Loop, Nest, Role
 from .teams import digits, linearised
 
-DEPTH = 64  # orders the loops made for a tile inside all others
+INNERMOST = 64  # orders the loops made for a tile inside all others
 
 
 @dataclass(frozen=True)
@@ -69,7 +69,7 @@ class TileLayout:
 
 
 def counter(name: str, extent: int, inner: int = 0) -> Node:
-    return ix.variable(name, extent, DEPTH + inner) if extent > 1 else ix.ZERO
+    return ix.variable(name, extent, INNERMOST + inner) if extent > 1 else ix.ZERO
 
 
 def unrolled(var: Node, body: Body, kind: LoopKind = LoopKind.UNROLLED) -> Body:

@@ -25,12 +25,14 @@ from .products import Operand
 from .stages import tile_levels
 from .storage import Distributed
 from .teams import Team, digits, linearised
-from .tile_layout import DEPTH, counter, unrolled
+from .tile_layout import INNERMOST, counter, unrolled
 from .tile_shapes import TileShape, operands
 
 
 @dataclass(frozen=True)
-class Tile:
+class PlacedTile:
+    """A tensorized stage in its kernel, whose expressions can be lowered at any row, column and depth."""
+
     instance: Instance
     memory: Memory
     on_device: Callable[[Node], Node]
@@ -43,8 +45,8 @@ class Tile:
     def contiguity(self, expression: Callable[[Point], Node], level: Level) -> int:
         """How many of the loads in an expression move to the next element with each step of `level`."""
         lanes = gcd(level.extent.value, 4)
-        lane = ix.variable("lane", lanes, DEPTH)
-        group = ix.variable("group", level.extent.value // lanes, DEPTH)
+        lane = ix.variable("lane", lanes, INNERMOST)
+        group = ix.variable("group", level.extent.value // lanes, INNERMOST)
         lowered = expression(self.point({level: ix.add(ix.mul(group, lanes), lane)}))
         return sum(node.op is Op.LOAD and ix.coefficient_of(node.args[0], lane) == 1 for node in walk((lowered,)))
 
@@ -80,7 +82,9 @@ def sorted_factors(instance: Instance) -> tuple[Node, Node]:
 class Supply:
     """One operand along `side`, and the code that must `fill` it for each slab, in one of `buffers` halves."""
 
-    def __init__(self, tile: Tile, shape: TileShape, factor: Node, side: Level, is_left: bool, buffers: int) -> None:
+    def __init__(
+        self, tile: PlacedTile, shape: TileShape, factor: Node, side: Level, is_left: bool, buffers: int
+    ) -> None:
         self._tile, self._shape, self._factor, self._side, self._is_left = tile, shape, factor, side, is_left
         _, self._steps, (_, _, self._depth) = tile_levels(tile.instance)
         self._name = f"{tile.instance.nest.stage.field.name}.operand"
@@ -112,7 +116,7 @@ class Supply:
         """An operand that the schedule keeps in shared memory is used where it is, if its lines are aligned."""
         if self._in_registers or self._factor.op is not Op.CALL:
             return None
-        along, depth = (ix.variable("at", level.extent, DEPTH) for level in (self._side, self._depth))
+        along, depth = (ix.variable("at", level.extent, INNERMOST) for level in (self._side, self._depth))
         load = self._value(along, depth)
         if load.op is not Op.LOAD or load.value[0].space is not Space.SHARED or load.args[1] is not ix.TRUE:
             return None

@@ -18,8 +18,8 @@ from .prefetch import fetch_for, split_fill
 from .products import MatrixProduct, ScalarProduct
 from .stages import loop_around, tile_levels
 from .storage import Distributed
-from .tile_layout import DEPTH
-from .tile_operands import Supply, Tile, sorted_factors
+from .tile_layout import INNERMOST
+from .tile_operands import PlacedTile, Supply, sorted_factors
 from .window import through_window
 
 _SMALL_WINDOW_BYTES = 10 << 10
@@ -29,7 +29,7 @@ def tile_body(instance: Instance, memory: Memory, on_device: Callable[[Node], No
     """`room` is the shared memory that the rest of the kernel leaves."""
     nest, shape, member = instance.nest, instance.tile, instance.team.member
     assert shape is not None
-    tile = Tile(instance, memory, on_device, target.can_alias_shared)
+    tile = PlacedTile(instance, memory, on_device, target.can_alias_shared)
     _, steps, (row, column, _) = tile_levels(instance)
     a, b = sorted_factors(instance)
     stays_in_registers = isinstance(memory.storage(nest.target), Distributed)
@@ -75,7 +75,7 @@ def tile_body(instance: Instance, memory: Memory, on_device: Callable[[Node], No
     return joined((start, _sum_slabs(steps, supplies, product, buffers), end, again))
 
 
-def _stores_along(tile: Tile, level: Level) -> int:
+def _stores_along(tile: PlacedTile, level: Level) -> int:
     nest = tile.instance.nest
 
     def stored_at(point: Point) -> Node:
@@ -104,7 +104,7 @@ def _sum_slabs(steps: Level, supplies: tuple[Supply, Supply], product: ScalarPro
     # Once a slab's last fragments are read, the next is stashed while they are multiplied. A branch would keep the
     # driver from interleaving the two, so the last fetch is a repeat, and the last slab has code of its own.
     last = ix.sub(steps.extent, 1)
-    early = ix.variable(steps.loop.name, last, DEPTH - 1)
+    early = ix.variable(steps.loop.name, last, INNERMOST - 1)
     refill = at(ix.add(early, 1), stash) + at(ix.minimum(ix.add(early, 2), last), fetch)
     loop = For(early, last, joined((at(early, reading), protect, refill, rest, wait)))
     start = at(ix.ZERO, fetch + stash) + at(ix.minimum(1, last), fetch)
