@@ -44,7 +44,7 @@ class Binding:
 
     def __init__(self, plan: Plan, scratch: Scratch, arrays: Sequence[AnyArray], dry: bool = False) -> None:
         loaded, values = plan.loaded, plan.values
-        self._plan, self._scratch, self._memory = plan, scratch, loaded.memory
+        self._scratch, self._memory = scratch, loaded.memory
         self.spans = dict(loaded.constant_buffers)  # by position in Program.buffers
         self.copies_in: list[tuple[Span, Span]] = []
         self.copies_out: list[tuple[Span, Span]] = []

@@ -6,6 +6,7 @@ from pumice.runtime.dtypes import DType, bool_, f32, i32, u32
 from pumice.runtime.program import CHUNK_BYTES
 
 from . import statements as st
+from .build import COMPARISONS
 from .listing import format_body
 from .node import Node, Op, index_type, walk
 
@@ -16,8 +17,7 @@ _ARITY = {
     Op.SELECT: 3,
 }
 _UNLOWERED = frozenset({Op.CALL, Op.VAR, Op.RVAR, Op.REDUCE})
-_COMPARISONS = frozenset({Op.LT, Op.LE, Op.EQ, Op.NE})
-_NOT_FOR_INDICES = frozenset({Op.ADD, Op.SUB, Op.MUL, Op.NEG, *_COMPARISONS})
+_NOT_FOR_INDICES = frozenset({Op.ADD, Op.SUB, Op.MUL, Op.NEG, *COMPARISONS})
 _NOT_FOR_FLOATS = frozenset({Op.FLOOR_DIV, Op.MOD, Op.AND, Op.OR, Op.XOR, Op.NOT, Op.SHL, Op.SHR})
 _ATOMIC = frozenset({Op.ADD, Op.MUL, Op.MIN, Op.MAX, Op.AND, Op.OR, Op.XOR})
 _FLAT = (st.Space.GLOBAL, st.Space.SHARED, st.Space.REGISTER)
@@ -107,7 +107,7 @@ def _check_node(node: Node) -> None:
         result = bool_ if op is Op.NONNEGATIVE else index_type
         _require(dtype is result and _all_are(index_type, args), f"{op.name} takes indices", node)
     elif op not in (Op.CAST, Op.MATH, Op.NATIVE):
-        result = bool_ if op in _COMPARISONS else operand
+        result = bool_ if op in COMPARISONS else operand
         _require(dtype is result and _all_are(operand, args), "the types differ", node)
         barred = _NOT_FOR_FLOATS if operand.is_float else _NOT_FOR_INDICES if operand is index_type else ()
         _require(op not in barred and (operand.is_float or op is not Op.DIV), f"{operand} has no {op.name}", node)

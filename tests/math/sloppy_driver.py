@@ -22,7 +22,7 @@ class SloppyDriver:
 
     def run(self, function, *arrays):
         params = [pu.Param(f"p{i}", pu.constant(array[:1]).dtype) for i, array in enumerate(arrays)]
-        expand = Rewriter(lambda node, args: expand_math(node, args, pu.Target()) if node.op is Op.MATH else None)
+        expand = Rewriter(lambda node, args: expand_math(node, args) if node.op is Op.MATH else None)
         root = expand(function(*params).node)
         values = {param.node: array for param, array in zip(params, arrays)}
         with np.errstate(all="ignore"):

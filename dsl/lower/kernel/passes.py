@@ -20,7 +20,7 @@ from .vectors import merge_accesses
 
 def optimise(kernel: st.KernelIR, target: Target, hoist_uniforms: Callable[[st.Body], st.Body]) -> st.KernelIR:
     passes: list[Callable[[st.KernelIR], st.Body]] = [
-        lambda kernel: _expand_math(kernel.body, target),
+        lambda kernel: _expand_math(kernel.body),
         lambda kernel: split_interior(kernel.body),
         lambda kernel: fetch_texels(kernel.body),
         lambda kernel: hoist_uniforms(kernel.body),  # while there is only one copy of each expression
@@ -33,8 +33,8 @@ def optimise(kernel: st.KernelIR, target: Target, hoist_uniforms: Callable[[st.B
     return kernel
 
 
-def _expand_math(body: st.Body, target: Target) -> st.Body:
+def _expand_math(body: st.Body) -> st.Body:
     def rule(node: Node, args: tuple[Node, ...]) -> Node | None:
-        return expand_math(node, args, target) if node.op is Op.MATH else None
+        return expand_math(node, args) if node.op is Op.MATH else None
 
     return st.map_expressions(body, build.Rewriter(rule))

@@ -10,7 +10,6 @@ from collections.abc import Callable
 from functools import partial
 
 from pumice.runtime.dtypes import f32, f64, i32
-from pumice.runtime.target import Target
 
 from ...ir.node import Node, index_type
 from . import exponential, floats, logarithm, powers, remainders, trigonometry
@@ -65,7 +64,7 @@ _FAST: Formulas = {
 _FAST_ENOUGH_FOR_16_BITS = frozenset({"exp", "exp2", "sigmoid"})
 
 
-def expand_math(node: Node, args: tuple[Node, ...], target: Target) -> Node:
+def expand_math(node: Node, args: tuple[Node, ...]) -> Node:
     """The MATH `node` on the operands `args`. Every target gets the same formulas, and so the same bounds."""
     name, dtype = node.value.removeprefix("fast_"), args[0].dtype
     if not dtype.is_float:

@@ -26,7 +26,7 @@ def complete(plan: Plan, target: Target) -> None:
             if placement.site is None and placement.follows is None and not nest.having(Role.BLOCK, *THREAD_ROLES):
                 _map_followers(placement, nest, hosted.get(nest, set()), threads)
                 _map_to_gpu(placement, nest, hosted.get(nest, set()), threads)
-            _check_parallel_steps(placement, nest)
+            _check_parallel_steps(nest)
             _check_nesting(placement, nest)
 
 
@@ -84,7 +84,7 @@ def _check_space(placement: Placement) -> None:
         raise schedule_error(directive, f"{name} is computed once, at the root", None, ["compute_at a serial loop"])
 
 
-def _check_parallel_steps(placement: Placement, nest: Nest) -> None:
+def _check_parallel_steps(nest: Nest) -> None:
     stage = nest.stage
     for loop in nest.having(Role.BLOCK, Role.MATRIX, *THREAD_ROLES):
         in_workgroup = nest.role(loop) is not Role.BLOCK
