@@ -77,12 +77,7 @@ class Emitter:
             return ix.TRUE
         level = local.path[-1]
         moving = [d for d, span in enumerate(local.box) if level.var in span.lo.free]
-        if (
-            not level.repeats
-            or len(moving) != 1
-            or instance.placement.field.fold
-            or prefetch_buffers(instance.placement)
-        ):
+        if not level.repeats or len(moving) != 1 or placement.field.fold or prefetch_buffers(placement):
             return ix.TRUE
         span = local.box[moving[0]]
         step = ix.coefficient_of(span.lo, level.var)
