@@ -12,6 +12,7 @@ from pumice.runtime.program import MAX_EXTENT
 from ..frontend.func import Definition, Fold, Func
 from ..frontend.sources import Source
 from ..ir.node import Node, Op, walk
+from .conditions import narrowed, tests_around
 from .intervals import Interval, exact_value, intervals, whole_range
 from .operations import Data
 
@@ -83,7 +84,7 @@ class Regions:
                 return shape
             return tuple(range(max(a.start, 0), min(a.stop, b.stop)) for a, b in zip(needed, shape))
         for update in func.definitions[:0:-1]:
-            (written,) = [box for _, box in self._calls(update, needed, func.calls(update.indices)[:1])] or [None]
+            written = next((box for _, box in self._calls(update, needed, func.calls(update.indices)[:1])), None)
             if written is None or any(a.stop <= b.start or b.stop <= a.start for a, b in zip(written, needed)):
                 continue
             for call, box in list(self._calls(update, needed)):
@@ -135,9 +136,16 @@ class Regions:
             return
         calls = only or [n for n in walk(definition.expressions) if n.op is Op.CALL and isinstance(n.value[0], Func)]
         bound = {index: (axis.start, axis.stop - 1) for index, axis in pure.items()}
-        found = intervals([arg for call in calls for arg in call.args], lambda n: bound.get(n) or self._leaf(n))
+
+        def leaf(node: Node) -> Interval:
+            return bound.get(node) or self._leaf(node)
+
+        found = intervals([arg for call in calls for arg in call.args], leaf)
+        is_wide = any(hi - lo > _ALWAYS_STORED for lo, hi in (found[arg] for call in calls for arg in call.args))
+        tests = tests_around(definition) if is_wide else {}
         for call in calls:
-            yield call, tuple(range(found[arg][0], found[arg][1] + 1) for arg in call.args)
+            ends = [narrowed(arg, found[arg], tests.get(call, ()), leaf) for arg in call.args]
+            yield call, tuple(range(lo, hi + 1) for lo, hi in ends)
 
     def _leaf(self, node: Node) -> Interval:
         if node.op is Op.RVAR:

@@ -252,3 +252,11 @@ def test_an_empty_output_keeps_its_shape_when_another_reads_it(load):
     empty[y, x] = x
     out[x] = pu.select(x < 0, empty[x, x], 7)
     assert [each.shape for each in load([empty, out])()] == [(0, 5), (2,)]
+
+
+def test_a_tested_index_into_the_state_of_a_fold(load):
+    a, start, out = pu.Input("a", pu.i32, ("N",)), pu.Func("start"), pu.Func("out", ("N",))
+    start[x] = x
+    doubled = pu.fold(pu.RVar("k", 3), start, lambda state: state[x] * 2)
+    out[x] = pu.select((a[x] < 0) | (a[x] >= 7), -1, doubled[a[x]])
+    assert load(out)(WILD).tolist() == [-1, -1, 8, 0, -1, -1, 48]

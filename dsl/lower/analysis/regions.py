@@ -18,16 +18,15 @@ from ...frontend.schedule import axis_names
 from ...frontend.sources import Input, Source
 from ...ir import build
 from ...ir import index as ix
-from ...ir.bounds import Bounds, Box, Interval, facts_of, unless_proven
-from ...ir.node import Node, Op, index_type, make, walk
+from ...ir.bounds import Box, Interval
+from ...ir.node import Node, Op, make
 from ...ir.reducers import recognise
-from .fields import Algorithm, Axis, Field, FoldGroup, Requirement, Stage, copy_stage, literal, nonempty
+from .fields import Algorithm, Axis, Field, FoldGroup, Stage, copy_stage, literal, nonempty
 from .gathers import with_tested_indices_clamped
 from .needs import Need, covers, hull, merge_boxes, needs_of
 from .ranges import Ranges
-from .translate import Translator, fits_index
-
-_ORDERING_OPS = (Op.FLOOR_DIV, Op.MOD, Op.MIN, Op.MAX, Op.NONNEGATIVE)
+from .requirements import Requirements
+from .translate import Translator
 
 
 def infer_regions(pipeline: Pipeline) -> Algorithm:
@@ -45,7 +44,7 @@ class _Inference:
         self.host = Translator(self.fields, pipeline.sizes, {})
         self.ranges = Ranges(self.host.index)
         self.needs: dict[Field, list[Need]] = {field: [] for field in self.fields.values()}
-        self.requirements: dict[Node, Requirement] = {}
+        self.requirements = Requirements()
         self.live = _needed_sources(pipeline)
         self.absorbed: set[tuple[Field, Box]] = set()
         self.folds: dict[Fold, FoldGroup] = {}
@@ -57,8 +56,8 @@ class _Inference:
             self._declare(field)
         for _, group in groupby(reversed(self.fields.values()), lambda field: field.fold or field):
             self._infer(list(group))
-        self._require_fit(list(self.host.must_fit), {}, ix.TRUE, f"a size in {self.pipeline.name}")
-        return Algorithm(self.pipeline, self.fields, list(self.requirements.values()), self.host.index)
+        self.requirements.add_fit(list(self.host.must_fit), {}, ix.TRUE, f"a size in {self.pipeline.name}")
+        return Algorithm(self.pipeline, self.fields, list(self.requirements.by_condition.values()), self.host.index)
 
     def _declare(self, field: Field) -> None:
         source = field.source
@@ -69,7 +68,7 @@ class _Inference:
             for axis, extent in enumerate(extents):
                 message = f"{source.where}: axis {axis} of {field.name} would have the size "
                 valid = build.all_of((ix.nonnegative(extent), ix.less_equal(extent, MAX_EXTENT)))
-                self._require(ix.TRUE, valid, literal(message) + "{0}; pass sizes that make it valid", extent)
+                self.requirements.add(ix.TRUE, valid, literal(message) + "{0}; pass sizes that make it valid", extent)
         if isinstance(source, Func) and source.fold is not None:
             if source.fold not in self.folds:
                 self.folds[source.fold] = FoldGroup(self._reduction_axis(source.fold.axis))
@@ -132,7 +131,7 @@ class _Inference:
                     self.needs[producer] += needs
                 else:
                     for need in needs:
-                        self._require_within(producer, need, stage)
+                        self.requirements.add_within(producer, need, stage)
 
     def _domain(self, field: Field, axes: tuple[Axis, ...], stepping: bool) -> tuple[dict[Node, Interval], Node]:
         axes += (field.fold.axis,) if field.fold and stepping else ()
@@ -162,48 +161,8 @@ class _Inference:
             reducer = None
         axes, condition = tuple(named.values()), translator.value(definition.condition)
         stage = Stage(field, number, axes, indices, values, definition.where, condition, reducer)
-        self._require_fit([*translator.must_fit, condition, *values], *self._domain(field, axes, True), context)
+        self.requirements.add_fit([*translator.must_fit, condition, *values], *self._domain(field, axes, True), context)
         return replace(stage, axes=tuple(_independent_if_so(stage, axis) for axis in axes)) if number else stage
-
-    def _require(self, active: Node, condition: Node, message: str, *details: Node) -> None:
-        if condition is not ix.TRUE and active is not ix.FALSE:
-            condition = build.any_of((build.invert(active), unless_proven(condition, facts_of(active))))
-            if condition is not ix.TRUE:
-                self.requirements.setdefault(condition, Requirement(condition, message, details))
-
-    def _require_within(self, producer: Field, need: Need, stage: Stage) -> None:
-        for axis, (span, whole) in enumerate(zip(need.box, producer.region)):
-            inside = build.all_of((ix.nonnegative(span.lo), ix.less_equal(span.hi, whole.hi)))
-            if inside is ix.TRUE:
-                continue
-            is_input = isinstance(producer.source, Input)
-            message = (
-                literal(f"{stage.where}: {stage.name} needs {producer.name} from ") + "{0} to {1}"
-                + literal(f" on axis {axis}, but {producer.name} is too small: its size there is ") + "{2}; "
-                + ("pass a larger array" if is_input else "give it a larger shape")
-                + ", or read it through a boundary such as pu.repeat_edge"
-            )  # fmt: skip
-            if inside is ix.FALSE and need.active is ix.TRUE and not is_input:
-                raise DefinitionError(message.format(*span, whole.extent))
-            self._require(need.active, inside, message, *span, whole.extent)
-
-    def _require_fit(self, roots: list[Node], ranges: dict[Node, Interval], active: Node, context: str) -> None:
-        exact = dict.fromkeys(root for root in roots if root.dtype is index_type)
-        for node in walk(roots):
-            # The host evaluates exactly, so its own intermediate results may be of any size.
-            if node.op in _ORDERING_OPS and node.args[0].dtype is index_type and not node.is_host:
-                exact.update(dict.fromkeys(node.args))
-                divisor = node.args[-1]
-                if node.op in (Op.FLOOR_DIV, Op.MOD) and divisor.lo == 0 and divisor.is_host:
-                    message = f"{context} divides an index by {divisor}, which is 0; pass sizes that make it positive"
-                    self._require(active, ix.less(0, divisor), literal(message))
-        bounds = Bounds(ranges)
-        for node in exact:
-            if not fits_index(node):
-                lo, hi = bounds(node)
-                fits = build.all_of((ix.less_equal(index_type.min, lo), ix.less_equal(hi, index_type.max)))
-                message = literal(f"{context}: the index arithmetic {node} would overflow 32 bits: it runs from ")
-                self._require(active, fits, message + "{0} to {1}; pass smaller sizes or Params", lo, hi)
 
 
 def _needed_sources(pipeline: Pipeline) -> set[Source]:
