@@ -7,7 +7,7 @@ import math
 import numpy as np
 import pumice as pu
 
-from .common import VECTOR_BYTES, batch_vars, broadcast, require_equal, widened
+from .common import VECTOR_BYTES, batch_vars, broadcast, require_equal, require_positive, require_rank, widened
 
 i, j, e, rows, row = pu.vars("i j e rows row")
 _LOG2_E = math.log2(math.e)
@@ -28,13 +28,11 @@ class Attention:
         scale: float | pu.Expr | None = None, causal: bool = False, block: tuple[int, int] = (128, 32),
         zero_unseen: bool = True, dtype: pu.DType | None = None, name: str = "out",
     ) -> None:  # fmt: skip
+        _check_shapes(query, key, value, mask)
+        require_positive("the sides of a block", *block)
         (*leading, queries, depth), (keys, width) = query.shape, value.shape[-2:]
-        require_equal(f"the last axes of {query.name} and {key.name}", depth, key.shape[-1])
-        require_equal(f"the lengths of {key.name} and {value.name}", key.shape[-2], keys)
         if not isinstance(depth, int) or not isinstance(width, int):
             raise pu.DefinitionError(f"heads of {depth} and {width} values don't fit in registers; give numbers")
-        for extent, wanted in zip(mask.shape[-2:], (queries, keys)) if mask is not None else ():
-            require_equal("the mask's extent and the scores'", wanted if str(extent) == "1" else extent, wanted)
         self._block, self._depth, self._width, self._dtype = block, _round_up(depth, 16), width, value.dtype
         self._batch = batch = batch_vars(len(leading))
         self._step = step = pu.RVar("step", (keys + block[1] - 1) // block[1])
@@ -145,6 +143,20 @@ class Attention:
         while high > max(unit, 4) and not fits(high):
             high //= 2
         return high, min(subgroups, max(high // max(unit, 4), 1))
+
+
+def _check_shapes(query: pu.Source, key: pu.Source, value: pu.Source, mask: pu.Source | None) -> None:
+    require_rank(query, 2)
+    for other in (key, value) if mask is None else (key, value, mask):
+        require_rank(other, 2, query.ndim)
+        own = -2 if other is mask else -3  # heads of keys and values may be shared
+        for extent, wanted in zip(other.shape[:own][::-1], query.shape[:own][::-1]):
+            if isinstance(extent, int) and isinstance(wanted, int) and extent != 1:
+                require_equal(f"the leading axes of {other.name} and {query.name}", extent, wanted)
+    require_equal(f"the last axes of {query.name} and {key.name}", query.shape[-1], key.shape[-1])
+    require_equal(f"the lengths of {key.name} and {value.name}", key.shape[-2], value.shape[-2])
+    for extent, wanted in zip(mask.shape[-2:], (query.shape[-2], key.shape[-2])) if mask is not None else ():
+        require_equal("the mask's extent and the scores'", wanted if str(extent) == "1" else extent, wanted)
 
 
 def _round_up(n: int, multiple: int) -> int:

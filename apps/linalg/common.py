@@ -48,6 +48,17 @@ def finished(total: pu.Func, indices: Sequence[pu.Var], epilogue: Epilogue | Non
     return out
 
 
+def require_rank(source: pu.Source, least: int, most: int | None = None) -> None:
+    if source.ndim < least or (most is not None and source.ndim > most):
+        wanted = f"at least {least}" if most is None else least if least == most else f"{least} to {most}"
+        raise pu.DefinitionError(f"{source.name} has rank {source.ndim}, but {wanted} is needed; reshape it")
+
+
+def require_positive(what: str, *counts: int) -> None:
+    if min(counts) < 1:
+        raise pu.DefinitionError(f"{what} must be at least 1, not {min(counts)}")
+
+
 def require_equal(what: str, first: Any, second: Any) -> None:
     """Extents must be the same number or the same Size, so that no call can leave part of an operand unread."""
     if str(first) != str(second):

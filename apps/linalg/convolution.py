@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import pumice as pu
 
-from .common import VECTOR_BYTES, Epilogue, estimate, finished, require_equal, widened
+from .common import VECTOR_BYTES, Epilogue, estimate, finished, require_equal, require_positive, require_rank, widened
 from .tiling import Tile, column_block, row_block
 
 n, y, x, c, g, pixel = pu.vars("n y x c g pixel")
@@ -22,12 +22,15 @@ class Convolution:
         self, image: pu.Source, weights: pu.Source, *, stride: Pair = 1, padding: Pair = 0, dilation: Pair = 1,
         groups: int = 1, epilogue: Epilogue | None = None, dtype: pu.DType | None = None,
     ) -> None:  # fmt: skip
+        require_rank(image, 4, 4)
+        require_rank(weights, 4, 4)
+        strides, pads, gaps = ((v, v) if isinstance(v, int) else v for v in (stride, padding, dilation))
+        require_positive("strides, dilations and groups", *strides, *gaps, groups)
         batch, *plane, channels = image.shape
         outputs, *window, inputs = weights.shape
         require_equal(f"the channels of {image.name} and of {groups} × {weights.name}", channels, inputs * groups)
         if groups > 1 and (not isinstance(outputs, int) or outputs % groups):
             raise pu.DefinitionError(f"{outputs} outputs can't be shared by {groups} groups; give a multiple of that")
-        strides, pads, gaps = ((v, v) if isinstance(v, int) else v for v in (stride, padding, dilation))
         height, width = (
             (size + 2 * pad - gap * (taps - 1) - 1) // step + 1
             for size, taps, step, pad, gap in zip(plane, window, strides, pads, gaps)

@@ -6,7 +6,17 @@ from math import prod
 
 import pumice as pu
 
-from .common import VECTOR_BYTES, Epilogue, batch_vars, broadcast, estimate, finished, require_equal, widened
+from .common import (
+    VECTOR_BYTES,
+    Epilogue,
+    batch_vars,
+    broadcast,
+    estimate,
+    finished,
+    require_equal,
+    require_rank,
+    widened,
+)
 from .tiling import Tile, column_block, row_block
 
 i, j = pu.vars("i j")
@@ -24,6 +34,8 @@ class Matmul:
         self, a: pu.Source, b: pu.Source, *, transpose_a: bool = False, transpose_b: bool = False,
         epilogue: Epilogue | None = None, dtype: pu.DType | None = None,
     ) -> None:  # fmt: skip
+        require_rank(a, 2)
+        require_rank(b, 2)
         rows, depth = a.shape[:-3:-1] if transpose_a else a.shape[-2:]
         other_depth, columns = b.shape[:-3:-1] if transpose_b else b.shape[-2:]
         require_equal(f"the summed axes of {a.name} and {b.name}", depth, other_depth)

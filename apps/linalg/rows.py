@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import pumice as pu
 
-from .common import VECTOR_BYTES, batch_vars, power_of_two_above, widened
+from .common import VECTOR_BYTES, batch_vars, power_of_two_above, require_equal, require_rank, widened
 
 x, turn, thread, lane = pu.vars("x turn thread lane")
 _MOST_HELD = 64  # values in one thread's registers
@@ -13,7 +13,11 @@ _MOST_HELD = 64  # values in one thread's registers
 class _RowKernel:
     """Reads `row`, takes `statistics` of it, perhaps through other `held` rows, and writes `out`."""
 
-    def __init__(self, source: pu.Source) -> None:
+    def __init__(self, source: pu.Source, *vectors: pu.Source) -> None:
+        require_rank(source, 1)
+        for vector in vectors:
+            require_rank(vector, 1, 1)
+            require_equal(f"the lengths of {vector.name} and of a row", vector.shape[0], source.shape[-1])
         self.batch, self.length = batch_vars(source.ndim - 1), source.shape[-1]
         self.k = pu.RVar("k", self.length)
         self.row, self.out = pu.Func("row"), pu.Func("out", source.shape)
@@ -67,7 +71,7 @@ class LayerNorm(_RowKernel):
     """The variance is taken about the mean, so a large mean costs no accuracy."""
 
     def __init__(self, source: pu.Source, weight: pu.Source, bias: pu.Source, epsilon: float = 1e-5) -> None:
-        super().__init__(source)
+        super().__init__(source, weight, bias)
         at, k, row = self._at, self.k, self.row
         mean = self._statistic("total", pu.sum(row[at(k)], k)) / self.length
         centred = row[at(k)] - mean
@@ -78,7 +82,7 @@ class LayerNorm(_RowKernel):
 
 class RmsNorm(_RowKernel):
     def __init__(self, source: pu.Source, weight: pu.Source, epsilon: float = 1e-5) -> None:
-        super().__init__(source)
+        super().__init__(source, weight)
         at, k, row = self._at, self.k, self.row
         mean_square = self._statistic("squares", pu.sum(row[at(k)] * row[at(k)], k)) / self.length
         self.out[at(x)] = pu.cast(source.dtype, row[at(x)] * pu.rsqrt(mean_square + epsilon) * widened(weight[x]))

@@ -9,7 +9,7 @@ from typing import Any
 
 import pumice as pu
 
-from .common import VECTOR_BYTES, widened
+from .common import VECTOR_BYTES, require_rank, widened
 
 x, part, block, turn, thread, lane = pu.vars("x part block turn thread lane")
 # A running sum's block: each thread has a run of elements, and the threads make groups.
@@ -20,6 +20,7 @@ class Total:
     """The sum of a vector, in at least 32 bits. It uses no atomics, so it repeats bit for bit."""
 
     def __init__(self, source: pu.Source) -> None:
+        require_rank(source, 1, 1)
         self.k = pu.RVar("k", source.shape[0])
         self.out = pu.Func("out", ())
         self.out[()] = pu.sum(widened(source[self.k]), self.k)
@@ -43,6 +44,7 @@ class RunningSum:
     """
 
     def __init__(self, source: pu.Source) -> None:
+        require_rank(source, 1, 1)
         (length,), size = source.shape, _RUN * _GROUP * _GROUPS
         padded, self.k = pu.constant_exterior(source, 0), pu.RVar("k", size)
         self.block_sums = pu.Func("block_sums", ((length + size - 1) // size,))
