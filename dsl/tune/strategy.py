@@ -66,11 +66,17 @@ class Search:
         self._structural_options = {
             key: options for key, options in choices.options.items() if key[0] not in self._live
         }
-        self._structure = {key: options[0] for key, options in self._structural_options.items()}
+        structure = {key: options[0] for key, options in self._structural_options.items()}
+        if structure == self._structure:
+            return
+        # Choices that the new structure opens come first, and none of them has been tried with it.
+        opened = {key: self._structural_options[key] for key in structure if key not in self._structure}
+        self._structural_options = opened | self._structural_options
+        self._tried_structures = {each for each in self._tried_structures if each[0] not in opened}
+        self._tried_structures.update(structure.items())
+        self._structure, self._detours = structure, []
         for kernel in self._kernels.values():
             kernel.seconds = math.inf  # it may now have other stages inside it
-        self._detours.clear()
-        self._tried_structures.update(self._structure.items())
 
     def look_past(self, choices: Choices) -> None:
         """A change of structure that lost narrowly may win together with one of the choices that it opens."""
