@@ -1,4 +1,7 @@
-"""Chooses a Schedule from a pipeline's definitions, a Target and estimates of its sizes, without running anything."""
+"""Chooses a Schedule from a pipeline's definitions, a Target and estimates of its sizes, without running anything.
+
+`choose_schedule` lists the steps. `kernels` then gives each kernel a form, and each form has a module of its own.
+"""
 
 from __future__ import annotations
 

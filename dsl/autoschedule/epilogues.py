@@ -27,14 +27,11 @@ def find_epilogues(graph: Graph) -> dict[Field, Epilogue]:
     taken = set(graph.claimed)
     for field in reversed(graph.funcs):
         if is_accumulation(field) and not graph.is_given_out(field) and field not in graph.claimed:
-            best = None
+            best, reached = None, 0
             for last, between in _candidates(graph, field, taken):
-                if (
-                    last.is_output
-                    or not is_view(last)
-                    or not all(map(is_view, between[len(best[1]) + 1 if best else 0 :]))
-                ):
-                    best = last, between
+                # A view is better left to its readers, unless there is work behind it.
+                if last.is_output or not all(map(is_view, (*between[reached:], last))):
+                    best, reached = (last, between), len(between) + 1
             if best is not None:
                 found[best[0]] = Epilogue(field, best[1])
                 taken.update((best[0], *best[1]))

@@ -18,7 +18,6 @@ class Graph:
     def __init__(self, algorithm: Algorithm, target: Target, estimates: Mapping[str, int], choices: Choices) -> None:
         self.target, self.machine, self.choices = target, Machine.of(target), choices
         self.sizes = Sizes(typical_sizes(algorithm, estimates))
-        self.fields = algorithm.fields
         self.funcs = [field for field in algorithm.fields.values() if field.stages]  # producers first
         # What a form of kernel places itself, with the weight of each of its points: 1, or more if recomputed.
         self.claimed: dict[Field, int] = {}

@@ -92,13 +92,13 @@ class Layouts:
                     self._cast(call, work, lead, 1 if self._sizes.count(work.steps) >= _LONG_ROW else _PLAIN_VOTES)
             return
         depth = max(reversed(product.depth), key=extent)
+        is_flat = self._sizes.count(product.depth) == extent(depth)
         for factor, side in zip(product.factors, (product.rows, product.columns)):
             for call in calls_in((factor,)):
                 written = self._written_axis(call, work)
-                is_plain = [axis for axis in side if extent(axis) > 1] == [written] and self._sizes.count(
-                    product.depth
-                ) == extent(depth)
-                keeps = is_plain and written is not None and extent(written) % _SHORTEST_ROW == 0
+                # A plain matrix with aligned rows stages as well either way round.
+                is_matrix = is_flat and [axis for axis in side if extent(axis) > 1] == [written]
+                keeps = is_matrix and written is not None and extent(written) % _SHORTEST_ROW == 0
                 self._cast(call, work, [written if keeps and written else depth], _PRODUCT_VOTES)
 
     def _follow_gathers(self, work: Work) -> None:

@@ -8,7 +8,7 @@ from __future__ import annotations
 import json
 import os
 import warnings
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
@@ -110,7 +110,7 @@ def _path(pipeline: Pipeline, target: Target) -> Path:
     return folder_of(target) / f"{_Structure(pipeline).text[:32]}.json"
 
 
-def _read(path: Path, is_valid: Any) -> list[Any]:
+def _read(path: Path, is_valid: Callable[[Any], bool]) -> list[Any]:
     """A file's entries. One from another version has none, since its schedules may no longer mean the same."""
     try:
         content = json.loads(path.read_bytes())
