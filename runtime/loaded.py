@@ -11,7 +11,7 @@ from .context import Handles
 from .errors import UnsupportedError
 from .memory import Lease, Memory, Span
 from .pipelines import create_pipelines
-from .program import Array, Copy, CopyToImage, Program
+from .program import Array, Copy, Program
 from .requirements import unmet_needs
 from .texture import Texture, prepare
 from .values import bound_buffers, fixed_values, walk
@@ -23,7 +23,7 @@ class LoadedProgram:
     def __init__(self, program: Program, memory: Memory) -> None:
         self.program, self.memory, self.context = program, memory, memory.context
         self.target = self.context.capabilities.target
-        has_copies = any(isinstance(step, Copy | CopyToImage) for step in walk(program.steps))
+        has_copies = any(isinstance(step, Copy) for step in walk(program.steps))
         self.barrier_kind = "all" if has_copies else "compute"
         self.bound_buffers = bound_buffers(program)
         # The arrays of a call: its inputs, then the outputs that don't update one of them.

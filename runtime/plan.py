@@ -9,7 +9,7 @@ from typing import NamedTuple
 from .errors import ArgumentError
 from .loaded import LoadedProgram
 from .memory import bound_bytes, round_up
-from .program import Barrier, Copy, CopyToImage, Dispatch, Repeat, Step, Uniform
+from .program import Barrier, Copy, Dispatch, Repeat, Step, Uniform
 from .texture import Texture, prepare
 from .vk import Handle, vk
 
@@ -25,7 +25,7 @@ class Launch(NamedTuple):
     uniform_offset: int
 
 
-Command = Launch | Copy | CopyToImage | Barrier
+Command = Launch | Copy | Barrier
 
 
 class Plan:

@@ -174,14 +174,6 @@ class Copy:
 
 
 @dataclass(frozen=True)
-class CopyToImage:
-    """Fills a whole image from a buffer that holds its texels in order. Does nothing if the buffer is empty."""
-
-    source: int
-    image: int
-
-
-@dataclass(frozen=True)
 class Barrier:
     """Later steps start after earlier ones end, and see their writes. Steps between two barriers may overlap."""
 
@@ -192,7 +184,7 @@ class Repeat:
     steps: tuple[Step, ...]
 
 
-Step = Dispatch | Copy | CopyToImage | Barrier | Repeat
+Step = Dispatch | Copy | Barrier | Repeat
 
 
 @dataclass(frozen=True, eq=False)

@@ -12,7 +12,7 @@ from .context import Handles, Submission
 from .memory import bound_bytes
 from .pipelines import GRID_OFFSET_BYTES, descriptor_types
 from .plan import Command, Launch, Plan
-from .program import INVOCATION_OPERATIONS, SUBMISSION_WORK, WORK_OPERATIONS, Barrier, Copy, Dispatch
+from .program import INVOCATION_OPERATIONS, SUBMISSION_WORK, WORK_OPERATIONS, Barrier, Dispatch
 from .vk import Handle, array, struct, vk
 
 # A run is cut into submissions of about this much work, since drivers reset a device that stays in one for seconds.
@@ -50,12 +50,10 @@ class Recording:
             self._launch(command)
         elif isinstance(command, Barrier):
             self._context.barrier(self.commands, self._loaded.barrier_kind)
-        elif isinstance(command, Copy):
+        else:
             nbytes = max(values[command.nbytes], 0)
             destination = spans[command.destination].part(values[command.destination_offset], nbytes)
             spans[command.source].part(values[command.source_offset], nbytes).copy_to(destination, self.commands)
-        elif spans[command.source].nbytes:
-            self.plan.images[command.image].fill_from(spans[command.source], self.commands)
 
     def finish(self) -> None:
         if self.binding.copies_out:

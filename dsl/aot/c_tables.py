@@ -8,7 +8,7 @@ from pumice.runtime import cache
 from pumice.runtime.arguments import describe
 from pumice.runtime.dtypes import DType, i64
 from pumice.runtime.errors import UnsupportedError
-from pumice.runtime.program import Array, Copy, CopyToImage, Dispatch, Kernel, Program, Repeat, Step, Value
+from pumice.runtime.program import Array, Copy, Dispatch, Kernel, Program, Repeat, Step, Value
 from pumice.runtime.requirements import Need, needs
 from pumice.runtime.values import bound_buffers, structural_refs
 
@@ -152,9 +152,6 @@ class Tables:
                 label = f"copy to {self._program.buffers[step.destination].name}"
                 refs = step.source_offset, step.destination_offset, step.nbytes
                 rows.append(self._step("COPY", label, refs, (step.source, step.destination)))
-            elif isinstance(step, CopyToImage):
-                label = f"copy to {self._program.images[step.image].name}"
-                rows.append(self._step("COPY_TO_IMAGE", label, resources=(step.source, step.image)))
             elif isinstance(step, Repeat):
                 body = self._steps(step.steps)
                 rows += [self._step("REPEAT", None, (step.count,), body_length=len(body)), *body]

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from pumice.runtime.program import Barrier, Copy, CopyToImage, Dispatch, Program, Step
+from pumice.runtime.program import Barrier, Copy, Dispatch, Program, Step
 from pumice.runtime.values import Amount, walk
 
 
@@ -52,4 +52,4 @@ def _resources(program: Program, step: Step) -> list[tuple[bool, int]]:
         return [(kind != "buffer", n) for kind, n in zip(program.kernels[step.kernel].bindings, step.resources)]
     if isinstance(step, Copy):
         return [(False, step.source), (False, step.destination)]
-    return [(False, step.source), (True, step.image)] if isinstance(step, CopyToImage) else []
+    return []

@@ -112,9 +112,6 @@ static pumice_status record_turn(pumice_program *program, const pumice_turn *tur
         pumice_span destination =
             pumice_part(places[step->resources[1]].inside, pumice_amount(program, step->refs[1]), nbytes);
         pumice_copy(r->device, r->commands, source, destination);
-    } else if (step->kind == PUMICE_STEP_COPY_TO_IMAGE) {
-        pumice_texture_fill(r->device, r->commands, places[step->resources[0]].inside,
-                            &program->textures[step->resources[1]]);
     } else if (!r->after_barrier) {
         pumice_barrier(r->device, r->commands, r->barrier_kind);
     }
@@ -163,10 +160,8 @@ static void record_outputs(const pumice_tables *tables, recorder *r) {
 pumice_status pumice_record(pumice_program *program, pumice_recording *recording, uint32_t timestamp_count) {
     const pumice_tables *tables = program->tables;
     recorder r = {program->device, recording, PUMICE_BARRIER_COMPUTE, NULL, 0, 0, 0, 0, false};
-    for (uint32_t i = 0; i < tables->steps.count; i++) {
-        pumice_step_kind kind = tables->steps.items[i].kind;
-        if (kind == PUMICE_STEP_COPY || kind == PUMICE_STEP_COPY_TO_IMAGE) r.barrier_kind = PUMICE_BARRIER_ALL;
-    }
+    for (uint32_t i = 0; i < tables->steps.count; i++)
+        if (tables->steps.items[i].kind == PUMICE_STEP_COPY) r.barrier_kind = PUMICE_BARRIER_ALL;
     PUMICE_TRY(pumice_describe(program, recording));
     PUMICE_TRY(start_submission(&r));
     if (timestamp_count) {

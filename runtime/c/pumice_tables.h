@@ -118,9 +118,8 @@ typedef struct pumice_uniform {
 } pumice_uniform;
 
 typedef enum pumice_step_kind {
-    PUMICE_STEP_DISPATCH,      /* refs: the grid, then the work or PUMICE_NONE. resources: one for each binding */
-    PUMICE_STEP_COPY,          /* refs: source offset, destination offset, bytes. resources: source, destination */
-    PUMICE_STEP_COPY_TO_IMAGE, /* resources: source, image */
+    PUMICE_STEP_DISPATCH, /* refs: the grid, then the work or PUMICE_NONE. resources: one for each binding */
+    PUMICE_STEP_COPY,     /* refs: source offset, destination offset, bytes. resources: source, destination */
     PUMICE_STEP_BARRIER,
     PUMICE_STEP_REPEAT /* refs: the count */
 } pumice_step_kind;

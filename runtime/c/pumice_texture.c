@@ -60,8 +60,7 @@ void pumice_texture_prepare(pumice_device *device, VkCommandBuffer commands, con
 void pumice_texture_fill(pumice_device *device, VkCommandBuffer commands, pumice_span source,
                          const pumice_texture *texture) {
     VkBufferImageCopy region = {source.offset, 0, 0, {VK_IMAGE_ASPECT_COLOR_BIT, 0, 0, 1}, {0, 0, 0}, texture->extent};
-    if (source.nbytes)
-        device->vk.CmdCopyBufferToImage(commands, source.buffer, texture->image, VK_IMAGE_LAYOUT_GENERAL, 1, &region);
+    device->vk.CmdCopyBufferToImage(commands, source.buffer, texture->image, VK_IMAGE_LAYOUT_GENERAL, 1, &region);
 }
 
 void pumice_texture_destroy(pumice_device *device, pumice_texture *texture) {

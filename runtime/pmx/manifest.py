@@ -15,7 +15,6 @@ from ..program import (
     Buffer,
     Check,
     Copy,
-    CopyToImage,
     Dispatch,
     Image,
     Kernel,
@@ -111,8 +110,6 @@ def _encode_step(step: Step) -> Json:
                 "destination_offset": step.destination_offset,
                 "bytes": step.nbytes,
             }
-        case CopyToImage():
-            return {"kind": "copy_to_image", "source": step.source, "image": step.image}
         case Barrier():
             return {"kind": "barrier"}
         case Repeat():
@@ -221,7 +218,7 @@ def _uniform(field: Field) -> Uniform:
 
 
 def _step(field: Field, depth: int = 0) -> Step:
-    match field["kind"].one_of(("dispatch", "copy", "copy_to_image", "barrier", "repeat")):
+    match field["kind"].one_of(("dispatch", "copy", "barrier", "repeat")):
         case "dispatch":
             x, y, z = map(_ref, field["grid"].items(3))
             resources, uniforms = field["resources"].each(Field.integer), field["uniforms"].each(_uniform)
@@ -235,8 +232,6 @@ def _step(field: Field, depth: int = 0) -> Step:
                 destination_offset=_ref(field["destination_offset"]),
                 nbytes=_ref(field["bytes"]),
             )
-        case "copy_to_image":
-            return CopyToImage(field["source"].integer(), field["image"].integer())
         case "repeat":
             if depth == MAX_DEPTH:
                 raise field.wrong(f"inside fewer than {MAX_DEPTH} other repeats")

@@ -6,7 +6,7 @@ import math
 from collections.abc import Iterable, Sequence, Sized
 
 from ..errors import FormatError
-from ..program import MAX_EXTENT, Array, Copy, CopyToImage, Dispatch, Program, Repeat, Scalar, Step, ValueOp
+from ..program import MAX_EXTENT, Array, Copy, Dispatch, Program, Repeat, Scalar, Step, ValueOp
 from ..values import fixed_values
 
 OPERAND_COUNTS: dict[ValueOp, int] = {
@@ -144,9 +144,6 @@ def _check_steps(program: Program, steps: Sequence[Step], depth: int) -> None:
         elif isinstance(step, Copy):
             _within((step.source, step.destination), program.buffers, "a copy", "buffer")
             _within((step.source_offset, step.destination_offset, step.nbytes), program.values, "a copy", "value")
-        elif isinstance(step, CopyToImage):
-            _within([step.source], program.buffers, "a copy", "buffer")
-            _within([step.image], program.images, "a copy", "image")
         elif isinstance(step, Repeat):
             _require(depth < MAX_DEPTH, f"repeats are nested more than {MAX_DEPTH} deep")
             _within([step.count], program.values, "a repeat", "value")

@@ -273,7 +273,7 @@ def test_all_pipelines_come_from_one_call_unless_asked(open_c):
     spy, device = spied(open_c)
     assert_right(device.load(frozen()))
     assert_right(device.load(frozen(), LoadOptions(one_by_one=True)))
-    assert spy.batches == [4, 1, 1, 1, 1]
+    assert spy.batches == [5, 1, 1, 1, 1, 1]
 
 
 def test_the_pipeline_cache_persists_and_a_bad_one_costs_only_time(open_c, tmp_path):
