@@ -10,8 +10,8 @@ from pumice.runtime.target import Target
 
 from ..frontend.schedule import Directive, Schedule
 from .analysis.fields import Algorithm
+from .launch.builder import TaskBuilder
 from .launch.code import Backend
-from .launch.kernels import TaskBuilder
 from .launch.program import Assembler
 from .plan.defaults import complete
 from .plan.directives import read_directives

@@ -17,7 +17,7 @@ from ..ir.statements import KernelIR
 from ..lower import make_plan
 from ..lower.analysis.fields import Field
 from ..lower.analysis.regions import infer_regions
-from ..lower.launch.kernels import TaskBuilder
+from ..lower.launch.builder import TaskBuilder
 from ..lower.nests.instance import Instance
 from ..lower.nests.realize import Realization
 from ..lower.plan.loops import THREAD_ROLES, Role
