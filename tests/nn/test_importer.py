@@ -1,7 +1,7 @@
 """What the importer makes of a graph. The interpreter runs the results."""
 
 import warnings
-from collections import Counter
+from collections import Counter, UserDict
 
 import numpy as np
 import pumice as pu
@@ -321,3 +321,31 @@ def test_an_unused_draw_stays_only_if_a_later_one_would_change():
 def test_bad_requests(arguments, options, error, message):
     with pytest.raises(error, match=message):
         nn.interpret(*arguments, **options)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.int32])
+def test_an_operator_in_place_keeps_its_type(dtype):
+    def in_place(x):
+        return (x * 2).gt_(0) - x, (x * 3).logical_not_(), (x * 4).cumsum_(0)
+
+    assert_like_pytorch(in_place, torch.arange(-2, 3, dtype=dtype))
+
+
+def test_another_librarys_operator_is_folded_whatever_its_name():
+    @torch.library.custom_op("tests::empty_like", mutates_args=())
+    def namesake(x: torch.Tensor) -> torch.Tensor:
+        return x + 1
+
+    namesake.register_fake(lambda x: torch.empty_like(x))
+    assert_like_pytorch(lambda x: x + namesake(torch.ones(3)), torch.randn(3))
+
+
+def test_a_failure_among_constants_names_its_operator():
+    with pytest.raises(pu.UnsupportedError, match=r"aten.index.* out of bounds"):
+        nn.interpret(lambda x: x + torch.ones(3)[torch.tensor([5])], (torch.ones(1),))
+
+
+def test_any_mapping_gives_keywords():
+    """A tokenizer's result is no dict."""
+    inputs = UserDict(input=torch.tensor([-1.0, 2.0]))
+    assert nn.interpret(torch.nn.ReLU(), inputs)(**inputs).tolist() == [0, 2]

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from .editing import Editor, derived, is_one_of
+from .editing import Editor, derived
 from .graph import Operation, Value
 
 aten = torch.ops.aten
@@ -47,7 +47,7 @@ def _scaled_product(scores: Any, editor: Editor) -> tuple[Operation, float] | No
         factor = _number(step.arguments["other"])
         if not factor or step.arguments.get("rounding_mode"):
             return None
-        scale, scores = scale * factor if is_one_of(step, "mul") else scale / factor, step.first
+        scale, scores = scale * factor if step.is_one_of("mul") else scale / factor, step.first
     product = editor.private_producer(scores, *_PRODUCTS)
     return (product, scale) if product else None
 
@@ -60,10 +60,10 @@ def _masked_product(scores: Value, editor: Editor) -> tuple[list[Value], float, 
     if step is None:
         return None
     given = step.arguments
-    if is_one_of(step, "baddbmm"):
+    if step.is_one_of("baddbmm"):
         scale = _number(given["alpha"])
         return (step.inputs[1:], scale, step.first, []) if given["beta"] == 1 and scale is not None else None
-    if is_one_of(step, "add"):
+    if step.is_one_of("add"):
         for term, mask in ((step.first, given["other"]), (given["other"], step.first)):
             is_bias = isinstance(mask, Value) and mask.dtype.is_floating_point and given["alpha"] == 1
             if is_bias and (found := _scaled_product(term, editor)):
@@ -79,7 +79,7 @@ def _masked_product(scores: Value, editor: Editor) -> tuple[list[Value], float, 
 
 
 def recognize_attention(operation: Operation, editor: Editor) -> list[Operation] | None:
-    if not is_one_of(operation, *_PRODUCTS):
+    if not operation.is_one_of(*_PRODUCTS):
         return None
     weights, value = operation.inputs
     softmax = editor.private_producer(_before_casts(weights, editor), "softmax", "_softmax")

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext, suppress
 from functools import cache
 from typing import Any
 
@@ -47,12 +47,14 @@ def _fake_operands(operation: Operation) -> tuple[FakeTensorMode, list[Any]]:
         ]
 
 
-def result_dtype(operation: Operation) -> torch.dtype:
+def result_dtype(operation: Operation) -> torch.dtype | None:
+    """None if PyTorch can't tell without the real operands."""
     mode, fakes = _fake_operands(operation)
     remaining = iter(fakes)
-    with mode:
+    with mode, suppress(RuntimeError):
         dtype: torch.dtype = operation.call(lambda _: next(remaining)).dtype
-    return dtype
+        return dtype
+    return None
 
 
 class _AsRule:

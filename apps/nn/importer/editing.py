@@ -25,16 +25,12 @@ class Editor:
     def producer(self, value: Any, *names: str) -> Operation | None:
         """The operation that makes `value`, if it is one of these ATen operators."""
         operation = self.producers.get(value) if isinstance(value, Value) else None
-        return operation if operation and is_one_of(operation, *names) else None
+        return operation if operation and operation.is_one_of(*names) else None
 
     def private_producer(self, value: Any, *names: str) -> Operation | None:
         """The same, if only one reader needs the value."""
         operation = self.producer(value, *names)
         return operation if operation and len(self.readers[value]) == 1 and value not in self._roots else None
-
-
-def is_one_of(operation: Operation, *names: str) -> bool:
-    return operation.has_schema and operation.target.namespace == "aten" and operation.target._opname in names
 
 
 def derived(origin: Operation, target: Any, args: list[Any], result: Value) -> Operation:

@@ -6,6 +6,7 @@ from collections.abc import Callable, Hashable
 from typing import Any
 
 import numpy as np
+import pumice as pu
 import torch
 
 from ..registry import lookup
@@ -13,15 +14,14 @@ from .graph import Graph, Operation, Value, leaves, map_leaves, symbols_in
 from .tensors import has_element_type, to_numpy
 
 # These read only the shape and type of their tensor.
-_SHAPE_READERS = frozenset({
-    "zeros_like", "ones_like", "empty_like", "full_like", "new_zeros", "new_ones", "new_empty", "new_full",
-})  # fmt: skip
+_SHAPE_READERS = "zeros_like", "ones_like", "empty_like", "full_like", "new_zeros", "new_ones", "new_empty", "new_full"
+_UNINITIALIZED = "empty", "empty_like", "empty_strided", "empty_permuted", "new_empty", "new_empty_strided"
 
 
 def can_fold(operation: Operation, is_known: Callable[[Value], bool]) -> bool:
     if not operation.has_schema:
         return False
-    if operation.target._opname not in _SHAPE_READERS and not all(map(is_known, operation.inputs)):
+    if not operation.is_one_of(*_SHAPE_READERS) and not all(map(is_known, operation.inputs)):
         return False
     definition = lookup(operation.kind)
     is_kept = definition is not None and not definition.fold
@@ -32,6 +32,13 @@ def _stand_in(value: Value) -> torch.Tensor:
     return torch.zeros((), dtype=value.dtype).expand(value.shape) if value.constant is None else value.constant
 
 
+def _computed(operation: Operation) -> Any:
+    try:
+        return operation.call(_stand_in)
+    except Exception as problem:  # tracing saw no elements, and an operator may raise anything
+        raise pu.UnsupportedError(f"{operation.where}: {operation} fails on its constants: {problem}") from problem
+
+
 def fold_constants(graph: Graph) -> None:
     remaining = []
     with torch.no_grad():
@@ -39,9 +46,9 @@ def fold_constants(graph: Graph) -> None:
             if not can_fold(operation, lambda value: value.constant is not None):
                 remaining.append(operation)
                 continue
-            for value, computed in zip(leaves(operation.result), leaves(operation.call(_stand_in))):
+            for value, computed in zip(leaves(operation.result), leaves(_computed(operation))):
                 if isinstance(value, Value):
-                    value.constant = computed.zero_() if "empty" in operation.target._opname else computed
+                    value.constant = computed.zero_() if operation.is_one_of(*_UNINITIALIZED) else computed
     graph.operations = remaining
 
 

@@ -138,6 +138,10 @@ class Operation:
         """As PyTorch prints it: "aten.add.Tensor"."""
         return self.kind.replace("::", ".")
 
+    def is_one_of(self, *names: str) -> bool:
+        """Whether it is any overload of these ATen operators."""
+        return self.has_schema and self.target.namespace == "aten" and self.target._opname in names
+
     @property
     def inputs(self) -> list[Value]:
         return values_in(self.arguments)

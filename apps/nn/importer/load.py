@@ -43,8 +43,8 @@ def exported_program(model: Any, example_inputs: Any = None, dynamic_shapes: Any
 
 
 def split_inputs(inputs: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
-    """A tuple or a list holds positional arguments, a dict holds keywords, and anything else is the one argument."""
-    if isinstance(inputs, dict):
+    """A tuple or a list holds positional arguments, a mapping holds keywords, and anything else is the argument."""
+    if isinstance(inputs, Mapping):
         return (), dict(inputs)
     return tuple(inputs) if isinstance(inputs, tuple | list) else (inputs,), {}
 

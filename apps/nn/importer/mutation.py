@@ -5,6 +5,7 @@ PyTorch can do it for any graph, but only by tracing the whole model again, whic
 
 from __future__ import annotations
 
+from collections.abc import Hashable
 from dataclasses import dataclass, field
 from functools import cache
 from typing import Any
@@ -12,7 +13,7 @@ from typing import Any
 import torch
 
 from .decompose import result_dtype
-from .folding import can_fold
+from .folding import argument_key, can_fold
 from .graph import Graph, Operation, Value, map_leaves, signature, values_in
 
 # An operator that is made of others may return a view without saying so. These never do.
@@ -72,14 +73,18 @@ def _pure_form(target: Any) -> Any:
     return next((each for each in overloads if parameters(each) == parameters(target)), None)
 
 
-def _make_pure(operation: Operation) -> bool:
+def _make_pure(operation: Operation, dtypes: dict[Hashable, torch.dtype | None]) -> bool:
+    """`dtypes` remembers what pure operators give, since finding out is slow."""
     pure = _pure_form(operation.target)
     if pure is None or not isinstance(operation.result, Value):
         return False
     arguments = dict(zip(signature(pure).names, operation.arguments.values()))
     trial = Operation(operation.name, pure, arguments, operation.result, operation.where)
-    dtype = operation.result.dtype
-    if any(value.dtype != dtype for value in operation.inputs) and result_dtype(trial) != dtype:
+    # In place, the type is kept, even by a comparison or a sum of narrow integers.
+    key = pure, argument_key(arguments, lambda value: (value.dtype, not value.shape))
+    if key not in dtypes:
+        dtypes[key] = result_dtype(trial)
+    if dtypes[key] != operation.result.dtype:
         return False
     operation.target, operation.arguments = pure, arguments
     return True
@@ -101,6 +106,7 @@ def remove_mutation(graph: Graph) -> bool:
     memories: dict[Value, _Memory] = {}
     foldable: set[Value] = set()
     newest: dict[Value, Value] = {}
+    dtypes: dict[Hashable, torch.dtype | None] = {}
 
     def memory(value: Value) -> _Memory:
         return memories.get(value) or memories.setdefault(value, _Memory([value], outlives_call=True))
@@ -121,7 +127,7 @@ def remove_mutation(graph: Graph) -> bool:
             if shared.outlives_call or written != [operation.first]:
                 return False
             is_seen = any(last_use.get(other, 0) > position for other in shared.members if other is not written[0])
-            if not is_seen and _make_pure(operation):
+            if not is_seen and _make_pure(operation, dtypes):
                 newest[written[0]] = operation.result
                 last_use[operation.result] = max(last_use.get(operation.result, 0), last_use.pop(written[0]))
             elif not folds or shared.read_at_run_time:

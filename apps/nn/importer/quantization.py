@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from .editing import Editor, apply_rule, derived, is_one_of
+from .editing import Editor, apply_rule, derived
 from .folding import fold_constants
 from .graph import Graph, Operation, Value
 
@@ -116,14 +116,14 @@ class _Quantized:
 
 def dequantize_after_views(operation: Operation, editor: Editor) -> list[Operation] | None:
     """Rearranges the integers instead, so that a layer finds its dequantise right in front of it."""
-    if not is_one_of(operation, *_MOVES, *_PERMUTATIONS) or operation.result.dtype != operation.first.dtype:
+    if not operation.is_one_of(*_MOVES, *_PERMUTATIONS) or operation.result.dtype != operation.first.dtype:
         return None
     inner = editor.producers.get(operation.first)
     if inner is None or not _is_quantization(inner, *_DEQUANTIZE):
         return None
     result, changed = operation.result, {}
     if "axis" in inner.arguments:
-        if not is_one_of(operation, *_PERMUTATIONS):
+        if not operation.is_one_of(*_PERMUTATIONS):
             return None
         marked = [1] * len(result.shape)
         marked[inner.arguments["axis"]] = 2
@@ -169,7 +169,7 @@ def integer_linear(operation: Operation, editor: Editor) -> list[Operation] | No
 
 def integer_convolution(operation: Operation, editor: Editor) -> list[Operation] | None:
     given = operation.arguments
-    if not is_one_of(operation, "conv1d", "conv2d", "conv3d", "convolution") or given.get("transposed"):
+    if not operation.is_one_of("conv1d", "conv2d", "conv3d", "convolution") or given.get("transposed"):
         return None
     x, weight = _Quantized.behind(operation.first, editor), _Quantized.behind(given["weight"], editor)
     # The zero point is also the padding, so it must be known to fit a byte.

@@ -21,6 +21,7 @@ _FRAME = re.compile(r'File "([^"]+)", line (\d+)')
 _TORCH_FOLDER = f"{os.sep}torch{os.sep}"
 # These say what tracing assumed, and the checks on a call's arguments cover that.
 _NOTES = {aten._assert_tensor_metadata, aten.sym_constrain_range, aten.sym_constrain_range_for_size}
+_OF_ARGUMENTS = OutputKind.USER_OUTPUT, OutputKind.USER_INPUT_MUTATION
 _SHAPE_QUERIES = {aten.sym_size, aten.sym_numel, aten.sym_stride, aten.sym_storage_offset}
 
 
@@ -87,25 +88,26 @@ def read_module(
 
 def read_program(exported: ExportedProgram) -> Graph:
     specs = exported.graph_signature
-    changed = {spec.target for spec in specs.output_specs if spec.kind is not OutputKind.USER_OUTPUT}
+    changed = {spec.target for spec in specs.output_specs if spec.kind not in _OF_ARGUMENTS}
     stored = exported.state_dict | exported.constants
     graph = Graph([], [], [])
-    placeholders, by_target = [], {}
+    placeholders, arguments, buffers = [], {}, {}  # an argument and a buffer may have the same name
     for node, spec in zip(exported.graph.find_nodes(op="placeholder"), specs.input_specs):
         entry: Any
         if spec.kind is InputKind.USER_INPUT:
             is_literal = isinstance(spec.arg, ConstantArgument)
-            entry = by_target[node.name] = spec.arg.value if is_literal else _described(node.name, node.meta["val"])
+            entry = arguments[node.name] = spec.arg.value if is_literal else _described(node.name, node.meta["val"])
             graph.inputs.append(entry)
         elif spec.target is None or not isinstance(tensor := stored.get(spec.target), torch.Tensor):
             raise pu.UnsupportedError(f"The model holds {node.name}, which is no tensor. Export it without that.")
         elif spec.target in changed:
-            entry = by_target[spec.target] = Value.traced(node.name, node.meta["val"])
+            entry = buffers[spec.target] = Value.traced(node.name, node.meta["val"])
             graph.state[entry] = spec.target, tensor.detach().cpu().clone()
         else:
             entry = Value.known(node.name, tensor)
         placeholders.append(entry)
     for result, spec_out in zip(read_module(exported.graph_module, placeholders, graph.operations), specs.output_specs):
+        by_target = arguments if spec_out.kind in _OF_ARGUMENTS else buffers
         if spec_out.kind is OutputKind.USER_OUTPUT:
             graph.outputs.append(result)
         elif spec_out.target in by_target and not isinstance(result, Symbolic):

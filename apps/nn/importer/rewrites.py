@@ -8,7 +8,7 @@ from functools import partial
 import torch
 
 from .attention_pattern import recognize_attention
-from .editing import Editor, Rule, apply_rule, derived, is_one_of
+from .editing import Editor, Rule, apply_rule, derived
 from .folding import merge_duplicates
 from .graph import Graph, Operation, Value
 from .quantization import fuse_quantized
@@ -19,11 +19,11 @@ _KEEP_ELEMENTS = (*RESHAPES, "alias", "clone", "contiguous", "detach", "to", "_t
 
 
 def _is_reshape(operation: Operation) -> bool:
-    return is_one_of(operation, *RESHAPES) and operation.first.dtype == operation.result.dtype
+    return operation.is_one_of(*RESHAPES) and operation.first.dtype == operation.result.dtype
 
 
 def drop_identities(operation: Operation, editor: Editor) -> list[Operation] | None:
-    if not is_one_of(operation, *_KEEP_ELEMENTS) or operation.is_random:
+    if not operation.is_one_of(*_KEEP_ELEMENTS) or operation.is_random:
         return None
     source, result = operation.first, operation.result
     if source.dtype != result.dtype or source.shape != result.shape:
@@ -79,7 +79,7 @@ def reshape_before_linear(operation: Operation, editor: Editor) -> list[Operatio
 
 def fold_batch_norm(operation: Operation, editor: Editor) -> list[Operation] | None:
     """With fixed statistics it scales and shifts each channel, which the layer before it can do instead."""
-    if not is_one_of(operation, "batch_norm", "_native_batch_norm_legit_no_training"):
+    if not operation.is_one_of("batch_norm", "_native_batch_norm_legit_no_training"):
         return None
     given, (result, *statistics) = operation.arguments, operation.outputs
     layer = editor.private_producer(operation.first, "conv1d", "conv2d", "conv3d", "convolution", "linear")

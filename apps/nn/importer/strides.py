@@ -8,7 +8,7 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from .graph import Graph, Operation, Value, plain
 
-_READERS = frozenset({"as_strided", "as_strided_copy", "as_strided_scatter"})
+_READERS = "as_strided", "as_strided_copy", "as_strided_scatter"
 
 
 def _memory_order(example: torch.Tensor) -> list[int] | None:
@@ -30,7 +30,7 @@ def settle_strides(graph: Graph) -> None:
     producers: dict[Value, Operation] = {}
     settled = []
     for operation in graph.operations:
-        if operation.has_schema and operation.target._opname in _READERS:
+        if operation.is_one_of(*_READERS):
             settled += _settle(operation, producers)
         settled.append(operation)
         producers.update(dict.fromkeys(operation.outputs, operation))
