@@ -17,7 +17,7 @@ from torch.utils import _pytree as pytree
 from .importer.graph import Symbolic, Value
 from .importer.guards import size_guards
 from .importer.symbols import evaluate
-from .importer.tensors import element_type
+from .importer.tensors import element_type, to_numpy
 
 _ARRAYS = (torch.Tensor, DeviceArray, np.ndarray)
 
@@ -101,6 +101,22 @@ def _check_tensor(wanted: Value, dtype: Any, shape: Any) -> None:
         fix = "Convert it." if fits else "Pass that shape, or compile with dynamic_shapes."
         found = f"{str(dtype).removeprefix('torch.')}{list(shape)}"
         raise pu.ArgumentError(f"Argument '{wanted.name}' is {found}, but the model was exported for {wanted}. {fix}")
+
+
+def require_apart(written: Value, inputs: Sequence[Any], flat: Sequence[Any]) -> None:
+    """Writes are made after the call, so no other argument would see them as it does in PyTorch."""
+    arrays = {
+        wanted: to_numpy(given) if isinstance(given, torch.Tensor) and given.is_cpu else given
+        for wanted, given in zip(inputs, flat)
+        if isinstance(wanted, Value) and getattr(given, "layout", torch.strided) is torch.strided
+    }
+    target = arrays.pop(written, None)
+    for wanted, other in arrays.items():
+        are_on_host = isinstance(target, np.ndarray) and isinstance(other, np.ndarray)
+        if np.shares_memory(target, other) if are_on_host else target is other:
+            raise pu.ArgumentError(
+                f"The model writes to '{written.name}', which shares its elements with '{wanted.name}'. Pass a clone."
+            )
 
 
 def bind_size(wanted: Symbolic, found: Any, sizes: dict[Any, Any]) -> None:

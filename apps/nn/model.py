@@ -13,7 +13,7 @@ import pumice as pu
 import torch
 from pumice.runtime.array import DeviceArray
 
-from .calling import Interface, bind_size
+from .calling import Interface, bind_size, require_apart
 from .importer.graph import Graph, Operation, Symbolic, Value, leaves, plain
 from .importer.symbols import evaluate
 from .importer.tensors import to_numpy, to_torch
@@ -46,6 +46,7 @@ class CompiledModel:
         self.device = device
         self._interface, self._steps = interface, steps
         self._inputs, self._outputs, self._updates = graph.inputs, graph.outputs, graph.updates
+        self._repeated = {n for n, each in enumerate(graph.outputs) if each in (*graph.inputs, *graph.outputs[:n])}
         self._initial_state = graph.state
         self._lock = threading.Lock() if graph.state else nullcontext()
         self._state: dict[Value, Any] = {}
@@ -102,8 +103,7 @@ class CompiledModel:
             values, sizes, flags = self._run(flat, len(self._steps))
             if not on_device:
                 _raise_failures(flags)
-            convert = self._on_device if on_device else _as_torch
-            outputs = [self._result(output, values, sizes, convert) for output in self._outputs]
+            outputs = [self._result(position, values, sizes, on_device) for position in range(len(self._outputs))]
             if self._updates:
                 self._commit(values)
         if on_device and flags:
@@ -130,6 +130,8 @@ class CompiledModel:
     def _run(self, flat: Sequence[Any], stop: int) -> tuple[dict[Any, Any], dict[Any, Any], list[tuple[Any, str]]]:
         sizes = self._interface.sizes(flat)
         values = dict(zip(self._inputs, flat)) | self._state
+        for written in self._updates.keys() - self._state.keys() if self._updates else ():
+            require_apart(written, self._inputs, flat)
         flags: list[tuple[Any, str]] = []
         for step in self._steps[:stop]:
             if isinstance(step, LoadedPart):
@@ -141,11 +143,17 @@ class CompiledModel:
                 sizes = run_in_pytorch(step.operation, values, sizes)
         return values, sizes, flags
 
-    def _result(self, output: Any, values: dict[Any, Any], sizes: dict[Any, Any], convert: Callable[[Any], Any]) -> Any:
-        if isinstance(output, Value):
-            found = values[output] if output.constant is None else output.constant.clone()
-            return convert(found.clone() if output in self._state and isinstance(found, torch.Tensor) else found)
-        return evaluate(output.expr, sizes) if isinstance(output, Symbolic) else output
+    def _result(self, position: int, values: dict[Any, Any], sizes: dict[Any, Any], on_device: bool) -> Any:
+        """The importer drops copies, so a result that could share its elements with anything else is copied here."""
+        output = self._outputs[position]
+        if not isinstance(output, Value):
+            return evaluate(output.expr, sizes) if isinstance(output, Symbolic) else output
+        found = values[output] if output.constant is None else output.constant
+        if on_device:
+            is_overwritten = output in self._updates and output not in self._state
+            return self._on_device(_as_torch(found).clone() if is_overwritten else found)
+        is_shared = isinstance(found, torch.Tensor) or position in self._repeated
+        return _as_torch(found).detach().cpu().clone() if is_shared else _as_torch(found)
 
     def _commit(self, values: dict[Any, Any]) -> None:
         updated = {old: values[new] if new.constant is None else new.constant for old, new in self._updates.items()}
@@ -179,13 +187,20 @@ def _as_torch(array: Any) -> torch.Tensor:
     return array if isinstance(array, torch.Tensor) else to_torch(np.asarray(array))
 
 
+def _dense(tensor: torch.Tensor) -> torch.Tensor:
+    """Some operators need the layout that a `contiguous` or `clone` gave, and the importer drops those."""
+    if tensor.layout is not torch.strided or (tensor.is_contiguous() and not tensor.storage_offset()):
+        return tensor
+    return tensor.clone(memory_format=torch.contiguous_format)
+
+
 def run_in_pytorch(operation: Operation, values: dict[Any, Any], sizes: dict[Any, Any]) -> dict[Any, Any]:
     """Adds the results to `values`, and returns `sizes` with those that the data decided."""
 
     def resolve(leaf: Value | Symbolic) -> Any:
         if isinstance(leaf, Symbolic):
             return evaluate(leaf.expr, sizes)
-        return _as_torch(values[leaf]).cpu() if leaf.constant is None else leaf.constant
+        return _dense(_as_torch(values[leaf]).cpu() if leaf.constant is None else leaf.constant)
 
     with torch.no_grad():
         results = operation.call(resolve)
