@@ -69,3 +69,13 @@ def test_a_large_consumer_leaves_it_its_own_kernel():
 
     program = nn.build(with_heads_joined, tuple(operands(2200, 77, 64, 64)), target=PROFILES["nvidia-hopper"])
     assert len(program.kernels) == 2
+
+
+@pytest.mark.parametrize("length", [4, 16])
+def test_a_hidden_key_may_hold_anything(length):
+    def spelled_out(query, key, value, hidden):
+        return (query @ key.mT).masked_fill(hidden, -torch.inf).softmax(-1) @ value
+
+    inputs = (*operands(length, length), torch.arange(length) == 1)
+    inputs[1][..., 1, :] = torch.nan
+    torch.testing.assert_close(nn.interpret(spelled_out, inputs)(*inputs), spelled_out(*inputs))

@@ -44,7 +44,8 @@ def attention(
         score = scaled(scores.broadcast_at(i, shape), scale)
         if mask is not None:
             entry = mask.broadcast_at(i, shape)
-            score += pu.select(entry, 0.0, -math.inf) if mask.dtype is pu.bool_ else convert(entry, score.dtype)
+            is_switch = mask.dtype is pu.bool_
+            score = pu.select(entry, score, -math.inf) if is_switch else score + convert(entry, score.dtype)
         return pu.select(i[-1] <= i[-2], score, -math.inf) if causal else score
 
     is_halved = current_scope().half_operands and value.dtype is pu.f32
