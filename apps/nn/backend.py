@@ -11,6 +11,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import pumice as pu
 import torch
 from torch.export import Dim
@@ -28,9 +29,15 @@ _SAMPLES = 16
 
 
 def compile_graph(
-    module: torch.fx.GraphModule, example_inputs: Sequence[Any], options: Mapping[str, Any] | None = None
+    module: torch.fx.GraphModule,
+    example_inputs: Sequence[Any],
+    options: Mapping[str, Any] | None = None,
+    mode: str | None = None,
 ) -> Callable[..., Any]:
-    """`options` are those of `nn.compile`, and `freeze=False`, which sends the weights with every call."""
+    """`options` are those of `nn.compile`, and `freeze=False`, which sends the weights with every call.
+
+    Every `mode` gives the same program.
+    """
     if unknown := sorted(set(options or ()) - set(_OPTIONS)):
         raise pu.ArgumentError(f"There is no option '{unknown[0]}'. The options are {', '.join(_OPTIONS)}.")
     return _DynamoGraph(module, **(options or {}))
@@ -57,10 +64,14 @@ class _Weight:
 @dataclass
 class _Variant:
     weights: dict[int, _Weight]
+    floats: dict[int, float]  # those that it takes as constants
     model: CompiledModel
 
     def is_for(self, arguments: Sequence[Any]) -> bool:
         return all(arguments[position] is weight.tensor for position, weight in self.weights.items())
+
+    def changed_floats(self, arguments: Sequence[Any]) -> set[int]:
+        return {position for position, value in self.floats.items() if arguments[position].item().hex() != value.hex()}
 
 
 class _NoBackward(torch.autograd.Function):
@@ -79,7 +90,8 @@ class _DynamoGraph:
     def __init__(self, module: torch.fx.GraphModule, device: Any = None, freeze: bool = True, **options: Any) -> None:
         self._module, self._freeze = module, freeze
         self._options, self._device = Options(**options), chosen_device(device)
-        self._traced = [node.meta.get("example_value") for node in module.graph.find_nodes(op="placeholder")]
+        placeholders = module.graph.find_nodes(op="placeholder")
+        self._traced = [node.meta.get("example_value") for node in placeholders]
         # Dynamo also passes each dynamic size as an argument, but export must see that it is a tensor's.
         axes = {
             plain(extent): (position, axis)
@@ -89,6 +101,8 @@ class _DynamoGraph:
         numbers = {p: plain(each) for p, each in enumerate(self._traced) if isinstance(each, torch.SymInt)}
         self._size_arguments = {position: axes[number] for position, number in numbers.items() if number in axes}
         self._passed = [position for position in range(len(self._traced)) if position not in self._size_arguments]
+        self._floats = {p for p, position in enumerate(self._passed) if _is_wrapped_float(placeholders[position])}
+        self._varying: set[int] = set()
         self._variants: deque[_Variant] = deque(maxlen=_KEPT_VARIANTS)
 
     def __call__(self, *given: Any) -> Any:
@@ -109,14 +123,23 @@ class _DynamoGraph:
         for variant in [each for each in self._variants if each.is_for(arguments)]:
             if not all(weight.is_unchanged() for weight in variant.weights.values()):
                 self._variants.remove(variant)
+            elif changed := variant.changed_floats(arguments):
+                self._varying |= changed
             elif variant.model.accepts(arguments):
                 return variant.model
-        self._variants.append(self._compile(arguments))
+        try:
+            self._variants.append(self._compile(arguments, self._floats - self._varying))
+        except pu.UnsupportedError:  # many operators take only a constant
+            if not self._varying:
+                raise
+            self._variants.append(self._compile(arguments, self._floats))
         return self._variants[-1].model
 
-    def _compile(self, arguments: list[Any]) -> _Variant:
+    def _compile(self, arguments: list[Any], fixed: set[int]) -> _Variant:
+        floats = {p: arguments[p].item() for p in fixed}
+
         def forward(*passed: Any) -> Any:
-            at = dict(zip(self._passed, passed))
+            at = dict(zip(self._passed, passed)) | {self._passed[p]: np.float64(each) for p, each in floats.items()}
             at |= {position: at[tensor].shape[axis] for position, (tensor, axis) in self._size_arguments.items()}
             return self._module(*[at[position] for position in range(len(at))])
 
@@ -129,7 +152,13 @@ class _DynamoGraph:
         graph = pure_graph(exported, frozen)
         rewrite(graph)
         weights = {p: _Weight(tensor) for p, tensor in frozen.items() if graph.inputs[p].constant is not None}
-        return _Variant(weights, assembled(exported, graph, "model", self._options, self._device))
+        return _Variant(weights, floats, assembled(exported, graph, "model", self._options, self._device))
+
+
+def _is_wrapped_float(node: torch.fx.Node) -> bool:
+    """Dynamo passes a Python float that may change as a tensor. With `dynamic=True`, even a norm's `eps` is one."""
+    is_double = getattr(node.meta.get("example_value"), "dtype", None) is torch.float64
+    return is_double and bool(node.users) and all(user.target == "item" for user in node.users)
 
 
 def _is_weight(argument: Any) -> bool:

@@ -4,6 +4,7 @@ import copy
 import subprocess
 import sys
 import tomllib
+import warnings
 from dataclasses import replace
 from importlib.metadata import EntryPoint
 from pathlib import Path
@@ -161,3 +162,18 @@ def test_a_table_larger_than_a_buffer_is_cut_up(device, is_cpu):
     assert sum(each.nbytes for each in program.constants) == model.table.weight.nbytes
     found, _ = Executable(program, device)(tokens.numpy())
     torch.testing.assert_close(torch.from_numpy(found), model(tokens), atol=1e-4, rtol=1e-4)
+
+
+def test_torch_compile_takes_floats_as_constants_until_they_change(device):
+    def scaled_norm(x, eps, gain):
+        return F.layer_norm(x, (4,), eps=eps) * gain
+
+    compiled = torch.compile(scaled_norm, backend="pumice", dynamic=True, mode="reduce-overhead")
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", nn.FallbackWarning)
+        for rows in (3, 5):
+            x = torch.randn(rows, 4)
+            torch.testing.assert_close(compiled(x, 0.1, 2.0), scaled_norm(x, 0.1, 2.0))
+    with pytest.warns(nn.FallbackWarning, match="aten.mul"):
+        for floats in ((0.1, 3.0), (0.1, 4.0), (0.5, 4.0), (0.1, 2.0)):
+            torch.testing.assert_close(compiled(x, *floats), scaled_norm(x, *floats))
