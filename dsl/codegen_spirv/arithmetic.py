@@ -61,8 +61,14 @@ def _extremum(code: Function, node: Node, a: Id, b: Id) -> Id:
     dtype, is_min = node.dtype, node.op is Op.MIN
     if dtype is bool_:
         return code.pure(Code.LogicalAnd if is_min else Code.LogicalOr, code.bool, a, b)
+    if dtype.is_integer and not dtype.is_signed:
+        return code.glsl("UMin" if is_min else "UMax", dtype, a, b)
     if dtype.is_integer:
-        return code.glsl(("S" if dtype.is_signed else "U") + ("Min" if is_min else "Max"), dtype, a, b)
+        # spirv-opt, which some drivers run, folds these by the sign of their type and not of the instruction.
+        signed, name = code.module.declared_sign(dtype), "SMin" if is_min else "SMax"
+        operands = [code.pure(Code.Bitcast, signed, operand) for operand in (a, b)]
+        result = code.pure(Code.ExtInst, signed, code.module.glsl, GLSL[name], *operands)
+        return code.pure(Code.Bitcast, code.module.scalar(dtype), result)
     low, high = (a, b) if is_min else (b, a)
     # Unless it is told to keep NaNs, a driver turns a bare comparison and select into a minimum that drops them.
     keeps_nan = f"preserve_nan{dtype.bits}" in code.module.target.features

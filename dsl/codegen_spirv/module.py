@@ -118,7 +118,7 @@ class Module:
         return self.declare_type(Code.TypeFloat, dtype.bits)
 
     def declared_sign(self, dtype: DType) -> Id:
-        """The scalar type for images and matrices, whose declared sign has to match the device's."""
+        """The scalar type for where the declared sign matters, as in images and matrices."""
         unsigned = self.scalar(dtype)
         return self.declare_type(Code.TypeInt, dtype.bits, 1) if dtype.is_signed else unsigned
 

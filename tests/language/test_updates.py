@@ -195,3 +195,10 @@ def test_a_step_sees_what_the_last_one_stored_beside_a_read_only_input(check):
     f[r] = f[1] + a[r, pu.minimum(a[0, 0], 1)]
     s[f].update().split(r, *pu.vars("ro ri"), 3)
     check(f, s, [1, 4, 9, 11, 13], np.uint8([[0, 0], [3, 0], [5, 0], [7, 0], [9, 0]]))
+
+
+def test_signed_extremes_of_constants_that_only_the_driver_sees(check):
+    f = pu.Func("f", (2,))
+    f[x] = -5, -5
+    f[x] = pu.maximum(f[x][0], 3), pu.minimum(f[x][1], 3)
+    check(f, pu.Schedule(), [[3, 3], [-5, -5]])
