@@ -172,8 +172,9 @@ class Signature:
 
 
 def _fill(message: str, details: list[int]) -> str:
-    """Replaces {0}, {1}... and nothing else, since the message may quote a user's names."""
-    return re.sub(r"\{(\d+)\}", lambda m: str(details[int(m[1])]) if int(m[1]) < len(details) else m[0], message)
+    """Replaces {0}, {1}... and doubled braces. Unlike str.format it leaves all else, since a file may hold anything."""
+    replacements = {"{{": "{", "}}": "}"} | {f"{{{i}}}": str(detail) for i, detail in enumerate(details)}
+    return re.sub(r"\{\{|\}\}|\{\d+\}", lambda match: replacements.get(match[0], match[0]), message)
 
 
 def _check_extents(declared: Array, shape: tuple[int, ...], role: str) -> None:

@@ -77,7 +77,10 @@ class Scalar:
 
 @dataclass(frozen=True)
 class Check:
-    """A call is refused unless `condition` is nonzero. `{0}`, `{1}`... in the message stand for `details`."""
+    """A call is refused unless `condition` is nonzero.
+
+    In the message, `{0}`, `{1}`... stand for `details`, and a doubled brace for a single one.
+    """
 
     condition: Ref
     message: str

@@ -78,7 +78,7 @@ static pumice_status check_shape(const pumice_program *program, const pumice_arg
     return PUMICE_ERROR_ARGUMENT;
 }
 
-/* Replaces {0}, {1}... and nothing else, since the message may quote a user's names. */
+/* Replaces {0}, {1}... and doubled braces, and leaves all else. */
 static pumice_status fail_check(const pumice_check *check, const int64_t *values) {
     REFUSE("%s", "");
     for (const char *next = check->message; *next; next++) {
@@ -89,6 +89,7 @@ static pumice_status fail_check(const pumice_check *check, const int64_t *values
             next += digits + 1;
         } else {
             pumice_append("%c", *next);
+            next += (*next == '{' || *next == '}') && next[1] == *next;
         }
     }
     return PUMICE_ERROR_ARGUMENT;

@@ -1,9 +1,11 @@
 """Compiled pipelines and models give the same bits from C, from a .pmx file, and from Python."""
 
+import re
+
 import numpy as np
 import pumice as pu
 import pytest
-from aot.support import HERE, assert_same_bits, cc, run
+from aot.support import HERE, CError, assert_same_bits, cc, run
 from pumice.apps.imaging import APPS
 from pumice.runtime import pmx
 from pumice.runtime.dtypes import DTYPES
@@ -83,6 +85,16 @@ def test_an_update_that_is_not_returned(compare, toolchain, device, tmp_path):
     pu.aot.write_c(program, tmp_path, examples=examples)
     cc("out.c", "verify/out_verify.c", *toolchain.objects, "-ldl", cwd=tmp_path)
     assert run(tmp_path / "a.out", tmp_path).stdout.startswith(f"{comparison}\n\n") and not comparison.wrong
+
+
+def test_names_with_braces_print_as_they_are(c_device, device):
+    name = "{0}a{{b}}}"
+    a, out = pu.Input(name, pu.f32, ("N",)), pu.Func("out", shape=(4,))
+    out[x] = a[x]
+    program = pu.build(out, target=device.target)
+    for run_it, error in ((Executable(program, device), pu.ArgumentError), (c_device.load(program), CError)):
+        with pytest.raises(error, match=re.escape(f"needs {name} from 0 to 3 on axis 0, but {name} is too small")):
+            run_it(noise(2))
 
 
 def test_matrix_units(compare, device):
