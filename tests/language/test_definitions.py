@@ -80,6 +80,15 @@ def test_gathers_take_their_range_from_a_type_or_a_clamp(load):
     assert load(out)(np.uint8([0, 255, 3]), np.int32([-(2**31), 1, 2**31 - 1])).tolist() == [10, 65045, 39]
 
 
+def test_a_cast_may_take_an_index_out_of_its_operands_range(load):
+    a, table = pu.Input("a", pu.f32, (2,)), pu.Input("table", pu.i32, ("N",))
+    truth, saturated = pu.Func("truth", shape=(2,)), pu.Func("saturated", shape=(2,))
+    truth[x] = table[pu.cast(pu.u8, pu.cast(pu.bool_, pu.clamp(a[x], 0, 0.5))) * 10]
+    saturated[x] = table[pu.cast(pu.u8, pu.maximum(a[x], pu.cast(pu.f32, table.shape[0] - 10)))]
+    results = load([truth, saturated])(np.array([0, 1], np.float32), np.arange(300, dtype=np.int32))
+    np.testing.assert_array_equal(results, [[0, 10], [255, 255]])
+
+
 def test_an_index_from_nan_gives_some_element(load):
     v, lut, out = pu.Input("v", pu.f32, (4,)), pu.Input("lut", pu.i32, (5,)), pu.Func("out", (4,))
     out[x] = lut[pu.cast(pu.i32, pu.clamp(v[x], 1.0, 5.0)) - 1]

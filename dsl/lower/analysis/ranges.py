@@ -7,7 +7,7 @@ from collections.abc import Callable
 from functools import reduce
 from typing import Any, NamedTuple
 
-from pumice.runtime.dtypes import i32, i64
+from pumice.runtime.dtypes import DType, bool_, i32, i64
 
 from ...frontend.func import Func
 from ...frontend.sources import Constant
@@ -81,8 +81,10 @@ class Ranges:
         if op is Op.MIN or op is Op.MAX:
             return _extremum(op, *parts)
         if op is Op.CAST:
+            if node.dtype is bool_:
+                return Range(0, 1)
             saturates = node.args[0].dtype.is_float and node.dtype.is_integer
-            return _monotonic(parts[0], lambda end: convert(end, node.dtype)) if saturates else parts[0]
+            return _saturated(parts[0], node.dtype) if saturates else parts[0]
         if op is Op.MATH:
             return _math(node.value, parts[0])
         if op is Op.NEG:
@@ -139,14 +141,18 @@ def _extremum(op: Op, a: Range, b: Range) -> Range:
     return Range(pick(a.lo, b.lo), pick(a.hi, b.hi), below, above)
 
 
-def _monotonic(x: Range, function: Callable[[Any], Any]) -> Range:
-    """For a function that keeps order and leaves integers alone."""
-    return x._replace(lo=function(x.lo), hi=function(x.hi))
+def _saturated(x: Range, dtype: DType) -> Range:
+    """A bound in terms of sizes may lie beyond the type, and then the value stops short of it."""
+    below = ix.minimum(x.below, dtype.max) if x.below and dtype.max < i32.max else x.below
+    above = ix.maximum(x.above, dtype.min) if x.above and dtype.min > i32.min else x.above
+    return Range(convert(x.lo, dtype), convert(x.hi, dtype), below, above)
 
 
 def _math(name: str, x: Range) -> Range | None:
     if name in _ROUNDING:
-        return _monotonic(x, lambda end: _ROUNDING[name](end) if math.isfinite(end) else end)
+        # Bounds in terms of sizes are integers, which rounding leaves alone.
+        lo, hi = (_ROUNDING[name](end) if math.isfinite(end) else end for end in x[:2])
+        return x._replace(lo=lo, hi=hi)
     if name == "abs":
         return Range(max(x.lo, -x.hi, 0), max(-x.lo, x.hi))
     return Range(*_BOUNDED[name]) if name in _BOUNDED else None
