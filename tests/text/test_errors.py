@@ -94,7 +94,8 @@ def test_what_is_no_pipeline(text):
         ("out[x] = " + "x ** " * 2000 + "x", "too deeply"),
         ("out[x] = " + "9" * 100_000, "limit of 1024"),
         ("out[x] = 99 ** 99 ** 99", "too large"),
-        ("out[x] = 1 << 99999999999", "doesn't fit"),
+        ("out[x] = 1 << 99999999999", "too large"),
+        ("out[x] = x * 2 ** 300", "too large"),
         ("t = (1, 2)\nu = (t, t)", "no tuples"),
         (
             "k = RVar(2); t0 = x\n" + "".join(f"t{i + 1} = sum(t{i}, k)\n" for i in range(400)) + "out[x] = t400",
@@ -102,7 +103,7 @@ def test_what_is_no_pipeline(text):
         ),
         ('c = constant("AAAA", u8, shape=(99999999999, 99999999999))', "don't fill"),
     ],
-    ids=range(9),
+    ids=range(10),
 )
 def test_limits(statements, reason):
     with pytest.raises(pu.PumiceError, match=reason) as caught:

@@ -82,6 +82,11 @@ def test_literals_that_python_would_refuse_have_the_languages_values():
     np.testing.assert_array_equal(np.ravel(evaluated(text)), [0, np.inf, 0, np.nan, 0])
 
 
+def test_high_powers_of_literals_keep_pythons_precision():
+    text = "pipeline p() -> out[1] { out[x] = f64(2.0 ** 300), f64(0.999 ** 300), f64((-1) ** 301) }"
+    np.testing.assert_array_equal(np.ravel(evaluated(text)), [2.0**300, 0.999**300, -1])
+
+
 def test_declarations_updates_and_several_outputs():
     text = """
     pipeline p(a: f32[H, W], scale: i32) -> positives: i16[H], where, running, table[Count] {

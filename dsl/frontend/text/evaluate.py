@@ -23,6 +23,12 @@ _MAX_INTEGER_BITS = 256  # of arithmetic on literals, which is exact as in Pytho
 _PREFIXES: dict[str, Callable[[Any], Any]] = {"-": lambda x: -x, "+": lambda x: +x, "~": lambda x: ~x}
 
 
+def _explodes(symbol: str, left: float, right: float) -> bool:
+    """Whether the result is an integer so large that it must not even be computed."""
+    grows = (symbol == "**" and abs(left) > 1) or (symbol == "<<" and left != 0)
+    return grows and isinstance(left, int) and isinstance(right, int) and right > _MAX_INTEGER_BITS
+
+
 class Evaluator:
     """The part of reading that pipelines and schedules share."""
 
@@ -148,12 +154,12 @@ class Evaluator:
         left, right, apply = self._operand(at, left), self._operand(at, right), OPERATORS[symbol].apply
         if isinstance(left, Expr) or isinstance(right, Expr):
             return self.attempt(at, apply, left, right)
-        too_large = symbol in ("**", "<<") and isinstance(right, int) and right > _MAX_INTEGER_BITS
+        explodes = _explodes(symbol, left, right)
         try:
-            result = None if too_large else apply(left, right)
+            result = None if explodes else apply(left, right)
         except (ArithmeticError, TypeError, ValueError):
             result = None
-        if isinstance(result, int) and result.bit_length() > _MAX_INTEGER_BITS:
+        if explodes or (isinstance(result, int) and result.bit_length() > _MAX_INTEGER_BITS):
             raise self.error(at, "this integer is too large for any type; write it as a float")
         if isinstance(result, int | float):
             return result
