@@ -114,7 +114,7 @@ def _element_type(dtype: Any) -> DType:
         return dtype
     try:
         element = from_numpy(np.dtype(dtype))
-    except TypeError:
+    except (TypeError, ValueError, SyntaxError):
         element = None
     if element is None:
         raise ArgumentError(f"A device array can't hold {dtype}. Use one of {', '.join(DTYPES)}.")

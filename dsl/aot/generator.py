@@ -116,7 +116,7 @@ class Generator(Generic[P]):
                     raise KeyError(name)
                 if name != "target":
                     self.options[name] = _option_type(self._annotation(parameter))
-            except (KeyError, NameError, TypeError):
+            except (KeyError, NameError, AttributeError, SyntaxError, TypeError):
                 raise DefinitionError(
                     f"the option {name} of the generator {self.name} needs a type that a command line can give: "
                     "int, float, bool, str, pu.DType, a Literal or an Enum, or a tuple or union of these"

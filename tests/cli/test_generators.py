@@ -60,6 +60,11 @@ def test_malformed_generators_are_refused():
         fill()
     with pytest.raises(pu.DefinitionError, match="needs a type"):
         pu.generator(lambda untyped: None)
+
+    def misspelt(kind: "pu.Dtype"): ...  # noqa: UP037
+
+    with pytest.raises(pu.DefinitionError, match="needs a type"):
+        pu.generator(misspelt)
     with pytest.raises(pu.DefinitionError, match="must return"):
         pu.generator(lambda: None)()
 
