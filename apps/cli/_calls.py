@@ -5,7 +5,6 @@ from __future__ import annotations
 import copy
 import math
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 import click
@@ -18,6 +17,7 @@ from pumice.runtime.program import MAX_EXTENT, Array, Program, Scalar, SizeSpec
 from pumice.runtime.values import Evaluator
 
 from ._arrays import read_array
+from ._options import typed_path
 
 Parameter = Array | Scalar | SizeSpec
 _TRUTH = {"true": True, "1": True, "false": False, "0": False}
@@ -47,8 +47,10 @@ def sample_arguments(program: Program, words: Mapping[str, str]) -> dict[str, An
     for size in program.sizes:
         array = given.get(program.inputs[size.source[0]].name) if size.source else None
         if array is not None and size.source:
-            given.pop(size.name, None)
             sizes.append(array.shape[size.source[1]] if size.source[1] < array.ndim else 0)
+            if (stated := given.pop(size.name, sizes[-1])) != sizes[-1]:
+                file = words[program.inputs[size.source[0]].name]
+                raise click.UsageError(f"{size.name} is {stated}, but {file} has the shape {array.shape}. Remove one.")
         else:
             sizes.append(given.pop(size.name) if size.source else given[size.name])
     evaluator = Evaluator(program)
@@ -69,7 +71,7 @@ def unknown_numbers(program: Program, words: Mapping[str, str]) -> list[str]:
 
 def _random(declared: Array, shape: list[int]) -> NDArray[Any]:
     """Wide integers are 0 or 1, since they are often indices."""
-    if min(shape, default=0) < 0 or math.prod(shape) > MAX_EXTENT:
+    if min(shape, default=0) < 0 or math.prod(filter(None, shape)) > MAX_EXTENT:
         raise click.UsageError(f"{declared.name} can't have the shape {tuple(shape)}. Give other sizes.")
     dtype, random = declared.dtype, np.random.default_rng(0)
     if dtype.is_float:
@@ -87,7 +89,7 @@ def interpreted_example(
 
 def _read(program: Program, parameter: Parameter, text: str) -> Any:
     if isinstance(parameter, Array):
-        path = Path(text).expanduser()  # not every shell expands ~ after an =
+        path = typed_path(text)
         if not path.exists() or path.is_dir():
             raise click.UsageError(
                 f"{parameter.name} is an array, and there is no file {text!r}. Give a .npy or an image."

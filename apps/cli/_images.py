@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import io
+import struct
 import zlib
 from pathlib import Path
 from typing import Any
@@ -14,6 +15,7 @@ from numpy.typing import NDArray
 from PIL import Image, ImageOps, UnidentifiedImageError
 
 CHANNELS = {1: "grey", 2: "grey with alpha", 3: "RGB", 4: "RGBA"}
+_RESIZING = ("ICO", "ICNS")  # Pillow scales an image to the sizes of icons
 _DAMAGE = (OSError, ValueError, SyntaxError, EOFError, Image.DecompressionBombError, png.Error, zlib.error)
 
 
@@ -52,7 +54,7 @@ def _has_deep_samples(opened: Any) -> bool:
 
 def format_of(path: Path) -> str | None:
     name = Image.registered_extensions().get(path.suffix.lower())
-    return name if name in Image.SAVE else None
+    return name if name in Image.SAVE and name not in _RESIZING else None
 
 
 def encode(pixels: NDArray[Any], path: Path) -> bytes:
@@ -66,6 +68,6 @@ def encode(pixels: NDArray[Any], path: Path) -> bytes:
             writer.write_packed(file, [row.tobytes() for row in pixels.astype(">u2")])
         else:
             raise ValueError("it has 16 bits")
-    except (OSError, ValueError) as error:
+    except (OSError, ValueError, OverflowError, RuntimeError, struct.error) as error:  # each encoder has its own
         raise pu.ArgumentError(f"This image can't be written to {path}: {error}. Write a .png or a .npy.") from None
     return file.getvalue()

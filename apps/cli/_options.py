@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any, TypeVar
@@ -22,6 +23,11 @@ def target_option(remark: str) -> Callable[[F], F]:
 
     choices = f"{', '.join(PROFILES)}, or a file from `pumice devices --json`"
     return click.option("--target", "-t", metavar="TARGET", help=f"{choices}. {remark}")
+
+
+def typed_path(text: str) -> Path:
+    """Not every shell expands ~ after an =. A ~ that names no user stays, as it would in a shell."""
+    return Path(os.path.expanduser(text))
 
 
 def assignments(words: Iterable[str]) -> dict[str, str]:

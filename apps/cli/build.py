@@ -108,7 +108,7 @@ def _write(program: pu.Program, examples: Sequence[Example], formats: list[str],
             files[folder / f"{name}.spvasm"] = disassemble(kernel.spirv).encode()
     if "c" in formats:
         paths = write_c(program, folder, examples=examples)
-        own = [path for path in paths if path.name.startswith(stem)]
+        own = [path for path in paths if path.stem in (stem, f"{stem}_verify")]
         yield from own
         yield f"{folder / 'pumice*'} (the C runtime, {len(paths) - len(own)} files)"
     for path, data in files.items():

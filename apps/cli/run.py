@@ -9,7 +9,7 @@ import pumice as pu
 from pumice.runtime.files import replacing
 from pumice.runtime.program import Array
 
-from ._options import assignments, device_option
+from ._options import assignments, device_option, typed_path
 from ._sources import Source
 
 
@@ -75,7 +75,7 @@ def _destinations(names: list[str], outputs: tuple[str, ...]) -> dict[str, Path]
     free = [name for name in names if name not in named]
     if len(unnamed) > len(free):
         raise click.UsageError(f"There are {len(outputs)} files for the outputs {', '.join(names)}. Give one each.")
-    paths = {name: Path(file).expanduser() for name, file in (named | dict(zip(free, unnamed))).items()}
+    paths = {name: typed_path(file) for name, file in (named | dict(zip(free, unnamed))).items()}
     if len({path.resolve() for path in paths.values()}) < len(paths):
         raise click.UsageError("Two outputs would go to one file. Give each its own.")
     return paths

@@ -109,3 +109,22 @@ def test_truncated_files_are_refused(tmp_path, name, pixels):
         path.write_bytes(data[:length])
         with pytest.raises(pu.FormatError, match=name):
             read_array(path, pu.u8, PACKED)
+
+
+@pytest.mark.parametrize("name", ["a.gif", "a.tga", "a.webp", "a.avif", "a.ico"])
+def test_formats_that_cannot_hold_an_image_are_refused(pumice, name):
+    np.save("wide.npy", np.ones((1, 70_000), np.float32))
+    assert name in pumice(f"run blur.pum img=wide.npy gain=1 -o {name}", status=1).output
+    assert not Path(name).exists()
+
+
+def test_names_may_start_with_a_tilde(pumice):
+    np.save("~in.npy", np.ones((2, 3), np.float32))
+    pumice("run blur.pum img=~in.npy gain=2 -o ~out.npy")
+    np.testing.assert_allclose(np.load("~out.npy"), np.full((2, 3), 2), rtol=1e-6)
+
+
+def test_sizes_must_fit_the_arrays(pumice):
+    np.save("in.npy", np.ones((2, 3), np.float32))
+    assert "H is 7, but in.npy has the shape (2, 3)" in pumice("explain blur.pum img=in.npy gain=1 H=7", 2).output
+    assert "can't have the shape" in pumice(f"explain blur.pum gain=1 H=0 W={10**20}", 2).output
