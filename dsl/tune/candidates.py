@@ -103,7 +103,7 @@ def executor_or_default(given: Executor | None) -> Iterator[Executor | None]:
 
 
 class _Pickler(pickle.Pickler):
-    """Keeps nodes and types unique where they arrive, and leaves constants' elements behind: no build reads them."""
+    """Keeps nodes and types unique where they arrive, and leaves constants' elements behind."""
 
     def reducer_override(self, item: Any) -> Any:
         if type(item) is Node:
@@ -111,7 +111,8 @@ class _Pickler(pickle.Pickler):
         if isinstance(item, DType):
             return _dtype, (item.name,)
         if isinstance(item, np.ndarray):
-            return _blank, (item.dtype, item.shape)
+            ends = (item.min(), item.max()) if item.size and item.dtype.kind in "iu" else (0, 0)
+            return _stand_in, (item.dtype, item.shape, *ends)
         return NotImplemented
 
 
@@ -119,8 +120,14 @@ def _dtype(name: str) -> DType:
     return DTYPES.get(name, index_type)
 
 
-def _blank(dtype: np.dtype[Any], shape: tuple[int, ...]) -> Any:
-    return np.broadcast_to(np.zeros((), dtype), shape)
+def _stand_in(dtype: np.dtype[Any], shape: tuple[int, ...], low: int, high: int) -> Any:
+    """All that a build reads of a constant is the range of its integers, which may be indices."""
+    if low == high:
+        return np.broadcast_to(np.array(low, dtype), shape)
+    longest = int(np.argmax(shape))
+    line = np.full([extent if axis == longest else 1 for axis, extent in enumerate(shape)], low, dtype)
+    line.flat[-1] = high
+    return np.broadcast_to(line, shape)
 
 
 def _pack(pipeline: Pipeline, target: Target, sizes: Mapping[str, int]) -> bytes:

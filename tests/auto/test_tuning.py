@@ -2,7 +2,7 @@
 
 import json
 import multiprocessing
-from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from dataclasses import replace
 
 import numpy as np
@@ -13,7 +13,9 @@ from click.testing import CliRunner
 from distributed import Client
 from pumice.apps.cli import main
 from pumice.autoschedule import records
+from pumice.frontend.pipeline import as_pipeline
 from pumice.tune import search
+from pumice.tune.candidates import Builder
 from pumice.tune.trials import Bench
 
 DATA = np.random.default_rng(0).integers(0, 99, (40, 300), np.int32)
@@ -196,3 +198,15 @@ def test_the_command_prints_a_schedule_that_parses(rigged, tmp_path):
     assert "2 ms untuned, 1 ms tuned" in result.stderr
     pipeline, schedule = pu.parse(source.read_text() + result.stdout)
     assert pu.build(pipeline, schedule=schedule).kernels[0].workgroup_size == BEST
+
+
+def looked_up(table):
+    source = pu.Input("source", pu.i32, ("H", 300))
+    return func("out", (y, x), source[y, pu.constant(table, name="table")[x]], source.shape)
+
+
+def test_a_worker_knows_the_range_of_a_table_of_indices(device):
+    table = TABLE[::-1] // 2 + 5
+    with ThreadPoolExecutor(1) as executor:
+        builder = Builder(as_pipeline(looked_up(table)), device.target, {"H": 40}, executor)
+        assert builder.submit({}).result().code == builder.build({}).code
