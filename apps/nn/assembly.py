@@ -79,11 +79,12 @@ def assembled(
         schedule = schedule_for(part.pipeline, graph, device.target, options)
         return LoadedPart(part, pu.compile(part.pipeline, schedule=schedule, device=device))
 
-    steps = translated(graph, options, device.target if device else None).steps(name)
+    translator = translated(graph, options, device.target if device else None)
+    steps = translator.steps(name)
     # Programs copy their own weights. These are read at every call, by when the module's may have changed.
     on_cpu = [value for step in steps if not isinstance(step, Part) for value in step.operation.inputs]
     for value in {*on_cpu, *graph.roots}:
         if value.constant is not None:
             value.constant = value.constant.clone()
-    interface = Interface(exported, graph.inputs)
+    interface = Interface(exported, graph.inputs, translator.products)
     return CompiledModel(interface, graph, [loaded(step) if isinstance(step, Part) else step for step in steps], device)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from functools import lru_cache
 from typing import Any
 
@@ -23,8 +23,8 @@ _ARRAYS = (torch.Tensor, DeviceArray, np.ndarray)
 
 
 class Interface:
-    def __init__(self, exported: ExportedProgram, inputs: list[Any]) -> None:
-        self._inputs = inputs
+    def __init__(self, exported: ExportedProgram, inputs: list[Any], products: Collection[Any] = ()) -> None:
+        self._inputs, self._products = inputs, products
         self._in_spec, self._out_spec = exported.call_spec
         positional, keywords = self._in_spec.child(0), self._in_spec.child(1)
         self._keywords = list(keywords.context)
@@ -82,6 +82,11 @@ class Interface:
             if all(sizes.get(symbol, 0) > 1 for symbol in guard.free_symbols) and not evaluate(guard, sizes):
                 raise pu.ArgumentError(
                     f"The model was traced assuming {guard}, but {sizes}. Export it for these sizes."
+                )
+        for product in self._products:
+            if product.free_symbols <= sizes.keys() and abs(evaluate(product, sizes)) > pu.i32.max:
+                raise pu.ArgumentError(
+                    f"The model computes {product}, which overflows 32 bits for {sizes}. Export it for these sizes."
                 )
         return sizes
 

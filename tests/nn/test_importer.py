@@ -349,3 +349,10 @@ def test_any_mapping_gives_keywords():
     """A tokenizer's result is no dict."""
     inputs = UserDict(input=torch.tensor([-1.0, 2.0]))
     assert nn.interpret(torch.nn.ReLU(), inputs)(**inputs).tolist() == [0, 2]
+
+
+def test_arithmetic_on_sizes_never_wraps():
+    compiled = assert_like_pytorch(lambda x: x / x.shape[0] ** 3, torch.ones(5), dynamic_shapes=({0: Dim.AUTO},))
+    assert compiled(torch.ones(1024))[0] == 2.0**-30
+    with pytest.raises(pu.ArgumentError, match="overflows 32 bits"):
+        compiled(torch.ones(2048))

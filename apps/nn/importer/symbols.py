@@ -68,6 +68,12 @@ def _whole_multiple(expr: Any) -> Any:
     return as_expression(rest.args[0]) * numerator // denominator
 
 
+def integer_products(expr: Any) -> set[Any]:
+    """The parts of `expr` that could outgrow an i32 when its sizes don't."""
+    found = {expr} if expr.is_integer and type(expr).__name__ in ("Mul", "Pow", "PowByNatural") else set()
+    return found.union(*map(integer_products, expr.args))
+
+
 def evaluate(expr: Any, sizes: dict[Any, Any]) -> Any:
     return sizes[expr] if expr.is_Symbol else _substituted(expr, tuple(sizes.items()))
 

@@ -24,7 +24,7 @@ from .graph import Graph, Operation, Symbolic, Value, leaves, map_leaves, signat
 from .mutation import remove_mutation
 from .reader import read_module
 from .strides import settle_strides
-from .symbols import as_expression
+from .symbols import as_expression, integer_products
 from .tensors import element_type, to_numpy
 
 # These say where and how PyTorch keeps a result, which changes none of its elements.
@@ -68,6 +68,7 @@ class Translator:
         self._constants: dict[Value, Tensor] = {}
         self._used = {*graph.roots, *[value for operation in graph.operations for value in operation.inputs]}
         self._tracer = Tracer()
+        self.products: set[Any] = set()  # of dynamic sizes, which kernels compute in i32
         for operation in graph.operations:
             self._place(operation)
 
@@ -191,6 +192,7 @@ class Translator:
         if isinstance(leaf, Value):
             return self._tensor(leaf, number)
         if isinstance(leaf, Symbolic):
+            self.products |= integer_products(leaf.expr)
             return as_expression(leaf.expr)
         return element_type(leaf) if isinstance(leaf, torch.dtype) else leaf
 
