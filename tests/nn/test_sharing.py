@@ -67,3 +67,17 @@ def test_a_fallback_gets_the_layout_that_the_model_asked_for():
     inputs = torch.randn(2, 5).t(), torch.randn(3)[1:]
     with pytest.warns(nn.FallbackWarning):
         torch.testing.assert_close(nn.interpret(as_complex, inputs)(*inputs), as_complex(*inputs))
+
+
+def test_a_write_to_tied_buffers_is_refused():
+    class Tied(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.a = self.b = torch.nn.Buffer(torch.ones(2))
+
+        def forward(self, x):
+            self.a.add_(x)
+            return self.b * 2
+
+    with pytest.raises(pu.UnsupportedError, match="shares no memory"):
+        nn.interpret(Tied(), (torch.ones(2),))

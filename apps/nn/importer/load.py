@@ -101,6 +101,11 @@ def _functionalized(exported: ExportedProgram) -> ExportedProgram:
             warnings.simplefilter("ignore", FutureWarning)  # PyTorch warns of its own use of what it has deprecated
             functional: ExportedProgram = exported.run_decompositions(opened)
             return functional
+    except Exception as problem:  # as when it writes to buffers that share memory, or to a plain attribute
+        raise pu.UnsupportedError(
+            f"PyTorch can't rewrite the model's in-place operators: {problem}. "
+            "Register each tensor that the model changes as a buffer that shares no memory."
+        ) from problem
     finally:
         for node, args in idle.items():
             node.target, node.args = torch.ops.aten.dropout.default, args
