@@ -6,8 +6,12 @@ from collections import defaultdict
 from collections.abc import Callable
 from typing import Any
 
+import torch
+
 from .folding import drop_unused
 from .graph import Graph, Operation, Value
+
+RESHAPES = ("view", "reshape", "_unsafe_view", "flatten", "unflatten", "squeeze", "unsqueeze", "view_as", "reshape_as")
 
 
 class Editor:
@@ -36,6 +40,17 @@ class Editor:
 def derived(origin: Operation, target: Any, args: list[Any], result: Value) -> Operation:
     """A new operation that stands where `origin` did."""
     return Operation.of(result.name, target, args, {}, result, origin.where)
+
+
+def as_product(operation: Operation) -> tuple[Value, Value, Value | None] | None:
+    """The operands of `left @ right + bias`, if that is what it computes."""
+    given, aten = operation.arguments, torch.ops.aten
+    if operation.target is aten.addmm.default and given["alpha"] == given["beta"] == 1:
+        return given["mat1"], given["mat2"], given["self"]
+    if operation.target in (aten.mm.default, aten.matmul.default):
+        left, right = given.values()
+        return left, right, None
+    return None
 
 
 Rule = Callable[[Operation, Editor], list[Operation] | None]

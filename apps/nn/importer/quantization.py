@@ -12,25 +12,14 @@ from typing import Any
 
 import torch
 
-from .editing import Editor, apply_rule, derived
+from .editing import RESHAPES, Editor, apply_rule, as_product, derived
 from .folding import fold_constants
 from .graph import Graph, Operation, Value
 
 aten = torch.ops.aten
 _BYTES = (torch.int8, torch.uint8)
 _DEQUANTIZE = ("dequantize_per_tensor", "dequantize_per_channel")
-_MOVES = (
-    "view",
-    "reshape",
-    "_unsafe_view",
-    "flatten",
-    "unflatten",
-    "squeeze",
-    "unsqueeze",
-    "expand",
-    "slice",
-    "select",
-)
+_MOVES = (*RESHAPES, "expand", "slice", "select")
 _PERMUTATIONS = ("permute", "transpose", "t")
 _DEEPEST_SUM = (2**31 - 1) // 255**2  # the most terms that can't overflow an i32
 
@@ -149,10 +138,8 @@ def integer_linear(operation: Operation, editor: Editor) -> list[Operation] | No
     given, channel_axis = operation.arguments, 1
     if operation.target is aten.linear.default:
         (left, right, bias), channel_axis = given.values(), 0
-    elif operation.target is aten.addmm.default and given["alpha"] == given["beta"] == 1:
-        bias, left, right = given["self"], given["mat1"], given["mat2"]
-    elif operation.target in (aten.mm.default, aten.matmul.default):
-        bias, (left, right) = None, given.values()
+    elif operands := as_product(operation):
+        left, right, bias = operands
     else:
         return None
     x, weight = _Quantized.behind(left, editor), _Quantized.behind(right, editor)

@@ -8,13 +8,12 @@ from functools import partial
 import torch
 
 from .attention_pattern import recognize_attention
-from .editing import Editor, Rule, apply_rule, derived
+from .editing import RESHAPES, Editor, Rule, apply_rule, as_product, derived
 from .folding import merge_duplicates
 from .graph import Graph, Operation, Value
 from .quantization import fuse_quantized
 
 aten = torch.ops.aten
-RESHAPES = ("view", "reshape", "_unsafe_view", "flatten", "unflatten", "squeeze", "unsqueeze", "view_as", "reshape_as")
 _KEEP_ELEMENTS = (*RESHAPES, "alias", "clone", "contiguous", "detach", "to", "_to_copy", "type_as", "expand", "dropout")
 
 
@@ -41,13 +40,9 @@ def join_reshapes(operation: Operation, editor: Editor) -> list[Operation] | Non
 
 def products_as_linear(operation: Operation, editor: Editor) -> list[Operation] | None:
     """A product with a constant matrix is a linear layer, which the rules below know."""
-    given = operation.arguments
-    if operation.target is aten.addmm.default and given["alpha"] == given["beta"] == 1:
-        bias, x, weight = given["self"], given["mat1"], given["mat2"]
-    elif operation.target in (aten.mm.default, aten.matmul.default):
-        bias, (x, weight) = None, given.values()
-    else:
+    if (operands := as_product(operation)) is None:
         return None
+    x, weight, bias = operands
     if weight.constant is None or len(weight.shape) != 2 or (bias and bias.shape != weight.shape[1:]):
         return None
     transposed = Value.known(weight.name, weight.constant.t())
