@@ -21,11 +21,14 @@ from ..lower.analysis.fields import Axis, Field, FoldGroup, Stage
 from ..lower.nests.tile_shapes import before_widening, matrix_unit
 from .context import Context
 from .graph import Graph, accumulates
-from .machine import ceil_div, ceil_power
+from .machine import ceil_div
 from .sampling import fixed_extent
 
 _LONGEST_ROW = 256
 _MOST_ACCUMULATORS = 192  # in one thread, for all of a step's products
+# From measurements on an H200.
+_MATRIX_SHAPES = {(4, 128): 1024, (4, 64): 32, (2, 32): 0, (1, 16): 0}
+_SCALAR_SHAPES = {(4, 64): 256, (4, 32): 0, (4, 16): 0}
 _USUAL_ROWS = 32
 _MOST_IDLENESS = 32
 _SPARE_BYTES = 1600  # for each subgroup, should it have to pass fragments or row totals through shared memory
@@ -53,14 +56,17 @@ class RowFold:
 
 
 def claim_row_folds(graph: Graph) -> list[RowFold]:
+    """Those that are left, as all are on a processor, take the general form of a fold."""
+    if graph.target.is_cpu:
+        return []
     tried = [_as_row_fold(graph, fold, fields) for fold, fields in graph.fold_members.items() if fold]
     readers = Counter(each.result for each in tried if each)
-    found = [each for each in tried if each and readers[each.result] == 1]
+    found = [each for each in tried if each and readers[each.result] == 1 and _fitting_shapes(graph, each)]
     for each in found:
-        sweeps = ceil_div(graph.sizes.shape(each.result)[-2], 1 if graph.target.is_cpu else _USUAL_ROWS)
+        sweeps = ceil_div(graph.sizes.shape(each.result)[-2], _USUAL_ROWS)
         # Its few threads hide no latency, so whatever is inlined into them costs more than its count suggests.
         rows = prod(graph.sizes.shape(each.result)[:-1])
-        idleness = 1 if graph.target.is_cpu else min(ceil_div(graph.machine.busy_threads, rows), _MOST_IDLENESS)
+        idleness = min(ceil_div(graph.machine.busy_threads, rows), _MOST_IDLENESS)
         graph.claimed |= dict.fromkeys((*each.inside, each.result), idleness)
         graph.claimed |= dict.fromkeys(each.slabs, sweeps * idleness)
     return found
@@ -125,52 +131,42 @@ def _keeps_to_its_row(stage: Stage, by_rows: list[Field], rank: int) -> bool:
     return is_reduction and along and steps[0].span.lo is ix.ZERO and (_is_product(stage) or len(stage.indices) == rank)
 
 
-def schedule_row_fold(context: Context, found: RowFold, structure: str) -> None:
-    subgroups, rows = _workgroup(context, found, structure)
-    if subgroups:
-        _in_tiles(context, found, subgroups, rows)
-    else:
-        _row_for_each_thread(context, found)
-
-
-def _workgroup(context: Context, found: RowFold, structure: str) -> tuple[int, int]:
-    """Its subgroups and rows, or zeros if no tile fits the target."""
-    target, sizes = context.target, context.sizes
+def _fitting_shapes(graph: Graph, found: RowFold) -> dict[tuple[int, int], int]:
+    """The subgroups and rows that a workgroup may have, each with how many rows keep a compute unit busy."""
     products = [each.stages[-1] for each in found.held if _is_product(each.stages[-1])]
-    *batch, length, _ = sizes.shape(found.result)
-    columns = sum(_tile_width(context, stage) for stage in products)
+    columns = sum(_tile_width(graph, stage) for stage in products)
 
     def fits(subgroups: int, rows: int) -> bool:
         threads = 32 * subgroups
-        shared = sum(_product_bytes(context, stage, rows) for stage in products) + subgroups * _SPARE_BYTES
-        has_room = shared <= target.max_shared_bytes and rows * columns <= threads * _MOST_ACCUMULATORS
-        return has_room and threads <= context.machine.most_threads
+        shared = sum(_product_bytes(graph, stage, rows) for stage in products) + subgroups * _SPARE_BYTES
+        has_room = shared <= graph.target.max_shared_bytes and rows * columns <= threads * _MOST_ACCUMULATORS
+        return has_room and threads <= graph.machine.most_threads
 
-    # Each is listed with the rows that it takes to keep a compute unit busy, from measurements on an H200.
-    shapes = {(4, 128): 1024, (4, 64): 32, (2, 32): 0, (1, 16): 0}
-    if not all(_has_units(context, stage) for stage in products):
-        shapes = {(4, 64): 256, (4, 32): 0, (4, 16): 0}
-    fitting = [shape for shape in shapes if fits(*shape) and not target.is_cpu]
-    if not fitting:
-        return 0, 0
-    each = prod(batch) * length / target.compute_units
-    best = next((shape for shape in fitting if shape[1] < 2 * length and shapes[shape] <= each), fitting[-1])
-    return context.graph.choices.choose(structure, "fold rows", best, fitting)
+    shapes = _MATRIX_SHAPES if all(_has_units(graph, stage) for stage in products) else _SCALAR_SHAPES
+    return {shape: busy for shape, busy in shapes.items() if fits(*shape)}
 
 
-def _tile_width(context: Context, product: Stage) -> int:
-    columns = context.sizes.shape(product.field)[-1]
-    multiple = 16 if columns <= 16 or _has_units(context, product) else 32
+def schedule_row_fold(context: Context, found: RowFold, structure: str) -> None:
+    shapes = _fitting_shapes(context.graph, found)
+    *batch, length, _ = context.sizes.shape(found.result)
+    each = prod(batch) * length / context.target.compute_units
+    best = next((shape for shape, busy in shapes.items() if shape[1] < 2 * length and busy <= each), [*shapes][-1])
+    _in_tiles(context, found, *context.graph.choices.choose(structure, "fold rows", best, shapes))
+
+
+def _tile_width(graph: Graph, product: Stage) -> int:
+    columns = graph.sizes.shape(product.field)[-1]
+    multiple = 16 if columns <= 16 or _has_units(graph, product) else 32
     return ceil_div(columns, multiple) * multiple
 
 
-def _product_bytes(context: Context, product: Stage, rows: int) -> int:
+def _product_bytes(graph: Graph, product: Stage, rows: int) -> int:
     """The shared memory for its slab, and for the operands that its tile can't use where they are."""
     left, slab = map(before_widening, _factors(product))
-    depth, width = context.sizes.extent(product.axes[-1]), _tile_width(context, product)
-    size = _shared_bytes(slab.dtype.itemsize, *context.sizes.shape(slab.value[0])[-2:])
-    has_units = _has_units(context, product)
-    if width != context.sizes.shape(product.field)[-1] or (not has_units and width < 32):
+    depth, width = graph.sizes.extent(product.axes[-1]), _tile_width(graph, product)
+    size = _shared_bytes(slab.dtype.itemsize, *graph.sizes.shape(slab.value[0])[-2:])
+    has_units = _has_units(graph, product)
+    if width != graph.sizes.shape(product.field)[-1] or (not has_units and width < 32):
         sides = depth, width if has_units else max(width, 32)
         size += _shared_bytes(slab.dtype.itemsize, max(sides), min(sides))
     if not has_units or left.dtype is not f16:
@@ -182,9 +178,9 @@ def _shared_bytes(itemsize: int, lines: int, length: int) -> int:
     return lines * (ceil_div(length * itemsize, CHUNK_BYTES) + 1) * CHUNK_BYTES
 
 
-def _has_units(context: Context, stage: Stage) -> bool:
+def _has_units(graph: Graph, stage: Stage) -> bool:
     a, b = (before_widening(factor).dtype for factor in _factors(stage))
-    return a.is_float and matrix_unit(a, b, context.target) is not None
+    return a.is_float and matrix_unit(a, b, graph.target) is not None
 
 
 def _vars(axes: tuple[Axis, ...]) -> list[Var]:
@@ -221,19 +217,6 @@ def _in_tiles(context: Context, found: RowFold, subgroups: int, height: int) -> 
         if not _is_product(last):
             _stage(context, last).gpu_matrix(*own)
             continue
-        extents = height, _tile_width(context, last), last.axes[-1].span.extent.value
+        extents = height, _tile_width(context.graph, last), last.axes[-1].span.extent.value
         tiled = _stage(context, last).tile(own, (down, across, steps), (row, column, step), extents)
-        tiled.tensorize(row, column, step, _has_units(context, last), (subgroups, 1))
-
-
-def _row_for_each_thread(context: Context, found: RowFold) -> None:
-    s, result = context.schedule, found.result
-    block, thread = _unused_vars(found, "block thread")
-    *batch, rows, _ = _vars(result.stages[0].axes)
-    threads = min(context.machine.threads, ceil_power(context.sizes.shape(result)[-2]))
-    site = s[result.source].split(rows, block, thread, threads).gpu_blocks(*batch, block).gpu_threads(thread)
-    for slab in found.slabs:
-        s[slab.source].compute_inline()
-    for each in (*found.operands, *found.held):
-        is_lasting = each.is_state or each in found.operands
-        s[each.source].compute_at(*((site, thread) if is_lasting else found.step)).store_in("register")
+        tiled.tensorize(row, column, step, _has_units(context.graph, last), (subgroups, 1))

@@ -16,19 +16,19 @@ def operands(queries, keys, depth=16, width=16, dtype=torch.float32):
     return [torch.randn(shape).to(dtype) for shape in shapes]
 
 
-def run_in_one_kernel(function, inputs, device, is_cpu):
-    program = nn.build(function, inputs, target=replace(device.target, is_cpu=is_cpu))
-    assert len(program.steps) == 1
+def run_as_a_fold(function, inputs, device, is_cpu):
+    program = pu.build(nn.pipeline(function, inputs), target=replace(device.target, is_cpu=is_cpu))
+    assert is_cpu or len(program.steps) == 1
     return torch.from_numpy(Executable(program, device)(*[each.numpy() for each in inputs]))
 
 
-@pytest.mark.parametrize("is_cpu", [True, pytest.param(False, id="in tiles")])
+@pytest.mark.parametrize("is_cpu", [pytest.param(True, marks=pytest.mark.slow), pytest.param(False, id="in tiles")])
 def test_masks_keep_their_meaning(device, is_cpu):
     """A row of minus infinity gives zeros, but one of the lowest float weighs all keys alike."""
     mask = torch.randn(21, 70)
     mask[3], mask[4], mask[5, :66] = -torch.inf, torch.finfo(torch.float32).min, -torch.inf
     inputs = (*operands(21, 70, 12, 20), mask)
-    torch.testing.assert_close(run_in_one_kernel(sdpa, inputs, device, is_cpu), sdpa(*inputs), atol=1e-5, rtol=1e-5)
+    torch.testing.assert_close(run_as_a_fold(sdpa, inputs, device, is_cpu), sdpa(*inputs), atol=1e-5, rtol=1e-5)
 
 
 def test_spelled_out_attention_gives_nan_for_a_row_that_sees_nothing(device):
@@ -38,15 +38,13 @@ def test_spelled_out_attention_gives_nan_for_a_row_that_sees_nothing(device):
     hidden = torch.rand(9, 20) < 0.3
     hidden[2] = True
     inputs = (*operands(9, 20), hidden)
-    torch.testing.assert_close(
-        run_in_one_kernel(spelled_out, inputs, device, True), spelled_out(*inputs), equal_nan=True
-    )
+    torch.testing.assert_close(run_as_a_fold(spelled_out, inputs, device, True), spelled_out(*inputs), equal_nan=True)
 
 
 @pytest.mark.parametrize("is_cpu", [True, pytest.param(False, marks=pytest.mark.slow, id="on matrix units")])
 def test_causal_attention_in_f16(device, is_cpu):
     inputs = tuple(operands(150, 150, dtype=torch.float16))
-    found = run_in_one_kernel(lambda *x: sdpa(*x, is_causal=True), inputs, device, is_cpu)
+    found = run_as_a_fold(lambda *x: sdpa(*x, is_causal=True), inputs, device, is_cpu)
     assert relative_error(found, sdpa(*[each.float() for each in inputs], is_causal=True)) < 1e-3
 
 
@@ -55,11 +53,14 @@ def test_causal_attention_in_f16(device, is_cpu):
 def test_its_kernel_fits_every_target(profile, dtype, depth):
     """The pipeline is made with no target in mind, so it holds a fold even where no tile of that fits."""
     pipeline = nn.pipeline(sdpa, tuple(operands(100, 300, depth, depth, dtype)))
-    assert len(pu.build(pipeline, target=replace(PROFILES[profile], is_cpu=False)).steps) == 1
+    program = pu.build(pipeline, target=replace(PROFILES[profile], is_cpu=False))
+    assert max(kernel.shared_bytes for kernel in program.kernels) <= PROFILES[profile].max_shared_bytes
+    assert profile != "nvidia-hopper" or len(program.steps) == 1
 
 
-def test_heads_too_large_for_shared_memory_take_separate_products():
-    program = nn.build(sdpa, tuple(operands(100, 300, 128, 128)), target=PROFILES["nvidia-hopper"])
+@pytest.mark.parametrize(("profile", "depth"), [("nvidia-hopper", 128), ("lavapipe", 32)])
+def test_huge_heads_and_processors_take_separate_products(profile, depth):
+    program = nn.build(sdpa, tuple(operands(100, 300, depth, depth)), target=PROFILES[profile])
     assert len(program.kernels) >= 3
 
 

@@ -9,6 +9,7 @@ import sys
 import time
 from pathlib import Path
 
+import pumice as pu
 import torch
 
 from ... import nn
@@ -27,10 +28,21 @@ def main(name: str, device: str | None = None) -> None:
     exported = torch.export.export(model, inputs, strict=False)
     before = _memory("VmRSS")
     start = time.perf_counter()
-    nn.compile(exported, fallback=False, device=device)(*inputs)
+    compile_model, _, opened = nn.compile, pu.compile, pu.Device(device)  # naming them imports them
+    ready = time.perf_counter()
+    compile_model(exported, fallback=False, device=opened)(*inputs)
     seconds = time.perf_counter() - start
     weights = sum(parameter.nbytes for parameter in model.parameters())
-    print(json.dumps({"s": seconds, "added GB": _memory("VmHWM") - before, "weights GB": weights / 1e9}))
+    print(
+        json.dumps(
+            {
+                "s": seconds,
+                "s of that to import and open": ready - start,
+                "added GB": _memory("VmHWM") - before,
+                "weights GB": weights / 1e9,
+            }
+        )
+    )
 
 
 if __name__ == "__main__":

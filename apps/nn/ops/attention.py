@@ -60,6 +60,9 @@ def _suits_one_kernel(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | 
         return False
     are_short = all(is_fixed(x.shape[-1]) and x.shape[-1] <= _LONGEST_HEAD for x in (query, value))
     rows, keys = product(query.shape[:-1]), key.shape[-2]
+    target = current_scope().target
+    if target.is_cpu and not (is_fixed(rows, keys) and 4 * rows * keys > target.max_buffer_bytes):
+        return False  # separate products are quicker there, to compile and to run
     if is_fixed(rows, keys) and keys > 512 + rows * keys // 3000:  # a long walk by a few workgroups
         return False
     are_short = are_short and _keys_at_a_time(operand(key), value) > 0
@@ -71,7 +74,7 @@ def _keys_at_a_time(key: Tensor, value: Tensor) -> int:
     target, depth = current_scope().target, key.shape[-1]
     room = target.max_shared_bytes - 8192 - (0 if key.dtype is pu.f16 and target.matrix_shapes else 80 * depth)
     each = 2 * (depth + value.shape[-1]) * key.dtype.itemsize
-    return next((count for count in (32, 16) if target.is_cpu or count * each <= room), 0)
+    return next((count for count in (32, 16) if count * each <= room), 0)
 
 
 def _streamed(
