@@ -77,6 +77,8 @@ def build(
     name: str | None = None,
 ) -> pu.Program:
     """`pipeline(model)` as a Program for `target`, by default the portable one. It needs no Vulkan."""
+    if not isinstance(target, pu.Target | None):
+        raise pu.ArgumentError(f"target= takes a pu.Target, such as device.target, not {target!r}")
     options, target = Options(precision, False, storage), target or pu.Target.portable()
     _, graph = _imported(model, example_inputs, dynamic_shapes)
     whole = translated(graph, options, target).whole(name or _name_of(model)).pipeline

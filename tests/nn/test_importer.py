@@ -356,3 +356,8 @@ def test_arithmetic_on_sizes_never_wraps():
     assert compiled(torch.ones(1024))[0] == 2.0**-30
     with pytest.raises(pu.ArgumentError, match="overflows 32 bits"):
         compiled(torch.ones(2048))
+
+
+def test_a_target_is_no_name():
+    with pytest.raises(pu.ArgumentError, match="target= takes"):
+        nn.build(torch.relu, (torch.ones(1),), target="nvidia")
