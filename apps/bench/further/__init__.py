@@ -1,1 +1,1 @@
-"""Six pipelines unlike those that the autoscheduler was developed on, with written schedules to compare it with."""
+"""Six pipelines of other kinds than the image and linear algebra ones, to compare the autoscheduler on."""
