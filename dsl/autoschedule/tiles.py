@@ -75,9 +75,9 @@ def fitting_tiles(operands: Operands, target: Target) -> Table:
             tile = Tile(rows, columns, depth, subgroups, buffers)
             threads = _threads(tile, operands, target)
             held = rows * columns * prod(subgroups[2:]) // threads
-            fits = (
-                held <= 128 and fetched <= threads * _MOST_FETCHED and (unit or held * max(operands.itemsizes) <= 512)
-            )
+            # Without matrix units, a thread also holds its operands, so the largest tiles leave it less for fetching.
+            room = _MOST_FETCHED // 3 if held > 64 and not unit else _MOST_FETCHED
+            fits = held <= 128 and fetched <= threads * room and (unit or held * max(operands.itemsizes) <= 512)
             if fits and _shared_bytes(tile, operands, target) <= target.max_shared_bytes:
                 tiles += [tile._replace(parts=parts) for parts in (1, 2, 3, 4, 6, 8, 16, 32, 64, 128)]
     return Table.of(tiles, operands, target)
