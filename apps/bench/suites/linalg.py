@@ -242,7 +242,9 @@ def layer_norm(target: pu.Target, **options: Any) -> Case:
     def peer(torch: Any, source: Any, weight: Any, bias: Any) -> Any:
         return torch.nn.functional.layer_norm(source, shape[1:], weight, bias)
 
-    return _case(linalg.LayerNorm(inputs[0], inputs[1], inputs[2]), inputs, arrays, target, options, reference, rows, peer=peer)
+    return _case(
+        linalg.LayerNorm(inputs[0], inputs[1], inputs[2]), inputs, arrays, target, options, reference, rows, peer=peer
+    )
 
 
 @benchmark("sum")
