@@ -13,7 +13,7 @@ import pumice as pu
 
 from .registry import Benchmark, Case, select
 
-SUITES = ("imaging", "linalg", "further")
+SUITES = ("imaging", "linalg", "further", "held_out")
 _WARM_SECONDS = 0.6
 
 

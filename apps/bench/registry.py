@@ -106,3 +106,16 @@ def measuring(limit: str) -> Benchmark | None:
 def sampled_rows(count: int, samples: int = 32) -> NDArray[np.intp]:
     """The first and last rows and some between, for a reference that is too slow to compute in full."""
     return np.unique([0, count - 1, *np.random.default_rng(count).integers(0, count, samples)])
+
+
+def checked_case(
+    pipeline: pu.Pipeline, schedule: pu.Schedule, arrays: list[NDArray[Any]], reference: Callable[[], NDArray[Any]],
+    tolerance: float, sample: Any = Ellipsis,
+) -> Case:  # fmt: skip
+    """`reference` gives the `sample` of the result, and `tolerance` is a share of its largest value."""
+
+    def check(result: NDArray[Any]) -> None:
+        expected = reference()
+        np.testing.assert_allclose(result[sample], expected, rtol=0, atol=tolerance * np.abs(expected).max())
+
+    return Case("x".join(map(str, arrays[0].shape)), pipeline, schedule, arrays, check)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -10,28 +9,15 @@ import pumice as pu
 from numpy.typing import NDArray
 
 from ..further import clustering, covariance, demosaic, gravity, optical_flow, resize
-from ..registry import Case, benchmark, sampled_rows
+from ..registry import Case, benchmark, checked_case, sampled_rows
 
 Array = NDArray[Any]
-
-
-def _case(
-    pipeline: pu.Pipeline, schedule: pu.Schedule, arrays: list[Array], reference: Callable[[], Array], tolerance: float,
-    sample: Any = Ellipsis,
-) -> Case:  # fmt: skip
-    """`reference` gives the `sample` of the result, and `tolerance` is a share of its largest value."""
-
-    def check(result: Array) -> None:
-        expected = reference()
-        np.testing.assert_allclose(result[sample], expected, rtol=0, atol=tolerance * np.abs(expected).max())
-
-    return Case("x".join(map(str, arrays[0].shape)), pipeline, schedule, arrays, check)
 
 
 def _image_case(module: Any, arrays: list[Array], target: pu.Target, options: dict[str, Any], tolerance: float) -> Case:
     pipeline = module.algorithm()
     schedule = module.schedule(pipeline, target, **options)
-    return _case(pipeline, schedule, arrays, lambda: pu.interpret(pipeline, *arrays), tolerance)
+    return checked_case(pipeline, schedule, arrays, lambda: pu.interpret(pipeline, *arrays), tolerance)
 
 
 def _image_shape(target: pu.Target) -> tuple[int, int]:
@@ -70,7 +56,7 @@ def pull(target: pu.Target, **options: Any) -> Case:
         strengths = bodies[:, 3] * ((offsets**2).sum(axis=2) + gravity.SOFTENING) ** -1.5
         return np.asarray((strengths[..., None] * offsets).sum(axis=1))
 
-    return _case(pipeline, gravity.schedule(pipeline, target, **options), [bodies], reference, 1e-4, rows)
+    return checked_case(pipeline, gravity.schedule(pipeline, target, **options), [bodies], reference, 1e-4, rows)
 
 
 @benchmark("clustering")
@@ -86,7 +72,7 @@ def cluster(target: pu.Target, **options: Any) -> Case:
         columns = [np.bincount(nearest, column, len(centres)) for column in (*points.T, None)]
         return np.stack(columns, axis=1)
 
-    return _case(pipeline, clustering.schedule(pipeline, target, **options), [points, centres], reference, 0)
+    return checked_case(pipeline, clustering.schedule(pipeline, target, **options), [points, centres], reference, 0)
 
 
 @benchmark("covariance")
@@ -96,4 +82,4 @@ def covary(target: pu.Target, **options: Any) -> Case:
     table = (np.random.default_rng(0).standard_normal(shape, np.float32) + 3).astype(np.float16)
     pipeline = covariance.algorithm(*shape)
     schedule = covariance.schedule(pipeline, target, **options)
-    return _case(pipeline, schedule, [table], lambda: np.cov(table.astype(np.float64), rowvar=False), 1e-3)
+    return checked_case(pipeline, schedule, [table], lambda: np.cov(table.astype(np.float64), rowvar=False), 1e-3)
