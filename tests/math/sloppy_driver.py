@@ -44,6 +44,8 @@ class SloppyDriver:
         return self.flushed(self.arithmetic(node.value or node.op, dtype, *map(self.flushed, args)))
 
     def arithmetic(self, name, dtype, *args):
+        if name in ("Floor", "Ceil", "Trunc", "RoundEven") and dtype.itemsize == 8:  # as lavapipe without AVX-512
+            return np.where(np.abs(args[0]) > 2**24, args[0], PLAIN[name](*args))
         if name in PLAIN:
             return PLAIN[name](*args)
         a, *others = (arg.astype(np.longdouble if dtype.itemsize == 8 else np.float64) for arg in args)

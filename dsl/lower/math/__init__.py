@@ -12,7 +12,7 @@ from functools import partial
 from pumice.runtime.dtypes import f32, f64, i32
 
 from ...ir.node import Node, index_type
-from . import exponential, floats, logarithm, powers, remainders, trigonometry
+from . import exponential, floats, logarithm, powers, remainders, rounding, trigonometry
 from .coefficients import LN2
 from .exponential import LOG2_E
 from .value import Value, at_most, fma, native, select, strict_fma
@@ -40,10 +40,7 @@ _ON_FLOATS: Formulas = {
     **_by_name(powers.sqrt, powers.rsqrt, powers.cbrt, powers.hypot, powers.power),
     **_by_name(remainders.fmod, remainders.remainder, remainders.floor_divide),
     **_by_name(floats.isnan, floats.isinf, floats.isfinite, floats.signbit, floats.copysign, fma, abs),
-    "floor": partial(native, "Floor"),
-    "ceil": partial(native, "Ceil"),
-    "trunc": partial(native, "Trunc"),
-    "rint": partial(native, "RoundEven"),
+    **_by_name(rounding.floor, rounding.ceil, rounding.trunc, rounding.rint),
     "sign": lambda x: select(x.equals(0), 0, select(abs(x) > 0, floats.copysign(x.like(1), x), x)),
     "lerp": lambda start, end, weight: strict_fma(weight, end, strict_fma(-weight, start, start)),
 }

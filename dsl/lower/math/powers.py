@@ -7,6 +7,7 @@ import math
 from .exponential import exp, exp_of_sum, saturation
 from .floats import copysign, format_of, halves, isfinite, isinf, isnan, normalized, signbit
 from .logarithm import log, wide_log
+from .rounding import floor
 from .value import Value, fma, native, select, strict_mul
 
 # Beyond these, the roundings of repeated multiplication add up to more than the general method's error.
@@ -79,8 +80,8 @@ def power(base: Value, exponent: Value) -> Value:
         root = (sqrt if known == 0.5 else rsqrt)(select(base.equals(-math.inf), math.inf, base))
         return abs(root)
     result = _power_of_magnitude(abs(base), exponent)
-    is_whole = native("Floor", exponent).equals(exponent)
-    is_odd = is_whole & native("Floor", exponent * 0.5).differs(exponent * 0.5)
+    is_whole = floor(exponent).equals(exponent)
+    is_odd = is_whole & floor(exponent * 0.5).differs(exponent * 0.5)
     result = select(signbit(base) & is_odd, -result, result)
     undefined = isnan(base) | isnan(exponent) | signbit(base) & (normalized(abs(base)) > 0) & isfinite(base) & ~is_whole
     return select(base.equals(1) | exponent.equals(0), 1, select(undefined, math.nan, result))

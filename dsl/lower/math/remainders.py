@@ -5,7 +5,8 @@ from __future__ import annotations
 import math
 
 from .floats import bits, copysign, decompose, flip_sign, format_of, isfinite, normalized, times_power_of_two
-from .value import Value, native, select, strict_mul, strict_sub
+from .rounding import rint, trunc
+from .value import Value, select, strict_mul, strict_sub
 
 
 def _by_modular_arithmetic(dividend: Value, divisor: Value) -> Value:
@@ -17,7 +18,7 @@ def _by_modular_arithmetic(dividend: Value, divisor: Value) -> Value:
     reciprocal = 1 / m.cast(dtype)
 
     def minus_multiple(exact: Value, estimate: Value) -> Value:
-        return exact - native("RoundEven", estimate * reciprocal).cast(m.dtype) * m
+        return exact - rint(estimate * reciprocal).cast(m.dtype) * m
 
     def product(a: Value, b: Value) -> Value:
         # The integers wrap, but the float estimate of the quotient is close enough for the difference to fit.
@@ -35,7 +36,7 @@ def _by_modular_arithmetic(dividend: Value, divisor: Value) -> Value:
 def fmod(a: Value, b: Value) -> Value:
     dividend, divisor, known = abs(a), abs(b), b.constant
     if known is not None and abs(math.frexp(known)[0]) == 0.5 and 2.0**-60 < abs(known) < 2.0**60:
-        whole = strict_mul(native("Trunc", dividend * (1 / abs(known))), abs(known))
+        whole = strict_mul(trunc(dividend * (1 / abs(known))), abs(known))
         rest = select(dividend < abs(known) * 2.0 ** format_of(a).fraction_bits, strict_sub(dividend, whole), 0)
     else:
         rest = select(dividend < divisor, dividend, _by_modular_arithmetic(dividend, divisor))
@@ -61,7 +62,7 @@ def floor_divide(a: Value, b: Value) -> Value:
     rest = fmod(a, b)
     # Division is accurate only while the divisor's reciprocal is a normal number.
     scale = select(abs(b) > 2.0**100, 0.25, b.like(1))
-    truncated = native("RoundEven", strict_mul(strict_sub(a, rest), scale) / strict_mul(b, scale))
+    truncated = rint(strict_mul(strict_sub(a, rest), scale) / strict_mul(b, scale))
     quotient = select(_wraps(rest, b), truncated - 1, truncated)
     magnitude = select(b.equals(0), select(abs(a) > 0, math.inf, a.like(math.nan)), abs(quotient))
     return flip_sign(magnitude, bits(a) ^ bits(b))
