@@ -344,3 +344,17 @@ def test_a_fold_inside_its_consumer_with_a_state_that_nothing_reads(check):
     s[out].gpu_tile(x, xo, xi, 4)
     s[used].compute_at(out, xi)
     check(out, s, np.arange(5) * 8)
+
+
+@pytest.mark.parametrize("placed", [0, 1])
+@pytest.mark.parametrize("level", [xo, xi], ids=["block", "thread"])
+def test_a_fold_inside_its_consumer_with_a_state_that_inlining_leaves_unread(check, placed, level):
+    start, gain, both, out, s = *map(pu.Func, ("start", "gain", "both")), pu.Func("out", (5,)), pu.Schedule()
+    start[x], gain[x] = x, x * x
+    states = pu.fold(pu.RVar("k", 3), (start, start), lambda a, b: (a[x] * 2, b[x] * gain[x] + a[x]))
+    both[y, x] = pu.select(y == 0, states[0][x], states[1][x])
+    out[x] = both[0, x]
+    s[out].gpu_tile(x, xo, xi, 4)
+    s[states[placed]].compute_at(out, level)
+    s[gain].compute_at(out, xo)
+    check(out, s, np.arange(5) * 8)

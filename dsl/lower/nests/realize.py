@@ -36,7 +36,8 @@ class Realization:
         assumed: Mapping[Node, Node],
         target: Target,
     ) -> None:
-        self.target, self.members, self.readers = target, members, readers
+        self.target, self.readers = target, readers
+        self._unused: set[Nest] = set()  # inlining can remove the last read of a fold's state
         self.assume = build.substitution(assumed)
         self.instances: dict[Nest, Instance] = {}
         self.locals: dict[Placement, Local] = {}
@@ -55,6 +56,9 @@ class Realization:
             elif fold not in done:
                 done.add(fold)
                 self._place_fold([each for each in members if each.field.fold is fold])
+            if member not in self.locals and member.follows is None:
+                self._unused.update(member.nests)
+        self.members = [member for member in members if member in self.locals]
 
     def block_ids(self) -> tuple[dict[Node, Node], tuple[Node, ...]]:
         """What each block loop's variable is on the device, and the grid's extents from x to z."""
@@ -174,6 +178,7 @@ class Realization:
                 placement.said["store_at"], problem, None, [level.loop.name for level in path if level.loop.name]
             )
         consumers = [(nest, self.instances.get(nest)) for nest in self.readers[placement.field]]
+        consumers = [pair for pair in consumers if pair[0] not in self._unused]
         if placement.field.fold is not None:
             consumers = [pair for pair in consumers if pair[1] or pair[0].stage.field.fold is not placement.field.fold]
         if not consumers:
