@@ -107,6 +107,13 @@ def test_convolutions():
     assert_like_pytorch(model, rand(2, 4, 7, 6), rand(6, 4, 3, 2), rand(6), rtol=1e-4, atol=1e-5)
 
 
+@pytest.mark.parametrize(("size", "stride"), [(3, 2), (2, 3), (4, 2)])
+def test_a_transposed_convolution_spreads_a_nan_only_under_its_taps(size, stride):
+    x, w = rand(1, 2, 4, 5), rand(2, 3, size, size)
+    x[0, 1, 1, 2] = torch.nan
+    assert_like_pytorch(lambda x: F.conv_transpose2d(x, w, None, stride).isnan(), x)
+
+
 def test_pooling():
     def model(x):
         hidden = x.masked_fill(x < 1, -torch.inf)

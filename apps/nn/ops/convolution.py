@@ -103,6 +103,8 @@ def _transposed_product(
             reads.append(offset // stride)
             hits += [reads[-1] >= 0, reads[-1] < x.shape[2 + axis], *[offset % stride == 0] * (stride > 1)]
             kernel.append(r if phases[axis] == 1 else phase + r * phases[axis])
+            if window.size[axis] % phases[axis]:  # a tap that fills out a phase would pass on a NaN
+                hits.append(kernel[-1] < window.size[axis])
         channel = _input_channel(i[1], k, groups, depth, outputs)
         value = pu.select(reduce(and_, hits), x[(i[0], channel, *reads)], convert(0, x.dtype))
         return pu.sum(multiplied(value, filled[(channel, i[1] if groups == 1 else i[1] % outputs, *kernel)]), taps, k)
