@@ -3,18 +3,20 @@
 from __future__ import annotations
 
 import functools
+import warnings
 from collections.abc import Callable
 from typing import Any
 
 from pumice.runtime.device import Device, default_device
-from pumice.runtime.errors import ArgumentError
+from pumice.runtime.errors import ArgumentError, FormatError, ScheduleError
 from pumice.runtime.executable import Executable
 from pumice.runtime.garbage import without_cycle_collection
 from pumice.runtime.program import Kernel, Program
 from pumice.runtime.spirv_tools import validation_enabled
 from pumice.runtime.target import Target
 
-from .autoschedule import default_schedule
+from .autoschedule import choose_schedule
+from .autoschedule.choices import Choices
 from .autoschedule.records import Tuned, look_up
 from .cache import cached_program
 from .codegen_spirv import emit_kernel
@@ -47,8 +49,19 @@ def _build(
         raise ArgumentError(f"schedule= takes a pu.Schedule and target= a pu.Target, not {schedule!r} and {target!r}")
     with without_cycle_collection(), refusing_deep_nesting(pipeline):
         algorithm = infer_regions(pipeline)
-        schedule = default_schedule(algorithm, target, tuned) if schedule is None else schedule.copy()
-        return lower(algorithm, schedule, target, _backend, checked), schedule
+
+        def lowered(chosen: Schedule) -> tuple[Program, Schedule]:
+            return lower(algorithm, chosen, target, _backend, checked), chosen
+
+        if schedule is not None:
+            return lowered(schedule.copy())
+        tuned = tuned or look_up(pipeline, target)
+        if tuned.schedule is not None:
+            try:
+                return lowered(Schedule.from_text(tuned.schedule, pipeline))
+            except (FormatError, ScheduleError) as error:
+                warnings.warn(f"A tuned schedule can't be used, and is ignored; tune again. {error}", stacklevel=3)
+        return lowered(choose_schedule(algorithm, target, choices=Choices(dict(tuned.choices))))
 
 
 def _backend(kernel: KernelIR, target: Target) -> tuple[Kernel, tuple[Buffer, ...]]:

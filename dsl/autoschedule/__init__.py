@@ -5,10 +5,9 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Mapping
 
-from pumice.runtime.errors import ArgumentError, FormatError, ScheduleError
+from pumice.runtime.errors import ArgumentError
 from pumice.runtime.garbage import without_cycle_collection
 from pumice.runtime.target import Target
 
@@ -23,7 +22,6 @@ from .epilogues import find_epilogues
 from .graph import Graph
 from .kernels import write_schedule
 from .nesting import nest_reductions
-from .records import Tuned, look_up
 from .storing import choose_stored
 from .work import list_work
 
@@ -41,17 +39,6 @@ def autoschedule(
     sizes = checked_estimates(pipeline, estimates)
     with without_cycle_collection(), refusing_deep_nesting(pipeline):
         return choose_schedule(infer_regions(pipeline), target or Target.portable(), sizes)
-
-
-def default_schedule(algorithm: Algorithm, target: Target, tuned: Tuned | None = None) -> Schedule:
-    """What a build without a schedule uses: the one that tuning found, or else the autoscheduler's."""
-    tuned = tuned or look_up(algorithm.pipeline, target)
-    if tuned.schedule is not None:
-        try:
-            return Schedule.from_text(tuned.schedule, algorithm.pipeline)
-        except (FormatError, ScheduleError) as error:
-            warnings.warn(f"A tuned schedule can't be read, and is ignored; tune again. {error}", stacklevel=2)
-    return choose_schedule(algorithm, target, choices=Choices(dict(tuned.choices)))
 
 
 def choose_schedule(

@@ -5,6 +5,7 @@ Each device has a folder, with a file for each pipeline, and one for the choices
 
 from __future__ import annotations
 
+import hashlib
 import json
 import os
 import warnings
@@ -13,15 +14,13 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 from pumice.runtime import cache
 from pumice.runtime.files import replacing
-from pumice.runtime.profiles import target_to_json
 from pumice.runtime.target import Target
 
 from .. import __version__
-from ..digest import Digest, UnknownObjectError
 from ..frontend.pipeline import Pipeline
+from ..frontend.sources import Constant
 from .choices import Key
 
 FORMAT = 1
@@ -46,18 +45,11 @@ class Tuned:
     choices: tuple[tuple[Key, Any], ...] = ()
 
 
-class _Structure(Digest):
-    """Leaves out where things were written and what constants hold, neither of which changes the best schedule."""
-
-    def _describe(self, value: Any) -> object:
-        return ["array", value.dtype.name, value.shape] if isinstance(value, np.ndarray) else super()._describe(value)
-
-    def _fields(self, item: Any) -> dict[str, Any]:
-        return {name: value for name, value in super()._fields(item).items() if name != "where"}
-
-
 def folder_of(target: Target) -> Path:
-    return cache.directory() / "tuning" / cache.key(json.dumps(target_to_json(target)))[:16]
+    """It is named after what makes a schedule legal, so a driver's other updates leave its records in use."""
+    workgroup = target.max_invocations, target.max_workgroup_size, target.max_shared_bytes
+    subgroups = target.subgroup_size, target.max_subgroups, bool(target.matrix_shapes)
+    return cache.directory() / "tuning" / _hash(json.dumps([target.name, target.is_cpu, workgroup, subgroups]))[:16]
 
 
 def look_up(pipeline: Pipeline, target: Target) -> Tuned:
@@ -69,12 +61,8 @@ def look_up(pipeline: Pipeline, target: Target) -> Tuned:
 
 
 def read_records(pipeline: Pipeline, target: Target) -> list[Record]:
-    try:
-        path = _path(pipeline, target)
-    except UnknownObjectError:
-        return []
     shape = {"sizes": dict, "schedule": str, "seconds": float, "choices": list}
-    entries = _read(path, lambda each: {name: type(value) for name, value in each.items()} == shape)
+    entries = _read(_path(pipeline, target), lambda each: {name: type(value) for name, value in each.items()} == shape)
     return [Record(**entry) for entry in entries]
 
 
@@ -107,14 +95,26 @@ def from_rows(rows: list[Any]) -> dict[Key, Any]:
 
 
 def _path(pipeline: Pipeline, target: Target) -> Path:
-    return folder_of(target) / f"{_Structure(pipeline).text[:32]}.json"
+    """It is named after the pipeline's text, which unlike the compiler's own objects outlasts a release."""
+    from ..frontend.text.write_pipeline import write_pipeline
+
+    return folder_of(target) / f"{_hash(write_pipeline(pipeline, _outline))[:32]}.json"
+
+
+def _outline(source: Constant) -> str:
+    """A constant's values don't change the best schedule."""
+    return json.dumps([source.dtype.name, source.data.shape])
+
+
+def _hash(text: str) -> str:
+    return hashlib.sha256(text.encode(errors="surrogatepass")).hexdigest()
 
 
 def _read(path: Path, is_valid: Callable[[Any], bool]) -> list[Any]:
-    """A file's entries. One from another version has none, since its schedules may no longer mean the same."""
+    """A file's entries. One in a format of the future has none."""
     try:
         content = json.loads(path.read_bytes())
-        if (content["format"], content["pumice"]) != (FORMAT, __version__):
+        if content["format"] != FORMAT:
             return []
         if all(map(is_valid, content["entries"])):
             return list(content["entries"])

@@ -90,7 +90,7 @@ class Work:
                 elif node.op in (Op.SIZE, Op.PARAM, Op.LOCAL) or (node.dtype.is_float and node.op is Op.CONST):
                     label = None
                 numbers[node] = len(numbers)
-                parts.append((int(node.op), node.dtype.name, label, [numbers[arg] for arg in node.args]))
+                parts.append((node.op.name, node.dtype.name, label, [numbers[arg] for arg in node.args]))
         return hashlib.sha256(repr(parts).encode()).hexdigest()[:16]
 
 

@@ -2,8 +2,10 @@
 
 import json
 import multiprocessing
+import shutil
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import pumice as pu
@@ -72,6 +74,11 @@ def test_later_compiles_use_the_winner(device, rigged, monkeypatch):
     assert pu.build(out, target=replace(device.target, name="another")).kernels[0].workgroup_size != BEST
     monkeypatch.setenv("PUMICE_TUNING", "0")
     assert workgroup(out, device) != BEST
+
+
+def test_records_of_format_1_are_still_used(tmp_path):
+    shutil.copytree(Path(__file__).with_name("records_1"), tmp_path / "tuning")
+    assert pu.build(scaled()).kernels[0].workgroup_size == (20, 1, 1)
 
 
 def test_another_pipeline_with_the_same_kernel_gains_too(device, rigged):
@@ -159,14 +166,17 @@ def test_a_dask_cluster_can_build(device, rigged):
 @pytest.mark.parametrize(
     ("change", "warning"),
     [
-        (lambda content: content | {"format": 0}, None),
-        (lambda content: content | {"pumice": "0.0.1"}, None),
+        (lambda content: content | {"format": 99}, None),
         (lambda content: content | {"entries": [7]}, "damaged"),
         (lambda content: [], "damaged"),
-        (lambda content: content | {"entries": [content["entries"][0] | {"schedule": "no.such()"}]}, "can't be read"),
+        (lambda content: content | {"entries": [content["entries"][0] | {"schedule": "no.such()"}]}, "can't be used"),
+        (
+            lambda content: content | {"entries": [content["entries"][0] | {"schedule": "out.unroll(y)"}]},
+            "can't be used",
+        ),
     ],
 )
-def test_a_stale_or_damaged_record_is_ignored(device, rigged, change, warning, recwarn):
+def test_an_unknown_or_damaged_record_is_ignored(device, rigged, change, warning, recwarn):
     path = search(scaled(), [DATA], budget=30, device=device).path
     path.write_text(json.dumps(change(json.loads(path.read_text()))))
     assert workgroup(scaled(), device) != BEST

@@ -20,13 +20,13 @@ from .write_expressions import ExpressionWriter
 _AUGMENTED = {Op.ADD: "+=", Op.SUB: "-=", Op.MUL: "*="}
 
 
-def write_pipeline(pipeline: Pipeline) -> str:
-    return _PipelineWriter(pipeline).text()
+def write_pipeline(pipeline: Pipeline, spell_constant: Callable[[Constant], str] = write_constant) -> str:
+    return _PipelineWriter(pipeline, spell_constant).text()
 
 
 class _PipelineWriter:
-    def __init__(self, pipeline: Pipeline) -> None:
-        self._pipeline, self._names = pipeline, pipeline.names
+    def __init__(self, pipeline: Pipeline, spell_constant: Callable[[Constant], str]) -> None:
+        self._pipeline, self._names, self._spell_constant = pipeline, pipeline.names, spell_constant
         self._funcs = [source for source in pipeline.sources if isinstance(source, Func)]
         self._parents = {func.parent for func in self._funcs}
         self._outputs = set(pipeline.outputs)
@@ -99,7 +99,7 @@ class _PipelineWriter:
 
     def _constant(self, source: Constant) -> None:
         self._declare_waiting()
-        self._add(f"{spelling(self._names[source])} = {write_constant(source)}")
+        self._add(f"{spelling(self._names[source])} = {self._spell_constant(source)}")
 
     def _axis(self, axis: Node) -> None:
         name, (extent, start) = self._symbols[axis], self._expressions.write((axis.value.extent, axis.value.start))
