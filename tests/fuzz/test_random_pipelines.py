@@ -35,7 +35,7 @@ def outcome(case, device):
 
 
 def fuzz(device, count, random_seed, record_property):
-    outcomes = {}
+    outcomes, unfinished = {}, set()
 
     @settings(
         max_examples=count,
@@ -49,8 +49,10 @@ def fuzz(device, count, random_seed, record_property):
     def agrees(entropy):
         case = draw_case(Choices.from_bytes(entropy), "float64" in device.target.features)
         note(script(case, f"pu.Device({device.name!r})"))
-        if case not in outcomes and len(outcomes) < count:
+        if case not in outcomes and (len(outcomes) < count or unfinished):  # shrinking goes on past the count
+            unfinished.add(case)
             outcomes[case] = outcome(case, device)
+            unfinished.remove(case)
 
     attempt = 0
     while len(outcomes) < count:  # repeated cases don't count

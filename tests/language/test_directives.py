@@ -358,3 +358,19 @@ def test_a_fold_inside_its_consumer_with_a_state_that_inlining_leaves_unread(che
     s[states[placed]].compute_at(out, level)
     s[gain].compute_at(out, xo)
     check(out, s, np.arange(5) * 8)
+
+
+@pytest.mark.parametrize("site", ["inside", "block"])
+def test_a_shared_stage_covers_what_each_thread_needs_for_a_stage_of_its_own(check, integers, site):
+    """`own` differs with xi, although xi is no loop around it."""
+    a, s = pu.Input("a", pu.i32, (40,)), pu.Schedule()
+    common, own, out = pu.Func("common"), pu.Func("own"), pu.Func("out", (3, 20))
+    common[x] = 2 * a[x]
+    own[x] = common[x] + common[x + 2]
+    out[y, x] = own[x] * own[x + 1] + y
+    tiled(s[out])
+    s[own].compute_at(out, yi).store_in("register")
+    s[common].compute_at(*((own, x) if site == "inside" else (out, xo))).store_in("shared")
+    data = integers(40)
+    sums = 2 * (data[:21] + data[2:23])
+    check(out, s, sums[:-1] * sums[1:] + np.arange(3)[:, None], data)

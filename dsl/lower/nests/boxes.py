@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 from math import prod
 
@@ -53,13 +53,14 @@ def required_box(
     store_path: tuple[Level, ...],
     consumers: Sequence[tuple[Nest, Instance | None]],
     root_threads: Sequence[Level],
-    host_threads: Sequence[Level],
+    placed: Collection[Instance],
     assume: Callable[[Node], Node],
 ) -> Local:
     users = _checked_users(placement, store_path if placement.field.is_state else path, consumers)
     outer_threads = [level for level in store_path if level.role in THREAD_ROLES]
     # Thread loops are not really loops: those of the nests around the site have their values already.
-    inner_threads = [level for level in host_threads if level not in store_path]
+    hosts = [each for each in placed if each.levels[0] in path]
+    inner_threads = [level for each in hosts for level in each.threads if level not in store_path]
     has_threads = any(nest.having(*THREAD_ROLES) or nest.tile or nest.matrix for nest in placement.nests)
     team = path[-1].team
     in_tile = any(level.role is Role.TILE for user in users for level in user.path[len(path) :])
@@ -74,10 +75,10 @@ def required_box(
     if not is_private and (own := _own_team(placement, path, root_threads)):
         team = path[-1].team.part(prod(level.extent.value for level in root_threads[len(own) :]))
         fixed |= set(own)
-    box = _box(placement, users, fixed, space, assume)
-    stored = (
-        box if store_path == path else _box(placement, users, fixed - set(_between(store_path, path)), space, assume)
-    )
+    threads = [level for each in placed for level in each.threads]
+    box = stored = _box(placement, users, fixed, threads, space, assume)
+    if store_path != path:
+        stored = _box(placement, users, fixed - set(_between(store_path, path)), threads, space, assume)
     if any(span.extent.op is not Op.CONST for span in stored) and space is not Space.GLOBAL:
         if placement.space is not None or is_private:
             raise _unbounded(placement, stored, space, users[0])
@@ -134,10 +135,13 @@ def _checked_users(
 
 
 def _box(
-    placement: Placement, users: Sequence[Instance], fixed: set[Level], space: Space, assume: Callable[[Node], Node]
-) -> Box:
+    placement: Placement, users: Sequence[Instance], fixed: set[Level], threads: Sequence[Level], space: Space,
+    assume: Callable[[Node], Node],
+) -> Box:  # fmt: skip
     field = placement.field
-    needed = merge_boxes(dict.fromkeys(box for user in users for box in _reads(placement, user, fixed, assume)))
+    needed = merge_boxes(
+        dict.fromkeys(box for user in users for box in _reads(placement, user, fixed, threads, assume))
+    )
     box = []
     for d, (span, region) in enumerate(zip(needed, field.region)):
         region = Interval(*map(assume, region))
@@ -159,10 +163,13 @@ def _with_fixed_extent(span: Interval) -> Interval:
     return Interval.sized(span.lo, max(width, 0)) if width <= _UNBOUNDED else span
 
 
-def _reads(placement: Placement, user: Instance, fixed: set[Level], assume: Callable[[Node], Node]) -> Iterator[Box]:
+def _reads(
+    placement: Placement, user: Instance, fixed: set[Level], threads: Sequence[Level], assume: Callable[[Node], Node]
+) -> Iterator[Box]:
+    """A user that each thread computes for itself may vary with any of `threads`, and not only with those around it."""
     moving = {
         level.var: Interval.sized(0, level.extent)
-        for level in user.path
+        for level in (*user.path, *threads)
         if level not in fixed and level.var is not ix.ZERO
     }
     moving |= {axis.var: axis.span for level in user.path if (axis := level.fold_axis) and level not in fixed}

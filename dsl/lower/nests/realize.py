@@ -184,9 +184,7 @@ class Realization:
         if not consumers:
             return None
         root_threads = self.root.threads if self.root.nest.replaced_from is None else []
-        hosts = [each for each in self.instances.values() if each.levels[0] in path]
-        host_threads = [level for each in hosts for level in each.threads]
-        return required_box(placement, path, store_path, consumers, root_threads, host_threads, self.assume)
+        return required_box(placement, path, store_path, consumers, root_threads, self.instances.values(), self.assume)
 
     def _place(self, placement: Placement, local: Local | None = None) -> None:
         if placement.follows is not None:
