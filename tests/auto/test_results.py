@@ -45,7 +45,7 @@ def test_builds_for_other_targets(name, target):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("further", select(["further"]), ids=lambda each: each.name)
+@pytest.mark.parametrize("further", select(["further", "held_out"]), ids=lambda each: each.name)
 def test_whole_pipelines_as_for_a_gpu(further, device):
     case = further.make(PROFILES["lavapipe"])
     schedule = pu.autoschedule(case.pipeline, target=replace(device.target, is_cpu=False, compute_units=8))

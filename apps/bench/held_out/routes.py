@@ -17,7 +17,7 @@ def algorithm() -> pu.Pipeline:
 
 
 def schedule(
-    pipeline: pu.Pipeline, target: pu.Target, *, tile: Tile = Tile(8, 16, 8, 4), slab: int = 16
+    pipeline: pu.Pipeline, target: pu.Target, *, tile: Tile = Tile(16, 16, 8, 4), slab: int = 16
 ) -> pu.Schedule:
     """As for a matrix product: slabs of both legs pass through shared memory, and a thread keeps a tile of minima."""
     s, f = pu.Schedule(), funcs_of(pipeline)

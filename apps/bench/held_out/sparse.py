@@ -19,7 +19,7 @@ def algorithm() -> pu.Pipeline:
     return pu.Pipeline("sparse", [values, columns, vector], product)
 
 
-def schedule(pipeline: pu.Pipeline, target: pu.Target, *, lanes: int = 4, threads: int = 128) -> pu.Schedule:
+def schedule(pipeline: pu.Pipeline, target: pu.Target, *, lanes: int = 8, threads: int = 128) -> pu.Schedule:
     """A few threads share each row, so that they read it in one piece."""
     s = pu.Schedule()
     block, row, sharer, lane = pu.vars("block row sharer lane")

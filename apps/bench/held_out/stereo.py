@@ -25,7 +25,7 @@ def algorithm() -> pu.Pipeline:
 
 
 def schedule(
-    pipeline: pu.Pipeline, target: pu.Target, *, tile: Tile = Tile(4, 32, 8, 2), burst: int = 1
+    pipeline: pu.Pipeline, target: pu.Target, *, tile: Tile = Tile(4, 32, 4, 2), burst: int = 4
 ) -> pu.Schedule:
     """Both views wait in shared memory, and a thread's pixels share the sums of their rows."""
     s, f = pu.Schedule(), funcs_of(pipeline)

@@ -24,9 +24,7 @@ def algorithm() -> pu.Pipeline:
     return pu.Pipeline("tomography", [scan], image)
 
 
-def schedule(
-    pipeline: pu.Pipeline, target: pu.Target, *, tile: Tile = Tile(8, 16, 4, 1), burst: int = 2
-) -> pu.Schedule:
+def schedule(pipeline: pu.Pipeline, target: pu.Target, *, tile: Tile = Tile(8, 8, 2, 1), burst: int = 4) -> pu.Schedule:
     """The headings are tabled, and a thread's pixels share each one."""
     s, f = pu.Schedule(), funcs_of(pipeline)
     angle, tile = pu.Var("angle"), tile.fitted(target)
