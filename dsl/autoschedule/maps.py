@@ -38,10 +38,10 @@ def schedule_map(context: Context, work: Work) -> None:
         bind_map(context, work, context.loops(work), map_shape(context, work))
 
 
-def map_shape(context: Context, work: Work, hosting: Axis | None = None, tallest: int = 4) -> MapShape:
+def map_shape(context: Context, work: Work, hosting: Axis | None = None, largest: tuple[int, int] = (4, 8)) -> MapShape:
     """With `hosting`, a shape for a kernel whose workgroups share producers along that axis and the last."""
     (axes, _), machine, extent = spread_axes(context, work), context.machine, context.sizes.extent
-    tile, partner = thread_tile(context, work, hosting, tallest)
+    tile, partner = thread_tile(context, work, hosting, largest)
     across = ceil_div(extent(axes[-1]), tile.get(axes[-1], 1))
     if partner is not None and (hosting or (across >= 24 and extent(partner) >= 4 * tile[partner])):
         read = context.main_read(work)

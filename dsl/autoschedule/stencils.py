@@ -6,6 +6,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from math import prod
 
+from pumice.runtime.program import CHUNK_BYTES
+
 from ..ir import index as ix
 from ..ir.bounds import Bounds, Interval, union, upper_bound
 from ..ir.node import Node
@@ -48,15 +50,20 @@ def find_stencil_group(
     joining = [call.value[0] for call in host.reads if _may_join(context, makers.get(call.value[0]))]
     if not joining:
         return None
-    # A tile of wide values is made less tall, to leave room for other workgroups.
-    widest = max(sum(dtype.itemsize for dtype in each.dtypes) for each in joining)
-    shape = map_shape(context, host, large[-2], 4 if widest <= 4 else 2 if widest <= 8 else 1)
+    shape = map_shape(context, host, large[-2], _largest_tile(joining))
     for in_steps in (False, True) if host.steps and not is_window(host) and not host.nested else (False,):
         group = _grown(context, host, StencilGroup(shape, {}, in_steps), makers, readers)
         if group.boxes:
             return group
     context.forget(host, "hosting")
     return None
+
+
+def _largest_tile(guests: Sequence[Field]) -> tuple[int, int]:
+    """Fewer rows of wide values leave room for other workgroups. More lanes than one vector would conflict in banks."""
+    point = max(sum(dtype.itemsize for dtype in each.dtypes) for each in guests)
+    element = max(dtype.itemsize for each in guests for dtype in each.dtypes)
+    return 4 if point <= 4 else 2 if point <= 8 else 1, CHUNK_BYTES // element
 
 
 def _may_join(context: Context, guest: Work | None) -> bool:

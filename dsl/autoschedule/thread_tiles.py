@@ -36,10 +36,15 @@ def is_tiled(context: Context, work: Work) -> bool:
     return is_worth and (not work.stage.number or work.reduces)
 
 
-def thread_tile(context: Context, work: Work, partner: Axis | None, tallest: int = 4) -> tuple[Tile, Axis | None]:
-    """A thread's points along each axis, and the axis besides the last along which neighbours share reads."""
+def thread_tile(
+    context: Context, work: Work, partner: Axis | None, largest: tuple[int, int]
+) -> tuple[Tile, Axis | None]:
+    """A thread's points along each axis, and the axis besides the last along which neighbours share reads.
+
+    `largest` bounds the rows and the lanes, though the tuner may go beyond it.
+    """
     (axes, pixel), sizes, machine = spread_axes(context, work), context.sizes, context.machine
-    lead, role = axes[-1], "hosting " * bool(partner)
+    lead, role, (tallest, most_lanes) = axes[-1], "hosting " * bool(partner), largest
     if not is_tiled(context, work):
         return {}, None
     points, reuse = sizes.count(work.pure), Reuse(context, work)
@@ -63,7 +68,7 @@ def thread_tile(context: Context, work: Work, partner: Axis | None, tallest: int
     widths = [n for n in dict.fromkeys((widest, 8, 4, 2, 1)) if widest % n == 0]
     # An element or two is too little for a thread to fetch, even if that leaves the device short of threads.
     fewest = machine.busy_threads * (1 if sizes.count(work.steps) > _MOST_UNROLLED_STEPS else 0.25)
-    fitting = [n for n in widths if affordable(tile | {lead: n}, fewest * (1 if n <= 4 else 2))]
+    fitting = [n for n in widths if n <= most_lanes and affordable(tile | {lead: n}, fewest * (1 if n <= 4 else 2))]
     lanes = max(fitting, default=1)
     tile[lead] = context.choose(work, f"{role}lanes", lanes, [n for n in widths if n <= 4 * lanes])
 
