@@ -1,4 +1,4 @@
-"""Six pipelines with written schedules, checked against NumPy. The autoscheduler was not made with them in view."""
+"""Six pipelines with written schedules, checked against NumPy. They show the autoscheduler on new work."""
 
 from __future__ import annotations
 
