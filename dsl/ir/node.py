@@ -16,7 +16,7 @@ from enum import IntEnum, auto
 from typing import Any
 
 import numpy as np
-from pumice.runtime.dtypes import DType
+from pumice.runtime.dtypes import DType, bool_
 
 # Exact integer arithmetic on loop variables and sizes. Each call checks that it fits the 32 bits it runs in.
 index_type = DType("index", "int", 32, np.int32)
@@ -250,10 +250,10 @@ def _describe_operation(node: Node) -> None:
         depth = max(depth, arg.order[0])
     if op in READS:
         free, depth = free | {node.value[0]}, _OPAQUE_DEPTH
-    elif op is Op.CAST:
-        depth = _OPAQUE_DEPTH
     elif op is Op.REDUCE:
         free = free.difference(node.value[1])
+    if op is Op.CAST or (dtype is not index_type and dtype is not bool_):  # even a choice between typed constants
+        depth = _OPAQUE_DEPTH
     node.free = free
     payload = node.value if op is Op.SUM or op is Op.LANE else 0
     node.order = (depth, hash((op, payload, *[arg.order[1] for arg in args])))
