@@ -128,9 +128,10 @@ class _Update:
                 self._spoil_slices(self._evaluate((), point)[0], term.fault)
             data = term.data.astype(np.float64) if self.func.dtypes[0].is_float else term.data
             kept = shape[:rank] + (1,) * len(self.ordered)
-            best = choose(np.broadcast_to(data, shape).reshape(*shape[:rank], -1), axis=-1).reshape(kept)
+            best = choose(np.broadcast_to(data, shape).reshape(*shape[:rank], -1), axis=-1).ravel()
+            # Flat, as NumPy 2.4's unravel_index is wrong for a large array whose last axis has one element.
             for rvar, position in zip(self.ordered, np.unravel_index(best, shape[rank:])):
-                point[rvar] = point[rvar].ravel()[position]
+                point[rvar] = point[rvar].ravel()[position].reshape(kept)
             self._assign(point, kept)
 
     def _reduction_terms(self) -> list[tuple[Op, Node]] | None:

@@ -80,6 +80,13 @@ def test_argmax_takes_the_first_tie_or_nan_across_chunks(chunked):
     np.testing.assert_array_equal(pu.interpret(out, data), (data.argmax(1), data.argmin(1)))
 
 
+def test_argmax_at_more_points_than_numpy_buffers():
+    data = rng.integers(0, 9, (100, 100, 3)).astype(np.int32)
+    a, k, out = pu.Input("a", pu.i32, data.shape), pu.RVar("k", 3), pu.Func("out", (100, 100))
+    out[y, x] = pu.argmax(a[y, x, k], k)
+    np.testing.assert_array_equal(pu.interpret(out, data), data.argmax(2))
+
+
 def test_a_long_f32_sum_does_not_stall():
     total, k = pu.Func("total"), pu.RVar("k", 2**24 + 1000)
     total[()] = pu.sum(pu.cast(pu.f32, k >= 0), k)

@@ -46,8 +46,10 @@ class Expressions:
     params: list = field(default_factory=list)
 
     def value(self, dtype, scope, depth=2):
-        """(text, magnitude) of a value that reads at least one table."""
+        """(text, magnitude) of a value that nearly always reads a table."""
         choose = self.choose
+        if choose.chance(3):
+            return self.scalar(dtype, scope)
         if depth == 0 or choose.chance(20):
             return self.read(dtype, scope)
         a, size_a = self.value(dtype, scope, depth - 1)
@@ -77,10 +79,14 @@ class Expressions:
         options = [str(self.choose.between(1, SMALL)), *self.params]
         if not dtype.is_float:
             options += [index.name for index in scope]
-        return f"pu.cast(pu.{type_name(dtype)}, {self.choose.pick(options)})", SMALL
+        a, b = (f"pu.cast(pu.{type_name(dtype)}, {option})" for option in (self.choose.pick(options), 0))
+        return f"pu.select({self.condition(scope)}, {a}, {b})" if self.choose.chance(25) else a, SMALL
 
     def condition(self, scope):
         choose = self.choose
+        fixed = self.params + [index.extent.text for index in scope if index.extent]
+        if fixed and choose.chance(25):  # the same throughout a call
+            return f"(pu.cast(pu.i32, {choose.pick(fixed)}) > {choose.between(0, 4)})"
         if not scope or choose.chance(35):
             return f"({self.read(pu.i32, scope)[0]} % 3 > 0)"
         a, b = choose.pick(scope).name, choose.pick(scope).name
