@@ -21,11 +21,12 @@ def data(dtype, shape, seed):
     return np.where(rng.random(shape) < 0.7, drawn % 5, drawn).astype(dtype.numpy)
 
 """
-CHECK = """
+BUILD = """
 expected = pu.interpret(pipeline, **arguments())
-device = {device}
-compiled = Executable(pu.build(pipeline, schedule=s, target=target(device), checked=checked), device)
-for actual, wanted in zip(compiled(**arguments()), expected, strict=True):
+program = pu.build(pipeline, schedule=s, target=target(device), checked=checked)
+"""
+CHECK = """\
+for actual, wanted in zip(Executable(program, device)(**arguments()), expected, strict=True):
     np.testing.assert_array_equal(actual, wanted, strict=True)
 """
 
@@ -61,5 +62,5 @@ def draw_case(choose, has_f64, meddling=10):
     return "\n".join([*lines, re.sub(r"\bv\.", "", directives)])
 
 
-def script(case, device="device"):
-    return PRELUDE + case + "\n" + CHECK.format(device=device)
+def script(case, device):
+    return f"{PRELUDE}{case}\n\ndevice = pu.Device({device.name!r}){BUILD}{CHECK}"

@@ -10,7 +10,7 @@ from collections import Counter
 
 import pumice as pu
 import pytest
-from fuzz.cases import draw_case, script
+from fuzz.cases import BUILD, CHECK, PRELUDE, draw_case, script
 from fuzz.choices import Choices
 from hypothesis import HealthCheck, Phase, given, note, seed, settings
 from hypothesis import strategies as st
@@ -20,11 +20,17 @@ SHARDS = 2
 # Hypothesis favours extremes and variations on earlier draws. One block of bytes keeps the choices evenly spread, and
 # still shrinks towards the first option of each.
 ENTROPY = st.binary(min_size=1024, max_size=1024)
+# A software driver's compiler takes minutes and gigabytes over a kernel much larger than this, or crashes.
+LARGEST_ON_A_CPU = 256 << 10
 
 
 def outcome(case, device):
+    namespace = {"device": device}
     try:
-        exec(script(case), {"device": device})
+        exec(PRELUDE + case + BUILD, namespace)
+        if device.target.is_cpu and any(len(each.spirv) > LARGEST_ON_A_CPU for each in namespace["program"].kernels):
+            return "too large to run"
+        exec(CHECK, namespace)
     except pu.ScheduleError:
         if case.endswith("s = None"):
             raise
@@ -37,6 +43,9 @@ def outcome(case, device):
 def fuzz(device, count, random_seed, record_property):
     outcomes, unfinished = {}, set()
 
+    def missing():
+        return count - sum(each != "too large to run" for each in outcomes.values())
+
     @settings(
         max_examples=count,
         deadline=None,
@@ -48,20 +57,21 @@ def fuzz(device, count, random_seed, record_property):
     @given(ENTROPY)
     def agrees(entropy):
         case = draw_case(Choices.from_bytes(entropy), "float64" in device.target.features)
-        note(script(case, f"pu.Device({device.name!r})"))
-        if case not in outcomes and (len(outcomes) < count or unfinished):  # shrinking goes on past the count
+        note(script(case, device))
+        if case not in outcomes and (missing() > 0 or unfinished):  # shrinking goes on past the count
             unfinished.add(case)
             outcomes[case] = outcome(case, device)
             unfinished.remove(case)
 
     attempt = 0
-    while len(outcomes) < count:  # repeated cases don't count
+    while missing() > 0:  # repeated cases don't count
         seed(f"{random_seed}/{attempt}")(agrees)()
         attempt += 1
     tally = Counter(outcomes.values())
     share = tally["legal"] / (tally["legal"] + tally["refused"])
     record_property("fuzz", f"{device.name}, seed {random_seed}: {dict(tally)}; {share:.0%} of schedules were legal")
     assert share > 0.5
+    assert tally["too large to run"] <= 1 + count // 50
 
 
 @pytest.mark.parametrize(("driver", "count"), [("device", 100), ("swiftshader", 40)])
