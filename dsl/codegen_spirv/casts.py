@@ -49,6 +49,8 @@ def _resize(code: Function, dtype: DType, source: DType, x: Id, signed: bool) ->
 
 def _to_float(code: Function, dtype: DType, integer: Node, x: Id) -> Id:
     module, source, type_ = code.module, integer.dtype, code.module.scalar(dtype)
+    if integer.lo < 0:  # spirv-opt, which some drivers run, folds this by the sign of the operand's type
+        x = code.pure(Code.Bitcast, module.declared_sign(source), x)
     if source.is_signed or (source.bits >= 32 and integer.hi < 1 << source.bits - 1):
         return code.pure(Code.ConvertSToF, type_, x)
     if source is not u32 or dtype is not f32:

@@ -78,3 +78,14 @@ def test_a_long_loop_runs_to_its_end(evaluate):
     k = pu.RVar("k", 100_000)
     total = pu.sum(pu.Input("ones", pu.i32, (100_000,))[k], k)
     assert evaluate(1, total, ones=np.ones(100_000, np.int32)) == [[100_000]]
+
+
+@pytest.mark.parametrize("dtype", [pu.i8, pu.i32, pu.i64], ids=str)
+def test_signed_values_that_only_the_driver_folds(swiftshader, dtype):
+    """SwiftShader runs spirv-opt, which folds floats only in modules with no float controls."""
+    zero, out = pu.Input("a", pu.i32, (1,))[X] * 0, pu.Func("out", (1,))
+    n, f = pu.cast(dtype, zero - 7), pu.cast(pu.f32, zero) - 2.5
+    values = [n, pu.cast(dtype, f), pu.minimum(n, 2), pu.maximum(n, 2), abs(n), n // 2, n % 2, n >> 1, n < 2]
+    out[X] = tuple(pu.cast(pu.f32, value) for value in values)
+    found = Executable(pu.build(out, target=pu.Target.portable()), swiftshader)(np.ones(1, np.int32))
+    assert [array.item() for array in found] == [-7, -2, -7, 2, 7, -4, 1, -4, 1]
