@@ -111,3 +111,34 @@ def test_threads_may_not_divide_an_update_of_registers_that_each_holds_whole():
     s[f].compute_at(out, xo).store_in("register").update().gpu_threads(y)
     with pytest.raises(pu.ScheduleError, match=r"only a part of f.update\(0\) on its own copy"):
         pu.build(out, schedule=s)
+
+
+SIBLINGS = {
+    "the leader reads the follower": ("s[first].compute_with(second, x)", "second needs first"),
+    "the follower reads the leader": ("s[second].compute_with(first, x)", "second needs first"),
+    "through a third stage": ("s[second].compute_root(); s[third].compute_with(first, x)", "needs the other"),
+    "two followers": ("s[first].compute_with(other, x); s[second].compute_with(other, x)", "second needs first"),
+    "in a fold's body": ("s[inner[0]].compute_with(inner[1], x)", "late needs early"),
+    "across a fold's edge": ("s[other].compute_with(inner[0], x)", "same fold"),
+}
+
+
+@pytest.mark.parametrize(("schedule", "words"), SIBLINGS.values(), ids=SIBLINGS)
+def test_siblings_may_not_need_each_other(schedule, words):
+    x, a, s, inner = pu.Var("x"), pu.Input("a", pu.i32, (64,)), pu.Schedule(), []
+    first, second, third, other, out = (pu.Func(name, a.shape) for name in ("first", "second", "third", "other", "out"))
+    first[x], other[x] = a[x] + 1, a[x] * 2
+    second[x] = first[63 - x]
+    third[x] = second[x] + 1
+
+    def step(state):
+        early, late = pu.Func("early", a.shape), pu.Func("late", a.shape)
+        early[x] = state[x] + 1
+        late[x] = early[63 - x]
+        inner.extend((early, late))
+        return late
+
+    out[x] = third[x] + other[x] + pu.fold(pu.RVar("k", 3), a, step)[x]
+    exec(schedule)
+    with pytest.raises(pu.ScheduleError, match=words):
+        pu.build(out, schedule=s)
