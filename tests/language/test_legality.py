@@ -142,3 +142,21 @@ def test_siblings_may_not_need_each_other(schedule, words):
     exec(schedule)
     with pytest.raises(pu.ScheduleError, match=words):
         pu.build(out, schedule=s)
+
+
+@pytest.mark.parametrize("in_a_fold", [False, True])
+def test_two_pairs_of_siblings_may_not_wait_for_each_other(in_a_fold):
+    x, a, s, out = pu.Var("x"), pu.Input("a", pu.i32, (64,)), pu.Schedule(), pu.Func("out", (64,))
+
+    def step(state):
+        p, q, after_p, after_q, total = (pu.Func(name, a.shape) for name in ("p", "q", "after_p", "after_q", "total"))
+        p[x], q[x] = state[x] + 1, state[x] * 2
+        after_p[x], after_q[x] = p[63 - x], q[63 - x]
+        total[x] = after_p[x] + after_q[x]
+        s[after_p].compute_with(q, x)
+        s[after_q].compute_with(p, x)
+        return total
+
+    out[x] = (pu.fold(pu.RVar("k", 3), a, step) if in_a_fold else step(a))[x]
+    with pytest.raises(pu.ScheduleError, match="after_p needs p, after_q needs q"):
+        pu.build(out, schedule=s)

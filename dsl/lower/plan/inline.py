@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Mapping
 
 from pumice.runtime.errors import ScheduleError
 
@@ -11,7 +11,8 @@ from ...ir import build
 from ...ir.node import Node, Op, make
 from ..analysis.fields import Field, Stage
 from .errors import schedule_error
-from .model import Placement, Plan, producers
+from .model import Placement, Plan
+from .order import producers_first
 
 # Calls that one stage may expand. A stencil chain, inlined whole, would run to millions.
 MOST_INLINED_CALLS = 50_000
@@ -37,7 +38,7 @@ def inline_and_order(plan: Plan) -> None:
             nest.target_indices = nest.stage.indices
 
     roots = [each for field, each in plan.placements.items() if field.is_output or _is_in_place(field)]
-    plan.placements = {each.field: each for each in _producers_first(plan, roots, expand)}
+    plan.placements = {each.field: each for each in producers_first(plan, roots, expand)}
 
 
 def _is_in_place(field: Field) -> bool:
@@ -128,58 +129,3 @@ class Inliner:
             body = self._bodies[field]
             self._expansions[call] = build.substitute(body.values[part], dict(zip(body.indices, args)))
         return self._expansions[call]
-
-
-def _producers_first(plan: Plan, roots: list[Placement], prepare: Callable[[Placement], None]) -> list[Placement]:
-    """What `roots` need, each prepared on first sight. A fold stands together, as do siblings that share loops."""
-    together: dict[object, list[Placement]] = {}
-    keys: dict[Placement, object] = {}
-    for placement in plan.placements.values():
-        leader, directive = placement, placement.said.get("compute_with")
-        if directive is not None:
-            leader = plan.placement(directive.args[0], directive)
-        keys[placement] = leader.field.fold or leader
-        if not placement.inline:
-            together.setdefault(keys[placement], []).append(placement)
-
-    order: list[Placement] = []
-    finished: dict[object, bool] = {}
-    stack: list[tuple[object, Iterator[Placement]]] = [(None, iter(roots))]
-    while stack:
-        key, pending = stack[-1]
-        used = next((each for each in pending if keys[each] is not key and not finished.get(keys[each])), None)
-        if used is None:
-            stack.pop()
-            finished[key] = True
-            order += _within_group(together.get(key, []))
-        elif keys[used] in finished:
-            blamed = next(
-                each.said["compute_with"] for k, _ in stack[1:] for each in together[k] if "compute_with" in each.said
-            )
-            raise schedule_error(
-                blamed, "one of the two needs the other, so they can't share loops", None, ["compute_at"]
-            )
-        else:
-            finished[keys[used]] = False
-            for member in together[keys[used]]:
-                prepare(member)
-            needed = [field for member in together[keys[used]] for nest in member.nests for field in producers(nest)]
-            stack.append((keys[used], iter([plan.placements[field] for field in needed])))
-    return order
-
-
-def _within_group(members: list[Placement]) -> list[Placement]:
-    """A fold's states, then what their next values need of its body."""
-    by_field = {member.field: member for member in members}
-    ordered = dict.fromkeys(member for member in members if member.field.is_state)
-
-    def visit(member: Placement) -> None:
-        for field in [field for nest in member.nests for field in producers(nest)]:
-            if field in by_field and by_field[field] not in ordered:
-                visit(by_field[field])
-        ordered[member] = None
-
-    for member in members:
-        if member.field.fold is None or member.field.is_state:
-            visit(member)
-    return list(ordered)

@@ -22,8 +22,6 @@ def resolve_sites(plan: Plan) -> None:
     readers = plan.readers()
     for placement in placements:
         _resolve(plan, placement, readers[placement.field])
-    for placement in placements:
-        _require_independent_siblings(plan, placement)
     _settle_folds(plan)
     hosts = {
         site.nest
@@ -84,22 +82,6 @@ def _resolve(plan: Plan, placement: Placement, readers: list[Nest]) -> None:
             raise schedule_error(directive, problem, None, ["compute_root()", "compute_at"])
         placement.follows = site
         leader.followers.append(placement)
-
-
-def _require_independent_siblings(plan: Plan, leader: Placement) -> None:
-    """Nothing orders one sibling's stores before another's reads."""
-    siblings = {each.field: each for each in (leader, *leader.followers)}
-    for reader in siblings.values() if leader.followers else ():
-        pending, seen = [reader], {reader.field}
-        while pending:
-            for field in [field for nest in pending.pop().nests for field in producers(nest) if field not in seen]:
-                if field in siblings:
-                    directive = reader.said.get("compute_with") or siblings[field].said["compute_with"]
-                    problem = f"{reader.field.name} needs {field.name}, so they can't share loops"
-                    raise schedule_error(directive, problem, None, ["compute_root()", "compute_at"])
-                seen.add(field)
-                if not (field.is_state and field.fold is leader.field.fold):  # those are from the step before
-                    pending.append(plan.placements[field])
 
 
 def _is_computed_at_its_use(plan: Plan, placement: Placement, readers: list[Nest]) -> bool:
