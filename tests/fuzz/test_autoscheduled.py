@@ -3,7 +3,6 @@
 The estimates are far from the real sizes on purpose: they bring out the forms meant for large data, with every tail.
 """
 
-import os
 from dataclasses import replace
 
 import numpy as np
@@ -11,6 +10,7 @@ import pumice as pu
 import pytest
 from fuzz.cases import PRELUDE, draw_case
 from fuzz.choices import Choices
+from fuzz.long_run import case_count, run_seed
 from hypothesis import HealthCheck, Phase, given, note, seed, settings
 from hypothesis import strategies as st
 from pumice.autoschedule import choose_schedule
@@ -63,5 +63,5 @@ def test_seeded_cases(device):
 
 @pytest.mark.slow
 def test_many_cases(device):
-    count = int(os.environ.get("PUMICE_FUZZ_CASES", "500"))
-    fuzz(device, count, os.environ.get("PUMICE_FUZZ_SEED") or os.urandom(4).hex())
+    count = case_count(500)
+    fuzz(device, count, run_seed())

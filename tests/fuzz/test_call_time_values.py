@@ -1,11 +1,11 @@
 """Expressions of Params, sizes and constants, which the compiler divides between the host and the kernel."""
 
-import os
 import random
 
 import numpy as np
 import pumice as pu
 import pytest
+from fuzz.long_run import case_count, run_seed
 
 INTEGERS = ("i32", "i32", "u32", "i8", "u8", "i16", "u16", "i64", "u64")
 NUMBERS = (*INTEGERS, "f32", "f32", "f16", "bf16")
@@ -83,6 +83,6 @@ def test_seeded_cases(request, driver):
 
 @pytest.mark.slow
 def test_many_cases(device):
-    prefix = os.environ.get("PUMICE_FUZZ_SEED") or os.urandom(4).hex()
-    for n in range(int(os.environ.get("PUMICE_FUZZ_CASES", "1000"))):
+    prefix = run_seed()
+    for n in range(case_count(1000)):
         check(f"{prefix}/{n}", device)

@@ -3,13 +3,12 @@
 The general fuzzer keeps to places that are usually legal, and seldom nests them deeply. This one tries them all.
 """
 
-import os
 import random
-from collections import Counter
 
 import numpy as np
 import pumice as pu
 import pytest
+from fuzz.long_run import case_count, run_seed
 
 y, x, yo, xo, yi, xi, u, v = pu.vars("y x yo xo yi xi u v")
 
@@ -80,8 +79,7 @@ def is_legal(seed, device):
 
 
 def fuzz(seeds, device):
-    tally = Counter(is_legal(seed, device) for seed in seeds)
-    assert tally[True] > len(seeds) / 4
+    assert sum(is_legal(seed, device) for seed in seeds) > len(seeds) / 4
 
 
 def test_seeded_cases(swiftshader):
@@ -91,5 +89,5 @@ def test_seeded_cases(swiftshader):
 
 @pytest.mark.slow
 def test_many_cases(device):
-    prefix = os.environ.get("PUMICE_FUZZ_SEED") or os.urandom(4).hex()
-    fuzz([f"{prefix}/{n}" for n in range(int(os.environ.get("PUMICE_FUZZ_CASES", "300")))], device)
+    prefix = run_seed()
+    fuzz([f"{prefix}/{n}" for n in range(case_count(300))], device)

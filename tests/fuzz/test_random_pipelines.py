@@ -4,14 +4,13 @@ For the long run, PUMICE_FUZZ_CASES sets the count, PUMICE_FUZZ_SEED repeats a r
 (`swiftshader`, say). A failure is shrunk, and printed as a script that reproduces it.
 """
 
-import os
-import secrets
 from collections import Counter
 
 import pumice as pu
 import pytest
 from fuzz.cases import BUILD, CHECK, PRELUDE, draw_case, script
 from fuzz.choices import Choices
+from fuzz.long_run import case_count, run_seed
 from hypothesis import HealthCheck, Phase, given, note, seed, settings
 from hypothesis import strategies as st
 from pumice.runtime.instance import validation_messages
@@ -82,6 +81,6 @@ def test_seeded_cases(request, driver, count, record_property):
 @pytest.mark.slow
 @pytest.mark.parametrize("shard", range(SHARDS))
 def test_many_cases(device, shard, record_property):
-    random_seed = os.environ.get("PUMICE_FUZZ_SEED") or secrets.token_hex(4)
-    count = -(-int(os.environ.get("PUMICE_FUZZ_CASES", "1000")) // SHARDS)
+    random_seed = run_seed()
+    count = -(-case_count(1000) // SHARDS)
     fuzz(device, count, f"{random_seed}/{shard}", record_property)

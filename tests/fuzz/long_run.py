@@ -1,0 +1,12 @@
+"""The settings of `make fuzz`."""
+
+import os
+import secrets
+
+
+def case_count(default):
+    return int(os.environ.get("PUMICE_FUZZ_CASES", default))
+
+
+def run_seed():
+    return os.environ.get("PUMICE_FUZZ_SEED") or secrets.token_hex(4)
