@@ -92,7 +92,7 @@ def scalar_value(declared: Scalar, value: Any) -> int:
 
 
 def split_by_position(program: Program, arguments: Mapping[str, Any]) -> tuple[list[Any], dict[str, Any]]:
-    """The inputs in order, since one may be called `out`, and then the sizes by keyword."""
+    """The inputs in order, and then the sizes by keyword."""
     sizes = dict(arguments)
     return [sizes.pop(each.name) for each in program.inputs], sizes
 
@@ -106,6 +106,10 @@ class Signature:
         self.parameters += [size for size in program.sizes if size.source is None]
         self.evaluator = Evaluator(program)
         self._names = [parameter.name for parameter in self.parameters]
+
+    def awaits(self, name: str, positional: Sequence[object]) -> bool:
+        """Whether a keyword is needed for a parameter, and so can't be the option of the same name, such as `out`."""
+        return name in self._names[len(positional) :]
 
     def bind(self, positional: Sequence[object], keywords: Mapping[str, object]) -> list[object]:
         """One argument for each parameter."""

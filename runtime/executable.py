@@ -33,6 +33,7 @@ T = TypeVar("T")
 
 # How much is remembered of earlier calls, in commands: 256 small runs, or a few dozen of a large model.
 _BUDGET, _MIN_WEIGHT, _MIN_ENTRIES = 1 << 16, 256, 4
+_PROFILED_RUNS = 10
 
 
 class Executable:
@@ -65,7 +66,7 @@ class Executable:
 
     def __call__(self, /, *args: Any, out: Any = None, **kwargs: Any) -> Any:
         context = self._context
-        arguments = args if len(args) == self._arity and not kwargs else self._signature.bind(args, kwargs)
+        arguments, out = (args, out) if len(args) == self._arity and not kwargs else self._arguments(args, kwargs, out)
         with self._lock:
             with context.lock:
                 plan, values, params, arrays, places = self._prepare(arguments, out)
@@ -84,11 +85,14 @@ class Executable:
             return arrays[positions[0]]
         return tuple([arrays[i] for i in positions[: len(positions) - self.program.hidden_outputs]])
 
-    def profile(self, /, *args: Any, runs: int = 10, **kwargs: Any) -> Profile:
-        """Times each step over several runs. The caller's arrays are left as they were."""
-        if runs < 1:
-            raise ArgumentError(f"runs is {runs}. Ask for at least 1.")
-        profile, values = self._measure(partial(timing.profile, runs=runs), args, kwargs)
+    def profile(self, /, *args: Any, runs: Any = None, **kwargs: Any) -> Profile:
+        """Times each step over several runs, by default ten. The caller's arrays are left as they were."""
+        if runs is not None and self._signature.awaits("runs", args):
+            kwargs["runs"], runs = runs, None
+        runs = _PROFILED_RUNS if runs is None else runs
+        if not isinstance(runs, int | np.integer) or runs < 1:
+            raise ArgumentError(f"runs is {runs!r:.60}. Ask for a whole number, at least 1.")
+        profile, values = self._measure(partial(timing.profile, runs=int(runs)), args, kwargs)
         return replace(profile, values=tuple(values))
 
     def time(self, /, *args: Any, **kwargs: Any) -> float:
@@ -102,6 +106,12 @@ class Executable:
 
     def __repr__(self) -> str:
         return f"<{type(self).__name__} '{self.program.name}' on {self.device.name}>"
+
+    def _arguments(self, args: Sequence[Any], kwargs: dict[str, Any], out: Any) -> tuple[Sequence[Any], Any]:
+        """One argument for each parameter, and the outputs that the caller supplies."""
+        if out is not None and self._signature.awaits("out", args):
+            return self._signature.bind(args, {**kwargs, "out": out}), None
+        return self._signature.bind(args, kwargs), out
 
     def _prepare(
         self, arguments: Sequence[Any], out: Any
@@ -211,7 +221,7 @@ class Executable:
     ) -> tuple[T, list[int]]:
         out = kwargs.pop("out", None)
         with self._lock, self._context.using():
-            plan, values, params, arrays, _ = self._prepare(self._signature.bind(args, kwargs), out)
+            plan, values, params, arrays, _ = self._prepare(*self._arguments(args, kwargs, out))
 
             def run(recording: Recording) -> None:
                 self._submit(recording, values, params, arrays)

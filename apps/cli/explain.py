@@ -101,4 +101,4 @@ def _on_device(
         click.echo(f"To time it, add {' '.join(f'{name}=NUMBER' for name in missing)}", err=True)
         return compiled.explain()
     inputs, sizes = split_by_position(compiled.program, sample_arguments(compiled.program, given))
-    return compiled.explain(*inputs, runs=10, **sizes)  # a keyword has it timed even if it takes no input
+    return compiled.explain(*inputs, **sizes or {"out": None})  # a keyword has it timed even if it takes no input

@@ -51,7 +51,7 @@ class Bench:
 
     def profile(self, executable: Executable) -> Profile:
         self._warm_up(executable)
-        return executable.profile(*self._inputs.values(), runs=_PROFILE_RUNS, **self._sizes)
+        return executable.profile(*self._inputs.values(), **{"runs": _PROFILE_RUNS} | self._sizes)
 
     def _time(self, executable: Executable) -> float:
         return executable.time(*self._inputs.values(), **self._sizes)

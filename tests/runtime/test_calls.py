@@ -328,3 +328,18 @@ def test_profile_and_time_measure_each_step_and_change_no_array(device, tmp_path
     update, resident, host = load(accumulate, device), device.array(a), a.copy()
     assert update.time(resident, a) > 0 and update.profile(host, a, runs=1).total > 0
     np.testing.assert_array_equal([resident.numpy(), host], [a, a])
+
+
+@pytest.mark.parametrize(("size", "array"), [("out", "runs"), ("runs", "out")])
+def test_parameters_may_have_the_names_of_options(device, size, array):
+    source, result = pu.Input(array, pu.i32, (1,)), pu.Func("result", shape=(size,))
+    result[x] = source[0] + x
+    compiled, start = pu.compile(result, device=device), np.int32([5])
+    assert compiled(start, **{size: 3}).tolist() == [5, 6, 7]
+    assert compiled(**{array: start, size: 2}).tolist() == [5, 6]
+    assert 37 in compiled.profile(**{array: start, size: 37}).values
+    assert 37 in compiled.explain(start, **{size: 37}).profile.values
+    assert compiled.time(start, **{size: 3}) > 0
+    with pytest.raises(pu.ArgumentError, match=f"missing argument '{size}'"):
+        compiled.profile(start)
+    assert pu.tune(result, {array: start, size: 3}, budget=0, device=device, save=False).directives
