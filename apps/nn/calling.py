@@ -51,7 +51,7 @@ class Interface:
 
     def sizes(self, flat: Sequence[Any]) -> dict[Any, Any]:
         """The value of each symbol. The result is shared between calls."""
-        return self._checked(tuple([(a.dtype, a.shape) if isinstance(a, _ARRAYS) else _literal(a) for a in flat]))
+        return self._checked(tuple(map(_summary, flat)))
 
     def _check(self, given: tuple[tuple[Any, Any], ...]) -> dict[Any, Any]:
         sizes: dict[Any, Any] = {}
@@ -89,6 +89,14 @@ class Interface:
                     f"The model computes {product}, which overflows 32 bits for {sizes}. Export it for these sizes."
                 )
         return sizes
+
+
+def _summary(argument: Any) -> tuple[Any, Any]:
+    if not isinstance(argument, _ARRAYS):
+        return _literal(argument)
+    if getattr(argument, "is_meta", False):
+        raise pu.ArgumentError("An argument is on the meta device, with no values. Pass a tensor on the CPU.")
+    return argument.dtype, argument.shape
 
 
 def _literal(argument: Any) -> tuple[type, Any]:

@@ -177,3 +177,20 @@ def test_torch_compile_takes_floats_as_constants_until_they_change(device):
     with pytest.warns(nn.FallbackWarning, match="aten.mul"):
         for floats in ((0.1, 3.0), (0.1, 4.0), (0.5, 4.0), (0.1, 2.0)):
             torch.testing.assert_close(compiled(x, *floats), scaled_norm(x, *floats))
+
+
+def test_tensors_without_values_are_refused(device):
+    model, x = small_network(), torch.randn(5, 6)
+    compiled = nn.compile(model, (x,), device=device)
+    with pytest.raises(pu.ArgumentError, match="argument is on the meta device"):
+        compiled(x.to("meta"))
+    with pytest.raises(pu.ArgumentError, match=r"0\.weight is on the meta device"):
+        nn.compile(model.to("meta"), (x.to("meta"),), device=device)
+
+
+def test_a_refusal_names_a_plain_functions_own_line():
+    def indices(x):
+        return x.nonzero()
+
+    with pytest.raises(pu.UnsupportedError, match=rf"test_calls\.py:{indices.__code__.co_firstlineno}: aten\.nonzero"):
+        nn.pipeline(indices, (torch.ones(3),))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import importlib
 import os
+import re
 import warnings
 import zipfile
 from collections.abc import Mapping
@@ -37,9 +38,21 @@ def exported_program(model: Any, example_inputs: Any = None, dynamic_shapes: Any
         if module is not model and isinstance(dynamic_shapes, tuple | list):
             dynamic_shapes = {"args": tuple(dynamic_shapes)}
         try:
-            return torch.export.export(module, args, kwargs, dynamic_shapes=dynamic_shapes, strict=False)
+            exported = torch.export.export(module, args, kwargs, dynamic_shapes=dynamic_shapes, strict=False)
         except Exception as problem:  # the model's own code ran, and may have raised anything
             raise pu.UnsupportedError(f"torch.export can't trace the model: {problem}") from problem
+    if module is not model:
+        _credit_to(model, exported)
+    return exported
+
+
+def _credit_to(function: Any, exported: ExportedProgram) -> None:
+    """Export notes only lines of `forward` methods, which for a function is the line of our wrapper."""
+    code = getattr(function, "__code__", None)
+    frame = f'File "{code.co_filename}", line {code.co_firstlineno}' if code else ""
+    for node in exported.graph.nodes:
+        if trace := node.meta.get("stack_trace"):
+            node.meta["stack_trace"] = re.sub(rf'File "{re.escape(__file__)}", line \d+', lambda _: frame, trace)
 
 
 def split_inputs(inputs: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:

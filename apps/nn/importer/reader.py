@@ -100,6 +100,10 @@ def read_program(exported: ExportedProgram) -> Graph:
             graph.inputs.append(entry)
         elif spec.target is None or not isinstance(tensor := stored.get(spec.target), torch.Tensor):
             raise pu.UnsupportedError(f"The model holds {node.name}, which is no tensor. Export it without that.")
+        elif tensor.is_meta:
+            raise pu.ArgumentError(
+                f"The model's {spec.target} is on the meta device, with no values. Load its weights."
+            )
         elif spec.target in changed:
             entry = buffers[spec.target] = Value.traced(node.name, node.meta["val"])
             graph.state[entry] = spec.target, tensor.detach().cpu().clone()
