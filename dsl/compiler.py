@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from pumice.runtime.device import Device, default_device
@@ -15,7 +15,7 @@ from pumice.runtime.program import Kernel, Program
 from pumice.runtime.spirv_tools import validation_enabled
 from pumice.runtime.target import Target
 
-from .autoschedule import choose_schedule
+from .autoschedule import checked_estimates, choose_schedule
 from .autoschedule.choices import Choices
 from .autoschedule.records import Tuned, look_up
 from .cache import cached_program
@@ -33,35 +33,48 @@ from .report.roofs import roofs_of
 
 
 def build(
-    outputs: Outputs, *, schedule: Schedule | None = None, target: Target | None = None, checked: bool = False
+    outputs: Outputs,
+    *,
+    schedule: Schedule | None = None,
+    target: Target | None = None,
+    checked: bool = False,
+    estimates: Mapping[str, int] | None = None,
 ) -> Program:
     """Compiles for `target`, by default any Vulkan device. Needs no Vulkan.
 
     A `checked` program reports any access outside a buffer, which would be a fault in Pumice, at a cost in speed.
+    Without a schedule, one is chosen for the `estimates` of Sizes and integer Params, from what was tuned if possible.
     """
-    return _build(as_pipeline(outputs), schedule, Target.portable() if target is None else target, checked)[0]
+    pipeline, target = as_pipeline(outputs), Target.portable() if target is None else target
+    return _build(pipeline, _scheduling(pipeline, schedule, target, estimates), target, checked)[0]
 
 
-def _build(
-    pipeline: Pipeline, schedule: Schedule | None, target: Target, checked: bool, tuned: Tuned | None = None
-) -> tuple[Program, Schedule]:
+def _scheduling(pipeline: Pipeline, schedule: object, target: object, estimates: object) -> Schedule | Tuned:
+    """The caller's schedule, or else all that bears on choosing one."""
     if not isinstance(schedule, Schedule | None) or not isinstance(target, Target):
         raise ArgumentError(f"schedule= takes a pu.Schedule and target= a pu.Target, not {schedule!r} and {target!r}")
+    if schedule is None:
+        return look_up(pipeline, target, checked_estimates(pipeline, estimates))
+    if estimates:
+        raise ArgumentError("estimates= guides the choice of a schedule, but schedule= gives one; remove either")
+    return schedule.copy()
+
+
+def _build(pipeline: Pipeline, scheduling: Schedule | Tuned, target: Target, checked: bool) -> tuple[Program, Schedule]:
     with without_cycle_collection(), refusing_deep_nesting(pipeline):
         algorithm = infer_regions(pipeline)
 
         def lowered(chosen: Schedule) -> tuple[Program, Schedule]:
             return lower(algorithm, chosen, target, _backend, checked), chosen
 
-        if schedule is not None:
-            return lowered(schedule.copy())
-        tuned = tuned or look_up(pipeline, target)
-        if tuned.schedule is not None:
+        if isinstance(scheduling, Schedule):
+            return lowered(scheduling)
+        if scheduling.schedule is not None:
             try:
-                return lowered(Schedule.from_text(tuned.schedule, pipeline))
+                return lowered(Schedule.from_text(scheduling.schedule, pipeline))
             except (FormatError, ScheduleError) as error:
                 warnings.warn(f"A tuned schedule can't be used, and is ignored; tune again. {error}", stacklevel=3)
-        return lowered(choose_schedule(algorithm, target, choices=Choices(dict(tuned.choices))))
+        return lowered(choose_schedule(algorithm, target, dict(scheduling.sizes), Choices(dict(scheduling.choices))))
 
 
 def _backend(kernel: KernelIR, target: Target) -> tuple[Kernel, tuple[Buffer, ...]]:
@@ -90,22 +103,32 @@ class Compiled(Executable):
 
 
 def compile(
-    outputs: Outputs, *, schedule: Schedule | None = None, device: Device | None = None, checked: bool = False
+    outputs: Outputs,
+    *,
+    schedule: Schedule | None = None,
+    device: Device | None = None,
+    checked: bool = False,
+    estimates: Mapping[str, int] | None = None,
 ) -> Compiled:
-    """Builds for a device, by default the best one, and loads. Without a schedule, one is chosen."""
+    """Builds for a device, by default the best one, and loads. The other arguments are as for `build`."""
     if not isinstance(device, Device | None):
         raise ArgumentError(f"device= takes a pu.Device, not {device!r}; open one with pu.Device({device!r})")
     pipeline, device = as_pipeline(outputs), device or default_device()
-    tuned = look_up(pipeline, device.target) if schedule is None else None
-    inputs = pipeline, schedule.copy() if isinstance(schedule, Schedule) else schedule, device.target, checked, tuned
+    inputs = pipeline, _scheduling(pipeline, schedule, device.target, estimates), device.target, checked
     built = functools.cache(lambda: _build(*inputs))
     program = cached_program(lambda: built()[0], *inputs, validation_enabled())
     with waiting_for(f"The driver is compiling the {len(program.kernels)} kernels of {pipeline.name}"):
         return Compiled(pipeline, lambda: built()[1], program, device)
 
 
-def explain(outputs: Outputs, *, schedule: Schedule | None = None, target: Target | None = None) -> Explanation:
+def explain(
+    outputs: Outputs,
+    *,
+    schedule: Schedule | None = None,
+    target: Target | None = None,
+    estimates: Mapping[str, int] | None = None,
+) -> Explanation:
     """What `build` makes of a schedule. Needs no Vulkan."""
-    pipeline = as_pipeline(outputs)
-    program, schedule = _build(pipeline, schedule, Target.portable() if target is None else target, False)
+    pipeline, target = as_pipeline(outputs), Target.portable() if target is None else target
+    program, schedule = _build(pipeline, _scheduling(pipeline, schedule, target, estimates), target, False)
     return Explanation(Facts(program, pipeline, schedule))

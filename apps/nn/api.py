@@ -8,7 +8,7 @@ import pumice as pu
 from pumice.runtime.garbage import without_cycle_collection
 from torch.export import ExportedProgram
 
-from .assembly import Options, assembled, chosen_device, schedule_for, translated
+from .assembly import Options, assembled, chosen_device, scheduling, translated
 from .importer.graph import Graph
 from .importer.load import exported_program, pure_graph
 from .importer.rewrites import rewrite
@@ -82,7 +82,7 @@ def build(
     options, target = Options(precision, False, storage), target or pu.Target.portable()
     _, graph = _imported(model, example_inputs, dynamic_shapes)
     whole = translated(graph, options, target).whole(name or _name_of(model)).pipeline
-    return pu.build(whole, schedule=schedule_for(whole, graph, target, options), target=target)
+    return pu.build(whole, target=target, **scheduling(whole, graph, target, options))
 
 
 def _imported(model: Any, example_inputs: Any, dynamic_shapes: Any) -> tuple[ExportedProgram, Graph]:

@@ -56,15 +56,14 @@ def translated(graph: Graph, options: Options, target: pu.Target | None) -> Tran
     return translator
 
 
-def schedule_for(pipeline: pu.Pipeline, graph: Graph, target: pu.Target, options: Options) -> pu.Schedule | None:
-    """None leaves the choice to the compiler, which needn't make it if it has the program in its cache."""
+def scheduling(pipeline: pu.Pipeline, graph: Graph, target: pu.Target, options: Options) -> dict[str, Any]:
+    """Keywords for a build. Left to choose the schedule, the compiler can use what it has tuned or cached."""
     estimates = {name: size for name, size in graph.example_sizes.items() if name in pipeline.sizes}
-    if not estimates and options.storage != "texture":
-        return None
+    if options.storage != "texture":
+        return {"estimates": estimates}
     schedule = pu.autoschedule(pipeline, target=target, estimates=estimates)
-    if options.storage == "texture":
-        prefer_textures(pipeline, schedule, target)
-    return schedule
+    prefer_textures(pipeline, schedule, target)
+    return {"schedule": schedule}
 
 
 @without_cycle_collection()
@@ -76,8 +75,8 @@ def assembled(
     def loaded(part: Part) -> LoadedPart:
         if device is None:
             return LoadedPart(part, None)
-        schedule = schedule_for(part.pipeline, graph, device.target, options)
-        return LoadedPart(part, pu.compile(part.pipeline, schedule=schedule, device=device))
+        keywords = scheduling(part.pipeline, graph, device.target, options)
+        return LoadedPart(part, pu.compile(part.pipeline, device=device, **keywords))
 
     translator = translated(graph, options, device.target if device else None)
     steps = translator.steps(name)

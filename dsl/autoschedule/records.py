@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import hashlib
 import json
+import math
 import os
 import warnings
 from collections.abc import Callable, Mapping
@@ -39,8 +40,9 @@ class Record:
 
 @dataclass(frozen=True)
 class Tuned:
-    """What bears on one compile: the pipeline's own schedule, and choices that other pipelines' kernels have won."""
+    """What bears on one compile: likely sizes, the pipeline's own schedule, and choices that other kernels have won."""
 
+    sizes: tuple[tuple[str, int], ...]
     schedule: str | None = None
     choices: tuple[tuple[Key, Any], ...] = ()
 
@@ -52,18 +54,30 @@ def folder_of(target: Target) -> Path:
     return cache.directory() / "tuning" / _hash(json.dumps([target.name, target.is_cpu, workgroup, subgroups]))[:16]
 
 
-def look_up(pipeline: Pipeline, target: Target) -> Tuned:
-    """A pipeline whose sizes vary gets the schedule that was tuned last."""
+def look_up(pipeline: Pipeline, target: Target, estimates: Mapping[str, int]) -> Tuned:
+    """A pipeline whose sizes vary gets the schedule that was tuned nearest to `estimates`, and of equals the last."""
+    sizes = tuple(sorted(estimates.items()))
     if os.environ.get("PUMICE_TUNING") == "0" or not folder_of(target).is_dir():
-        return Tuned()
-    records = read_records(pipeline, target)
-    return Tuned(records[-1].schedule) if records else Tuned(None, tuple(read_kernel_choices(target).items()))
+        return Tuned(sizes)
+    if records := read_records(pipeline, target):
+        return Tuned(sizes, min(reversed(records), key=lambda each: _distance(each.sizes, estimates)).schedule)
+    return Tuned(sizes, None, tuple(read_kernel_choices(target).items()))
+
+
+def _distance(sizes: Mapping[str, int], others: Mapping[str, int]) -> float:
+    """By ratio, since that is what moves the best schedule."""
+    pairs = [(sizes[name], size) for name, size in others.items() if name in sizes]
+    return sum(abs(math.log(1 + abs(a)) - math.log(1 + abs(b))) for a, b in pairs)
 
 
 def read_records(pipeline: Pipeline, target: Target) -> list[Record]:
     shape = {"sizes": dict, "schedule": str, "seconds": float, "choices": list}
-    entries = _read(_path(pipeline, target), lambda each: {name: type(value) for name, value in each.items()} == shape)
-    return [Record(**entry) for entry in entries]
+
+    def is_valid(entry: Any) -> bool:
+        types = {name: type(value) for name, value in entry.items()}
+        return types == shape and all(isinstance(size, int) for size in entry["sizes"].values())
+
+    return [Record(**entry) for entry in _read(_path(pipeline, target), is_valid)]
 
 
 def read_kernel_choices(target: Target) -> dict[Key, Any]:

@@ -112,6 +112,18 @@ def test_estimates_guide_the_schedule_but_do_not_limit_it(device):
     assert compiled(data) == data.sum()
 
 
+def test_a_build_takes_estimates_in_place_of_a_schedule(device):
+    total, small = catalogue.whole_sum(("H", "W")), {"H": 4, "W": 64}
+    for estimates, kernels in (None, 2), (small, 1):  # the second must not come from the first's place in the cache
+        assert len(pu.build(total, target=GPU, estimates=estimates).kernels) == kernels
+        assert len(pu.compile(total, device=device, estimates=estimates).program.kernels) == kernels
+        assert ("rfactor" in pu.explain(total, target=GPU, estimates=estimates).html()) == (kernels == 2)
+    with pytest.raises(pu.ArgumentError, match="remove either"):
+        pu.build(total, schedule=pu.Schedule(), estimates=small)
+    with pytest.raises(pu.ArgumentError, match="no Size or Param 'Z'"):
+        pu.compile(total, device=device, estimates={"Z": 3})
+
+
 def test_a_schedule_can_be_edited_and_passed_back(device):
     source = pu.Input("source", pu.i32, (40, 50))
     doubled = func("doubled", (i, j), source[i, j] * 2)

@@ -30,8 +30,8 @@ def scaled(shape=("H", 300), table=TABLE):
     return func("out", (y, x), source[y, x] * pu.constant(table, name="table")[x], source.shape)
 
 
-def workgroup(outputs, device):
-    return pu.compile(outputs, device=device).program.kernels[0].workgroup_size
+def workgroup(outputs, device, **estimates):
+    return pu.compile(outputs, device=device, estimates=estimates).program.kernels[0].workgroup_size
 
 
 @pytest.fixture(autouse=True)
@@ -94,6 +94,31 @@ def test_each_size_has_its_own_record(device, rigged):
         pu.tune(out, [DATA[:rows]], device=device)
     found = records.read_records(pu.Pipeline("out", None, out), device.target)
     assert [record.sizes for record in found] == [{"H": 30}, {"H": 40}]
+
+
+def test_estimates_choose_the_nearest_record(device):
+    pipeline = as_pipeline(scaled())
+    for rows, threads in (1000, 32), (10, 16), (100_000, 8):
+        schedule = pu.Schedule()
+        schedule[pipeline.outputs[0]].split(x, pu.Var("xo"), pu.Var("xi"), threads).gpu_blocks(y, pu.Var("xo"))
+        schedule[pipeline.outputs[0]].gpu_threads(pu.Var("xi"))
+        records.save(pipeline, device.target, records.Record({"H": rows}, schedule.to_text(pipeline), 1.0, []), {})
+    assert [workgroup(pipeline, device, H=rows)[0] for rows in (0, 50, 200, 1000, 20_000)] == [16, 16, 32, 32, 8]
+    assert workgroup(pipeline, device)[0] == 8
+
+
+def test_a_model_with_dynamic_shapes_uses_what_was_tuned(device, rigged):
+    torch = pytest.importorskip("torch")
+    from pumice.apps import nn
+
+    data, model = torch.from_numpy(DATA), torch.nn.ReLU()
+    exported = torch.export.export(model, (data,), dynamic_shapes=({0: torch.export.Dim("rows")},))
+    assert nn.compile(exported, device=device).program.kernels[0].workgroup_size != BEST
+    pu.tune(nn.pipeline(exported), [DATA], device=device)
+    compiled = nn.compile(exported, device=device)
+    assert compiled.program.kernels[0].workgroup_size == BEST
+    assert nn.build(exported, target=device.target).kernels[0].workgroup_size == BEST
+    torch.testing.assert_close(compiled(data[:7] - 50), model(data[:7] - 50))
 
 
 def test_nothing_is_kept_without_save(device, rigged):
@@ -169,6 +194,7 @@ def test_a_dask_cluster_can_build(device, rigged):
         (lambda content: content | {"format": 99}, None),
         (lambda content: content | {"entries": [7]}, "damaged"),
         (lambda content: [], "damaged"),
+        (lambda content: content | {"entries": [content["entries"][0] | {"sizes": {"H": "40"}}]}, "damaged"),
         (lambda content: content | {"entries": [content["entries"][0] | {"schedule": "no.such()"}]}, "can't be used"),
         (
             lambda content: content | {"entries": [content["entries"][0] | {"schedule": "out.unroll(y)"}]},
