@@ -206,6 +206,23 @@ def test_recurrent_layers_are_spelled_out():
     assert_like_pytorch(torch.nn.LSTM(3, 4), torch.randn(2, 2, 3))
 
 
+def test_lstm_states_that_pytorch_traces_with_an_extra_axis(monkeypatch):
+    one_layer = torch._decomp.decompositions.one_layer_lstm
+
+    def as_in_2_11(*args, **kwargs):
+        outputs, states = one_layer(*args, **kwargs)
+        return outputs, tuple(each.reshape(1, *each.shape[-2:]).squeeze(1) for each in states)
+
+    monkeypatch.setattr(torch._decomp.decompositions, "one_layer_lstm", as_in_2_11)
+    lstm, x = torch.nn.LSTM(3, 4, 2, bidirectional=True), torch.randn(3, 2, 3)
+    assert_like_pytorch(lstm, x)
+    assert_like_pytorch(Layers(lambda m, x: m.lstm(x)[1][0][-1].sum(1), lstm=lstm), x)
+    with pytest.raises(pu.UnsupportedError, match="wrong shape for its final state"):
+        nn.interpret(torch.export.export(lstm, (x,)))
+    stateless = Layers(lambda m, x: m.lstm(x)[0], lstm=lstm)
+    torch.testing.assert_close(nn.interpret(torch.export.export(stateless, (x,)), fallback=False)(x), stateless(x))
+
+
 def test_dynamic_sizes_in_every_family():
     def model(m, x):
         y = F.max_pool2d(m.conv(x), 2)

@@ -15,6 +15,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
 from .graph import Operation, Symbolic, Value, leaves, signature, symbols_in
+from .lstm_states import tracing_states_rightly
 
 
 @cache
@@ -107,7 +108,7 @@ class Tracer:
             # Many of PyTorch's C++ kernels can't take symbolic sizes.
             dispatcher = enable_python_dispatcher() if symbols_in(operation.arguments) else nullcontext()
             try:
-                with mode, torch.no_grad(), _without_onednn(), dispatcher:
+                with mode, torch.no_grad(), _without_onednn(), tracing_states_rightly(), dispatcher:
                     self._traces[key] = make_fx(lambda flat: function(*flat))(fakes)
             except Exception:  # rules decline in many ways: NotImplemented, failed assertions, guards on data
                 self._traces[key] = None

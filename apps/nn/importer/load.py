@@ -17,6 +17,7 @@ from torch.utils import _pytree as pytree
 
 from .folding import drop_unused, fold_constants, merge_duplicates
 from .graph import Graph
+from .lstm_states import refuse_misshapen_states, tracing_states_rightly
 from .mutation import may_hide_a_view, remove_mutation
 from .reader import read_program
 from .strides import settle_strides
@@ -33,7 +34,7 @@ def exported_program(model: Any, example_inputs: Any = None, dynamic_shapes: Any
     if example_inputs is None:
         raise pu.ArgumentError("A module needs example_inputs to be exported, as in nn.compile(model, (x,)).")
     args, kwargs = _unshared(split_inputs(example_inputs))
-    with torch.no_grad():
+    with torch.no_grad(), tracing_states_rightly():
         module = model if isinstance(model, torch.nn.Module) else _Function(model)
         if module is not model and isinstance(dynamic_shapes, tuple | list):
             dynamic_shapes = {"args": tuple(dynamic_shapes)}
@@ -110,7 +111,7 @@ def _functionalized(exported: ExportedProgram) -> ExportedProgram:
     try:
         for node, args in idle.items():
             node.target, node.args = torch.ops.aten.alias.default, args[:1]
-        with warnings.catch_warnings():
+        with warnings.catch_warnings(), tracing_states_rightly():
             warnings.simplefilter("ignore", FutureWarning)  # PyTorch warns of its own use of what it has deprecated
             functional: ExportedProgram = exported.run_decompositions(opened)
             return functional
@@ -130,6 +131,7 @@ def pure_graph(exported: ExportedProgram, frozen: Mapping[int, torch.Tensor] | N
     `frozen` gives inputs, by position, that become constants unless the model changes them.
     """
     graph = read_program(exported)
+    refuse_misshapen_states(graph)
     if not remove_mutation(graph):
         graph = read_program(_functionalized(exported))
     for position, tensor in (frozen or {}).items():

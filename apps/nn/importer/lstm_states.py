@@ -1,0 +1,41 @@
+"""PyTorch 2.11 traces an LSTM's final states with an axis too many, unless the batch is 1."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import pumice as pu
+from torch._decomp import decompositions
+
+from .graph import Graph
+
+
+@contextmanager
+def tracing_states_rightly() -> Iterator[None]:
+    rules: Any = decompositions
+    one_layer = rules.one_layer_lstm
+
+    def corrected(steps: Any, initial: Any, *args: Any, **kwargs: Any) -> Any:
+        outputs, final = one_layer(steps, initial, *args, **kwargs)
+        return outputs, tuple(new.squeeze(0) if new.ndim > old.ndim else new for old, new in zip(initial, final))
+
+    rules.one_layer_lstm = corrected
+    try:
+        yield
+    finally:
+        rules.one_layer_lstm = one_layer
+
+
+def refuse_misshapen_states(graph: Graph) -> None:
+    """Whatever reads such a state was traced for the wrong shape as well, so the graph can't be mended."""
+    for operation in graph.operations:
+        if operation.is_one_of("lstm"):
+            pairs = zip(operation.arguments["hx"], operation.result[1:])
+            misshapen = {new for old, new in pairs if len(new.shape) != len(old.shape)}
+            if misshapen and misshapen & {*graph.roots, *[value for each in graph.operations for value in each.inputs]}:
+                raise pu.UnsupportedError(
+                    f"The LSTM at {operation.where} was exported with a wrong shape for its final state, as PyTorch "
+                    "2.11 does. Pass the module itself to nn.compile, or export it with PyTorch 2.13 or later."
+                )
