@@ -103,6 +103,8 @@ class Instance:
 
     def _on_message(self, severity: int, kind: int, data: Handle, _user: Handle) -> int:
         message = text(data.pMessage)
+        if _is_false_hazard(message):
+            return 0
         if kind != vk.DEBUG_UTILS_MESSAGE_TYPE_GENERAL_BIT_EXT:
             validation_messages.append(message)
             logging.getLogger("pumice").error("Vulkan validation: %s", message)
@@ -134,6 +136,12 @@ class Instance:
             DeviceInfo(i, text(p.deviceName), _KINDS[p.deviceType], _version(p), p.vendorID, p.driverVersion, handle)
             for i, (_, handle, p) in enumerate(found)
         ]
+
+
+def _is_false_hazard(message: str) -> bool:
+    """The layer overlooks matrix fragments' loads and stores, and takes a buffer that has no others to be changing its
+    layout, which only images have."""
+    return "hazard detected" in message and "writes to VkBuffer" in message and "layout transition" in message
 
 
 def _version(properties: Handle) -> tuple[int, int]:

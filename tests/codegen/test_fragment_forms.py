@@ -6,6 +6,7 @@ from kernel_harness import buffer, lower, run, thread
 from pumice.ir import build
 from pumice.ir import index as ix
 from pumice.ir import statements as st
+from pumice.runtime.device import Device
 from pumice.runtime.dtypes import bf16, f16, f32
 from pumice.runtime.target import MatrixShape, Target
 
@@ -41,6 +42,12 @@ def test_a_product_in_each_type_that_the_device_offers(device):
     assert f16 in shapes, "these tests need matrix units; `pumice driver install` fetches a driver that has them"
     for shape in shapes.values():
         check_product(device, shape)
+
+
+def test_fragments_straight_from_uploaded_buffers_raise_no_hazard(monkeypatch):
+    monkeypatch.setenv("PUMICE_QUIRKS", "staged_transfers")
+    with Device() as device:
+        check_product(device, next(shape for shape in device.target.matrix_shapes if shape.accumulator is f32))
 
 
 def check_product(device, shape):
