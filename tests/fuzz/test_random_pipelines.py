@@ -40,7 +40,7 @@ def outcome(case, device):
 
 
 def fuzz(device, count, random_seed, record_property):
-    outcomes, unfinished = {}, set()
+    outcomes, unfinished, fatal = {}, set(), []
 
     def missing():
         return count - sum(each != "too large to run" for each in outcomes.values())
@@ -57,14 +57,19 @@ def fuzz(device, count, random_seed, record_property):
     def agrees(entropy):
         case = draw_case(Choices.from_bytes(entropy), "float64" in device.target.features)
         note(script(case, device))
-        if case not in outcomes and (missing() > 0 or unfinished):  # shrinking goes on past the count
+        if case not in outcomes and not fatal and (missing() > 0 or unfinished):  # shrinking goes on past the count
             unfinished.add(case)
-            outcomes[case] = outcome(case, device)
+            try:
+                outcomes[case] = outcome(case, device)
+            except pu.DeviceError as error:  # a lost device fails every case, so shrinking would find an innocent one
+                fatal.append(f"{error}\n\n{script(case, device)}")
             unfinished.remove(case)
 
     attempt = 0
     while missing() > 0:  # repeated cases don't count
         seed(f"{random_seed}/{attempt}")(agrees)()
+        if fatal:
+            pytest.fail(fatal[0], pytrace=False)
         attempt += 1
     tally = Counter(outcomes.values())
     share = tally["legal"] / (tally["legal"] + tally["refused"])
