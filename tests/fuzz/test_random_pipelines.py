@@ -13,7 +13,9 @@ from fuzz.choices import Choices
 from fuzz.long_run import case_count, run_seed
 from hypothesis import HealthCheck, Phase, given, note, seed, settings
 from hypothesis import strategies as st
+from pumice.runtime.arguments import Signature
 from pumice.runtime.instance import validation_messages
+from pumice.runtime.program import WORK_OPERATIONS, Dispatch, Repeat
 
 SHARDS = 2
 # Hypothesis favours extremes and variations on earlier draws. One block of bytes keeps the choices evenly spread, and
@@ -21,13 +23,29 @@ SHARDS = 2
 ENTROPY = st.binary(min_size=1024, max_size=1024)
 # A software driver's compiler takes minutes and gigabytes over a kernel much larger than this, or crashes.
 LARGEST_ON_A_CPU = 256 << 10
+# A schedule may recompute so much that a few threads work for minutes, and a GPU's watchdog ends them.
+MOST_OPERATIONS = 1 << 38
+
+
+def is_too_large(program, arguments, device):
+    if device.target.is_cpu and any(len(each.spirv) > LARGEST_ON_A_CPU for each in program.kernels):
+        return True
+    signature = Signature(program)
+    values = signature.evaluate(signature.bind((), arguments))
+
+    def work(step):
+        if isinstance(step, Repeat):
+            return values[step.count] * sum(map(work, step.steps))
+        return values[step.work] if isinstance(step, Dispatch) and step.work is not None else 0
+
+    return sum(map(work, program.steps)) * WORK_OPERATIONS > MOST_OPERATIONS
 
 
 def outcome(case, device):
     namespace = {"device": device}
     try:
         exec(PRELUDE + case + BUILD, namespace)
-        if device.target.is_cpu and any(len(each.spirv) > LARGEST_ON_A_CPU for each in namespace["program"].kernels):
+        if is_too_large(namespace["program"], namespace["arguments"](), device):
             return "too large to run"
         exec(CHECK, namespace)
     except pu.ScheduleError:
