@@ -202,3 +202,36 @@ def test_signed_extremes_of_constants_that_only_the_driver_sees(check):
     f[x] = -5, -5
     f[x] = pu.maximum(f[x][0], 3), pu.minimum(f[x][1], 3)
     check(f, pu.Schedule(), [[3, 3], [-5, -5]])
+
+
+def labelled_sums():
+    a, k = pu.Input("a", pu.i32, (6, 8)), pu.RVar("k", 8)
+    label, out = pu.Func("label"), pu.Func("out", (6, 5))
+    label[y] = a[y, 0] + 1
+    out[y, x] = y * 5 + x
+    out[y, label[y] % 5] += a[y, k]
+    return label, out, k
+
+
+@pytest.mark.parametrize("form", ["in the steps", "in a pure loop inside them", "fetched ahead", "atomic"])
+def test_an_update_whose_index_is_computed_inside_its_reduction(check, integers, form):
+    label, out, k = labelled_sums()
+    schedule = pu.Schedule()
+    update = schedule[out].update(0).split(y, i, j, 3).gpu_blocks(i)
+    if form == "in a pure loop inside them":
+        schedule[label].compute_at(update.reorder(k, j), j)
+    elif form == "fetched ahead":
+        schedule[label].compute_at(update.gpu_threads(j), k).store_in("shared").gpu_threads(y).pipeline(2)
+    else:
+        schedule[label].compute_at(update.atomic().gpu_threads(j, k) if form == "atomic" else update.gpu_threads(j), k)
+    data, expected = integers(6, 8), np.arange(30, dtype=np.int32).reshape(6, 5)
+    expected[np.arange(6), (data[:, 0] + 1) % 5] += data.sum(1, np.int32)
+    check(out, schedule, expected, data)
+
+
+def test_threads_cannot_merge_at_an_index_that_is_computed_inside_their_reduction():
+    label, out, k = labelled_sums()
+    schedule = pu.Schedule()
+    schedule[label].compute_at(schedule[out].update(0).gpu_blocks(y).gpu_threads(k), k)
+    with pytest.raises(pu.ScheduleError, match="label says where"):
+        pu.build(out, schedule=schedule)

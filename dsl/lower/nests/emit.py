@@ -67,7 +67,14 @@ class Emitter:
             room = self.allocation.spare_shared_bytes
             return enclose(pure, tile_body(instance, self.memory, self.on_device, room, self.kernel.target))
         point = Point(instance, self.memory, self.on_device)
-        return stage_body(point, enclose, self.kernel.workgroup.subgroup_size, self.on_device, self._fresh(instance))
+        subgroup_size, fresh = self.kernel.workgroup.subgroup_size, self._fresh(instance)
+        return stage_body(point, enclose, subgroup_size, self.on_device, fresh, self._late_index(instance))
+
+    def _late_index(self, instance: Instance) -> Placement | None:
+        """A Func that the stage's indices read, and that is computed inside its reduction loops."""
+        read = {each for index in instance.nest.stage.indices for each in index.free}
+        leaders = [each for level in instance.levels[instance.first_step :] for each in self._residents.get(level, ())]
+        return next((each for leader in leaders for each in (leader, *leader.followers) if each.field in read), None)
 
     def _fresh(self, instance: Instance) -> Node:
         """With store_at just outside a serial loop that slides along one axis, the points that are new to each step."""

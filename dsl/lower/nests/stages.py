@@ -10,6 +10,7 @@ from ...ir.node import Node
 from ...ir.statements import Body, Buffer, For, LoopKind, Space
 from ..plan.errors import schedule_error
 from ..plan.loops import SEQUENTIAL_ROLES, Role
+from ..plan.model import Placement
 from .access import Point, is_atomic
 from .allreduce import allreduce, assignment
 from .instance import Instance, Level
@@ -34,9 +35,13 @@ def bare_loops(levels: Sequence[Level], body: Body) -> Body:
 
 
 def stage_body(
-    point: Point, enclose: Enclose, subgroup_size: int, on_device: Callable[[Node], Node], fresh: Node
-) -> Body:
-    """`fresh` holds at the points that an earlier iteration hasn't already left in storage."""
+    point: Point, enclose: Enclose, subgroup_size: int, on_device: Callable[[Node], Node], fresh: Node,
+    late_index: Placement | None,
+) -> Body:  # fmt: skip
+    """`fresh` holds at the points that an earlier iteration hasn't already left in storage.
+
+    `late_index` is a Func that says which point is updated, but is computed only inside the reduction's loops.
+    """
     instance = point.instance
     nest, stage = instance.nest, instance.nest.stage
     outer, inner = instance.levels[: instance.first_step], instance.levels[instance.first_step :]
@@ -48,12 +53,16 @@ def stage_body(
     if not inner and nest.initial is None:
         return enclose(outer, _in_place(point, fresh))
 
-    needs_partials = (across_threads and not (atomic and not stage.accumulates)) or (nest.reordered and is_search)
+    accumulates = stage.accumulates and late_index is None
+    needs_partials = (across_threads and not (atomic and not accumulates)) or (nest.reordered and is_search)
     in_registers = nest.final is None and point.memory.storage(stage.field).buffers[0].space is Space.REGISTER
-    can_hold = stage.accumulates and size.hi <= MOST_ACCUMULATORS and size.lo == size.hi
+    can_hold = accumulates and size.hi <= MOST_ACCUMULATORS and size.lo == size.hi
     if needs_partials and not stage.accumulates:
         problem = f"each thread would do only a part of {stage.name} on its own copy of {stage.field.name}"
         raise schedule_error(instance.placement.blame, problem, nest, ['store_in("shared")'])
+    if needs_partials and late_index is not None:
+        problem = f"{late_index.field.name} says where {stage.name} merges its parts, after its reduction loops"
+        raise schedule_error(late_index.blame, problem, nest, ["compute_at a loop outside them", "compute_root()"])
     if not can_hold and (needs_partials or nest.final is not None):
         problem = f"{stage.name} would need {size} accumulators in each thread, and the limit is {MOST_ACCUMULATORS}"
         raise schedule_error(None, problem, nest, ["reorder its pure loops outside its reduction loops"])
