@@ -80,6 +80,24 @@ def test_gathers_take_their_range_from_a_type_or_a_clamp(load):
     assert load(out)(np.uint8([0, 255, 3]), np.int32([-(2**31), 1, 2**31 - 1])).tolist() == [10, 65045, 39]
 
 
+def test_arithmetic_on_data_wraps_before_it_is_clamped_to_an_index(load):
+    a, b, p = pu.Input("a", pu.i32, ("N",)), pu.Input("b", pu.i32, ("N",)), pu.Param("p", pu.i32)
+    forms = [
+        lambda lib, a, b, p, x: a // b,
+        lambda lib, a, b, p, x: a // p,
+        lambda lib, a, b, p, x: lib.minimum(a, 0) // -1,
+        lambda lib, a, b, p, x: lib.maximum(a, 0) * 2,
+        lambda lib, a, b, p, x: lib.maximum(a, -5) + x,
+    ]
+    outputs = [pu.Func(f"f{n}", ("N",)) for n in range(len(forms))]
+    for out, form in zip(outputs, forms):
+        out[x] = b[pu.clamp(form(pu, a[x], b[x], p, x), 0, 4)]
+    left, right = np.array([-(2**31), -6, 2**31 - 1, 1, -2], np.int32), np.array([-1, -2, 7, 1, 3], np.int32)
+    for result, form in zip(load(pu.Pipeline("test", [a, b, p], outputs))(left, right, -1), forms):
+        with np.errstate(over="ignore"):
+            assert_array_equal(result, right[form(np, left, right, -1, np.arange(5, dtype=np.int32)).clip(0, 4)])
+
+
 def test_a_cast_may_take_an_index_out_of_its_operands_range(load):
     a, table = pu.Input("a", pu.f32, (2,)), pu.Input("table", pu.i32, ("N",))
     truth, saturated = pu.Func("truth", shape=(2,)), pu.Func("saturated", shape=(2,))

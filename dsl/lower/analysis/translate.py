@@ -51,6 +51,21 @@ def _has_floor(node: Node) -> bool:
     return node.op is Op.MAX and not all(arg.is_opaque for arg in node.args)
 
 
+def _data_overflows(op: Op, parts: list[Node]) -> bool:
+    """Whether an operation that may leave 32 bits can owe that to data alone, so that no call would pass the check."""
+    if op is Op.FLOOR_DIV:
+        return _is_unbounded(parts[0]) and parts[1].lo < 0
+    return op in _RING and any(map(_has_no_ceiling, parts))
+
+
+def _has_no_ceiling(node: Node) -> bool:
+    if node.op is Op.MIN:
+        return all(map(_has_no_ceiling, node.args))
+    if node.op in (Op.MAX, Op.SELECT):
+        return any(map(_has_no_ceiling, node.args[node.op is Op.SELECT :]))
+    return node.op is Op.CAST and node.hi >= i32.max
+
+
 class Translator:
     """Translates expressions over one set of Vars and RVars, given as index nodes in `variables`."""
 
@@ -179,7 +194,9 @@ class Translator:
                 )
             # Unbounded data may wrap, in arithmetic or on being narrowed from 64 bits.
             if not any(map(_is_unbounded, parts)) or (node.dtype is i32 and op not in _RING):
-                return parts[0] if widens else _index_operation(op, parts) or value
+                exact = parts[0] if widens else _index_operation(op, parts) or value
+                if widens or fits_index(exact) or not _data_overflows(op, parts):
+                    return exact
         known = self._ranges(node)
         lo, hi = known.end(upper=False), known.end(upper=True)
         index = build.cast(index_type, value)
