@@ -116,7 +116,8 @@ class Facts:
                 notes.append(f"runs {time.count} times; the time is their sum")
             if outline and time:
                 work = Work(*(count * time.count for count in work_of(outline, at_sizes)))
-            loops = loop_nest(outline, at_sizes) if outline else ""
+            # The only kernels that no schedule describes are those that fill textures.
+            loops = loop_nest(outline, at_sizes) if outline else "copy a buffer into the texture" * bool(found)
             kernel, seconds = self.program.kernels[step.kernel], time.seconds if time else None
             yield Launch(number, step.name, kernel, grid[::-1], outline, loops, tuple(notes), seconds, work)
 

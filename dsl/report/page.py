@@ -85,7 +85,7 @@ def _kernels(facts: Facts) -> Iterator[Content]:
         first, outline = first_use.setdefault(launch.kernel.spirv, launch), launch.outline
         parts: list[Content] = [tag("h3", launch.name), tag("p", "; ".join(filter(None, (launch.shape, launch.speed))))]
         parts += [tag("p", note, class_="note") for note in launch.notes]
-        if outline:
+        if launch.loops:
             parts.append(tag("pre", launch.loops))
         if first is not launch:
             parts.append(tag("p", "The same code as ", tag("a", first.name, href=f"#kernel-{first.number}")))

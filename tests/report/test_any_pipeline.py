@@ -6,6 +6,17 @@ from fuzz.cases import PRELUDE, draw_case
 from fuzz.choices import Choices
 
 
+def test_the_kernel_that_fills_a_texture_says_so():
+    x, a, out = pu.Var("x"), pu.Input("a", pu.f32, (64,)), pu.Func("out", (64,))
+    out[x] = a[x]
+    schedule = pu.Schedule()
+    schedule[out].gpu_tile(x, *pu.vars("xo xi"), 32)
+    schedule[a].store_in("texture")
+    explanation = pu.explain(out, schedule=schedule)
+    assert all(launch.loops for launch in explanation._facts.launches)
+    assert "copy a buffer into the texture" in str(explanation)
+
+
 @pytest.mark.parametrize("count", [3, pytest.param(200, marks=pytest.mark.slow)])
 def test_whatever_compiles_can_be_explained(device, count):
     explained = 0
