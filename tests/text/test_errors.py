@@ -193,8 +193,20 @@ def test_only_pumice_errors_come_out(texts, examples):
         parsed = None
         with contextlib.suppress(pu.PumiceError):
             parsed = pu.parse(text)
-        if parsed is not None:
+        if parsed is None:
+            return
+        try:
             printed = pu.to_text(*parsed)
+        except pu.ScheduleError:
+            with pytest.raises(pu.ScheduleError):
+                pu.build(parsed.pipeline, schedule=parsed.schedule)
+        else:
             assert pu.to_text(*pu.parse(printed)) == printed
 
     check()
+
+
+def test_a_schedule_of_an_unused_func_is_not_printed():
+    parsed = pu.parse("pipeline p() -> out[3] { spare[x] = 1; out[x] = 2 } schedule p { spare.compute_root() }")
+    with pytest.raises(pu.ScheduleError, match=r"spare .* no output of p uses it"):
+        pu.to_text(*parsed)

@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
+from pumice.runtime.errors import ScheduleError
+
 from ...ir.node import Node
 from ..pipeline import Pipeline, unique_names, upstream
 from ..schedule import Directive, Schedule
@@ -31,6 +33,18 @@ def _mentioned(schedule: Schedule) -> set[Source]:
     return found
 
 
+def _refuse_strangers(schedule: Schedule, pipeline: Pipeline, mentioned: set[Source]) -> None:
+    """The pipeline's text has only what its outputs use, so nothing else could be read back."""
+    derived = {each.subject for each in schedule.directives if each.name == "stage"}
+    derived |= {each.args[-1] for each in schedule.directives if each.name == "rfactor"}
+    if strangers := mentioned - pipeline.names.keys() - derived:
+        first = min(strangers, key=lambda source: source.serial)
+        raise ScheduleError(
+            f"{first.name} ({first.where}) is scheduled, but no output of {pipeline.name} uses it. "
+            "Use it, or drop its directives."
+        )
+
+
 class _ScheduleWriter:
     def __init__(self, schedule: Schedule, pipeline: Pipeline | None) -> None:
         mentioned = _mentioned(schedule)
@@ -39,6 +53,7 @@ class _ScheduleWriter:
             conditions = [arg for each in schedule.directives for arg in each.args if isinstance(arg, Node)]
             scalars = [symbol.value.name for condition in conditions for symbol in condition.free]
         else:
+            _refuse_strangers(schedule, pipeline, mentioned)
             scalars = [*pipeline.sizes, *[argument.name for argument in pipeline.inputs]]
             derived = unique_names(mentioned - pipeline.names.keys(), [*pipeline.names.values(), *scalars])
             self._names = pipeline.names | derived
