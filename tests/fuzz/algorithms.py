@@ -202,7 +202,8 @@ class Algorithm:
                 written[axis] = scope[-1].name
                 read = [*written[:axis], f"{written[axis]} - 1", *written[axis + 1 :]]
             elif kind == "scatter" and extent.value and choose.chance(70):
-                written[axis] = self.make.data_index(extent, scope, guards)
+                pure = [index for index in scope if not index.name.startswith("r")]  # then all steps meet at one point
+                written[axis] = self.make.data_index(extent, pure if pure and choose.chance(35) else scope, guards)
             else:
                 rvars = [index for index in scope if index.name.startswith("r")]
                 written[axis] = self.make.index(extent, table.total, rvars, list(rvars), guards, gathers=False)

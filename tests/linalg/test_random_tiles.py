@@ -43,13 +43,14 @@ def test_convolutions(run, normal, close, device, draw):
     close(result, correlated(image, weights, **options))
 
 
-def test_attention(run, normal, close, draw):
+def test_attention(run, normal, close, device, draw):
     dtype, queries, keys = draw((pu.f16, pu.f16, pu.bf16, pu.f32)), draw(SIZES), draw(SIZES)
     depth, width, heads, causal = draw((8, 20, 32, 64)), draw((4, 16, 40)), draw((1, 4)), draw((False, True))
     arrays = [normal(dtype, *shape) for shape in ((4, queries, depth), (heads, keys, depth), (heads, keys, width))]
     mask = normal(pu.f32, draw((1, queries)), keys)
     arrays += draw(([], [mask], [mask > -0.5]))
     shapes = [(4, "Q", depth), (heads, "K", depth), (heads, "K", width)] * (len(arrays) == 3 and draw((0, 1)))
-    make = partial(Attention, causal=causal, block=(draw((16, 32, 48, 128)), draw((8, 16, 32))))
+    rows, columns = ((8, 16, 24), (8, 16)) if device.target.is_cpu else ((16, 32, 48, 128), (8, 16, 32))
+    make = partial(Attention, causal=causal, block=(draw(rows), draw(columns)))
     result = run(make, *arrays, shapes=shapes, subgroups=draw((1, 2, 4)), buffers=draw((1, 2)), kernels=1)
     close(result, attended(*arrays, causal=causal))
