@@ -374,3 +374,16 @@ def test_a_shared_stage_covers_what_each_thread_needs_for_a_stage_of_its_own(che
     data = integers(40)
     sums = 2 * (data[:21] + data[2:23])
     check(out, s, sums[:-1] * sums[1:] + np.arange(3)[:, None], data)
+
+
+def test_a_stage_in_a_buffer_is_sized_by_the_call_and_not_by_a_sizes_limit(check, integers):
+    a = pu.Input("a", pu.i32, ("N", "N"))
+    coarse, out = pu.Func("coarse"), pu.Func("out", a.shape)
+    coarse[y, x] = a[y, x] + 1
+    out[y, x] = coarse[y // 4096, x]
+    fused, block, thread = pu.vars("fused block thread")
+    schedule = pu.Schedule()
+    schedule[out].fuse(y, x, fused).split(fused, block, thread, 2).gpu_blocks(block).gpu_threads(thread)
+    schedule[coarse].compute_at(out, block)
+    data = integers(50, 50)
+    check(out, schedule, np.tile(data[0] + 1, (50, 1)), data)

@@ -20,6 +20,8 @@ from .teams import Team
 
 # An extent whose bound is above this has no useful one.
 _UNBOUNDED = 1 << 20
+# A buffer can be sized by the call, so a larger bound, which may come from a Size's own limit, only wastes memory.
+_UNBOUNDED_IN_BUFFERS = 1 << 10
 
 
 @dataclass(frozen=True)
@@ -76,13 +78,19 @@ def required_box(
         team = path[-1].team.part(prod(level.extent.value for level in root_threads[len(own) :]))
         fixed |= set(own)
     threads = [level for each in placed for level in each.threads]
-    box = stored = _box(placement, users, fixed, threads, space, assume)
-    if store_path != path:
-        stored = _box(placement, users, fixed - set(_between(store_path, path)), threads, space, assume)
+
+    def boxes(space: Space) -> tuple[Box, Box]:
+        box = stored = _box(placement, users, fixed, threads, space, assume)
+        if store_path != path:
+            stored = _box(placement, users, fixed - set(_between(store_path, path)), threads, space, assume)
+        return box, stored
+
+    box, stored = boxes(space)
     if any(span.extent.op is not Op.CONST for span in stored) and space is not Space.GLOBAL:
         if placement.space is not None or is_private:
             raise _unbounded(placement, stored, space, users[0])
         space = Space.GLOBAL
+        box, stored = boxes(space)
     return Local(path, box, stored, space, team, is_private)
 
 
@@ -142,7 +150,7 @@ def _box(
     needed = merge_boxes(
         dict.fromkeys(box for user in users for box in _reads(placement, user, fixed, threads, assume))
     )
-    box = []
+    box, limit = [], _UNBOUNDED_IN_BUFFERS if space is Space.GLOBAL else _UNBOUNDED
     for d, (span, region) in enumerate(zip(needed, field.region)):
         region = Interval(*map(assume, region))
         width = upper_bound(span.extent)
@@ -151,16 +159,17 @@ def _box(
             any(axis.var is stage.indices[d] and axis.dimension == d for axis in stage.axes) for stage in field.stages
         )
         is_smaller = region.extent.hi < width and space is not Space.REGISTER
-        if not is_pure or is_smaller or width > _UNBOUNDED:
-            box.append(_with_fixed_extent(span if is_pure and span.extent.is_host and not is_smaller else region))
+        if not is_pure or is_smaller or width > (_UNBOUNDED if span.extent.op is Op.CONST else limit):
+            whole = span if is_pure and span.extent.is_host and not is_smaller else region
+            box.append(_with_fixed_extent(whole, limit))
         else:
             box.append(_aligned(placement, d, Interval.sized(span.lo, max(width, 0)), space))
     return tuple(box)
 
 
-def _with_fixed_extent(span: Interval) -> Interval:
+def _with_fixed_extent(span: Interval, limit: int = _UNBOUNDED) -> Interval:
     width = upper_bound(span.extent)
-    return Interval.sized(span.lo, max(width, 0)) if width <= _UNBOUNDED else span
+    return Interval.sized(span.lo, max(width, 0)) if width <= limit else span
 
 
 def _reads(
