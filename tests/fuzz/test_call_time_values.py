@@ -62,7 +62,12 @@ def check(seed, device):
     for _ in range(4):
         arguments = {name: draw.randint(0 if name.startswith("p_u") else -3, 5) for name in PARAMS}
         arguments |= {"p_bool_": draw.random() < 0.5, "table": np.arange(draw.randint(1, 9), dtype=np.int32) * 11}
-        for text, actual, wanted in zip(texts, compiled(**arguments), pu.interpret(pipeline, **arguments)):
+        try:
+            results = compiled(**arguments)
+        except pu.ArgumentError as refusal:
+            assert "divides an index by" in str(refusal), f"seed {seed}: {texts} with {arguments}"
+            continue
+        for text, actual, wanted in zip(texts, results, pu.interpret(pipeline, **arguments)):
             np.testing.assert_array_equal(actual, wanted, f"seed {seed}: {text} with {arguments}", strict=True)
 
 
@@ -73,6 +78,15 @@ def test_a_param_chooses_between_constants(dtype, device):
     compiled = pu.compile(f, device=device)
     assert compiled(p=1).tolist() == [0, 3, 6]
     assert compiled(p=0).tolist() == [0, 5, 10]
+
+
+def test_an_index_is_not_divided_by_an_unsigned_zero(device):
+    x, p, table, f = pu.Var("x"), pu.Param("p", pu.u16), pu.Input("table", pu.i32, [4]), pu.Func("f", [4])
+    f[x] = table[x // p]
+    compiled, data = pu.compile(f, device=device), np.arange(4, dtype=np.int32)
+    assert compiled(table=data, p=2).tolist() == [0, 0, 1, 1]
+    with pytest.raises(pu.ArgumentError, match="divides an index by p, which is 0"):
+        compiled(table=data, p=0)
 
 
 @pytest.mark.parametrize("driver", ["device", "swiftshader"])
