@@ -106,7 +106,7 @@ class Algorithm:
     def rvar(self, extent=None, start=0):
         choose, name = self.choose, self.name("r")
         if extent is None:
-            length = choose.between(2, 5)
+            length = choose.below(2) if choose.chance(10) else choose.between(2, 5)
             extent = choose.pick(self.extents) if choose.chance(55) else Extent(str(length), length)
             start = choose.weighted({0: 5, -1: 1, 2: 1})
         self.lines.append(f'{name} = pu.RVar("{name}", {extent.text}{f", {start}" if start else ""})')

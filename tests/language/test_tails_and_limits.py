@@ -66,3 +66,26 @@ def test_more_inputs_than_a_portable_kernel_may_bind(each_device, integers):
     program, data = pu.build(out, target=pu.Target.portable()), integers(9, 21)
     assert all(kernel.bindings.count("buffer") <= 4 for kernel in program.kernels)
     np.testing.assert_array_equal(Executable(program, each_device)(*data), np.arange(9) @ data)
+
+
+@pytest.mark.parametrize("role", ["gpu_threads", "gpu_lanes", "gpu_subgroups", "unroll"])
+@pytest.mark.parametrize("place", ["root", "shared", "epilogue"])
+def test_an_empty_reduction_leaves_its_initial_value_under_any_role(check, integers, role, place):
+    a, k, n, block, thread = pu.Input("a", pu.i32, ("N",)), pu.RVar("k", 0), *pu.vars("n block thread")
+    total, out = pu.Func("total"), pu.Func("out", a.shape)
+    total[n] = a[n] + 7
+    total[n] += a[n] * k
+    out[n] = total[n] * 2
+    schedule = pu.Schedule()
+    update = schedule[total].update(0)
+    if place == "shared":
+        schedule[out].gpu_tile(n, block, thread, 2)
+        schedule[total].compute_at(out, block).gpu_threads(n)
+    else:
+        update.gpu_blocks(n)
+        schedule[total].compute_root()
+    if place == "epilogue":
+        schedule[out].epilogue_of(total)
+    getattr(update, role)(k)
+    data = integers(5)
+    check(out, schedule, (data + 7) * 2, data)
