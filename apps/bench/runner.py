@@ -117,7 +117,8 @@ class Runner:
         case.check(*map(np.asarray, outputs if isinstance(outputs, tuple) else (outputs,)))
         del outputs
         # Calling first brings the device's clocks up, after it idled through the check.
-        result.call_seconds = timers.call_and_wait(lambda: executable(*resident), self._device.wait)
+        timer = timers.call_and_wait if self._device.target.is_cpu else timers.settled
+        result.call_seconds = timer(lambda: executable(*resident), self._device.wait)
         result.device_seconds = executable.time(*resident)
         result.statistics = executable.statistics()
         result.registers = _largest(result.statistics, "register count", "vgprs")

@@ -14,6 +14,7 @@ import numpy as np
 
 _BUDGET_SECONDS = 0.2
 _STILL_FALLING = 0.98
+_WAKING_SECONDS = 0.8  # an idle GPU stays at a fraction of its speed for a while before it rises at all
 _MIN_CALLS, _MAX_CALLS = 3, 2000
 _BATCH_SECONDS, _BATCHES = 5e-3, 5
 
@@ -34,8 +35,9 @@ def call_and_wait(call: Callable[[], object], wait: Callable[[], object]) -> flo
 
 def settled(call: Callable[[], object], wait: Callable[[], object]) -> float:
     """`call_and_wait` once it has stopped falling. A device that idled through a long build takes time to speed up."""
+    awake = time.perf_counter() + _WAKING_SECONDS
     last, current = math.inf, call_and_wait(call, wait)
-    while current < _STILL_FALLING * last:
+    while current < _STILL_FALLING * last or time.perf_counter() < awake:
         last, current = current, call_and_wait(call, wait)
     return current
 
