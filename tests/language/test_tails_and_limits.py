@@ -89,3 +89,17 @@ def test_an_empty_reduction_leaves_its_initial_value_under_any_role(check, integ
     getattr(update, role)(k)
     data = integers(5)
     check(out, schedule, (data + 7) * 2, data)
+
+
+def test_an_empty_reduction_does_not_hide_that_threads_must_take_turns(check, integers):
+    a, k, n, block, turn, thread = pu.Input("a", pu.i32, ("N",)), pu.RVar("k", 0), *pu.vars("n block turn thread")
+    total, out = pu.Func("total"), pu.Func("out", a.shape)
+    total[n] = a[n] + 7
+    total[n] += a[n] * k
+    out[n] = total[n] * 2
+    schedule = pu.Schedule()
+    schedule[out].split(n, block, thread, 8).split(thread, turn, thread, 2).gpu_blocks(block).gpu_threads(thread)
+    schedule[total].compute_at(out, block).gpu_threads(n)
+    schedule[total].update(0).gpu_threads(n, k)
+    data = integers(21)
+    check(out, schedule, (data + 7) * 2, data)

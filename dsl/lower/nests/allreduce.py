@@ -92,7 +92,7 @@ def _shuffle_masks(instance: Instance, subgroup_size: int) -> list[int]:
     masks: list[int] = []
     stride = 1
     for level in reversed(instance.threads):
-        extent = max(level.extent.value, 1)
+        extent = level.extent.value
         bit = 1
         while level.loop.reduction and bit < extent:
             mask = stride * bit

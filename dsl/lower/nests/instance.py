@@ -14,7 +14,7 @@ from ..analysis.fields import Axis
 from ..plan.errors import schedule_error
 from ..plan.loops import THREAD_ROLES, UNROLLED_ROLES, Loop, Nest, Role
 from ..plan.model import Placement
-from .teams import Team
+from .teams import Team, thread_count
 from .tile_shapes import TileShape
 
 
@@ -69,8 +69,8 @@ class Instance:
             extent = self.extents[loop]
             for sibling in at_least:
                 extent = ix.maximum(extent, sibling[position]) if position < len(sibling) else extent
-            if nest.role(loop) in THREAD_ROLES and extent.hi < 1:
-                extent = ix.ONE  # a thread must still store what an empty reduction leaves
+            if nest.role(loop) in THREAD_ROLES:
+                extent = thread_count(extent)
             if nest.role(loop) in UNROLLED_ROLES and extent.op is not Op.CONST:
                 fix = f"{nest.role(loop).value}({loop.name}, 4), which splits first"
                 problem = f"{loop.name} has the extent {extent}, which is not a constant"

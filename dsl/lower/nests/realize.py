@@ -141,7 +141,7 @@ class Realization:
             self._number_threads(instance)
 
     def _number_threads(self, instance: Instance) -> None:
-        extents = [max(level.extent.value, 1) for level in instance.threads]
+        extents = [level.extent.value for level in instance.threads]
         for level, digit in zip(instance.threads, digits(ix.mod(instance.team.member, prod(extents)), extents)):
             if level.var is not ix.ZERO:
                 self.thread_ids.setdefault(level.var, digit)

@@ -83,10 +83,16 @@ def add_idle_lanes(nest: Nest, lanes: int) -> None:
     nest.roles[nest.add_replicas(lanes, after)] = Role.LANE
 
 
+def thread_count(extent: Node) -> Node:
+    """Of a thread loop. An empty one still gets a thread, to store what an empty reduction leaves."""
+    return ix.ONE if extent.hi < 1 else extent
+
+
 def spread(nest: Nest, extents: Mapping[Loop, Node], size: int, always_flatten: bool = False) -> None:
     """Makes the thread loops fit a team of `size`, by going round several times if they don't."""
     threads = nest.hardware_order(*THREAD_ROLES)
-    total = ix.product(extents[loop] for loop in threads)
+    counts = {loop: thread_count(extents[loop]) for loop in threads}
+    total = ix.product(counts.values())
     if not threads or (total.op is Op.CONST and total.value <= size and not always_flatten):
         return
     if not any(loop.reduction for loop in threads):
@@ -94,10 +100,10 @@ def spread(nest: Nest, extents: Mapping[Loop, Node], size: int, always_flatten: 
         return
     # Threads that reduce together must stay whole digits of an invocation's number.
     for loop in reversed(threads):
-        if extents[loop].op is Op.CONST and extents[loop].value <= size:
-            size //= max(extents[loop].value, 1)
+        if counts[loop].op is Op.CONST and counts[loop].value <= size:
+            size //= counts[loop].value
         else:
-            _take_turns(nest, loop, extents[loop], size)
+            _take_turns(nest, loop, counts[loop], size)
             size = 1
 
 
