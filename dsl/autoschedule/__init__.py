@@ -16,14 +16,14 @@ from ..frontend.pipeline import Outputs, Pipeline, as_pipeline, refusing_deep_ne
 from ..frontend.schedule import Schedule
 from ..lower.analysis.fields import Algorithm
 from ..lower.analysis.regions import infer_regions
-from .attention import claim_row_folds
+from .analysis.epilogues import find_epilogues
+from .analysis.graph import Graph
+from .analysis.loop_nests import list_work
 from .choices import Choices
-from .epilogues import find_epilogues
-from .graph import Graph
+from .fusion.inlining import choose_stored
+from .fusion.nested_reductions import nest_reductions
 from .kernels import write_schedule
-from .nesting import nest_reductions
-from .storing import choose_stored
-from .work import list_work
+from .templates.attention import claim_row_folds
 
 
 def autoschedule(

@@ -9,20 +9,20 @@ from ..frontend.func import Func
 from ..frontend.schedule import Schedule
 from ..frontend.variables import Var
 from ..lower.analysis.fields import Field
-from .attention import RowFold, schedule_row_fold
-from .context import Context
-from .folds import find_fold, schedule_fold
-from .graph import Graph
+from .analysis.graph import Graph
+from .analysis.loop_nests import Work
 from .layouts import Layouts
-from .lines import lines_per_workgroup, schedule_lines
-from .loops import partial_name
-from .maps import schedule_map
-from .products import schedule_product
-from .reductions import schedule_reduction
-from .rows import find_row_group, schedule_rows
-from .scatters import schedule_scatter
-from .stencils import find_stencil_group, schedule_stencils
-from .work import Work
+from .templates.attention import RowFold, schedule_row_fold
+from .templates.context import Context
+from .templates.folds import find_fold, schedule_fold
+from .templates.loops import partial_name
+from .templates.matmul import schedule_product
+from .templates.normalizations import find_row_group, schedule_rows
+from .templates.pointwise import schedule_map
+from .templates.reductions import schedule_reduction
+from .templates.scans import lines_per_workgroup, schedule_lines
+from .templates.scatters import schedule_scatter
+from .templates.stencils import find_stencil_group, schedule_stencils
 
 Form = Callable[[], None]  # writes the directives of one kernel
 _HEAVY = 32  # operations

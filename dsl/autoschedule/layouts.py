@@ -12,8 +12,8 @@ from collections.abc import Sequence
 from ..frontend.sources import Input
 from ..ir.node import Node
 from ..lower.analysis.fields import Axis, Field, calls_in
-from .graph import Graph, is_accumulation
-from .work import Work
+from .analysis.graph import Graph, is_accumulation
+from .analysis.loop_nests import Work
 
 _SHORTEST_ROW = 8
 _LONG_ROW = 64

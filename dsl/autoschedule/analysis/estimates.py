@@ -14,8 +14,8 @@ from typing import Any
 
 import numpy as np
 
-from ..ir.node import Node, Op, index_type
-from ..lower.analysis.fields import Algorithm, Axis, Field
+from ...ir.node import Node, Op, index_type
+from ...lower.analysis.fields import Algorithm, Axis, Field
 
 DEFAULT_SIZE = 1024
 TYPICAL_ELEMENTS = 1 << 23

@@ -12,17 +12,17 @@ from math import prod
 from pumice.runtime.dtypes import f16
 from pumice.runtime.program import CHUNK_BYTES
 
-from ..frontend.func import Func
-from ..frontend.schedule import StageSchedule
-from ..frontend.variables import Var
-from ..ir import index as ix
-from ..ir.node import Node, Op
-from ..lower.analysis.fields import Axis, Field, FoldGroup, Stage
-from ..lower.nests.tile_shapes import before_widening, matrix_unit
+from ...frontend.func import Func
+from ...frontend.schedule import StageSchedule
+from ...frontend.variables import Var
+from ...ir import index as ix
+from ...ir.node import Node, Op
+from ...lower.analysis.fields import Axis, Field, FoldGroup, Stage
+from ...lower.nests.tile_shapes import before_widening, matrix_unit
+from ..analysis.estimates import fixed_extent
+from ..analysis.graph import Graph, accumulates
+from ..machine import ceil_div
 from .context import Context
-from .graph import Graph, accumulates
-from .machine import ceil_div
-from .sampling import fixed_extent
 
 _LONGEST_ROW = 256
 _MOST_ACCUMULATORS = 192  # in one thread, for all of a step's products

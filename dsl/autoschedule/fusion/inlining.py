@@ -6,15 +6,15 @@ it passes those reads on to its producers.
 
 from __future__ import annotations
 
-from ..ir import build
-from ..ir import index as ix
-from ..ir.node import Node, Op
-from ..lower.analysis.fields import Field, Stage
-from .contractions import as_contraction
+from ...ir import build
+from ...ir import index as ix
+from ...ir.node import Node, Op
+from ...lower.analysis.fields import Field, Stage
+from ..analysis.contractions import as_contraction
+from ..analysis.epilogues import Epilogue
+from ..analysis.graph import Graph, is_view
+from ..machine import LOAD, SHARED_ACCESS
 from .costs import Costs
-from .epilogues import Epilogue
-from .graph import Graph, is_view
-from .machine import LOAD, SHARED_ACCESS
 
 Reads = dict[Stage, dict[tuple[Node, ...], None]]  # the indices at which each stored stage reads a Func
 

@@ -8,18 +8,18 @@ from math import prod
 
 from pumice.runtime.program import CHUNK_BYTES
 
-from ..ir import index as ix
-from ..ir.bounds import Bounds, Interval, union, upper_bound
-from ..ir.node import Node
-from ..lower.analysis.fields import Axis, Field
+from ...ir import index as ix
+from ...ir.bounds import Bounds, Interval, union, upper_bound
+from ...ir.node import Node
+from ...lower.analysis.fields import Axis, Field
+from ..analysis.graph import is_accumulation
+from ..analysis.loop_nests import Work
+from ..machine import LOAD, ceil_div
 from .context import Context
-from .graph import is_accumulation
 from .loops import Loop, Loops
-from .machine import LOAD, ceil_div
-from .maps import MapShape, bind_map, map_shape, serial_steps
+from .pointwise import MapShape, bind_map, map_shape, serial_steps
 from .reductions import row_axis
 from .thread_tiles import Reuse, is_window, spread_axes
-from .work import Work
 
 Ranges = dict[Node, Interval]
 _WIDE_ENOUGH = 64

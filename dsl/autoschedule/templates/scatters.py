@@ -5,12 +5,12 @@ Integers use atomics. Floats get a private copy of the result for each thread in
 
 from __future__ import annotations
 
+from ..analysis.loop_nests import Work
+from ..machine import ceil_div, floor_power
 from .context import Context
 from .loops import Loop, Loops, total
-from .machine import ceil_div, floor_power
-from .maps import flat_threads, schedule_map
+from .pointwise import flat_threads, schedule_map
 from .reductions import ordered_steps
-from .work import Work
 
 _FEW_STEPS = 128
 _LONGEST_ROW = 32

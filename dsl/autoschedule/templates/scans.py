@@ -9,13 +9,13 @@ from __future__ import annotations
 from collections.abc import Sequence
 from math import prod
 
-from ..frontend.variables import Var
-from ..ir.node import Op
+from ...frontend.variables import Var
+from ...ir.node import Op
+from ..analysis.loop_nests import Work
+from ..machine import floor_power
 from .context import Context
 from .loops import Loop, Loops
-from .machine import floor_power
-from .maps import serial_steps
-from .work import Work
+from .pointwise import serial_steps
 
 _FEWEST_LINES = 8
 

@@ -6,15 +6,15 @@ import hashlib
 from dataclasses import dataclass
 from functools import cached_property
 
-from ..ir import build
-from ..ir.node import Node, Op, walk
-from ..lower.analysis.fields import Axis, Field, Stage, calls_in
-from ..lower.plan.inline import Inliner
-from ..lower.plan.reshaped import inverse_of_read
+from ...ir import build
+from ...ir.node import Node, Op, walk
+from ...lower.analysis.fields import Axis, Field, Stage, calls_in
+from ...lower.plan.inline import Inliner
+from ...lower.plan.reshaped import inverse_of_read
+from ..machine import operations
 from .contractions import Contraction, as_contraction
 from .epilogues import Epilogue
 from .graph import Graph, accumulates
-from .machine import operations
 
 
 @dataclass(eq=False)

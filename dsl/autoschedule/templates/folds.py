@@ -10,13 +10,13 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from math import prod
 
-from ..frontend.variables import Var
-from ..ir.node import Node
-from ..lower.analysis.fields import Axis, Field, FoldGroup
+from ...frontend.variables import Var
+from ...ir.node import Node
+from ...lower.analysis.fields import Axis, Field, FoldGroup
+from ..analysis.estimates import fixed_extent
+from ..analysis.loop_nests import Work
 from .context import Context
-from .maps import flat_threads
-from .sampling import fixed_extent
-from .work import Work
+from .pointwise import flat_threads
 
 Labels = dict[tuple[Field, int], Axis | None]  # the reader's axis that each dimension follows, if any
 _MOST_PRIVATE = 48  # values in one thread

@@ -5,14 +5,14 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from ..frontend.func import Func
-from ..ir.node import Node
-from ..lower.analysis.fields import Axis, Field
+from ...frontend.func import Func
+from ...ir.node import Node
+from ...lower.analysis.fields import Axis, Field
+from ..analysis.estimates import fixed_extent
+from ..analysis.graph import is_accumulation
+from ..analysis.loop_nests import Work
 from .context import Context
-from .graph import is_accumulation
 from .reductions import RowShape, ordered_steps, row_axis, row_shape, spread_along_row
-from .sampling import fixed_extent
-from .work import Work
 
 _LONGEST_LONE_ROW = 1 << 15  # with too few rows to fill the device, longer ones are better spread over it
 

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from pumice.runtime.program import CHUNK_BYTES
 from pumice.runtime.target import MatrixShape, Target
 
-from .machine import ceil_div
+from ..machine import ceil_div
 
 _PATCH = (4, 8)  # the threads that stand for a subgroup where there are no matrix units
 _MOST_FETCHED = 192  # bytes that one thread can hold in registers for the next slab

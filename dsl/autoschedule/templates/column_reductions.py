@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
+from ..analysis.loop_nests import Work
+from ..machine import ceil_div, ceil_power, floor_power
 from .context import Context
 from .loops import Loop, Loops, total
-from .machine import ceil_div, ceil_power, floor_power
-from .maps import flat_threads
-from .work import Work
+from .pointwise import flat_threads
 
 MOST_UNROLLED_ROUNDS = 8
 _LONGEST_SOLO = 64  # loads by each thread, beyond which a second kernel pays if the device is idle

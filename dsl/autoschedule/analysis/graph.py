@@ -6,12 +6,12 @@ from collections.abc import Mapping
 
 from pumice.runtime.target import Target
 
-from ..frontend.func import Func
-from ..ir.node import Op
-from ..lower.analysis.fields import Algorithm, Field, FoldGroup, Stage
-from .choices import Choices
-from .machine import Machine
-from .sampling import Sizes, typical_sizes
+from ...frontend.func import Func
+from ...ir.node import Op
+from ...lower.analysis.fields import Algorithm, Field, FoldGroup, Stage
+from ..choices import Choices
+from ..machine import Machine
+from .estimates import Sizes, typical_sizes
 
 
 class Graph:

@@ -8,14 +8,14 @@ from typing import TypeVar
 
 from pumice.runtime.program import CHUNK_BYTES
 
-from ..frontend.schedule import Schedule
-from ..ir.node import Node
-from ..lower.analysis.fields import Axis
-from .graph import Graph
-from .layouts import Layouts
+from ...frontend.schedule import Schedule
+from ...ir.node import Node
+from ...lower.analysis.fields import Axis
+from ..analysis.estimates import fixed_extent
+from ..analysis.graph import Graph
+from ..analysis.loop_nests import Work
+from ..layouts import Layouts
 from .loops import Loops
-from .sampling import fixed_extent
-from .work import Work
 
 T = TypeVar("T")
 

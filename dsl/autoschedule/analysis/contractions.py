@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from ..ir import index as ix
-from ..ir.node import Node, Op, walk
-from ..lower.analysis.factors import two_factors
-from ..lower.analysis.fields import Axis, Stage
+from ...ir import index as ix
+from ...ir.node import Node, Op, walk
+from ...lower.analysis.factors import two_factors
+from ...lower.analysis.fields import Axis, Stage
+from .estimates import Sizes
 from .graph import accumulates
-from .sampling import Sizes
 
 _LEAST_SIDE = 5
 _LEAST_DEPTH = 8

@@ -6,10 +6,10 @@ import heapq
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from ..ir import build
-from ..ir.node import Node, Op
-from ..lower.analysis.fields import Field
-from ..lower.plan.reshaped import inverse_of_read
+from ...ir import build
+from ...ir.node import Node, Op
+from ...lower.analysis.fields import Field
+from ...lower.plan.reshaped import inverse_of_read
 from .graph import Graph, is_accumulation, is_view
 
 _LONGEST = 64  # Funcs between a reduction and its epilogue

@@ -14,7 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 from pumice.runtime.target import Target
 
-from .tiles import Operands, Table, Tile, fitting_tiles
+from .candidates import Operands, Table, Tile, fitting_tiles
 
 _REGISTER_FILE, _MOST_REGISTERS, _MOST_RESIDENT = 65536, 255, 16
 

@@ -2,18 +2,18 @@
 
 from __future__ import annotations
 
-from ..ir.node import Node
-from ..lower.analysis.fields import Axis, calls_in
-from ..lower.nests.tile_shapes import before_widening, matrix_unit
+from ...ir.node import Node
+from ...lower.analysis.fields import Axis, calls_in
+from ...lower.nests.tile_shapes import before_widening, matrix_unit
+from ..analysis.estimates import fixed_extent
+from ..analysis.loop_nests import Work
+from ..machine import ceil_div, ceil_power
+from ..tiling.candidates import Operands, Tile
+from ..tiling.cost_model import Problem, ranked_tiles
 from .context import Context
 from .loops import Loop, Loops
-from .machine import ceil_div, ceil_power
-from .maps import flat_threads
+from .pointwise import flat_threads
 from .reductions import schedule_reduction
-from .sampling import fixed_extent
-from .tile_model import Problem, ranked_tiles
-from .tiles import Operands, Tile
-from .work import Work
 
 _TILES_TO_TUNE = 40
 

@@ -5,14 +5,14 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from ..lower.analysis.fields import Axis
-from .columns import MOST_UNROLLED_ROUNDS, choose_parts, down_columns, in_chunks
+from ...lower.analysis.fields import Axis
+from ..analysis.loop_nests import Work
+from ..machine import ceil_div, ceil_power, floor_power
+from .column_reductions import MOST_UNROLLED_ROUNDS, choose_parts, down_columns, in_chunks
 from .context import Context
 from .loops import Loop, Loops, total
-from .machine import ceil_div, ceil_power, floor_power
-from .maps import schedule_map
+from .pointwise import schedule_map
 from .thread_tiles import is_window, spread_axes
-from .work import Work
 
 _SHORT_ROW = 16
 _QUICK = 256  # operations that a thread does in less time than a barrier takes

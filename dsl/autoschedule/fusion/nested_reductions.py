@@ -5,14 +5,14 @@ from __future__ import annotations
 from dataclasses import replace
 from math import prod
 
-from ..frontend.schedule import Schedule, StageSchedule
-from ..frontend.variables import Var
-from ..ir import build
-from ..ir.node import Node, Op
-from ..lower.analysis.fields import Field
-from .graph import Graph, is_accumulation
-from .sampling import fixed_extent
-from .work import Work
+from ...frontend.schedule import Schedule, StageSchedule
+from ...frontend.variables import Var
+from ...ir import build
+from ...ir.node import Node, Op
+from ...lower.analysis.fields import Field
+from ..analysis.estimates import fixed_extent
+from ..analysis.graph import Graph, is_accumulation
+from ..analysis.loop_nests import Work
 
 _MOST_STEPS = 32
 _MOST_OPERATIONS = 800

@@ -6,12 +6,12 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from math import prod
 
-from ..ir.node import Node, Op, walk
-from ..lower.analysis.fields import Axis, Field, Stage
-from .contractions import as_contraction
-from .epilogues import Epilogue
-from .graph import Graph, is_accumulation, is_view
-from .machine import LOAD, operations
+from ...ir.node import Node, Op, walk
+from ...lower.analysis.fields import Axis, Field, Stage
+from ..analysis.contractions import as_contraction
+from ..analysis.epilogues import Epilogue
+from ..analysis.graph import Graph, is_accumulation, is_view
+from ..machine import LOAD, operations
 
 _PRODUCT_TILE = 48  # how many rows or columns share an operand's value
 _PROLOGUE_PENALTY = 3  # a product's few threads hide no latency

@@ -7,12 +7,12 @@ from math import gcd, prod
 
 from pumice.runtime.program import CHUNK_BYTES
 
-from ..ir.node import Node, Op, walk
-from ..lower.analysis.fields import Axis, Field
+from ...ir.node import Node, Op, walk
+from ...lower.analysis.fields import Axis, Field
+from ..analysis.estimates import fixed_extent
+from ..analysis.loop_nests import Work
+from ..machine import LOAD, operations, own_operations
 from .context import Context
-from .machine import LOAD, operations, own_operations
-from .sampling import fixed_extent
-from .work import Work
 
 Tile = dict[Axis, int]
 _SMALL_AXIS = 4

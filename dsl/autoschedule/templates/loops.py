@@ -6,13 +6,13 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from math import prod
 
-from ..frontend.func import Func
-from ..frontend.schedule import Schedule
-from ..frontend.variables import Var
-from ..lower.analysis.fields import Axis
-from .machine import ceil_div
-from .sampling import Sizes, fixed_extent
-from .work import Work
+from ...frontend.func import Func
+from ...frontend.schedule import Schedule
+from ...frontend.variables import Var
+from ...lower.analysis.fields import Axis
+from ..analysis.estimates import Sizes, fixed_extent
+from ..analysis.loop_nests import Work
+from ..machine import ceil_div
 
 
 @dataclass(frozen=True)

@@ -6,13 +6,13 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from math import prod
 
-from ..lower.analysis.fields import Axis
+from ...lower.analysis.fields import Axis
+from ..analysis.loop_nests import Work
+from ..fusion.nested_reductions import place_nested, steps_host_nested
+from ..machine import LOAD, ceil_div, ceil_power, floor_power
 from .context import Context
 from .loops import Loop, Loops
-from .machine import LOAD, ceil_div, ceil_power, floor_power
-from .nesting import place_nested, steps_host_nested
 from .thread_tiles import is_window, spread_axes, thread_tile
-from .work import Work
 
 _WORKGROUPS = ((4, 32), (8, 32), (8, 16), (2, 64), (16, 16), (16, 8))
 

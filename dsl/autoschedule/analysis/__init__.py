@@ -1,0 +1,1 @@
+"""What the autoscheduler learns from a pipeline's definitions before it decides anything."""

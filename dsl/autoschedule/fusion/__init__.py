@@ -1,0 +1,1 @@
+"""Fusion: which Funcs are stored, and which are computed inside their consumers."""
