@@ -91,9 +91,6 @@ from .frontend.variables import RVar as RVar
 from .frontend.variables import Size as Size
 from .frontend.variables import Var as Var
 from .frontend.variables import vars as vars
-from .runtime.array import DeviceArray as DeviceArray
-from .runtime.device import Device as Device
-from .runtime.device import devices as devices
 from .runtime.dtypes import DType as DType
 from .runtime.dtypes import bf16 as bf16
 from .runtime.dtypes import bool_ as bool_
@@ -115,8 +112,11 @@ from .runtime.errors import FormatError as FormatError
 from .runtime.errors import PumiceError as PumiceError
 from .runtime.errors import ScheduleError as ScheduleError
 from .runtime.errors import UnsupportedError as UnsupportedError
-from .runtime.executable import load as load
-from .runtime.program import Program as Program
+from .runtime.execution.array import DeviceArray as DeviceArray
+from .runtime.execution.device import Device as Device
+from .runtime.execution.device import devices as devices
+from .runtime.execution.executable import load as load
+from .runtime.format.program import Program as Program
 from .runtime.target import Target as Target
 
 __version__: str

@@ -17,9 +17,9 @@ import numpy as np
 import pumice.runtime
 from numpy.typing import NDArray
 from pumice.runtime import cache
-from pumice.runtime.pmx import manifest
-from pumice.runtime.pmx.fields import Field
-from pumice.runtime.program import Program
+from pumice.runtime.format.pmx import manifest
+from pumice.runtime.format.pmx.fields import Field
+from pumice.runtime.format.program import Program
 
 from . import __version__
 from .digest import Digest, UnknownObjectError

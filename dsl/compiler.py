@@ -7,11 +7,11 @@ import warnings
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from pumice.runtime.device import Device, default_device
 from pumice.runtime.errors import ArgumentError, FormatError, ScheduleError
-from pumice.runtime.executable import Executable
+from pumice.runtime.execution.device import Device, default_device
+from pumice.runtime.execution.executable import Executable
+from pumice.runtime.format.program import Kernel, Program
 from pumice.runtime.garbage import without_cycle_collection
-from pumice.runtime.program import Kernel, Program
 from pumice.runtime.spirv_tools import validation_enabled
 from pumice.runtime.target import Target
 

@@ -10,8 +10,8 @@ from pathlib import Path
 
 import pytest
 from pumice.runtime import driver
-from pumice.runtime.device import Device, default_device
-from pumice.runtime.instance import validation_messages
+from pumice.runtime.execution.device import Device, default_device
+from pumice.runtime.vulkan.instance import validation_messages
 
 SWIFTSHADER_FOLDERS = ("/usr/lib/chromium", "/usr/lib64/chromium", "/usr/lib/chromium-browser", "/opt/google/chrome")
 

@@ -9,9 +9,9 @@ from pathlib import Path
 
 import numpy as np
 import pumice as pu
-from pumice.runtime.executable import Executable
-from pumice.runtime.program import Value
-from pumice.runtime.vk import vk
+from pumice.runtime.execution.executable import Executable
+from pumice.runtime.format.program import Value
+from pumice.runtime.vulkan.vk import vk
 
 x, xo, xi = pu.vars("x xo xi")
 

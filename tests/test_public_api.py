@@ -17,9 +17,9 @@ PINNED = Path(__file__).with_name("public_api.txt")
 MODULES = ("pumice", "pumice.aot", "pumice.apps.imaging", "pumice.apps.linalg", "pumice.apps.nn")
 # Users get these from calls, and never import them.
 RETURNED = (
-    "pumice.runtime.instance.DeviceInfo",
-    "pumice.runtime.profile.Profile",
-    "pumice.runtime.program.Kernel",
+    "pumice.runtime.vulkan.instance.DeviceInfo",
+    "pumice.runtime.execution.profile.Profile",
+    "pumice.runtime.format.program.Kernel",
     "pumice.report.explanation.Explanation",
 )
 # These are there for the compiler's own use.

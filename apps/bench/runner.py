@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 import pumice as pu
-from pumice.runtime.executable import Executable
+from pumice.runtime.execution.executable import Executable
 from pumice.runtime.spirv_tools import validation_enabled
 
 from . import timers

@@ -11,10 +11,10 @@ import click
 import numpy as np
 import pumice as pu
 from numpy.typing import NDArray
-from pumice.runtime.arguments import split_by_position
-from pumice.runtime.examples import Example
-from pumice.runtime.program import MAX_EXTENT, Array, Program, Scalar, SizeSpec
-from pumice.runtime.values import Evaluator
+from pumice.runtime.format.arguments import split_by_position
+from pumice.runtime.format.examples import Example
+from pumice.runtime.format.program import MAX_EXTENT, Array, Program, Scalar, SizeSpec
+from pumice.runtime.format.values import Evaluator
 
 from ._arrays import read_array
 from ._options import typed_path

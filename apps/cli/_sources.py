@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 import click
 import pumice as pu
-from pumice.runtime.examples import Example
+from pumice.runtime.format.examples import Example
 
 _SUFFIXES = (".pum", ".py", ".pt2", ".pmx")
 _MODEL_OPTIONS = ("precision", "storage")
@@ -66,7 +66,7 @@ class Source:
 
     def builds(self, target: pu.Target, options: Mapping[str, str], only_one: bool = False) -> list[Build]:
         if self.kind == ".pmx":
-            from pumice.runtime import pmx
+            from pumice.runtime.format import pmx
 
             self._check_options(options)
             program, examples = pmx.read(self.path)

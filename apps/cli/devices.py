@@ -12,7 +12,7 @@ from pumice.runtime.profiles import target_to_json
 from pumice.runtime.target import FEATURES
 
 if TYPE_CHECKING:
-    from pumice.runtime.instance import DeviceInfo
+    from pumice.runtime.vulkan.instance import DeviceInfo
 
 
 @click.command("devices")
@@ -27,7 +27,7 @@ def command(as_json: bool) -> None:
       pumice devices
       pumice devices --json > my-gpu.json
     """
-    from pumice.runtime.device import choose_device
+    from pumice.runtime.execution.device import choose_device
 
     found = pu.devices()
     try:

@@ -85,7 +85,7 @@ def _on_device(
 ) -> Explanation:
     from pumice.report.explanation import Explanation
     from pumice.report.facts import Facts
-    from pumice.runtime.arguments import split_by_position
+    from pumice.runtime.format.arguments import split_by_position
 
     from ._calls import sample_arguments, unknown_numbers
 

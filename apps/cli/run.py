@@ -7,7 +7,7 @@ from pathlib import Path
 import click
 import pumice as pu
 from pumice.runtime.files import replacing
-from pumice.runtime.program import Array
+from pumice.runtime.format.program import Array
 
 from ._options import assignments, device_option, typed_path
 from ._sources import Source
@@ -33,8 +33,8 @@ def command(source: str, words: tuple[str, ...], outputs: tuple[str, ...], profi
       pumice run blur.pum img=photo.png gain=1 -o blurred.png
       pumice run stats.pmx data=data.npy -o mean=mean.npy -o spread=spread.npy
     """
-    from pumice.runtime.arguments import split_by_position
-    from pumice.runtime.executable import Executable
+    from pumice.runtime.execution.executable import Executable
+    from pumice.runtime.format.arguments import split_by_position
 
     from ._arrays import check_format, encode_array
     from ._calls import read_arguments

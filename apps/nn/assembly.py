@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import pumice as pu
-from pumice.runtime.device import default_device
+from pumice.runtime.execution.device import default_device
 from pumice.runtime.garbage import without_cycle_collection
 from torch.export import ExportedProgram
 

@@ -1,7 +1,7 @@
 """Ahead of time: generators, bundles, and Programs as C."""
 
-from pumice.runtime.bundle import verify
-from pumice.runtime.examples import Example
+from pumice.runtime.execution.bundle import verify
+from pumice.runtime.format.examples import Example
 
 from .c_project import runtime_directory, write_c
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-from pumice.runtime.program import CHUNK_BYTES
+from pumice.runtime.format.program import CHUNK_BYTES
 
 from .c_text import braces
 

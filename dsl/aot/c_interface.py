@@ -5,8 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from pumice.runtime.dtypes import DType, bool_, f32, f64
-from pumice.runtime.program import Array, Program, Scalar, SizeSpec
-from pumice.runtime.values import amounts
+from pumice.runtime.format.program import Array, Program, Scalar, SizeSpec
+from pumice.runtime.format.values import amounts
 
 from .c_text import MARK, comment, word
 

@@ -8,10 +8,10 @@ from pathlib import Path
 
 import pumice.runtime
 from pumice.runtime.errors import ArgumentError, FormatError, UnsupportedError
-from pumice.runtime.examples import Example, checked_example
 from pumice.runtime.files import replacing
-from pumice.runtime.pmx.structure import check_program
-from pumice.runtime.program import Program
+from pumice.runtime.format.examples import Example, checked_example
+from pumice.runtime.format.pmx.structure import check_program
+from pumice.runtime.format.program import Program
 
 from .c_blobs import Blobs
 from .c_interface import definitions, header

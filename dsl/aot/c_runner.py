@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 import numpy as np
-from pumice.runtime.examples import Example
-from pumice.runtime.program import Array, Program
+from pumice.runtime.format.examples import Example
+from pumice.runtime.format.program import Array, Program
 
 from .c_blobs import Blobs
 from .c_interface import Parameter, parameters

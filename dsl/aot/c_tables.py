@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 
 from pumice.runtime import cache
-from pumice.runtime.arguments import describe
 from pumice.runtime.dtypes import DType, i64
 from pumice.runtime.errors import UnsupportedError
-from pumice.runtime.program import Array, Copy, Dispatch, Kernel, Program, Repeat, Step, Value
-from pumice.runtime.requirements import Need, needs
-from pumice.runtime.values import bound_buffers, structural_refs
+from pumice.runtime.format.arguments import describe
+from pumice.runtime.format.program import Array, Copy, Dispatch, Kernel, Program, Repeat, Step, Value
+from pumice.runtime.format.requirements import Need, needs
+from pumice.runtime.format.values import bound_buffers, structural_refs
 
 from .c_blobs import Blobs
 from .c_interface import Parameter, parameters

@@ -14,7 +14,7 @@ from typing import Any, Generic, Literal, ParamSpec
 
 from pumice.runtime.dtypes import DTYPES, DType
 from pumice.runtime.errors import ArgumentError, DefinitionError
-from pumice.runtime.program import Program
+from pumice.runtime.format.program import Program
 from pumice.runtime.target import Target
 
 from ..frontend.func import Func

@@ -5,7 +5,7 @@ from __future__ import annotations
 from math import gcd
 
 from pumice.runtime.dtypes import DType
-from pumice.runtime.program import CHUNK_BYTES
+from pumice.runtime.format.program import CHUNK_BYTES
 
 from ..ir import build
 from ..ir import index as ix

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 
 from pumice.runtime.dtypes import f16, f32, u32
-from pumice.runtime.program import BindingKind, Kernel
+from pumice.runtime.format.program import BindingKind, Kernel
 from pumice.runtime.target import Target
 
 from ..ir import build

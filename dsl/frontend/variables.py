@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import numpy as np
 from pumice.runtime.dtypes import DType, bool_, i32, i64
-from pumice.runtime.program import MAX_EXTENT
+from pumice.runtime.format.program import MAX_EXTENT
 
 from ..ir.node import Dimension, Node, Op, Parameter, ReductionAxis, make, walk
 from .expr import Expr, ExprLike, as_node, checked_dtype

@@ -6,9 +6,9 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
-from pumice.runtime.arguments import host_array, integer_value, require_dtype, scalar_value
 from pumice.runtime.errors import ArgumentError
-from pumice.runtime.program import MAX_EXTENT, Scalar, SizeSpec
+from pumice.runtime.format.arguments import host_array, integer_value, require_dtype, scalar_value
+from pumice.runtime.format.program import MAX_EXTENT, Scalar, SizeSpec
 
 from ..frontend.pipeline import Pipeline
 from ..frontend.sources import Input

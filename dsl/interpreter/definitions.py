@@ -8,7 +8,7 @@ from itertools import product
 import numpy as np
 from pumice.runtime.dtypes import f32
 from pumice.runtime.errors import ArgumentError, DefinitionError
-from pumice.runtime.program import MAX_EXTENT
+from pumice.runtime.format.program import MAX_EXTENT
 
 from ..frontend.func import Definition, Func
 from ..ir.node import Node, Op, make, walk

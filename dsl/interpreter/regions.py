@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 
 from pumice.runtime.errors import ArgumentError
-from pumice.runtime.program import MAX_EXTENT
+from pumice.runtime.format.program import MAX_EXTENT
 
 from ..frontend.func import Definition, Fold, Func
 from ..frontend.sources import Source

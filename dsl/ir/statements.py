@@ -8,7 +8,7 @@ from enum import Enum
 from typing import Literal
 
 from pumice.runtime.dtypes import DType
-from pumice.runtime.program import CHUNK_BYTES
+from pumice.runtime.format.program import CHUNK_BYTES
 
 from .index import FALSE, TRUE, add, mul
 from .node import Node, Op, walk

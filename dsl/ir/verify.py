@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from pumice.runtime.dtypes import DType, bool_, f32, i32, u32
-from pumice.runtime.program import CHUNK_BYTES
+from pumice.runtime.format.program import CHUNK_BYTES
 
 from . import statements as st
 from .build import COMPARISONS

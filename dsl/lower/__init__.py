@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import replace
 
-from pumice.runtime.program import Program
+from pumice.runtime.format.program import Program
 from pumice.runtime.target import Target
 
 from ..frontend.schedule import Directive, Schedule

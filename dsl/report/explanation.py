@@ -6,8 +6,8 @@ import html
 import os
 import textwrap
 
+from pumice.runtime.execution.profile import Profile
 from pumice.runtime.files import replacing
-from pumice.runtime.profile import Profile
 
 from .facts import Facts
 from .page import page

@@ -6,9 +6,9 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
-from pumice.runtime.profile import Profile
-from pumice.runtime.program import Dispatch, Kernel, Program
-from pumice.runtime.values import Amount, amounts, walk
+from pumice.runtime.execution.profile import Profile
+from pumice.runtime.format.program import Dispatch, Kernel, Program
+from pumice.runtime.format.values import Amount, amounts, walk
 
 from ..frontend.pipeline import Pipeline
 from ..frontend.schedule import Schedule

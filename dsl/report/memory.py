@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from pumice.runtime.program import Barrier, Copy, Dispatch, Program, Step
-from pumice.runtime.values import Amount, walk
+from pumice.runtime.format.program import Barrier, Copy, Dispatch, Program, Step
+from pumice.runtime.format.values import Amount, walk
 
 
 @dataclass(frozen=True)

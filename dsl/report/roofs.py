@@ -7,9 +7,9 @@ from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
 import numpy as np
-from pumice.runtime.device import Device
 from pumice.runtime.dtypes import f32
-from pumice.runtime.executable import Executable
+from pumice.runtime.execution.device import Device
+from pumice.runtime.execution.executable import Executable
 
 from ..frontend.func import Func
 from ..frontend.math import fma

@@ -7,8 +7,8 @@ from collections.abc import Mapping, Sequence
 from concurrent.futures import Executor
 from typing import Any
 
-from pumice.runtime.device import Device, default_device
 from pumice.runtime.errors import ArgumentError
+from pumice.runtime.execution.device import Device, default_device
 from tqdm import tqdm
 
 from ..frontend.pipeline import Outputs, as_pipeline

@@ -16,7 +16,7 @@ from typing import Any
 import numpy as np
 from pumice.runtime.dtypes import DTYPES, DType
 from pumice.runtime.errors import ScheduleError, UnsupportedError
-from pumice.runtime.program import Program
+from pumice.runtime.format.program import Program
 from pumice.runtime.target import Target
 
 from ..autoschedule import choose_schedule

@@ -10,9 +10,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from pumice.runtime.device import Device
 from pumice.runtime.errors import ArgumentError
-from pumice.runtime.executable import Executable
+from pumice.runtime.execution.device import Device
+from pumice.runtime.execution.executable import Executable
 
 from ..autoschedule import records
 from ..autoschedule.choices import Choices

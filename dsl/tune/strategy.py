@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 from itertools import chain, combinations
 from typing import Any
 
-from pumice.runtime.profile import Profile
+from pumice.runtime.execution.profile import Profile
 
 from ..autoschedule.choices import Choices, Key
 

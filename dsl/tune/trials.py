@@ -9,12 +9,12 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-from pumice.runtime.arguments import host_array
-from pumice.runtime.array import DeviceArray
-from pumice.runtime.device import Device
 from pumice.runtime.dtypes import DType
-from pumice.runtime.executable import Executable
-from pumice.runtime.profile import Profile
+from pumice.runtime.execution.array import DeviceArray
+from pumice.runtime.execution.device import Device
+from pumice.runtime.execution.executable import Executable
+from pumice.runtime.execution.profile import Profile
+from pumice.runtime.format.arguments import host_array
 
 from ..frontend.func import Func
 from ..frontend.pipeline import Pipeline

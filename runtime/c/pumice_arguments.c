@@ -1,4 +1,4 @@
-/* Refusing calls that don't fit a program, as pumice.runtime.arguments does. */
+/* Refusing calls that don't fit a program, as pumice.runtime.format.arguments does. */
 #include "pumice_program.h"
 
 #define REFUSE(...) pumice_fail(PUMICE_ERROR_ARGUMENT, __VA_ARGS__)

@@ -1,4 +1,4 @@
-/* The Vulkan extensions and features behind each feature of a Target, as in pumice.runtime.capabilities. */
+/* The Vulkan extensions and features behind each feature of a Target, as in pumice.runtime.vulkan.capabilities. */
 #ifndef PUMICE_FEATURES_H
 #define PUMICE_FEATURES_H
 

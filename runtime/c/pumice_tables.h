@@ -1,4 +1,4 @@
-/* How generated code describes a program to the runtime. It mirrors pumice.runtime.program, which gives the meaning of
+/* How generated code describes a program to the runtime. It mirrors pumice.runtime.format.program, which gives the meaning of
  * each part. Applications don't use this header, and it may change in any version. */
 #ifndef PUMICE_TABLES_H
 #define PUMICE_TABLES_H

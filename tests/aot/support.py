@@ -12,10 +12,11 @@ from pathlib import Path
 
 import numpy as np
 import pumice as pu
-from pumice.runtime import driver, pmx
-from pumice.runtime.arguments import scalar_value
+from pumice.runtime import driver
 from pumice.runtime.dtypes import DTYPES, from_numpy
-from pumice.runtime.program import Array
+from pumice.runtime.format import pmx
+from pumice.runtime.format.arguments import scalar_value
+from pumice.runtime.format.program import Array
 
 HERE = Path(__file__).parent
 RUNTIME = pu.aot.runtime_directory()

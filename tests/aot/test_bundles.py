@@ -7,9 +7,9 @@ import pumice as pu
 import pytest
 from aot.support import VERSION_1, cc, frozen, run
 from pumice.aot import Example
-from pumice.runtime import pmx
-from pumice.runtime import program as pr
 from pumice.runtime.dtypes import from_numpy
+from pumice.runtime.format import pmx
+from pumice.runtime.format import program as pr
 
 
 def runner(toolchain, program, examples, folder, **options):

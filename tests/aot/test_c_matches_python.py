@@ -7,9 +7,9 @@ import pumice as pu
 import pytest
 from aot.support import HERE, CError, assert_same_bits, cc, run
 from pumice.apps.imaging import APPS
-from pumice.runtime import pmx
 from pumice.runtime.dtypes import DTYPES
-from pumice.runtime.executable import Executable
+from pumice.runtime.execution.executable import Executable
+from pumice.runtime.format import pmx
 
 y, x, yo, xo, yi, xi = pu.vars("y x yo xo yi xi")
 QUICK = "blur", "local_laplacian"

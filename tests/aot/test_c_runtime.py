@@ -23,12 +23,14 @@ from aot.support import (
     described,
     frozen,
 )
-from pumice.runtime import capabilities, quirks, recording
-from pumice.runtime.executable import Executable
-from pumice.runtime.program import MAX_EXTENT, SUBMISSION_WORK, Check, Value
+from pumice.runtime import quirks
+from pumice.runtime.execution import recording
+from pumice.runtime.execution.executable import Executable
+from pumice.runtime.format.program import MAX_EXTENT, SUBMISSION_WORK, Check, Value
 from pumice.runtime.spirv_tools import validation_enabled
 from pumice.runtime.target import FEATURES, MatrixShape
-from pumice.runtime.vk import vk
+from pumice.runtime.vulkan import capabilities
+from pumice.runtime.vulkan.vk import vk
 from runtime_support import costly, overstated
 
 

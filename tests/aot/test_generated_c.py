@@ -11,7 +11,7 @@ import pumice as pu
 import pytest
 from aot import everything
 from aot.support import CXX, HERE, RUNTIME, STRICT, VERSION_1, Spy, assert_same_bits, cc, frozen, run, vulkan_include
-from pumice.runtime import pmx
+from pumice.runtime.format import pmx
 
 HOSTILE = ["*/ #error /*", 'a"b\\', "??/", "../../up", "int", "größe😀", "%s%n", "new\nline\r\0", "NULL", "a-b", "a_b"]
 

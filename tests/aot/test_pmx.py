@@ -13,10 +13,10 @@ import pumice as pu
 import pytest
 from aot import everything
 from aot.support import VERSION_1, assert_same_bits, frozen
-from pumice.runtime import pmx, program
-from pumice.runtime.arguments import Signature
 from pumice.runtime.dtypes import DTYPES
-from pumice.runtime.pmx import archive
+from pumice.runtime.format import pmx, program
+from pumice.runtime.format.arguments import Signature
+from pumice.runtime.format.pmx import archive
 from runtime_support import output_of, start_python
 
 
@@ -55,7 +55,7 @@ def test_a_version_1_file_still_runs(request, name):
 def test_loading_imports_neither_the_compiler_nor_torch():
     code = f"import sys, pumice; pumice.load({str(VERSION_1)!r}); print(*sys.modules)"
     modules = output_of(start_python(code, PUMICE_VALIDATE="0")).split()
-    assert "pumice.runtime.executable" in modules and "torch" not in modules
+    assert "pumice.runtime.execution.executable" in modules and "torch" not in modules
     assert all(name.startswith("pumice.runtime") for name in modules if name.startswith("pumice."))
 
 

@@ -9,8 +9,8 @@ import pytest
 from auto import catalogue
 from auto.catalogue import func, i, j, x, y
 from pumice.apps.imaging import APPS
+from pumice.runtime.format.program import Dispatch
 from pumice.runtime.profiles import PROFILES
-from pumice.runtime.program import Dispatch
 
 GPU, PROCESSOR = PROFILES["nvidia-hopper"], PROFILES["lavapipe"]
 

@@ -1,7 +1,7 @@
 """The tuner's search, over made-up choices and times."""
 
 from pumice.autoschedule.choices import Choices
-from pumice.runtime.profile import Profile, StepTime
+from pumice.runtime.execution.profile import Profile, StepTime
 from pumice.tune.strategy import Search
 
 

@@ -7,9 +7,9 @@ from pumice.ir import statements as st
 from pumice.ir.node import Builtin, HardwareId, Op, index_type, make
 from pumice.ir.verify import verify
 from pumice.lower.emulate import emulate_types
-from pumice.runtime import program as pr
 from pumice.runtime.dtypes import from_numpy
-from pumice.runtime.executable import Executable
+from pumice.runtime.execution.executable import Executable
+from pumice.runtime.format import program as pr
 from pumice.runtime.spirv_tools import validate
 
 

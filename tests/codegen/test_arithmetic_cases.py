@@ -3,7 +3,7 @@
 import numpy as np
 import pumice as pu
 import pytest
-from pumice.runtime.executable import Executable
+from pumice.runtime.execution.executable import Executable
 
 X = pu.Var("x")
 

@@ -6,8 +6,8 @@ from kernel_harness import buffer, lower, run, thread
 from pumice.ir import build
 from pumice.ir import index as ix
 from pumice.ir import statements as st
-from pumice.runtime.device import Device
 from pumice.runtime.dtypes import bf16, f16, f32
+from pumice.runtime.execution.device import Device
 from pumice.runtime.target import MatrixShape, Target
 
 

@@ -11,7 +11,7 @@ from operands import differences, edge_values, operand_pairs, random_values
 from pumice.ir.build import Rewriter, const, rebuild
 from pumice.ir.node import Op
 from pumice.runtime.dtypes import DTYPES, integer_type
-from pumice.runtime.executable import Executable
+from pumice.runtime.execution.executable import Executable
 
 ALL = list(DTYPES.values())
 ROW, X = pu.vars("row x")

@@ -8,9 +8,9 @@ from pumice.ir import build
 from pumice.ir import index as ix
 from pumice.ir import statements as st
 from pumice.ir.node import Op, make
-from pumice.runtime import program as pr
 from pumice.runtime.dtypes import f16, f32, i8, i16, i32, u8, u16, u32
-from pumice.runtime.executable import Executable
+from pumice.runtime.execution.executable import Executable
+from pumice.runtime.format import program as pr
 
 
 @pytest.mark.parametrize(

@@ -13,7 +13,7 @@ from pathlib import Path
 
 import torch
 from pumice.apps import nn
-from pumice.runtime.device import default_device
+from pumice.runtime.execution.device import default_device
 
 from .checking import check
 from .samples import DTYPES, entries

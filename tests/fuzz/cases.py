@@ -11,7 +11,7 @@ from dataclasses import replace
 
 import numpy as np
 import pumice as pu
-from pumice.runtime.executable import Executable
+from pumice.runtime.execution.executable import Executable
 
 
 def data(dtype, shape, seed):

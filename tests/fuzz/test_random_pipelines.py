@@ -13,9 +13,9 @@ from fuzz.choices import Choices
 from fuzz.long_run import case_count, run_seed
 from hypothesis import HealthCheck, Phase, given, note, seed, settings
 from hypothesis import strategies as st
-from pumice.runtime.arguments import Signature
-from pumice.runtime.instance import validation_messages
-from pumice.runtime.program import WORK_OPERATIONS, Dispatch, Repeat
+from pumice.runtime.format.arguments import Signature
+from pumice.runtime.format.program import WORK_OPERATIONS, Dispatch, Repeat
+from pumice.runtime.vulkan.instance import validation_messages
 
 SHARDS = 2
 # Hypothesis favours extremes and variations on earlier draws. One block of bytes keeps the choices evenly spread, and

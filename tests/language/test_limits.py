@@ -7,7 +7,7 @@ import numpy as np
 import pumice as pu
 import pytest
 from pumice.frontend import pipeline
-from pumice.runtime.executable import Executable
+from pumice.runtime.execution.executable import Executable
 
 y, x, xo, xi, u = pu.vars("y x xo xi u")
 a = pu.Input("a", pu.i32, ("N",))

@@ -5,7 +5,7 @@ import re
 import numpy as np
 import pumice as pu
 import pytest
-from pumice.runtime.program import Dispatch
+from pumice.runtime.format.program import Dispatch
 from pumice.runtime.spirv_tools import disassemble
 
 y, x, a, b, c, d, e = pu.vars("y x a b c d e")

@@ -9,8 +9,8 @@ import pumice as pu
 import pytest
 from pumice import progress
 from pumice.lower.launch import code, workers
-from pumice.runtime.executable import Executable
-from pumice.runtime.values import Evaluator
+from pumice.runtime.execution.executable import Executable
+from pumice.runtime.format.values import Evaluator
 
 i, j = pu.vars("i j")
 

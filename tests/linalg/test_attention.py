@@ -6,7 +6,7 @@ import pumice as pu
 import pytest
 from linalg.references import attended
 from pumice.apps.linalg import Attention
-from pumice.runtime.executable import Executable
+from pumice.runtime.execution.executable import Executable
 from pumice.runtime.profiles import PROFILES
 
 

@@ -5,7 +5,7 @@ from dataclasses import replace
 import pumice as pu
 import pytest
 from nn.support import nn, relative_error, torch
-from pumice.runtime.executable import Executable
+from pumice.runtime.execution.executable import Executable
 from pumice.runtime.profiles import PROFILES
 
 sdpa = torch.nn.functional.scaled_dot_product_attention

@@ -13,8 +13,8 @@ import numpy as np
 import pumice as pu
 import pytest
 from nn.support import assert_like_pytorch, nn, torch
-from pumice.runtime.array import DeviceArray
-from pumice.runtime.executable import Executable
+from pumice.runtime.execution.array import DeviceArray
+from pumice.runtime.execution.executable import Executable
 
 F = torch.nn.functional
 Dim = torch.export.Dim

@@ -4,7 +4,7 @@ import itertools
 
 import pytest
 from nn.support import assert_like_pytorch, nn, torch
-from pumice.runtime.executable import Executable
+from pumice.runtime.execution.executable import Executable
 
 F = torch.nn.functional
 T = torch.tensor

@@ -1,8 +1,8 @@
 import numpy as np
 import pumice as pu
 import pytest
-from pumice.runtime import transfer
 from pumice.runtime.dtypes import DTYPES
+from pumice.runtime.vulkan import transfer
 from runtime_support import load, mirrored, plus_one, pointwise, random_floats, x
 
 

@@ -5,9 +5,9 @@ import numpy as np
 import pumice as pu
 import pytest
 from pumice.runtime import host_copy
-from pumice.runtime.array import DeviceArray
-from pumice.runtime.executable import Executable
-from pumice.runtime.program import (
+from pumice.runtime.execution.array import DeviceArray
+from pumice.runtime.execution.executable import Executable
+from pumice.runtime.format.program import (
     MAX_EXTENT,
     SUBMISSION_WORK,
     WORK_OPERATIONS,
@@ -18,7 +18,7 @@ from pumice.runtime.program import (
     Uniform,
     Value,
 )
-from pumice.runtime.values import Evaluator
+from pumice.runtime.format.values import Evaluator
 from runtime_support import (
     Spy,
     accumulate,

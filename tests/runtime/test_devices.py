@@ -2,7 +2,7 @@ import numpy as np
 import pumice as pu
 import pytest
 from pumice.runtime import driver, spirv_tools
-from pumice.runtime.device import default_device
+from pumice.runtime.execution.device import default_device
 from pumice.runtime.quirks import IMAGINATION, LAVAPIPE, active_quirks
 from pumice.runtime.target import FEATURES
 from runtime_support import built, load, output_of, plus_one, start_python
@@ -59,7 +59,7 @@ def test_a_closed_device_refuses_work(own_device):
 
 def test_without_a_device_the_error_names_the_install_command(tmp_path):
     code = """
-import sys, pumice as pu, pumice.runtime.executable
+import sys, pumice as pu, pumice.runtime.execution.executable
 assert "vulkan" not in sys.modules
 try:
     pu.Device()

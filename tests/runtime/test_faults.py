@@ -6,9 +6,9 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pumice as pu
 import pytest
-from pumice.runtime import executable
-from pumice.runtime.executable import Executable
-from pumice.runtime.vk import vk
+from pumice.runtime.execution import executable
+from pumice.runtime.execution.executable import Executable
+from pumice.runtime.vulkan.vk import vk
 from runtime_support import Spy, chain, live_objects, load, output_of, plus_one, random_floats, scaled, start_python
 
 FALLIBLE = """CreateDescriptorSetLayout CreatePipelineLayout CreateShaderModule CreatePipelineCache

@@ -5,10 +5,10 @@ import pumice as pu
 import pytest
 from pumice.runtime import cache
 from pumice.runtime.dtypes import DTYPES
-from pumice.runtime.executable import Executable
-from pumice.runtime.instance import validation_messages
-from pumice.runtime.program import Barrier, Buffer, Image, Value
+from pumice.runtime.execution.executable import Executable
+from pumice.runtime.format.program import Barrier, Buffer, Image, Value
 from pumice.runtime.spirv_tools import validation_enabled
+from pumice.runtime.vulkan.instance import validation_messages
 from runtime_support import Spy, built, chain, load, plus_one, random_floats
 
 

@@ -6,8 +6,8 @@ from collections import Counter
 from collections.abc import Sequence
 
 import pumice as pu
-from pumice.runtime.program import Barrier, Copy, Dispatch
-from pumice.runtime.values import Evaluator
+from pumice.runtime.format.program import Barrier, Copy, Dispatch
+from pumice.runtime.format.values import Evaluator
 
 
 def _buffers(program: pu.Program, step: object) -> list[int]:

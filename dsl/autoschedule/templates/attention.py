@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from math import prod
 
 from pumice.runtime.dtypes import f16
-from pumice.runtime.program import CHUNK_BYTES
+from pumice.runtime.format.program import CHUNK_BYTES
 
 from ...frontend.func import Func
 from ...frontend.schedule import StageSchedule

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import TypeVar
 
-from pumice.runtime.program import CHUNK_BYTES
+from pumice.runtime.format.program import CHUNK_BYTES
 
 from ...frontend.schedule import Schedule
 from ...ir.node import Node

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 
-from pumice.runtime.program import MAX_EXTENT
+from pumice.runtime.format.program import MAX_EXTENT
 
 from ...ir.index import TRUE
 from ...ir.node import Node, Op

@@ -10,7 +10,7 @@ from dataclasses import replace
 from itertools import groupby
 
 from pumice.runtime.errors import DefinitionError
-from pumice.runtime.program import MAX_EXTENT
+from pumice.runtime.format.program import MAX_EXTENT
 
 from ...frontend.func import Definition, Fold, Func
 from ...frontend.pipeline import Pipeline

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from pumice.runtime.dtypes import bool_, u32
-from pumice.runtime.program import CHUNK_BYTES
+from pumice.runtime.format.program import CHUNK_BYTES
 
 from ...ir import build
 from ...ir import index as ix

@@ -9,7 +9,7 @@ from collections import Counter
 from collections.abc import Mapping
 from dataclasses import replace
 
-from pumice.runtime.program import CHUNK_BYTES
+from pumice.runtime.format.program import CHUNK_BYTES
 
 from ...ir import build
 from ...ir import index as ix

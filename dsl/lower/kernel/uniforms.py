@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 
 from pumice.runtime.dtypes import bool_, integer_type, u32, u64
-from pumice.runtime.program import Ref, Uniform
+from pumice.runtime.format.program import Ref, Uniform
 
 from ...ir import build
 from ...ir import index as ix

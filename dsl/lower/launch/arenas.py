@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from math import gcd
 
-from pumice.runtime.program import ARENA_ALIGNMENT
+from pumice.runtime.format.program import ARENA_ALIGNMENT
 
 from ...ir import index as ix
 from ...ir.node import Node, Op

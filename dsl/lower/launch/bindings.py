@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from pumice.runtime.dtypes import u8
 from pumice.runtime.errors import ScheduleError
-from pumice.runtime.program import CHUNK_BYTES
+from pumice.runtime.format.program import CHUNK_BYTES
 from pumice.runtime.target import Target
 
 from ...ir import build

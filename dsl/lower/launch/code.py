@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
-from pumice.runtime import program as pm
+from pumice.runtime.format import program as pm
 from pumice.runtime.target import Target
 
 from ...frontend.pipeline import Pipeline

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from pumice.runtime.program import MAX_EXTENT
+from pumice.runtime.format.program import MAX_EXTENT
 
 from ...ir import build
 from ...ir import index as ix

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from pumice.runtime.program import INVOCATION_OPERATIONS, WORK_OPERATIONS
+from pumice.runtime.format.program import INVOCATION_OPERATIONS, WORK_OPERATIONS
 
 from ...ir import build
 from ...ir import index as ix

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from functools import reduce
 
-from pumice.runtime.program import Ref, Value, ValueOp
+from pumice.runtime.format.program import Ref, Value, ValueOp
 
 from ...ir.node import Node, Op, Parameter, walk
 

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from pumice.runtime import program as pm
 from pumice.runtime.dtypes import u32
+from pumice.runtime.format import program as pm
 from pumice.runtime.target import Target
 
 from ...frontend.func import Func

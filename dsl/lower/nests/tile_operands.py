@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from math import gcd
 
 from pumice.runtime.dtypes import f16
-from pumice.runtime.program import CHUNK_BYTES
+from pumice.runtime.format.program import CHUNK_BYTES
 
 from ...ir import build
 from ...ir import index as ix

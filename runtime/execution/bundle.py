@@ -1,0 +1,91 @@
+"""Replaying a bundle, which is a .pmx file with examples, to see that a device gives the expected outputs."""
+
+from __future__ import annotations
+
+import os
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ..dtypes import DType
+from ..errors import ArgumentError, UnsupportedError
+from ..format import pmx
+from ..format.arguments import split_by_position
+from ..format.examples import Example, call_arguments
+from .device import Device
+from .executable import Executable
+from .profile import Profile
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """One output of one example, against what was expected."""
+
+    example: int
+    output: str
+    largest_error: float
+    wrong: int  # elements beyond the example's tolerance
+    size: int
+
+    def __str__(self) -> str:
+        return (
+            f"example {self.example}, {self.output}: {'MISMATCH' if self.wrong else 'ok'}, "
+            f"largest error {self.largest_error:.3g}, {self.wrong} of {self.size} wrong"
+        )
+
+
+@dataclass(frozen=True)
+class Verification:
+    comparisons: tuple[Comparison, ...]
+    profile: Profile | None  # of the first example, if the device can time steps
+
+    @property
+    def ok(self) -> bool:
+        return not any(comparison.wrong for comparison in self.comparisons)
+
+    def __str__(self) -> str:
+        return "\n".join(map(str, self.comparisons)) + (f"\n\n{self.profile}" if self.profile else "")
+
+
+def verify(path: str | os.PathLike[str], *, device: Device | None = None) -> Verification:
+    """Runs each of a bundle's examples, and profiles the first."""
+    program, examples = pmx.read(path)
+    if not examples:
+        raise ArgumentError(
+            f"{os.fspath(path)} has no examples to replay. Add some with program.save(path, examples=[...])."
+        )
+    executable, comparisons = Executable(program, device), []
+    for number, example in enumerate(examples):
+        inputs, sizes = split_by_position(program, call_arguments(program, example))
+        results = executable(*inputs, **sizes)
+        for output, got, expected in zip(
+            program.outputs, results if program.returns_tuple else [results], example.expected
+        ):
+            errors, matches = _compare(output.dtype, got.reshape(-1), expected.reshape(-1), example)
+            wrong = matches.size - int(np.count_nonzero(matches))
+            comparisons.append(Comparison(number, output.name, float(errors.max(initial=0)), wrong, matches.size))
+    inputs, sizes = split_by_position(program, call_arguments(program, examples[0]))
+    try:
+        profile = executable.profile(*inputs, **sizes)
+    except UnsupportedError:
+        profile = None
+    return Verification(tuple(comparisons), profile)
+
+
+def _compare(
+    dtype: DType, got: NDArray[Any], expected: NDArray[Any], example: Example
+) -> tuple[NDArray[Any], NDArray[Any]]:
+    """Each element's distance, and whether it is close enough."""
+    if not dtype.is_float:
+        errors = np.maximum(got, expected).astype(np.uint64) - np.minimum(got, expected).astype(np.uint64)
+        return errors, errors <= example.atol
+    with np.errstate(all="ignore"):
+        got, expected = got.astype(np.float64), expected.astype(np.float64)
+        same, finite = (
+            (got == expected) | (np.isnan(got) & np.isnan(expected)),
+            np.isfinite(got) & np.isfinite(expected),
+        )
+        errors = np.where(same, 0, np.where(finite, np.abs(got - expected), np.inf))
+        return errors, same | (finite & (errors <= example.atol + example.rtol * np.abs(expected)))

@@ -1,0 +1,237 @@
+"""A Program loaded on a device, called like a function."""
+
+from __future__ import annotations
+
+import os
+import threading
+import weakref
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any, TypeVar
+
+import numpy as np
+
+from ..errors import ArgumentError
+from ..format import pmx
+from ..format.arguments import Signature, describe, host_array, integer_value, scalar_value
+from ..format.program import MAX_EXTENT, Array, Program, Scalar
+from ..format.values import structural_refs
+from ..host_copy import copy_on_host
+from ..lru import Lru
+from ..vulkan import pipelines
+from ..vulkan.memory import Lease
+from . import timing
+from .array import DeviceArray
+from .binding import AnyArray, Binding, Scratch
+from .device import Device, default_device
+from .loaded import LoadedProgram
+from .outputs import Outputs, new_host_array
+from .plan import Plan
+from .profile import Profile
+from .recording import Recording, record
+
+T = TypeVar("T")
+
+# How much is remembered of earlier calls, in commands: 256 small runs, or a few dozen of a large model.
+_BUDGET, _MIN_WEIGHT, _MIN_ENTRIES = 1 << 16, 256, 4
+_PROFILED_RUNS = 10
+
+
+class Executable:
+    """Call it with the program's inputs by position or keyword, and sizes that no input gives by keyword.
+
+    With NumPy arrays it waits and returns NumPy arrays. If any array is a DeviceArray, it returns device arrays without
+    waiting. `out=` supplies the outputs: one array, or a tuple in which None stands for a new one.
+    """
+
+    def __init__(self, program: Program, device: Device | None = None) -> None:
+        if not isinstance(device, Device | None):
+            raise ArgumentError(f"device must be a Device, not {device!r}. Open one with Device({device!r}).")
+        self.program = program
+        self.device = device or default_device()
+        self._context, self._memory = self.device._context, self.device._memory
+        self._loaded = LoadedProgram(program, self._memory)
+        self._signature = Signature(program)
+        self._structural = structural_refs(program)
+        self._scratch = Scratch(self._memory)
+        self._lock = threading.Lock()  # held for a whole call, since calls share the scratch memory
+        self._last_serial = 0
+        self._checked: Lru[tuple[Plan, list[int]]] = Lru(_BUDGET, _MIN_ENTRIES)
+        self._plans: weakref.WeakValueDictionary[tuple[int, ...], Plan] = weakref.WeakValueDictionary()
+        self._recordings: Lru[Recording] = Lru(_BUDGET, _MIN_ENTRIES)
+        parameters = self._signature.parameters
+        self._arity = len(parameters) if len(parameters) == len(program.inputs) else -1
+        self._parameters = [(i, parameter, isinstance(parameter, Array)) for i, parameter in enumerate(parameters)]
+        self._outputs = Outputs(self._loaded)
+        self._array_positions = [i for i, _, is_array in self._parameters if is_array]
+
+    def __call__(self, /, *args: Any, out: Any = None, **kwargs: Any) -> Any:
+        context = self._context
+        arguments, out = (args, out) if len(args) == self._arity and not kwargs else self._arguments(args, kwargs, out)
+        with self._lock:
+            with context.lock:
+                plan, values, params, arrays, places = self._prepare(arguments, out)
+                key = tuple(places)
+                recording = self._recordings.get(key)
+                if recording is None or self._scratch.moved:
+                    recording = record(plan, self._bind(plan, arrays))
+                    self._recordings.add(key, recording, max(plan.weight, _MIN_WEIGHT))
+                self._submit(recording, values, params, arrays)
+            if recording.binding.reads_back:
+                self._read_back(recording.binding, arrays)
+        if out is not None or self._outputs.updated:
+            self._outputs.restore_callers_objects(arrays, arguments, out)
+        positions = self._loaded.output_positions
+        if not self.program.returns_tuple:
+            return arrays[positions[0]]
+        return tuple([arrays[i] for i in positions[: len(positions) - self.program.hidden_outputs]])
+
+    def profile(self, /, *args: Any, runs: Any = None, **kwargs: Any) -> Profile:
+        """Times each step over several runs, by default ten. The caller's arrays are left as they were."""
+        if runs is not None and self._signature.awaits("runs", args):
+            kwargs["runs"], runs = runs, None
+        runs = _PROFILED_RUNS if runs is None else runs
+        if not isinstance(runs, int | np.integer) or runs < 1:
+            raise ArgumentError(f"runs is {runs!r:.60}. Ask for a whole number, at least 1.")
+        profile, values = self._measure(partial(timing.profile, runs=int(runs)), args, kwargs)
+        return replace(profile, values=tuple(values))
+
+    def time(self, /, *args: Any, **kwargs: Any) -> float:
+        """The median device seconds of one run among many back to back, without transfers. It changes no array."""
+        return self._measure(timing.seconds_per_run, args, kwargs)[0]
+
+    def statistics(self) -> list[dict[str, int | float]]:
+        """For each of `program.kernels`, the driver's figures, such as registers and spills. Empty if it has none."""
+        with self._context.using():
+            return pipelines.statistics(self._context, self.program.kernels)
+
+    def __repr__(self) -> str:
+        return f"<{type(self).__name__} '{self.program.name}' on {self.device.name}>"
+
+    def _arguments(self, args: Sequence[Any], kwargs: dict[str, Any], out: Any) -> tuple[Sequence[Any], Any]:
+        """One argument for each parameter, and the outputs that the caller supplies."""
+        if out is not None and self._signature.awaits("out", args):
+            return self._signature.bind(args, {**kwargs, "out": out}), None
+        return self._signature.bind(args, kwargs), out
+
+    def _prepare(
+        self, arguments: Sequence[Any], out: Any
+    ) -> tuple[Plan, list[int], dict[int, int], list[Any], list[object]]:
+        """Checks a call and finds its outputs.
+
+        Returns its plan, Program.values, the Params by position, the arrays in the order of LoadedProgram.arrays, and
+        the key of its recording.
+        """
+        if self._context.failure:
+            self._context.require_usable()
+        key: list[object] = []
+        places: list[object] = []
+        arrays: list[Any] = []
+        params: dict[int, int] = {}
+        on_device = False
+        for position, parameter, is_array in self._parameters:
+            argument = arguments[position]
+            if not is_array:
+                if isinstance(parameter, Scalar):
+                    params[position] = scalar_value(parameter, argument)
+                    if position not in self._signature.evaluator.params:
+                        continue
+                else:
+                    params[position] = integer_value(parameter, argument, 0, MAX_EXTENT)  # type: ignore[arg-type]
+                key.append(params[position])
+                continue
+            if type(argument) is DeviceArray:
+                on_device = True
+                key.append(argument._layout)
+                places.append(argument._place)
+            else:
+                if type(argument) is not np.ndarray:
+                    argument = host_array(argument, describe(parameter))
+                key.append((argument.shape, argument.dtype))
+                places.append(None)
+            arrays.append(argument)
+        plan, values = self._checked.get(tuple(key)) or self._check(tuple(key), arrays, params)
+
+        supplied = None
+        if out is not None or self._outputs.updated:
+            supplied = self._outputs.supplied(plan, arguments, arrays, out)
+            on_device = on_device or any(type(array) is DeviceArray for array in supplied.values())
+        for layout, nbytes, freed in plan.results:
+            result = supplied.get(len(arrays)) if supplied else None
+            if result is None and on_device:
+                lease = Lease(freed.pop(), freed) if freed else self._memory.allocate(nbytes)
+                result = DeviceArray(self.device, lease, layout)
+            elif result is None:
+                result = new_host_array(layout[0], layout[1].numpy)
+            arrays.append(result)
+            places.append(result._place if type(result) is DeviceArray else None)
+        places.append(plan)
+        return plan, values, params, arrays, places
+
+    def _check(self, key: tuple[object, ...], arrays: list[AnyArray], params: dict[int, int]) -> tuple[Plan, list[int]]:
+        given = dict(zip(self._array_positions, arrays)) | params
+        values = self._signature.evaluate([given[i] for i in range(len(given))])
+        structure = tuple([values[ref] for ref in self._structural])
+        plan = self._plans.get(structure)
+        if plan is None:
+            plan = self._plans[structure] = Plan(self._loaded, values)
+        self._checked.add(key, (plan, values), max(plan.weight, _MIN_WEIGHT))
+        return plan, values
+
+    def _bind(self, plan: Plan, arrays: list[AnyArray], dry: bool = False) -> Binding:
+        self._context.collect()
+        binding = Binding(plan, self._scratch, arrays, dry)
+        if self._scratch.moved:
+            self._recordings.clear()
+            self._scratch.moved = False
+        self._last_serial = self._context.submitted  # new scratch memory may still serve its previous owner
+        return binding
+
+    def _submit(self, recording: Recording, values: list[int], params: Mapping[int, int], arrays: list[Any]) -> None:
+        context, plan, submissions = self._context, recording.plan, recording.submissions
+        if recording.binding.host_inputs:
+            context.wait(self._last_serial)
+            for i, mapped in recording.binding.host_inputs:
+                copy_on_host(mapped, arrays[i])
+        state = values, params
+        if plan.has_uniforms and plan.uniform_state != state:
+            plan.uniform_state = None
+            prologue = context.begin()
+            plan.write_uniforms(prologue, values, params)
+            context.end(prologue)
+            recording.with_prologue.command_buffers[0] = prologue
+            submissions = [recording.with_prologue, *submissions[1:]]
+        try:
+            for submission in submissions:
+                context.submit(submission)
+        finally:
+            self._last_serial = context.submitted
+        plan.uniform_state = state
+
+    def _read_back(self, binding: Binding, arrays: list[Any]) -> None:
+        self._context.wait(self._last_serial)  # without the device's lock, so that other threads can submit
+        with self._context.using():
+            for word in binding.trap_words:
+                if code := int(word[0]):
+                    raise ArgumentError(self.program.traps[code - 1])
+            for i, mapped in binding.host_outputs:
+                copy_on_host(arrays[i], mapped)
+
+    def _measure(
+        self, method: Callable[[Plan, Binding, timing.Run], T], args: Sequence[Any], kwargs: dict[str, Any]
+    ) -> tuple[T, list[int]]:
+        out = kwargs.pop("out", None)
+        with self._lock, self._context.using():
+            plan, values, params, arrays, _ = self._prepare(*self._arguments(args, kwargs, out))
+
+            def run(recording: Recording) -> None:
+                self._submit(recording, values, params, arrays)
+                self._read_back(recording.binding, arrays)
+
+            return method(plan, self._bind(plan, arrays, dry=True), run), values
+
+
+def load(path: str | os.PathLike[str], *, device: Device | None = None) -> Executable:
+    """A saved program, ready to call. Its kernels are code: load only files that you trust."""
+    return Executable(pmx.read(path, examples=False).program, device)

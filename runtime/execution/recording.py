@@ -1,0 +1,174 @@
+"""Recording a bound Plan into command buffers."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections import Counter
+from collections.abc import Iterable
+
+from ..format.program import INVOCATION_OPERATIONS, SUBMISSION_WORK, WORK_OPERATIONS, Barrier, Dispatch
+from ..vulkan.context import Handles, Submission
+from ..vulkan.memory import bound_bytes
+from ..vulkan.pipelines import GRID_OFFSET_BYTES, descriptor_types
+from ..vulkan.vk import Handle, array, struct, vk
+from .binding import Binding
+from .plan import Command, Launch, Plan
+
+# A run is cut into submissions of about this much work, since drivers reset a device that stays in one for seconds.
+MAX_DISPATCHES = 256
+_INVOCATIONS_PER_WORK = WORK_OPERATIONS // INVOCATION_OPERATIONS
+MAX_INVOCATIONS_PER_UNIT = SUBMISSION_WORK * _INVOCATIONS_PER_WORK
+_MAX_WORKGROUP_WEIGHT = MAX_INVOCATIONS_PER_UNIT // 4  # so that each piece of a grid still fills the device
+
+Triple = tuple[int, ...]
+
+
+class Recording:
+    """Command buffers to replay. Make one, add to it, and `finish` it."""
+
+    def __init__(self, plan: Plan, binding: Binding) -> None:
+        self.plan, self.binding = plan, binding
+        self.submissions: list[Submission] = []
+        self._loaded, self._context = plan.loaded, plan.loaded.context
+        self._max_invocations = MAX_INVOCATIONS_PER_UNIT * self._loaded.target.compute_units
+        self.handles = Handles(self._context)
+        self._sets = self._descriptor_sets()
+        self._start()
+
+    def add_inputs(self) -> None:
+        for source, destination in self.binding.copies_in:
+            source.copy_to(destination, self.commands)
+        for block, offset, nbytes in self.binding.traps:
+            vk.vkCmdFillBuffer(self.commands, block.buffer, offset, nbytes, 0)
+        if self.binding.copies_in or self.binding.traps:
+            self._context.barrier(self.commands)
+
+    def add(self, command: Command) -> None:
+        spans, values = self.binding.spans, self.plan.values
+        if isinstance(command, Launch):
+            self._launch(command)
+        elif isinstance(command, Barrier):
+            self._context.barrier(self.commands, self._loaded.barrier_kind)
+        else:
+            nbytes = max(values[command.nbytes], 0)
+            destination = spans[command.destination].part(values[command.destination_offset], nbytes)
+            spans[command.source].part(values[command.source_offset], nbytes).copy_to(destination, self.commands)
+
+    def finish(self) -> None:
+        if self.binding.copies_out:
+            self._context.barrier(self.commands)
+        for source, destination in self.binding.copies_out:
+            source.copy_to(destination, self.commands)
+        if self.binding.reads_back:
+            self._context.barrier(self.commands, "host")
+        self._end()
+
+    def _start(self) -> None:
+        self.commands: Handle = self._context.begin(self.handles)
+        self._bound_kernel = -1
+        self._dispatches = self._invocations = 0
+
+    def _end(self) -> None:
+        self._context.end(self.commands)
+        if not self.submissions:
+            # The first again, after a place for the commands that write new uniforms.
+            self.with_prologue = Submission(vk.NULL, self.commands)
+        self.submissions.append(Submission(self.commands))
+
+    def _launch(self, launch: Launch) -> None:
+        step, grid, uniform_offset = launch
+        kernel, pipeline = self._loaded.program.kernels[step.kernel], self._loaded.pipelines[step.kernel]
+        weight, compute = self._workgroup_weight(step, grid), vk.PIPELINE_BIND_POINT_COMPUTE
+        offsets = [uniform_offset] if kernel.uniform_words else []
+        for origin, counts in self._pieces(grid, weight) if kernel.offset_grid else [((0, 0, 0), grid)]:
+            if self._dispatches >= MAX_DISPATCHES or self._invocations >= self._max_invocations:
+                self._end()
+                self._start()
+            commands = self.commands
+            if self._bound_kernel != step.kernel:
+                vk.vkCmdBindPipeline(commands, compute, pipeline.handle)
+                self._bound_kernel = step.kernel
+            sets = self._sets[id(step)]
+            vk.vkCmdBindDescriptorSets(commands, compute, pipeline.layout, 0, 1, sets, len(offsets), offsets)
+            if kernel.offset_grid:
+                words, stage = vk.ffi.new("uint32_t[]", origin), vk.SHADER_STAGE_COMPUTE_BIT
+                vk.vkCmdPushConstants(commands, pipeline.layout, stage, 0, GRID_OFFSET_BYTES, words)
+            vk.vkCmdDispatch(commands, *counts)
+            self._dispatches += 1
+            self._invocations += math.prod(counts) * weight
+
+    def _workgroup_weight(self, step: Dispatch, grid: Triple) -> int:
+        """What one workgroup counts for, in invocations. One with long loops counts for more than it has."""
+        work = 0 if step.work is None else self.plan.values[step.work]
+        by_work = min(work * _INVOCATIONS_PER_WORK // math.prod(grid), _MAX_WORKGROUP_WEIGHT)
+        return max(math.prod(self._loaded.program.kernels[step.kernel].workgroup_size), by_work)
+
+    def _pieces(self, grid: Triple, weight: int) -> Iterable[tuple[Triple, Triple]]:
+        """The origin and size of each part of a grid. The device accepts each, and it fits one submission."""
+        budget, limits = max(self._max_invocations // weight, 1), self._loaded.target.max_workgroups
+        if math.prod(grid) <= min(budget, *limits):
+            return [((0, 0, 0), grid)]
+        axes = []
+        for count, limit in zip(grid, limits):
+            size = min(count, limit, budget)
+            axes.append([(start, min(size, count - start)) for start in range(0, count, size)])
+            budget //= size
+        return [((x, y, z), (width, height, depth)) for (x, width), (y, height), (z, depth) in itertools.product(*axes)]
+
+    def _descriptor_sets(self) -> dict[int, Handle]:
+        """A pointer to the set of each Dispatch that runs, by the step's id."""
+        steps = {id(command.step): command.step for command in self.plan.commands if isinstance(command, Launch)}
+        if not steps:
+            return {}
+        sets, types, null = self._allocate_sets(list(steps.values())), descriptor_types(), vk.NULL
+        uniforms = self.plan.uniform_memory.span
+        new, write = vk.ffi.new, vk.STRUCTURE_TYPE_WRITE_DESCRIPTOR_SET
+        buffers = {
+            i: new("VkDescriptorBufferInfo*", (span.block.buffer, span.offset, bound_bytes(span.nbytes)))
+            for i, span in self.binding.spans.items()
+        }
+        images = {
+            i: new("VkDescriptorImageInfo*", (null, texture.view, vk.IMAGE_LAYOUT_GENERAL))
+            for i, texture in self.plan.images.items()
+        }
+        writes = []
+        for step, target in zip(steps.values(), sets):
+            kernel = self._loaded.program.kernels[step.kernel]
+            if kernel.uniform_words:
+                span = uniforms.block.buffer, uniforms.offset, bound_bytes(4 * kernel.uniform_words)
+                writes.append(
+                    (write, null, target, 0, 0, 1, types["uniforms"], null, new("VkDescriptorBufferInfo*", span))
+                )
+            for binding, (kind, resource) in enumerate(zip(kernel.bindings, step.resources), 1):
+                image, buffer = (null, buffers[resource]) if kind == "buffer" else (images[resource], null)
+                writes.append((write, null, target, binding, 0, 1, types[kind], image, buffer))
+        vk.vkUpdateDescriptorSets(self._context.handle, len(writes), new("VkWriteDescriptorSet[]", writes), 0, null)
+        self._set_array = sets  # the pointers below don't keep it alive
+        return {key: sets + i for i, key in enumerate(steps)}
+
+    def _allocate_sets(self, steps: list[Dispatch]) -> Handle:
+        counts = Counter({"uniforms": len(steps)})
+        counts.update(kind for step in steps for kind in self._loaded.program.kernels[step.kernel].bindings)
+        types = descriptor_types()
+        sizes = array("VkDescriptorPoolSize", ((types[kind], count) for kind, count in counts.items()))
+        info = struct(
+            "VkDescriptorSetAllocateInfo",
+            descriptorPool=self.handles.create(
+                "DescriptorPool", maxSets=len(steps), poolSizeCount=len(counts), pPoolSizes=sizes
+            ),
+            descriptorSetCount=len(steps),
+            pSetLayouts=array("VkDescriptorSetLayout", (self._loaded.pipelines[s.kernel].set_layout for s in steps)),
+        )
+        sets = vk.ffi.new("VkDescriptorSet[]", len(steps))
+        self._context.check(vk.vkAllocateDescriptorSets(self._context.handle, info, sets), "allocate descriptor sets")
+        return sets
+
+
+def record(plan: Plan, binding: Binding) -> Recording:
+    recording = Recording(plan, binding)
+    recording.add_inputs()
+    for command in plan.commands:
+        recording.add(command)
+    recording.finish()
+    return recording

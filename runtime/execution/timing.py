@@ -1,0 +1,106 @@
+"""Measuring runs with the device's own timestamps."""
+
+from __future__ import annotations
+
+import statistics
+import time
+from collections.abc import Callable
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ..errors import UnsupportedError
+from ..format.program import Barrier, Copy
+from ..vulkan.vk import vk
+from .binding import Binding
+from .plan import Launch, Plan
+from .profile import Profile, StepTime
+from .recording import MAX_DISPATCHES, Recording
+
+_BATCH_SECONDS = 2e-3
+_BUDGET_SECONDS = 0.1
+_MIN_BATCHES, _MAX_BATCHES = 3, 25
+
+# Submits a recording with the call's arguments, and waits.
+Run = Callable[[Recording], None]
+
+
+class _Stopwatch:
+    """A recording with timestamps in it."""
+
+    def __init__(self, plan: Plan, binding: Binding, count: int) -> None:
+        self._context, self._count, self._marks = plan.loaded.context, count, 0
+        if not self._context.timestamp_bits:
+            raise UnsupportedError(f"{self._context.info.name} has no timestamps. Time whole calls on the host.")
+        self.recording = recording = Recording(plan, binding)
+        self._pool = recording.handles.create("QueryPool", queryType=vk.QUERY_TYPE_TIMESTAMP, queryCount=count)
+        vk.vkCmdResetQueryPool(recording.commands, self._pool, 0, count)
+        recording.add_inputs()
+        self.mark()
+
+    def mark(self) -> None:
+        commands = self.recording.commands
+        vk.vkCmdWriteTimestamp(commands, vk.PIPELINE_STAGE_BOTTOM_OF_PIPE_BIT, self._pool, self._marks)
+        self._marks += 1
+
+    def measure(self, run: Run) -> NDArray[np.float64]:
+        """Runs it, and returns the seconds from each mark to the next."""
+        run(self.recording)
+        context, ticks = self._context, np.zeros(self._count, np.uint64)
+        data, flags = vk.ffi.from_buffer(ticks), vk.QUERY_RESULT_64_BIT | vk.QUERY_RESULT_WAIT_BIT
+        result = vk.vkGetQueryPoolResults(context.handle, self._pool, 0, self._count, ticks.nbytes, data, 8, flags)
+        context.check(result, "read timestamps")
+        elapsed = np.diff(ticks) & np.uint64((1 << context.timestamp_bits) - 1)
+        return elapsed.astype(np.float64) * float(context.capabilities.limits.timestampPeriod * 1e-9)
+
+
+def profile(plan: Plan, binding: Binding, run: Run, runs: int) -> Profile:
+    program = plan.loaded.program
+    commands = [command for command in plan.commands if not isinstance(command, Barrier)]
+    watch = _Stopwatch(plan, binding, len(commands) + 1)
+    for command in commands:
+        watch.recording.add(command)
+        watch.recording.add(Barrier())
+        watch.mark()
+    watch.recording.finish()
+    samples = np.array([watch.measure(run) for _ in range(runs + 1)][1:])  # the first warms up
+
+    turns: dict[int, list[int]] = {}
+    for i, command in enumerate(commands):
+        turns.setdefault(id(command.step if isinstance(command, Launch) else command), []).append(i)
+    steps = []
+    for positions in turns.values():
+        command, seconds = commands[positions[0]], float(np.median(samples[:, positions].sum(axis=1)))
+        if isinstance(command, Launch):
+            steps.append(StepTime(command.step.name, command.step.kernel, command.grid, len(positions), seconds))
+        else:
+            target = (
+                program.buffers[command.destination] if isinstance(command, Copy) else program.images[command.image]
+            )
+            steps.append(StepTime(f"copy to {target.name}", None, (), len(positions), seconds))
+    return Profile(program.name, plan.loaded.target.name, tuple(steps))
+
+
+def seconds_per_run(plan: Plan, binding: Binding, run: Run) -> float:
+    def batch(repeats: int) -> _Stopwatch:
+        watch = _Stopwatch(plan, binding, 2)
+        for _ in range(repeats):
+            for command in plan.commands:
+                watch.recording.add(command)
+            if plan.commands and not isinstance(plan.commands[-1], Barrier):
+                watch.recording.add(Barrier())
+        watch.mark()
+        watch.recording.finish()
+        return watch
+
+    watch = batch(1)
+    watch.measure(run)  # warms up
+    once = float(watch.measure(run)[0])
+    repeats = max(1, min(int(_BATCH_SECONDS / max(once, 1e-6)), MAX_DISPATCHES // max(len(plan.commands), 4)))
+    samples = [once]
+    if repeats > 1:
+        watch, samples = batch(repeats), []
+    deadline = time.perf_counter() + _BUDGET_SECONDS
+    while len(samples) < _MIN_BATCHES or (len(samples) < _MAX_BATCHES and time.perf_counter() < deadline):
+        samples.append(float(watch.measure(run)[0]) / repeats)
+    return statistics.median(samples)

@@ -1,0 +1,194 @@
+"""Matching a call's arguments to a Program, and refusing those that don't fit. Needs no Vulkan."""
+
+from __future__ import annotations
+
+import math
+import operator
+import re
+import struct
+import sys
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ..dtypes import DType, bf16, from_numpy
+from ..errors import ArgumentError
+from .program import MAX_EXTENT, Array, Program, Scalar, SizeSpec
+from .values import Evaluator
+
+_FLOAT_CODES = {"f16": "<e", "f32": "<f", "f64": "<d"}
+
+
+def describe(declared: Array | Scalar | SizeSpec, role: str = "Argument") -> str:
+    where = getattr(declared, "where", "")
+    return f"{role} '{declared.name}'" + (f" (declared at {where})" if where else "")
+
+
+def host_array(value: Any, subject: str) -> NDArray[Any]:
+    """A NumPy view of an array, a DLPack tensor or the like."""
+    if isinstance(value, np.ma.MaskedArray):
+        raise ArgumentError(f"{subject} is a masked array, whose mask would be lost. Pass its .filled(value).")
+    try:
+        if not isinstance(value, np.ndarray) and hasattr(value, "__dlpack__"):
+            return _from_dlpack(value)
+        array = np.asarray(value)
+    except (BufferError, RuntimeError, TypeError, ValueError) as error:
+        raise ArgumentError(f"{subject} can't be read as an array: {error}. Pass a NumPy array.") from error
+    if array.dtype.kind in "OSU":
+        raise ArgumentError(f"{subject} is a {type(value).__name__}, not an array of numbers. Pass a NumPy array.")
+    return array
+
+
+def _from_dlpack(tensor: Any) -> NDArray[Any]:
+    """NumPy's DLPack knows no bfloat16, so PyTorch's comes over as its bits."""
+    torch = sys.modules.get("torch")
+    if torch and isinstance(tensor, torch.Tensor) and tensor.dtype is torch.bfloat16 and not tensor.requires_grad:
+        return np.from_dlpack(tensor.view(torch.int16)).view(bf16.numpy)
+    return np.from_dlpack(tensor)
+
+
+def require_dtype(given: np.dtype[Any], wanted: DType, subject: str) -> None:
+    if from_numpy(given) is not wanted:
+        module = "ml_dtypes" if wanted.name == "bf16" else "np"
+        raise ArgumentError(
+            f"{subject} has dtype {given}, but {wanted} is needed. Convert it with .astype({module}.{wanted.numpy})."
+        )
+
+
+def integer_value(declared: Scalar | SizeSpec, value: Any, low: int, high: int) -> int:
+    try:
+        number = int(value) if isinstance(value, np.bool_) else operator.index(value)
+    except TypeError:
+        raise ArgumentError(f"{describe(declared)} is {value!r:.60}, but an integer is needed. Pass an int.") from None
+    if not low <= number <= high:
+        raise ArgumentError(f"{describe(declared)} is {number}, which is out of range. Pass {low} to {high}.")
+    return number
+
+
+def scalar_value(declared: Scalar, value: Any) -> int:
+    """An integer or bool Param's value, or a float one's bits."""
+    dtype = declared.dtype
+    if not dtype.is_float:
+        return integer_value(declared, value, dtype.min, dtype.max)
+    try:
+        if type(value) is not float and (isinstance(value, str | bytes) or np.ndim(value) or np.iscomplexobj(value)):
+            raise TypeError
+        number = float(value)
+        if dtype.name in _FLOAT_CODES:
+            return int.from_bytes(struct.pack(_FLOAT_CODES[dtype.name], number), "little")
+        with np.errstate(over="ignore"):
+            rounded = np.array(number).astype(dtype.numpy)
+        if math.isfinite(number) and not np.isfinite(rounded):
+            raise OverflowError
+        return int(rounded.view(np.uint16))
+    except (TypeError, ValueError):
+        raise ArgumentError(f"{describe(declared)} is {value!r:.60}, but one number is needed. Pass a float.") from None
+    except OverflowError:
+        raise ArgumentError(
+            f"{describe(declared)} is out of range for {dtype}. Pass a smaller number, or declare a wider type."
+        ) from None
+
+
+def split_by_position(program: Program, arguments: Mapping[str, Any]) -> tuple[list[Any], dict[str, Any]]:
+    """The inputs in order, and then the sizes by keyword."""
+    sizes = dict(arguments)
+    return [sizes.pop(each.name) for each in program.inputs], sizes
+
+
+class Signature:
+    """A Program's parameters: its inputs, then the sizes that no input's shape gives."""
+
+    def __init__(self, program: Program) -> None:
+        self.program = program
+        self.parameters: list[Array | Scalar | SizeSpec] = [*program.inputs]
+        self.parameters += [size for size in program.sizes if size.source is None]
+        self.evaluator = Evaluator(program)
+        self._names = [parameter.name for parameter in self.parameters]
+
+    def awaits(self, name: str, positional: Sequence[object]) -> bool:
+        """Whether a keyword is needed for a parameter, and so can't be the option of the same name, such as `out`."""
+        return name in self._names[len(positional) :]
+
+    def bind(self, positional: Sequence[object], keywords: Mapping[str, object]) -> list[object]:
+        """One argument for each parameter."""
+        remaining = self._names[len(positional) :]
+        too_many = len(positional) > len(self.program.inputs)
+        if not too_many and len(keywords) == len(remaining) and all(name in keywords for name in remaining):
+            return [*positional, *[keywords[name] for name in remaining]]
+        if too_many:
+            problem = f"takes {len(self.program.inputs)} arguments by position, but got {len(positional)}"
+        elif unknown := [name for name in keywords if name not in self._names]:
+            problem = f"has no argument '{unknown[0]}'"
+        elif repeated := [name for name in keywords if name not in remaining]:
+            problem = f"got '{repeated[0]}' both by position and by keyword"
+        else:
+            missing = (p for p in self.parameters[len(positional) :] if p.name not in keywords)
+            problem = "is missing " + ", ".join(describe(parameter, "argument") for parameter in missing)
+        usage = ", ".join(p.name + "=..." * isinstance(p, SizeSpec) for p in self.parameters)
+        raise ArgumentError(f"'{self.program.name}' {problem}. Call it as {self.program.name}({usage}).")
+
+    def evaluate(self, arguments: Sequence[Any]) -> list[int]:
+        """Checks a call and returns Program.values. Arrays have a shape and a dtype; all else is already an int."""
+        program = self.program
+        arrays = [(p, argument) for p, argument in zip(program.inputs, arguments) if isinstance(p, Array)]
+        for declared, array in arrays:
+            require_dtype(array.dtype, declared.dtype, describe(declared))
+            if len(array.shape) != len(declared.shape):
+                raise ArgumentError(
+                    f"{describe(declared)} has shape {array.shape}, of rank {len(array.shape)}, but rank "
+                    f"{len(declared.shape)} is needed. Reshape it, or add or drop an axis."
+                )
+            _check_extents(declared, array.shape, "Argument")
+        by_keyword = iter(arguments[len(program.inputs) :])
+        sizes = [arguments[s.source[0]].shape[s.source[1]] if s.source else next(by_keyword) for s in program.sizes]
+        for spec, size in zip(program.sizes, sizes):
+            self._check_size(spec, size)
+        values = self.evaluator(sizes, {position: arguments[position] for position in self.evaluator.params})
+        for declared, array in arrays:
+            if array.shape != (shape := tuple(values[ref] for ref in declared.shape)):
+                given = ", ".join(f"{spec.name} = {size}" for spec, size in zip(program.sizes, sizes))
+                raise ArgumentError(
+                    f"{describe(declared)} has shape {array.shape}, but {shape} is needed"
+                    f"{f' when {given}' if given else ''}. Pass an array of that shape."
+                )
+        for check in program.checks:
+            if not values[check.condition]:
+                raise ArgumentError(_fill(check.message, [values[ref] for ref in check.details]))
+        for output in program.outputs:
+            _check_extents(output, tuple(values[ref] for ref in output.shape), "Output")
+        return values
+
+    def _check_size(self, spec: SizeSpec, size: int) -> None:
+        origin = ""
+        if spec.source:
+            origin = f", from axis {spec.source[1]} of {describe(self.program.inputs[spec.source[0]], 'argument')}"
+        if size > spec.max:
+            raise ArgumentError(
+                f"Size '{spec.name}' is {size}{origin}, but its max is {spec.max}. Pass less data, or raise the max."
+            )
+        if size % spec.multiple_of:
+            raise ArgumentError(
+                f"Size '{spec.name}' is {size}{origin}, but must be a multiple of {spec.multiple_of}. "
+                "Pad the data, or declare the size without multiple_of."
+            )
+
+
+def _fill(message: str, details: list[int]) -> str:
+    """Replaces {0}, {1}... and doubled braces. Unlike str.format it leaves all else, since a file may hold anything."""
+    replacements = {"{{": "{", "}}": "}"} | {f"{{{i}}}": str(detail) for i, detail in enumerate(details)}
+    return re.sub(r"\{\{|\}\}|\{\d+\}", lambda match: replacements.get(match[0], match[0]), message)
+
+
+def _check_extents(declared: Array, shape: tuple[int, ...], role: str) -> None:
+    if any(extent < 0 for extent in shape):
+        raise ArgumentError(
+            f"{describe(declared, role)} would have the negative shape {shape}: an input is too small. "
+            "Pass larger inputs or sizes."
+        )
+    if max((math.prod(shape), *shape)) > MAX_EXTENT:
+        raise ArgumentError(
+            f"{describe(declared, role)} has shape {shape}, but the limit is {MAX_EXTENT:,} elements. "
+            "Process the data in smaller parts."
+        )

@@ -1,0 +1,121 @@
+"""Writing and reading whole .pmx files."""
+
+from __future__ import annotations
+
+import io
+import json
+import os
+import zipfile
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
+
+from ...errors import ArgumentError, FormatError, UnsupportedError
+from ...files import replacing
+from ..examples import Example, checked_example
+from ..program import Program
+from . import manifest
+from .archive import Reader, Writer
+from .fields import Field
+from .structure import check_program
+
+FORMAT, VERSION = "pumice-program", 1
+MANIFEST, MAX_MANIFEST_BYTES = "manifest.json", 16 << 20
+
+
+class Contents(NamedTuple):
+    program: Program
+    examples: tuple[Example, ...]
+
+
+class _LaterVersionError(FormatError):
+    """The one refusal that doesn't mean damage."""
+
+
+def write(path: str | os.PathLike[str], program: Program, examples: Iterable[Example] = ()) -> None:
+    """Saves a program. The same program always gives the same bytes."""
+    try:
+        check_program(program)
+    except FormatError as problem:
+        raise UnsupportedError(f"'{program.name}' can't be saved, because {problem}.") from None
+    examples = [checked_example(program, example) for example in examples]
+    with replacing(path) as file, zipfile.ZipFile(file, "w") as archive:
+        writer = Writer(archive)
+        kernel_files = [writer.add(f"kernels/{i}.spv", kernel.spirv) for i, kernel in enumerate(program.kernels)]
+        root = {
+            "format": FORMAT,
+            "version": VERSION,
+            **manifest.encode(program, kernel_files, writer.add_arrays("constants", program.constants)),
+            "examples": [_write_example(writer, f"examples/{i}", example) for i, example in enumerate(examples)],
+            "files": writer.files,
+        }
+        text = _json_lines(root).encode()
+        if len(text) > MAX_MANIFEST_BYTES:
+            raise UnsupportedError(
+                f"'{program.name}' can't be saved: its manifest is over the limit of {MAX_MANIFEST_BYTES:,} bytes. "
+                "Split it into several pipelines."
+            )
+        writer.add(MANIFEST, text)
+
+
+def _write_example(writer: Writer, folder: str, example: Example) -> dict[str, object]:
+    places = writer.add_arrays(folder, [*example.arguments.values(), *example.expected])
+    arguments, expected = dict(zip(example.arguments, places)), places[len(example.arguments) :]
+    return {"arguments": arguments, "expected": expected, "rtol": example.rtol, "atol": example.atol}
+
+
+def _json_lines(root: dict[str, Any]) -> str:
+    """A line for each entry of each list, so that people can read and compare manifests."""
+
+    def lines(value: object) -> str:
+        if isinstance(value, list | tuple) and value:
+            return "[\n  " + ",\n  ".join(map(json.dumps, value)) + "\n ]"
+        return json.dumps(value)
+
+    return "{\n" + ",\n".join(f' "{key}": {lines(value)}' for key, value in root.items()) + "\n}\n"
+
+
+def read(path: str | os.PathLike[str], *, examples: bool = True) -> Contents:
+    """A file's program and examples, verified. Needs no Vulkan."""
+    if not isinstance(path, str | os.PathLike):
+        raise ArgumentError(f"A .pmx file is named by its path, not by {path!r:.60}.")
+    try:
+        raw = io.FileIO(path)
+    except (OSError, ValueError) as error:
+        reason = getattr(error, "strerror", error)
+        raise FormatError(f"{os.fspath(path)} can't be read: {reason}. Check the path.") from error
+    try:
+        with raw:
+            return _read(Reader(raw), examples)
+    except _LaterVersionError as problem:
+        raise FormatError(f"{os.fspath(path)} {problem}") from None
+    except (FormatError, ArgumentError) as problem:
+        raise FormatError(
+            f"{os.fspath(path)} is not a valid .pmx file: {str(problem).rstrip('.')}. Copy or build it again."
+        ) from None
+    except MemoryError:
+        raise FormatError(f"{os.fspath(path)} is too large for the memory that is free. Free some.") from None
+
+
+def _read(reader: Reader, with_examples: bool) -> Contents:
+    try:
+        root = Field(json.loads(reader.unverified(MANIFEST, MAX_MANIFEST_BYTES)), "manifest")
+    except (ValueError, RecursionError) as error:
+        raise FormatError(f"{MANIFEST} is not JSON ({error})") from None
+    root["format"].one_of((FORMAT,))
+    if (version := root["version"].integer()) > VERSION:
+        raise _LaterVersionError(
+            f"has format version {version}, but this Pumice reads only version {VERSION}. "
+            "Upgrade Pumice, or build the program again with this one."
+        )
+    if version != VERSION:
+        raise root["version"].wrong(str(VERSION))
+    reader.files = root["files"]
+    program = manifest.decode(root, reader.blob, reader.array)
+    check_program(program)
+    examples: Sequence[Field] = root["examples"].items() if with_examples else ()
+    return Contents(program, tuple(checked_example(program, _read_example(reader, field)) for field in examples))
+
+
+def _read_example(reader: Reader, field: Field) -> Example:
+    arguments = {name: reader.array(field["arguments"][name]) for name in field["arguments"].mapping()}
+    return Example(arguments, field["expected"].each(reader.array), field["rtol"].number(), field["atol"].number())

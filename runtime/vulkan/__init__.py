@@ -1,0 +1,1 @@
+"""Vulkan's own objects: the instance, devices, memory, images and pipelines."""

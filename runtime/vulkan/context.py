@@ -1,0 +1,268 @@
+"""An open VkDevice: its one queue, the work in flight on it, and the lifetime of every object made from it.
+
+Every submission starts with a barrier, so the device sees them strictly in order. Each gets the next serial number.
+"""
+
+from __future__ import annotations
+
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+
+from ..errors import DeviceError
+from .capabilities import Capabilities
+from .instance import DeviceInfo, Instance, compute_family
+from .vk import Handle, array, check, strings, struct, vk
+
+_REOPEN = "Open a new Device and load the program again."
+_MAX_IN_FLIGHT = 64
+# Waking from a blocking wait costs tens of microseconds, so short work is polled for.
+_POLL_SECONDS = 2e-3
+# Python handles Ctrl-C between slices.
+_SLICE_NANOSECONDS = 20_000_000
+
+Destructors = list[Callable[[], object]]
+
+
+class Handles:
+    """Vulkan objects that are destroyed together, once this is dropped and the device has finished with them."""
+
+    def __init__(self, context: Context) -> None:
+        self._context = context
+        self.destructors: Destructors = []
+        context.live[id(self.destructors)] = self.destructors
+
+    def __del__(self) -> None:
+        # This can run at any moment on any thread, so it takes no lock and calls no Vulkan.
+        self._context.garbage.append((self._context.submitted, self.destructors))
+
+    def create(self, kind: str, /, **fields: object) -> Handle:
+        """Calls vkCreate<kind> with these fields in its create info."""
+        device, created = self._context.handle, vk.ffi.new(f"Vk{kind}*")
+        result = getattr(vk, f"vkCreate{kind}")(device, struct(f"Vk{kind}CreateInfo", **fields), vk.NULL, created)
+        self._context.check(result, f"create a Vk{kind}")
+        return self.adopt(f"vkDestroy{kind}", created[0])
+
+    def adopt(self, destroy: str, handle: Handle) -> Handle:
+        self.destructors.append(partial(getattr(vk, destroy), self._context.handle, handle, vk.NULL))
+        return handle
+
+    def command_buffer(self) -> Handle:
+        context, created = self._context, vk.ffi.new("VkCommandBuffer*")
+        info = struct("VkCommandBufferAllocateInfo", commandPool=context.command_pool, commandBufferCount=1)
+        context.check(vk.vkAllocateCommandBuffers(context.handle, info, created), "allocate a command buffer")
+        self.destructors.append(partial(vk.vkFreeCommandBuffers, context.handle, context.command_pool, 1, created))
+        return created[0]
+
+
+class Context:
+    """Hold `lock` for everything but `wait`."""
+
+    def __init__(self, instance: Instance, info: DeviceInfo) -> None:
+        self.instance, self.info = instance, info
+        self.capabilities = Capabilities(instance.handle, info)
+        self.lock = threading.RLock()
+        self.failure: str | None = None  # why the device can't be used any more
+        self.submitted = self.completed = 0
+        self.live: dict[int, Destructors] = {}
+        self.garbage: deque[tuple[int, Destructors]] = deque()
+        instance.contexts.add(self)
+        self._waiting = threading.RLock()  # guards the fences in flight; never take `lock` while holding it
+        self._in_flight: deque[Handle] = deque()
+        self._signalled_fences: list[Handle] = []
+        self._idle_fences: list[Handle] = []
+        self._transient: deque[tuple[int, Handle]] = deque()  # one-time command buffers, by their last serial
+        # Spinning would take a core from a software driver.
+        self._poll_seconds = 0.0 if info.kind == "cpu" else _POLL_SECONDS
+
+        family = compute_family(info.handle)
+        assert family is not None
+        self.timestamp_bits: int = family[1].timestampValidBits
+        self.handle: Handle = self._open(family[0])
+        queue = vk.ffi.new("VkQueue*")
+        vk.vkGetDeviceQueue(self.handle, family[0], 0, queue)
+        self._queue = queue[0]
+        self._handles = Handles(self)
+        try:
+            self.command_pool = self._handles.create(
+                "CommandPool", flags=vk.COMMAND_POOL_CREATE_RESET_COMMAND_BUFFER_BIT, queueFamilyIndex=family[0]
+            )
+        except BaseException:
+            self.close()
+            raise
+        self._begin_once = struct("VkCommandBufferBeginInfo", flags=vk.COMMAND_BUFFER_USAGE_ONE_TIME_SUBMIT_BIT)
+        self._begin_replayed = struct("VkCommandBufferBeginInfo", flags=vk.COMMAND_BUFFER_USAGE_SIMULTANEOUS_USE_BIT)
+        self._barriers = _barriers()
+
+    def _open(self, family: int) -> Handle:
+        extensions, created = self.capabilities.extensions, vk.ffi.new("VkDevice*")
+        queue = struct(
+            "VkDeviceQueueCreateInfo", queueFamilyIndex=family, queueCount=1, pQueuePriorities=array("float", [1.0])
+        )
+        info = struct(
+            "VkDeviceCreateInfo",
+            pNext=self.capabilities.enabled_features,
+            queueCreateInfoCount=1,
+            pQueueCreateInfos=queue,
+            enabledExtensionCount=len(extensions),
+            ppEnabledExtensionNames=strings(extensions),
+        )
+        check(vk.vkCreateDevice(self.info.handle, info, vk.NULL, created), f"open {self.info.name}")
+        return created[0]
+
+    def check(self, result: int, action: str) -> None:
+        if result == vk.ERROR_DEVICE_LOST:
+            self.failure = self.failure or f"{self.info.name} was lost. {_REOPEN}"
+        check(result, action)
+
+    def require_usable(self) -> None:
+        if self.failure:
+            raise DeviceError(self.failure)
+
+    @contextmanager
+    def using(self) -> Iterator[None]:
+        """Takes the lock, for work that isn't on the hot path."""
+        with self.lock:
+            self.require_usable()
+            self.collect()
+            yield
+
+    def barrier(self, commands: Handle, kind: str = "all") -> None:
+        """Records a barrier between `all` device work, between `compute` dispatches, or before `host` reads."""
+        vk.vkCmdPipelineBarrier(commands, *self._barriers[kind])
+
+    def begin(self, owner: Handles | None = None) -> Handle:
+        """Starts a command buffer: one to replay if it has an owner, otherwise one for the very next `submit`."""
+        if owner is not None:
+            commands = owner.command_buffer()
+        else:
+            reusable = self._transient and self._transient[0][0] <= self.completed
+            commands = self._transient.popleft()[1] if reusable else self._handles.command_buffer()
+            self._transient.append((self.submitted + 1, commands))
+            vk.vkResetCommandBuffer(commands, 0)  # an error may have left it half recorded
+        info = self._begin_once if owner is None else self._begin_replayed
+        self.check(vk.vkBeginCommandBuffer(commands, info), "record commands")
+        self.barrier(commands)
+        return commands
+
+    def end(self, commands: Handle) -> None:
+        self.check(vk.vkEndCommandBuffer(commands), "record commands")
+
+    @contextmanager
+    def submitting(self) -> Iterator[Handle]:
+        """Gives a command buffer to fill, and submits it."""
+        commands = self.begin()
+        yield commands
+        self.end(commands)
+        self.submit(Submission(commands))
+
+    def submit(self, submission: Submission) -> None:
+        fence = self._idle_fences.pop() if self._idle_fences else self._another_fence()
+        result = 0
+        try:
+            result = vk.vkQueueSubmit(self._queue, 1, submission.info, fence[0])
+        finally:  # Ctrl-C is noticed as the call returns, when the work is already queued
+            if not result:
+                self.submitted += 1
+                self._in_flight.append(fence)
+        if result:
+            self._idle_fences.append(fence)
+            self.check(result, "submit work")
+
+    def _another_fence(self) -> Handle:
+        self.wait(self.submitted - _MAX_IN_FLIGHT)
+        with self._waiting:
+            self._reset_fences()
+        if self._idle_fences:
+            return self._idle_fences.pop()
+        return vk.ffi.new("VkFence*", self._handles.create("Fence"))
+
+    def _reset_fences(self) -> None:
+        while self._signalled_fences:
+            fence = self._signalled_fences.pop()
+            if result := vk.vkResetFences(self.handle, 1, fence):
+                self.check(result, "reset a fence")
+            self._idle_fences.append(fence)
+
+    def wait(self, serial: int) -> None:
+        """Returns once the submission with that serial has finished."""
+        while self.completed < serial:
+            with self._waiting:
+                if self.failure:
+                    self.require_usable()
+                if self.completed >= serial or not self._in_flight:
+                    continue
+                self._reset_fences()  # free of charge while the device works
+                device, fence = self.handle, self._in_flight[0]
+                status, handle, now = vk.vkGetFenceStatus, fence[0], time.perf_counter
+                deadline = now() + self._poll_seconds
+                while (result := status(device, handle)) > 0 and now() < deadline:
+                    pass
+                if result > 0:
+                    result = vk.vkWaitForFences(device, 1, fence, 1, _SLICE_NANOSECONDS)
+                if result:
+                    self.check(result, "wait for the device")
+                else:
+                    self.completed += 1
+                    self._signalled_fences.append(self._in_flight.popleft())
+
+    def collect(self) -> None:
+        while self.garbage and self.garbage[0][0] <= self.completed:
+            self._destroy(self.garbage.popleft()[1])
+
+    def _destroy(self, destructors: Destructors) -> None:
+        while destructors:
+            destructors.pop()()
+        self.live.pop(id(destructors), None)
+
+    def close(self) -> None:
+        if self.instance.is_inherited:
+            return
+        with self.lock, self._waiting:
+            if self.handle is None:
+                return
+            self.failure = f"{self.info.name} is closed. {_REOPEN}"
+            vk.vkDeviceWaitIdle(self.handle)
+            for destructors in reversed(list(self.live.values())):
+                self._destroy(destructors)
+            handle, self.handle = self.handle, None
+            vk.vkDestroyDevice(handle, vk.NULL)
+
+
+class Submission:
+    """A VkSubmitInfo, built once."""
+
+    __slots__ = ("command_buffers", "info")
+
+    def __init__(self, *command_buffers: Handle) -> None:
+        self.command_buffers = vk.ffi.new("VkCommandBuffer[]", command_buffers)
+        fields = (
+            vk.STRUCTURE_TYPE_SUBMIT_INFO,
+            vk.NULL,
+            0,
+            vk.NULL,
+            vk.NULL,
+            len(command_buffers),
+            self.command_buffers,
+        )
+        self.info = vk.ffi.new("VkSubmitInfo*", fields)
+
+
+def _barriers() -> dict[str, tuple[object, ...]]:
+    """The arguments of vkCmdPipelineBarrier for each kind of barrier."""
+
+    def arguments(before: int, written: int, after: int, used: int) -> tuple[object, ...]:
+        barrier = struct("VkMemoryBarrier", srcAccessMask=written, dstAccessMask=used)
+        return before, after, 0, 1, barrier, 0, vk.NULL, 0, vk.NULL
+
+    compute, shader_write = vk.PIPELINE_STAGE_COMPUTE_SHADER_BIT, vk.ACCESS_SHADER_WRITE_BIT
+    stages, writes = compute | vk.PIPELINE_STAGE_TRANSFER_BIT, shader_write | vk.ACCESS_TRANSFER_WRITE_BIT
+    reads = vk.ACCESS_SHADER_READ_BIT | vk.ACCESS_UNIFORM_READ_BIT | vk.ACCESS_TRANSFER_READ_BIT
+    return {
+        "all": arguments(stages, writes, stages, reads | writes),
+        "compute": arguments(compute, shader_write, compute, vk.ACCESS_SHADER_READ_BIT | shader_write),
+        "host": arguments(stages, writes, vk.PIPELINE_STAGE_HOST_BIT, vk.ACCESS_HOST_READ_BIT),
+    }

@@ -1,0 +1,238 @@
+"""Device memory: large blocks, cut into regions that are cached by size when they are freed.
+
+The device runs submissions in order, so a freed region can go to new device work at once. The host must wait before
+it writes to one.
+"""
+
+from __future__ import annotations
+
+import bisect
+import itertools
+from collections import defaultdict
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ..format.program import ARENA_ALIGNMENT, CHUNK_BYTES
+from .context import Context, Handles
+from .vk import Handle, OutOfMemoryError, struct, vk
+
+_MIB = 1 << 20
+_SMALLEST_BLOCK, _LARGEST_SHARED_BLOCK = 4 * _MIB, 256 * _MIB
+_block_numbers = itertools.count(1)
+
+
+def round_up(number: int, multiple: int) -> int:
+    return -(-number // multiple) * multiple
+
+
+def bound_bytes(nbytes: int) -> int:
+    """How much a kernel may touch of a buffer that holds `nbytes`."""
+    return round_up(nbytes or 1, CHUNK_BYTES)
+
+
+def _size_class(nbytes: int) -> int:
+    """Rounds up by at most a sixteenth, so that similar sizes share regions."""
+    return round_up(nbytes or 1, min(max(1 << nbytes.bit_length() >> 5, ARENA_ALIGNMENT), 2 * _MIB))
+
+
+class Block:
+    """One VkDeviceMemory. Unless it is for images, one VkBuffer covers it."""
+
+    def __init__(self, heap: Heap, size: int) -> None:
+        context = heap.context
+        self.size = size
+        self.address = next(_block_numbers) << 48  # never reused, even by another device
+        self.gaps = [(0, size)]  # the (start, end) of each free range, in order
+        self.handles = Handles(context)
+        self.buffer: Handle = None
+        if heap.holds_buffers:
+            self.buffer, requirements = _create_buffer(self.handles, context, size)
+            size = requirements.size
+        memory = vk.ffi.new("VkDeviceMemory*")
+        info = struct("VkMemoryAllocateInfo", allocationSize=size, memoryTypeIndex=heap.memory_type)
+        context.check(vk.vkAllocateMemory(context.handle, info, vk.NULL, memory), f"allocate {size:,} bytes")
+        self.memory = self.handles.adopt("vkFreeMemory", memory[0])
+        if heap.holds_buffers:
+            context.check(vk.vkBindBufferMemory(context.handle, self.buffer, self.memory, 0), "bind memory")
+        if heap.mapped:
+            pointer = vk.ffi.new("void**")
+            context.check(vk.vkMapMemory(context.handle, self.memory, 0, size, 0, pointer), "map memory")
+            self.host: NDArray[np.uint8] = np.frombuffer(vk.ffi.buffer(pointer[0], size), np.uint8)
+
+    @property
+    def is_empty(self) -> bool:
+        return self.gaps == [(0, self.size)]
+
+    def take(self, size: int) -> int | None:
+        for i, (start, end) in enumerate(self.gaps):
+            if end - start >= size:
+                self.gaps[i : i + 1] = [(start + size, end)] if start + size < end else []
+                return start
+        return None
+
+    def give_back(self, start: int, end: int) -> None:
+        first = last = bisect.bisect(self.gaps, (start, end))
+        if first and self.gaps[first - 1][1] == start:
+            first -= 1
+            start = self.gaps[first][0]
+        if last < len(self.gaps) and self.gaps[last][0] == end:
+            end = self.gaps[last][1]
+            last += 1
+        self.gaps[first:last] = [(start, end)]
+
+
+class Span(NamedTuple):
+    """Some bytes of a block."""
+
+    block: Block
+    offset: int
+    nbytes: int
+
+    def part(self, offset: int, nbytes: int) -> Span:
+        return Span(self.block, self.offset + offset, nbytes)
+
+    def host(self) -> NDArray[np.uint8]:
+        return self.block.host[self.offset : self.offset + self.nbytes]
+
+    def overlaps(self, other: Span) -> bool:
+        start, end = max(self.offset, other.offset), min(self.offset + self.nbytes, other.offset + other.nbytes)
+        return self.block is other.block and start < end
+
+    def copy_to(self, destination: Span, commands: Handle) -> None:
+        if self.nbytes:
+            region = vk.ffi.new("VkBufferCopy*", (self.offset, destination.offset, self.nbytes))
+            vk.vkCmdCopyBuffer(commands, self.block.buffer, destination.block.buffer, 1, region)
+
+
+class Lease:
+    """The use of a region, which returns to its heap's cache when this is dropped."""
+
+    __slots__ = ("_cache", "span")
+
+    def __init__(self, span: Span, cache: list[Span]) -> None:
+        self.span, self._cache = span, cache
+
+    def __del__(self) -> None:
+        self._cache.append(self.span)  # atomic, so it needs no lock
+
+
+class Heap:
+    """The blocks of one memory type. Hold the context's lock."""
+
+    def __init__(self, context: Context, memory_type: int, capacity: int, holds_buffers: bool, mapped: bool) -> None:
+        self.context, self.memory_type, self.holds_buffers, self.mapped = context, memory_type, holds_buffers, mapped
+        self.blocks: list[Block] = []
+        self._cached: defaultdict[int, list[Span]] = defaultdict(list)
+        self._capacity = capacity
+        self._idle_limit = min(capacity // 16, 4096 * _MIB)
+
+    def cache_for(self, nbytes: int) -> list[Span]:
+        """The freed regions that suit this size. The list lasts as long as the heap."""
+        return self._cached[_size_class(nbytes)]
+
+    def allocate(self, nbytes: int) -> Lease:
+        limit = min(self.context.capabilities.max_allocation, self._capacity)
+        if nbytes > limit:
+            raise OutOfMemoryError(
+                f"Could not allocate {nbytes:,} bytes: {self.context.info.name} allows {limit:,} in one piece. "
+                "Process the data in smaller parts."
+            )
+        cache, size = self.cache_for(nbytes), min(_size_class(nbytes), limit)
+        span = cache.pop() if cache else self._cut(size)
+        if span is None:
+            self._empty_cache()
+            span = self._cut(size) or self._grow(size)
+        return Lease(span, cache)
+
+    def release_idle_blocks(self) -> None:
+        self._empty_cache()
+        self.context.wait(self.context.submitted)
+        for block in [block for block in self.blocks if block.is_empty]:
+            self.blocks.remove(block)
+            del block.handles  # stale recordings may still refer to the block itself
+        self.context.collect()
+
+    def _cut(self, size: int) -> Span | None:
+        for block in self.blocks:
+            # A small region would keep a huge block from ever being released.
+            if block.size <= max(_LARGEST_SHARED_BLOCK, 2 * size) and (offset := block.take(size)) is not None:
+                return Span(block, offset, size)
+        return None
+
+    def _empty_cache(self) -> None:
+        for cache in self._cached.values():
+            while cache:
+                block, offset, nbytes = cache.pop()
+                block.give_back(offset, offset + nbytes)
+
+    def _grow(self, size: int) -> Span:
+        if sum(block.size for block in self.blocks if block.is_empty) > self._idle_limit:
+            self.release_idle_blocks()
+        held = sum(block.size for block in self.blocks)
+        block = Block(self, max(size, min(max(held, _SMALLEST_BLOCK), _LARGEST_SHARED_BLOCK, self._idle_limit)))
+        block.take(size)
+        self.blocks.append(block)
+        return Span(block, 0, size)
+
+
+class Memory:
+    """A device's heaps: `device` for kernels, `host` for staging, and one for each kind of image memory."""
+
+    def __init__(self, context: Context) -> None:
+        self.context = context
+        self._properties = struct("VkPhysicalDeviceMemoryProperties")
+        vk.vkGetPhysicalDeviceMemoryProperties(context.info.handle, self._properties)
+        self._heaps: dict[tuple[int, bool, bool], Heap] = {}
+        allowed = _create_buffer(Handles(context), context, CHUNK_BYTES)[1].memoryTypeBits
+        local = vk.MEMORY_PROPERTY_DEVICE_LOCAL_BIT
+        visible = vk.MEMORY_PROPERTY_HOST_VISIBLE_BIT | vk.MEMORY_PROPERTY_HOST_COHERENT_BIT
+        cached = visible | vk.MEMORY_PROPERTY_HOST_CACHED_BIT
+        # With unified memory the host reads and writes kernels' buffers directly.
+        self.unified = (
+            context.info.kind != "discrete"
+            and "staged_transfers" not in context.capabilities.quirks
+            and bool(self._types(allowed, local | cached))
+        )
+        self.device = self._heap(allowed, (local | cached if self.unified else local, 0), True, self.unified)
+        self.host = self._heap(allowed, (cached, visible), True, True)
+        self.alignment: int = max(CHUNK_BYTES, context.capabilities.limits.minStorageBufferOffsetAlignment)
+
+    def for_images(self, allowed: int) -> Heap:
+        return self._heap(allowed, (vk.MEMORY_PROPERTY_DEVICE_LOCAL_BIT, 0), False, False)
+
+    def allocate(self, nbytes: int, heap: Heap | None = None) -> Lease:
+        """Allocates from a heap, by default the device's. Cached memory is given up before this fails."""
+        heap = heap or self.device
+        try:
+            return heap.allocate(nbytes)
+        except OutOfMemoryError:
+            pass
+        for other in self._heaps.values():
+            other.release_idle_blocks()
+        return heap.allocate(nbytes)
+
+    @property
+    def reserved_bytes(self) -> int:
+        return sum(block.size for heap in self._heaps.values() for block in heap.blocks)
+
+    def _types(self, allowed: int, flags: int) -> list[int]:
+        types = self._properties.memoryTypes[0 : self._properties.memoryTypeCount]
+        return [i for i, entry in enumerate(types) if allowed >> i & 1 and entry.propertyFlags & flags == flags]
+
+    def _heap(self, allowed: int, preferences: tuple[int, ...], holds_buffers: bool, mapped: bool) -> Heap:
+        index = next(index for flags in preferences for index in self._types(allowed, flags))
+        key = index, holds_buffers, mapped
+        if key not in self._heaps:
+            capacity = self._properties.memoryHeaps[self._properties.memoryTypes[index].heapIndex].size
+            self._heaps[key] = Heap(self.context, index, capacity, holds_buffers, mapped)
+        return self._heaps[key]
+
+
+def _create_buffer(owner: Handles, context: Context, size: int) -> tuple[Handle, Handle]:
+    usage = vk.BUFFER_USAGE_STORAGE_BUFFER_BIT | vk.BUFFER_USAGE_UNIFORM_BUFFER_BIT
+    usage |= vk.BUFFER_USAGE_TRANSFER_SRC_BIT | vk.BUFFER_USAGE_TRANSFER_DST_BIT
+    buffer, requirements = owner.create("Buffer", size=size, usage=usage), struct("VkMemoryRequirements")
+    vk.vkGetBufferMemoryRequirements(context.handle, buffer, requirements)
+    return buffer, requirements
