@@ -36,7 +36,7 @@ conformance: $(READY)
 	$(BIN)/python -m tests.conformance.sweep --workers 2
 
 fuzz: $(READY)
-	$(BIN)/pytest -n 2 -m slow tests/fuzz
+	$(BIN)/pytest -n 2 -m slow tests/fuzz tests/graphs
 
 # mypy and import-linter don't follow the package-dir mapping, so they check a linked view of the installed layout.
 lint: $(READY)

@@ -1,0 +1,176 @@
+"""Compiles a graph, calls it, and compares everything that a caller can see with eager mode."""
+
+import itertools
+import traceback
+import warnings
+from dataclasses import dataclass, replace
+from functools import cache
+
+import pumice as pu
+import torch
+from torch.autograd import profiler_legacy
+
+from .eager import evaluate, load, observed, tolerances
+from .program import open_device
+
+# What a compiled call may do in PyTorch: make views, allocate, copy, and see whether a weight has changed.
+_BOOKKEEPING = {
+    "alias", "as_strided", "clone", "contiguous", "copy_", "detach", "detach_", "diagonal", "empty", "empty_like",
+    "empty_strided", "equal", "expand", "item", "lift_fresh", "narrow", "permute", "reshape", "resolve_conj",
+    "resolve_neg", "select", "set_", "slice", "split", "split_with_sizes", "squeeze", "t", "to", "transpose", "unbind",
+    "unfold", "unsqueeze", "view", "_reshape_alias", "_unsafe_view",
+}  # fmt: skip
+
+_device = cache(open_device)
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """`status` is "passed", "refused" or "failed", or "upstream" if PyTorch's tracing goes wrong without Pumice."""
+
+    status: str
+    detail: str = ""
+
+
+class Mismatch(Exception):
+    pass
+
+
+def check(graph):
+    with warnings.catch_warnings(action="ignore"):
+        module = load(graph)
+        expected = _eager_calls(graph, module)
+        outcome = _outcome(graph, module, expected, _with_pumice)
+        if outcome.status == "failed" and graph.frontend == "torch.compile":
+            control = _outcome(graph, module, expected, _with_pytorch_alone)
+            if control.status == "failed" and control.detail[:40] == outcome.detail[:40]:
+                return Outcome("upstream", outcome.detail)
+        return outcome
+
+
+def _eager_calls(graph, module):
+    model = module.Model()
+    return _calls(graph, model, model)
+
+
+def _with_pumice(graph, module, model):
+    return eval(graph.compiling_source(), vars(module) | {"model": model, "device": _device(graph.target)})
+
+
+def _with_pytorch_alone(graph, module, model):
+    return torch.compile(model, backend="aot_eager", dynamic=graph.dynamic)
+
+
+def _outcome(graph, module, expected, compiler):
+    torch.compiler.reset()
+    try:
+        model = module.Model()
+        found = _calls(graph, model, compiler(graph, module, model), watch=compiler is _with_pumice)
+    except Exception as problem:  # Any error but a refusal is a finding, and is reported in full.
+        cause = getattr(problem, "inner_exception", problem)  # Dynamo wraps what a back end raises.
+        if isinstance(cause, pu.UnsupportedError | pu.ArgumentError):
+            return Outcome("refused", f"{type(cause).__name__}: {cause}")
+        frames = "".join(traceback.format_tb(cause.__traceback__, limit=-4))
+        return Outcome("failed", f"{type(cause).__name__}: {cause!s:.600}\n{frames}")
+    refusals = [call for call in found if isinstance(call, str)]
+    if refusals:
+        # A refused call must change nothing, so the others must go as if it had never been made.
+        graph = replace(graph, calls=tuple(call for call, seen in zip(graph.calls, found) if isinstance(seen, _Seen)))
+        found, expected = [seen for seen in found if isinstance(seen, _Seen)], _eager_calls(graph, module)
+    try:
+        _compare(graph, found, expected)
+    except Mismatch as mismatch:
+        return Outcome("failed", str(mismatch))
+    return Outcome("refused", refusals[0]) if refusals else Outcome("passed")
+
+
+@dataclass
+class _Seen:
+    """What one call did."""
+
+    values: dict
+    layouts: dict
+    results: list
+    on_cpu: set
+
+
+def _calls(graph, model, function, watch=False):
+    """Makes the graph's calls. For each, it gives what was seen, or the message with which the call was refused."""
+    seen = []
+    for number, call in enumerate(graph.calls):
+        if call.negated:
+            model.get_parameter(call.negated).data.neg_()
+        is_watched = watch and number == len(graph.calls) - 1
+        with getattr(torch, graph.grad_mode)():
+            arguments = [evaluate(text) for text in call.arguments]
+            try:
+                with profiler_legacy.profile(enabled=is_watched) as profile:
+                    results = function(*arguments)
+            except (pu.ArgumentError, pu.UnsupportedError) as refusal:
+                if number == 0 or call.negated:
+                    raise
+                seen.append(f"{type(refusal).__name__} in call {number}: {refusal}")
+                continue
+            buffers = dict(model.named_buffers())
+            if not isinstance(function, torch.nn.Module):
+                buffers |= function.buffers
+            layouts = _layouts(results, arguments, model) if graph.frontend == "torch.compile" else {}
+            on_cpu = _computed_on_cpu(profile) if is_watched else set()
+            seen.append(_Seen(observed(results, arguments, buffers), layouts, results, on_cpu))
+    return seen
+
+
+def _computed_on_cpu(profile):
+    def is_outermost(event):
+        parent = event.cpu_parent
+        return parent is None or (not parent.name.startswith("aten::") and is_outermost(parent))
+
+    operators = [event for event in profile.function_events if event.name.startswith("aten::") and is_outermost(event)]
+    return {event.name.removeprefix("aten::") for event in operators} - _BOOKKEEPING
+
+
+def _layouts(results, arguments, model):
+    """Strides, gradient flags, and which tensors share memory at what distance. A stride over one element is moot."""
+    tensors = {f"result {n}": each for n, each in enumerate(results)}
+    tensors |= {f"x{n}": each for n, each in enumerate(arguments)} | model.state_dict(keep_vars=True)
+    facts = {f"requires_grad of {name}": each.requires_grad for name, each in tensors.items()}
+    tensors = {name: each for name, each in tensors.items() if each.numel()}
+    for name, each in tensors.items():
+        facts[f"the strides of {name}"] = [stride if n > 1 else None for stride, n in zip(each.stride(), each.shape)]
+    for (first, a), (second, b) in itertools.combinations(tensors.items(), 2):
+        are_aliases = a.untyped_storage().data_ptr() == b.untyped_storage().data_ptr()
+        facts[f"the offset of {first} from {second}"] = a.data_ptr() - b.data_ptr() if are_aliases else "no alias"
+    return facts
+
+
+def _compare(graph, found, expected):
+    allowed = cache(lambda: tolerances(graph, [call.values for call in expected]))
+    for number, (ours, theirs) in enumerate(zip(found, expected)):
+        if ours.values.keys() != theirs.values.keys():
+            raise Mismatch(f"Call {number} gives {list(ours.values)}, not {list(theirs.values)}")
+        for name, right in theirs.values.items():
+            value, subject = ours.values[name], f"Call {number}: {name}"
+            if (value.dtype, value.shape) != (right.dtype, right.shape):
+                raise Mismatch(f"{subject} is {value.dtype}{list(value.shape)}, not {right.dtype}{list(right.shape)}")
+            wrong = ~_equal(value, right)
+            if wrong.any():
+                tolerance = allowed()[number][name]
+                wrong &= ~((value.double() - right.double()).abs() <= tolerance) & tolerance.isfinite()
+            if wrong.any():
+                raise Mismatch(
+                    f"{subject} differs in {int(wrong.sum())} of {wrong.numel()} elements: {value[wrong][:4].tolist()},"
+                    f" not {right[wrong][:4].tolist()} within {[float(f'{n:.2g}') for n in tolerance[wrong][:4]]}"
+                )
+        for name, right in theirs.layouts.items():
+            if ours.layouts[name] != right:
+                raise Mismatch(f"Call {number}: {name}: {ours.layouts[name]}, not {right}")
+        for position, pair in enumerate(zip(ours.results, theirs.results)):
+            now, then = (_equal(a, call.values[f"result {position}"]).all() for a, call in zip(pair, (ours, theirs)))
+            if then and not now:
+                raise Mismatch(f"Call {number}: result {position} was changed by a later call")
+        if ours.on_cpu:
+            raise Mismatch(f"Call {number} ran {', '.join(sorted(ours.on_cpu))} on the CPU without saying so")
+
+
+def _equal(a, b):
+    return (a == b) | (a.isnan() & b.isnan())
