@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import os
+import resource
 import subprocess
 import sys
 from pathlib import Path
@@ -103,6 +104,12 @@ class Spy:
 def live_objects(device):
     device.wait()
     return sum(map(len, device._context.live.values()))
+
+
+def limit_address_space(spare_bytes):
+    """Does what `ulimit -v` does, leaving this much beyond what the process has now."""
+    used = int(Path("/proc/self/statm").read_text().split()[0]) * resource.getpagesize()
+    resource.setrlimit(resource.RLIMIT_AS, (used + spare_bytes, resource.getrlimit(resource.RLIMIT_AS)[1]))
 
 
 def start_python(code, **environment):

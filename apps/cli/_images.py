@@ -1,55 +1,77 @@
-"""Image files to and from (height, width, channels) arrays. Pillow does all but 16-bit colour, which it cuts."""
+"""Image files, to and from arrays of shape (height, width, channels)."""
 
 from __future__ import annotations
 
+import contextlib
 import io
 import struct
-import zlib
+import tempfile
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import OpenImageIO as oiio
 import png  # type: ignore[import-untyped]
 import pumice as pu
 from numpy.typing import NDArray
-from PIL import Image, ImageOps, UnidentifiedImageError
+from PIL import Image, ImageOps
 
 CHANNELS = {1: "grey", 2: "grey with alpha", 3: "RGB", 4: "RGBA"}
-_RESIZING = ("ICO", "ICNS")  # Pillow scales an image to the sizes of icons
-_DAMAGE = (OSError, ValueError, SyntaxError, EOFError, Image.DecompressionBombError, png.Error, zlib.error)
+_RESIZING = ("ICO", "ICNS")  # Pillow scales an image to the sizes of icons.
+# OpenImageIO's wheels have no reader for these 8-bit formats, except that for GIF, which always adds an alpha channel.
+_PILLOW_SUFFIXES = (".avif", ".blp", ".cur", ".dcx", ".gif", ".icns", ".msp", ".pcx", ".qoi", ".ras", ".xbm", ".xpm")
+_MAX_MEBIBYTES = 2048
+_WHITE_IS_ZERO = 0  # This is a value of TIFF's PhotometricInterpretation.
 
 
 def decode(data: bytes, path: Path) -> NDArray[Any]:
-    """Upright, with a palette looked up. Samples keep their type: u8, u16, i32 or f32."""
+    """Returns a file's first image, upright and in grey or RGB. Samples keep their type, and have 8 bits or more."""
+    if path.suffix.lower() in _PILLOW_SUFFIXES:
+        return _decode_with_pillow(data, path)
+    with tempfile.TemporaryDirectory() as folder:  # OpenImageIO reads only files, and `path` may be a pipe.
+        copy = Path(folder, "image" + path.suffix)
+        copy.write_bytes(data)
+        try:
+            spec, pixels = _read(copy)
+        except OSError as error:
+            raise _unreadable(path, str(error).replace(str(copy), str(path))) from None
+    if pixels.ndim != 3 or spec.nchannels not in CHANNELS:
+        raise pu.FormatError(f"{path} holds samples of shape {pixels.shape}, which is no image. Save a .npy file.")
+    if spec.getattribute("tiff:PhotometricInterpretation") == _WHITE_IS_ZERO and pixels.dtype.kind == "u":
+        # OpenImageIO inverts only 8-bit samples, and then it inverts their alpha too.
+        wrong = pixels[..., 1:] if pixels.dtype == np.uint8 else pixels[..., :1]
+        np.invert(wrong, out=wrong)
+    image = oiio.ImageBuf(pixels)
+    image.orientation = spec.get_int_attribute("Orientation", 1)
+    return np.asarray(oiio.ImageBufAlgo.reorient(image).get_pixels(spec.format))
+
+
+def _read(path: Path) -> tuple[oiio.ImageSpec, NDArray[Any]]:
+    options = oiio.ImageSpec()
+    options.attribute("oiio:UnassociatedAlpha", 1)
+    oiio.attribute("limits:imagesize_MB", _MAX_MEBIBYTES)
+    file = oiio.ImageInput.open(str(path), options)
+    if not file:
+        raise OSError(oiio.geterror())
+    with contextlib.closing(file):
+        pixels = file.read_image(oiio.UNKNOWN)
+        if pixels is None or file.has_error:
+            raise OSError(file.geterror())
+        return file.spec().copy(), pixels
+
+
+def _decode_with_pillow(data: bytes, path: Path) -> NDArray[Any]:
     try:
-        opened = Image.open(io.BytesIO(data))
-        is_plain = opened.mode in ("F", "I") or opened.mode.startswith("I;16")
-        if not is_plain and _has_deep_samples(opened):
-            if opened.format == "PNG":
-                width, height, rows, _ = png.Reader(bytes=data).read()
-                return np.array(list(rows), np.uint16).reshape(height, width, -1)
-            if opened.format in ("TIFF", "PPM"):
-                raise pu.FormatError(f"{path} has 16-bit colour, which is read only from PNG and .npy. Convert it.")
-        image = ImageOps.exif_transpose(opened)
-        if not is_plain:
-            image = image.convert(
-                ("L" if image.mode in ("1", "L", "LA") else "RGB") + "A" * image.has_transparency_data
-            )
-        pixels = np.atleast_3d(np.asarray(image))
-    except UnidentifiedImageError:
-        raise pu.FormatError(f"{path} is neither a .npy file nor an image. Save it as one, such as a PNG.") from None
-    except _DAMAGE as error:
-        raise pu.FormatError(f"The image {path} can't be read: {error}. Save it again.") from None
-    is_16_bit = image.mode == "I" and opened.format in ("PNG", "PPM")
-    return pixels.astype(np.uint16 if is_16_bit else pixels.dtype.newbyteorder("="))
+        image = ImageOps.exif_transpose(Image.open(io.BytesIO(data)))
+        mode = "L" if image.mode in ("1", "L", "LA") else "RGB"
+        return np.atleast_3d(image.convert(mode + "A" if image.has_transparency_data else mode))
+    except (OSError, ValueError, SyntaxError, EOFError, IndexError, Image.DecompressionBombError) as error:
+        raise _unreadable(path, str(error)) from None
 
 
-def _has_deep_samples(opened: Any) -> bool:
-    """Only the settings of Pillow's decoder tell: a raw mode such as RGB;16B, or a PPM's largest value."""
-    return any(
-        ";16" in str(settings) or (codec.startswith("ppm") and settings[-1] in range(256, 65536))
-        for codec, _, _, settings in opened.tile[:1]
-    )
+def _unreadable(path: Path, cause: str) -> pu.FormatError:
+    reason = cause.strip().partition("\n")[0].rstrip(".?")
+    return pu.FormatError(f"{path} is neither a .npy file nor a readable image: {reason}. Save it again, as a PNG.")
 
 
 def format_of(path: Path) -> str | None:

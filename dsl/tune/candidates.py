@@ -3,11 +3,9 @@
 from __future__ import annotations
 
 import io
-import multiprocessing
 import pickle
-import warnings
 from collections.abc import Iterator, Mapping
-from concurrent.futures import Executor, Future, ProcessPoolExecutor
+from concurrent.futures import Executor, Future
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import lru_cache
@@ -30,6 +28,7 @@ from ..ir.node import Node, index_type, make, walk
 from ..lower.analysis.fields import Algorithm
 from ..lower.analysis.regions import infer_regions
 from ..lower.launch.workers import usable_cores
+from ..processes import WorkerPool
 
 _DEFAULT_WORKERS = 3  # the device's own compiler, which runs in this process, keeps up with no more
 
@@ -91,15 +90,8 @@ def executor_or_default(given: Executor | None) -> Iterator[Executor | None]:
     if given is not None or usable_cores() < 4:
         yield given
         return
-    pool = ProcessPoolExecutor(_DEFAULT_WORKERS, multiprocessing.get_context("fork"))
-    try:
-        with warnings.catch_warnings():
-            # Python warns of forking beside threads. Workers use none of what a driver's threads lock.
-            warnings.simplefilter("ignore", DeprecationWarning)
-            pool.submit(int).result()
+    with WorkerPool(_DEFAULT_WORKERS) as pool:
         yield pool
-    finally:
-        pool.shutdown(wait=False, cancel_futures=True)
 
 
 class _Pickler(pickle.Pickler):

@@ -236,7 +236,8 @@ pumice_span pumice_part(pumice_span span, uint64_t offset, uint64_t nbytes);
 void pumice_copy(pumice_device *device, VkCommandBuffer commands, pumice_span source, pumice_span destination);
 uint32_t pumice_memory_type(const pumice_device *device, uint32_t allowed, VkMemoryPropertyFlags preferred,
                             VkMemoryPropertyFlags fallback);
-pumice_status pumice_allocate_memory(pumice_device *device, uint64_t nbytes, uint32_t type, VkDeviceMemory *memory);
+pumice_status pumice_allocate_memory(pumice_device *device, uint64_t nbytes, uint32_t type, VkDeviceMemory *memory,
+                                     unsigned char **host);
 pumice_status pumice_block_create(pumice_device *device, uint64_t nbytes, bool is_staging, pumice_block *block);
 void pumice_block_destroy(pumice_device *device, pumice_block *block);
 pumice_status pumice_pool_take(pumice_device *device, pumice_pool *pool, uint64_t nbytes, pumice_span *span);

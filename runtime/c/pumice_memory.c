@@ -46,7 +46,20 @@ static pumice_status too_large(const pumice_device *device, uint64_t nbytes, uin
                        nbytes, device->properties.deviceName, limit);
 }
 
-pumice_status pumice_allocate_memory(pumice_device *device, uint64_t nbytes, uint32_t type, VkDeviceMemory *memory) {
+static pumice_status map(pumice_device *device, VkDeviceMemory memory, unsigned char **host) {
+    void *address = NULL;
+    VkResult result = device->vk.MapMemory(device->handle, memory, 0, VK_WHOLE_SIZE, 0, &address);
+    /* Out of address space, lavapipe reports success and hands over the -1 with which mmap failed. */
+    bool has_no_address = result == VK_SUCCESS && (!address || (intptr_t)address == -1);
+    if (has_no_address || result == VK_ERROR_MEMORY_MAP_FAILED) result = VK_ERROR_OUT_OF_HOST_MEMORY;
+    PUMICE_TRY(pumice_vk(device, result, "map memory"));
+    if (host) *host = (unsigned char *)address;
+    return PUMICE_OK;
+}
+
+/* Also maps the memory, unless `host` is NULL. The caller frees `memory`, even after an error. */
+pumice_status pumice_allocate_memory(pumice_device *device, uint64_t nbytes, uint32_t type, VkDeviceMemory *memory,
+                                     unsigned char **host) {
     uint64_t capacity = device->memory.memoryHeaps[device->memory.memoryTypes[type].heapIndex].size;
     uint64_t limit = PUMICE_MIN(capacity, device->max_allocation);
     if (nbytes > limit) return too_large(device, nbytes, limit);
@@ -56,7 +69,10 @@ pumice_status pumice_allocate_memory(pumice_device *device, uint64_t nbytes, uin
     VkDeviceMemory created;
     PUMICE_TRY(pumice_vk(device, device->vk.AllocateMemory(device->handle, &info, NULL, &created), "allocate memory"));
     *memory = created;
-    return PUMICE_OK;
+    /* A software driver's allocation can fail silently, and only mapping it shows that. */
+    bool needs_probe = device->properties.deviceType == VK_PHYSICAL_DEVICE_TYPE_CPU &&
+                       (device->memory.memoryTypes[type].propertyFlags & VK_MEMORY_PROPERTY_HOST_VISIBLE_BIT);
+    return host || needs_probe ? map(device, created, host) : PUMICE_OK;
 }
 
 static pumice_status fill_block(pumice_device *device, uint64_t nbytes, bool is_staging, pumice_block *block) {
@@ -75,16 +91,10 @@ static pumice_status fill_block(pumice_device *device, uint64_t nbytes, bool is_
     uint32_t type = is_staging
                         ? pumice_memory_type(device, needs.memoryTypeBits, CACHED, VISIBLE)
                         : pumice_memory_type(device, needs.memoryTypeBits, may_map ? LOCAL | CACHED : LOCAL, LOCAL);
-    PUMICE_TRY(pumice_allocate_memory(device, needs.size, type, &block->memory));
-    PUMICE_TRY(pumice_vk(device, device->vk.BindBufferMemory(device->handle, block->span.buffer, block->memory, 0),
-                         "bind memory"));
-    if (is_staging || (may_map && (device->memory.memoryTypes[type].propertyFlags & CACHED) == CACHED)) {
-        void *host;
-        PUMICE_TRY(pumice_vk(device, device->vk.MapMemory(device->handle, block->memory, 0, VK_WHOLE_SIZE, 0, &host),
-                             "map memory"));
-        block->span.host = (unsigned char *)host;
-    }
-    return PUMICE_OK;
+    bool is_mapped = is_staging || (may_map && (device->memory.memoryTypes[type].propertyFlags & CACHED) == CACHED);
+    PUMICE_TRY(pumice_allocate_memory(device, needs.size, type, &block->memory, is_mapped ? &block->span.host : NULL));
+    return pumice_vk(device, device->vk.BindBufferMemory(device->handle, block->span.buffer, block->memory, 0),
+                     "bind memory");
 }
 
 /* Leaves the block empty after an error. */

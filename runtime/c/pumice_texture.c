@@ -33,7 +33,7 @@ pumice_status pumice_texture_create(pumice_device *device, const pumice_image *i
     VkMemoryRequirements needs;
     device->vk.GetImageMemoryRequirements(device->handle, texture->image, &needs);
     uint32_t type = pumice_memory_type(device, needs.memoryTypeBits, VK_MEMORY_PROPERTY_DEVICE_LOCAL_BIT, 0);
-    PUMICE_TRY(pumice_allocate_memory(device, needs.size, type, &texture->memory));
+    PUMICE_TRY(pumice_allocate_memory(device, needs.size, type, &texture->memory, NULL));
     PUMICE_TRY(pumice_vk(device, device->vk.BindImageMemory(device->handle, texture->image, texture->memory, 0),
                          "bind an image's memory"));
 

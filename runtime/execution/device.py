@@ -128,6 +128,7 @@ _defaults_lock = threading.Lock()
 def default_device() -> Device:
     """The device used when none is given. It is opened once, and again if it was closed or lost."""
     choice = os.environ.get("PUMICE_DEVICE", "")
+    shared_instance()  # This refuses a forked child, which may find the lock held for ever.
     with _defaults_lock:
         if choice not in _defaults or _defaults[choice]._context.failure:
             _defaults[choice] = Device()

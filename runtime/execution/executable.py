@@ -21,12 +21,13 @@ from ..host_copy import copy_on_host
 from ..lru import Lru
 from ..vulkan import pipelines
 from ..vulkan.memory import Lease
+from ..vulkan.transfer import new_host_array
 from . import timing
 from .array import DeviceArray
 from .binding import AnyArray, Binding, Scratch
 from .device import Device, default_device
 from .loaded import LoadedProgram
-from .outputs import Outputs, new_host_array
+from .outputs import Outputs
 from .plan import Plan
 from .profile import Profile
 from .recording import Recording, record
@@ -68,6 +69,8 @@ class Executable:
 
     def __call__(self, /, *args: Any, out: Any = None, **kwargs: Any) -> Any:
         context = self._context
+        if context.failure:  # This precedes the locks, which a forked child may find held for ever.
+            context.require_usable()
         arguments, out = (args, out) if len(args) == self._arity and not kwargs else self._arguments(args, kwargs, out)
         with self._lock:
             with context.lock:
@@ -222,6 +225,7 @@ class Executable:
         self, method: Callable[[Plan, Binding, timing.Run], T], args: Sequence[Any], kwargs: dict[str, Any]
     ) -> tuple[T, list[int]]:
         out = kwargs.pop("out", None)
+        self._context.require_usable()
         with self._lock, self._context.using():
             plan, values, params, arrays, _ = self._prepare(*self._arguments(args, kwargs, out))
 

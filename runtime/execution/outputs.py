@@ -11,7 +11,6 @@ import numpy as np
 from ..errors import ArgumentError
 from ..format.arguments import describe, host_array, require_dtype
 from ..format.program import Array
-from ..vulkan.vk import OutOfMemoryError
 from .array import DeviceArray
 from .binding import AnyArray, overlapping_outputs
 from .loaded import LoadedProgram
@@ -66,13 +65,6 @@ def _out_entries(out: Any, count: int) -> Sequence[Any]:
     return [None] * count if out is None else out if isinstance(out, tuple | list) else [out]
 
 
-def new_host_array(shape: tuple[int, ...], dtype: np.dtype[Any]) -> AnyArray:
-    try:
-        return np.empty(shape, dtype)
-    except MemoryError as error:
-        raise OutOfMemoryError(f"Out of host memory for an output of shape {shape}. Use smaller sizes.") from error
-
-
 def _writable(entry: Any, output: Array, shape: tuple[int, ...]) -> AnyArray:
     subject = f"The array for {describe(output, 'output')}"
     array = entry if isinstance(entry, DeviceArray) else host_array(entry, subject)
@@ -81,5 +73,7 @@ def _writable(entry: Any, output: Array, shape: tuple[int, ...]) -> AnyArray:
         raise ArgumentError(f"{subject} has shape {array.shape}, but {shape} is needed. Pass an array of that shape.")
     is_view = isinstance(entry, np.ndarray) or hasattr(entry, "__dlpack__")
     if isinstance(array, np.ndarray) and not (is_view and array.flags.writeable):
-        raise ArgumentError(f"{subject} is read-only, but the call writes to it. Pass a writable NumPy array.")
+        raise ArgumentError(
+            f"{subject} is read-only or a lazy view, but the call writes to it. Pass a writable NumPy array."
+        )
     return array

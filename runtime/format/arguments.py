@@ -42,11 +42,31 @@ def host_array(value: Any, subject: str) -> NDArray[Any]:
 
 
 def _from_dlpack(tensor: Any) -> NDArray[Any]:
-    """NumPy's DLPack knows no bfloat16, so PyTorch's comes over as its bits."""
     torch = sys.modules.get("torch")
-    if torch and isinstance(tensor, torch.Tensor) and tensor.dtype is torch.bfloat16 and not tensor.requires_grad:
-        return np.from_dlpack(tensor.view(torch.int16)).view(bf16.numpy)
-    return np.from_dlpack(tensor)
+    if torch and isinstance(tensor, torch.Tensor):
+        return _from_torch(torch, tensor)
+    array = np.from_dlpack(tensor)
+    if array.flags.owndata and array.size:  # NumPy answers a null pointer with uninitialised memory of its own.
+        raise ValueError("it has no memory to share")
+    return array
+
+
+def _from_torch(torch: Any, tensor: Any) -> NDArray[Any]:
+    """Reads a tensor without DLPack, which exports the memory of a lazy tensor as if it held the elements.
+
+    For example, `z.conj().imag` is `z`'s own memory and a flag that says to negate it. Such a tensor is copied, and the
+    copy is read-only, since a write to it would never reach the caller.
+    """
+    is_lazy = tensor.is_neg() or tensor.is_conj() or tensor._is_zerotensor()
+    if is_lazy:
+        tensor = tensor.clone()
+    if tensor.dtype is torch.bfloat16 and not tensor.requires_grad:  # NumPy has no bfloat16 of its own.
+        array: NDArray[Any] = tensor.view(torch.int16).numpy().view(bf16.numpy)
+    else:
+        array = tensor.numpy()
+    if is_lazy:
+        array.flags.writeable = False
+    return array
 
 
 def require_dtype(given: np.dtype[Any], wanted: DType, subject: str) -> None:

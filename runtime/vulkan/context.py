@@ -5,8 +5,10 @@ Every submission starts with a barrier, so the device sees them strictly in orde
 
 from __future__ import annotations
 
+import os
 import threading
 import time
+import weakref
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -14,7 +16,7 @@ from functools import partial
 
 from ..errors import DeviceError
 from .capabilities import Capabilities
-from .instance import DeviceInfo, Instance, compute_family
+from .instance import FORKED, DeviceInfo, Instance, compute_family, is_inherited
 from .vk import Handle, array, check, strings, struct, vk
 
 _REOPEN = "Open a new Device and load the program again."
@@ -69,7 +71,7 @@ class Context:
         self.submitted = self.completed = 0
         self.live: dict[int, Destructors] = {}
         self.garbage: deque[tuple[int, Destructors]] = deque()
-        instance.contexts.add(self)
+        _contexts.add(self)
         self._waiting = threading.RLock()  # guards the fences in flight; never take `lock` while holding it
         self._in_flight: deque[Handle] = deque()
         self._signalled_fences: list[Handle] = []
@@ -125,6 +127,7 @@ class Context:
     @contextmanager
     def using(self) -> Iterator[None]:
         """Takes the lock, for work that isn't on the hot path."""
+        self.require_usable()  # A forked child may find the lock held by a thread that it doesn't have.
         with self.lock:
             self.require_usable()
             self.collect()
@@ -190,6 +193,8 @@ class Context:
     def wait(self, serial: int) -> None:
         """Returns once the submission with that serial has finished."""
         while self.completed < serial:
+            if self.failure:  # A forked child may find the lock held.
+                self.require_usable()
             with self._waiting:
                 if self.failure:
                     self.require_usable()
@@ -219,7 +224,7 @@ class Context:
         self.live.pop(id(destructors), None)
 
     def close(self) -> None:
-        if self.instance.is_inherited:
+        if is_inherited():
             return
         with self.lock, self._waiting:
             if self.handle is None:
@@ -230,6 +235,18 @@ class Context:
                 self._destroy(destructors)
             handle, self.handle = self.handle, None
             vk.vkDestroyDevice(handle, vk.NULL)
+
+
+_contexts: weakref.WeakSet[Context] = weakref.WeakSet()
+
+
+def _disable_inherited_contexts() -> None:
+    for context in _contexts:
+        context.failure = FORKED
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_disable_inherited_contexts)
 
 
 class Submission:

@@ -6,9 +6,7 @@ import atexit
 import logging
 import os
 import threading
-import weakref
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
 
 from .. import driver
 from ..errors import DeviceError
@@ -16,13 +14,10 @@ from ..quirks import LAVAPIPE
 from ..spirv_tools import validation_enabled
 from .vk import Handle, check, instance_function, listed, strings, struct, text, vk
 
-if TYPE_CHECKING:
-    from .context import Context
-
 # Every message from the validation layer, oldest first. Tests empty it.
 validation_messages: list[str] = []
 
-_FORKED = "Vulkan was started before this process was forked. Use multiprocessing's 'spawn' start method."
+FORKED = "Vulkan was started before this process was forked. Use multiprocessing's 'spawn' start method."
 _LAYER = "VK_LAYER_KHRONOS_validation"
 _LAYER_SETTINGS = {
     "VALIDATE_SYNC": "true",
@@ -50,7 +45,6 @@ class Instance:
     def __init__(self, validate: bool) -> None:
         self._loader_errors: list[str] = []
         self._messenger: Handle = None
-        self.is_inherited = False  # a forked child has the handles, but none of the driver's threads
         offered = listed("VkExtensionProperties", vk.vkEnumerateInstanceExtensionProperties, vk.NULL)
         wanted = ("VK_EXT_debug_utils", "VK_KHR_portability_enumeration")
         extensions = [name for entry in offered if (name := text(entry.extensionName)) in wanted]
@@ -83,23 +77,17 @@ class Instance:
             listen = instance_function(self.handle, "vkCreateDebugUtilsMessengerEXT")
             check(listen(self.handle, self._listener, vk.NULL, messenger), "listen to the validation layer")
             self._messenger = messenger[0]
-        self.contexts: weakref.WeakSet[Context] = weakref.WeakSet()
         self.devices = self._rank_devices()
         if not self.devices:
             self.close()
             raise self._no_device()
 
     def close(self) -> None:
-        if self.is_inherited:
+        if is_inherited():
             return
         if self._messenger is not None:
             instance_function(self.handle, "vkDestroyDebugUtilsMessengerEXT")(self.handle, self._messenger, vk.NULL)
         vk.vkDestroyInstance(self.handle, vk.NULL)
-
-    def disown(self) -> None:
-        self.is_inherited = True
-        for context in self.contexts:
-            context.failure = _FORKED
 
     def _on_message(self, severity: int, kind: int, data: Handle, _user: Handle) -> int:
         message = text(data.pMessage)
@@ -170,16 +158,22 @@ def _prepare_layer() -> str:
 
 _instances: dict[bool, Instance] = {}
 _lock = threading.Lock()
+_starting_process: int | None = None
+
+
+def is_inherited() -> bool:
+    """Whether this is a forked child, which has its parent's handles but none of the driver's threads."""
+    return _starting_process not in (None, os.getpid())
 
 
 def shared_instance() -> Instance:
-    validate = validation_enabled()
+    global _starting_process
+    if is_inherited():
+        raise DeviceError(FORKED)
+    # This precedes the lock, so that a child forked by another thread meanwhile never waits for it.
+    _starting_process, validate = os.getpid(), validation_enabled()
     with _lock:
-        if any(instance.is_inherited for instance in _instances.values()):
-            raise DeviceError(_FORKED)
         if validate not in _instances:
             _instances[validate] = Instance(validate)
             atexit.register(_instances[validate].close)
-            if hasattr(os, "register_at_fork"):
-                os.register_at_fork(after_in_child=_instances[validate].disown)
         return _instances[validate]

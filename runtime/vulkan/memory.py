@@ -58,7 +58,12 @@ class Block:
             context.check(vk.vkBindBufferMemory(context.handle, self.buffer, self.memory, 0), "bind memory")
         if heap.mapped:
             pointer = vk.ffi.new("void**")
-            context.check(vk.vkMapMemory(context.handle, self.memory, 0, size, 0, pointer), "map memory")
+            result = vk.vkMapMemory(context.handle, self.memory, 0, size, 0, pointer)
+            # Out of address space, lavapipe reports success and hands over the -1 with which mmap failed.
+            has_no_address = result == vk.SUCCESS and int(vk.ffi.cast("intptr_t", pointer[0])) in (0, -1)
+            if has_no_address or result == vk.ERROR_MEMORY_MAP_FAILED:
+                result = vk.ERROR_OUT_OF_HOST_MEMORY
+            context.check(result, f"map {size:,} bytes")
             self.host: NDArray[np.uint8] = np.frombuffer(vk.ffi.buffer(pointer[0], size), np.uint8)
 
     @property
@@ -223,6 +228,10 @@ class Memory:
 
     def _heap(self, allowed: int, preferences: tuple[int, ...], holds_buffers: bool, mapped: bool) -> Heap:
         index = next(index for flags in preferences for index in self._types(allowed, flags))
+        # A software driver's allocation can fail silently, and only mapping it shows that.
+        mapped = mapped or (
+            self.context.info.kind == "cpu" and index in self._types(allowed, vk.MEMORY_PROPERTY_HOST_VISIBLE_BIT)
+        )
         key = index, holds_buffers, mapped
         if key not in self._heaps:
             capacity = self._properties.memoryHeaps[self._properties.memoryTypes[index].heapIndex].size

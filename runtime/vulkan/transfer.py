@@ -6,11 +6,12 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import DTypeLike, NDArray
 
 from ..host_copy import copy_on_host
 from .memory import Memory, Span, bound_bytes
 from .texture import Texture
+from .vk import OutOfMemoryError
 
 _STAGING_BYTES = 32 << 20
 
@@ -37,9 +38,16 @@ def upload(memory: Memory, items: Iterable[tuple[Span | Texture, NDArray[Any]]],
         _send(memory, batch, batch_bytes)
 
 
+def new_host_array(shape: tuple[int, ...], dtype: DTypeLike) -> NDArray[Any]:
+    try:
+        return np.empty(shape, dtype)
+    except MemoryError as error:
+        raise OutOfMemoryError(f"Out of host memory for a result of shape {shape}. Use smaller sizes.") from error
+
+
 def download(memory: Memory, source: Span | Texture) -> NDArray[np.uint8]:
     """The bytes that `source` holds once all submitted work is done."""
-    context, data = memory.context, np.empty(source.nbytes, np.uint8)
+    context, data = memory.context, new_host_array((source.nbytes,), np.uint8)
     for part, destination in _pieces(source, data):
         staging = None
         if memory.unified and isinstance(part, Span):

@@ -4,6 +4,7 @@ import ctypes as c
 import dataclasses
 import os
 import re
+import resource
 
 import numpy as np
 import pumice as pu
@@ -13,6 +14,7 @@ from aot.support import (
     ARGUMENT,
     DEVICE,
     FORMAT,
+    MEMORY,
     RUNTIME,
     UNSUPPORTED,
     CError,
@@ -31,7 +33,7 @@ from pumice.runtime.spirv_tools import validation_enabled
 from pumice.runtime.target import FEATURES, MatrixShape
 from pumice.runtime.vulkan import capabilities
 from pumice.runtime.vulkan.vk import vk
-from runtime_support import costly, overstated
+from runtime_support import costly, limit_address_space, overstated
 
 
 def assert_right(loaded, **options):
@@ -331,3 +333,17 @@ def test_the_layers_watch_the_c_runtime(c_device, capfd):
     unbound = tuple(dataclasses.replace(kernel, offset_grid=False) for kernel in frozen().kernels)
     c_device.load(dataclasses.replace(frozen(), kernels=unbound))
     assert "Validation Error" in capfd.readouterr().out
+
+
+@pytest.mark.parametrize("quirks", ["", "staged_transfers"])
+def test_a_limit_on_address_space_gives_an_error(open_c, monkeypatch, quirks):
+    monkeypatch.setenv("PUMICE_QUIRKS", quirks)
+    device, large = open_c(name=b"lavapipe"), np.broadcast_to(np.uint8(0), 400 << 20)
+    before = resource.getrlimit(resource.RLIMIT_AS)
+    limit_address_space(200 << 20)
+    try:
+        with pytest.raises(CError, match="memory") as caught:
+            device.buffer(large)
+    finally:
+        resource.setrlimit(resource.RLIMIT_AS, before)
+    assert caught.value.status == MEMORY

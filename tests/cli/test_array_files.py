@@ -10,6 +10,7 @@ import pytest
 import tifffile
 from PIL import Image
 from pumice.apps.cli._arrays import encode_array, read_array
+from pumice.runtime.dtypes import from_numpy
 
 RANDOM = np.random.default_rng(0)
 RGB, DEEP = RANDOM.integers(0, 256, (6, 7, 3), np.uint8), RANDOM.integers(0, 65536, (6, 7, 4), np.uint16)
@@ -59,12 +60,46 @@ def test_16_bits_survive_in_png(tmp_path, channels):
     np.testing.assert_array_equal(read_array(path, pu.u16, ANY), pixels)
 
 
+FLOATS = RANDOM.normal(size=(6, 7, 3)).astype(np.float32)
+WHITE_IS_ZERO, WITH_ALPHA = {"photometric": "miniswhite"}, {"extrasamples": ["unassalpha"]}
+TIFF_LAYOUTS = [{}, {"byteorder": ">", "compression": "zlib"}, {"tile": (16, 16)}, {"bigtiff": True, "rowsperstrip": 2}]
+
+
+@pytest.mark.parametrize("layout", TIFF_LAYOUTS)
+@pytest.mark.parametrize("pixels", [RGB, DEEP[..., :3], DEEP, FLOATS, FLOATS.astype(np.float16)])
+def test_tiff_keeps_every_sample_however_it_is_laid_out(tmp_path, pixels, layout):
+    path, dtype = tmp_path / "a.tif", from_numpy(pixels.dtype)
+    for stored, options, expected in [
+        (pixels, {"photometric": "rgb"}, pixels),
+        (pixels.transpose(2, 0, 1), {"photometric": "rgb", "planarconfig": "separate"}, pixels),
+        (pixels[..., 0], {}, pixels[..., :1]),
+        (pixels, {"photometric": "rgb", "extratags": [(274, "H", 1, 6, True)]}, np.rot90(pixels, -1)),
+    ]:
+        tifffile.imwrite(path, stored, **options, **layout)
+        np.testing.assert_array_equal(read_array(path, dtype, ANY), expected, strict=True)
+
+
+@pytest.mark.parametrize("layout", TIFF_LAYOUTS)
+@pytest.mark.parametrize("pixels", [RGB[..., :2], DEEP[..., :2]])
+def test_a_tiff_in_which_white_is_zero_is_inverted(tmp_path, pixels, layout):
+    path, dtype = tmp_path / "a.tif", from_numpy(pixels.dtype)
+    tifffile.imwrite(path, pixels[..., 0], **WHITE_IS_ZERO, **layout)
+    np.testing.assert_array_equal(read_array(path, dtype, PLANE), ~pixels[..., 0])
+    tifffile.imwrite(path, pixels, **WHITE_IS_ZERO, **WITH_ALPHA, **layout)
+    np.testing.assert_array_equal(read_array(path, dtype, ANY), np.dstack([~pixels[..., 0], pixels[..., 1]]))
+    tifffile.imwrite(path, GREY > 99, **WHITE_IS_ZERO, **layout)
+    np.testing.assert_array_equal(read_array(path, pu.bool_, PLANE), GREY <= 99)
+
+
+@pytest.mark.parametrize("suffix", "avif bmp gif jp2 jpg pcx png ppm qoi sgi tga tif webp".split())  # noqa: SIM905
+def test_common_formats_give_the_pixels_that_pillow_sees(tmp_path, suffix):
+    Image.fromarray(RGB).save(path := tmp_path / f"é %d.{suffix}")
+    np.testing.assert_allclose(read_array(path, pu.u8, ANY).astype(int), Image.open(path).convert("RGB"), atol=1)
+
+
 def test_16_bit_colour_is_never_cut_to_8(tmp_path):
-    tifffile.imwrite(tmp_path / "a.tif", DEEP[..., :3])
-    (tmp_path / "a.ppm").write_bytes(b"P6 7 6 4095\n" + (DEEP[..., :3] >> 4).astype(">u2").tobytes())
-    for name in ("a.tif", "a.ppm"):
-        with pytest.raises(pu.FormatError, match="16-bit colour"):
-            read_array(tmp_path / name, pu.u16, PACKED)
+    (tmp_path / "a.ppm").write_bytes(b"P6 7 6 65535\n" + DEEP[..., :3].astype(">u2").tobytes())
+    np.testing.assert_array_equal(read_array(tmp_path / "a.ppm", pu.u16, PACKED), DEEP[..., :3])
     with pytest.raises(pu.ArgumentError, match="16 bits"):
         encode_array(DEEP[..., :3], Path("a.jpg"))
 
@@ -102,7 +137,10 @@ def test_npy_files_that_would_change_are_refused(tmp_path, values, dtype):
         read_array(tmp_path / "a.npy", dtype, (None,))
 
 
-@pytest.mark.parametrize(("name", "pixels"), [("a.npy", RGB), ("a.png", RGB), ("a.jpg", RGB), ("a.png", DEEP)])
+@pytest.mark.parametrize(
+    ("name", "pixels"),
+    [("a.png", DEEP), *[(f"a.{suffix}", np.tile(RGB, (9, 9, 1))) for suffix in ("npy", "png", "jpg", "tif", "gif")]],
+)
 def test_truncated_files_are_refused(tmp_path, name, pixels):
     data, path = encode_array(pixels, tmp_path / name), tmp_path / name
     for length in (0, 7, 20, len(data) // 2):

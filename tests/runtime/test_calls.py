@@ -343,3 +343,17 @@ def test_parameters_may_have_the_names_of_options(device, size, array):
     with pytest.raises(pu.ArgumentError, match=f"missing argument '{size}'"):
         compiled.profile(start)
     assert pu.tune(result, {array: start, size: 3}, budget=0, device=device, save=False).directives
+
+
+def test_lazy_tensors_give_their_values_and_are_never_written(device):
+    import torch
+    from torch.testing._internal.two_tensor import TwoTensor
+
+    add, negated = load(plus_one, device), torch.tensor([1 + 2j, 3 - 4j]).conj().imag
+    assert add(negated).tolist() == pu.interpret(plus_one(), negated).tolist() == [-1, 5]
+    assert device.array(torch._neg_view(torch.ones(2, dtype=torch.bfloat16))).numpy().tolist() == [-1, -1]
+    assert add(torch._efficientzerotensor(2)).tolist() == [1, 1]
+    with pytest.raises(pu.ArgumentError, match="lazy view"):
+        add(np.ones(2, np.float32), out=negated)
+    with pytest.raises(pu.ArgumentError, match="subclass"):
+        add(TwoTensor(torch.ones(2), torch.ones(2)))

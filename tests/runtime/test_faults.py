@@ -182,3 +182,55 @@ def test_random_allocations_never_overlap_and_all_come_back(own_device):
     leases.clear()
     memory.device.release_idle_blocks()
     assert memory.reserved_bytes == 0
+
+
+def test_a_fork_is_refused_while_another_thread_is_in_a_call():
+    code = """
+import os, signal, threading, numpy as np, pumice as pu
+from pumice.runtime.execution import device as devices
+from pumice.runtime.vulkan import instance
+from runtime_support import load, plus_one
+device = pu.Device()
+add, array = load(plus_one, device), device.array(np.zeros(4, np.float32))
+add(array)
+locks = add._lock, device._context.lock, device._context._waiting, instance._lock, devices._defaults_lock
+held, done = threading.Event(), threading.Event()
+def hold():
+    for lock in locks:
+        lock.acquire()
+    held.set(), done.wait()
+    for lock in locks:
+        lock.release()
+threading.Thread(target=hold).start()
+held.wait()
+if (child := os.fork()) == 0:
+    signal.alarm(60)
+    uses = [lambda: add(array), lambda: add.time(array), lambda: load(plus_one, device), lambda: device.empty(1, pu.u8)]
+    for use in [*uses, array.numpy, device.wait, pu.Device, pu.devices, devices.default_device]:
+        try:
+            use()
+        except pu.DeviceError as error:
+            print(error, flush=True)
+    device.close()
+    os._exit(0)
+assert os.waitpid(child, 0)[1] == 0
+done.set()
+"""
+    assert output_of(start_python(code)).count("'spawn'") == 9
+
+
+@pytest.mark.parametrize("quirks", ["", "staged_transfers"])
+def test_a_limit_on_address_space_gives_an_error(quirks):
+    code = """
+import numpy as np, pumice as pu
+from runtime_support import limit_address_space
+device, large = pu.Device("lavapipe"), np.zeros(400 << 20, np.uint8)
+device.array(large[:9]).numpy()
+limit_address_space(200 << 20)
+try:
+    device.array(large)
+except pu.DeviceError as error:
+    print(error)
+assert device.array(np.arange(3)).numpy().tolist() == [0, 1, 2]
+"""
+    assert "memory" in output_of(start_python(code, PUMICE_QUIRKS=quirks))

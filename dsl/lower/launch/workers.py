@@ -1,4 +1,4 @@
-"""Spreads a long build over processes."""
+"""Spreads a long build over several processes."""
 
 from __future__ import annotations
 
@@ -8,39 +8,30 @@ import sys
 import time
 import warnings
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import BrokenExecutor, ProcessPoolExecutor
-from typing import Any, TypeVar
+from concurrent.futures import wait
+from typing import TypeVar
+
+from ...processes import WorkerPool, worker_context
 
 T = TypeVar("T")
 R = TypeVar("R")
 
-_TRIAL_SECONDS = 0.1  # spent here first, to learn how long an item takes
-_SECONDS_PER_WORKER = 0.4  # the least work that repays starting one
+_TRIAL_SECONDS = 0.1  # This much work is done in the caller first, to learn how long an item takes.
+_SECONDS_PER_WORKER = 0.4  # Less work than this would not repay starting a worker.
 _MOST_WORKERS = 8
-
-_inherited: dict[str, Any] = {}  # filled only in a worker
+# Python misses a Ctrl-C that comes just as a wait begins, until that wait ends. So no wait is longer than this.
+_INTERRUPT_SECONDS = 0.05
 
 
 def map_in_workers(function: Callable[[T], R], items: Sequence[T]) -> Iterator[R]:
-    """Like `map`. Workers are forked, so only the results need to pickle."""
-    start, done = time.perf_counter(), 0
-    while done < len(items):
-        spent = time.perf_counter() - start
-        left = len(items) - done
-        count = (
-            min(usable_cores(), left, int(spent / done * left / _SECONDS_PER_WORKER))
-            if done and spent > _TRIAL_SECONDS
-            else 0
-        )
+    """Works like `map`, and hands the remaining items to workers once it is clear that they would repay it."""
+    start = time.perf_counter()
+    for done, item in enumerate(items):
+        count = _workers_worth_starting(time.perf_counter() - start, done, len(items) - done)
         if count > 1:
-            for result in _until_failure(function, items[done:], count):
-                done += 1
-                yield result
-            break
-        yield function(items[done])
-        done += 1
-    # Whatever a worker failed at is done again here, where an error has its own traceback.
-    yield from map(function, items[done:])
+            yield from _map_in_pool(function, items[done:], count)
+            return
+        yield function(item)
 
 
 def usable_cores() -> int:
@@ -50,31 +41,34 @@ def usable_cores() -> int:
     return int(wanted) if wanted.isdecimal() else min(len(os.sched_getaffinity(0)), _MOST_WORKERS)
 
 
-def _until_failure(function: Callable[[T], R], items: Sequence[T], count: int) -> Iterator[R]:
-    pool = None
+def _workers_worth_starting(seconds_spent: float, done: int, left: int) -> int:
+    if not done or seconds_spent <= _TRIAL_SECONDS:
+        return 0
+    return min(usable_cores(), left, int(seconds_spent / done * left / _SECONDS_PER_WORKER))
+
+
+def _map_in_pool(function: Callable[[T], R], items: Sequence[T], count: int) -> Iterator[R]:
+    """From the first item that a worker fails at, the caller does the work, so that an error has its own traceback."""
+    done = 0
     try:
-        pool = ProcessPoolExecutor(count, multiprocessing.get_context("fork"), _inherit, (function, items))
-        with warnings.catch_warnings():
-            # Python warns of forking beside threads. Workers use none of what a driver's or PyTorch's threads lock.
-            warnings.simplefilter("ignore", DeprecationWarning)
-            results = pool.map(_work, range(len(items)))
-        for result in results:
-            if not result:
-                return
-            yield result[0]
-    except (OSError, NotImplementedError, BrokenExecutor):  # the system has no room for workers
-        return
-    finally:
-        if pool:
-            pool.shutdown(cancel_futures=True)
+        pool = WorkerPool(count, context=(function, items))
+    except OSError as error:  # The system has no room for more processes.
+        failure: BaseException | None = error
+    else:
+        with pool:
+            for future in [pool.submit(_apply, position) for position in range(len(items))]:
+                while not future.done():
+                    wait([future], _INTERRUPT_SECONDS)
+                if failure := future.exception():
+                    break
+                yield future.result()
+                done += 1
+    if failure:
+        yield function(items[done])
+        warnings.warn(f"The build continues in one process, because its workers failed: {failure!r}", stacklevel=2)
+        yield from map(function, items[done + 1 :])
 
 
-def _inherit(function: Callable[[Any], Any], items: Sequence[Any]) -> None:
-    _inherited.update(function=function, items=items)
-
-
-def _work(position: int) -> list[Any]:
-    try:
-        return [_inherited["function"](_inherited["items"][position])]
-    except Exception:
-        return []
+def _apply(position: int) -> object:
+    function, items = worker_context()
+    return function(items[position])

@@ -1,0 +1,79 @@
+"""The processes that share a long build."""
+
+import os
+import signal
+import time
+from pathlib import Path
+
+import pytest
+from pumice.lower.launch import workers
+from runtime_support import start_python
+
+ENDLESS_BUILD = """
+import os, signal, time
+from pumice.lower.launch import workers
+signal.signal(signal.SIGINT, signal.default_int_handler)
+os.setpgid(0, 0)
+workers._TRIAL_SECONDS, workers._SECONDS_PER_WORKER, parent = 0, 1e-12, os.getpid()
+def work(item):
+    if os.getpid() != parent:
+        os.write(1, b"%d\\n" % os.getpid())
+        while True:
+            time.sleep(1)
+list(workers.map_in_workers(work, range(9)))
+"""
+
+
+def is_running(pid):
+    try:
+        return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0] != "Z"
+    except (FileNotFoundError, ProcessLookupError):
+        return False
+
+
+@pytest.fixture
+def eager_workers(monkeypatch):
+    monkeypatch.setenv("PUMICE_JOBS", "2")
+    monkeypatch.setattr(workers, "_TRIAL_SECONDS", 0)
+    monkeypatch.setattr(workers, "_SECONDS_PER_WORKER", 1e-12)
+
+
+@pytest.mark.parametrize(
+    ("send", "number"),
+    [(os.kill, signal.SIGTERM), (os.kill, signal.SIGKILL), (os.kill, signal.SIGINT), (os.killpg, signal.SIGINT)],
+)
+def test_a_signal_ends_a_build_and_its_workers(send, number):
+    process = start_python(ENDLESS_BUILD, PUMICE_JOBS="3")
+    pids = [int(process.stdout.readline()) for _ in range(3)]
+    send(process.pid, number)
+    _, errors = process.communicate(timeout=60)  # The workers hold these pipes open too.
+    assert process.returncode == -number
+    assert errors.count("Traceback") == (number == signal.SIGINT)
+    deadline = time.monotonic() + 60
+    while any(map(is_running, pids)):
+        assert time.monotonic() < deadline
+        time.sleep(0.01)
+
+
+def test_an_interrupt_while_forking_is_not_lost():
+    hook = "import os, signal; os.register_at_fork(after_in_parent=lambda: signal.raise_signal(signal.SIGINT))"
+    process = start_python(hook + ENDLESS_BUILD, PUMICE_JOBS="3")
+    process.communicate(timeout=60)
+    assert process.returncode == -signal.SIGINT
+
+
+def test_a_killed_worker_costs_only_time(eager_workers):
+    parent = os.getpid()
+
+    def double(item):
+        if item == 3 and os.getpid() != parent:
+            os.kill(os.getpid(), signal.SIGKILL)
+        return 2 * item
+
+    with pytest.warns(UserWarning, match="ended early"):
+        assert list(workers.map_in_workers(double, range(6))) == [0, 2, 4, 6, 8, 10]
+
+
+def test_a_failure_that_only_workers_meet_is_named(eager_workers):
+    with pytest.warns(UserWarning, match="pickle"):
+        assert [each() for each in workers.map_in_workers(lambda n: lambda: n, range(4))] == [0, 1, 2, 3]
