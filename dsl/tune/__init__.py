@@ -1,4 +1,11 @@
-"""Finds a faster schedule than the autoscheduler's by measuring its neighbours on a device."""
+"""Autotuning: finds a faster schedule than the autoscheduler's by measuring its neighbours on a device.
+
+    schedule = pu.tune(out, {"image": photo}, budget=20)
+
+The search space is the autoscheduler's own decisions (`autoschedule.choices`), so every candidate is a legal schedule.
+`local_search` proposes other options, `candidates` builds them, `measurement` times and checks them, and `session` runs
+that loop and saves each winner.
+"""
 
 from __future__ import annotations
 
@@ -15,8 +22,8 @@ from ..frontend.pipeline import Outputs, as_pipeline
 from ..frontend.schedule import Schedule
 from .arguments import named_arguments, sizes_of
 from .candidates import executor_or_default
-from .session import Outcome, Session
-from .trials import Bench, Check
+from .measurement import Measurer, OutputCheck
+from .session import TuningOutcome, TuningSession
 
 
 def tune(
@@ -26,7 +33,7 @@ def tune(
     budget: float = 20,
     device: Device | None = None,
     executor: Executor | None = None,
-    check: Check | None = None,
+    check: OutputCheck | None = None,
     progress: bool | None = None,
     save: bool = True,
 ) -> Schedule:
@@ -49,13 +56,13 @@ def search(
     budget: float,
     device: Device | None = None,
     executor: Executor | None = None,
-    check: Check | None = None,
+    check: OutputCheck | None = None,
     progress: bool | None = None,
     save: bool = True,
-) -> Outcome:
-    """`tune`, with the times that it measured."""
+) -> TuningOutcome:
+    """Does what `tune` does, and returns the times that it measured together with the schedule."""
     if isinstance(budget, bool) or not isinstance(budget, int | float) or not 0 <= budget < float("inf"):
-        raise ArgumentError(f"budget= takes a number of seconds, not {budget!r}")
+        raise ArgumentError(f"budget= takes a number of seconds, not {budget!r}.")
     if not isinstance(device, Device | None):
         raise ArgumentError(f"device= takes a pu.Device, not {device!r}; open one with pu.Device({device!r})")
     if not isinstance(executor, Executor | None):
@@ -63,19 +70,19 @@ def search(
             f"executor= takes a concurrent.futures.Executor, not {executor!r:.60}; for Dask, pass client.get_executor()"
         )
     if check is not None and not callable(check):
-        raise ArgumentError(f"check= takes a function of the outputs, not {check!r:.60}")
+        raise ArgumentError(f"check= takes a function of the outputs, not {check!r:.60}.")
     pipeline, device, start = as_pipeline(outputs), device or default_device(), time.monotonic()
     named = named_arguments(pipeline, arguments)
-    sizes, bench = sizes_of(pipeline, named), Bench(pipeline, named, device, check)
+    sizes, measurer = sizes_of(pipeline, named), Measurer(pipeline, named, device, check)
     layout = "{desc}: {bar} {n:.0f}/{total:.0f} s{postfix}"
-    hidden = None if progress is None else not progress
+    is_hidden = None if progress is None else not progress  # None lets tqdm test for a terminal.
     with (
         executor_or_default(executor) as builders,
-        tqdm(total=max(budget, 1), desc=f"Tuning {pipeline.name}", bar_format=layout, disable=hidden) as bar,
+        tqdm(total=max(budget, 1), desc=f"Tuning {pipeline.name}", bar_format=layout, disable=is_hidden) as bar,
     ):
-        session = Session(pipeline, sizes, bench, device, builders, save)
+        session = TuningSession(pipeline, sizes, measurer, device, builders, save)
 
-        def report(outcome: Outcome) -> None:
+        def report(outcome: TuningOutcome) -> None:
             bar.n = min(time.monotonic() - start, max(budget, 1))
             times = f"{outcome.untuned_seconds * 1e3:.3g} -> {outcome.seconds * 1e3:.3g} ms"
             bar.set_postfix_str(f"{outcome.candidates} candidates, {times}")

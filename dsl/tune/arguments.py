@@ -1,4 +1,4 @@
-"""The call that a pipeline is tuned for."""
+"""The arguments of the call that a pipeline is tuned for, and the sizes that they imply."""
 
 from __future__ import annotations
 
@@ -21,7 +21,8 @@ def named_arguments(pipeline: Pipeline, arguments: object) -> dict[str, Any]:
     if isinstance(arguments, Mapping) and all(name in arguments for name in names):
         return dict(arguments)
     raise ArgumentError(
-        f"tuning {pipeline.name} needs a typical call's arguments: a dict or list with {', '.join(names) or 'none'}"
+        f"Tuning {pipeline.name} needs a typical call's arguments. "
+        f"Give a dict or a list with {', '.join(names) or 'nothing in it'}."
     )
 
 

@@ -1,4 +1,10 @@
-"""Builds the schedule that some choices lead to, here or in another process."""
+"""Builds candidates: runs the autoscheduler with some decisions overridden, and compiles the schedule that results.
+
+    candidate = builder.submit({(kernel, "lanes"): 8}).result()
+
+Builds can run in other processes, or on other machines. The pipeline is pickled for them without its constants'
+elements, and only code comes back, so a model's weights never travel.
+"""
 
 from __future__ import annotations
 
@@ -30,7 +36,8 @@ from ..lower.analysis.regions import infer_regions
 from ..lower.launch.workers import usable_cores
 from ..processes import WorkerPool
 
-_DEFAULT_WORKERS = 3  # the device's own compiler, which runs in this process, keeps up with no more
+# The driver's compiler runs in this process, and can't keep up with more workers than this.
+_DEFAULT_WORKERS = 3
 
 
 @dataclass(frozen=True)
@@ -43,7 +50,7 @@ class Candidate:
 
 
 @dataclass(frozen=True)
-class _Job:
+class _BuildJob:
     algorithm: Algorithm
     target: Target
     sizes: Mapping[str, int]
@@ -64,9 +71,9 @@ class _Job:
         return Candidate(choices, schedule.to_text(pipeline), code)
 
 
-class Builder:
+class CandidateBuilder:
     def __init__(self, pipeline: Pipeline, target: Target, sizes: Mapping[str, int], executor: Executor | None) -> None:
-        self._job, self._executor = _Job(infer_regions(pipeline), target, sizes), executor
+        self._job, self._executor = _BuildJob(infer_regions(pipeline), target, sizes), executor
         self._packed = b"" if executor is None else _pack(pipeline, target, sizes)
 
     def build(self, overrides: Mapping[Key, Any]) -> Candidate:
@@ -85,8 +92,10 @@ class Builder:
 
 @contextmanager
 def executor_or_default(given: Executor | None) -> Iterator[Executor | None]:
-    """The default is a few forked processes, where there are cores to spare. Unlike spawned ones, they need no guard
-    in the caller's script."""
+    """The caller's executor, or else a pool of processes if there are cores to spare, or else None.
+
+    The pool is forked, because spawned workers would import the caller's script again, and run it if it has no guard.
+    """
     if given is not None or usable_cores() < 4:
         yield given
         return
@@ -95,7 +104,7 @@ def executor_or_default(given: Executor | None) -> Iterator[Executor | None]:
 
 
 class _Pickler(pickle.Pickler):
-    """Keeps nodes and types unique where they arrive, and leaves constants' elements behind."""
+    """Interns nodes and types again when they are unpickled, and replaces each constant array with a stand-in."""
 
     def reducer_override(self, item: Any) -> Any:
         if type(item) is Node:
@@ -113,7 +122,10 @@ def _dtype(name: str) -> DType:
 
 
 def _stand_in(dtype: np.dtype[Any], shape: tuple[int, ...], low: int, high: int) -> Any:
-    """All that a build reads of a constant is the range of its integers, which may be indices."""
+    """An array of this shape whose values span `low` to `high`, and which takes almost no memory.
+
+    A build reads nothing of a constant but the range of its integers, which bounds them when they are used as indices.
+    """
     if low == high:
         return np.broadcast_to(np.array(low, dtype), shape)
     longest = int(np.argmax(shape))
@@ -123,7 +135,7 @@ def _stand_in(dtype: np.dtype[Any], shape: tuple[int, ...], low: int, high: int)
 
 
 def _pack(pipeline: Pipeline, target: Target, sizes: Mapping[str, int]) -> bytes:
-    # Parts go before what uses them, so that pickling a long chain doesn't recurse along it.
+    # Operands are pickled before the nodes that use them, so that a long chain doesn't overflow the stack.
     funcs = [source for source in pipeline.sources if isinstance(source, Func)]
     nodes = list(walk(node for func in funcs for each in func.definitions for node in each.expressions))
     file = io.BytesIO()
@@ -132,9 +144,9 @@ def _pack(pipeline: Pipeline, target: Target, sizes: Mapping[str, int]) -> bytes
 
 
 @lru_cache(maxsize=1)
-def _unpack(packed: bytes) -> _Job:
+def _unpack(packed: bytes) -> _BuildJob:
     _, pipeline, target, sizes = pickle.loads(packed)
-    return _Job(infer_regions(pipeline), target, sizes)
+    return _BuildJob(infer_regions(pipeline), target, sizes)
 
 
 def _build_packed(packed: bytes, overrides: Mapping[Key, Any]) -> Candidate:

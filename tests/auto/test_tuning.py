@@ -17,8 +17,8 @@ from pumice.apps.cli import main
 from pumice.autoschedule import records
 from pumice.frontend.pipeline import as_pipeline
 from pumice.tune import search
-from pumice.tune.candidates import Builder
-from pumice.tune.trials import Bench
+from pumice.tune.candidates import CandidateBuilder
+from pumice.tune.measurement import Measurer
 
 DATA = np.random.default_rng(0).integers(0, 99, (40, 300), np.int32)
 TABLE = np.arange(300, dtype=np.int32)
@@ -43,16 +43,16 @@ def own_cache(monkeypatch, tmp_path):
 def rigged(monkeypatch):
     """Workgroups of 128 are twice as fast as any others. The untuned schedule has 64."""
 
-    def time(bench, executable):
+    def time(measurer, executable):
         return 1e-3 if executable.program.kernels[0].workgroup_size == BEST else 2e-3
 
-    def profile(bench, executable):
-        found = real_profile(bench, executable)
-        return replace(found, steps=tuple(replace(step, seconds=time(bench, executable)) for step in found.steps))
+    def profile(measurer, executable):
+        found = real_profile(measurer, executable)
+        return replace(found, steps=tuple(replace(step, seconds=time(measurer, executable)) for step in found.steps))
 
-    real_profile = Bench.profile
-    monkeypatch.setattr(Bench, "time", time)
-    monkeypatch.setattr(Bench, "profile", profile)
+    real_profile = Measurer.profile
+    monkeypatch.setattr(Measurer, "time", time)
+    monkeypatch.setattr(Measurer, "profile", profile)
 
 
 def test_real_measurements_give_a_right_schedule(device):
@@ -137,8 +137,8 @@ def test_a_wrong_candidate_never_wins(device, rigged):
 def test_results_are_compared_with_the_untuned_ones(device):
     source = pu.Input("source", pu.f32, (3,))
     variants = [func("out", x, source[x] * factor, (3,)) for factor in (2.0, 2.000001, 2.1)]
-    bench = Bench(pu.Pipeline("out", None, variants[0]), {"source": np.float32([1, np.nan, 3])}, device, None)
-    assert [bench.is_right(pu.compile(each, device=device)) for each in variants] == [True, True, False]
+    measurer = Measurer(pu.Pipeline("out", None, variants[0]), {"source": np.float32([1, np.nan, 3])}, device, None)
+    assert [measurer.is_right(pu.compile(each, device=device)) for each in variants] == [True, True, False]
 
 
 def test_an_input_that_is_updated_in_place_is_left_alone(device, rigged):
@@ -244,5 +244,5 @@ def looked_up(table):
 def test_a_worker_knows_the_range_of_a_table_of_indices(device):
     table = TABLE[::-1] // 2 + 5
     with ThreadPoolExecutor(1) as executor:
-        builder = Builder(as_pipeline(looked_up(table)), device.target, {"H": 40}, executor)
+        builder = CandidateBuilder(as_pipeline(looked_up(table)), device.target, {"H": 40}, executor)
         assert builder.submit({}).result().code == builder.build({}).code

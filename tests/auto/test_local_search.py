@@ -2,7 +2,7 @@
 
 from pumice.autoschedule.choices import Choices
 from pumice.runtime.execution.profile import Profile, StepTime
-from pumice.tune.strategy import Search
+from pumice.tune.local_search import LocalSearch
 
 
 def decide(overrides):
@@ -15,14 +15,14 @@ def decide(overrides):
 
 
 def run(seconds):
-    search, proposals = Search(), []
+    search, proposals = LocalSearch(), []
     search.adopt(decide({})[0])
     proposal = {}, False
     while proposal:
         choices, taken = decide(proposal[0])
         proposals.append(proposal)
         if proposal[1]:
-            search.look_past(choices)
+            search.note_near_miss(choices)
         else:
             times = {name: seconds(s, taken[s, "rows"], taken[s, "lanes"]) for name, s in choices.subjects.items()}
             search.observe(choices, Profile("", "", tuple(StepTime(name, 0, (), 1, t) for name, t in times.items())))
@@ -33,7 +33,7 @@ def run(seconds):
 def test_each_kernel_finds_its_own_best_in_shared_trials():
     best, proposals = run(lambda kernel, rows, lanes: rows + 1 / lanes if kernel == "A" else 1 / rows + lanes)
     assert [best[kernel, name] for kernel in "AB" for name in ("rows", "lanes")] == [1, 4, 4, 1]
-    assert sum(not as_whole for _, as_whole in proposals) <= 9
+    assert sum(not is_end_to_end for _, is_end_to_end in proposals) <= 9
 
 
 def test_two_changes_that_help_only_together_are_found():
@@ -43,5 +43,7 @@ def test_two_changes_that_help_only_together_are_found():
 
 def test_a_narrow_loser_is_tried_with_the_choices_that_it_opens():
     _, proposals = run(lambda kernel, rows, lanes: 1)
-    structures = [(each["f", "stored"], each.get(("f", "shared"))) for each, as_whole in proposals if as_whole]
+    structures = [
+        (each["f", "stored"], each.get(("f", "shared"))) for each, is_end_to_end in proposals if is_end_to_end
+    ]
     assert structures == [(True, None), (True, True)]

@@ -1,4 +1,4 @@
-"""Runs candidates on the device: their times, and whether their results are right."""
+"""Measures candidates on the device: how long they take, and whether their results are right."""
 
 from __future__ import annotations
 
@@ -21,25 +21,27 @@ from ..frontend.pipeline import Pipeline
 from ..frontend.sources import Input
 from ..ir.node import walk
 
-Check = Callable[..., object]
+OutputCheck = Callable[..., object]
 
 _PROFILE_RUNS = 5
 _FIRST_WARM_UP, _LONGEST_WARM_UP = 0.6, 0.8  # seconds
-_STEADY = 1.03
-# How far two right results may lie apart, as a share of the largest, by the narrowest float that made them.
+_STEADY = 1.03  # The device is warm once the control runs within this factor of its best time.
+# Two right results may differ by this fraction of the largest value. The narrowest float in the pipeline decides.
 _TOLERANCES = {"bf16": 4e-2, "f16": 1e-2, "f32": 1e-3, "f64": 1e-9}
 
 
-class Bench:
-    """One call's arguments, resident on the device."""
+class Measurer:
+    """Keeps one call's arguments on the device, and runs each candidate on them."""
 
-    def __init__(self, pipeline: Pipeline, arguments: Mapping[str, Any], device: Device, check: Check | None) -> None:
+    def __init__(
+        self, pipeline: Pipeline, arguments: Mapping[str, Any], device: Device, check: OutputCheck | None
+    ) -> None:
         self._device, self._check, self._tolerance = device, check, _tolerance(pipeline)
         arrays = {each.name for each in pipeline.inputs if isinstance(each, Input)}
-        self._host = {name: _on_host(arguments[name], name) for name in arguments if name in arrays}
+        self._arrays = {name: _to_numpy(arguments[name], name) for name in arguments if name in arrays}
         self._sizes = dict(arguments)
         self._inputs = {each.name: self._sizes.pop(each.name) for each in pipeline.inputs}
-        self._inputs |= {name: device.array(array) for name, array in self._host.items()}
+        self._inputs |= {name: device.array(array) for name, array in self._arrays.items()}
         self._updated = [each.in_place.name for each in pipeline.sources if isinstance(each, Func) and each.in_place]
         self._reference: list[NDArray[Any]] | None = None
         self._control: Executable | None = None
@@ -57,7 +59,11 @@ class Bench:
         return executable.time(*self._inputs.values(), **self._sizes)
 
     def _warm_up(self, executable: Executable) -> None:
-        """A GPU slows down several times over while it waits for a build. The first program shows when it is back."""
+        """Keeps the GPU busy until its clocks are up.
+
+        A GPU that idles during a build runs several times slower afterwards. The first program ever measured serves as
+        a control: it is run until it is as fast as it has been before.
+        """
         if self._device.target.is_cpu:
             return
         start, is_first = time.monotonic(), self._control is None
@@ -69,8 +75,8 @@ class Bench:
                 break
 
     def is_right(self, executable: Executable) -> bool:
-        """The first program to be asked about sets what is right, if no `check` does."""
-        fresh = {name: self._device.array(self._host[name]) for name in self._updated}
+        """Applies the caller's check. Without one, compares the results with those of the first program checked."""
+        fresh = {name: self._device.array(self._arrays[name]) for name in self._updated}
         outputs = executable(*(self._inputs | fresh).values(), **self._sizes)
         results = [np.asarray(each) for each in (outputs if isinstance(outputs, tuple) else (outputs,))]
         if self._check is not None:
@@ -84,7 +90,7 @@ class Bench:
         return all(_is_close(*pair, self._tolerance) for pair in zip(results, self._reference))
 
 
-def _on_host(value: Any, name: str) -> NDArray[Any]:
+def _to_numpy(value: Any, name: str) -> NDArray[Any]:
     return value.numpy() if isinstance(value, DeviceArray) else host_array(value, f"Argument '{name}'")
 
 
@@ -96,7 +102,7 @@ def _tolerance(pipeline: Pipeline) -> float:
 
 
 def _is_close(actual: NDArray[Any], expected: NDArray[Any], tolerance: float) -> bool:
-    """Only floats round differently under another schedule. An integer made from one may move by 1."""
+    """Another schedule may round floats differently, and so an integer that was cast from one may differ by 1."""
     words = f"u{expected.itemsize}"
     differs = actual.reshape(-1).view(words) != expected.reshape(-1).view(words)
     if not differs.any():
