@@ -13,7 +13,7 @@ import pumice as pu
 
 from .registry import Benchmark, Case, select
 
-SUITES = ("imaging", "linalg", "further", "held_out")
+SUITES = ("imaging", "linalg", "vision_and_data", "scientific")
 _WARM_SECONDS = 0.6
 
 
@@ -21,7 +21,7 @@ def written() -> list[Benchmark]:
     return [each for each in select(SUITES) if not each.measures]
 
 
-class Comparison:
+class ScheduleComparison:
     """Times each benchmark with no schedule, and after `budget` seconds of tuning if that isn't 0."""
 
     def __init__(self, budget: float) -> None:

@@ -17,6 +17,8 @@ from numpy.typing import NDArray
 from . import suites
 
 BANDWIDTH = "bandwidth"
+# The names that these suites had in release 0.1.0.
+_SUITE_ALIASES = {"further": "vision_and_data", "held_out": "scientific"}
 
 
 @dataclass(frozen=True)
@@ -85,7 +87,7 @@ def select(patterns: Sequence[str]) -> list[Benchmark]:
     """The benchmarks that these suites, names or wildcards stand for; all of them if there are none."""
     names = [module.name for module in iter_modules(suites.__path__)]
     chosen = []
-    for pattern in patterns or names:
+    for pattern in [_SUITE_ALIASES.get(each, each) for each in patterns] or names:
         candidates = _suite(pattern) if pattern in names else [each for name in names for each in _suite(name)]
         matches = [each for each in candidates if pattern in names or fnmatchcase(each.name, pattern)]
         if not matches and pattern not in names:

@@ -70,7 +70,7 @@ class Runner:
                 yield Result(benchmark.name, benchmark.suite, error=_describe(error))
                 continue
             if not benchmark.measures:
-                limits = [BANDWIDTH] * bool(case.bytes) + [case.unit] * bool(case.flops)
+                limits = [limit for limit, amount in ((BANDWIDTH, case.bytes), (case.unit, case.flops)) if amount]
                 yield from self.run(list(filter(None, map(measuring, limits))))
             yield self._measure(Result(benchmark.name, benchmark.suite), case, case.schedule, benchmark.measures)
             if self._auto and case.schedule is not None and not benchmark.measures:

@@ -15,7 +15,6 @@ from .calling import Interface
 from .importer.graph import Graph
 from .importer.translate import Part, Translator
 from .model import CompiledModel, LoadedPart
-from .textures import prefer_textures
 
 
 class FallbackWarning(UserWarning):
@@ -61,9 +60,7 @@ def scheduling(pipeline: pu.Pipeline, graph: Graph, target: pu.Target, options: 
     estimates = {name: size for name, size in graph.example_sizes.items() if name in pipeline.sizes}
     if options.storage != "texture":
         return {"estimates": estimates}
-    schedule = pu.autoschedule(pipeline, target=target, estimates=estimates)
-    prefer_textures(pipeline, schedule, target)
-    return {"schedule": schedule}
+    return {"schedule": pu.autoschedule(pipeline, target=target, estimates=estimates, storage="texture")}
 
 
 @without_cycle_collection()

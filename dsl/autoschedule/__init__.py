@@ -24,21 +24,32 @@ from .fusion.inlining import choose_stored
 from .fusion.nested_reductions import nest_reductions
 from .kernels import write_schedule
 from .templates.attention import claim_row_folds
+from .textures import prefer_textures
 
 
 def autoschedule(
-    outputs: Outputs, *, target: Target | None = None, estimates: Mapping[str, int] | None = None
+    outputs: Outputs,
+    *,
+    target: Target | None = None,
+    estimates: Mapping[str, int] | None = None,
+    storage: str = "buffer",
 ) -> Schedule:
     """A schedule for `target`, by default any Vulkan device: the one that `pu.build` uses if nothing has been tuned.
 
     `estimates` gives the likely values of Sizes and integer Params by name. The schedule is right for any values.
+    With `storage="texture"`, inputs, constants and intermediates are kept in textures wherever they fit.
     """
     if not isinstance(target, Target | None):
         raise ArgumentError(f"target= takes a pu.Target, such as device.target, not {target!r}")
-    pipeline = as_pipeline(outputs)
+    if storage not in ("buffer", "texture"):
+        raise ArgumentError(f'storage= takes "buffer" or "texture", not {storage!r}.')
+    pipeline, target = as_pipeline(outputs), target or Target.portable()
     sizes = checked_estimates(pipeline, estimates)
     with without_cycle_collection(), refusing_deep_nesting(pipeline):
-        return choose_schedule(infer_regions(pipeline), target or Target.portable(), sizes)
+        schedule = choose_schedule(infer_regions(pipeline), target, sizes)
+    if storage == "texture":
+        prefer_textures(pipeline, schedule, target)
+    return schedule
 
 
 def choose_schedule(

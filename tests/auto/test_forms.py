@@ -135,6 +135,14 @@ def test_a_schedule_can_be_edited_and_passed_back(device):
     np.testing.assert_array_equal(compiled(data), data * 2 + 1)
 
 
+def test_textures_hold_all_but_the_outputs_when_asked_for():
+    outputs = catalogue.convolutions(14, 16)
+    lines = pu.autoschedule(outputs, target=GPU, storage="texture").to_text(outputs).splitlines()
+    in_textures = {line.split(".")[0].strip() for line in lines if '"texture"' in line}
+    assert in_textures == {"image", "w1", "w22", "w333", "first", "depthwise"}
+    assert "texture" not in text(outputs)
+
+
 def test_a_long_pipeline_needs_no_recursion():
     lines = text(catalogue.chain(1500)).splitlines()
     assert sum("tensorize" in line for line in lines) == 300
@@ -147,6 +155,7 @@ def test_a_long_pipeline_needs_no_recursion():
         ({"estimates": {"H": -1}}, "estimate of H"),
         ({"estimates": {"H": 2.5}}, "estimate of H"),
         ({"estimates": [3]}, "sizes by name"),
+        ({"storage": "image"}, "texture"),
         ({"target": "nvidia"}, "pu.Target"),
     ],
 )

@@ -44,10 +44,14 @@ def test_builds_for_other_targets(name, target):
     assert pu.build(pipeline_of(name), target=PROFILES[target]).kernels
 
 
+def test_the_released_names_of_suites_still_select_them():
+    assert select(["further", "held_out"]) == select(["vision_and_data", "scientific"])
+
+
 @pytest.mark.slow
-@pytest.mark.parametrize("further", select(["further", "held_out"]), ids=lambda each: each.name)
-def test_whole_pipelines_as_for_a_gpu(further, device):
-    case = further.make(PROFILES["lavapipe"])
+@pytest.mark.parametrize("benchmark", select(["vision_and_data", "scientific"]), ids=lambda each: each.name)
+def test_whole_pipelines_as_for_a_gpu(benchmark, device):
+    case = benchmark.make(PROFILES["lavapipe"])
     schedule = pu.autoschedule(case.pipeline, target=replace(device.target, is_cpu=False, compute_units=8))
     case.check(pu.compile(case.pipeline, schedule=schedule, device=device)(*case.arguments))
 

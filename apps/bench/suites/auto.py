@@ -8,10 +8,10 @@ from typing import Any
 
 import pumice as pu
 
-from ..comparison import Comparison, written
+from ..comparison import ScheduleComparison, written
 from ..registry import Benchmark, Case, benchmark
 
-_comparison = Comparison(budget=0)
+_comparison = ScheduleComparison(budget=0)
 
 
 def _register(original: Benchmark) -> None:

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import pumice as pu
 
-from ..comparison import Comparison, written
+from ..comparison import ScheduleComparison, written
 from ..registry import Benchmark, Case, benchmark
 
-_comparison = Comparison(budget=20)
+_comparison = ScheduleComparison(budget=20)
 
 
 def _register(original: Benchmark) -> None:

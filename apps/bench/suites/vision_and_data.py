@@ -1,4 +1,4 @@
-"""Six more pipelines with written schedules, checked against NumPy or the interpreter."""
+"""Six pipelines for vision and data analysis, with written schedules, checked against NumPy or the interpreter."""
 
 from __future__ import annotations
 
@@ -8,8 +8,8 @@ import numpy as np
 import pumice as pu
 from numpy.typing import NDArray
 
-from ..further import clustering, covariance, demosaic, gravity, optical_flow, resize
 from ..registry import Case, benchmark, checked_case, sampled_rows
+from ..vision_and_data import clustering, covariance, demosaic, gravity, optical_flow, resize
 
 Array = NDArray[Any]
 

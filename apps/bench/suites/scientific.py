@@ -1,4 +1,4 @@
-"""Six pipelines with written schedules, checked against NumPy. They show the autoscheduler on new work."""
+"""Six scientific pipelines, checked against NumPy. The autoscheduler's rules were set without them."""
 
 from __future__ import annotations
 
@@ -10,8 +10,8 @@ import pumice as pu
 from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 
-from ..held_out import cosines, heat, routes, sparse, stereo, tomography
 from ..registry import Case, benchmark, checked_case, sampled_rows
+from ..scientific import cosines, heat, routes, sparse, stereo, tomography
 
 Array = NDArray[Any]
 
