@@ -18,7 +18,7 @@ import pumice.runtime
 from numpy.typing import NDArray
 from pumice.runtime import cache
 from pumice.runtime.format.pmx import manifest
-from pumice.runtime.format.pmx.fields import Field
+from pumice.runtime.format.pmx.fields import JsonField
 from pumice.runtime.format.program import Program
 
 from . import __version__
@@ -65,8 +65,8 @@ def encode_program(program: Program, sources: Sequence[Constant]) -> bytes | Non
 
 
 def decode_program(entry: bytes, sources: Sequence[Constant]) -> Program:
-    def constant(recipe: Field) -> NDArray[Any]:
+    def constant(recipe: JsonField) -> NDArray[Any]:
         position, strides, size = recipe.value
         return prepacked(sources[position], strides, size)
 
-    return manifest.decode(Field(json.loads(zlib.decompress(entry)), "entry"), base64.b64decode, constant)
+    return manifest.decode(JsonField(json.loads(zlib.decompress(entry)), "entry"), base64.b64decode, constant)

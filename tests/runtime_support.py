@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 import pumice as pu
 from pumice.runtime.execution.executable import Executable
-from pumice.runtime.format.program import Value
+from pumice.runtime.format.program import HostValue
 from pumice.runtime.vulkan.vk import vk
 
 x, xo, xi = pu.vars("x xo xi")
@@ -83,7 +83,7 @@ def overstated(program, work):
     """The same program, said to be this much work."""
     (step,) = program.steps
     steps = (dataclasses.replace(step, work=len(program.values)),)
-    return dataclasses.replace(program, values=(*program.values, Value("const", (work,))), steps=steps)
+    return dataclasses.replace(program, values=(*program.values, HostValue("const", (work,))), steps=steps)
 
 
 class Spy:

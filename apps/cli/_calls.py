@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from pumice.runtime.format.arguments import split_by_position
 from pumice.runtime.format.examples import Example
 from pumice.runtime.format.program import MAX_EXTENT, Array, Program, Scalar, SizeSpec
-from pumice.runtime.format.values import Evaluator
+from pumice.runtime.format.values import ValueEvaluator
 
 from ._arrays import read_array
 from ._options import typed_path
@@ -53,7 +53,7 @@ def sample_arguments(program: Program, words: Mapping[str, str]) -> dict[str, An
                 raise click.UsageError(f"{size.name} is {stated}, but {file} has the shape {array.shape}. Remove one.")
         else:
             sizes.append(given.pop(size.name) if size.source else given[size.name])
-    evaluator = Evaluator(program)
+    evaluator = ValueEvaluator(program)
     values = evaluator(sizes, {position: given[program.inputs[position].name] for position in evaluator.params})
     for each in program.inputs:
         if isinstance(each, Array) and each.name not in given:

@@ -25,7 +25,7 @@ class Build(NamedTuple):
     examples: Sequence[Example] = ()
 
 
-class Source:
+class SourceFile:
     """Opening one runs it if it is Python, and otherwise reads nothing yet."""
 
     def __init__(self, text: str) -> None:

@@ -15,7 +15,7 @@ from pumice.runtime.profiles import find_target
 from pumice.runtime.spirv_tools import disassemble
 
 from ._options import assignments, target_option
-from ._sources import Source
+from ._sources import SourceFile
 
 _FORMATS = ("c", "spv", "pmx", "asm")
 
@@ -79,7 +79,7 @@ def command(
     formats = [name.strip().lower() for names in emit for name in names.split(",") if name.strip()]
     if not formats or not set(formats) <= set(_FORMATS):
         raise click.UsageError(f"Can't emit {','.join(emit)!r}. Choose from {', '.join(_FORMATS)}.")
-    found, given = Source(source), assignments(options)
+    found, given = SourceFile(source), assignments(options)
     if target and found.kind == ".pmx":
         raise click.UsageError(f"{found.path} is compiled for its own target. Remove --target, or build from source.")
     chosen = find_target(target or "portable")

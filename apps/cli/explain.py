@@ -9,7 +9,7 @@ import click
 import pumice as pu
 
 from ._options import assignments, device_option, target_option
-from ._sources import Source
+from ._sources import SourceFile
 
 if TYPE_CHECKING:
     from pumice.report.explanation import Explanation
@@ -38,7 +38,7 @@ def command(
       pumice explain blur.pum
       pumice explain blur.pum H=1024 W=2048 gain=1 -o blur.html --trace blur.json
     """
-    found, given = Source(source), assignments(words)
+    found, given = SourceFile(source), assignments(words)
     options = {name: given.pop(name) for name in found.option_names if name in given}
     wants_times = bool(given or trace)
     if target and (wants_times or device or found.kind == ".pmx"):
@@ -68,7 +68,7 @@ def _open(device: str | None, is_needed: bool) -> pu.Device | None:
         return None
 
 
-def _untimed(found: Source, options: dict[str, str], target_name: str) -> Explanation:
+def _untimed(found: SourceFile, options: dict[str, str], target_name: str) -> Explanation:
     from pumice.report.explanation import Explanation
     from pumice.report.facts import Facts
     from pumice.runtime.profiles import find_target
@@ -81,7 +81,7 @@ def _untimed(found: Source, options: dict[str, str], target_name: str) -> Explan
 
 
 def _on_device(
-    found: Source, options: dict[str, str], given: dict[str, str], device: pu.Device, wants_times: bool
+    found: SourceFile, options: dict[str, str], given: dict[str, str], device: pu.Device, wants_times: bool
 ) -> Explanation:
     from pumice.report.explanation import Explanation
     from pumice.report.facts import Facts

@@ -10,7 +10,7 @@ from pumice.runtime.files import replacing
 from pumice.runtime.format.program import Array
 
 from ._options import assignments, device_option, typed_path
-from ._sources import Source
+from ._sources import SourceFile
 
 
 @click.command("run")
@@ -39,7 +39,7 @@ def command(source: str, words: tuple[str, ...], outputs: tuple[str, ...], profi
     from ._arrays import check_format, encode_array
     from ._calls import read_arguments
 
-    found, given = Source(source), assignments(words)
+    found, given = SourceFile(source), assignments(words)
     options = {name: given.pop(name) for name in found.option_names if name in given}
     with pu.Device(device) as opened:
         program = found.builds(opened.target, options, only_one=True)[0].program

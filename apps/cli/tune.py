@@ -9,7 +9,7 @@ import pumice as pu
 from pumice.runtime.files import replacing
 
 from ._options import assignments, device_option
-from ._sources import Source
+from ._sources import SourceFile
 
 
 @click.command("tune")
@@ -35,7 +35,7 @@ def command(
 
     from ._calls import sample_arguments
 
-    found, given = Source(source), assignments(words)
+    found, given = SourceFile(source), assignments(words)
     options = {name: given.pop(name) for name in found.option_names if name in given}
     with pu.Device(device) as opened:
         pipeline, _ = found.pipeline(opened.target, options)

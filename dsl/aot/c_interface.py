@@ -12,7 +12,7 @@ from .c_text import MARK, comment, word
 
 
 @dataclass(frozen=True)
-class Parameter:
+class CParameter:
     """One argument of NAME_run."""
 
     declared: Array | Scalar | SizeSpec
@@ -21,17 +21,17 @@ class Parameter:
     output: Array | None  # the one that it holds after a run
 
 
-def parameters(program: Program) -> list[Parameter]:
+def parameters(program: Program) -> list[CParameter]:
     """The inputs, the sizes that no input gives, then the outputs that update no input."""
     outputs = {output.buffer: output for output in program.outputs}
-    found: dict[str, Parameter] = {}
+    found: dict[str, CParameter] = {}
 
     def add(declared: Array | Scalar | SizeSpec, role: str, output: Array | None) -> None:
         # With a role in front, no name can be a keyword or a macro.
         variable = f"{role}_{word(declared.name)}"
         while variable in found:
             variable += str(len(found))
-        found[variable] = Parameter(declared, variable, role != "out", output)
+        found[variable] = CParameter(declared, variable, role != "out", output)
 
     for argument in program.inputs:
         updated = outputs.pop(argument.buffer, None) if isinstance(argument, Array) else None
@@ -49,14 +49,14 @@ def _number_type(dtype: DType) -> str:
     return named.get(dtype) or f"{'' if dtype.is_signed else 'u'}int{dtype.bits}_t"
 
 
-def _declaration(parameter: Parameter, outputs_are_const: bool) -> str:
+def _declaration(parameter: CParameter, outputs_are_const: bool) -> str:
     declared = parameter.declared
     if isinstance(declared, Array):
         return f"{'const ' if parameter.is_input or outputs_are_const else ''}pumice_array *{parameter.variable}"
     return f"{_number_type(declared.dtype) if isinstance(declared, Scalar) else 'int64_t'} {parameter.variable}"
 
 
-def _argument(parameter: Parameter) -> str:
+def _argument(parameter: CParameter) -> str:
     declared, variable = parameter.declared, parameter.variable
     if isinstance(declared, Array):
         return f"{{{variable}, 0}}"
@@ -65,7 +65,7 @@ def _argument(parameter: Parameter) -> str:
     return f"{{NULL, (uint64_t){variable}}}"
 
 
-def _signature(name: str, function: str, given: list[Parameter]) -> str:
+def _signature(name: str, function: str, given: list[CParameter]) -> str:
     start = f"pumice_status {name}_{function}("
     parts = [f"{name}_handle *handle", *(_declaration(parameter, function == "run") for parameter in given)]
     separator = ", " if len(start + ", ".join(parts)) < 118 else ",\n" + " " * len(start)
@@ -77,7 +77,7 @@ def _create(name: str) -> str:
     return f"pumice_status {name}_create({arguments})"
 
 
-def _description(program: Program, parameter: Parameter) -> str:
+def _description(program: Program, parameter: CParameter) -> str:
     declared = parameter.declared
     if isinstance(declared, SizeSpec):
         return f"the size {declared.name}"

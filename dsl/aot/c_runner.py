@@ -9,7 +9,7 @@ from pumice.runtime.format.examples import Example
 from pumice.runtime.format.program import Array, Program
 
 from .c_blobs import Blobs
-from .c_interface import Parameter, parameters
+from .c_interface import CParameter, parameters
 from .c_text import MARK, array, braces, string
 
 _NO_BLOB = "{0, 0, 0}"
@@ -33,7 +33,7 @@ int main(int argc, char **argv) {{
 """
 
 
-def _argument(program: Program, parameter: Parameter, example: Example, data: Blobs) -> str:
+def _argument(program: Program, parameter: CParameter, example: Example, data: Blobs) -> str:
     expected = next(
         (each for output, each in zip(program.outputs, example.expected) if output is parameter.output), None
     )

@@ -8,12 +8,12 @@ from pumice.runtime import cache
 from pumice.runtime.dtypes import DType, i64
 from pumice.runtime.errors import UnsupportedError
 from pumice.runtime.format.arguments import describe
-from pumice.runtime.format.program import Array, Copy, Dispatch, Kernel, Program, Repeat, Step, Value
-from pumice.runtime.format.requirements import Need, needs
+from pumice.runtime.format.program import Array, Copy, Dispatch, HostValue, Kernel, Program, Repeat, Step
+from pumice.runtime.format.requirements import DeviceNeed, needs
 from pumice.runtime.format.values import bound_buffers, structural_refs
 
 from .c_blobs import Blobs
-from .c_interface import Parameter, parameters
+from .c_interface import CParameter, parameters
 from .c_text import array, braces, string, word_rows
 
 TABLES_VERSION = 1
@@ -110,11 +110,11 @@ class Tables:
     def _refuse(self, problem: str) -> UnsupportedError:
         return UnsupportedError(f"'{self._program.name}' can't be written as C: {problem}.")
 
-    def _need(self, need: Need) -> list[object]:
+    def _need(self, need: DeviceNeed) -> list[object]:
         amounts = braces(_dtype(amount) if isinstance(amount, DType) else amount for amount in need.amounts)
         return [f"PUMICE_NEED_{need.kind}", amounts, string(need.feature), string(need.text)]
 
-    def _parameter(self, parameter: Parameter) -> list[object]:
+    def _parameter(self, parameter: CParameter) -> list[object]:
         declared = parameter.declared
         buffer, shape = (declared.buffer, declared.shape) if isinstance(declared, Array) else (None, ())
         if len(shape) > MAX_RANK:
@@ -128,7 +128,7 @@ class Tables:
         for size in self._program.sizes:
             yield [string(size.name), *(size.source or (declared.index(size), NONE)), size.multiple_of, size.max]
 
-    def _value(self, value: Value) -> list[object]:
+    def _value(self, value: HostValue) -> list[object]:
         if not all(i64.min <= operand <= i64.max for operand in value.operands):
             raise self._refuse(f"its sizes involve {value.operands[0]}, which is over 64 bits. Use smaller numbers")
         operands = braces("INT64_MIN" if operand == i64.min else int(operand) for operand in value.operands)

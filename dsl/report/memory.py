@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from pumice.runtime.format.program import Barrier, Copy, Dispatch, Program, Step
+from pumice.runtime.format.program import BarrierStep, Copy, Dispatch, Program, Step
 from pumice.runtime.format.values import Amount, walk
 
 
@@ -23,7 +23,7 @@ def allocations(program: Program, known: Sequence[Amount]) -> list[Allocation]:
     uses: dict[tuple[bool, int], list[int]] = {}
     wave = 0
     for step in program.steps:
-        wave += isinstance(step, Barrier)
+        wave += isinstance(step, BarrierStep)
         for inner in walk([step]):
             for resource in _resources(program, inner):
                 uses.setdefault(resource, []).append(wave)

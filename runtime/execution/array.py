@@ -14,7 +14,7 @@ from ..dtypes import DType
 from ..errors import ArgumentError
 from ..format.arguments import host_array, require_dtype
 from ..vulkan import transfer
-from ..vulkan.memory import Lease, Span, bound_bytes
+from ..vulkan.memory import Lease, MemorySpan, bound_bytes
 
 if TYPE_CHECKING:
     from .device import Device
@@ -64,7 +64,7 @@ class DeviceArray:
         return self.size * self.dtype.itemsize
 
     @property
-    def _span(self) -> Span:
+    def _span(self) -> MemorySpan:
         return self._lease.span.part(self._offset, self.nbytes)
 
     def numpy(self) -> NDArray[Any]:

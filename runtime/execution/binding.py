@@ -10,9 +10,9 @@ from numpy.typing import NDArray
 from ..errors import ArgumentError
 from ..format.arguments import describe
 from ..format.program import CHUNK_BYTES
-from ..vulkan.memory import Heap, Lease, Memory, Span
+from ..vulkan.memory import DeviceMemory, Heap, Lease, MemorySpan
 from .array import DeviceArray
-from .plan import Plan
+from .plan import RunPlan
 
 AnyArray = DeviceArray | NDArray[Any]
 
@@ -20,12 +20,12 @@ AnyArray = DeviceArray | NDArray[Any]
 class Scratch:
     """An Executable's arenas, staging and stand-in buffers. All its runs share them, and they only grow."""
 
-    def __init__(self, memory: Memory) -> None:
+    def __init__(self, memory: DeviceMemory) -> None:
         self._memory = memory
         self._leases: dict[tuple[str, int], Lease] = {}
         self.moved = False  # whether earlier recordings refer to a buffer that has since been replaced
 
-    def get(self, purpose: str, index: int, nbytes: int, heap: Heap | None = None) -> Span:
+    def get(self, purpose: str, index: int, nbytes: int, heap: Heap | None = None) -> MemorySpan:
         slot = purpose, index
         if slot in self._leases and self._leases[slot].span.nbytes < nbytes:
             self.moved = True
@@ -35,23 +35,23 @@ class Scratch:
         return self._leases[slot].span.part(0, nbytes)
 
 
-class Binding:
+class BufferBinding:
     """A Plan's buffers for one set of arrays.
 
     Kernels use a device array where it lies if they can. A host array, a misaligned view, or an output that overlaps
     an input gets a stand-in. With `dry`, every output gets one that is never copied back.
     """
 
-    def __init__(self, plan: Plan, scratch: Scratch, arrays: Sequence[AnyArray], dry: bool = False) -> None:
+    def __init__(self, plan: RunPlan, scratch: Scratch, arrays: Sequence[AnyArray], dry: bool = False) -> None:
         loaded, values = plan.loaded, plan.values
         self._scratch, self._memory = scratch, loaded.memory
         self.spans = dict(loaded.constant_buffers)  # by position in Program.buffers
-        self.copies_in: list[tuple[Span, Span]] = []
-        self.copies_out: list[tuple[Span, Span]] = []
+        self.copies_in: list[tuple[MemorySpan, MemorySpan]] = []
+        self.copies_out: list[tuple[MemorySpan, MemorySpan]] = []
         # Mapped memory that the host fills before a run or reads after it, by position in `arrays`.
         self.host_inputs: list[tuple[int, NDArray[Any]]] = []
         self.host_outputs: list[tuple[int, NDArray[Any]]] = []
-        self.traps: list[Span] = []
+        self.traps: list[MemorySpan] = []
         self.trap_words: list[NDArray[Any]] = []
 
         resident = {i: array._span for i, array in enumerate(arrays) if isinstance(array, DeviceArray)}
@@ -94,7 +94,7 @@ class Binding:
                 self._add_trap(i)
         self.reads_back = bool(self.host_outputs or self.traps)
 
-    def _staging(self, buffer: int, inside: Span) -> Span:
+    def _staging(self, buffer: int, inside: MemorySpan) -> MemorySpan:
         return (
             inside if self._memory.unified else self._scratch.get("staging", buffer, inside.nbytes, self._memory.host)
         )

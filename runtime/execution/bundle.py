@@ -20,7 +20,7 @@ from .profile import Profile
 
 
 @dataclass(frozen=True)
-class Comparison:
+class OutputComparison:
     """One output of one example, against what was expected."""
 
     example: int
@@ -38,7 +38,7 @@ class Comparison:
 
 @dataclass(frozen=True)
 class Verification:
-    comparisons: tuple[Comparison, ...]
+    comparisons: tuple[OutputComparison, ...]
     profile: Profile | None  # of the first example, if the device can time steps
 
     @property
@@ -65,7 +65,7 @@ def verify(path: str | os.PathLike[str], *, device: Device | None = None) -> Ver
         ):
             errors, matches = _compare(output.dtype, got.reshape(-1), expected.reshape(-1), example)
             wrong = matches.size - int(np.count_nonzero(matches))
-            comparisons.append(Comparison(number, output.name, float(errors.max(initial=0)), wrong, matches.size))
+            comparisons.append(OutputComparison(number, output.name, float(errors.max(initial=0)), wrong, matches.size))
     inputs, sizes = split_by_position(program, call_arguments(program, examples[0]))
     try:
         profile = executable.profile(*inputs, **sizes)

@@ -18,9 +18,9 @@ from ..dtypes import DTYPES, DType, from_numpy
 from ..errors import ArgumentError, DeviceError
 from ..format.arguments import host_array
 from ..target import Target
-from ..vulkan.context import Context
+from ..vulkan.context import DeviceContext
 from ..vulkan.instance import DeviceInfo, shared_instance
-from ..vulkan.memory import Memory
+from ..vulkan.memory import DeviceMemory
 from .array import DeviceArray
 
 _ALIASES = {"lavapipe": "llvmpipe"}  # the name that the driver reports
@@ -55,13 +55,13 @@ class Device:
     def __init__(self, index_or_name: int | str | DeviceInfo | None = None) -> None:
         self.info = choose_device(index_or_name)
         self.name = self.info.name
-        self._context = context = Context(shared_instance(), self.info)
+        self._context = context = DeviceContext(shared_instance(), self.info)
         # Exit handlers run last to first, so this precedes the instance's own.
         atexit.register(context.close)
         weakref.finalize(self, _close, context).atexit = False
         self.target: Target = context.capabilities.target
         self.quirks = context.capabilities.quirks
-        self._memory = Memory(context)
+        self._memory = DeviceMemory(context)
 
     def array(self, host: object) -> DeviceArray:
         """Copies an array to the device."""
@@ -104,7 +104,7 @@ class Device:
         return f"<Device {self.info.index}: {self.name}>"
 
 
-def _close(context: Context) -> None:
+def _close(context: DeviceContext) -> None:
     context.close()
     atexit.unregister(context.close)
 

@@ -14,7 +14,7 @@ import numpy as np
 
 from ..errors import ArgumentError
 from ..format import pmx
-from ..format.arguments import Signature, describe, host_array, integer_value, scalar_value
+from ..format.arguments import CallSignature, describe, host_array, integer_value, scalar_value
 from ..format.program import MAX_EXTENT, Array, Program, Scalar
 from ..format.values import structural_refs
 from ..host_copy import copy_on_host
@@ -24,11 +24,11 @@ from ..vulkan.memory import Lease
 from ..vulkan.transfer import new_host_array
 from . import timing
 from .array import DeviceArray
-from .binding import AnyArray, Binding, Scratch
+from .binding import AnyArray, BufferBinding, Scratch
 from .device import Device, default_device
 from .loaded import LoadedProgram
-from .outputs import Outputs
-from .plan import Plan
+from .outputs import CallOutputs
+from .plan import RunPlan
 from .profile import Profile
 from .recording import Recording, record
 
@@ -53,18 +53,18 @@ class Executable:
         self.device = device or default_device()
         self._context, self._memory = self.device._context, self.device._memory
         self._loaded = LoadedProgram(program, self._memory)
-        self._signature = Signature(program)
+        self._signature = CallSignature(program)
         self._structural = structural_refs(program)
         self._scratch = Scratch(self._memory)
         self._lock = threading.Lock()  # held for a whole call, since calls share the scratch memory
         self._last_serial = 0
-        self._checked: Lru[tuple[Plan, list[int]]] = Lru(_BUDGET, _MIN_ENTRIES)
-        self._plans: weakref.WeakValueDictionary[tuple[int, ...], Plan] = weakref.WeakValueDictionary()
+        self._checked: Lru[tuple[RunPlan, list[int]]] = Lru(_BUDGET, _MIN_ENTRIES)
+        self._plans: weakref.WeakValueDictionary[tuple[int, ...], RunPlan] = weakref.WeakValueDictionary()
         self._recordings: Lru[Recording] = Lru(_BUDGET, _MIN_ENTRIES)
         parameters = self._signature.parameters
         self._arity = len(parameters) if len(parameters) == len(program.inputs) else -1
         self._parameters = [(i, parameter, isinstance(parameter, Array)) for i, parameter in enumerate(parameters)]
-        self._outputs = Outputs(self._loaded)
+        self._outputs = CallOutputs(self._loaded)
         self._array_positions = [i for i, _, is_array in self._parameters if is_array]
 
     def __call__(self, /, *args: Any, out: Any = None, **kwargs: Any) -> Any:
@@ -120,7 +120,7 @@ class Executable:
 
     def _prepare(
         self, arguments: Sequence[Any], out: Any
-    ) -> tuple[Plan, list[int], dict[int, int], list[Any], list[object]]:
+    ) -> tuple[RunPlan, list[int], dict[int, int], list[Any], list[object]]:
         """Checks a call and finds its outputs.
 
         Returns its plan, Program.values, the Params by position, the arrays in the order of LoadedProgram.arrays, and
@@ -172,19 +172,21 @@ class Executable:
         places.append(plan)
         return plan, values, params, arrays, places
 
-    def _check(self, key: tuple[object, ...], arrays: list[AnyArray], params: dict[int, int]) -> tuple[Plan, list[int]]:
+    def _check(
+        self, key: tuple[object, ...], arrays: list[AnyArray], params: dict[int, int]
+    ) -> tuple[RunPlan, list[int]]:
         given = dict(zip(self._array_positions, arrays)) | params
         values = self._signature.evaluate([given[i] for i in range(len(given))])
         structure = tuple([values[ref] for ref in self._structural])
         plan = self._plans.get(structure)
         if plan is None:
-            plan = self._plans[structure] = Plan(self._loaded, values)
+            plan = self._plans[structure] = RunPlan(self._loaded, values)
         self._checked.add(key, (plan, values), max(plan.weight, _MIN_WEIGHT))
         return plan, values
 
-    def _bind(self, plan: Plan, arrays: list[AnyArray], dry: bool = False) -> Binding:
+    def _bind(self, plan: RunPlan, arrays: list[AnyArray], dry: bool = False) -> BufferBinding:
         self._context.collect()
-        binding = Binding(plan, self._scratch, arrays, dry)
+        binding = BufferBinding(plan, self._scratch, arrays, dry)
         if self._scratch.moved:
             self._recordings.clear()
             self._scratch.moved = False
@@ -212,7 +214,7 @@ class Executable:
             self._last_serial = context.submitted
         plan.uniform_state = state
 
-    def _read_back(self, binding: Binding, arrays: list[Any]) -> None:
+    def _read_back(self, binding: BufferBinding, arrays: list[Any]) -> None:
         self._context.wait(self._last_serial)  # without the device's lock, so that other threads can submit
         with self._context.using():
             for word in binding.trap_words:
@@ -222,7 +224,7 @@ class Executable:
                 copy_on_host(arrays[i], mapped)
 
     def _measure(
-        self, method: Callable[[Plan, Binding, timing.Run], T], args: Sequence[Any], kwargs: dict[str, Any]
+        self, method: Callable[[RunPlan, BufferBinding, timing.Run], T], args: Sequence[Any], kwargs: dict[str, Any]
     ) -> tuple[T, list[int]]:
         out = kwargs.pop("out", None)
         self._context.require_usable()

@@ -13,15 +13,15 @@ from ..format.requirements import unmet_needs
 from ..format.values import bound_buffers, fixed_values, walk
 from ..vulkan import transfer
 from ..vulkan.context import Handles
-from ..vulkan.memory import Lease, Memory, Span
+from ..vulkan.memory import DeviceMemory, Lease, MemorySpan
 from ..vulkan.pipelines import create_pipelines
-from ..vulkan.texture import Texture, prepare
+from ..vulkan.texture import DeviceImage, prepare
 
 
 class LoadedProgram:
     """Pipelines, constants, and facts about the program that every call needs."""
 
-    def __init__(self, program: Program, memory: Memory) -> None:
+    def __init__(self, program: Program, memory: DeviceMemory) -> None:
         self.program, self.memory, self.context = program, memory, memory.context
         self.target = self.context.capabilities.target
         has_copies = any(isinstance(step, Copy) for step in walk(program.steps))
@@ -42,8 +42,8 @@ class LoadedProgram:
                 spirv_tools.validate(kernel.spirv, program.target.vulkan_version)
         self._handles = Handles(self.context)
         self._leases: dict[int, Lease] = {}
-        self.constant_buffers: dict[int, Span] = {}
-        self.constant_images: dict[int, Texture] = {}
+        self.constant_buffers: dict[int, MemorySpan] = {}
+        self.constant_images: dict[int, DeviceImage] = {}
         with self.context.using():
             self.pipelines = create_pipelines(self.context, self._handles, program.kernels)
             self._upload_constants()
@@ -58,7 +58,7 @@ class LoadedProgram:
 
     def _upload_constants(self) -> None:
         program, fixed = self.program, fixed_values(self.program)
-        items: list[tuple[Span | Texture, NDArray[Any]]] = []
+        items: list[tuple[MemorySpan | DeviceImage, NDArray[Any]]] = []
         for i, buffer in enumerate(program.buffers):
             if buffer.kind == "constant":
                 data = program.constants[buffer.source]
@@ -68,7 +68,9 @@ class LoadedProgram:
                 self.constant_buffers[i] = self._leases[buffer.source].span.part(0, data.nbytes)
         for i, image in enumerate(program.images):
             if image.constant is not None:
-                self.constant_images[i] = Texture(self.memory, image.dtype, tuple(fixed[ref] for ref in image.extent))
+                self.constant_images[i] = DeviceImage(
+                    self.memory, image.dtype, tuple(fixed[ref] for ref in image.extent)
+                )
                 items.append((self.constant_images[i], program.constants[image.constant]))
         prepare(self.context, self.constant_images.values())
         transfer.upload(self.memory, items, one_by_one="serial_prepack" in self.context.capabilities.quirks)
@@ -76,7 +78,7 @@ class LoadedProgram:
     def read_constants(self) -> list[tuple[int, bytes]]:
         """Each constant's position in Program.constants, with the bytes that the device holds for it."""
         program = self.program
-        places: list[tuple[int, Span | Texture]] = []
+        places: list[tuple[int, MemorySpan | DeviceImage]] = []
         places += [(program.buffers[i].source, span) for i, span in self.constant_buffers.items()]
         places += [(program.images[i].constant or 0, texture) for i, texture in self.constant_images.items()]
         with self.context.using():

@@ -14,16 +14,18 @@ from ..format.program import Array
 from .array import DeviceArray
 from .binding import AnyArray, overlapping_outputs
 from .loaded import LoadedProgram
-from .plan import Plan
+from .plan import RunPlan
 
 
-class Outputs:
+class CallOutputs:
     def __init__(self, loaded: LoadedProgram) -> None:
         self._loaded = loaded
         self._array_positions = [i for i, each in enumerate(loaded.program.inputs) if isinstance(each, Array)]
         self.updated = [i for i in loaded.output_positions if i < len(loaded.inputs)]
 
-    def supplied(self, plan: Plan, arguments: Sequence[Any], arrays: list[AnyArray], out: Any) -> dict[int, AnyArray]:
+    def supplied(
+        self, plan: RunPlan, arguments: Sequence[Any], arrays: list[AnyArray], out: Any
+    ) -> dict[int, AnyArray]:
         """The caller's arrays that the call will write, by position among the call's arrays."""
         outputs, declared = self._loaded.program.outputs, self._loaded.arrays
         hidden = self._loaded.program.hidden_outputs

@@ -7,9 +7,9 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from ..errors import ArgumentError
-from ..format.program import Barrier, Copy, Dispatch, Repeat, Step, Uniform
+from ..format.program import BarrierStep, Copy, Dispatch, Repeat, Step, Uniform
 from ..vulkan.memory import bound_bytes, round_up
-from ..vulkan.texture import Texture, prepare
+from ..vulkan.texture import DeviceImage, prepare
 from ..vulkan.vk import Handle, vk
 from .loaded import LoadedProgram
 
@@ -17,7 +17,7 @@ _MAX_COMMANDS = 1 << 22
 _MAX_UPDATE_BYTES = 65536  # of one vkCmdUpdateBuffer
 
 
-class Launch(NamedTuple):
+class PlannedDispatch(NamedTuple):
     """One turn of a Dispatch."""
 
     step: Dispatch
@@ -25,10 +25,10 @@ class Launch(NamedTuple):
     uniform_offset: int
 
 
-Command = Launch | Copy | Barrier
+Command = PlannedDispatch | Copy | BarrierStep
 
 
-class Plan:
+class RunPlan:
     """Shared by all calls whose structural values are equal. Making one checks the device's limits."""
 
     def __init__(self, loaded: LoadedProgram, values: list[int]) -> None:
@@ -54,7 +54,7 @@ class Plan:
         self.has_uniforms = bool(self._uniforms.nbytes)
 
         own = {
-            i: Texture(memory, image.dtype, extents[i])
+            i: DeviceImage(memory, image.dtype, extents[i])
             for i, image in enumerate(program.images)
             if image.constant is None
         }
@@ -114,11 +114,13 @@ class Plan:
                 kernel = self.loaded.program.kernels[step.kernel]
                 if not kernel.offset_grid and any(count > limit for count, limit in zip(grid, limits)):
                     raise self._refuse(f"{grid} workgroups for '{step.name}'; the limit is {limits}")
-                commands.append(Launch(step, grid, self._uniforms.place(step.uniforms, kernel.uniform_words, counters)))
+                commands.append(
+                    PlannedDispatch(step, grid, self._uniforms.place(step.uniforms, kernel.uniform_words, counters))
+                )
             elif isinstance(step, Repeat):
                 for turn in range(values[step.count]):
                     self._flatten(step.steps, (*counters, turn))
-            elif not isinstance(step, Barrier) or (commands and not isinstance(commands[-1], Barrier)):
+            elif not isinstance(step, BarrierStep) or (commands and not isinstance(commands[-1], BarrierStep)):
                 commands.append(step)
 
 

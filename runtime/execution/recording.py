@@ -7,13 +7,13 @@ import math
 from collections import Counter
 from collections.abc import Iterable
 
-from ..format.program import INVOCATION_OPERATIONS, SUBMISSION_WORK, WORK_OPERATIONS, Barrier, Dispatch
+from ..format.program import INVOCATION_OPERATIONS, SUBMISSION_WORK, WORK_OPERATIONS, BarrierStep, Dispatch
 from ..vulkan.context import Handles, Submission
 from ..vulkan.memory import bound_bytes
 from ..vulkan.pipelines import GRID_OFFSET_BYTES, descriptor_types
 from ..vulkan.vk import Handle, array, struct, vk
-from .binding import Binding
-from .plan import Command, Launch, Plan
+from .binding import BufferBinding
+from .plan import Command, PlannedDispatch, RunPlan
 
 # A run is cut into submissions of about this much work, since drivers reset a device that stays in one for seconds.
 MAX_DISPATCHES = 256
@@ -27,7 +27,7 @@ Triple = tuple[int, ...]
 class Recording:
     """Command buffers to replay. Make one, add to it, and `finish` it."""
 
-    def __init__(self, plan: Plan, binding: Binding) -> None:
+    def __init__(self, plan: RunPlan, binding: BufferBinding) -> None:
         self.plan, self.binding = plan, binding
         self.submissions: list[Submission] = []
         self._loaded, self._context = plan.loaded, plan.loaded.context
@@ -46,9 +46,9 @@ class Recording:
 
     def add(self, command: Command) -> None:
         spans, values = self.binding.spans, self.plan.values
-        if isinstance(command, Launch):
+        if isinstance(command, PlannedDispatch):
             self._launch(command)
-        elif isinstance(command, Barrier):
+        elif isinstance(command, BarrierStep):
             self._context.barrier(self.commands, self._loaded.barrier_kind)
         else:
             nbytes = max(values[command.nbytes], 0)
@@ -76,7 +76,7 @@ class Recording:
             self.with_prologue = Submission(vk.NULL, self.commands)
         self.submissions.append(Submission(self.commands))
 
-    def _launch(self, launch: Launch) -> None:
+    def _launch(self, launch: PlannedDispatch) -> None:
         step, grid, uniform_offset = launch
         kernel, pipeline = self._loaded.program.kernels[step.kernel], self._loaded.pipelines[step.kernel]
         weight, compute = self._workgroup_weight(step, grid), vk.PIPELINE_BIND_POINT_COMPUTE
@@ -118,7 +118,9 @@ class Recording:
 
     def _descriptor_sets(self) -> dict[int, Handle]:
         """A pointer to the set of each Dispatch that runs, by the step's id."""
-        steps = {id(command.step): command.step for command in self.plan.commands if isinstance(command, Launch)}
+        steps = {
+            id(command.step): command.step for command in self.plan.commands if isinstance(command, PlannedDispatch)
+        }
         if not steps:
             return {}
         sets, types, null = self._allocate_sets(list(steps.values())), descriptor_types(), vk.NULL
@@ -165,7 +167,7 @@ class Recording:
         return sets
 
 
-def record(plan: Plan, binding: Binding) -> Recording:
+def record(plan: RunPlan, binding: BufferBinding) -> Recording:
     recording = Recording(plan, binding)
     recording.add_inputs()
     for command in plan.commands:

@@ -10,10 +10,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..errors import UnsupportedError
-from ..format.program import Barrier, Copy
+from ..format.program import BarrierStep, Copy
 from ..vulkan.vk import vk
-from .binding import Binding
-from .plan import Launch, Plan
+from .binding import BufferBinding
+from .plan import PlannedDispatch, RunPlan
 from .profile import Profile, StepTime
 from .recording import MAX_DISPATCHES, Recording
 
@@ -28,7 +28,7 @@ Run = Callable[[Recording], None]
 class _Stopwatch:
     """A recording with timestamps in it."""
 
-    def __init__(self, plan: Plan, binding: Binding, count: int) -> None:
+    def __init__(self, plan: RunPlan, binding: BufferBinding, count: int) -> None:
         self._context, self._count, self._marks = plan.loaded.context, count, 0
         if not self._context.timestamp_bits:
             raise UnsupportedError(f"{self._context.info.name} has no timestamps. Time whole calls on the host.")
@@ -54,24 +54,24 @@ class _Stopwatch:
         return elapsed.astype(np.float64) * float(context.capabilities.limits.timestampPeriod * 1e-9)
 
 
-def profile(plan: Plan, binding: Binding, run: Run, runs: int) -> Profile:
+def profile(plan: RunPlan, binding: BufferBinding, run: Run, runs: int) -> Profile:
     program = plan.loaded.program
-    commands = [command for command in plan.commands if not isinstance(command, Barrier)]
+    commands = [command for command in plan.commands if not isinstance(command, BarrierStep)]
     watch = _Stopwatch(plan, binding, len(commands) + 1)
     for command in commands:
         watch.recording.add(command)
-        watch.recording.add(Barrier())
+        watch.recording.add(BarrierStep())
         watch.mark()
     watch.recording.finish()
     samples = np.array([watch.measure(run) for _ in range(runs + 1)][1:])  # the first warms up
 
     turns: dict[int, list[int]] = {}
     for i, command in enumerate(commands):
-        turns.setdefault(id(command.step if isinstance(command, Launch) else command), []).append(i)
+        turns.setdefault(id(command.step if isinstance(command, PlannedDispatch) else command), []).append(i)
     steps = []
     for positions in turns.values():
         command, seconds = commands[positions[0]], float(np.median(samples[:, positions].sum(axis=1)))
-        if isinstance(command, Launch):
+        if isinstance(command, PlannedDispatch):
             steps.append(StepTime(command.step.name, command.step.kernel, command.grid, len(positions), seconds))
         else:
             target = (
@@ -81,14 +81,14 @@ def profile(plan: Plan, binding: Binding, run: Run, runs: int) -> Profile:
     return Profile(program.name, plan.loaded.target.name, tuple(steps))
 
 
-def seconds_per_run(plan: Plan, binding: Binding, run: Run) -> float:
+def seconds_per_run(plan: RunPlan, binding: BufferBinding, run: Run) -> float:
     def batch(repeats: int) -> _Stopwatch:
         watch = _Stopwatch(plan, binding, 2)
         for _ in range(repeats):
             for command in plan.commands:
                 watch.recording.add(command)
-            if plan.commands and not isinstance(plan.commands[-1], Barrier):
-                watch.recording.add(Barrier())
+            if plan.commands and not isinstance(plan.commands[-1], BarrierStep):
+                watch.recording.add(BarrierStep())
         watch.mark()
         watch.recording.finish()
         return watch

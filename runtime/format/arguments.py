@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 from ..dtypes import DType, bf16, from_numpy
 from ..errors import ArgumentError
 from .program import MAX_EXTENT, Array, Program, Scalar, SizeSpec
-from .values import Evaluator
+from .values import ValueEvaluator
 
 _FLOAT_CODES = {"f16": "<e", "f32": "<f", "f64": "<d"}
 
@@ -117,14 +117,14 @@ def split_by_position(program: Program, arguments: Mapping[str, Any]) -> tuple[l
     return [sizes.pop(each.name) for each in program.inputs], sizes
 
 
-class Signature:
+class CallSignature:
     """A Program's parameters: its inputs, then the sizes that no input's shape gives."""
 
     def __init__(self, program: Program) -> None:
         self.program = program
         self.parameters: list[Array | Scalar | SizeSpec] = [*program.inputs]
         self.parameters += [size for size in program.sizes if size.source is None]
-        self.evaluator = Evaluator(program)
+        self.evaluator = ValueEvaluator(program)
         self._names = [parameter.name for parameter in self.parameters]
 
     def awaits(self, name: str, positional: Sequence[object]) -> bool:

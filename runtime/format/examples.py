@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from ..errors import ArgumentError
-from .arguments import Signature, describe, host_array, integer_value, require_dtype, scalar_value
+from .arguments import CallSignature, describe, host_array, integer_value, require_dtype, scalar_value
 from .program import MAX_EXTENT, Array, Program, Scalar
 
 
@@ -34,7 +34,7 @@ def checked_example(program: Program, example: Example) -> Example:
         raise ArgumentError(f'{example!r:.60} is not an example. Write Example({{"name": value, ...}}, expected).')
     if not all(isinstance(each, numbers.Real) and 0 <= each < math.inf for each in (example.rtol, example.atol)):
         raise ArgumentError("An example's rtol and atol must be finite, and at least 0.")
-    signature, arguments = Signature(program), {}
+    signature, arguments = CallSignature(program), {}
     checked: list[Any] = []
     for parameter, given in zip(signature.parameters, signature.bind((), example.arguments)):
         if isinstance(parameter, Array):

@@ -35,7 +35,7 @@ ValueOp = Literal["const", "size", "param", "add", "mul", "div", "mod", "min", "
 
 
 @dataclass(frozen=True)
-class Value:
+class HostValue:
     """One exact integer, computed on the host from earlier values.
 
     The operand of `const` is the number; of `size`, a position in Program.sizes; of `param`, the position of an
@@ -76,7 +76,7 @@ class Scalar:
 
 
 @dataclass(frozen=True)
-class Check:
+class ArgumentCheck:
     """A call is refused unless `condition` is nonzero.
 
     In the message, `{0}`, `{1}`... stand for `details`, and a doubled brace for a single one.
@@ -88,7 +88,7 @@ class Check:
 
 
 @dataclass(frozen=True)
-class Buffer:
+class BufferSpec:
     """A range of device memory.
 
     An `argument` is the caller's. A `constant` holds Program.constants[source] and is filled once, on loading.
@@ -177,7 +177,7 @@ class Copy:
 
 
 @dataclass(frozen=True)
-class Barrier:
+class BarrierStep:
     """Later steps start after earlier ones end, and see their writes. Steps between two barriers may overlap."""
 
 
@@ -187,7 +187,7 @@ class Repeat:
     steps: tuple[Step, ...]
 
 
-Step = Dispatch | Copy | Barrier | Repeat
+Step = Dispatch | Copy | BarrierStep | Repeat
 
 
 @dataclass(frozen=True, eq=False)
@@ -200,9 +200,9 @@ class Program:
     outputs: tuple[Array, ...]
     returns_tuple: bool
     sizes: tuple[SizeSpec, ...]
-    values: tuple[Value, ...]
-    checks: tuple[Check, ...]
-    buffers: tuple[Buffer, ...]
+    values: tuple[HostValue, ...]
+    checks: tuple[ArgumentCheck, ...]
+    buffers: tuple[BufferSpec, ...]
     arenas: tuple[Ref, ...]  # the bytes in each
     images: tuple[Image, ...]
     constants: tuple[NDArray[Any], ...]

@@ -13,18 +13,18 @@ from .values import bound_buffers, fixed_values
 _HEADER_WORDS, _OP_LOOP_MERGE = 5, 246
 
 
-class Need(NamedTuple):
+class DeviceNeed(NamedTuple):
     kind: str  # a pumice_need_kind, without its prefix
     text: str
     amounts: tuple[Any, ...] = (0,)
     feature: str | None = None
 
 
-def needs(program: Program) -> list[Need]:
+def needs(program: Program) -> list[DeviceNeed]:
     """Whatever the sizes of a call. Limits that every device meets are left out."""
     version = program.target.vulkan_version
-    found = [Need("VERSION", "Vulkan {}.{}".format(*version), version)]
-    users: dict[Need, list[str]] = {}
+    found = [DeviceNeed("VERSION", "Vulkan {}.{}".format(*version), version)]
+    users: dict[DeviceNeed, list[str]] = {}
     for kernel in program.kernels:
         for need in _kernel_needs(kernel, program.target):
             users.setdefault(need, []).append(kernel.name)
@@ -59,7 +59,7 @@ def _limits(device: Target) -> dict[str, int]:
     }
 
 
-def _is_met(need: Need, device: Target, subgroup_sizes: Container[int]) -> bool:
+def _is_met(need: DeviceNeed, device: Target, subgroup_sizes: Container[int]) -> bool:
     match need.kind:
         case "VERSION":
             return need.amounts <= device.vulkan_version
@@ -73,17 +73,17 @@ def _is_met(need: Need, device: Target, subgroup_sizes: Container[int]) -> bool:
             return "short_loops" not in device.quirks
 
 
-def _kernel_needs(kernel: Kernel, target: Target) -> Iterator[Need]:
+def _kernel_needs(kernel: Kernel, target: Target) -> Iterator[DeviceNeed]:
     for feature in sorted(kernel.features):
         meaning = FEATURES.get(feature, "unknown to this version of Pumice")
-        yield Need("FEATURE", f"the feature {feature}: {meaning}", feature=feature)
+        yield DeviceNeed("FEATURE", f"the feature {feature}: {meaning}", feature=feature)
     if kernel.subgroup_size:
-        yield Need("SUBGROUP_SIZE", f"subgroups of {kernel.subgroup_size}", (kernel.subgroup_size,))
+        yield DeviceNeed("SUBGROUP_SIZE", f"subgroups of {kernel.subgroup_size}", (kernel.subgroup_size,))
     for shape in target.matrix_shapes if "cooperative_matrix" in kernel.features else ():
         amounts = shape.rows, shape.columns, shape.depth, shape.operand, shape.accumulator
-        yield Need("MATRIX", "{}x{}x{} matrices of {} into {}".format(*amounts), amounts)
+        yield DeviceNeed("MATRIX", "{}x{}x{} matrices of {} into {}".format(*amounts), amounts)
     if "short_loops" not in target.quirks and _has_loop(kernel.spirv):
-        yield Need(
+        yield DeviceNeed(
             "LONG_LOOPS",
             "loops of any length, which this driver cuts short; `pumice driver install` fetches a better one",
         )
@@ -102,19 +102,19 @@ def _kernel_needs(kernel: Kernel, target: Target) -> Iterator[Need]:
         ("STORAGE_IMAGES", "storage images", kernel.bindings.count("storage_image"), least.max_storage_images),
     ):
         if amount > guaranteed:
-            yield Need(kind, f"{amount} {what}", (amount,))
+            yield DeviceNeed(kind, f"{amount} {what}", (amount,))
 
 
-def _constant_needs(program: Program) -> Iterator[Need]:
+def _constant_needs(program: Program) -> Iterator[DeviceNeed]:
     for buffer in (program.buffers[i] for i in sorted(bound_buffers(program))):
         nbytes = program.constants[buffer.source].nbytes if buffer.kind == "constant" else 0
         if nbytes > Target.max_buffer_bytes:
-            yield Need("BUFFER_BYTES", f"{nbytes:,} bytes in the constant '{buffer.name}'", (nbytes,))
+            yield DeviceNeed("BUFFER_BYTES", f"{nbytes:,} bytes in the constant '{buffer.name}'", (nbytes,))
     values = fixed_values(program)
     for image in program.images:
         if image.constant is not None:
             side = max(values[ref] for ref in image.extent)
-            yield Need(f"IMAGE_{len(image.extent)}D", f"a texture of {side} a side for '{image.name}'", (side,))
+            yield DeviceNeed(f"IMAGE_{len(image.extent)}D", f"a texture of {side} a side for '{image.name}'", (side,))
 
 
 def _has_loop(spirv: bytes) -> bool:

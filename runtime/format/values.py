@@ -28,7 +28,7 @@ _LONGEST = 70
 Amount = int | str
 
 
-class Evaluator:
+class ValueEvaluator:
     def __init__(self, program: Program) -> None:
         self._constants = [value.operands[0] if value.op == "const" else 0 for value in program.values]
         self._varying = [(i, value.op, value.operands) for i, value in enumerate(program.values) if value.op != "const"]
@@ -49,7 +49,7 @@ class Evaluator:
 
 def fixed_values(program: Program) -> list[int]:
     """Program.values, right for those that depend on no call."""
-    return Evaluator(program)([0] * len(program.sizes), dict.fromkeys(range(len(program.inputs)), 0))
+    return ValueEvaluator(program)([0] * len(program.sizes), dict.fromkeys(range(len(program.inputs)), 0))
 
 
 def amounts(program: Program, values: Sequence[int] = ()) -> list[Amount]:

@@ -16,7 +16,7 @@ from functools import partial
 
 from ..errors import DeviceError
 from .capabilities import Capabilities
-from .instance import FORKED, DeviceInfo, Instance, compute_family, is_inherited
+from .instance import FORKED, DeviceInfo, VulkanInstance, compute_family, is_inherited
 from .vk import Handle, array, check, strings, struct, vk
 
 _REOPEN = "Open a new Device and load the program again."
@@ -32,7 +32,7 @@ Destructors = list[Callable[[], object]]
 class Handles:
     """Vulkan objects that are destroyed together, once this is dropped and the device has finished with them."""
 
-    def __init__(self, context: Context) -> None:
+    def __init__(self, context: DeviceContext) -> None:
         self._context = context
         self.destructors: Destructors = []
         context.live[id(self.destructors)] = self.destructors
@@ -60,10 +60,10 @@ class Handles:
         return created[0]
 
 
-class Context:
+class DeviceContext:
     """Hold `lock` for everything but `wait`."""
 
-    def __init__(self, instance: Instance, info: DeviceInfo) -> None:
+    def __init__(self, instance: VulkanInstance, info: DeviceInfo) -> None:
         self.instance, self.info = instance, info
         self.capabilities = Capabilities(instance.handle, info)
         self.lock = threading.RLock()
@@ -237,7 +237,7 @@ class Context:
             vk.vkDestroyDevice(handle, vk.NULL)
 
 
-_contexts: weakref.WeakSet[Context] = weakref.WeakSet()
+_contexts: weakref.WeakSet[DeviceContext] = weakref.WeakSet()
 
 
 def _disable_inherited_contexts() -> None:

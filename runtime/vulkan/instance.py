@@ -41,7 +41,7 @@ class DeviceInfo:
     handle: Handle = field(repr=False, compare=False)
 
 
-class Instance:
+class VulkanInstance:
     def __init__(self, validate: bool) -> None:
         self._loader_errors: list[str] = []
         self._messenger: Handle = None
@@ -156,7 +156,7 @@ def _prepare_layer() -> str:
     return _LAYER
 
 
-_instances: dict[bool, Instance] = {}
+_instances: dict[bool, VulkanInstance] = {}
 _lock = threading.Lock()
 _starting_process: int | None = None
 
@@ -166,7 +166,7 @@ def is_inherited() -> bool:
     return _starting_process not in (None, os.getpid())
 
 
-def shared_instance() -> Instance:
+def shared_instance() -> VulkanInstance:
     global _starting_process
     if is_inherited():
         raise DeviceError(FORKED)
@@ -174,6 +174,6 @@ def shared_instance() -> Instance:
     _starting_process, validate = os.getpid(), validation_enabled()
     with _lock:
         if validate not in _instances:
-            _instances[validate] = Instance(validate)
+            _instances[validate] = VulkanInstance(validate)
             atexit.register(_instances[validate].close)
         return _instances[validate]

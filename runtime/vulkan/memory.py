@@ -15,7 +15,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..format.program import ARENA_ALIGNMENT, CHUNK_BYTES
-from .context import Context, Handles
+from .context import DeviceContext, Handles
 from .vk import Handle, OutOfMemoryError, struct, vk
 
 _MIB = 1 << 20
@@ -37,7 +37,7 @@ def _size_class(nbytes: int) -> int:
     return round_up(nbytes or 1, min(max(1 << nbytes.bit_length() >> 5, ARENA_ALIGNMENT), 2 * _MIB))
 
 
-class Block:
+class MemoryBlock:
     """One VkDeviceMemory. Unless it is for images, one VkBuffer covers it."""
 
     def __init__(self, heap: Heap, size: int) -> None:
@@ -88,24 +88,24 @@ class Block:
         self.gaps[first:last] = [(start, end)]
 
 
-class Span(NamedTuple):
+class MemorySpan(NamedTuple):
     """Some bytes of a block."""
 
-    block: Block
+    block: MemoryBlock
     offset: int
     nbytes: int
 
-    def part(self, offset: int, nbytes: int) -> Span:
-        return Span(self.block, self.offset + offset, nbytes)
+    def part(self, offset: int, nbytes: int) -> MemorySpan:
+        return MemorySpan(self.block, self.offset + offset, nbytes)
 
     def host(self) -> NDArray[np.uint8]:
         return self.block.host[self.offset : self.offset + self.nbytes]
 
-    def overlaps(self, other: Span) -> bool:
+    def overlaps(self, other: MemorySpan) -> bool:
         start, end = max(self.offset, other.offset), min(self.offset + self.nbytes, other.offset + other.nbytes)
         return self.block is other.block and start < end
 
-    def copy_to(self, destination: Span, commands: Handle) -> None:
+    def copy_to(self, destination: MemorySpan, commands: Handle) -> None:
         if self.nbytes:
             region = vk.ffi.new("VkBufferCopy*", (self.offset, destination.offset, self.nbytes))
             vk.vkCmdCopyBuffer(commands, self.block.buffer, destination.block.buffer, 1, region)
@@ -116,7 +116,7 @@ class Lease:
 
     __slots__ = ("_cache", "span")
 
-    def __init__(self, span: Span, cache: list[Span]) -> None:
+    def __init__(self, span: MemorySpan, cache: list[MemorySpan]) -> None:
         self.span, self._cache = span, cache
 
     def __del__(self) -> None:
@@ -126,14 +126,16 @@ class Lease:
 class Heap:
     """The blocks of one memory type. Hold the context's lock."""
 
-    def __init__(self, context: Context, memory_type: int, capacity: int, holds_buffers: bool, mapped: bool) -> None:
+    def __init__(
+        self, context: DeviceContext, memory_type: int, capacity: int, holds_buffers: bool, mapped: bool
+    ) -> None:
         self.context, self.memory_type, self.holds_buffers, self.mapped = context, memory_type, holds_buffers, mapped
-        self.blocks: list[Block] = []
-        self._cached: defaultdict[int, list[Span]] = defaultdict(list)
+        self.blocks: list[MemoryBlock] = []
+        self._cached: defaultdict[int, list[MemorySpan]] = defaultdict(list)
         self._capacity = capacity
         self._idle_limit = min(capacity // 16, 4096 * _MIB)
 
-    def cache_for(self, nbytes: int) -> list[Span]:
+    def cache_for(self, nbytes: int) -> list[MemorySpan]:
         """The freed regions that suit this size. The list lasts as long as the heap."""
         return self._cached[_size_class(nbytes)]
 
@@ -159,11 +161,11 @@ class Heap:
             del block.handles  # stale recordings may still refer to the block itself
         self.context.collect()
 
-    def _cut(self, size: int) -> Span | None:
+    def _cut(self, size: int) -> MemorySpan | None:
         for block in self.blocks:
             # A small region would keep a huge block from ever being released.
             if block.size <= max(_LARGEST_SHARED_BLOCK, 2 * size) and (offset := block.take(size)) is not None:
-                return Span(block, offset, size)
+                return MemorySpan(block, offset, size)
         return None
 
     def _empty_cache(self) -> None:
@@ -172,20 +174,20 @@ class Heap:
                 block, offset, nbytes = cache.pop()
                 block.give_back(offset, offset + nbytes)
 
-    def _grow(self, size: int) -> Span:
+    def _grow(self, size: int) -> MemorySpan:
         if sum(block.size for block in self.blocks if block.is_empty) > self._idle_limit:
             self.release_idle_blocks()
         held = sum(block.size for block in self.blocks)
-        block = Block(self, max(size, min(max(held, _SMALLEST_BLOCK), _LARGEST_SHARED_BLOCK, self._idle_limit)))
+        block = MemoryBlock(self, max(size, min(max(held, _SMALLEST_BLOCK), _LARGEST_SHARED_BLOCK, self._idle_limit)))
         block.take(size)
         self.blocks.append(block)
-        return Span(block, 0, size)
+        return MemorySpan(block, 0, size)
 
 
-class Memory:
+class DeviceMemory:
     """A device's heaps: `device` for kernels, `host` for staging, and one for each kind of image memory."""
 
-    def __init__(self, context: Context) -> None:
+    def __init__(self, context: DeviceContext) -> None:
         self.context = context
         self._properties = struct("VkPhysicalDeviceMemoryProperties")
         vk.vkGetPhysicalDeviceMemoryProperties(context.info.handle, self._properties)
@@ -239,7 +241,7 @@ class Memory:
         return self._heaps[key]
 
 
-def _create_buffer(owner: Handles, context: Context, size: int) -> tuple[Handle, Handle]:
+def _create_buffer(owner: Handles, context: DeviceContext, size: int) -> tuple[Handle, Handle]:
     usage = vk.BUFFER_USAGE_STORAGE_BUFFER_BIT | vk.BUFFER_USAGE_UNIFORM_BUFFER_BIT
     usage |= vk.BUFFER_USAGE_TRANSFER_SRC_BIT | vk.BUFFER_USAGE_TRANSFER_DST_BIT
     buffer, requirements = owner.create("Buffer", size=size, usage=usage), struct("VkMemoryRequirements")

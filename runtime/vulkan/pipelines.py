@@ -7,13 +7,13 @@ from typing import NamedTuple
 
 from .. import cache
 from ..format.program import Kernel
-from .context import Context, Handles
+from .context import DeviceContext, Handles
 from .vk import Handle, array, instance_function, listed, struct, text, vk
 
 GRID_OFFSET_BYTES = 12
 
 
-class Pipeline(NamedTuple):
+class ComputePipeline(NamedTuple):
     handle: Handle
     layout: Handle
     set_layout: Handle
@@ -28,7 +28,9 @@ def descriptor_types() -> dict[str, int]:
     }
 
 
-def create_pipelines(context: Context, owner: Handles, kernels: Sequence[Kernel], flags: int = 0) -> list[Pipeline]:
+def create_pipelines(
+    context: DeviceContext, owner: Handles, kernels: Sequence[Kernel], flags: int = 0
+) -> list[ComputePipeline]:
     """Makes them all in one call, which some drivers reward, through the cache on disk."""
     if not kernels:
         return []
@@ -56,7 +58,7 @@ def create_pipelines(context: Context, owner: Handles, kernels: Sequence[Kernel]
     context.check(result, f"create the pipeline of kernel '{failed}'")
     if not saved:
         _save(context, driver_cache, key)
-    return [Pipeline(handle, *pair) for handle, pair in zip(handles, chosen)]
+    return [ComputePipeline(handle, *pair) for handle, pair in zip(handles, chosen)]
 
 
 def _layouts(owner: Handles, kernel: Kernel) -> tuple[Handle, Handle]:
@@ -93,7 +95,7 @@ def _create_info(owner: Handles, kernel: Kernel, layout: Handle, flags: int) -> 
     return struct("VkComputePipelineCreateInfo", flags=flags, stage=stage, layout=layout)
 
 
-def _save(context: Context, driver_cache: Handle, key: str) -> None:
+def _save(context: DeviceContext, driver_cache: Handle, key: str) -> None:
     size = vk.ffi.new("size_t*")
     if vk.vkGetPipelineCacheData(context.handle, driver_cache, size, vk.NULL) == vk.SUCCESS:
         data = vk.ffi.new("char[]", size[0])
@@ -101,7 +103,7 @@ def _save(context: Context, driver_cache: Handle, key: str) -> None:
             cache.write("pipelines", key, vk.ffi.buffer(data, size[0])[:])
 
 
-def statistics(context: Context, kernels: Sequence[Kernel]) -> list[dict[str, int | float]]:
+def statistics(context: DeviceContext, kernels: Sequence[Kernel]) -> list[dict[str, int | float]]:
     """What the driver reports of each compiled kernel, under its own names."""
     if not context.capabilities.has_statistics:
         return [{} for _ in kernels]

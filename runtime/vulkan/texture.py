@@ -6,8 +6,8 @@ import math
 from collections.abc import Iterable
 
 from ..dtypes import DType
-from .context import Context, Handles
-from .memory import Memory, Span, round_up
+from .context import DeviceContext, Handles
+from .memory import DeviceMemory, MemorySpan, round_up
 from .vk import Handle, array, struct, vk
 
 
@@ -20,10 +20,10 @@ def _whole_image() -> tuple[int, ...]:
     return vk.IMAGE_ASPECT_COLOR_BIT, 0, 1, 0, 1
 
 
-class Texture:
+class DeviceImage:
     """A new one must pass through `prepare` before any other use."""
 
-    def __init__(self, memory: Memory, dtype: DType, extent: tuple[int, ...]) -> None:
+    def __init__(self, memory: DeviceMemory, dtype: DType, extent: tuple[int, ...]) -> None:
         context, is_3d = memory.context, len(extent) == 3
         self.nbytes = math.prod(extent) * 4 * dtype.itemsize
         self._extent = (*extent, 1)[:3]
@@ -53,20 +53,20 @@ class Texture:
             subresourceRange=_whole_image(),
         )
 
-    def fill_from(self, source: Span, commands: Handle) -> None:
+    def fill_from(self, source: MemorySpan, commands: Handle) -> None:
         region = self._region(source)
         vk.vkCmdCopyBufferToImage(commands, source.block.buffer, self.image, vk.IMAGE_LAYOUT_GENERAL, 1, region)
 
-    def copy_to(self, destination: Span, commands: Handle) -> None:
+    def copy_to(self, destination: MemorySpan, commands: Handle) -> None:
         region = self._region(destination)
         vk.vkCmdCopyImageToBuffer(commands, self.image, vk.IMAGE_LAYOUT_GENERAL, destination.block.buffer, 1, region)
 
-    def _region(self, span: Span) -> Handle:
+    def _region(self, span: MemorySpan) -> Handle:
         layers = vk.IMAGE_ASPECT_COLOR_BIT, 0, 0, 1
         return struct("VkBufferImageCopy", bufferOffset=span.offset, imageSubresource=layers, imageExtent=self._extent)
 
 
-def prepare(context: Context, textures: Iterable[Texture]) -> None:
+def prepare(context: DeviceContext, textures: Iterable[DeviceImage]) -> None:
     """Moves new images to the GENERAL layout."""
     barriers = [
         {

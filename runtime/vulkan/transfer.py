@@ -9,22 +9,24 @@ import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from ..host_copy import copy_on_host
-from .memory import Memory, Span, bound_bytes
-from .texture import Texture
+from .memory import DeviceMemory, MemorySpan, bound_bytes
+from .texture import DeviceImage
 from .vk import OutOfMemoryError
 
 _STAGING_BYTES = 32 << 20
 
-_Piece = tuple[Span | Texture, NDArray[np.uint8]]
+_Piece = tuple[MemorySpan | DeviceImage, NDArray[np.uint8]]
 
 
-def upload(memory: Memory, items: Iterable[tuple[Span | Texture, NDArray[Any]]], one_by_one: bool = False) -> None:
+def upload(
+    memory: DeviceMemory, items: Iterable[tuple[MemorySpan | DeviceImage, NDArray[Any]]], one_by_one: bool = False
+) -> None:
     """Fills each destination with an array's elements in C order, in as few submissions as staging allows."""
     batch: list[_Piece] = []
     batch_bytes = 0
     for destination, source in items:
         data = np.ascontiguousarray(source, source.dtype.newbyteorder("=")).reshape(-1).view(np.uint8)
-        if memory.unified and isinstance(destination, Span):
+        if memory.unified and isinstance(destination, MemorySpan):
             memory.context.wait(memory.context.submitted)
             copy_on_host(destination.host()[: data.size], data)
             continue
@@ -45,12 +47,12 @@ def new_host_array(shape: tuple[int, ...], dtype: DTypeLike) -> NDArray[Any]:
         raise OutOfMemoryError(f"Out of host memory for a result of shape {shape}. Use smaller sizes.") from error
 
 
-def download(memory: Memory, source: Span | Texture) -> NDArray[np.uint8]:
+def download(memory: DeviceMemory, source: MemorySpan | DeviceImage) -> NDArray[np.uint8]:
     """The bytes that `source` holds once all submitted work is done."""
     context, data = memory.context, new_host_array((source.nbytes,), np.uint8)
     for part, destination in _pieces(source, data):
         staging = None
-        if memory.unified and isinstance(part, Span):
+        if memory.unified and isinstance(part, MemorySpan):
             visible = part
         else:
             staging = memory.allocate(part.nbytes, memory.host)
@@ -64,8 +66,8 @@ def download(memory: Memory, source: Span | Texture) -> NDArray[np.uint8]:
     return data
 
 
-def _pieces(place: Span | Texture, data: NDArray[np.uint8]) -> Iterator[_Piece]:
-    if isinstance(place, Texture):
+def _pieces(place: MemorySpan | DeviceImage, data: NDArray[np.uint8]) -> Iterator[_Piece]:
+    if isinstance(place, DeviceImage):
         yield place, data
         return
     for start in range(0, data.size, _STAGING_BYTES):
@@ -73,14 +75,14 @@ def _pieces(place: Span | Texture, data: NDArray[np.uint8]) -> Iterator[_Piece]:
         yield place.part(start, piece.size), piece
 
 
-def _send(memory: Memory, batch: list[_Piece], nbytes: int) -> None:
+def _send(memory: DeviceMemory, batch: list[_Piece], nbytes: int) -> None:
     context, staging, offset = memory.context, memory.allocate(nbytes, memory.host), 0
     context.wait(context.submitted)
     with context.submitting() as commands:
         for destination, data in batch:
             source = staging.span.part(offset, data.size)
             copy_on_host(source.host(), data)
-            if isinstance(destination, Texture):
+            if isinstance(destination, DeviceImage):
                 destination.fill_from(source, commands)
             else:
                 source.copy_to(destination, commands)

@@ -42,9 +42,9 @@ def test_both_runners_accept_a_good_bundle_and_profile_it(toolchain, c_environme
 
 def identity(arrays):
     """A program whose outputs are its inputs."""
-    values = tuple(pr.Value("const", (n,)) for n in range(65))  # so that each Ref is its own value
+    values = tuple(pr.HostValue("const", (n,)) for n in range(65))  # so that each Ref is its own value
     declared = tuple(pr.Array(f"a{i}", from_numpy(a.dtype), a.shape, i) for i, a in enumerate(arrays))
-    buffers = tuple(pr.Buffer("", "argument", a.nbytes) for a in arrays)
+    buffers = tuple(pr.BufferSpec("", "argument", a.nbytes) for a in arrays)
     return pr.Program("same", pu.Target(), declared, declared, True, (), values, (), buffers, (), (), (), (), ())
 
 

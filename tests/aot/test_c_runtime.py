@@ -28,7 +28,7 @@ from aot.support import (
 from pumice.runtime import quirks
 from pumice.runtime.execution import recording
 from pumice.runtime.execution.executable import Executable
-from pumice.runtime.format.program import MAX_EXTENT, SUBMISSION_WORK, Check, Value
+from pumice.runtime.format.program import MAX_EXTENT, SUBMISSION_WORK, ArgumentCheck, HostValue
 from pumice.runtime.spirv_tools import validation_enabled
 from pumice.runtime.target import FEATURES, MatrixShape
 from pumice.runtime.vulkan import capabilities
@@ -177,10 +177,10 @@ def test_arrays_that_only_c_can_get_wrong_are_refused(c_device, open_c):
 
 
 def test_values_are_exact_or_refused(c_device):
-    values = [*frozen().values, Value("param", (2,)), Value("param", (3,)), Value("const", (0,))]
+    values = [*frozen().values, HostValue("param", (2,)), HostValue("param", (3,)), HostValue("const", (0,))]
     wide, small, zero = range(len(values) - 3, len(values))
-    values += [Value(op, (wide, small)) for op in ("add", "mul", "div", "mod", "min", "max", "lt", "eq")]
-    report = Check(zero, " ".join(f"{{{i}}}" for i in range(8)), tuple(range(zero + 1, len(values))))
+    values += [HostValue(op, (wide, small)) for op in ("add", "mul", "div", "mod", "min", "max", "lt", "eq")]
+    report = ArgumentCheck(zero, " ".join(f"{{{i}}}" for i in range(8)), tuple(range(zero + 1, len(values))))
     loaded = c_device.load(dataclasses.replace(frozen(), values=tuple(values), checks=(report,)))
     for a in (-(2**63), -(2**56), -(2**56) - 1, -7, -1, 0, 7, 2**56, 2**63 - 1):
         for b in (-128, -2, -1, 0, 1, 7, 127):

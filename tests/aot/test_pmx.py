@@ -15,7 +15,7 @@ from aot import everything
 from aot.support import VERSION_1, assert_same_bits, frozen
 from pumice.runtime.dtypes import DTYPES
 from pumice.runtime.format import pmx, program
-from pumice.runtime.format.arguments import Signature
+from pumice.runtime.format.arguments import CallSignature
 from pumice.runtime.format.pmx import archive
 from runtime_support import output_of, start_python
 
@@ -105,7 +105,7 @@ def test_a_failed_save_leaves_the_old_file(tmp_path, monkeypatch):
 
     with pytest.raises(pu.PumiceError, match="Could not write"):
         frozen().save(tmp_path)
-    monkeypatch.setattr(archive.Writer, "add_arrays", full_disk)
+    monkeypatch.setattr(archive.ArchiveWriter, "add_arrays", full_disk)
     with pytest.raises(pu.PumiceError, match=r"kept\.pmx: No space left"):
         frozen().save(path)
     assert os.listdir(tmp_path) == ["kept.pmx"] and path.read_bytes() == b"old"
@@ -191,7 +191,7 @@ def fuzz(path, rounds):
             accepted += 1
             pu.aot.c_tables.Tables(loaded, "fuzzed", None)
             if [argument.name for argument in loaded.inputs] == [argument.name for argument in frozen().inputs]:
-                Signature(loaded).evaluate([*everything.arguments()[:2], 1, 1, 1, 1, 2, 2])
+                CallSignature(loaded).evaluate([*everything.arguments()[:2], 1, 1, 1, 1, 2, 2])
         except pu.PumiceError:
             pass
 

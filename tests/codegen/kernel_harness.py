@@ -42,11 +42,11 @@ def run(device, target, body, arrays, threads, groups=1, **options):
     values = []
 
     def ref(number):
-        values.append(pr.Value("const", (number,)))
+        values.append(pr.HostValue("const", (number,)))
         return len(values) - 1
 
     specs = tuple(pr.Array(f"a{i}", from_numpy(a.dtype), (ref(a.size),), i) for i, a in enumerate(arrays.values()))
-    buffers = tuple(pr.Buffer(spec.name, "argument", ref(a.nbytes)) for spec, a in zip(specs, arrays.values()))
+    buffers = tuple(pr.BufferSpec(spec.name, "argument", ref(a.nbytes)) for spec, a in zip(specs, arrays.values()))
     step = pr.Dispatch("test", 0, (ref(groups), ref(1), ref(1)), tuple(map(list(arrays).index, bound)))
     program = pr.Program(
         "test", target, specs, specs, True, (), tuple(values), (), buffers, (), (), (), (compiled,), (step,)

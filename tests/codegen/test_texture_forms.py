@@ -31,10 +31,10 @@ def test_round_trip(machine, dtype, extent):
     read, _ = lower([st.Store(result, ix.mul(t, 4), fetched)], target, 8)
     assert (write.bindings, read.bindings) == (("buffer", "storage_image"), ("sampled_image", "buffer"))
 
-    numbers = tuple(pr.Value("const", (n,)) for n in range(129))  # so that each Ref is its own value
+    numbers = tuple(pr.HostValue("const", (n,)) for n in range(129))  # so that each Ref is its own value
     given, returned = (pr.Array(name, dtype, (32,), i) for i, name in enumerate("ab"))
-    buffers = tuple(pr.Buffer(name, "argument", 32 * dtype.itemsize) for name in "ab")
-    steps = (pr.Dispatch("write", 0, (1, 1, 1), (0, 0)), pr.Barrier(), pr.Dispatch("read", 1, (1, 1, 1), (0, 1)))
+    buffers = tuple(pr.BufferSpec(name, "argument", 32 * dtype.itemsize) for name in "ab")
+    steps = (pr.Dispatch("write", 0, (1, 1, 1), (0, 0)), pr.BarrierStep(), pr.Dispatch("read", 1, (1, 1, 1), (0, 1)))
     images = (pr.Image("texture", dtype, extent),)
     program = pr.Program(
         "test", target, (given,), (returned,), False, (), numbers, (), buffers, (), images, (), (write, read), steps

@@ -13,7 +13,7 @@ from fuzz.choices import Choices
 from fuzz.long_run import case_count, run_seed
 from hypothesis import HealthCheck, Phase, given, note, seed, settings
 from hypothesis import strategies as st
-from pumice.runtime.format.arguments import Signature
+from pumice.runtime.format.arguments import CallSignature
 from pumice.runtime.format.program import WORK_OPERATIONS, Dispatch, Repeat
 from pumice.runtime.vulkan.instance import validation_messages
 
@@ -30,7 +30,7 @@ MOST_OPERATIONS = 1 << 38
 def is_too_large(program, arguments, device):
     if device.target.is_cpu and any(len(each.spirv) > LARGEST_ON_A_CPU for each in program.kernels):
         return True
-    signature = Signature(program)
+    signature = CallSignature(program)
     values = signature.evaluate(signature.bind((), arguments))
 
     def work(step):

@@ -10,7 +10,7 @@ import pytest
 from pumice import progress
 from pumice.lower.launch import code, workers
 from pumice.runtime.execution.executable import Executable
-from pumice.runtime.format.values import Evaluator
+from pumice.runtime.format.values import ValueEvaluator
 
 i, j = pu.vars("i j")
 
@@ -88,7 +88,7 @@ def test_sizes_that_share_one_unknown_are_packed_side_by_side(device):
         last = layer
     compiled = pu.compile(last, schedule=pu.Schedule(), device=device)
     (arena,) = compiled.program.arenas
-    assert Evaluator(compiled.program)([6400], {})[arena] <= 1.2 * 6400 * 4 * (7 + 79)
+    assert ValueEvaluator(compiled.program)([6400], {})[arena] <= 1.2 * 6400 * 4 * (7 + 79)
     for rows in (0, 1, 67):
         data = np.arange(3 * rows, dtype=np.int32).reshape(rows, 3)
         np.testing.assert_array_equal(compiled(data), pu.interpret(last, data))

@@ -11,14 +11,14 @@ from pumice.runtime.format.program import (
     MAX_EXTENT,
     SUBMISSION_WORK,
     WORK_OPERATIONS,
-    Barrier,
-    Buffer,
+    BarrierStep,
+    BufferSpec,
     Copy,
+    HostValue,
     Repeat,
     Uniform,
-    Value,
 )
-from pumice.runtime.format.values import Evaluator
+from pumice.runtime.format.values import ValueEvaluator
 from runtime_support import (
     Spy,
     accumulate,
@@ -60,7 +60,7 @@ def window():
 
 def with_constants(program, *numbers):
     """The program with more values, and their Refs."""
-    values = program.values + tuple(Value("const", (number,)) for number in numbers)
+    values = program.values + tuple(HostValue("const", (number,)) for number in numbers)
     return dataclasses.replace(program, values=values), *range(len(program.values), len(values))
 
 
@@ -281,10 +281,10 @@ def test_a_long_repeat_counts_its_turns_and_is_cut_into_submissions(device, monk
     updated = pu.Func("updated", updates=total)
     updated[x] += amount
     program, turns = with_constants(pu.build(updated, target=device.target), 600)
-    (step,) = (step for step in program.steps if not isinstance(step, Barrier))
+    (step,) = (step for step in program.steps if not isinstance(step, BarrierStep))
     counted = dataclasses.replace(step, uniforms=(Uniform("counter", 0),))
     assert len(step.uniforms) == 1
-    run = Executable(dataclasses.replace(program, steps=(Repeat(turns, (counted, Barrier())),)), device)
+    run = Executable(dataclasses.replace(program, steps=(Repeat(turns, (counted, BarrierStep())),)), device)
     submits = Spy(monkeypatch, "vkQueueSubmit")
     assert run(np.zeros(3, np.int32), 0).tolist() == [sum(range(600))] * 3
     assert len(submits.calls) == 3
@@ -292,7 +292,7 @@ def test_a_long_repeat_counts_its_turns_and_is_cut_into_submissions(device, monk
 
 def test_work_is_estimated_from_the_loops(device):
     program = costly(device.target)
-    (step,), evaluate = program.steps, Evaluator(program)
+    (step,), evaluate = program.steps, ValueEvaluator(program)
     assert evaluate([1000], {})[step.work] == 0 and program.kernels[0].offset_grid
     assert 2 <= evaluate([1 << 30], {})[step.work] * WORK_OPERATIONS / (32768 << 30) <= 6
     assert built(plus_one, device.target).steps[0].work is None
@@ -308,7 +308,7 @@ def test_a_costly_kernel_is_cut_into_submissions(device, monkeypatch):
 def test_a_trap_raises_and_is_cleared_for_the_next_run(each_device):
     program, zero, four = with_constants(pu.build(pointwise(lambda a: a[x], pu.u32), target=each_device.target), 0, 4)
     spring = Copy(program.inputs[0].buffer, zero, len(program.buffers), zero, four)
-    buffers, steps = (*program.buffers, Buffer("trap", "trap", four)), (*program.steps, spring)
+    buffers, steps = (*program.buffers, BufferSpec("trap", "trap", four)), (*program.steps, spring)
     run = Executable(dataclasses.replace(program, buffers=buffers, steps=steps, traps=("one", "two")), each_device)
     with pytest.raises(pu.ArgumentError, match="two"):
         run(each_device.array(np.array([2], np.uint32)))

@@ -6,7 +6,7 @@ import pytest
 from pumice.runtime import cache
 from pumice.runtime.dtypes import DTYPES
 from pumice.runtime.execution.executable import Executable
-from pumice.runtime.format.program import Barrier, Buffer, Image, Value
+from pumice.runtime.format.program import BarrierStep, BufferSpec, HostValue, Image
 from pumice.runtime.spirv_tools import validation_enabled
 from pumice.runtime.vulkan.instance import validation_messages
 from runtime_support import Spy, built, chain, load, plus_one, random_floats
@@ -68,9 +68,9 @@ def with_many_constants(program):
             if extent:
                 images.append(Image("image", dtype, tuple(numbers[n] for n in extent), len(constants)))
             else:
-                buffers.append(Buffer("buffer", "constant", numbers[count * dtype.itemsize], len(constants)))
+                buffers.append(BufferSpec("buffer", "constant", numbers[count * dtype.itemsize], len(constants)))
             constants.append((np.abs(random_floats(count)) % 100).astype(dtype.numpy))
-    values = program.values + tuple(Value("const", (n,)) for n in numbers)
+    values = program.values + tuple(HostValue("const", (n,)) for n in numbers)
     return dataclasses.replace(
         program, values=values, constants=tuple(constants), buffers=tuple(buffers), images=tuple(images)
     )
@@ -91,7 +91,7 @@ def test_every_constant_reads_back(monkeypatch, quirks, most_submissions, least_
 
 def test_validation_notices_a_missing_barrier_exactly_when_it_is_on(own_device):
     program = chain(2, own_device.target)
-    racing = tuple(step for step in program.steps if not isinstance(step, Barrier))
+    racing = tuple(step for step in program.steps if not isinstance(step, BarrierStep))
     Executable(dataclasses.replace(program, steps=racing), own_device)(random_floats(8))
     assert any("READ_AFTER_WRITE" in message for message in validation_messages) == validation_enabled()
     validation_messages.clear()

@@ -33,7 +33,7 @@ class Code:
     kernel: pm.Kernel
     bound: tuple[int, ...]  # positions among the buffers that its launch touches
     uniforms: tuple[pm.Uniform, ...]
-    values: tuple[pm.Value, ...]  # a table of its own, to which the uniforms and the work refer
+    values: tuple[pm.HostValue, ...]  # a table of its own, to which the uniforms and the work refer
     work: pm.Ref | None
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from functools import reduce
 
-from pumice.runtime.format.program import Ref, Value, ValueOp
+from pumice.runtime.format.program import HostValue, Ref, ValueOp
 
 from ...ir.node import Node, Op, Parameter, walk
 
@@ -17,7 +17,7 @@ _OPS: dict[Op, ValueOp] = {
 class HostValues:
     def __init__(self, sizes: Sequence[str], positions: Mapping[Parameter, int]) -> None:
         self._sizes, self._positions = list(sizes), positions
-        self.table: dict[Value, Ref] = {}
+        self.table: dict[HostValue, Ref] = {}
         self._refs: dict[Node, Ref] = {}
 
     def __call__(self, root: Node) -> Ref:
@@ -25,7 +25,7 @@ class HostValues:
             self._refs[node] = self._translate(node, [self._refs[arg] for arg in node.args])
         return self._refs[root]
 
-    def adopt(self, values: Sequence[Value]) -> list[Ref]:
+    def adopt(self, values: Sequence[HostValue]) -> list[Ref]:
         """Adds another table's values, and returns where each is in this one."""
         refs: list[Ref] = []
         for value in values:
@@ -34,7 +34,7 @@ class HostValues:
         return refs
 
     def _add(self, op: ValueOp, *operands: int) -> Ref:
-        return self.table.setdefault(Value(op, operands), Ref(len(self.table)))
+        return self.table.setdefault(HostValue(op, operands), Ref(len(self.table)))
 
     def _translate(self, node: Node, args: list[Ref]) -> Ref:
         op = node.op

@@ -60,17 +60,17 @@ class Assembler:
         temporaries = {b for b in self._buffers if b not in arguments and b not in numbers and b is not self._trap}
         places, arenas = plan_arenas(_lifetimes(waves, temporaries))
 
-        def describe(buffer: Buffer) -> pm.Buffer:
+        def describe(buffer: Buffer) -> pm.BufferSpec:
             nbytes = host(buffer.nbytes)
             if buffer in places:
-                return pm.Buffer(buffer.name, "temporary", nbytes, places[buffer][0], host(places[buffer][1]))
+                return pm.BufferSpec(buffer.name, "temporary", nbytes, places[buffer][0], host(places[buffer][1]))
             if buffer in numbers:
-                return pm.Buffer(buffer.name, "constant", nbytes, numbers[buffer])
-            return pm.Buffer(buffer.name, "trap" if buffer is self._trap else "argument", nbytes)
+                return pm.BufferSpec(buffer.name, "constant", nbytes, numbers[buffer])
+            return pm.BufferSpec(buffer.name, "trap" if buffer is self._trap else "argument", nbytes)
 
         requirements = [*self._algorithm.requirements, *[_addressable(buffer) for buffer in places]]
         checks = {
-            host(each.condition): pm.Check(host(each.condition), each.message, tuple(map(host, each.details)))
+            host(each.condition): pm.ArgumentCheck(host(each.condition), each.message, tuple(map(host, each.details)))
             for each in requirements
             if each.condition is not ix.TRUE
         }
@@ -142,8 +142,10 @@ class Assembler:
                 elif isinstance(task, Transfer):
                     steps += [self._copy(*copy) for copy in task.copies]
                 else:
-                    steps.append(pm.Repeat(self._host(task.count), (*self._steps(in_waves(task.tasks)), pm.Barrier())))
-            steps.append(pm.Barrier())
+                    steps.append(
+                        pm.Repeat(self._host(task.count), (*self._steps(in_waves(task.tasks)), pm.BarrierStep()))
+                    )
+            steps.append(pm.BarrierStep())
         return tuple(steps[:-1])
 
     def _copy(self, source: Buffer, start: Node, destination: Buffer, offset: Node, nbytes: Node) -> pm.Step:

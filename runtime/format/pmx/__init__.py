@@ -1,5 +1,5 @@
 """The .pmx file: a saved Program, perhaps with examples. docs/formats.md specifies it."""
 
-from .file import Contents, read, write
+from .file import PmxContents, read, write
 
-__all__ = ["Contents", "read", "write"]
+__all__ = ["PmxContents", "read", "write"]

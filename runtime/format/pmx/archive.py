@@ -18,7 +18,7 @@ from numpy.typing import NDArray
 
 from ...dtypes import DTYPES
 from ...errors import FormatError
-from .fields import Field
+from .fields import JsonField
 
 MAX_DIRECTORY_BYTES = 8 << 20
 # All members together may unpack to this much, plus a multiple of the file's own size.
@@ -28,7 +28,7 @@ _SHARD_BYTES = 64 << 20
 _ZIP_ERRORS = (zipfile.BadZipFile, zlib.error, struct.error, EOFError, OverflowError, RuntimeError, ValueError, OSError)
 
 
-class Writer:
+class ArchiveWriter:
     """Nothing is compressed or dated, so the bytes depend on the content alone."""
 
     def __init__(self, archive: zipfile.ZipFile) -> None:
@@ -83,7 +83,7 @@ def _reading_zip(what: str) -> Iterator[None]:
         raise FormatError(f"{what} ({error})") from error
 
 
-class Reader:
+class ArchiveReader:
     def __init__(self, raw: io.RawIOBase) -> None:
         file = _CappedFile(raw)
         with _reading_zip("it is not a whole zip archive"):
@@ -96,7 +96,7 @@ class Reader:
             raise FormatError("two of its members have one name")
         if (total := sum(info.file_size for info in members)) > allowed:
             raise FormatError(f"it would unpack to {total:,} bytes, but the limit for its size is {allowed:,}")
-        self.files = Field({}, "files")  # set it from the manifest
+        self.files = JsonField({}, "files")  # set it from the manifest
         self._blobs: dict[str, bytes] = {}
         self._tensors: dict[str, dict[str, dict[str, Any]]] = {}
 
@@ -122,7 +122,7 @@ class Reader:
             self._blobs[name] = self._verified(name)
         return self._blobs[name]
 
-    def array(self, place: Field) -> NDArray[Any]:
+    def array(self, place: JsonField) -> NDArray[Any]:
         """Each tensor may be asked for once."""
         file, name = place["file"].text(), place["tensor"].text()
         try:

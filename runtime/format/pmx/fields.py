@@ -12,7 +12,7 @@ T = TypeVar("T")
 Word = TypeVar("Word", bound=str)
 
 
-class Field:
+class JsonField:
     """A JSON value that knows where it lies, for errors."""
 
     __slots__ = ("_path", "value")
@@ -23,24 +23,24 @@ class Field:
     def wrong(self, wanted: str) -> FormatError:
         return FormatError(f"{self._path} is {reprlib.repr(self.value)}, but must be {wanted}")
 
-    def __getitem__(self, key: str) -> Field:
+    def __getitem__(self, key: str) -> JsonField:
         if key not in self.mapping():
             raise FormatError(f"{self._path} lacks '{key}'")
-        return Field(self.value[key], f"{self._path}.{key}")
+        return JsonField(self.value[key], f"{self._path}.{key}")
 
     def mapping(self) -> dict[str, Any]:
         return self._of_type(dict, "an object")
 
-    def items(self, length: int | None = None) -> list[Field]:
+    def items(self, length: int | None = None) -> list[JsonField]:
         if length not in (None, len(self._of_type(list, "a list"))):
             raise self.wrong(f"a list of {length}")
-        return [Field(item, f"{self._path}[{i}]") for i, item in enumerate(self.value)]
+        return [JsonField(item, f"{self._path}[{i}]") for i, item in enumerate(self.value)]
 
-    def each(self, read: Callable[[Field], T]) -> tuple[T, ...]:
+    def each(self, read: Callable[[JsonField], T]) -> tuple[T, ...]:
         items = self._of_type(list, "a list")
-        return tuple([read(Field(item, f"{self._path}[{i}]")) for i, item in enumerate(items)])
+        return tuple([read(JsonField(item, f"{self._path}[{i}]")) for i, item in enumerate(items)])
 
-    def optional(self, read: Callable[[Field], T]) -> T | None:
+    def optional(self, read: Callable[[JsonField], T]) -> T | None:
         return None if self.value is None else read(self)
 
     def integer(self) -> int:

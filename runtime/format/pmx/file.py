@@ -14,15 +14,15 @@ from ...files import replacing
 from ..examples import Example, checked_example
 from ..program import Program
 from . import manifest
-from .archive import Reader, Writer
-from .fields import Field
+from .archive import ArchiveReader, ArchiveWriter
+from .fields import JsonField
 from .structure import check_program
 
 FORMAT, VERSION = "pumice-program", 1
 MANIFEST, MAX_MANIFEST_BYTES = "manifest.json", 16 << 20
 
 
-class Contents(NamedTuple):
+class PmxContents(NamedTuple):
     program: Program
     examples: tuple[Example, ...]
 
@@ -39,7 +39,7 @@ def write(path: str | os.PathLike[str], program: Program, examples: Iterable[Exa
         raise UnsupportedError(f"'{program.name}' can't be saved, because {problem}.") from None
     examples = [checked_example(program, example) for example in examples]
     with replacing(path) as file, zipfile.ZipFile(file, "w") as archive:
-        writer = Writer(archive)
+        writer = ArchiveWriter(archive)
         kernel_files = [writer.add(f"kernels/{i}.spv", kernel.spirv) for i, kernel in enumerate(program.kernels)]
         root = {
             "format": FORMAT,
@@ -57,7 +57,7 @@ def write(path: str | os.PathLike[str], program: Program, examples: Iterable[Exa
         writer.add(MANIFEST, text)
 
 
-def _write_example(writer: Writer, folder: str, example: Example) -> dict[str, object]:
+def _write_example(writer: ArchiveWriter, folder: str, example: Example) -> dict[str, object]:
     places = writer.add_arrays(folder, [*example.arguments.values(), *example.expected])
     arguments, expected = dict(zip(example.arguments, places)), places[len(example.arguments) :]
     return {"arguments": arguments, "expected": expected, "rtol": example.rtol, "atol": example.atol}
@@ -74,7 +74,7 @@ def _json_lines(root: dict[str, Any]) -> str:
     return "{\n" + ",\n".join(f' "{key}": {lines(value)}' for key, value in root.items()) + "\n}\n"
 
 
-def read(path: str | os.PathLike[str], *, examples: bool = True) -> Contents:
+def read(path: str | os.PathLike[str], *, examples: bool = True) -> PmxContents:
     """A file's program and examples, verified. Needs no Vulkan."""
     if not isinstance(path, str | os.PathLike):
         raise ArgumentError(f"A .pmx file is named by its path, not by {path!r:.60}.")
@@ -85,7 +85,7 @@ def read(path: str | os.PathLike[str], *, examples: bool = True) -> Contents:
         raise FormatError(f"{os.fspath(path)} can't be read: {reason}. Check the path.") from error
     try:
         with raw:
-            return _read(Reader(raw), examples)
+            return _read(ArchiveReader(raw), examples)
     except _LaterVersionError as problem:
         raise FormatError(f"{os.fspath(path)} {problem}") from None
     except (FormatError, ArgumentError) as problem:
@@ -96,9 +96,9 @@ def read(path: str | os.PathLike[str], *, examples: bool = True) -> Contents:
         raise FormatError(f"{os.fspath(path)} is too large for the memory that is free. Free some.") from None
 
 
-def _read(reader: Reader, with_examples: bool) -> Contents:
+def _read(reader: ArchiveReader, with_examples: bool) -> PmxContents:
     try:
-        root = Field(json.loads(reader.unverified(MANIFEST, MAX_MANIFEST_BYTES)), "manifest")
+        root = JsonField(json.loads(reader.unverified(MANIFEST, MAX_MANIFEST_BYTES)), "manifest")
     except (ValueError, RecursionError) as error:
         raise FormatError(f"{MANIFEST} is not JSON ({error})") from None
     root["format"].one_of((FORMAT,))
@@ -112,10 +112,10 @@ def _read(reader: Reader, with_examples: bool) -> Contents:
     reader.files = root["files"]
     program = manifest.decode(root, reader.blob, reader.array)
     check_program(program)
-    examples: Sequence[Field] = root["examples"].items() if with_examples else ()
-    return Contents(program, tuple(checked_example(program, _read_example(reader, field)) for field in examples))
+    examples: Sequence[JsonField] = root["examples"].items() if with_examples else ()
+    return PmxContents(program, tuple(checked_example(program, _read_example(reader, field)) for field in examples))
 
 
-def _read_example(reader: Reader, field: Field) -> Example:
+def _read_example(reader: ArchiveReader, field: JsonField) -> Example:
     arguments = {name: reader.array(field["arguments"][name]) for name in field["arguments"].mapping()}
     return Example(arguments, field["expected"].each(reader.array), field["rtol"].number(), field["atol"].number())

@@ -11,12 +11,13 @@ from ...dtypes import DTYPES, DType
 from ...profiles import target_from_json, target_to_json
 from ...target import FEATURES, Target
 from ..program import (
+    ArgumentCheck,
     Array,
-    Barrier,
-    Buffer,
-    Check,
+    BarrierStep,
+    BufferSpec,
     Copy,
     Dispatch,
+    HostValue,
     Image,
     Kernel,
     Program,
@@ -26,9 +27,8 @@ from ..program import (
     SizeSpec,
     Step,
     Uniform,
-    Value,
 )
-from .fields import Field
+from .fields import JsonField
 from .structure import MAX_DEPTH, OPERAND_COUNTS
 
 Json = dict[str, Any]
@@ -110,13 +110,13 @@ def _encode_step(step: Step) -> Json:
                 "destination_offset": step.destination_offset,
                 "bytes": step.nbytes,
             }
-        case Barrier():
+        case BarrierStep():
             return {"kind": "barrier"}
         case Repeat():
             return {"kind": "repeat", "count": step.count, "steps": list(map(_encode_step, step.steps))}
 
 
-def decode(root: Field, spirv: Callable[[str], bytes], constant: Callable[[Field], NDArray[Any]]) -> Program:
+def decode(root: JsonField, spirv: Callable[[str], bytes], constant: Callable[[JsonField], NDArray[Any]]) -> Program:
     """Checks types alone: `structure.check_program` checks that the parts fit together."""
     return Program(
         name=root["name"].text(),
@@ -133,57 +133,57 @@ def decode(root: Field, spirv: Callable[[str], bytes], constant: Callable[[Field
         constants=root["constants"].each(constant),
         kernels=root["kernels"].each(lambda field: _kernel(field, spirv)),
         steps=root["steps"].each(_step),
-        traps=root["traps"].each(Field.text),
+        traps=root["traps"].each(JsonField.text),
         hidden_outputs=root["hidden_outputs"].integer(),
     )
 
 
-def _ref(field: Field) -> Ref:
+def _ref(field: JsonField) -> Ref:
     return Ref(field.integer())
 
 
-def _dtype(field: Field) -> DType:
+def _dtype(field: JsonField) -> DType:
     return DTYPES[field.one_of(DTYPES)]
 
 
-def _target(field: Field) -> Target:
+def _target(field: JsonField) -> Target:
     """A later Pumice may know more about devices. What a program needs of one is in its kernels."""
     known = target_to_json(Target())
     description = {key: value for key, value in field.mapping().items() if key in known}
-    description["features"] = [name for name in field["features"].each(Field.text) if name in FEATURES]
+    description["features"] = [name for name in field["features"].each(JsonField.text) if name in FEATURES]
     return target_from_json(description)
 
 
-def _input(field: Field) -> Array | Scalar:
+def _input(field: JsonField) -> Array | Scalar:
     if field["kind"].one_of(("array", "scalar")) == "array":
         return _array(field)
     return Scalar(field["name"].text(), _dtype(field["dtype"]), field["where"].text())
 
 
-def _array(field: Field) -> Array:
+def _array(field: JsonField) -> Array:
     field["kind"].one_of(("array",))
     shape, buffer = field["shape"].each(_ref), field["buffer"].integer()
     return Array(field["name"].text(), _dtype(field["dtype"]), shape, buffer, field["where"].text())
 
 
-def _size(field: Field) -> SizeSpec:
+def _size(field: JsonField) -> SizeSpec:
     pair = field["source"].optional(lambda source: source.items(2))
     source = (pair[0].integer(), pair[1].integer()) if pair else None
     return SizeSpec(field["name"].text(), source, field["multiple_of"].integer(), field["max"].integer())
 
 
-def _value(field: Field) -> Value:
+def _value(field: JsonField) -> HostValue:
     if not (parts := field.items()):
         raise field.wrong("an operation and its operands")
-    return Value(parts[0].one_of(OPERAND_COUNTS), tuple(map(Field.integer, parts[1:])))
+    return HostValue(parts[0].one_of(OPERAND_COUNTS), tuple(map(JsonField.integer, parts[1:])))
 
 
-def _check(field: Field) -> Check:
-    return Check(_ref(field["condition"]), field["message"].text(), field["details"].each(_ref))
+def _check(field: JsonField) -> ArgumentCheck:
+    return ArgumentCheck(_ref(field["condition"]), field["message"].text(), field["details"].each(_ref))
 
 
-def _buffer(field: Field) -> Buffer:
-    return Buffer(
+def _buffer(field: JsonField) -> BufferSpec:
+    return BufferSpec(
         name=field["name"].text(),
         kind=field["kind"].one_of(("argument", "constant", "temporary", "trap")),
         nbytes=_ref(field["bytes"]),
@@ -192,13 +192,13 @@ def _buffer(field: Field) -> Buffer:
     )
 
 
-def _image(field: Field) -> Image:
-    constant = field["constant"].optional(Field.integer)
+def _image(field: JsonField) -> Image:
+    constant = field["constant"].optional(JsonField.integer)
     return Image(field["name"].text(), _dtype(field["dtype"]), field["extent"].each(_ref), constant)
 
 
-def _kernel(field: Field, spirv: Callable[[str], bytes]) -> Kernel:
-    x, y, z = map(Field.integer, field["workgroup_size"].items(3))
+def _kernel(field: JsonField, spirv: Callable[[str], bytes]) -> Kernel:
+    x, y, z = map(JsonField.integer, field["workgroup_size"].items(3))
     return Kernel(
         name=field["name"].text(),
         spirv=spirv(field["file"].text()),
@@ -208,20 +208,20 @@ def _kernel(field: Field, spirv: Callable[[str], bytes]) -> Kernel:
         offset_grid=field["offset_grid"].flag(),
         subgroup_size=field["subgroup_size"].integer(),
         shared_bytes=field["shared_bytes"].integer(),
-        features=frozenset(field["features"].each(Field.text)),
+        features=frozenset(field["features"].each(JsonField.text)),
     )
 
 
-def _uniform(field: Field) -> Uniform:
+def _uniform(field: JsonField) -> Uniform:
     kind, index = field.items(2)
     return Uniform(kind.one_of(("value", "param", "param_high", "counter")), index.integer())
 
 
-def _step(field: Field, depth: int = 0) -> Step:
+def _step(field: JsonField, depth: int = 0) -> Step:
     match field["kind"].one_of(("dispatch", "copy", "barrier", "repeat")):
         case "dispatch":
             x, y, z = map(_ref, field["grid"].items(3))
-            resources, uniforms = field["resources"].each(Field.integer), field["uniforms"].each(_uniform)
+            resources, uniforms = field["resources"].each(JsonField.integer), field["uniforms"].each(_uniform)
             work = _ref(field["work"]) if "work" in field.mapping() else None
             return Dispatch(field["name"].text(), field["kernel"].integer(), (x, y, z), resources, uniforms, work)
         case "copy":
@@ -236,4 +236,4 @@ def _step(field: Field, depth: int = 0) -> Step:
             if depth == MAX_DEPTH:
                 raise field.wrong(f"inside fewer than {MAX_DEPTH} other repeats")
             return Repeat(_ref(field["count"]), field["steps"].each(lambda step: _step(step, depth + 1)))
-    return Barrier()
+    return BarrierStep()
