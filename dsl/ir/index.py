@@ -6,14 +6,14 @@ not fold. Bounds, alignment, view fusion and tail removal all rest on equal indi
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from functools import reduce
 from math import gcd
 from operator import attrgetter
 
 from pumice.runtime.dtypes import bool_
 
-from .node import Node, Op, Variable, index_type, make
+from .node import Node, Op, Variable, fits_index, index_type, make, needs_whole_operands, walk
 
 Terms = dict[Node, int]
 Index = Node | int
@@ -68,8 +68,9 @@ def _rejoin_digits(remainder: Node, terms: Terms, constant: int) -> Node | None:
     quotient = floordiv(x, n)
     candidates = [(quotient, x)]
     for atom in terms:
-        if atom.op is Op.MOD and atom.args[0] is quotient and n.op is atom.args[1].op is Op.CONST:
-            candidates.append((atom, mod(x, mul(n, atom.args[1]))))
+        is_next_digit = atom.op is Op.MOD and atom.args[0] is quotient and n.op is atom.args[1].op is Op.CONST
+        if is_next_digit and fits_index(modulus := mul(n, atom.args[1])):
+            candidates.append((atom, mod(x, modulus)))
     for high_digits, whole in candidates:
         high, offset = split_terms(mul(high_digits, n))
         if high and all(terms.get(atom) == weight * coefficient for atom, coefficient in high.items()):
@@ -182,7 +183,47 @@ def floordiv(a: Index, d: Index) -> Node:
     if d.op is not Op.CONST:
         exact = _divide_by_size(a, d)
         return exact[0] if exact else make(Op.FLOOR_DIV, index_type, (a, d))
-    n = d.value
+    return _divided(Op.FLOOR_DIV, a, d.value, _simplified_quotient)
+
+
+def _divided(op: Op, a: Node, n: int, simplify: Callable[[Node, int], Node]) -> Node:
+    """`a // n` or `a % n`: simplified, unless that could overflow where the plain form doesn't."""
+    if a.op is Op.CONST:
+        return const(a.value // n if op is Op.FLOOR_DIV else a.value % n)
+    if a.quotients is None:
+        a.quotients = {}
+    result = a.quotients.get((op, n))
+    if result is None:
+        result = simplify(a, n)
+        if result.may_overflow and adds_overflow(plain := make(op, index_type, (a, const(n))), result):
+            result = plain
+        a.quotients[op, n] = result
+    return result
+
+
+def wide_operands(root: Node) -> set[Node]:
+    """The indices that `root` divides or compares, and whose ranges don't fit 32 bits."""
+    ordering = filter(needs_whole_operands, walk((root,), lambda node: node.may_overflow))
+    return {arg for node in ordering for arg in node.args if not fits_index(arg)}
+
+
+def adds_overflow(original: Node, rewritten: Node) -> bool:
+    """Whether `rewritten` might divide or compare an index beyond 32 bits at a point where `original` doesn't."""
+    trusted = wide_operands(original)
+    return not all(any(_fits_whenever(new, old) for old in trusted) for new in wide_operands(rewritten) - trusted)
+
+
+def _fits_whenever(new: Node, old: Node) -> bool:
+    """Whether `new` stays within 32 bits as long as `old` does, because it is at most a fraction of `old`."""
+    new_terms, old_terms = split_terms(new)[0], split_terms(old)[0]
+    scale = max([1, *[old_terms.get(atom, 0) // weight for atom, weight in new_terms.items()]])
+    gap = linear(((new, scale), (old, -1)))
+    below_max = new.hi <= index_type.max or gap.hi <= (scale - 1) * index_type.max
+    above_min = new.lo >= index_type.min or gap.lo >= (scale - 1) * index_type.min
+    return below_max and above_min
+
+
+def _simplified_quotient(a: Node, n: int) -> Node:
     if n < 0:
         return floordiv(mul(a, -1), -n)
     quotient, rest = _divide_terms(a, n)
@@ -199,7 +240,7 @@ def floordiv(a: Index, d: Index) -> Node:
                 return add(quotient, floordiv(add(x, constant * m), m * n))
             if constant == 0 and m % n == 0:
                 return add(quotient, mod(floordiv(x, n), m // n))
-    return add(quotient, make(Op.FLOOR_DIV, index_type, (rest, d)))
+    return add(quotient, make(Op.FLOOR_DIV, index_type, (rest, const(n))))
 
 
 def ceildiv(a: Index, n: int) -> Node:
@@ -217,7 +258,10 @@ def mod(a: Index, d: Index) -> Node:
     if d.op is not Op.CONST:
         exact = _divide_by_size(a, d)
         return exact[1] if exact else make(Op.MOD, index_type, (a, d))
-    n = d.value
+    return _divided(Op.MOD, a, d.value, _simplified_remainder)
+
+
+def _simplified_remainder(a: Node, n: int) -> Node:
     if n < 0:
         return mul(mod(mul(a, -1), -n), -1)
     rest = _divide_terms(a, n)[1]
@@ -228,7 +272,7 @@ def mod(a: Index, d: Index) -> Node:
     for atom, coefficient in split_terms(rest)[0].items():
         if atom.op is Op.MOD and atom.args[1].op is Op.CONST and coefficient * atom.args[1].value % n == 0:
             return mod(linear(((rest, 1), (atom, -coefficient), (atom.args[0], coefficient))), n)
-    return make(Op.MOD, index_type, (rest, d))
+    return make(Op.MOD, index_type, (rest, const(n)))
 
 
 def _extremum(op: Op, a: Node, b: Node) -> Node:

@@ -147,7 +147,19 @@ class Node:
     An integer or bool node's values lie in [lo, hi]. `order` sorts operands the same way in every process.
     """
 
-    __slots__ = ("__weakref__", "args", "dtype", "free", "hi", "lo", "op", "order", "value")
+    __slots__ = (
+        "__weakref__",
+        "args",
+        "dtype",
+        "free",
+        "hi",
+        "lo",
+        "may_overflow",
+        "op",
+        "order",
+        "quotients",
+        "value",
+    )
 
     op: Op
     dtype: DType
@@ -157,6 +169,8 @@ class Node:
     lo: int
     hi: int
     order: tuple[int, int]
+    may_overflow: bool  # whether ranges allow an index that it divides or compares to leave 32 bits
+    quotients: dict[tuple[Op, int], Node] | None  # remembers its divisions and remainders by constants
 
     @property
     def is_opaque(self) -> bool:
@@ -177,6 +191,8 @@ class Node:
 SYMBOLS = frozenset({Op.SIZE, Op.PARAM, Op.VAR, Op.RVAR, Op.LOCAL, Op.BUILTIN, Op.UNIFORM})
 READS = frozenset({Op.CALL, Op.LOAD, Op.TEXEL})
 _RANGED_SYMBOLS = frozenset({Op.SIZE, Op.LOCAL, Op.BUILTIN, Op.UNIFORM})
+# Sums and products of indices may wrap, since their low 32 bits stay right. These operations need whole operands.
+ORDERING_OPS = frozenset({Op.FLOOR_DIV, Op.MOD, Op.MIN, Op.MAX, Op.NONNEGATIVE})
 _NOTHING: frozenset[Any] = frozenset()
 _OPAQUE_DEPTH = 1 << 20
 
@@ -204,13 +220,13 @@ def _forget(entry: _Entry, table: dict[Any, _Entry] = _interned, lock: Any = _in
 
 def make(op: Op, dtype: DType, args: tuple[Node, ...] = (), value: Any = None) -> Node:
     """The one node with exactly these parts."""
-    # Floats are keyed by their bits: 0.0 == -0.0, and NaN equals nothing.
-    key = (op, dtype, args, value.hex() if type(value) is float else value)
+    key = (op, dtype, None if value is None else _payload_key(op, value), *map(id, args))
     entry = _interned.get(key)
     if entry is not None and (found := entry()) is not None:
         return found
     node = Node()
     node.op, node.dtype, node.args, node.value = op, dtype, args, value
+    node.may_overflow, node.quotients = False, None
     if args:
         _describe_operation(node)
     else:
@@ -221,6 +237,25 @@ def make(op: Op, dtype: DType, args: tuple[Node, ...] = (), value: Any = None) -
         if (found := _interned.setdefault(key, entry)()) is None:
             _interned[key], found = entry, node
     return found
+
+
+def _payload_key(op: Op, value: Any) -> Any:
+    """A key names objects by their ids, so that the table keeps no Func, and none of its constants, alive."""
+    if op in READS:
+        return id(value[0]), value[1]
+    if op is Op.LOCAL or op is Op.RVAR:
+        return id(value)
+    # Floats are keyed by their bits: 0.0 == -0.0, and NaN equals nothing.
+    return value.hex() if type(value) is float else value
+
+
+def fits_index(node: Node) -> bool:
+    return index_type.min <= node.lo and node.hi <= index_type.max
+
+
+def needs_whole_operands(node: Node) -> bool:
+    """Whether a kernel gets this node wrong if an index among its operands has wrapped. The host never wraps."""
+    return node.op in ORDERING_OPS and node.args[0].dtype is index_type and not node.is_host
 
 
 def _describe_leaf(node: Node) -> None:
@@ -257,6 +292,9 @@ def _describe_operation(node: Node) -> None:
     node.free = free
     payload = node.value if op is Op.SUM or op is Op.LANE else 0
     node.order = (depth, hash((op, payload, *[arg.order[1] for arg in args])))
+    for arg in args:
+        if arg.may_overflow or (op in ORDERING_OPS and needs_whole_operands(node) and not fits_index(arg)):
+            node.may_overflow = True
     if dtype.is_integer:
         lo, hi = _integer_range(node)
         if dtype is not index_type and (lo < dtype.min or hi > dtype.max):

@@ -8,10 +8,9 @@ from ...frontend.sources import Input
 from ...ir import build
 from ...ir import index as ix
 from ...ir.bounds import Bounds, Interval, facts_of, unless_proven
-from ...ir.node import Node, Op, index_type, walk
+from ...ir.node import Node, Op, fits_index, index_type, walk
 from .fields import Field, Requirement, Stage, literal
 from .needs import Need
-from .translate import fits_index
 
 _ORDERING_OPS = (Op.FLOOR_DIV, Op.MOD, Op.MIN, Op.MAX, Op.NONNEGATIVE)
 

@@ -17,7 +17,7 @@ from ...frontend.promotion import converted
 from ...frontend.sources import Source
 from ...ir import build
 from ...ir import index as ix
-from ...ir.node import Dimension, Node, Op, index_type, make
+from ...ir.node import Dimension, Node, Op, fits_index, index_type, make
 from .fields import Field
 from .gathers import clamp_in_selects
 from .ranges import Ranges
@@ -27,10 +27,6 @@ _ORDERED = (Op.FLOOR_DIV, Op.MOD, Op.MIN, Op.MAX)
 # A larger factor marks a hash, not an index, so comparing it must not ask for exactness.
 _LARGEST_STRIDE = 1 << 20
 MOST_FACTORS = 4096
-
-
-def fits_index(node: Node) -> bool:
-    return index_type.min <= node.lo and node.hi <= index_type.max
 
 
 def _is_unbounded(node: Node) -> bool:

@@ -8,11 +8,10 @@ from math import prod
 from ...ir import build
 from ...ir import index as ix
 from ...ir.bounds import unless_proven
-from ...ir.node import Node, Op
+from ...ir.node import Node, Op, fits_index
 from ...ir.reducers import Values
 from ...ir.statements import Atomic, Body, Space
 from ..analysis.fields import Field
-from ..analysis.translate import fits_index
 from ..plan.loops import Role
 from .allreduce import assignment
 from .instance import Instance
