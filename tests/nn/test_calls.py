@@ -1,13 +1,8 @@
-"""Compiled models on the device: state, dynamic sizes, device arrays, files, torch.compile and the debugging aid."""
+"""Compiled models on the device: state, dynamic sizes, device arrays, files and the debugging aid."""
 
-import copy
 import subprocess
 import sys
-import tomllib
-import warnings
 from dataclasses import replace
-from importlib.metadata import EntryPoint
-from pathlib import Path
 
 import numpy as np
 import pumice as pu
@@ -103,35 +98,6 @@ print(pu.interpret(y.func("y"), x=x).tolist())
     assert printed.strip() == "[[3.0, 4.0, 0.0], [0.0, 0.0, 0.0]]"
 
 
-@pytest.fixture
-def backend(device):
-    """Found as PyTorch finds it, but from the project's own file, so that it needn't be installed."""
-    project = tomllib.loads((Path(__file__).parents[2] / "pyproject.toml").read_text())["project"]
-    yield EntryPoint("pumice", project["entry-points"]["torch_dynamo_backends"]["pumice"], "").load()
-    torch.compiler.reset()
-
-
-def test_torch_compile_follows_sizes_and_weights(backend):
-    model = small_network()
-    compiled = torch.compile(model, backend=backend, options={"fallback": False})
-    changes = [lambda: None] * 3 + [lambda: model[0].bias.add_(1).mul_(3), lambda: model[0].weight.data.mul_(-2)]
-    with torch.no_grad():
-        for rows, change in enumerate(changes, 2):
-            change()
-            x = torch.randn(rows, 6)
-            torch.testing.assert_close(compiled(x), model(x), rtol=1e-4, atol=1e-5)
-    with pytest.raises(pu.UnsupportedError, match="inference only"):
-        compiled(x).sum().backward()
-
-
-def test_torch_compile_changes_the_modules_own_buffers(backend):
-    model = Cache()
-    reference, compiled = copy.deepcopy(model), torch.compile(model, backend=backend)
-    for x in torch.randn(3, 4):
-        torch.testing.assert_close(compiled(x), reference(x))
-    torch.testing.assert_close(model.history, reference.history)
-
-
 def test_compare_names_the_first_node_that_diverges(device, monkeypatch):
     from pumice.apps.nn import registry
 
@@ -162,21 +128,6 @@ def test_a_table_larger_than_a_buffer_is_cut_up(device, is_cpu):
     assert sum(each.nbytes for each in program.constants) == model.table.weight.nbytes
     found, _ = Executable(program, device)(tokens.numpy())
     torch.testing.assert_close(torch.from_numpy(found), model(tokens), atol=1e-4, rtol=1e-4)
-
-
-def test_torch_compile_takes_floats_as_constants_until_they_change(device):
-    def scaled_norm(x, eps, gain):
-        return F.layer_norm(x, (4,), eps=eps) * gain
-
-    compiled = torch.compile(scaled_norm, backend="pumice", dynamic=True, mode="reduce-overhead")
-    with warnings.catch_warnings():
-        warnings.simplefilter("error", nn.FallbackWarning)
-        for rows in (3, 5):
-            x = torch.randn(rows, 4)
-            torch.testing.assert_close(compiled(x, 0.1, 2.0), scaled_norm(x, 0.1, 2.0))
-    with pytest.warns(nn.FallbackWarning, match="aten.mul"):
-        for floats in ((0.1, 3.0), (0.1, 4.0), (0.5, 4.0), (0.1, 2.0)):
-            torch.testing.assert_close(compiled(x, *floats), scaled_norm(x, *floats))
 
 
 def test_tensors_without_values_are_refused(device):

@@ -1,0 +1,122 @@
+"""Gives results the autograd state of eager's, with a backward pass that raises.
+
+AOTAutograd could do this, but only by tracing the derivative of every operator. That fails for operators that have
+none, and it makes the forward pass store every activation for a backward pass that never runs. So the graph is always
+traced for inference, and the results are joined to the autograd graph here.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NoReturn
+
+import pumice as pu
+import torch
+
+
+def refuse_backward(*_: Any) -> NoReturn:
+    raise pu.UnsupportedError("The pumice back end is for inference only. Train with another one.")
+
+
+class _ComputedFrom(torch.autograd.Function):
+    """Makes tensors depend on `sources`, so that asking for a gradient fails instead of giving none."""
+
+    @staticmethod
+    def forward(context: Any, results: list[torch.Tensor], *sources: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        return tuple(result.detach() for result in results)
+
+    backward = staticmethod(refuse_backward)
+
+
+class _OverwrittenFrom(torch.autograd.Function):
+    """The same for an argument that was changed in place, whose earlier history no longer describes it."""
+
+    @staticmethod
+    def forward(context: Any, argument: torch.Tensor, *sources: torch.Tensor) -> torch.Tensor:
+        context.mark_dirty(argument)
+        return argument
+
+    backward = staticmethod(refuse_backward)
+
+
+@dataclass(frozen=True)
+class _ViewOfArgument:
+    argument: int
+    is_tracked: bool  # false for a view taken under `no_grad`, which passes no gradient on
+
+
+class GradientBarrier:
+    """Dynamo has run the graph on fake tensors with autograd on, so those show what eager would give."""
+
+    def __init__(self, module: torch.fx.GraphModule, untouched: Sequence[Any]) -> None:
+        """`untouched` has fake tensors for the arguments as they were before the graph ran."""
+        inputs = _tensor_examples(module.graph.find_nodes(op="placeholder"))
+        outputs = _tensor_examples(module.graph.output_node().args[0])
+        self._overwritten = [
+            position
+            for position, example in inputs.items()
+            if example.requires_grad and type(_root(example).grad_fn) is not type(_root(untouched[position]).grad_fn)
+        ]
+        itself = {id(example): position for position, example in inputs.items()}
+        by_root = {id(_root(example)): position for position, example in inputs.items()}
+        self._returned: dict[int, int] = {}
+        self._views: dict[int, _ViewOfArgument] = {}
+        self._computed: list[int] = []
+        self._leaves: list[int] = []
+        self._detached: list[int] = []
+        for position, example in outputs.items():
+            viewed = by_root.get(id(_root(example)))
+            if id(example) in itself:
+                self._returned[position] = itself[id(example)]
+            elif not example.requires_grad:
+                self._detached.append(position)
+            elif viewed is not None and (example.dtype, example.is_conj()) == (inputs[viewed].dtype, False):
+                self._views[position] = _ViewOfArgument(viewed, _has_history(example))
+            elif example._base is None and example.is_leaf:
+                self._leaves.append(position)
+            else:
+                self._computed.append(position)
+
+    def attach(self, arguments: Sequence[Any], computed: Sequence[Any]) -> list[Any]:
+        results = list(computed)
+        for position, argument in self._returned.items():
+            results[position] = arguments[argument]
+        if self._overwritten or self._computed:
+            self._join_to_sources(arguments, results)
+        # These are made again as true views, so that a later write through one enters its base's history.
+        for position, view in self._views.items():
+            result = results[position]
+            with torch.set_grad_enabled(view.is_tracked):
+                layout = result.shape, result.stride(), result.storage_offset()
+                results[position] = arguments[view.argument].as_strided(*layout)
+        for position in self._leaves:
+            results[position] = results[position].detach().requires_grad_()
+        return results
+
+    def _join_to_sources(self, arguments: Sequence[Any], results: list[Any]) -> None:
+        sources = [each for each in arguments if isinstance(each, torch.Tensor) and each.requires_grad]
+        sources = sources or [torch.empty(0, requires_grad=True)]  # for a leaf that was made inside the graph
+        with torch.enable_grad():  # type: ignore[no-untyped-call]
+            if self._computed:
+                joined = _ComputedFrom.apply([results[position] for position in self._computed], *sources)  # type: ignore[no-untyped-call]
+                for position, result in zip(self._computed, joined):
+                    results[position] = result
+            for position in self._detached if self._overwritten else ():
+                results[position] = results[position].detach()
+            for position in self._overwritten:
+                _OverwrittenFrom.apply(arguments[position], *sources)  # type: ignore[no-untyped-call]
+
+
+def _tensor_examples(nodes: Sequence[Any]) -> dict[int, torch.Tensor]:
+    examples = [node.meta.get("example_value") if isinstance(node, torch.fx.Node) else None for node in nodes]
+    return {position: example for position, example in enumerate(examples) if isinstance(example, torch.Tensor)}
+
+
+def _root(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor if tensor._base is None else tensor._base
+
+
+def _has_history(view: torch.Tensor) -> bool:
+    made_in = torch._C._autograd._get_creation_meta(view) if view._base is not None else None
+    return made_in != torch._C._autograd.CreationMeta.NO_GRAD_MODE

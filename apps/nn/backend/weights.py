@@ -1,0 +1,51 @@
+"""Notices that a weight has changed since it was compiled into a program."""
+
+from __future__ import annotations
+
+import torch
+
+_INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+
+
+class VersionWatch:
+    """Sees every change that PyTorch counts, at no cost.
+
+    It misses writes through `.data`, NumPy or DLPack, and those to tensors that were made under `inference_mode`.
+    """
+
+    def __init__(self, tensor: torch.Tensor) -> None:
+        self._alias = tensor.detach()  # keeps the memory, so that no other tensor can get its address
+        self._version = _version(tensor)
+
+    def is_unchanged(self, tensor: torch.Tensor) -> bool:
+        return tensor.data_ptr() == self._alias.data_ptr() and _version(tensor) == self._version
+
+
+class ContentWatch:
+    """Sees every change, by comparing the weight with a copy bit for bit. Nothing less can: any pointer may write."""
+
+    def __init__(self, tensor: torch.Tensor) -> None:
+        self._live = _words(tensor)
+        self._copy = self._live.clone()
+
+    def is_unchanged(self, tensor: torch.Tensor) -> bool:
+        if tensor.data_ptr() != self._live.data_ptr():
+            self._live = _words(tensor)
+        return self._live.dtype is self._copy.dtype and torch.equal(self._live, self._copy)
+
+
+def can_watch(tensor: torch.Tensor) -> bool:
+    return not tensor.is_complex() and not tensor.is_neg() and not tensor.is_quantized
+
+
+def _version(tensor: torch.Tensor) -> int | None:
+    return None if tensor.is_inference() else tensor._version
+
+
+def _words(tensor: torch.Tensor) -> torch.Tensor:
+    """A view of the tensor as integers, which equal themselves as NaNs don't. The widest compare fastest."""
+    ordered = tensor.detach().permute(sorted(range(tensor.ndim), key=tensor.stride, reverse=True))
+    is_aligned = tensor.nbytes % 8 == 0 and tensor.storage_offset() * tensor.itemsize % 8 == 0
+    if ordered.is_contiguous() and is_aligned and tensor.numel():
+        return ordered.as_strided([tensor.numel()], [1]).view(torch.int64)
+    return ordered.view(_INTEGERS[tensor.itemsize])
