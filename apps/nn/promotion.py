@@ -9,10 +9,16 @@ from typing import Any, TypeAlias
 
 import pumice as pu
 
-from .sizes import broadcast_shapes
-from .tensor import Scalar, Tensor, define
+from .scope import current_scope
+from .sizes import broadcast_shapes, same
+from .tensor import Scalar, Tensor, define, require
 
 Operand: TypeAlias = Tensor | Scalar
+
+LARGEST_FLOAT = {
+    dtype: math.ldexp(2 - 2.0**-fraction_bits, exponent)
+    for dtype, fraction_bits, exponent in ((pu.f16, 10, 15), (pu.bf16, 7, 127), (pu.f32, 23, 127), (pu.f64, 52, 1023))
+}
 
 
 def _category(dtype: pu.DType) -> int:
@@ -42,7 +48,11 @@ def scalar_type(value: Scalar) -> pu.DType:
 
 
 def result_type(*operands: Operand) -> pu.DType:
-    """Tensors with axes decide; those of rank 0, and then numbers, count only if they are of a higher kind."""
+    """The type that an elementwise operator gives for these operands.
+
+    Tensors that have axes decide it. A tensor of rank 0, or a number, matters only if it is of a higher category than
+    they are, where floats are higher than integers, and integers higher than bools.
+    """
     tensors = [operand for operand in operands if isinstance(operand, Tensor)]
     tiers = (
         [tensor.dtype for tensor in tensors if tensor.ndim],
@@ -79,6 +89,43 @@ def convert(value: Scalar, dtype: pu.DType) -> pu.Expr:
     return pu.cast(dtype, int(value) if math.isfinite(value) else value)
 
 
+def require_representable(value: Operand | None, dtype: pu.DType) -> None:
+    """Refuses a number that is beyond the range of `dtype`, for the operators that refuse it in PyTorch.
+
+    PyTorch treats numbers in two ways. An operand of arithmetic or of a comparison is converted as a tensor would be,
+    so adding 300 to an int8 adds 44. A parameter, such as a bound of `clamp` or a value to fill with, must fit.
+    An integer that is known only during a call, such as a dynamic size, is checked then.
+    """
+    if isinstance(value, Tensor):
+        value = value[()] if value.splat is None else value.splat
+    if value is None or dtype is pu.bool_:
+        return
+    if dtype.is_float:
+        highest = LARGEST_FLOAT[dtype]
+        fits = isinstance(value, pu.Expr) or not math.isfinite(value) or abs(value) <= highest
+    else:
+        # PyTorch lets a negative integer wrap into an unsigned type, so that -1 can stand for 255.
+        lowest = dtype.min if dtype.is_signed or scalar_type(value).is_float else -dtype.max
+        if isinstance(value, pu.Expr):
+            return _require_between(value, lowest, dtype)
+        fits = lowest <= value <= dtype.max
+    if not fits:
+        raise pu.ArgumentError(
+            f"{current_scope().name}: {value} can't be converted to {dtype} without overflow. "
+            "Use a number within that type's range, or convert the tensor to a wider type."
+        )
+
+
+def _require_between(value: pu.Expr, lowest: int, dtype: pu.DType) -> None:
+    if value.dtype.is_float:
+        holds = (widen(value) >= float(lowest)) & (widen(value) <= float(dtype.max))
+    elif value.dtype.min < lowest or value.dtype.max > dtype.max:
+        holds = (value >= max(lowest, value.dtype.min)) & (value <= min(dtype.max, value.dtype.max))
+    else:
+        return
+    require((), lambda _: holds, f"A number can't be converted to {dtype} without overflow")
+
+
 def widen(value: pu.Expr) -> pu.Expr:
     return convert(value, compute_type(value.dtype))
 
@@ -91,11 +138,28 @@ def map_elements(function: Callable[..., Any], *operands: Operand, role: str = "
     )
 
 
+def _promoted(value: Scalar, dtype: pu.DType) -> pu.Expr:
+    """An operand rounded to the promoted type, and then widened to the type that arithmetic is done in."""
+    is_bool = isinstance(value, pu.Expr) and value.dtype is pu.bool_  # It needs no rounding.
+    return convert(value if is_bool else convert(value, dtype), compute_type(dtype))
+
+
 def pointwise(function: Callable[..., Any], *operands: Operand, to_float: bool = False) -> Tensor:
     """Broadcasts and promotes, applies `function` in the compute type, and rounds to the promoted type."""
     dtype = float_type(result_type(*operands)) if to_float else result_type(*operands)
+    return map_elements(lambda *values: convert(function(*[_promoted(v, dtype) for v in values]), dtype), *operands)
+
+
+def scaling(function: Callable[..., Any], x: Operand, factor: Operand, to_float: bool = False) -> Tensor:
+    """`pointwise` for products and quotients, where a single number as the second operand is not rounded to 16 bits.
+
+    So in f16, `x / 100000` is small, although 100000 itself would round to infinity.
+    """
+    if isinstance(factor, Tensor) and not same(factor.numel, 1):
+        return pointwise(function, x, factor, to_float=to_float)
+    dtype = float_type(result_type(x, factor)) if to_float else result_type(x, factor)
     working = compute_type(dtype)
-    return map_elements(lambda *values: convert(function(*[convert(v, working) for v in values]), dtype), *operands)
+    return map_elements(lambda a, b: convert(function(_promoted(a, dtype), convert(b, working)), dtype), x, factor)
 
 
 def predicate(function: Callable[..., pu.Expr], *operands: Operand) -> Tensor:

@@ -6,8 +6,9 @@ import math
 
 import pumice as pu
 
-from ..promotion import convert, pointwise
+from ..promotion import compute_type, convert, pointwise, require_representable
 from ..registry import operator
+from ..sizes import larger, smaller
 from ..tensor import Scalar, Tensor
 from .elementwise import clamp, unary
 from .views import reshape
@@ -58,10 +59,12 @@ def gelu(x: Tensor, approximate: str = "none") -> Tensor:
 
 
 @operator("hardtanh")
-def hardtanh(x: Tensor, min_val: float = -1, max_val: float = 1) -> Tensor:
+def hardtanh(x: Tensor, min_val: Scalar = -1, max_val: Scalar = 1) -> Tensor:
+    """Unlike `clamp`, it keeps an integer type when the limits are floats."""
     if x.dtype.is_float:
         return clamp(x, min_val, max_val)
-    return clamp(x, max(int(min_val), x.dtype.min), min(int(max_val), x.dtype.max))
+    low, high = larger(min_val, x.dtype.min), smaller(max_val, x.dtype.max)
+    return clamp(x, *[convert(limit, pu.i64) if isinstance(limit, pu.Expr) else int(limit) for limit in (low, high)])
 
 
 @operator("leaky_relu")
@@ -87,4 +90,6 @@ def softplus(x: Tensor, beta: float = 1, threshold: float = 20) -> Tensor:
 
 @operator("threshold")
 def threshold(x: Tensor, threshold: Scalar, value: Scalar) -> Tensor:
+    require_representable(threshold, compute_type(x.dtype))
+    require_representable(value, x.dtype)
     return pointwise(lambda v: pu.select(v <= convert(threshold, v.dtype), convert(value, v.dtype), v), x)

@@ -7,15 +7,23 @@ from collections.abc import Sequence
 
 import pumice as pu
 
-from ..promotion import Operand, compute_type, convert, result_type, scalar_type
+from ..promotion import Operand, compute_type, convert, require_representable, result_type, scalar_type
 from ..registry import operator
-from ..sizes import Extent, is_fixed, larger
+from ..sizes import Extent, is_fixed, larger, product, same
 from ..tensor import Scalar, Tensor, define
+
+
+def require_fill_value(value: Scalar, shape: Sequence[Extent], dtype: pu.DType) -> None:
+    """PyTorch refuses a value that overflows, except that a 16-bit float with one element becomes infinite."""
+    if compute_type(dtype) is dtype or not same(product(shape), 1):
+        require_representable(value, dtype)
 
 
 @operator("full.default")
 def full(size: Sequence[Extent], fill_value: Scalar, dtype: pu.DType | None = None) -> Tensor:
-    return define(size, lambda _: convert(fill_value, dtype or scalar_type(fill_value)))
+    result = dtype or scalar_type(fill_value)
+    require_fill_value(fill_value, size, result)
+    return define(size, lambda _: convert(fill_value, result))
 
 
 @operator("full_like")
@@ -35,7 +43,7 @@ def scalar_tensor(value: Scalar, dtype: pu.DType | None = None) -> Tensor:
 
 @operator("fill")
 def fill(x: Tensor, value: Operand) -> Tensor:
-    return full_like(x, value[()] if isinstance(value, Tensor) else value)
+    return define(x.shape, lambda _: convert(value[()], x.dtype)) if isinstance(value, Tensor) else full_like(x, value)
 
 
 def _filled_with(name: str, overload: str, value: int) -> None:
@@ -52,10 +60,18 @@ operator("empty_strided")(lambda size, stride, dtype=None: full(size, 0, dtype o
 operator("empty_permuted")(lambda size, physical_layout, dtype=None: full(size, 0, dtype or pu.f32))
 
 
+def _in_one_width(*numbers: Extent) -> Sequence[Extent]:
+    """An i32 size can't be combined with a constant beyond 32 bits, so if there is one, sizes become i64."""
+    if all(abs(n) <= pu.i32.max for n in numbers if is_fixed(n)):
+        return numbers
+    return [n if is_fixed(n) else pu.cast(pu.i64, n) for n in numbers]
+
+
 @operator("arange.start", "arange.start_step")
 def arange(start: Extent, end: Extent, step: Extent = 1, dtype: pu.DType | None = None) -> Tensor:
     natural = result_type(start, end, step)
     if not natural.is_float:
+        start, end, step = _in_one_width(start, end, step)
         length = -((start - end) // step)
     elif is_fixed(start, end, step):
         length = math.ceil((end - start) / step)
@@ -71,7 +87,8 @@ def arange(start: Extent, end: Extent, step: Extent = 1, dtype: pu.DType | None 
         working = compute_type(result if result.is_float else natural)
     else:
         # In i32 the values are index arithmetic, which costs least.
-        working = pu.i32 if all(abs(n) < 2**30 for n in (start, end, step) if is_fixed(n)) else pu.i64
+        are_small = all(abs(n) < 2**30 if is_fixed(n) else n.dtype.bits <= 32 for n in (start, end, step))
+        working = pu.i32 if are_small else pu.i64
     first, stride = convert(start, working), convert(step, working)
     return define([larger(length, 0)], lambda i: convert(first + convert(i[0], working) * stride, result))
 

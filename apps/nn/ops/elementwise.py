@@ -8,9 +8,21 @@ from collections.abc import Callable
 
 import pumice as pu
 
-from ..promotion import Operand, convert, map_elements, pointwise, predicate, result_type
+from ..promotion import (
+    LARGEST_FLOAT,
+    Operand,
+    convert,
+    map_elements,
+    pointwise,
+    predicate,
+    require_representable,
+    result_type,
+    scaling,
+)
 from ..registry import operator
+from ..sizes import same
 from ..tensor import Scalar, Tensor
+from .creation import require_fill_value
 
 Unary = Callable[[pu.Expr], pu.Expr]
 Binary = Callable[[pu.Expr, pu.Expr], pu.Expr]
@@ -87,8 +99,6 @@ def _fmod(a: pu.Expr, b: pu.Expr) -> pu.Expr:
     return pu.fmod(a, b) if a.dtype.is_float else a - truncated_quotient(a, b) * b
 
 
-mul = binary("mul multiply", _counted(python.mul))
-binary("floor_divide", python.floordiv)
 binary("remainder", python.mod)
 binary("fmod", _fmod)
 binary("maximum max.other", pu.maximum)
@@ -120,14 +130,23 @@ def scaled(value: pu.Expr, factor: Scalar) -> pu.Expr:
     return value if not isinstance(factor, pu.Expr) and factor == 1 else value * convert(factor, value.dtype)
 
 
+def _times_alpha(value: pu.Expr, alpha: Scalar, dtype: pu.DType) -> pu.Expr:
+    """PyTorch rounds the `alpha` of a sum to the type of the result."""
+    return value if same(alpha, 1) else scaled(value, convert(alpha, dtype))
+
+
 @operator("add")
 def add(x: Operand, other: Operand, alpha: Scalar = 1) -> Tensor:
-    return pointwise(_counted(lambda a, b: a + scaled(b, alpha)), x, other)
+    dtype = result_type(x, other)
+    require_representable(alpha, dtype)
+    return pointwise(_counted(lambda a, b: a + _times_alpha(b, alpha, dtype)), x, other)
 
 
 @operator("sub", "subtract")
 def sub(x: Operand, other: Operand, alpha: Scalar = 1) -> Tensor:
-    return pointwise(lambda a, b: a - scaled(b, alpha), x, other)
+    dtype = result_type(x, other)
+    require_representable(-alpha, dtype)
+    return pointwise(lambda a, b: a - _times_alpha(b, alpha, dtype), x, other)
 
 
 @operator("rsub")
@@ -135,13 +154,23 @@ def rsub(x: Operand, other: Operand, alpha: Scalar = 1) -> Tensor:
     return sub(other, x, alpha)
 
 
+@operator("mul", "multiply")
+def mul(x: Operand, other: Operand) -> Tensor:
+    return scaling(_counted(python.mul), x, other)
+
+
+@operator("floor_divide")
+def floor_divide(x: Operand, other: Operand) -> Tensor:
+    return scaling(python.floordiv, x, other)
+
+
 @operator("div", "divide", "true_divide")
 def div(x: Operand, other: Operand, rounding_mode: str | None = None) -> Tensor:
     if rounding_mode is None:
-        return pointwise(python.truediv, x, other, to_float=True)
+        return scaling(python.truediv, x, other, to_float=True)
     if rounding_mode not in ("trunc", "floor"):
         raise pu.UnsupportedError(f"there is no rounding mode '{rounding_mode}'")
-    return pointwise(truncated_quotient if rounding_mode == "trunc" else python.floordiv, x, other)
+    return scaling(truncated_quotient if rounding_mode == "trunc" else python.floordiv, x, other)
 
 
 _PLAIN_POWERS: dict[float, Unary] = {
@@ -158,6 +187,8 @@ _PLAIN_POWERS: dict[float, Unary] = {
 @operator("pow")
 def power(x: Operand, exponent: Operand) -> Tensor:
     dtype = result_type(x, exponent)
+    if not isinstance(exponent, Tensor) and dtype is not pu.f32:  # PyTorch raises an f32 to a power held in f64.
+        require_representable(exponent, dtype)
     if isinstance(exponent, int | float) and exponent in _PLAIN_POWERS and (dtype.is_float or exponent > 0):
         plain = _PLAIN_POWERS[exponent]
         return pointwise(_counted(lambda base, _: plain(base)), x, exponent)
@@ -173,7 +204,11 @@ def clamp(x: Tensor, min: Operand | None = None, max: Operand | None = None) -> 
             value = step(value, bound)
         return value
 
-    return pointwise(limited, x, *[bound for _, bound in steps])
+    bounds = [bound for _, bound in steps]
+    for bound in bounds:
+        if not isinstance(bound, Tensor):
+            require_representable(bound, result_type(x, *bounds))
+    return pointwise(limited, x, *bounds)
 
 
 operator("clamp_min")(lambda x, min: clamp(x, min=min))
@@ -189,11 +224,16 @@ def choose(condition: Tensor, if_true: Operand, if_false: Operand, dtype: pu.DTy
 
 @operator("where.self", "where.ScalarOther", "where.ScalarSelf", "where.Scalar")
 def where(condition: Tensor, self: Operand, other: Operand) -> Tensor:
-    return choose(condition, self, other, result_type(self, other))
+    dtype = result_type(self, other)
+    for value in (self, other):
+        if not isinstance(value, Tensor):
+            require_fill_value(value, (), dtype)
+    return choose(condition, self, other, dtype)
 
 
 @operator("masked_fill")
 def masked_fill(x: Tensor, mask: Tensor, value: Operand) -> Tensor:
+    require_representable(value, x.dtype)
     return choose(mask, value, x, x.dtype)
 
 
@@ -201,7 +241,7 @@ def masked_fill(x: Tensor, mask: Tensor, value: Operand) -> Tensor:
 def nan_to_num(x: Tensor, nan: float | None = None, posinf: float | None = None, neginf: float | None = None) -> Tensor:
     if not x.dtype.is_float:
         return x
-    largest = _LARGEST[x.dtype]
+    largest = LARGEST_FLOAT[x.dtype]
 
     def element(value: pu.Expr) -> pu.Expr:
         high, low = largest if posinf is None else posinf, -largest if neginf is None else neginf
@@ -211,9 +251,3 @@ def nan_to_num(x: Tensor, nan: float | None = None, posinf: float | None = None,
         return pu.select(pu.isnan(value), convert(nan or 0.0, value.dtype), finite)
 
     return pointwise(element, x)
-
-
-_LARGEST = {
-    dtype: math.ldexp(2 - 2.0**-fraction_bits, exponent)
-    for dtype, fraction_bits, exponent in ((pu.f16, 10, 15), (pu.bf16, 7, 127), (pu.f32, 23, 127), (pu.f64, 52, 1023))
-}

@@ -9,11 +9,11 @@ from operator import and_
 
 import pumice as pu
 
-from ..promotion import convert, promote_types
+from ..promotion import convert, promote_types, require_representable
 from ..registry import operator
 from ..sizes import Extent, axis_of, is_fixed, replaced, same
 from ..tensor import Index, Scalar, Tensor, define, splat
-from .slicing import diagonal_layout, from_start, slice_bounds
+from .slicing import diagonal_layout, from_start, slice_bounds, within_i32
 from .views import unsqueeze
 
 
@@ -63,6 +63,8 @@ def padded(x: Tensor, margins: Sequence[tuple[Extent, Extent]], value: Scalar = 
 
 @operator("constant_pad_nd")
 def constant_pad(x: Tensor, pad: Sequence[Extent], value: Scalar = 0) -> Tensor:
+    if not all(is_fixed(margin) and margin <= 0 for margin in pad):
+        require_representable(value, x.dtype)
     return padded(x, list(zip(pad[::2], pad[1::2]))[::-1], value)
 
 
@@ -103,6 +105,8 @@ def slice_scatter(
     x: Tensor, src: Tensor, dim: int = 0, start: Extent = None, end: Extent = None, step: Extent = 1
 ) -> Tensor:
     axis = axis_of(dim, x.ndim)
+    if same(within_i32(step), pu.i32.max):  # Such a slice has one element at most, so the step is never taken.
+        step = 1
     first, _ = slice_bounds(x.shape[axis], start, end, step)
 
     def element(i: Index) -> pu.Expr:
@@ -124,6 +128,7 @@ def select_scatter(x: Tensor, src: Tensor, dim: int, index: Extent) -> Tensor:
 
 @operator("diagonal_scatter")
 def diagonal_scatter(x: Tensor, src: Tensor, offset: int = 0, dim1: int = 0, dim2: int = 1) -> Tensor:
+    offset = within_i32(offset)
     rows, columns, length = diagonal_layout(x.shape, offset, dim1, dim2)
 
     def element(i: Index) -> pu.Expr:
@@ -136,9 +141,9 @@ def diagonal_scatter(x: Tensor, src: Tensor, offset: int = 0, dim1: int = 0, dim
 
 @operator("tril")
 def tril(x: Tensor, diagonal: Extent = 0) -> Tensor:
-    return define(x.shape, lambda i: pu.select(i[-1] - i[-2] <= diagonal, x[i], convert(0, x.dtype)))
+    return define(x.shape, lambda i: pu.select(i[-1] - i[-2] <= within_i32(diagonal), x[i], convert(0, x.dtype)))
 
 
 @operator("triu")
 def triu(x: Tensor, diagonal: Extent = 0) -> Tensor:
-    return define(x.shape, lambda i: pu.select(i[-1] - i[-2] >= diagonal, x[i], convert(0, x.dtype)))
+    return define(x.shape, lambda i: pu.select(i[-1] - i[-2] >= within_i32(diagonal), x[i], convert(0, x.dtype)))

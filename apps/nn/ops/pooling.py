@@ -13,7 +13,7 @@ import pumice as pu
 
 from ..promotion import convert, to_dtype, widen
 from ..registry import operator
-from ..sizes import Extent, Shape, ceil_div, flat_index, is_fixed, larger, same, smaller
+from ..sizes import Extent, Shape, ceil_div, flat_index, is_fixed, larger, most, same, smaller
 from ..tensor import Index, Tensor, define
 from .elementwise import truncated_quotient
 from .joining import padded
@@ -113,6 +113,13 @@ def _several(found: Any) -> Index:
     return found if isinstance(found, tuple) else (found,)
 
 
+def _boundary(i: pu.Expr, extent: Extent, count: Extent, rounding: Extent) -> Any:
+    """(i * extent + rounding) // count for `i` up to `count`. On a long axis, that product would overflow."""
+    if (most(extent) + 1) * most(count) <= pu.i32.max or most(count) <= 1 or not is_fixed(count):
+        return (i * extent + rounding) // count
+    return i * (extent // count) + (i * (extent % count) + rounding) // count
+
+
 @dataclass
 class _AdaptivePool:
     """Windows that share out the last axes of `x` among `counts` outputs. They may overlap and differ in length."""
@@ -127,7 +134,7 @@ class _AdaptivePool:
 
     def bounds(self, index: Index) -> list[tuple[Any, Any]]:
         axes = zip(index[self.split :], self.extents, self.counts)
-        return [(i * n // count, ceil_div((i + 1) * n, count)) for i, n, count in axes]
+        return [(_boundary(i, n, count, 0), _boundary(i + 1, n, count, count - 1)) for i, n, count in axes]
 
     def reduced(self, reducer: Any, outside: float, role: str) -> Tensor:
         axes = list(zip(self.extents, self.counts))

@@ -12,7 +12,7 @@ from collections.abc import Sequence
 import numpy as np
 import pumice as pu
 
-from ..promotion import compute_type, convert, map_elements, promote_types, to_dtype
+from ..promotion import compute_type, convert, map_elements, promote_types, require_representable, to_dtype
 from ..registry import operator
 from ..scope import current_scope
 from ..sizes import Extent, broadcast_shapes, same
@@ -43,6 +43,8 @@ def multiplied(a: pu.Expr, b: pu.Expr) -> pu.Expr:
 
 def with_bias(acc: Tensor, bias: Tensor | None, dtype: pu.DType, beta: Scalar = 1, alpha: Scalar = 1) -> Tensor:
     """beta * bias + alpha * acc, rounded once. As in BLAS, a beta of 0 ignores even a NaN in the bias."""
+    for factor in (alpha, beta):
+        require_representable(factor, compute_type(dtype))
     if bias is None or same(beta, 0):
         return map_elements(lambda total: convert(scaled(total, alpha), dtype), acc)
     return map_elements(

@@ -21,6 +21,7 @@ Scales = Sequence[float | None]
 Taps = list[tuple[Any, Callable[[pu.Expr], pu.Expr]]]
 _BILINEAR, _NEAREST, _BICUBIC = 0, 1, 2
 _ZEROS, _BORDER, _REFLECTION = 0, 1, 2
+_SMALL_IMAGE = 128  # the greatest sum of a result's height and width
 
 
 def interpolated(read: Callable[[Index], pu.Expr], axes: Sequence[Taps], chosen: Index = ()) -> pu.Expr:
@@ -35,9 +36,15 @@ def _ratio(a: Extent, b: Extent, dtype: pu.DType = pu.f32) -> pu.Expr:
     """a / b, correctly rounded. A device's own division isn't, and a nearest neighbour can turn on the last bit."""
     if is_fixed(a, b):
         return pu.cast(dtype, a / max(b, 1))
-    scaled, divisor = pu.cast(pu.i64, a) << 32, pu.cast(pu.i64, b)
-    quotient = (scaled // divisor) << 4 | ((scaled % divisor) << 4) // divisor
-    return pu.cast(dtype, quotient | pu.cast(pu.i64, ((scaled % divisor) << 4) % divisor != 0)) * 2.0**-36
+    if dtype is pu.f64:
+        return pu.cast(dtype, a) / pu.cast(dtype, b)
+    # Long division in two steps gives 32 fraction bits, or 60 for a ratio below 1, which is always more than f32
+    # keeps. The last bit is set if anything remains, so that the conversion never mistakes the quotient for a tie.
+    scaled, divisor, is_small = pu.cast(pu.i64, a) << 32, pu.cast(pu.i64, b), a < b
+    more_bits = pu.cast(pu.i64, pu.select(is_small, 28, 0))
+    rest = (scaled % divisor) << more_bits
+    quotient = (scaled // divisor) << more_bits | rest // divisor | pu.cast(pu.i64, rest % divisor != 0)
+    return pu.cast(dtype, quotient) * pu.select(is_small, 2.0**-60, 2.0**-32)
 
 
 def _nearest(i: pu.Expr, extent: Extent, count: Extent, scale: float | None, offset: float) -> Any:
@@ -53,13 +60,28 @@ def _nearest(i: pu.Expr, extent: Extent, count: Extent, scale: float | None, off
     return pu.clamp(pu.cast(pu.i32, source), 0, extent - 1)
 
 
+def _nearest_in_image(i: pu.Expr, extent: Extent, count: Extent, scale: float | None, is_small: Any) -> Any:
+    """PyTorch has a kernel for small images, which disregards the factor along an axis that it keeps or doubles.
+
+    For example, 3 rows scaled by 1.25 are still 3 rows. That kernel gives rows 0, 1 and 2, and the other 0, 0 and 1.
+    """
+    disregards = is_small & ((count == extent) | (count == 2 * extent))
+    if is_fixed(disregards):
+        return _nearest(i, extent, count, None if disregards else scale, 0.0)
+    scaled = _nearest(i, extent, count, scale, 0.0)
+    if scale is None or (is_fixed(extent, count) and count not in (extent, 2 * extent)) or scale % 1 == 0:
+        return scaled
+    return pu.select(disregards, pu.minimum(pu.select(count == extent, i, i // 2), extent - 1), scaled)
+
+
 def _resize_nearest(x: Tensor, counts: Sequence[Extent], scales: Scales, offset: float) -> Tensor:
-    if not offset and len(counts) == 2 and is_fixed(*x.shape[2:], *counts) and sum(counts) <= 128:
-        # PyTorch's kernel for small images disregards the factor along an axis that it keeps or doubles.
-        scales = [None if count in (n, 2 * n) else scale for n, count, scale in zip(x.shape[2:], counts, scales)]
+    if len(counts) == 2 and not offset:
+        nearest = partial(_nearest_in_image, is_small=sum(counts) <= _SMALL_IMAGE)
+    else:
+        nearest = partial(_nearest, offset=offset)
 
     def element(i: Index) -> pu.Expr:
-        return x[(*i[:2], *[_nearest(*axis, offset) for axis in zip(i[2:], x.shape[2:], counts, scales)])]
+        return x[(*i[:2], *map(nearest, i[2:], x.shape[2:], counts, scales))]
 
     return define((*x.shape[:2], *counts), element)
 
@@ -78,11 +100,13 @@ def _linear_taps(
     if same(extent, count):
         return [(i, lambda value: value)]
     source = pu.maximum(_source_position(i, extent, count, scale, corners, dtype), 0)
-    if scale and not is_fixed(extent, count):
-        source = pu.select(extent == count, i, source)
+    reach: Any = 1
+    if not is_fixed(extent, count):
+        # An axis that keeps its length is copied, whatever the factor, and a NaN in it doesn't spread.
+        source, reach = pu.select(extent == count, i, source), pu.select(extent == count, 0, 1)
     low = pu.clamp(pu.cast(pu.i32, source), 0, extent - 1)
-    weight = pu.clamp(source - low, 0, 1)
-    return [(low, lambda value: value * (1 - weight)), (pu.minimum(low + 1, extent - 1), lambda value: value * weight)]
+    high, weight = pu.minimum(low + reach, extent - 1), pu.clamp(source - low, 0, 1)
+    return [(low, lambda value: value * (1 - weight)), (high, lambda value: value * weight)]
 
 
 def _resize_linear(x: Tensor, counts: Sequence[Extent], scales: Scales, align_corners: bool) -> Tensor:

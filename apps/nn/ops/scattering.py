@@ -9,7 +9,7 @@ from typing import Any
 
 import pumice as pu
 
-from ..promotion import Operand, compute_type, convert, map_elements, to_dtype, widen
+from ..promotion import Operand, compute_type, convert, map_elements, require_representable, to_dtype, widen
 from ..registry import operator
 from ..sizes import Extent, axis_of, broadcast_shapes, flat_index, product, replaced, same
 from ..tensor import Index, Tensor, checked_indices, define, index_vars, new_func, reduction_vars, require, splat
@@ -80,6 +80,8 @@ def scatter(
     whole = [a != axis and same(*extents) for a, extents in enumerate(zip(target.shape, positions.shape))]
     steps = zip(whole, index_vars(target.ndim), reduction_vars(positions.shape))
     i = tuple(var if is_whole else rvar for is_whole, var, rvar in steps)
+    if not isinstance(src, Tensor):
+        require_representable(src, x.dtype)
     value = with_an_axis(src)[i] if isinstance(src, Tensor) else convert(src, x.dtype)
     return reshape(scattered(target, replaced(i, axis, safe(positions[i])), value, reduce, include_self), x.shape)
 
@@ -116,11 +118,13 @@ operator("index_copy.default")(lambda x, dim, index, source: index_reduce(x, dim
 
 @operator("index_add.default")
 def index_add(x: Tensor, dim: int, index: Tensor, source: Tensor, alpha: float = 1) -> Tensor:
+    require_representable(alpha, x.dtype)
     return _slices_into(x, dim, index, lambda i: scaled(as_number(with_an_axis(source)[i]), alpha), "sum")
 
 
 @operator("index_fill.int_Scalar", "index_fill.int_Tensor")
 def index_fill(x: Tensor, dim: int, index: Tensor, value: Operand) -> Tensor:
+    require_representable(value, x.dtype)
     filling = convert(value[()] if isinstance(value, Tensor) else value, x.dtype)
     return _slices_into(x, dim, index, lambda _: filling, None, wrap=True)
 

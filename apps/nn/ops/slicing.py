@@ -14,6 +14,11 @@ from ..tensor import Index, Tensor, define, splat
 from .views import expand
 
 
+def within_i32(distance: Extent) -> Extent:
+    """A step or an offset that is fit for index arithmetic. All that reach past the end of any axis mean the same."""
+    return max(-pu.i32.max, min(distance, pu.i32.max)) if is_fixed(distance) else distance
+
+
 def from_start(position: Extent, extent: Extent) -> Extent:
     """A position that may count back from the end."""
     if is_fixed(position):
@@ -32,7 +37,8 @@ def slice_bounds(extent: Extent, start: Extent | None, end: Extent | None, step:
         return pu.clamp(from_start(position, extent), 0, extent)
 
     first, stop = 0 if start is None else bound(start), extent if end is None else bound(end)
-    return first, ceil_div(stop if same(first, 0) else larger(stop - first, 0), step)
+    span = stop if same(first, 0) else larger(stop - first, 0)
+    return first, smaller(span, 1) if same(step, pu.i32.max) else ceil_div(span, step)
 
 
 def take_run(x: Tensor, axis: int, first: Extent, length: Extent, step: Extent = 1) -> Tensor:
@@ -48,7 +54,7 @@ def take_run(x: Tensor, axis: int, first: Extent, length: Extent, step: Extent =
 
 @operator("slice.Tensor", "slice_copy.Tensor")
 def slice_(x: Tensor, dim: int = 0, start: Extent = None, end: Extent = None, step: Extent = 1) -> Tensor:
-    axis = axis_of(dim, x.ndim)
+    axis, step = axis_of(dim, x.ndim), within_i32(step)
     return take_run(x, axis, *slice_bounds(x.shape[axis], start, end, step), step)
 
 
@@ -92,7 +98,7 @@ def unbind(x: Tensor, dim: int = 0) -> list[Tensor]:
 def unfold(x: Tensor, dimension: int, size: int, step: int) -> Tensor:
     if not x.ndim:
         return expand(x, [size])
-    axis = axis_of(dimension, x.ndim)
+    axis, step = axis_of(dimension, x.ndim), within_i32(step)
     shape = (*replaced(x.shape, axis, (x.shape[axis] - size) // step + 1), size)
     return define(shape, lambda i: x[replaced(i[:-1], axis, i[axis] * step + i[-1])])
 
@@ -105,6 +111,7 @@ def diagonal_layout(shape: Shape, offset: int, dim1: int, dim2: int) -> tuple[in
 
 @operator("diagonal.default", "diagonal_copy")
 def diagonal(x: Tensor, offset: int = 0, dim1: int = 0, dim2: int = 1) -> Tensor:
+    offset = within_i32(offset)
     rows, columns, length = diagonal_layout(x.shape, offset, dim1, dim2)
     others = [axis for axis in range(x.ndim) if axis not in (rows, columns)]
 

@@ -10,9 +10,9 @@ import pumice as pu
 
 from ..promotion import Operand, convert, result_type, to_dtype
 from ..registry import operator
-from ..sizes import Extent, axis_of, ceil_div, most, replaced, same, smaller
+from ..sizes import Extent, axis_of, ceil_div, is_fixed, larger, most, replaced, same, smaller
 from ..tensor import Index, Tensor, checked_indices, define, index_vars, new_func, splat
-from .creation import full
+from .joining import padded
 from .reductions import argmax, as_number, sum_
 from .views import reshape, squeeze, with_an_axis
 
@@ -119,7 +119,13 @@ def _median(x: Tensor, dim: int, keepdim: bool, skips_nan: bool) -> list[Tensor]
 
 def _register_median(name: str, skips_nan: bool) -> None:
     def of_all(x: Tensor) -> Tensor:
-        return full((), math.nan, x.dtype) if x.is_empty else _median(reshape(x, [x.numel]), 0, False, skips_nan)[0]
+        if x.is_empty:
+            return define((), lambda _: convert(math.nan, x.dtype))
+        if is_fixed(x.numel):
+            return _median(reshape(x, [x.numel]), 0, False, skips_nan)[0]
+        # A dynamic tensor may turn out to be empty. It is then padded with the one NaN that is its median.
+        numbers = padded(reshape(x, [x.numel]), [(0, larger(1 - x.numel, 0))], math.nan)
+        return _median(numbers, 0, False, skips_nan)[0]
 
     operator(f"{name}.default")(of_all)
     operator(f"{name}.dim")(lambda x, dim, keepdim=False: _median(x, dim, keepdim, skips_nan))
@@ -143,6 +149,13 @@ def mode(x: Tensor, dim: int = -1, keepdim: bool = False) -> list[Tensor]:
     return _picked(ordered, axis, lambda i: pu.cast(pu.i32, longest[i]), keepdim and x.ndim > 0)
 
 
+def _nearest_element(x: Tensor, row: Index, place: pu.Expr) -> pu.Expr:
+    """The element of a row that is nearest to `place`, or 0 if a dynamic row turns out to have none."""
+    length = x.shape[-1]
+    element = x[(*row, pu.clamp(place, 0, length - 1))]
+    return element if is_fixed(length) else pu.select(length > 0, element, convert(0, x.dtype))
+
+
 @operator("searchsorted")
 def searchsorted(
     sorted_sequence: Tensor,
@@ -153,14 +166,13 @@ def searchsorted(
     sorter: Tensor | None = None,
 ) -> Tensor:
     dtype, extent = result_type(sorted_sequence, self), sorted_sequence.shape[-1]
-    wanted = to_dtype(self, dtype) if isinstance(self, Tensor) else full((), self, dtype)
+    wanted = to_dtype(self, dtype) if isinstance(self, Tensor) else define((), lambda _: convert(self, dtype))
     order = None if sorter is None else checked_indices(sorter, extent)
 
     def is_passed(i: Index, place: pu.Expr) -> Any:
-        at = (*i[: sorted_sequence.ndim - 1], pu.clamp(place, 0, extent - 1))
-        if sorter is not None and order is not None:
-            at = (*at[:-1], order(sorter[at]))
-        bound, value = as_number(convert(sorted_sequence[at], dtype)), as_number(wanted[i])
+        row = i[: sorted_sequence.ndim - 1]
+        position = place if sorter is None or order is None else order(_nearest_element(sorter, row, place))
+        bound, value = as_number(convert(_nearest_element(sorted_sequence, row, position), dtype)), as_number(wanted[i])
         return (place < extent) & ~(bound > value if right or side == "right" else bound >= value)
 
     if sorted_sequence.is_empty:
@@ -178,12 +190,15 @@ def isin(elements: Tensor, test_elements: Tensor, assume_unique: bool = False, i
     ordered, _ = sort(to_dtype(reshape(test_elements, [count]), dtype))
 
     def is_below(i: Index, place: pu.Expr) -> Any:
-        return (place < count) & _less(ordered[pu.clamp(place, 0, count - 1)], convert(elements[i], dtype))
+        return (place < count) & _less(_nearest_element(ordered, (), place), convert(elements[i], dtype))
 
     below = count_leading(elements.shape, most(count), is_below, "below")
-    return define(
-        elements.shape, lambda i: (ordered[pu.clamp(below[i], 0, count - 1)] == convert(elements[i], dtype)) ^ invert
-    )
+
+    def is_found(i: Index) -> pu.Expr:
+        found: pu.Expr = _nearest_element(ordered, (), below[i]) == convert(elements[i], dtype)
+        return found if is_fixed(count) else found & (count > 0)
+
+    return define(elements.shape, lambda i: is_found(i) ^ invert)
 
 
 @operator("bucketize")

@@ -167,6 +167,13 @@ def flip(x: Tensor, dims: Sequence[int]) -> Tensor:
     return define(x.shape, lambda i: x[[n - 1 - p if a in axes else p for a, (p, n) in enumerate(zip(i, x.shape))]])
 
 
+def _short_shift(shift: Extent, extent: Extent) -> Extent:
+    """A shift with the same effect that can be added to an index without overflow."""
+    if not is_fixed(shift) or abs(shift) < 2**30:
+        return shift
+    return shift % extent if is_fixed(extent) else pu.cast(pu.i32, pu.cast(pu.i64, shift) % extent)
+
+
 @operator("roll")
 def roll(x: Tensor, shifts: Sequence[Extent], dims: Sequence[int] = ()) -> Tensor:
     if x.is_empty or not x.ndim:
@@ -177,7 +184,7 @@ def roll(x: Tensor, shifts: Sequence[Extent], dims: Sequence[int] = ()) -> Tenso
     def element(index: Index) -> pu.Expr:
         moved = list(index)
         for shift, dim in zip(shifts, dims):
-            moved[dim] = (moved[dim] - shift) % x.shape[dim]
+            moved[dim] = (moved[dim] - _short_shift(shift, x.shape[dim])) % x.shape[dim]
         return x[moved]
 
     return define(x.shape, element)
