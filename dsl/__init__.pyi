@@ -1,4 +1,5 @@
 from . import aot as aot
+from . import tiling as tiling
 from .aot.generator import generator as generator
 from .autoschedule import autoschedule as autoschedule
 from .compiler import Compiled as Compiled

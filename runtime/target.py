@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 
+from .device_model import CPU, GPU, DeviceModel
 from .dtypes import DType
 
 # Each optional capability, and the Vulkan features that a device must have to claim it.
@@ -63,6 +64,11 @@ class Target:
     # Hints for choosing schedules. They never affect whether a program runs.
     is_cpu: bool = False
     compute_units: int = 16
+
+    @property
+    def model(self) -> DeviceModel:
+        """How fast the device is, for choosing schedules."""
+        return CPU if self.is_cpu else GPU
 
     @property
     def can_alias_shared(self) -> bool:

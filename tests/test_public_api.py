@@ -14,7 +14,7 @@ import pumice as pu
 from pumice.apps.cli import main
 
 PINNED = Path(__file__).with_name("public_api.txt")
-MODULES = ("pumice", "pumice.aot", "pumice.apps.imaging", "pumice.apps.linalg", "pumice.apps.nn")
+MODULES = ("pumice", "pumice.aot", "pumice.tiling", "pumice.apps.imaging", "pumice.apps.linalg", "pumice.apps.nn")
 # Users get these from calls, and never import them.
 RETURNED = (
     "pumice.runtime.vulkan.instance.DeviceInfo",

@@ -14,7 +14,7 @@ import pumice as pu
 from numpy.typing import NDArray
 
 from . import bilateral_grid, blur, harris, hist, local_laplacian, max_filter, nl_means, stencil_chain, unsharp
-from .common import Tile
+from .common import PixelTile as Tile
 
 __all__ = ["APPS", "App", "Tile"]
 

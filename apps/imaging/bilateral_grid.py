@@ -9,7 +9,7 @@ from collections.abc import Callable
 
 import pumice as pu
 
-from .common import Tile, c, funcs_of, row, tile_over_gpu, total, x, xi, xo, y, yi, yo
+from .common import PixelTile, c, funcs_of, row, tile_over_gpu, total, x, xi, xo, y, yi, yo
 
 z = pu.Var("z")
 
@@ -56,9 +56,9 @@ def schedule(
     pipeline: pu.Pipeline,
     target: pu.Target,
     *,
-    cells: Tile = Tile(2, 32),
-    blur_tile: Tile = Tile(8, 12, 4),
-    tile: Tile = Tile(4, 32, 4, 1),
+    cells: PixelTile = PixelTile(2, 32),
+    blur_tile: PixelTile = PixelTile(8, 12, 4),
+    tile: PixelTile = PixelTile(4, 32, 4, 1),
 ) -> pu.Schedule:
     """Three kernels: each thread fills one column of the grid and blurs it in z; the blur in x and y; the slicing."""
     s, f = pu.Schedule(), funcs_of(pipeline)

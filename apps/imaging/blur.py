@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import pumice as pu
 
-from .common import Tile, funcs_of, tile_over_gpu, x, y
+from .common import PixelTile, funcs_of, tile_over_gpu, x, y
 
 
 def algorithm() -> pu.Pipeline:
@@ -18,7 +18,7 @@ def algorithm() -> pu.Pipeline:
     return pu.Pipeline("blur", [image], blurred)
 
 
-def schedule(pipeline: pu.Pipeline, target: pu.Target, *, tile: Tile = Tile(4, 32, 4, 4)) -> pu.Schedule:
+def schedule(pipeline: pu.Pipeline, target: pu.Target, *, tile: PixelTile = PixelTile(4, 32, 4, 4)) -> pu.Schedule:
     """Everything is inlined: a thread's pixels share their loads and their first pass in registers."""
     s = pu.Schedule()
     tile_over_gpu(s[funcs_of(pipeline)["blurred"]], tile.fitted(target))

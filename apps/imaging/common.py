@@ -29,7 +29,7 @@ def funcs_of(pipeline: pu.Pipeline) -> dict[str, pu.Func]:
     return {source.name: source for source in pipeline.sources if isinstance(source, pu.Func)}
 
 
-class Tile(NamedTuple):
+class PixelTile(NamedTuple):
     """A workgroup of `height` × `width` threads, each of which computes `rows` × `lanes` neighbouring pixels."""
 
     height: int
@@ -37,7 +37,7 @@ class Tile(NamedTuple):
     rows: int = 1
     lanes: int = 1
 
-    def fitted(self, target: pu.Target, shared_bytes: int = 0, halo: int = 0) -> Tile:
+    def fitted(self, target: pu.Target, shared_bytes: int = 0, halo: int = 0) -> PixelTile:
         """This tile, halved until the target has its threads, and `shared_bytes` for each pixel of it and its halo."""
         height, width, rows, lanes = self
         fits = height * width <= target.max_invocations and width <= target.max_workgroup_size[0]
@@ -50,7 +50,7 @@ class Tile(NamedTuple):
 
 
 def tile_over_gpu(
-    stage: pu.StageSchedule, tile: Tile, planes: Sequence[pu.Var] = (), unrolled: Sequence[pu.Var] = ()
+    stage: pu.StageSchedule, tile: PixelTile, planes: Sequence[pu.Var] = (), unrolled: Sequence[pu.Var] = ()
 ) -> None:
     """Tiles y and x. Each value of `planes` gets its own workgroups, and each thread does all values of `unrolled`."""
     thread_y, thread_x = pu.vars("thread_y thread_x")

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import pumice as pu
 
-from .common import Tile, funcs_of, luma, spread_over_workgroup, tile_over_gpu, total, x, xo, y
+from .common import PixelTile, funcs_of, luma, spread_over_workgroup, tile_over_gpu, total, x, xo, y
 
 
 def window_sum(name: str, a: pu.Func, b: pu.Func) -> pu.Expr:
@@ -32,7 +32,7 @@ def schedule(
     pipeline: pu.Pipeline,
     target: pu.Target,
     *,
-    tile: Tile = Tile(8, 32, 4, 2),
+    tile: PixelTile = PixelTile(8, 32, 4, 2),
     share_gray: bool = True,
     gray_rows: int = 6,
 ) -> pu.Schedule:

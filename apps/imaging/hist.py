@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import pumice as pu
 
-from .common import Tile, c, funcs_of, lane, luma, tile_over_gpu, x, xi, xo, y
+from .common import PixelTile, c, funcs_of, lane, luma, tile_over_gpu, x, xi, xo, y
 
 level = pu.Var("level")
 
@@ -37,8 +37,8 @@ def schedule(
     target: pu.Target,
     *,
     strip_rows: int = 8,
-    counters: Tile = Tile(1, 256, 1, 4),
-    tile: Tile = Tile(4, 32, 1, 8),
+    counters: PixelTile = PixelTile(1, 256, 1, 4),
+    tile: PixelTile = PixelTile(4, 32, 1, 8),
 ) -> pu.Schedule:
     """Each workgroup counts a strip of rows in shared memory, and then adds its counts to the whole image's."""
     s, f = pu.Schedule(), funcs_of(pipeline)

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import pumice as pu
 
-from .common import Tile, c, funcs_of, luma, tile_over_gpu, x, y
+from .common import PixelTile, c, funcs_of, luma, tile_over_gpu, x, y
 
 k = pu.Var("k")
 STEPS = 256  # entries of the remapping table between two intensities
@@ -74,19 +74,19 @@ def schedule(
     pipeline: pu.Pipeline,
     target: pu.Target,
     *,
-    tile: Tile = Tile(4, 32, 2, 2),
-    first_tile: Tile = Tile(4, 32, 2, 1),
-    coarse_tile: Tile = Tile(4, 32, 2, 1),
+    tile: PixelTile = PixelTile(4, 32, 2, 2),
+    first_tile: PixelTile = PixelTile(4, 32, 2, 1),
+    coarse_tile: PixelTile = PixelTile(4, 32, 2, 1),
     store_gray: bool = True,
 ) -> pu.Schedule:
     """A kernel for each level of each pyramid, except the finest, where at most the luma is stored."""
     s, f = pu.Schedule(), funcs_of(pipeline)
     s[f["detail"]].compute_root()
     if store_gray:
-        tile_over_gpu(s[f["gray"]].compute_root(), Tile(4, 32, 1, 4).fitted(target))
+        tile_over_gpu(s[f["gray"]].compute_root(), PixelTile(4, 32, 1, 4).fitted(target))
     for level in range(1, sum(name.startswith("collapsed") for name in f)):
         # The smallest levels need all the threads that they can get.
-        each = (coarse_tile if level < 3 else Tile(4, 32)).fitted(target)
+        each = (coarse_tile if level < 3 else PixelTile(4, 32)).fitted(target)
         if level == 1:
             tile_over_gpu(s[f["versions1"]].compute_root(), first_tile.fitted(target), unrolled=[k])
         else:

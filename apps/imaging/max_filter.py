@@ -11,7 +11,7 @@ from functools import reduce
 
 import pumice as pu
 
-from .common import Tile, c, funcs_of, tile_over_gpu, x, y
+from .common import PixelTile, c, funcs_of, tile_over_gpu, x, y
 
 
 def algorithm(radius: int = 26) -> pu.Pipeline:
@@ -36,8 +36,8 @@ def schedule(
     pipeline: pu.Pipeline,
     target: pu.Target,
     *,
-    tile: Tile = Tile(8, 32, 4, 1),
-    run_tile: Tile = Tile(4, 32, 2, 4),
+    tile: PixelTile = PixelTile(8, 32, 4, 1),
+    run_tile: PixelTile = PixelTile(4, 32, 2, 4),
     shortest_stored: int = 3,
 ) -> pu.Schedule:
     """Runs of 2**shortest_stored pixels and more get a kernel each. Shorter ones are recomputed."""

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import pumice as pu
 
-from .common import Tile, c, funcs_of, spread_over_workgroup, tile_over_gpu, total, x, xi, y
+from .common import PixelTile, c, funcs_of, spread_over_workgroup, tile_over_gpu, total, x, xi, y
 
 dy, dx = pu.vars("dy dx")
 
@@ -30,7 +30,7 @@ def algorithm(patch: int = 7, search: int = 7) -> pu.Pipeline:
 
 
 def schedule(
-    pipeline: pu.Pipeline, target: pu.Target, *, tile: Tile = Tile(8, 16, 2, 4), column_rows: int = 16
+    pipeline: pu.Pipeline, target: pu.Target, *, tile: PixelTile = PixelTile(8, 16, 2, 4), column_rows: int = 16
 ) -> pu.Schedule:
     """One kernel, with the sums in registers. For each offset, a workgroup shares the patches' column sums."""
     s, f = pu.Schedule(), funcs_of(pipeline)

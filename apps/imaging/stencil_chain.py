@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import pumice as pu
 
-from .common import Tile, funcs_of, tile_over_gpu, total, x, y
+from .common import PixelTile, funcs_of, tile_over_gpu, total, x, y
 
 
 def algorithm(stages: int = 32) -> pu.Pipeline:
@@ -19,7 +19,7 @@ def algorithm(stages: int = 32) -> pu.Pipeline:
     return pu.Pipeline("stencil_chain", [image], previous)
 
 
-def schedule(pipeline: pu.Pipeline, target: pu.Target, *, tile: Tile = Tile(4, 32, 1, 4)) -> pu.Schedule:
+def schedule(pipeline: pu.Pipeline, target: pu.Target, *, tile: PixelTile = PixelTile(4, 32, 1, 4)) -> pu.Schedule:
     """A kernel for each stage. Arithmetic is the limit, so fusing stages would only add work at the tiles' edges."""
     s = pu.Schedule()
     for name, func in funcs_of(pipeline).items():

@@ -6,7 +6,7 @@ import math
 
 import pumice as pu
 
-from .common import Tile, c, funcs_of, luma, spread_over_workgroup, tile_over_gpu, total, x, xo, y
+from .common import PixelTile, c, funcs_of, luma, spread_over_workgroup, tile_over_gpu, total, x, xo, y
 
 RADIUS = 3
 DARKEST = 1e-4  # keeps black pixels from dividing by zero
@@ -28,7 +28,7 @@ def algorithm(sigma: float = 1.5) -> pu.Pipeline:
 
 
 def schedule(
-    pipeline: pu.Pipeline, target: pu.Target, *, tile: Tile = Tile(8, 16, 2, 4), share_gray: bool = True
+    pipeline: pu.Pipeline, target: pu.Target, *, tile: PixelTile = PixelTile(8, 16, 2, 4), share_gray: bool = True
 ) -> pu.Schedule:
     """One kernel. With `share_gray`, a workgroup first puts the luma of its tile in shared memory."""
     s, f = pu.Schedule(), funcs_of(pipeline)

@@ -1,4 +1,16 @@
-"""Attention in one kernel. Keys arrive a block at a time, and a running softmax is corrected as they do."""
+"""FlashAttention: attention in one kernel, which never stores the matrix of scores.
+
+The keys arrive a block at a time. An online softmax keeps three things for each query, and rescales the last two
+whenever the first grows:
+
+    new_max = max(row_max, max(scores))
+    rescale = exp(row_max - new_max)
+    probabilities = exp(scores - new_max)
+    row_sum = row_sum * rescale + sum(probabilities)
+    acc = acc * rescale + probabilities @ values
+
+The result is acc / row_sum. Here that loop is a `pu.fold`, and `pumice.tiling` supplies its schedule.
+"""
 
 from __future__ import annotations
 
@@ -6,12 +18,21 @@ import math
 
 import numpy as np
 import pumice as pu
+from pumice.tiling import AttentionSchedule, AttentionShape, AttentionTile, attention_resources
 
-from .common import VECTOR_BYTES, batch_vars, broadcast, require_equal, require_positive, require_rank, widened
+from .common import (
+    batch_vars,
+    broadcast,
+    recorded_name,
+    require_equal,
+    require_positive,
+    require_rank,
+    widened,
+)
 
-i, j, e, rows, row = pu.vars("i j e rows row")
+i, j, e = pu.vars("i j e")  # A query, a key within its block, and an element of a head.
 _LOG2_E = math.log2(math.e)
-_REGISTERS_IN_SUBGROUP = 32 * 160  # for queries, scores and sums
+_MAX_REGISTERS = 160  # In each thread, for its queries, scores and accumulators.
 
 
 class Attention:
@@ -29,152 +50,168 @@ class Attention:
         zero_unseen: bool = True, dtype: pu.DType | None = None, name: str = "out",
     ) -> None:  # fmt: skip
         _check_shapes(query, key, value, mask)
-        require_positive("the sides of a block", *block)
-        (*leading, queries, depth), (keys, width) = query.shape, value.shape[-2:]
-        if not isinstance(depth, int) or not isinstance(width, int):
-            raise pu.DefinitionError(f"heads of {depth} and {width} values don't fit in registers; give numbers")
-        self._block, self._depth, self._width, self._dtype = block, _round_up(depth, 16), width, value.dtype
-        self._batch = batch = batch_vars(len(leading))
-        self._step = step = pu.RVar("step", (keys + block[1] - 1) // block[1])
-        self._d, self._r = d, r = pu.RVar("d", self._depth), pu.RVar("r", block[1])
-        scale = max(depth, 1) ** -0.5 if scale is None else scale
-
-        # Logits count powers of two, unless scaling a mask to those could make a finite entry infinite.
-        may_overflow = mask is not None and mask.dtype not in (pu.bool_, pu.f16)
-        early, late = (1.0, _LOG2_E) if may_overflow else (_LOG2_E, 1.0)
-
-        def func(name: str, *indices: pu.Var, value: pu.Expr | float) -> pu.Func:
-            self._funcs[name] = pu.Func(name)
-            self._funcs[name][(*batch, *indices)] = value
-            return self._funcs[name]
-
-        def logit(score: pu.Expr, position: pu.Expr) -> pu.Expr:
-            score *= scale * early
-            seen = (position < keys) & (position <= i) if causal else position < keys
-            if mask is not None:
-                entry = broadcast(mask, batch, _within(i, mask.shape[-2]), _within(position, mask.shape[-1]))
-                seen, score = (
-                    (seen & entry, score)
-                    if mask.dtype is pu.bool_
-                    else (seen, score + pu.cast(score.dtype, entry) * early)
-                )
-            return pu.select(seen, score, -math.inf)
-
-        def advance(top: pu.Func, mass: pu.Func, mixed: pu.Func) -> tuple[pu.Func, ...]:
-            position, at = step * block[1] + j, (*batch, i)
-            keys_now = func("keys", j, e, value=_padded(key, leading, batch, position))
-            values_now = func("values", j, e, value=_padded(value, leading, batch, position))
-            scores = func("scores", i, j, value=pu.sum(widened(asked[(*at, d)]) * widened(keys_now[(*batch, j, d)]), d))
-            logits = func("logits", i, j, value=logit(scores[(*at, j)], position))
-            higher = func("higher", i, value=top[at])
-            higher[at] = pu.maximum(higher[at], logits[(*at, r)])
-            weights = func("weights", i, j, value=pu.fast_exp2((logits[(*at, j)] - higher[at]) * late))
-            fade = pu.fast_exp2((top[at] - higher[at]) * late)
-            heavier = func("heavier", i, value=mass[at] * fade)
-            heavier[at] += weights[(*at, r)]
-            remixed = func("remixed", i, e, value=mixed[(*at, e)] * fade)
-            remixed[(*at, e)] += widened(pu.cast(value.dtype, weights[(*at, r)])) * widened(values_now[(*batch, r, e)])
-            if not causal:
-                return higher, heavier, remixed
-            # No query of this block sees these keys or any later ones, so the compiler ends the loop here.
-            goes_on = step * block[1] < (i // block[0] + 1) * block[0]
-            return (
-                func("next_top", i, value=pu.select(goes_on, higher[at], top[at])),
-                func("next_mass", i, value=pu.select(goes_on, heavier[at], mass[at])),
-                func("next_mixed", i, e, value=pu.select(goes_on, remixed[(*at, e)], mixed[(*at, e)])),
+        require_positive("The sides of a block", *block)
+        (*leading, queries, head_dim), (keys, value_dim) = query.shape, value.shape[-2:]
+        if not isinstance(head_dim, int) or not isinstance(value_dim, int):
+            raise pu.DefinitionError(
+                f"The heads have {head_dim} and {value_dim} values, but they are kept in registers. Give fixed numbers."
             )
+        self._query, self._key, self._value, self._mask, self._causal = query, key, value, mask, causal
+        self._scale = max(head_dim, 1) ** -0.5 if scale is None else scale
+        self._block_queries, self._block_keys = block
+        self._head_dim, self._value_dim = _padded(head_dim), _padded(value_dim)
+        self._batch = batch = batch_vars(len(leading))
+        self._step = pu.RVar("step", (keys + self._block_keys - 1) // self._block_keys)
+        self._d, self._r = pu.RVar("d", self._head_dim), pu.RVar("r", self._block_keys)
+        # The softmax uses exp2, so its argument is multiplied by log2(e). That is free if it is folded into the scale,
+        # but it could turn a finite entry of an f32 mask into -inf, and so then it waits until after the subtraction.
+        may_overflow = mask is not None and mask.dtype not in (pu.bool_, pu.f16)
+        self._logit_factor, self._exponent_factor = (1.0, _LOG2_E) if may_overflow else (_LOG2_E, 1.0)
 
         self._funcs: dict[str, pu.Func] = {}
-        asked = func("queries", i, e, value=pu.select(e < depth, query[(*batch, i, e)], 0))
-        # A finite start keeps a row that has seen no key yet from making NaN of -inf - -inf.
-        initial = [pu.Func(name) for name in ("top", "mass", "mixed")]
-        initial[0][(*batch, i)], initial[1][(*batch, i)] = float(np.finfo(np.float32).min), 0.0
-        initial[2][(*batch, i, e)] = 0.0
-        self._states = _, mass, mixed = pu.fold(step, initial, advance)
-        self.out = pu.Func(name, (*leading, queries, width))
-        share = pu.select(mass[(*batch, i)] == 0, 0.0 if zero_unseen else math.nan, 1 / mass[(*batch, i)])
-        self.out[(*batch, i, e)] = pu.cast(dtype or query.dtype, mixed[(*batch, i, e)] * share)
+        self._define("queries", i, e, value=pu.select(e < head_dim, query[(*batch, i, e)], 0))
+        # The maximum starts finite, because a query that has seen no key yet would make NaN of -inf - -inf.
+        initial = (
+            self._define("row_max", i, value=float(np.finfo(np.float32).min)),
+            self._define("row_sum", i, value=0.0),
+            self._define("acc", i, e, value=0.0),
+        )
+        self._states = _, row_sum, acc = pu.fold(self._step, initial, self._attend_to_block)
+        self.out = pu.Func(name, (*leading, queries, value_dim))
+        normalizer = pu.select(row_sum[(*batch, i)] == 0, 0.0 if zero_unseen else math.nan, 1 / row_sum[(*batch, i)])
+        self.out[(*batch, i, e)] = pu.cast(dtype or query.dtype, acc[(*batch, i, e)] * normalizer)
+
+    def _define(self, name: str, *indices: pu.Var, value: pu.Expr | float) -> pu.Func:
+        func = self._funcs[name] = pu.Func(recorded_name(name))
+        func[(*self._batch, *indices)] = value
+        return func
+
+    def _attend_to_block(self, row_max: pu.Func, row_sum: pu.Func, acc: pu.Func) -> tuple[pu.Func, ...]:
+        """One step of the fold, which returns the three states after this block of keys."""
+        define, batch, d, r, factor = self._define, self._batch, self._d, self._r, self._exponent_factor
+        row, position = (*batch, i), self._step * self._block_keys + j
+        keys = define("keys", j, e, value=self._read_block(self._key, position))
+        values = define("values", j, e, value=self._read_block(self._value, position))
+        products = widened(self._funcs["queries"][(*row, d)]) * widened(keys[(*batch, j, d)])
+        scores = define("scores", i, j, value=pu.sum(products, d))
+        logits = define("logits", i, j, value=self._scale_and_mask(scores[(*row, j)], position))
+
+        new_max = define("new_max", i, value=row_max[row])
+        new_max[row] = pu.maximum(new_max[row], logits[(*row, r)])
+        probabilities = define("probabilities", i, j, value=pu.fast_exp2((logits[(*row, j)] - new_max[row]) * factor))
+        rescale = pu.fast_exp2((row_max[row] - new_max[row]) * factor)
+        new_sum = define("new_sum", i, value=row_sum[row] * rescale)
+        new_sum[row] += probabilities[(*row, r)]
+        new_acc = define("new_acc", i, e, value=acc[(*row, e)] * rescale)
+        narrowed = pu.cast(self._value.dtype, probabilities[(*row, r)])
+        new_acc[(*row, e)] += widened(narrowed) * widened(values[(*batch, r, e)])
+        if not self._causal:
+            return new_max, new_sum, new_acc
+
+        # Once no query of a workgroup can see this block, its states stop changing, and the compiler ends the loop.
+        is_visible = self._step * self._block_keys < (i // self._block_queries + 1) * self._block_queries
+        return (
+            define("next_max", i, value=pu.select(is_visible, new_max[row], row_max[row])),
+            define("next_sum", i, value=pu.select(is_visible, new_sum[row], row_sum[row])),
+            define("next_acc", i, e, value=pu.select(is_visible, new_acc[(*row, e)], acc[(*row, e)])),
+        )
+
+    def _read_block(self, source: pu.Source, position: pu.Expr) -> pu.Expr:
+        """An element of the keys or values of a query's head. It is zero past the last key, and past the head's end."""
+        batch: list[pu.Expr] = list(self._batch)
+        if source.ndim > 2:
+            heads, query_heads = source.shape[-3], self._query.shape[-3]
+            if isinstance(heads, int) and isinstance(query_heads, int):
+                if query_heads % max(heads, 1):
+                    raise pu.DefinitionError(
+                        f"{query_heads} heads can't share the {heads} of {source.name}. Give a multiple of {heads}."
+                    )
+                batch[-1] //= max(query_heads // max(heads, 1), 1)
+        is_inside = (position < source.shape[-2]) & (e < source.shape[-1])
+        return pu.select(is_inside, broadcast(source, batch, position, e), 0)
+
+    def _scale_and_mask(self, score: pu.Expr, position: pu.Expr) -> pu.Expr:
+        logit, is_seen, mask = score * (self._scale * self._logit_factor), position < self._value.shape[-2], self._mask
+        if self._causal:
+            is_seen &= position <= i
+        if mask is not None:
+            # Clamping repeats an axis of one element, and keeps the overhang of the last block inside a longer one.
+            at = pu.minimum(i, mask.shape[-2] - 1), pu.minimum(position, mask.shape[-1] - 1)
+            entry = broadcast(mask, self._batch, *at)
+            if mask.dtype is pu.bool_:
+                is_seen &= entry
+            else:
+                logit += pu.cast(logit.dtype, entry) * self._logit_factor
+        return pu.select(is_seen, logit, -math.inf)
 
     def schedule(self, target: pu.Target, subgroups: int = 4, buffers: int = 1) -> pu.Schedule:
         """Each subgroup keeps its rows of the scores and the result in registers. Keys and values are shared."""
-        s, f, wide, top = pu.Schedule(), self._funcs, self._block[1], self._states[0]
-        column, columns, inner, outer = pu.vars("column columns inner outer")
-        lanes, on_matrix_units = VECTOR_BYTES // self._dtype.itemsize, self._dtype.bits == 16
-        high, subgroups = self._fitted(target, subgroups, buffers)
-
-        def share(stage: pu.StageSchedule, line: pu.Var) -> None:
-            stage.store_in("shared").pad_storage(e, lanes).vectorize(e, lanes).gpu_threads(line, e)
-
-        def multiply(name: str, across: pu.Var, along: pu.RVar, sizes: tuple[int, int]) -> None:
-            stage = s[f[name]].update(0)
-            stage.tile((i, across, along), (rows, columns, outer), (row, column, inner), (high, *sizes))
-            stage.tensorize(row, column, inner, on_matrix_units, (subgroups, 1))
-
-        s[self.out].split(i, rows, row, high).gpu_blocks(*self._batch, rows).gpu_matrix(row, e)
-        s[f["queries"]].compute_at(self.out, rows).store_in("register").gpu_matrix(i, e)
-        for state, column_var in zip(self._states, (None, None, e)):
-            s[state].compute_at(self.out, rows).store_in("register").gpu_matrix(i, column_var)
+        s, f, (row_max, row_sum, acc) = pu.Schedule(), self._funcs, self._states
+        tile, on_matrix_units = self._choose_tile(target, subgroups, buffers), self._value.dtype.bits == 16
+        kernel = AttentionSchedule(s, self.out, (*self._batch, i, e), (row_max, self._step), tile)
+        for func in (f["queries"], acc):
+            kernel.keep_across_steps(func).gpu_matrix(i, e)
+        for func in (row_max, row_sum):
+            kernel.keep_across_steps(func).gpu_matrix(i)
         for name in ("keys", "values"):
-            share(s[f[name]].compute_at(top, self._step).pipeline(buffers), j)
-        multiply("scores", j, self._d, (wide, self._depth))
-        s[f["logits"]].epilogue_of(f["scores"])
-        s[f["weights"]].gpu_matrix(i, j)
-        s[f["higher"]].update(0).gpu_matrix(i, self._r)
-        s[f["heavier"]].update(0).gpu_matrix(i, self._r)
-        multiply("remixed", e, self._r, (_round_up(self._width, 16), wide))
-        for name in f.keys() & {"next_top", "next_mass", "next_mixed"}:
-            s[f[name]].gpu_matrix(i, e if f[name].ndim > top.ndim else None)
-        for name in [name for name in f if name not in ("queries", "keys", "values", "scores")]:
-            s[f[name]].compute_at(top, self._step).store_in("register")
+            kernel.load_each_step(f[name], j, e, buffers)
+
+        kernel.multiply(s[f["scores"]].update(0), (i, j, self._d), self._block_keys, self._head_dim, on_matrix_units)
+        kernel.compute_each_step(f["logits"]).epilogue_of(f["scores"])
+        kernel.compute_each_step(f["probabilities"]).gpu_matrix(i, j)
+        for name in ("new_max", "new_sum"):
+            kernel.compute_each_step(f[name]).update(0).gpu_matrix(i, self._r)
+        new_acc = kernel.compute_each_step(f["new_acc"]).update(0)
+        kernel.multiply(new_acc, (i, e, self._r), self._value_dim, self._block_keys, on_matrix_units)
+        if self._causal:
+            for name, column in (("next_max", None), ("next_sum", None), ("next_acc", e)):
+                kernel.compute_each_step(f[name]).gpu_matrix(i, column)
         return s
 
-    def _fitted(self, target: pu.Target, subgroups: int, buffers: int) -> tuple[int, int]:
+    def _choose_tile(self, target: pu.Target, subgroups: int, buffers: int) -> AttentionTile:
         """As many of a block's queries as a workgroup has room for, and the subgroups that they can keep busy."""
-        (high, wide), size = self._block, self._dtype.itemsize
-        unit = max([shape.rows for shape in target.matrix_shapes if shape.operand is self._dtype], default=0)
-        room = target.max_shared_bytes - buffers * wide * (size * (self._depth + _round_up(self._width, 16)) + 32)
+        dtype = self._value.dtype
+        products = (
+            AttentionShape(dtype, dtype, self._head_dim, self._block_keys, is_transposed=True, is_left_kept=True),
+            AttentionShape(dtype, dtype, self._block_keys, self._value_dim, is_transposed=False),
+        )
+        unit_rows = max([shape.rows for shape in target.matrix_shapes if shape.operand is dtype], default=0)
+        min_rows = max(unit_rows, 4)
 
-        def fits(high: int) -> bool:
-            is_held = high * (self._depth // 2 + self._width + wide) <= subgroups * _REGISTERS_IN_SUBGROUP
-            # Only f16 on matrix units goes straight from registers into the next product.
-            passed = 0 if unit and self._dtype is pu.f16 else 2 * (high + 8) * (self._depth + wide + 16) * size
-            return is_held and passed <= room
+        def fits(rows: int) -> bool:
+            needs = attention_resources(AttentionTile(subgroups, rows), products, target, buffers)
+            if needs.accumulators + needs.operand_registers > _MAX_REGISTERS:
+                return False
+            # Except for f16 on matrix units, the queries and probabilities pass through shared memory. They are
+            # allowed about half of what the keys and values leave.
+            if unit_rows and dtype is pu.f16:
+                return True
+            left_operands = (rows + 8) * (self._head_dim + self._block_keys + 16) * dtype.itemsize
+            keys_and_values = buffers * sum(each.matrix_bytes for each in products)
+            return keys_and_values + 2 * left_operands <= target.max_shared_bytes
 
-        while high > max(unit, 4) and not fits(high):
-            high //= 2
-        return high, min(subgroups, max(high // max(unit, 4), 1))
+        rows = self._block_queries
+        while rows > min_rows and not fits(rows):
+            rows //= 2
+        return AttentionTile(min(subgroups, max(rows // min_rows, 1)), rows)
 
 
 def _check_shapes(query: pu.Source, key: pu.Source, value: pu.Source, mask: pu.Source | None) -> None:
     require_rank(query, 2)
     for other in (key, value) if mask is None else (key, value, mask):
         require_rank(other, 2, query.ndim)
-        own = -2 if other is mask else -3  # heads of keys and values may be shared
-        for extent, wanted in zip(other.shape[:own][::-1], query.shape[:own][::-1]):
+        batch_end = -2 if other is mask else -3  # Keys and values may have fewer heads, which is checked later.
+        for extent, wanted in zip(other.shape[:batch_end][::-1], query.shape[:batch_end][::-1]):
             if isinstance(extent, int) and isinstance(wanted, int) and extent != 1:
-                require_equal(f"the leading axes of {other.name} and {query.name}", extent, wanted)
-    require_equal(f"the last axes of {query.name} and {key.name}", query.shape[-1], key.shape[-1])
-    require_equal(f"the lengths of {key.name} and {value.name}", key.shape[-2], value.shape[-2])
-    for extent, wanted in zip(mask.shape[-2:], (query.shape[-2], key.shape[-2])) if mask is not None else ():
-        require_equal("the mask's extent and the scores'", wanted if str(extent) == "1" else extent, wanted)
+                require_equal(f"The leading axes of {other.name} and {query.name}", extent, wanted)
+    require_equal(f"The last axes of {query.name} and {key.name}", query.shape[-1], key.shape[-1])
+    require_equal(f"The lengths of {key.name} and {value.name}", key.shape[-2], value.shape[-2])
+    if mask is not None:
+        for extent, wanted in zip(mask.shape[-2:], (query.shape[-2], key.shape[-2])):
+            if str(extent) != "1":
+                require_equal("The extents of the mask and of the scores", extent, wanted)
 
 
-def _round_up(n: int, multiple: int) -> int:
-    return max(-(-n // multiple), 1) * multiple
-
-
-def _within(position: pu.Expr, extent: int | pu.Expr) -> pu.Expr:
-    """Repeats an axis of one element, and keeps the overhang of the last block inside a longer one."""
-    return pu.minimum(position, extent - 1)
-
-
-def _padded(source: pu.Source, leading: list[int | pu.Expr], batch: tuple[pu.Var, ...], position: pu.Expr) -> pu.Expr:
-    """The key or value that a query's head uses, with zeros after the last."""
-    at: list[pu.Expr] = list(batch)
-    if source.ndim > 2 and isinstance(heads := source.shape[-3], int) and isinstance(wanted := leading[-1], int):
-        if wanted % max(heads, 1):
-            raise pu.DefinitionError(
-                f"{wanted} heads can't share the {heads} of {source.name}; give a multiple of that"
-            )
-        at[-1] //= max(wanted // max(heads, 1), 1)
-    return pu.select((position < source.shape[-2]) & (e < source.shape[-1]), broadcast(source, at, position, e), 0)
+def _padded(head_dim: int) -> int:
+    """Matrix units take multiples of 16."""
+    return max(math.ceil(head_dim / 16), 1) * 16

@@ -1,25 +1,28 @@
-"""Matrix products."""
+"""Matrix products (GEMM), with split-K for a small result of a long sum, and a GEMV form for a vector operand.
+
+layer = Matmul(x, weights, transpose_b=True, epilogue=lambda total, i, j: total + bias[j])
+"""
 
 from __future__ import annotations
 
 from math import prod
 
 import pumice as pu
+from pumice.tiling import MatmulTile
 
 from .common import (
     VECTOR_BYTES,
-    Epilogue,
+    EpilogueFunction,
+    apply_epilogue,
     batch_vars,
     broadcast,
-    estimate,
-    finished,
+    likely_extent,
     require_equal,
     require_rank,
     widened,
 )
-from .tiling import Tile, column_block, row_block
 
-i, j = pu.vars("i j")
+i, j, row_block, column_block = pu.vars("i j row_block column_block")
 _LEAST_SPLIT_DEPTH = 256
 
 
@@ -32,13 +35,13 @@ class Matmul:
 
     def __init__(
         self, a: pu.Source, b: pu.Source, *, transpose_a: bool = False, transpose_b: bool = False,
-        epilogue: Epilogue | None = None, dtype: pu.DType | None = None,
+        epilogue: EpilogueFunction | None = None, dtype: pu.DType | None = None,
     ) -> None:  # fmt: skip
         require_rank(a, 2)
         require_rank(b, 2)
         rows, depth = a.shape[:-3:-1] if transpose_a else a.shape[-2:]
         other_depth, columns = b.shape[:-3:-1] if transpose_b else b.shape[-2:]
-        require_equal(f"the summed axes of {a.name} and {b.name}", depth, other_depth)
+        require_equal(f"The summed axes of {a.name} and {b.name}", depth, other_depth)
         leading = _broadcast_shapes(a, b)
         self.batch, self.k = batch, k = batch_vars(len(leading)), pu.RVar("k", depth)
 
@@ -46,22 +49,22 @@ class Matmul:
         right = broadcast(b, batch, j, k) if transpose_b else broadcast(b, batch, k, j)
         self.total = pu.Func("total", (*leading, rows, columns))
         self.total[(*batch, i, j)] = pu.sum(widened(left) * widened(right), k)
-        self.out = finished(self.total, (*batch, i, j), epilogue, dtype or a.dtype)
+        self.out = apply_epilogue(self.total, (*batch, i, j), epilogue, dtype or a.dtype)
 
         self._operand = a.dtype if a.dtype is b.dtype else self.total.dtype
         self._transposed = transpose_a, transpose_b
-        self._sizes = prod(map(estimate, leading)), estimate(rows), estimate(columns), estimate(depth)
+        self._sizes = prod(map(likely_extent, leading)), *map(likely_extent, (rows, columns, depth))
 
-    def schedule(self, target: pu.Target, tile: Tile | None = None, splits: int | None = None) -> pu.Schedule:
-        """Tiles of the result, or with `splits` that many partial sums of each, added by a second kernel."""
+    def schedule(self, target: pu.Target, tile: MatmulTile | None = None, splits: int | None = None) -> pu.Schedule:
+        """A workgroup computes each tile. With `splits`, that many share its sum, and a second kernel adds theirs."""
         batch, rows, columns, depth = self._sizes
         s = pu.Schedule()
         s[self.out].epilogue_of(self.total)
         stage = s[self.total].update(0)
         if tile is None and splits is None and min(rows, columns) == 1:
-            self._schedule_for_vector(stage, target)
+            self._schedule_gemv(stage, target)
             return s
-        tile = tile or Tile.suiting(target, self._operand, rows, columns, batch)
+        tile = tile or MatmulTile.suiting(target, self._operand, rows, columns, batch)
         if splits is None:
             workgroups = max(batch * -(-rows // tile.rows) * -(-columns // tile.columns), 1)
             splits = min(target.compute_units // workgroups, depth // _LEAST_SPLIT_DEPTH)
@@ -74,30 +77,31 @@ class Matmul:
         stage.gpu_blocks(*blocks)
         return s
 
-    def _schedule_for_vector(self, stage: pu.StageSchedule, target: pu.Target, lines: int = 4, turns: int = 4) -> None:
-        """Each element of the matrix is used once, so all that matters is to read it in long runs."""
-        block, line, slab, turn, thread, lane = pu.vars("block line slab turn thread lane")
-        is_a_matrix = self._sizes[2] == 1
-        along, single = (i, j) if is_a_matrix else (j, i)
+    def _schedule_gemv(self, stage: pu.StageSchedule, target: pu.Target, rows: int = 4, unroll: int = 4) -> None:
+        """Each element of the matrix is used once, so all that matters is that neighbouring threads read neighbours."""
+        block, row, step, unrolled, thread, lane = pu.vars("block row step unrolled thread lane")
+        is_left_the_matrix = self._sizes[2] == 1
+        result, single = (i, j) if is_left_the_matrix else (j, i)
+        is_k_major = not self._transposed[0] if is_left_the_matrix else self._transposed[1]
         lanes, threads = VECTOR_BYTES // self._operand.itemsize, min(256, target.max_invocations)
-        if self._transposed[0] != is_a_matrix if is_a_matrix else self._transposed[1]:  # the sum runs along memory
-            stage.split(along, block, line, lines).split(self.k, slab, lane, lanes)
-            stage.split(slab, slab, thread, threads // lines).split(slab, slab, turn, turns)
-            stage.reorder(single, block, line, thread, slab, turn, lane)
-            stage.gpu_threads(line, thread)
-        else:
-            stage.split(along, block, lane, lanes).split(block, block, line, 2 * lines)
-            stage.split(self.k, slab, thread, threads // (2 * lines)).split(slab, slab, turn, turns)
-            stage.reorder(single, block, thread, line, slab, turn, lane)
-            stage.gpu_threads(thread, line)
-        stage.gpu_blocks(*self.batch, single, block).unroll(turn).vectorize(lane)
+        if is_k_major:  # A row reduction: each thread's lanes run along the sum.
+            stage.split(result, block, row, rows).split(self.k, step, lane, lanes)
+            stage.split(step, step, thread, threads // rows).split(step, step, unrolled, unroll)
+            stage.reorder(single, block, row, thread, step, unrolled, lane)
+            stage.gpu_threads(row, thread)
+        else:  # A column reduction: each thread's lanes are neighbouring results.
+            stage.split(result, block, lane, lanes).split(block, block, row, 2 * rows)
+            stage.split(self.k, step, thread, threads // (2 * rows)).split(step, step, unrolled, unroll)
+            stage.reorder(single, block, thread, row, step, unrolled, lane)
+            stage.gpu_threads(thread, row)
+        stage.gpu_blocks(*self.batch, single, block).unroll(unrolled).vectorize(lane)
 
 
 def _broadcast_shapes(a: pu.Source, b: pu.Source) -> list[int | pu.Expr]:
     rank = max(a.ndim, b.ndim)
     shape: list[int | pu.Expr] = []
-    for pair in zip(*[(*[1] * (rank - x.ndim), *x.shape[:-2]) for x in (a, b)]):
+    for pair in zip(*[(1,) * (rank - x.ndim) + x.shape[:-2] for x in (a, b)]):
         extents = [n for n in pair if not isinstance(n, int) or n != 1] or [1]
-        require_equal(f"the batch axes of {a.name} and {b.name}", extents[0], extents[-1])
+        require_equal(f"The batch axes of {a.name} and {b.name}", extents[0], extents[-1])
         shape.append(extents[0])
     return shape

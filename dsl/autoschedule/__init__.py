@@ -1,6 +1,17 @@
-"""Chooses a Schedule from a pipeline's definitions, a Target and estimates of its sizes, without running anything.
+"""The autoscheduler: chooses a Schedule from a pipeline's definitions, a Target and estimates of its sizes.
 
-`choose_schedule` lists the steps. `kernels` then gives each kernel a form, and each form has a module of its own.
+It is greedy and driven by a cost model, and it runs nothing. `choose_schedule` lists its steps. For a dense layer,
+
+    total[i, j] = sum(x[i, k] * w[j, k], k)
+    biased[i, j] = total[i, j] + bias[j]
+    out[i, j] = maximum(biased[i, j], 0)
+
+it finds that `out` can be the epilogue of `total`, inlines `biased`, recognises a matrix product, and writes
+
+    out.epilogue_of(total)
+    total.update(0).split(...).gpu_blocks(i, j).tensorize(row, column, step, subgroups=(2, 2))
+
+docs/internals/autoscheduler.md follows a larger example through every step.
 """
 
 from __future__ import annotations
@@ -14,16 +25,17 @@ from pumice.runtime.target import Target
 from ..frontend.location import located
 from ..frontend.pipeline import Outputs, Pipeline, as_pipeline, refusing_deep_nesting
 from ..frontend.schedule import Schedule
+from ..frontend.variables import Param
 from ..lower.analysis.fields import Algorithm
 from ..lower.analysis.regions import infer_regions
 from .analysis.epilogues import find_epilogues
-from .analysis.graph import Graph
-from .analysis.loop_nests import list_work
+from .analysis.graph import FuncGraph
+from .analysis.loop_nests import build_nests
 from .choices import Choices
 from .fusion.inlining import choose_stored
 from .fusion.nested_reductions import nest_reductions
 from .kernels import write_schedule
-from .templates.attention import claim_row_folds
+from .templates.attention import reserve_attention_folds
 from .textures import prefer_textures
 
 
@@ -40,7 +52,7 @@ def autoschedule(
     With `storage="texture"`, inputs, constants and intermediates are kept in textures wherever they fit.
     """
     if not isinstance(target, Target | None):
-        raise ArgumentError(f"target= takes a pu.Target, such as device.target, not {target!r}")
+        raise ArgumentError(f"target= takes a pu.Target, such as device.target, not {target!r}.")
     if storage not in ("buffer", "texture"):
         raise ArgumentError(f'storage= takes "buffer" or "texture", not {storage!r}.')
     pipeline, target = as_pipeline(outputs), target or Target.portable()
@@ -55,26 +67,26 @@ def autoschedule(
 def choose_schedule(
     algorithm: Algorithm, target: Target, estimates: Mapping[str, int] | None = None, choices: Choices | None = None
 ) -> Schedule:
-    graph = Graph(algorithm, target, estimates or {}, choices or Choices())
-    folds = claim_row_folds(graph)
+    """`choices` can override any close decision, and afterwards holds the options that each one had."""
+    graph = FuncGraph(algorithm, target, estimates or {}, choices or Choices())
+    attention_folds = reserve_attention_folds(graph)
     epilogues = find_epilogues(graph)
     stored = choose_stored(graph, epilogues)
-    works = nest_reductions(graph, list_work(graph, stored, epilogues))
+    nests = nest_reductions(graph, build_nests(graph, stored, epilogues))
     with located("autoschedule"):
-        return write_schedule(graph, works, stored, folds)
+        return write_schedule(graph, nests, stored, attention_folds)
 
 
 def checked_estimates(pipeline: Pipeline, estimates: object) -> dict[str, int]:
     if not isinstance(estimates, Mapping | None):
-        raise ArgumentError(f'estimates= takes sizes by name, such as {{"H": 1080}}, not {estimates!r}')
-    names = [*pipeline.sizes, *[each.name for each in pipeline.inputs if not hasattr(each, "shape")]]
+        raise ArgumentError(f'estimates= takes sizes by name, such as {{"H": 1080}}, not {estimates!r}.')
+    names = [*pipeline.sizes, *[each.name for each in pipeline.inputs if isinstance(each, Param)]]
     for name, value in (estimates or {}).items():
         if name not in names:
-            raise ArgumentError(f"{pipeline.name} has no Size or Param {name!r} to estimate; it has {names or 'none'}")
-        if (
-            not hasattr(value, "__index__")
-            or not -(1 << 31) <= value < 1 << 31
-            or (name in pipeline.sizes and value < 0)
-        ):
-            raise ArgumentError(f"the estimate of {name} is {value!r}; give a 32-bit integer, at least 0 for a Size")
+            raise ArgumentError(
+                f"{pipeline.name} has no Size or Param {name!r} to estimate. It has {', '.join(names) or 'none'}."
+            )
+        least = 0 if name in pipeline.sizes else -(1 << 31)
+        if not hasattr(value, "__index__") or not least <= value < 1 << 31:
+            raise ArgumentError(f"The estimate of {name} is {value!r}. Give a 32-bit integer, at least 0 for a Size.")
     return {name: int(value) for name, value in (estimates or {}).items()}

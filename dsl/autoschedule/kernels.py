@@ -1,4 +1,12 @@
-"""Groups the work into kernels, and gives each the form that suits it."""
+"""Kernel formation: groups the loop nests into kernels, picks a template for each, and writes the Schedule.
+
+Nests are visited from consumers to producers. Each template in turn is asked whether it matches, and one that does may
+take some of the nest's producers into its kernel. A softmax has three nests, and becomes one kernel:
+
+    out          matches the normalization template, which takes in both reductions
+    row_sum      is fused already
+    row_max      is fused already
+"""
 
 from __future__ import annotations
 
@@ -9,101 +17,98 @@ from ..frontend.func import Func
 from ..frontend.schedule import Schedule
 from ..frontend.variables import Var
 from ..lower.analysis.fields import Field
-from .analysis.graph import Graph
-from .analysis.loop_nests import Work
-from .layouts import Layouts
-from .templates.attention import RowFold, schedule_row_fold
-from .templates.context import Context
-from .templates.folds import find_fold, schedule_fold
-from .templates.loops import partial_name
-from .templates.matmul import schedule_product
-from .templates.normalizations import find_row_group, schedule_rows
-from .templates.pointwise import schedule_map
+from .analysis.graph import FuncGraph, is_external
+from .analysis.loop_nests import Dataflow, FusedNest
+from .layouts import StorageLayouts
+from .templates.attention import AttentionFold, schedule_attention
+from .templates.context import SchedulingContext
+from .templates.folds import match_fold, schedule_fold
+from .templates.loops import partial_results_name
+from .templates.matmul import schedule_matmul
+from .templates.normalizations import match_normalization, schedule_normalization
+from .templates.pointwise import schedule_pointwise
 from .templates.reductions import schedule_reduction
-from .templates.scans import lines_per_workgroup, schedule_lines
+from .templates.scans import match_scan, schedule_scan
 from .templates.scatters import schedule_scatter
-from .templates.stencils import find_stencil_group, schedule_stencils
+from .templates.stencils import match_stencils, schedule_stencils
 
-Form = Callable[[], None]  # writes the directives of one kernel
-_HEAVY = 32  # operations
+KernelWriter = Callable[[], None]  # Writes the directives of one kernel.
+_HEAVY_OPERATIONS = 32
 
 
-def write_schedule(graph: Graph, works: list[Work], stored: set[Field], folds: list[RowFold]) -> Schedule:
-    heavy = {work.structure for work in works if not work.contraction and work.operations >= _HEAVY}
-    context = Context(graph, Layouts(graph, works), Schedule(), len(heavy))
-    schedule, forms = context.schedule, _group(context, works, folds)
-    for field in graph.funcs:
-        source = field.source
-        if field not in stored and isinstance(source, Func) and source.definitions != source.written:
-            schedule[source].compute_inline()  # one with a reduction written inside it isn't inlined by default
-    guests = {work.target for work in works if work.host is not None}
-    for field, order in context.layouts.changed().items():
-        if field not in guests:
-            schedule[field.source].reorder_storage(*[Var(field.axis_names[d]) for d in order])
-    placed = set(guests)
-    for work in works:
-        target, own = work.target.source, work.stage.field.source
-        if work.target not in placed and not graph.is_given_out(work.target):
-            placed.add(work.target)
-            schedule[target].compute_root()
-        if target is not own:
-            assert isinstance(own, Func)
-            schedule[target].epilogue_of(own)
-            if own.parent is not None and not work.pure and work.host is None:
-                schedule[own].compute_root()  # with no loops to schedule, it would be taken for part of its parent
-        if work in forms:
-            forms[work]()
-            parts = partial_name(work)
-            names = work.target.name if work.edge else work.stage.name, work.stage.name, parts, f"{parts}.update(0)"
-            graph.choices.subjects |= dict.fromkeys(names, context.structure(work))
+def write_schedule(
+    graph: FuncGraph, nests: list[FusedNest], stored: set[Field], attention_folds: list[AttentionFold]
+) -> Schedule:
+    heavy = {nest.structure for nest in nests if not nest.contraction and nest.operations >= _HEAVY_OPERATIONS}
+    context = SchedulingContext(graph, StorageLayouts(graph, nests), len(heavy))
+    schedule, kernels = context.schedule, _form_kernels(context, nests, attention_folds)
+    for func in graph.funcs:
+        source = func.source
+        if func not in stored and isinstance(source, Func) and source.definitions != source.written:
+            schedule[source].compute_inline()  # A Func with a reduction written inside it isn't inlined by default.
+    placed = {nest.output for nest in nests if nest.fused_into is not None}
+    for func, order in context.layouts.reordered().items():
+        if func not in placed:
+            schedule[func.source].reorder_storage(*[Var(func.axis_names[d]) for d in order])
+    for nest in nests:
+        if nest.output not in placed and not is_external(nest.output):
+            placed.add(nest.output)
+            schedule[nest.output.source].compute_root()
+        if nest.output is not nest.stage.field:
+            _declare_epilogue(schedule, nest)
+        if nest in kernels:
+            kernels[nest]()
+            graph.choices.subjects |= dict.fromkeys(_profile_names(nest), context.tuning_key(nest))
     return schedule
 
 
-def _group(context: Context, works: list[Work], folds: list[RowFold]) -> dict[Work, Form]:
-    """Consumers first, each takes in what it can of its producers. Those that are left head a kernel each."""
-    readers: dict[Field, list[Work]] = {}
-    writers: dict[Field, list[Work]] = {}
-    for work in (each for each in works if each.host is None):
-        writers.setdefault(work.target, []).append(work)
-        for field in dict.fromkeys(call.value[0] for call in work.reads):
-            readers.setdefault(field, []).append(work)
-    makers = {field: each[0] for field, each in writers.items() if len(each) == 1 and not each[0].nested}
-    forms: dict[Work, Form] = {}
-    for fold in folds:
-        makers.pop(fold.result, None)  # so that no other kernel takes it in
-        for host in writers.get(fold.result, ()):
-            forms[host] = partial(schedule_row_fold, context, fold, context.structure(host))
-            for guest in (work for field in fold.inside for work in writers.get(field, ())):
-                guest.host = host
-    for work in reversed(works):
-        if work.host is not None or work in forms:
-            continue
-        siblings = writers[work.target]
-        if work.nested:
-            stencils = find_stencil_group(context, work, makers, readers)
-            forms[work] = (
-                partial(schedule_stencils, context, work, stencils)
-                if stencils
-                else partial(schedule_map, context, work)
-            )
-        elif work is siblings[-1] and (lines := lines_per_workgroup(context, siblings)):
-            forms[work] = partial(schedule_lines, context, siblings, *lines)
-            for each in siblings:
-                each.host = work
-        elif stepped := find_fold(context, work, writers, readers):
-            forms[work] = partial(schedule_fold, context, work, stepped)
-            for each in stepped.members:
-                each.host = work
-        elif rows := find_row_group(context, work, makers, readers):
-            forms[work] = partial(schedule_rows, context, work, rows)
-        elif stencils := find_stencil_group(context, work, makers, readers):
-            forms[work] = partial(schedule_stencils, context, work, stencils)
-        else:
-            forms[work] = partial(_plain_form(work), context, work)
-    return forms
+def _declare_epilogue(schedule: Schedule, nest: FusedNest) -> None:
+    reduction = nest.stage.field.source
+    assert isinstance(reduction, Func)
+    schedule[nest.output.source].epilogue_of(reduction)
+    if reduction.parent is not None and not nest.pure_axes and nest.fused_into is None:
+        # An inline reduction that has no directives of its own would be computed as a part of its parent.
+        schedule[reduction].compute_root()
 
 
-def _plain_form(work: Work) -> Callable[[Context, Work], None]:
-    if work.contraction:
-        return schedule_product
-    return schedule_reduction if work.reduces else schedule_scatter if work.steps else schedule_map
+def _profile_names(nest: FusedNest) -> tuple[str, ...]:
+    """The names that the kernels of this nest can have in a profile, by which the tuner finds their times."""
+    partial_results = partial_results_name(nest)
+    own = nest.output.name if nest.init_and_epilogue else nest.stage.name
+    return own, nest.stage.name, partial_results, f"{partial_results}.update(0)"
+
+
+def _form_kernels(
+    context: SchedulingContext, nests: list[FusedNest], attention_folds: list[AttentionFold]
+) -> dict[FusedNest, KernelWriter]:
+    """The nests that head a kernel. Every other nest ends up with `fused_into` set."""
+    flow = Dataflow(nest for nest in nests if nest.fused_into is None)
+    kernels: dict[FusedNest, KernelWriter] = {}
+    for fold in attention_folds:
+        flow.fusable.pop(fold.output, None)
+        for consumer in flow.writers.get(fold.output, ()):
+            kernels[consumer] = partial(schedule_attention, context, fold, context.tuning_key(consumer))
+            for producer in (nest for func in fold.producers for nest in flow.writers.get(func, ())):
+                producer.fused_into = consumer
+    for nest in reversed(nests):
+        if nest.fused_into is None and nest not in kernels:
+            kernels[nest] = _match_template(context, nest, flow)
+    return kernels
+
+
+def _match_template(context: SchedulingContext, nest: FusedNest, flow: Dataflow) -> KernelWriter:
+    """The templates that fuse several nests are tried first. Only two templates can place nested reductions."""
+    if not nest.nested:
+        if scan := match_scan(context, nest, flow):
+            return partial(schedule_scan, context, scan)
+        if fold := match_fold(context, nest, flow):
+            return partial(schedule_fold, context, nest, fold)
+        if normalization := match_normalization(context, nest, flow):
+            return partial(schedule_normalization, context, nest, normalization)
+    if stencils := match_stencils(context, nest, flow):
+        return partial(schedule_stencils, context, nest, stencils)
+    if nest.nested or not nest.reduction_axes:
+        return partial(schedule_pointwise, context, nest)
+    if nest.contraction:
+        return partial(schedule_matmul, context, nest)
+    return partial(schedule_reduction if nest.is_reduction else schedule_scatter, context, nest)

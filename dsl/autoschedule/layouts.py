@@ -1,7 +1,13 @@
-"""Chooses the contiguous axis of everything that is stored, by letting each reader vote for the one it walks along.
+"""Layout assignment: chooses which dimension of each stored Func and constant is contiguous in memory.
 
-A product wants its operands contiguous along their depth. That makes a convolution's input channels-last, and the
-wish then travels back through the kernels that produce it.
+Each reader votes for the dimension that its threads walk along, and the one with the most votes goes last. Consumers
+vote before their producers, so a preference travels backwards through the pipeline. For example, a matrix product wants
+its operands contiguous along K. That makes a convolution's input channels-last:
+
+    hidden[n, c, y, x]    gets    hidden.reorder_storage(n, y, x, c)
+
+The kernel that writes `hidden` then walks along c too, and votes for c in whatever it reads. Arguments keep the
+caller's layout.
 """
 
 from __future__ import annotations
@@ -12,125 +18,142 @@ from collections.abc import Sequence
 from ..frontend.sources import Input
 from ..ir.node import Node
 from ..lower.analysis.fields import Axis, Field, calls_in
-from .analysis.graph import Graph, is_accumulation
-from .analysis.loop_nests import Work
+from .analysis.contractions import Contraction
+from .analysis.graph import FuncGraph, is_accumulation, is_external
+from .analysis.loop_nests import FusedNest
 
-_SHORTEST_ROW = 8
-_LONG_ROW = 64
-_PLAIN_VOTES = 4
-_PRODUCT_VOTES = 32
+_MIN_ROW = 8  # A shorter dimension is too short for vectors, so it is never moved to the end.
+_LONG_REDUCTION = 64
+# The weight of a vote reflects how much its kernel would lose with another layout.
+_WEAK_VOTE = 1
+_PLAIN_VOTE = 4
+_MATVEC_VOTE = 8
+_MATMUL_VOTE = 32
+_GATHER_VOTE = 64
 
 
-class Layouts:
-    def __init__(self, graph: Graph, works: Sequence[Work]) -> None:
-        self._graph, self._sizes = graph, graph.sizes
+class StorageLayouts:
+    def __init__(self, graph: FuncGraph, nests: Sequence[FusedNest]) -> None:
+        self._sizes = graph.sizes
         self._votes: dict[Field, Counter[int]] = {}
         self._orders: dict[Field, list[int]] = {}
-        for work in reversed(works):
-            if work.host is None:
-                self._vote(work)
+        for nest in reversed(nests):
+            if nest.fused_into is None:
+                self._cast_votes(nest)
 
-    def order(self, field: Field) -> list[int]:
-        """Its dimensions, with the contiguous one last. Those of one element don't matter, and come first."""
-        if field not in self._orders:
-            shape = self._sizes.shape(field)
-            order = sorted(range(len(shape)), key=lambda d: shape[d] > 1)
-            is_fixed = self._graph.is_given_out(field) or isinstance(field.source, Input) or field.fold is not None
-            is_fixed = is_fixed or (len(field.stages) > 1 and not is_accumulation(field))
-            if self._votes.get(field) and not is_fixed:
-                order.append(order.pop(order.index(self._votes[field].most_common(1)[0][0])))
-            self._orders[field] = order
-        return self._orders[field]
+    def order(self, func: Field) -> list[int]:
+        """Its dimensions from the outermost to the contiguous one. Asking for the order closes the vote."""
+        if func not in self._orders:
+            shape = self._sizes.shape(func)
+            order = sorted(range(len(shape)), key=lambda d: shape[d] > 1)  # Dimensions of one element go first.
+            is_argument = is_external(func) or isinstance(func.source, Input)
+            has_other_updates = len(func.stages) > 1 and not is_accumulation(func)
+            if self._votes.get(func) and not (is_argument or has_other_updates or func.fold):
+                ((winner, _),) = self._votes[func].most_common(1)
+                order.remove(winner)
+                order.append(winner)
+            self._orders[func] = order
+        return self._orders[func]
 
-    def changed(self) -> dict[Field, list[int]]:
-        """The orders that are not the written ones."""
-        return {field: self.order(field) for field in self._votes if self.is_changed(field)}
+    def reordered(self) -> dict[Field, list[int]]:
+        """The orders that differ from the written ones."""
+        return {func: self.order(func) for func in self._votes if self.is_reordered(func)}
 
-    def is_changed(self, field: Field) -> bool:
-        shape = self._sizes.shape(field)
-        order = [d for d in self.order(field) if shape[d] > 1]
+    def is_reordered(self, func: Field) -> bool:
+        shape = self._sizes.shape(func)
+        order = [d for d in self.order(func) if shape[d] > 1]
         return order != sorted(order)
 
-    def is_contiguous(self, field: Field, indices: Sequence[Node], work: Work, axis: Axis) -> bool:
-        """Whether a step along `axis` moves to the next element in memory."""
-        return bool(indices) and self._sizes.movement(indices, work.axes, axis) == {self.order(field)[-1]: 1}
+    def is_contiguous(self, func: Field, indices: Sequence[Node], nest: FusedNest, axis: Axis) -> bool:
+        """Whether one step along `axis` moves `func[indices]` to the next element in memory."""
+        return bool(indices) and self._sizes.strides(indices, nest.axes, axis) == {self.order(func)[-1]: 1}
 
-    def along(self, call: Node, work: Work) -> Axis | None:
-        """The axis along which a read is contiguous. Of several, the longest."""
-        last = call.args[self.order(call.value[0])[-1]].free if call.args else ()
-        axes = [axis for axis in work.axes if axis.var in last and self._sizes.extent(axis) > 1]
-        axes = [axis for axis in axes if self.is_contiguous(call.value[0], call.args, work, axis)]
+    def contiguous_axis(self, call: Node, nest: FusedNest) -> Axis | None:
+        """The axis along which a read is contiguous. If there are several, it is the longest."""
+        producer = call.value[0]
+        in_last_index = call.args[self.order(producer)[-1]].free if call.args else ()
+        axes = [axis for axis in nest.axes if axis.var in in_last_index and self._sizes.extent(axis) > 1]
+        axes = [axis for axis in axes if self.is_contiguous(producer, call.args, nest, axis)]
         return max(axes, key=self._sizes.extent, default=None)
 
-    def sorted_axes(self, field: Field, indices: Sequence[Node], work: Work, axes: Sequence[Axis]) -> list[Axis]:
-        """These axes from the one that strides furthest through `field` to the nearest."""
-        order = self.order(field)
+    def sort_by_stride(self, func: Field, indices: Sequence[Node], nest: FusedNest, axes: Sequence[Axis]) -> list[Axis]:
+        """These axes, from the one with the largest stride through `func[indices]` to the one with the smallest."""
+        order = self.order(func)
 
-        def nearness(axis: Axis) -> tuple[int, int]:
-            moved = self._sizes.movement(indices, work.axes, axis) if self._sizes.extent(axis) > 1 else {}
-            return min([(order.index(d), -abs(step)) for d, step in moved.items()], default=(-1, 0))
+        def key(axis: Axis) -> tuple[int, int]:
+            strides = self._sizes.strides(indices, nest.axes, axis) if self._sizes.extent(axis) > 1 else {}
+            return min([(order.index(d), -abs(stride)) for d, stride in strides.items()], default=(-1, 0))
 
-        return sorted(axes, key=nearness)
+        return sorted(axes, key=key)
 
-    def pure_axes(self, work: Work) -> list[Axis]:
-        return self.sorted_axes(work.target, work.indices, work, work.pure)
+    def output_axes(self, nest: FusedNest) -> list[Axis]:
+        """The pure axes of a nest, in the order in which its output lies in memory."""
+        return self.sort_by_stride(nest.output, nest.indices, nest, nest.pure_axes)
 
-    def _vote(self, work: Work) -> None:
-        self._follow_gathers(work)
-        extent, lead = self._sizes.extent, self.pure_axes(work)[-1:]
-        for call in work.edge_reads:
-            self._cast(call, work, lead, _PLAIN_VOTES)
-        product = work.contraction
-        if product is None:
-            for call in work.inner_reads:
-                written = self._written_axis(call, work)
-                is_long = written is not None and written.reduction and extent(written) >= _LONG_ROW
-                deepest = [max(work.steps, key=extent)] if work.steps else []
-                if deepest and self._is_matrix_of(call, work, deepest[0]):
-                    self._cast(call, work, deepest, 2 * _PLAIN_VOTES)
-                elif not is_long:  # a long reduction runs well either way, so it leaves the choice to others
-                    self._cast(call, work, lead, 1 if self._sizes.count(work.steps) >= _LONG_ROW else _PLAIN_VOTES)
+    def _cast_votes(self, nest: FusedNest) -> None:
+        self._vote_as_gather(nest)
+        innermost = self.output_axes(nest)[-1:]
+        for call in nest.epilogue_reads:
+            self._vote(call, nest, innermost, _PLAIN_VOTE)
+        if nest.contraction is not None:
+            self._vote_as_matmul(nest, nest.contraction)
             return
-        depth = max(reversed(product.depth), key=extent)
-        is_flat = self._sizes.count(product.depth) == extent(depth)
-        for factor, side in zip(product.factors, (product.rows, product.columns)):
+        longest = max(nest.reduction_axes, key=self._sizes.extent, default=None)
+        weight = _WEAK_VOTE if self._sizes.count(nest.reduction_axes) >= _LONG_REDUCTION else _PLAIN_VOTE
+        for call in nest.loop_reads:
+            written = self._written_contiguous_axis(call, nest)
+            if longest is not None and self._is_matvec_matrix(call, longest):
+                self._vote(call, nest, [longest], _MATVEC_VOTE)
+            elif written is None or not written.reduction or self._sizes.extent(written) < _LONG_REDUCTION:
+                # Otherwise this is a long reduction along rows. That runs well in either layout, so it abstains.
+                self._vote(call, nest, innermost, weight)
+
+    def _vote_as_matmul(self, nest: FusedNest, product: Contraction) -> None:
+        """Votes for K, except where an operand is a plain matrix with aligned rows, which stages well as it is."""
+        extent = self._sizes.extent
+        k = max(reversed(product.depth), key=extent)
+        has_one_k = self._sizes.count(product.depth) == extent(k)
+        for factor, own_axes in zip(product.factors, (product.rows, product.columns)):
             for call in calls_in((factor,)):
-                written = self._written_axis(call, work)
-                # A plain matrix with aligned rows stages as well either way round.
-                is_matrix = is_flat and [axis for axis in side if extent(axis) > 1] == [written]
-                keeps = is_matrix and written is not None and extent(written) % _SHORTEST_ROW == 0
-                self._cast(call, work, [written if keeps and written else depth], _PRODUCT_VOTES)
+                written, wanted = self._written_contiguous_axis(call, nest), k
+                is_matrix = has_one_k and [axis for axis in own_axes if extent(axis) > 1] == [written]
+                if is_matrix and written is not None and extent(written) % _MIN_ROW == 0:
+                    wanted = written
+                self._vote(call, nest, [wanted], _MATMUL_VOTE)
 
-    def _follow_gathers(self, work: Work) -> None:
-        """Threads that gather whole rows, as of a table or an image's channels, should store along them too."""
-        gathers = [call for call in work.inner_reads if any(index.is_opaque for index in call.args)]
-        for call in gathers[:1] if len(gathers) > 1 else ():
-            chosen = frozenset().union(*[index.free for index in call.args if index.is_opaque])
-            rows = [axis for axis in work.pure if axis.var in call.args[-1].free and axis.var not in chosen]
-            for d, index in enumerate(work.indices):
-                if any(index is axis.var and self._sizes.extent(axis) >= _SHORTEST_ROW for axis in rows):
-                    self._votes.setdefault(work.target, Counter())[d] += 2 * _PRODUCT_VOTES
+    def _vote_as_gather(self, nest: FusedNest) -> None:
+        """A nest that gathers whole rows several times, as a bilinear lookup does, should store along those rows."""
+        gathers = [call for call in nest.loop_reads if any(index.is_opaque for index in call.args)]
+        if len(gathers) < 2:
+            return
+        indices = gathers[0].args
+        choosing = frozenset().union(*[index.free for index in indices if index.is_opaque])
+        along_rows = [axis for axis in nest.pure_axes if axis.var in indices[-1].free and axis.var not in choosing]
+        for d, index in enumerate(nest.indices):
+            if any(index is axis.var and self._sizes.extent(axis) >= _MIN_ROW for axis in along_rows):
+                self._votes.setdefault(nest.output, Counter())[d] += _GATHER_VOTE
 
-    def _is_matrix_of(self, call: Node, work: Work, step: Axis) -> bool:
-        """Whether this is a constant that a long reduction reads all of, as in a matrix-vector product."""
-        is_constant = not call.value[0].stages
-        return is_constant and self._sizes.extent(step) >= _LONG_ROW and step.var in call.args
+    def _is_matvec_matrix(self, call: Node, k: Axis) -> bool:
+        """Whether this reads a given array all along a long reduction, as a matrix-vector product reads its weights."""
+        is_given = not call.value[0].stages
+        return is_given and self._sizes.extent(k) >= _LONG_REDUCTION and k.var in call.args
 
-    def _written_axis(self, call: Node, work: Work) -> Axis | None:
-        """The axis that walks along the last dimension of what is read."""
+    def _written_contiguous_axis(self, call: Node, nest: FusedNest) -> Axis | None:
+        """The axis along which a read would be contiguous if its producer kept the order that it was written in."""
         shape = self._sizes.shape(call.value[0])
         last = max([d for d, extent in enumerate(shape) if extent > 1], default=None)
-        axes = [axis for axis in work.axes if last is not None and axis.var in call.args[last].free]
-        axes = [axis for axis in axes if self._sizes.movement(call.args, work.axes, axis) == {last: 1}]
+        axes = [axis for axis in nest.axes if last is not None and axis.var in call.args[last].free]
+        axes = [axis for axis in axes if self._sizes.strides(call.args, nest.axes, axis) == {last: 1}]
         return max(axes, key=self._sizes.extent, default=None)
 
-    def _cast(self, call: Node, work: Work, axes: Sequence[Axis], weight: int) -> None:
-        field = call.value[0]
-        if isinstance(field.source, Input) or len(call.args) < 2:
+    def _vote(self, call: Node, nest: FusedNest, axes: Sequence[Axis], weight: int) -> None:
+        """Votes for the dimension of the producer that each of these axes walks along, in steps of one or two."""
+        producer = call.value[0]
+        if isinstance(producer.source, Input) or len(call.args) < 2:
             return
         for axis in axes:
-            moved = self._sizes.movement(call.args, work.axes, axis)
-            if len(moved) == 1 and abs(sum(moved.values())) <= 2:
-                (d,) = moved
-                if self._sizes.shape(field)[d] >= _SHORTEST_ROW or d == len(call.args) - 1:
-                    self._votes.setdefault(field, Counter())[d] += weight
+            strides = self._sizes.strides(call.args, nest.axes, axis)
+            if len(strides) == 1:
+                ((d, stride),) = strides.items()
+                if abs(stride) <= 2 and (self._sizes.shape(producer)[d] >= _MIN_ROW or d == len(call.args) - 1):
+                    self._votes.setdefault(producer, Counter())[d] += weight

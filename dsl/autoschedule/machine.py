@@ -1,53 +1,65 @@
-"""What things cost on a device. Time is counted in operations: one is what an addition at one point takes."""
+"""Machine parameters: the device model's figures for a whole target, and what expressions cost on it.
+
+Every cost in the autoscheduler is counted in operations, and one operation is an addition at one point. For example,
+`exp(a[x]) + b[x]` costs 16 + 1 operations for its arithmetic, and `LOAD_COST` for each of its two reads.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Iterable
 from dataclasses import dataclass
 
+from pumice.runtime.device_model import DeviceModel
 from pumice.runtime.target import Target
 
 from ..ir.node import Node, Op, index_type, walk
+from ..tiling.integers import floor_power
 
-LOAD = 4  # a read that a cache serves
-SHARED_ACCESS = 2
-_GATHER = 6  # what a read at a computed index adds
+LOAD_COST = 4  # A read that a cache serves.
+SHARED_LOAD_COST = 2
+_GATHER_COST = 6  # What a read costs in addition, if its index is computed from data.
 _CHEAP_MATH = frozenset({"abs", "floor", "ceil", "trunc", "round", "rint", "sign", "isnan", "isinf", "fma", "lerp"})
 _FREE = frozenset({Op.CONST, Op.SIZE, Op.PARAM, Op.LOCAL, Op.BITCAST, Op.NEG})
 
 
 @dataclass(frozen=True)
-class Machine:
-    target: Target
-    dispatch: float
-    byte: float  # of traffic to device memory
-    busy_threads: int  # enough to hide the latency of memory
-    most_threads: int  # in a workgroup
-    row_threads: int  # the most that share a reduction. On a processor, only as many as need no barrier
-    most_unrolled: int  # operations in one thread's straight-line code
+class MachineParams:
+    model: DeviceModel
+    compute_units: int
+    dispatch_cost: float
+    # How many threads it takes to keep the whole device busy.
+    busy_threads: int
+    # The size of an ordinary workgroup, and of the largest.
+    workgroup_threads: int
+    max_threads: int
+    # The most threads that may share one reduction. Where barriers are dear, that is one subgroup, which needs none.
+    max_reduction_threads: int
 
     @staticmethod
-    def of(target: Target) -> Machine:
-        units, threads = target.compute_units, floor_power(min(target.max_invocations, target.max_workgroup_size[0]))
-        if target.is_cpu:
-            subgroup = min(target.subgroup_size, threads) if "subgroups" in target.features else 1
-            return Machine(target, 5e5, 4, 64 * units, min(threads, 128), subgroup, 600)
-        return Machine(target, 4e5 * units, 6, 512 * units, threads, threads, 2400)
-
-    @property
-    def threads(self) -> int:
-        """The size of an ordinary workgroup."""
-        return min(64 if self.target.is_cpu else 128, self.most_threads)
-
-
-def operations(roots: Iterable[Node]) -> int:
-    """The arithmetic in these expressions, without their reads. Indices count little, since neighbours share them."""
-    return sum(map(own_operations, walk(roots, lambda node: node.is_opaque)))
+    def of(target: Target) -> MachineParams:
+        model, units = target.model, target.compute_units
+        threads = floor_power(min(target.max_invocations, target.max_workgroup_size[0], model.max_workgroup_threads))
+        subgroup = min(target.subgroup_size, threads) if "subgroups" in target.features else 1
+        return MachineParams(
+            model=model,
+            compute_units=units,
+            dispatch_cost=model.dispatch_cost_per_unit * units,
+            busy_threads=model.busy_threads_per_unit * units,
+            workgroup_threads=min(model.workgroup_threads, threads),
+            max_threads=threads,
+            max_reduction_threads=threads if model.has_cheap_barriers else subgroup,
+        )
 
 
-def own_operations(node: Node) -> int:
+def count_operations(roots: Iterable[Node]) -> int:
+    """The arithmetic in these expressions. Index arithmetic is left out, because neighbouring points share it."""
+    return sum(map(node_operations, walk(roots, lambda node: node.is_opaque)))
+
+
+def node_operations(node: Node) -> int:
+    """What one node costs, without its operands."""
     if node.op is Op.CALL:
-        return _GATHER * any(index.is_opaque for index in node.args)
+        return _GATHER_COST if any(index.is_opaque for index in node.args) else 0
     if node.op in _FREE or node.dtype is index_type:
         return 0
     if node.op is Op.MATH and node.value == "power" and node.args[1].op is Op.CONST and node.args[1].value in (2, 3):
@@ -57,16 +69,3 @@ def own_operations(node: Node) -> int:
     if node.op in (Op.DIV, Op.FLOOR_DIV, Op.MOD):
         return 3 if node.args[1].op is Op.CONST else 8
     return 1
-
-
-def floor_power(value: float) -> int:
-    """The largest power of two that is at most `value`, or 1."""
-    return 1 << max(int(value), 1).bit_length() - 1
-
-
-def ceil_power(value: float) -> int:
-    return floor_power(2 * value - 1)
-
-
-def ceil_div(a: int, b: int) -> int:
-    return -(-a // b)

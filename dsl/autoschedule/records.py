@@ -1,6 +1,9 @@
-"""What tuning found, kept on disk for later compiles.
+"""The tuning database: what the tuner found, kept on disk for later compiles.
 
-Each device has a folder, with a file for each pipeline, and one for the choices made for kernels of each structure.
+    tuning/TARGET/PIPELINE.json    the best schedule's text, for each set of sizes that was tuned
+    tuning/TARGET/kernels.json     the best choices for each structure of kernel, which any pipeline can use
+
+TARGET and PIPELINE are hashes. Released records must stay readable, so what goes into those hashes must never change.
 """
 
 from __future__ import annotations
@@ -29,7 +32,7 @@ _KERNELS = "kernels"
 
 
 @dataclass(frozen=True)
-class Record:
+class TuningRecord:
     """The fastest schedule found for a pipeline at some sizes, and the choices that led to it."""
 
     sizes: dict[str, int]
@@ -40,7 +43,7 @@ class Record:
 
 @dataclass(frozen=True)
 class Tuned:
-    """What bears on one compile: likely sizes, the pipeline's own schedule, and choices that other kernels have won."""
+    """What one compile needs: the likely sizes, and either a tuned schedule or the tuned choices of known kernels."""
 
     sizes: tuple[tuple[str, int], ...]
     schedule: str | None = None
@@ -48,14 +51,14 @@ class Tuned:
 
 
 def folder_of(target: Target) -> Path:
-    """It is named after what makes a schedule legal, so a driver's other updates leave its records in use."""
+    """Only what makes a schedule legal is hashed, so that records outlast most updates of a driver."""
     workgroup = target.max_invocations, target.max_workgroup_size, target.max_shared_bytes
     subgroups = target.subgroup_size, target.max_subgroups, bool(target.matrix_shapes)
     return cache.directory() / "tuning" / _hash(json.dumps([target.name, target.is_cpu, workgroup, subgroups]))[:16]
 
 
 def look_up(pipeline: Pipeline, target: Target, estimates: Mapping[str, int]) -> Tuned:
-    """A pipeline whose sizes vary gets the schedule that was tuned nearest to `estimates`, and of equals the last."""
+    """Of a pipeline's records, the one whose sizes are nearest to `estimates` wins. The latest breaks a tie."""
     sizes = tuple(sorted(estimates.items()))
     if os.environ.get("PUMICE_TUNING") == "0" or not folder_of(target).is_dir():
         return Tuned(sizes)
@@ -65,26 +68,26 @@ def look_up(pipeline: Pipeline, target: Target, estimates: Mapping[str, int]) ->
 
 
 def _distance(sizes: Mapping[str, int], others: Mapping[str, int]) -> float:
-    """By ratio, since that is what moves the best schedule."""
+    """Sizes are compared by their ratio, since that is what changes the best schedule."""
     pairs = [(sizes[name], size) for name, size in others.items() if name in sizes]
     return sum(abs(math.log(1 + abs(a)) - math.log(1 + abs(b))) for a, b in pairs)
 
 
-def read_records(pipeline: Pipeline, target: Target) -> list[Record]:
+def read_records(pipeline: Pipeline, target: Target) -> list[TuningRecord]:
     shape = {"sizes": dict, "schedule": str, "seconds": float, "choices": list}
 
     def is_valid(entry: Any) -> bool:
         types = {name: type(value) for name, value in entry.items()}
         return types == shape and all(isinstance(size, int) for size in entry["sizes"].values())
 
-    return [Record(**entry) for entry in _read(_path(pipeline, target), is_valid)]
+    return [TuningRecord(**entry) for entry in _read(_path(pipeline, target), is_valid)]
 
 
 def read_kernel_choices(target: Target) -> dict[Key, Any]:
     return from_rows(_read(folder_of(target) / f"{_KERNELS}.json", lambda row: len(from_rows([row])) == 1))
 
 
-def save(pipeline: Pipeline, target: Target, record: Record, kernel_choices: Mapping[Key, Any]) -> Path:
+def save(pipeline: Pipeline, target: Target, record: TuningRecord, kernel_choices: Mapping[Key, Any]) -> Path:
     import filelock
 
     path = _path(pipeline, target)
@@ -109,14 +112,14 @@ def from_rows(rows: list[Any]) -> dict[Key, Any]:
 
 
 def _path(pipeline: Pipeline, target: Target) -> Path:
-    """It is named after the pipeline's text, which unlike the compiler's own objects outlasts a release."""
-    from ..frontend.text.write_pipeline import write_pipeline
+    """The name is a hash of the pipeline's text, because that stays the same from one release to the next."""
+    from ..frontend.text.write_pipeline import write_pipeline  # Its parser is slow to import, and often not needed.
 
     return folder_of(target) / f"{_hash(write_pipeline(pipeline, _outline))[:32]}.json"
 
 
 def _outline(source: Constant) -> str:
-    """A constant's values don't change the best schedule."""
+    """Stands for a constant in the pipeline's text. Its values are left out, as they don't change the best schedule."""
     return json.dumps([source.dtype.name, source.data.shape])
 
 
@@ -125,7 +128,7 @@ def _hash(text: str) -> str:
 
 
 def _read(path: Path, is_valid: Callable[[Any], bool]) -> list[Any]:
-    """A file's entries. One in a format of the future has none."""
+    """A file's entries. There are none if it is missing, damaged, or in a later format."""
     try:
         content = json.loads(path.read_bytes())
         if content["format"] != FORMAT:

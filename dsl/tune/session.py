@@ -45,13 +45,8 @@ class TuningSession:
         self, pipeline: Pipeline, sizes: Mapping[str, int], measurer: Measurer, device: Device,
         executor: Executor | None, save: bool,
     ) -> None:  # fmt: skip
-        self._pipeline, self._sizes, self._measurer, self._device, self._save = (
-            pipeline,
-            dict(sizes),
-            measurer,
-            device,
-            save,
-        )
+        self._pipeline, self._sizes, self._save = pipeline, dict(sizes), save
+        self._measurer, self._device = measurer, device
         self._builder, self._search = CandidateBuilder(pipeline, device.target, sizes, executor), LocalSearch()
         self._in_flight = 1 if executor is None else _IN_FLIGHT
         self._check_seconds = 0.0  # How long the last possible winner took to build, time and check.
@@ -130,6 +125,6 @@ class TuningSession:
         if self._save:
             outcome, kernels = self.outcome, set(self._winner.subjects.values())
             taken = {key: options[0] for key, options in self._winner.options.items()}
-            record = records.Record(self._sizes, outcome.schedule, outcome.seconds, records.to_rows(taken))
+            record = records.TuningRecord(self._sizes, outcome.schedule, outcome.seconds, records.to_rows(taken))
             shared = {key: value for key, value in taken.items() if key[0] in kernels}
             outcome.path = records.save(self._pipeline, self._device.target, record, shared)

@@ -66,7 +66,7 @@ def write(folder):
         second_best = {key: options[1] for key, options in decisions(pipeline, target, {})[1].items()}
         schedule, offered = decisions(pipeline, target, second_best)
         taken = {key: options[0] for key, options in offered.items()}
-        record = records.Record({}, schedule.to_text(pipeline), 1e-3, records.to_rows(taken))
+        record = records.TuningRecord({}, schedule.to_text(pipeline), 1e-3, records.to_rows(taken))
         path = records.save(pipeline, target, record, taken if name in KERNELS else {})
         if name in KERNELS:
             path.unlink()

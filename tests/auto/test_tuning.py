@@ -102,7 +102,9 @@ def test_estimates_choose_the_nearest_record(device):
         schedule = pu.Schedule()
         schedule[pipeline.outputs[0]].split(x, pu.Var("xo"), pu.Var("xi"), threads).gpu_blocks(y, pu.Var("xo"))
         schedule[pipeline.outputs[0]].gpu_threads(pu.Var("xi"))
-        records.save(pipeline, device.target, records.Record({"H": rows}, schedule.to_text(pipeline), 1.0, []), {})
+        records.save(
+            pipeline, device.target, records.TuningRecord({"H": rows}, schedule.to_text(pipeline), 1.0, []), {}
+        )
     assert [workgroup(pipeline, device, H=rows)[0] for rows in (0, 50, 200, 1000, 20_000)] == [16, 16, 32, 32, 8]
     assert workgroup(pipeline, device)[0] == 8
 

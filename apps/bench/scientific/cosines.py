@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 import pumice as pu
 
-from ...imaging.common import Tile, funcs_of, tile_over_gpu, total, x, xi, y
+from ...imaging.common import PixelTile, funcs_of, tile_over_gpu, total, x, xi, y
 
 SIDE = 8
 _steps = np.arange(SIDE)
@@ -23,7 +23,7 @@ def algorithm() -> pu.Pipeline:
     return pu.Pipeline("cosines", [image], spectrum)
 
 
-def schedule(pipeline: pu.Pipeline, target: pu.Target, *, tile: Tile = Tile(2, 32, SIDE, 4)) -> pu.Schedule:
+def schedule(pipeline: pu.Pipeline, target: pu.Target, *, tile: PixelTile = PixelTile(2, 32, SIDE, 4)) -> pu.Schedule:
     """A thread takes some columns of a block, and keeps their first pass in registers."""
     s, f = pu.Schedule(), funcs_of(pipeline)
     tile_over_gpu(s[f["spectrum"]], tile.fitted(target))

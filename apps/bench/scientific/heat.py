@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import pumice as pu
 
-from ...imaging.common import Tile, funcs_of, tile_over_gpu, total, x, xi, y
+from ...imaging.common import PixelTile, funcs_of, tile_over_gpu, total, x, xi, y
 
 RATE = 0.125
 z = pu.Var("z")
@@ -23,7 +23,12 @@ def algorithm() -> pu.Pipeline:
 
 
 def schedule(
-    pipeline: pu.Pipeline, target: pu.Target, *, tile: Tile = Tile(8, 16, 2, 4), planes: int = 4, held: bool = False
+    pipeline: pu.Pipeline,
+    target: pu.Target,
+    *,
+    tile: PixelTile = PixelTile(8, 16, 2, 4),
+    planes: int = 4,
+    held: bool = False,
 ) -> pu.Schedule:
     """One kernel, in which a thread takes a small box. Its first step is inlined, or `held` in registers."""
     s, f = pu.Schedule(), funcs_of(pipeline)

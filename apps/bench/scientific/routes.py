@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import pumice as pu
 
-from ...imaging.common import Tile, funcs_of, lane, row, spread_over_workgroup, x, xi, xo, y, yi, yo
+from ...imaging.common import PixelTile, funcs_of, lane, row, spread_over_workgroup, x, xi, xo, y, yi, yo
 
 
 def algorithm() -> pu.Pipeline:
@@ -17,7 +17,7 @@ def algorithm() -> pu.Pipeline:
 
 
 def schedule(
-    pipeline: pu.Pipeline, target: pu.Target, *, tile: Tile = Tile(16, 16, 8, 4), slab: int = 16
+    pipeline: pu.Pipeline, target: pu.Target, *, tile: PixelTile = PixelTile(16, 16, 8, 4), slab: int = 16
 ) -> pu.Schedule:
     """As for a matrix product: slabs of both legs pass through shared memory, and a thread keeps a tile of minima."""
     s, f = pu.Schedule(), funcs_of(pipeline)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import pumice as pu
 
-from ...imaging.common import Tile, funcs_of, lane, row, spread_over_workgroup, total, x, xi, xo, y, yi, yo
+from ...imaging.common import PixelTile, funcs_of, lane, row, spread_over_workgroup, total, x, xi, xo, y, yi, yo
 
 SHIFTS, REACH = 32, 2
 d = pu.Var("d")
@@ -25,7 +25,7 @@ def algorithm() -> pu.Pipeline:
 
 
 def schedule(
-    pipeline: pu.Pipeline, target: pu.Target, *, tile: Tile = Tile(4, 32, 4, 2), burst: int = 4
+    pipeline: pu.Pipeline, target: pu.Target, *, tile: PixelTile = PixelTile(4, 32, 4, 2), burst: int = 4
 ) -> pu.Schedule:
     """Both views wait in shared memory, and a thread's pixels share the sums of their rows."""
     s, f = pu.Schedule(), funcs_of(pipeline)

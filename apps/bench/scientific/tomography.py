@@ -6,7 +6,7 @@ import math
 
 import pumice as pu
 
-from ...imaging.common import Tile, funcs_of, lane, row, x, xi, xo, y, yi, yo
+from ...imaging.common import PixelTile, funcs_of, lane, row, x, xi, xo, y, yi, yo
 
 a = pu.Var("a")
 
@@ -24,7 +24,9 @@ def algorithm() -> pu.Pipeline:
     return pu.Pipeline("tomography", [scan], image)
 
 
-def schedule(pipeline: pu.Pipeline, target: pu.Target, *, tile: Tile = Tile(8, 8, 2, 1), burst: int = 4) -> pu.Schedule:
+def schedule(
+    pipeline: pu.Pipeline, target: pu.Target, *, tile: PixelTile = PixelTile(8, 8, 2, 1), burst: int = 4
+) -> pu.Schedule:
     """The headings are tabled, and a thread's pixels share each one."""
     s, f = pu.Schedule(), funcs_of(pipeline)
     angle, tile = pu.Var("angle"), tile.fitted(target)

@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import pumice as pu
+from pumice.tiling import MatmulTile
 
 from ...imaging.common import funcs_of
-from ...linalg import Tile
-from ...linalg.tiling import column_block, row_block
 
-i, j, n = pu.vars("i j n")
-_TILE = Tile(128, 128, 32)
+i, j, n, row_block, column_block = pu.vars("i j n row_block column_block")
+_TILE = MatmulTile(128, 128, 32)
 
 
 def algorithm(rows: int, columns: int) -> pu.Pipeline:
@@ -27,7 +26,7 @@ def schedule(
     pipeline: pu.Pipeline,
     target: pu.Target,
     *,
-    tile: Tile = _TILE,
+    tile: MatmulTile = _TILE,
     share: int = 2048,
     stored: bool = False,
 ) -> pu.Schedule:
@@ -49,7 +48,7 @@ def schedule(
     s[f["covariance"]].epilogue_of(f["products"])
     merge = s[f["products"]].update(0).split(k, block, k, share)
     product = s[merge.rfactor(block, part)].update(0)
-    (Tile(16, 32, 16) if target.is_cpu else tile).apply(product, pu.f16, i, j, k)
+    (MatmulTile(16, 32, 16) if target.is_cpu else tile).apply(product, pu.f16, i, j, k)
     product.gpu_blocks(part, row_block, column_block)
     merge.fuse(i, j, j).gpu_tile(j, j, thread, 128).reorder(j, thread, block).unroll(block, 8)
     return s

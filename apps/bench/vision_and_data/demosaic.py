@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 import pumice as pu
 
-from ...imaging.common import Tile, c, funcs_of, lane, row, spread_over_workgroup, total, x, xi, xo, y, yi, yo
+from ...imaging.common import PixelTile, c, funcs_of, lane, row, spread_over_workgroup, total, x, xi, xo, y, yi, yo
 
 _TOP = 1023
 _COLOURS = ((410, -110, -44), (-60, 380, -64), (-12, -130, 398))  # in 256ths
@@ -43,7 +43,7 @@ def algorithm() -> pu.Pipeline:
 
 
 def schedule(
-    pipeline: pu.Pipeline, target: pu.Target, *, tile: Tile = Tile(8, 32, 2, 2), shared: bool = True
+    pipeline: pu.Pipeline, target: pu.Target, *, tile: PixelTile = PixelTile(8, 32, 2, 2), shared: bool = True
 ) -> pu.Schedule:
     """Each thread takes whole squares of the mosaic, so that the choices between sites fold away."""
     s, f = pu.Schedule(), funcs_of(pipeline)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import pumice as pu
 
-from ...imaging.common import Tile, c, funcs_of, lane, row, spread_over_workgroup, tile_over_gpu, x, xi, xo, y, yi
+from ...imaging.common import PixelTile, c, funcs_of, lane, row, spread_over_workgroup, tile_over_gpu, x, xi, xo, y, yi
 
 _REACH = 4
 dy, dx = (pu.RVar(name, 2 * _REACH + 1, start=-_REACH) for name in ("dy", "dx"))
@@ -31,7 +31,12 @@ def algorithm() -> pu.Pipeline:
 
 
 def schedule(
-    pipeline: pu.Pipeline, target: pu.Target, *, tile: Tile = Tile(8, 16, 1, 4), rows: int = 8, shared: bool = False
+    pipeline: pu.Pipeline,
+    target: pu.Target,
+    *,
+    tile: PixelTile = PixelTile(8, 16, 1, 4),
+    rows: int = 8,
+    shared: bool = False,
 ) -> pu.Schedule:
     """One kernel. Column sums go through shared memory, and with `shared` so do the slopes."""
     s, f = pu.Schedule(), funcs_of(pipeline)

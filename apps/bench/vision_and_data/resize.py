@@ -6,7 +6,7 @@ import math
 
 import pumice as pu
 
-from ...imaging.common import Tile, c, funcs_of, lane, row, x, xi, xo, y, yi, yo
+from ...imaging.common import PixelTile, c, funcs_of, lane, row, x, xi, xo, y, yi, yo
 
 _TAPS = 15
 tap = pu.Var("tap")
@@ -36,7 +36,11 @@ def algorithm() -> pu.Pipeline:
 
 
 def schedule(
-    pipeline: pu.Pipeline, target: pu.Target, *, first: Tile = Tile(4, 32, 4, 4), second: Tile = Tile(4, 32, 1, 1)
+    pipeline: pu.Pipeline,
+    target: pu.Target,
+    *,
+    first: PixelTile = PixelTile(4, 32, 4, 4),
+    second: PixelTile = PixelTile(4, 32, 1, 1),
 ) -> pu.Schedule:
     """The weights are tabled, and each pass is a kernel. In the second, a thread's channels share their weights."""
     s, f = pu.Schedule(), funcs_of(pipeline)

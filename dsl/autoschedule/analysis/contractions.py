@@ -1,4 +1,14 @@
-"""Recognises a sum of products as a batch of matrix products."""
+"""Recognises a tensor contraction: a sum of products that can run as a batch of M × N × K matrix products.
+
+Each axis is classified by which of the two factors use it. A convolution becomes an implicit GEMM in this way:
+
+    out[n, c, y, x] += image[n, k, y + dy, x + dx] * weights[c, k, dy, dx]
+
+    rows (M)       n, y, x      only the first factor uses them
+    columns (N)    c            only the second does
+    depth (K)      k, dy, dx    they are summed over
+    batch          none         both factors would use them
+"""
 
 from __future__ import annotations
 
@@ -8,64 +18,66 @@ from ...ir import index as ix
 from ...ir.node import Node, Op, walk
 from ...lower.analysis.factors import two_factors
 from ...lower.analysis.fields import Axis, Stage
-from .estimates import Sizes
+from ...tiling.integers import ceil_div
+from .estimates import SizeEstimates
 from .graph import accumulates
 
-_LEAST_SIDE = 5
-_LEAST_DEPTH = 8
+# A thinner product gains nothing from staging its operands, and is scheduled as a plain reduction.
+_MIN_SIDE = 5
+_MIN_DEPTH = 8
 
 
 @dataclass(frozen=True)
 class Contraction:
-    """`rows` are the axes that only the first factor uses, and `columns` those that only the second does."""
-
     factors: tuple[Node, Node]
     rows: tuple[Axis, ...]
     columns: tuple[Axis, ...]
     batch: tuple[Axis, ...]
     depth: tuple[Axis, ...]
-    group: tuple[Axis, int] | None  # a row or column axis whose runs of this length each have their own other factor
+    # In a grouped convolution, the axis of output channels and the size of a group. Each group is its own product.
+    group: tuple[Axis, int] | None
 
-    def counts(self, sizes: Sizes) -> tuple[int, int, int]:
-        """How many products there are, and the rows and columns of each."""
+    def counts(self, sizes: SizeEstimates) -> tuple[int, int, int]:
+        """How many products there are, and how many rows and columns each one has."""
         batch, rows, columns = map(sizes.count, (self.batch, self.rows, self.columns))
         if self.group is None:
             return batch, rows, columns
         axis, size = self.group
-        groups = -(-sizes.extent(axis) // size)
+        groups = ceil_div(sizes.extent(axis), size)
         return (batch * groups, size, columns) if axis in self.rows else (batch * groups, rows, size)
 
 
-def as_contraction(stage: Stage, sizes: Sizes) -> Contraction | None:
-    """None also for a product so thin that nothing would be gained by sharing its operands."""
+def is_sum_of_products(stage: Stage) -> bool:
     reducer = stage.reducer
-    if reducer is None or reducer.ops != (Op.ADD,) or reducer.terms[0].op is not Op.MUL or not accumulates(stage):
+    return reducer is not None and reducer.ops == (Op.ADD,) and reducer.terms[0].op is Op.MUL and accumulates(stage)
+
+
+def as_contraction(stage: Stage, sizes: SizeEstimates) -> Contraction | None:
+    if stage.reducer is None or not is_sum_of_products(stage):
         return None
-    a, b = two_factors(stage, reducer.terms[0])
+    a, b = two_factors(stage, stage.reducer.terms[0])
     pure = [axis for axis in stage.axes if not axis.reduction]
-    if stage.condition is not ix.TRUE and not stage.condition.free.isdisjoint(axis.var for axis in pure):
+    if not stage.condition.free.isdisjoint(axis.var for axis in pure):
         return None
-    rows, columns = (
-        tuple(axis for axis in pure if axis.var in own.free and axis.var not in other.free)
-        for own, other in ((a, b), (b, a))
-    )
+    rows = tuple(axis for axis in pure if axis.var in a.free and axis.var not in b.free)
+    columns = tuple(axis for axis in pure if axis.var in b.free and axis.var not in a.free)
     depth = tuple(axis for axis in stage.axes if axis.reduction)
     group = None
     for axis in pure:
         if sizes.count(rows) == 1 and (size := _group_size(axis, a, b)):
             rows, group = (*rows, axis), (axis, size)
-        elif sizes.count(columns) == 1 and group is None and (size := _group_size(axis, b, a)):
+            break
+        if sizes.count(columns) == 1 and (size := _group_size(axis, b, a)):
             columns, group = (*columns, axis), (axis, size)
-        if group:
             break
     batch = tuple(axis for axis in pure if axis not in rows + columns)
     found = Contraction((a, b), rows, columns, batch, depth, group)
-    return found if min(found.counts(sizes)[1:]) >= _LEAST_SIDE and sizes.count(depth) >= _LEAST_DEPTH else None
+    return found if min(found.counts(sizes)[1:]) >= _MIN_SIDE and sizes.count(depth) >= _MIN_DEPTH else None
 
 
-def _group_size(axis: Axis, own: Node, other: Node) -> int | None:
-    """n, if `other` uses this axis of `own` only as axis // n, as the input of a grouped convolution does."""
-    if axis.var not in own.free or axis.span.lo is not ix.ZERO:
+def _group_size(axis: Axis, factor: Node, other: Node) -> int | None:
+    """Returns n if `factor` uses this axis, and `other` uses it only as axis // n, as a grouped convolution does."""
+    if axis.var not in factor.free or axis.span.lo is not ix.ZERO:
         return None
     users = [node for node in walk((other,), lambda node: axis.var in node.free) if axis.var in node.args]
     is_divided = len(users) == 1 and users[0].op is Op.FLOOR_DIV and users[0].args[1].op is Op.CONST

@@ -1,4 +1,12 @@
-"""Finds, for each reduction, the furthest elementwise Func that can be computed from its accumulators."""
+"""Epilogue fusion: finds the elementwise Funcs after each reduction that can be computed from its accumulators.
+
+    total[i, j] = sum(x[i, k] * w[j, k], k)
+    biased[i, j] = total[i, j] + bias[j]
+    out[i, j] = biased[i, j] * sigmoid(biased[i, j])
+
+Here `out` is the epilogue of `total`, and `biased` is inlined into it. One kernel computes all three and stores only
+`out`. The epilogue may also reshape or transpose, so long as each point of the reduction gives exactly one of its own.
+"""
 
 from __future__ import annotations
 
@@ -7,59 +15,66 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from ...ir import build
-from ...ir.node import Node, Op
+from ...ir.node import Node
 from ...lower.analysis.fields import Field
 from ...lower.plan.reshaped import inverse_of_read
-from .graph import Graph, is_accumulation, is_view
+from .graph import FuncGraph, is_accumulation, is_external, is_loop_carried, is_view
 
-_LONGEST = 64  # Funcs between a reduction and its epilogue
+_MAX_CHAIN = 64  # The most Funcs between a reduction and its epilogue.
 
 
 @dataclass(frozen=True)
 class Epilogue:
     reduction: Field
-    between: tuple[Field, ...]  # these must be inlined
+    between: tuple[Field, ...]  # These must be inlined.
 
 
-def find_epilogues(graph: Graph) -> dict[Field, Epilogue]:
-    """Keyed by the Func that is stored. Of two reductions that meet, the later takes what follows."""
+def find_epilogues(graph: FuncGraph) -> dict[Field, Epilogue]:
+    """The longest epilogue of each reduction, keyed by its last Func, which is the one that is stored.
+
+    Where a Func reads two reductions, it goes to the later one, by when the earlier is in memory.
+    """
     found: dict[Field, Epilogue] = {}
-    taken = set(graph.claimed)
-    for field in reversed(graph.funcs):
-        if is_accumulation(field) and not graph.is_given_out(field) and field not in graph.claimed:
-            best, reached = None, 0
-            for last, between in _candidates(graph, field, taken):
-                # A view is better left to its readers, unless there is work behind it.
-                if last.is_output or not all(map(is_view, (*between[reached:], last))):
-                    best, reached = (last, between), len(between) + 1
-            if best is not None:
-                found[best[0]] = Epilogue(field, best[1])
-                taken.update((best[0], *best[1]))
+    taken = set(graph.reserved)
+    for reduction in reversed(graph.funcs):
+        if not is_accumulation(reduction) or is_external(reduction) or reduction in graph.reserved:
+            continue
+        chain: tuple[Field, ...] = ()
+        for longer in _chains(graph, reduction, taken):
+            # Views at the end of a chain are left to their readers, into which they are inlined at no cost.
+            if longer[-1].is_output or not all(map(is_view, longer[len(chain) :])):
+                chain = longer
+        if chain:
+            found[chain[-1]] = Epilogue(reduction, chain[:-1])
+            taken.update(chain)
     return found
 
 
-def _candidates(graph: Graph, reduction: Field, taken: set[Field]) -> Iterator[tuple[Field, tuple[Field, ...]]]:
-    """The Funcs that every use of `reduction` passes through, each point by one point, and the Funcs before each."""
-    reads = {reduction: reduction.stages[0].indices}  # the point of the reduction that each Func's point uses
+def _chains(graph: FuncGraph, reduction: Field, taken: set[Field]) -> Iterator[tuple[Field, ...]]:
+    """Yields each legal epilogue as its Funcs in order, from the shortest to the longest.
+
+    The reduction's consumers are visited in topological order. A Func can end an epilogue when no other is waiting to
+    be visited, because then every use of the reduction passes through it: it is a post-dominator.
+    """
+    # For each Func so far, the point of the reduction that its own point is computed from.
+    sources = {reduction: reduction.stages[0].indices}
     waiting = sorted(graph.position[each] for each in graph.consumers[reduction])
-    while waiting and len(reads) < _LONGEST:
-        field = graph.funcs[heapq.heappop(waiting)]
-        if field in taken or len(field.stages) > 1 or field.fold is not reduction.fold or graph.is_carried(field):
+    while waiting and len(sources) < _MAX_CHAIN:
+        func = graph.funcs[heapq.heappop(waiting)]
+        if func in taken or len(func.stages) > 1 or func.fold is not reduction.fold or is_loop_carried(func):
             return
-        points = {_composed(call, reads) for call in field.stages[0].calls if call.value[0] in reads}
-        if len(points) != 1 or graph.sizes.points(field) != graph.sizes.points(reduction):
+        points = {_source_point(call, sources) for call in func.stages[0].calls if call.value[0] in sources}
+        if len(points) != 1 or graph.sizes.points(func) != graph.sizes.points(reduction):
             return
-        (point,) = points
-        if not waiting and inverse_of_read(field.stages[0], point, reduction.stages[0]) is not None:
-            yield field, tuple(reads)[1:]
-        if graph.is_given_out(field):
+        (sources[func],) = points
+        if not waiting and inverse_of_read(func.stages[0], sources[func], reduction.stages[0]) is not None:
+            yield tuple(sources)[1:]
+        if is_external(func):
             return
-        reads[field] = point
-        for position in {graph.position[each] for each in graph.consumers[field]}.difference(waiting):
+        for position in {graph.position[each] for each in graph.consumers[func]}.difference(waiting):
             heapq.heappush(waiting, position)
 
 
-def _composed(call: Node, reads: dict[Field, tuple[Node, ...]]) -> tuple[Node, ...]:
-    assert call.op is Op.CALL
-    field = call.value[0]
-    return tuple(map(build.substitution(dict(zip(field.stages[0].indices, call.args))), reads[field]))
+def _source_point(call: Node, sources: dict[Field, tuple[Node, ...]]) -> tuple[Node, ...]:
+    producer = call.value[0]
+    return tuple(map(build.substitution(dict(zip(producer.stages[0].indices, call.args))), sources[producer]))

@@ -1,7 +1,12 @@
-"""Numbers for symbolic things: the likely sizes, and where the reads of a typical point fall.
+"""Size estimates and access analysis: likely numbers for symbolic extents, strides and footprints.
 
-Evaluating indices at a few points sees through clamps, divisions and views alike. It guides choices only: whatever
-makes a schedule legal is checked symbolically.
+Strides and footprints are found by sampling. The indices of a read are evaluated at a point in the middle of a stage,
+and at its neighbours, which sees through clamps, divisions and views alike. In this read, one step along y moves
+dimension 0 by 2, and a tile of 2 × 8 points touches 4 elements:
+
+    image[clamp(2 * y, 0, H - 1), x // 4]
+
+Sampling only guides choices. Whatever makes a schedule legal is checked symbolically.
 """
 
 from __future__ import annotations
@@ -14,14 +19,16 @@ from typing import Any
 
 import numpy as np
 
+from ...frontend.sources import Source
 from ...ir.node import Node, Op, index_type
 from ...lower.analysis.fields import Algorithm, Axis, Field
 
 DEFAULT_SIZE = 1024
-TYPICAL_ELEMENTS = 1 << 23
-TYPICAL_STEPS = 1 << 35
 DEFAULT_PARAM = 8
-_SCATTER = 1_000_003  # spreads values that should not meet by chance
+TYPICAL_ELEMENTS = 1 << 23  # In one argument.
+TYPICAL_ITERATIONS = 1 << 35  # In one update.
+_HASH_PRIME = 1_000_003
+# These work on Python integers and NumPy arrays alike. A zero divisor counts as 1.
 _BINARY: dict[Op, Callable[[Any, Any], Any]] = {
     Op.FLOOR_DIV: lambda a, b: a // (b + (b == 0)),
     Op.MOD: lambda a, b: a % (b + (b == 0)),
@@ -32,12 +39,11 @@ _BINARY: dict[Op, Callable[[Any, Any], Any]] = {
 }
 
 
-class Sample:
-    """The values of index expressions, given those of their variables as integers or arrays."""
+class IndexSampler:
+    """Evaluates index expressions, given the values of their variables as integers or arrays."""
 
     def __init__(self, sizes: Mapping[str, int], variables: Mapping[Node, Any]) -> None:
-        self._sizes, self._known = sizes, dict(variables)
-        self._variables = variables
+        self._sizes, self._variables, self._known = sizes, variables, dict(variables)
 
     def __call__(self, node: Node) -> Any:
         if node.op is Op.CONST:
@@ -54,9 +60,11 @@ class Sample:
             return self._sizes.get(node.value.name, min(DEFAULT_PARAM, node.hi))
         if op is Op.SUM:
             return sum(self(atom) * weight for atom, weight in zip(node.args, node.value[0])) + node.value[1]
-        if node.is_opaque:  # data: some value that changes with every variable that it depends on
-            moving = (at for var, at in self._variables.items() if var in node.free)
-            return reduce(lambda mixed, at: (mixed * 8191 + at * 127) % _SCATTER, moving, node.order[1] % _SCATTER)
+        if node.is_opaque:
+            # The data is unknown, so it is modelled as a hash of the variables that it depends on.
+            values = (value for var, value in self._variables.items() if var in node.free)
+            seed = node.order[1] % _HASH_PRIME
+            return reduce(lambda hashed, value: (hashed * 8191 + value * 127) % _HASH_PRIME, values, seed)
         args = [self(arg) for arg in node.args]
         if op is Op.PRODUCT:
             return prod(args)
@@ -68,84 +76,102 @@ class Sample:
 
 
 def typical_sizes(algorithm: Algorithm, known: Mapping[str, int]) -> dict[str, int]:
-    """`known`, and for each other Size the most that keeps the arguments and the work to a usual size."""
-    pipeline, found = algorithm.pipeline, dict[str, int]()
+    """The `known` estimates, and a guess for every other Size.
+
+    The unknown axes of each argument get equal extents, such that it has about TYPICAL_ELEMENTS: a (3, "H", "W") image
+    is taken to be 1792 × 1792. The guesses are then halved until no update has more than TYPICAL_ITERATIONS.
+    """
+    pipeline, guesses = algorithm.pipeline, dict[str, int]()
     for array in (*pipeline.inputs, *pipeline.outputs):
-        extents = getattr(array, "extents", None) or ()
-        sizes = [[each.value.name for each in extent.free if each.op is Op.SIZE] for extent in extents]
-        open_axes = [names for names in sizes if not known.keys() >= set(names)]
-        fixed = [extent.value if extent.op is Op.CONST else known.get(str(extent), 1) for extent in extents]
-        for name in {name for names in open_axes for name in names}:
-            side = max((TYPICAL_ELEMENTS / max(prod(fixed), 1)) ** (1 / len(open_axes)), 8)
-            unit = 1 << int(log2(side)) - 2  # so that it is a round number
-            found[name] = min(round(side / unit) * unit, pipeline.sizes[name].hi, found.get(name, TYPICAL_ELEMENTS))
-    for stage in (stage for field in algorithm.fields.values() for stage in field.stages if found and stage.number):
-        extents = [axis.span.extent for axis in stage.axes]
-        names = {each.value.name for extent in extents for each in extent.free if each.op is Op.SIZE} & found.keys()
-        names -= known.keys()
-        while any(found[name] > 8 for name in names) and Sizes(found | dict(known)).count(stage.axes) > TYPICAL_STEPS:
-            found |= {name: max(found[name] // 2, 1) for name in names}
-    return found | dict(known)
+        extents = (array.extents or ()) if isinstance(array, Source) else ()
+        unknown_axes = [names for names in map(_size_names, extents) if not names <= known.keys()]
+        elements = prod(extent.value if extent.op is Op.CONST else known.get(str(extent), 1) for extent in extents)
+        for name in set().union(*unknown_axes):
+            side = max((TYPICAL_ELEMENTS / max(elements, 1)) ** (1 / len(unknown_axes)), 8)
+            unit = 1 << int(log2(side)) - 2  # A round number lets tiles divide it, as they would a real size.
+            guesses[name] = min(round(side / unit) * unit, pipeline.sizes[name].hi, guesses.get(name, TYPICAL_ELEMENTS))
+    updates = [stage for func in algorithm.fields.values() for stage in func.stages[1:]] if guesses else []
+    for update in updates:
+        names = {name for axis in update.axes for name in _size_names(axis.span.extent)} & guesses.keys() - known.keys()
+        while (
+            any(guesses[name] > 8 for name in names)
+            and SizeEstimates(guesses | dict(known)).count(update.axes) > TYPICAL_ITERATIONS
+        ):
+            guesses |= {name: max(guesses[name] // 2, 1) for name in names}
+    return guesses | dict(known)
 
 
-class Sizes:
-    """Estimates of extents, from those of the pipeline's Sizes and Params."""
+def _size_names(extent: Node) -> set[str]:
+    return {each.value.name for each in extent.free if each.op is Op.SIZE}
+
+
+class SizeEstimates:
+    """The likely extents, strides and footprints, given the likely values of the pipeline's Sizes and Params."""
 
     def __init__(self, estimates: Mapping[str, int]) -> None:
         self._estimates = estimates
-        self._host = Sample(estimates, {})
-        self._extents: dict[object, int] = {}
-        self._steps: dict[Axis, list[Sample]] = {}  # before and after a step from the middle of its stage
+        self._evaluate = IndexSampler(estimates, {})
+        self._counts: dict[Axis | Field, int] = {}
+        self._neighbours: dict[Axis, list[IndexSampler]] = {}  # The middle of a stage, and one step along the axis.
 
     def extent(self, axis: Axis) -> int:
-        if axis not in self._extents:
-            self._extents[axis] = max(self._host(axis.span.hi) - self._host(axis.span.lo) + 1, 1)
-        return self._extents[axis]
+        if axis not in self._counts:
+            self._counts[axis] = max(self._evaluate(axis.span.hi) - self._evaluate(axis.span.lo) + 1, 1)
+        return self._counts[axis]
 
     def count(self, axes: Iterable[Axis]) -> int:
+        """The iterations of a loop nest over these axes."""
         return prod(map(self.extent, axes))
 
-    def shape(self, field: Field) -> list[int]:
-        return [max(self._host(span.hi) - self._host(span.lo) + 1, 1) for span in field.region]
+    def shape(self, func: Field) -> list[int]:
+        return [max(self._evaluate(span.hi) - self._evaluate(span.lo) + 1, 1) for span in func.region]
 
-    def points(self, field: Field) -> int:
-        if field not in self._extents:
-            self._extents[field] = prod(self.shape(field))
-        return self._extents[field]
+    def points(self, func: Field) -> int:
+        if func not in self._counts:
+            self._counts[func] = prod(self.shape(func))
+        return self._counts[func]
 
-    def bytes(self, field: Field) -> int:
-        return self.points(field) * sum(dtype.itemsize for dtype in field.dtypes)
+    def bytes(self, func: Field) -> int:
+        return self.points(func) * point_bytes(func)
 
-    def _middle(self, axes: Iterable[Axis]) -> dict[Node, Any]:
-        def offset(extent: int) -> int:
-            return extent // 16 * 8 if extent >= 16 else (extent - 1) // 2
-
-        return {axis.var: self._host(axis.span.lo) + offset(self.extent(axis)) for axis in axes}
-
-    def movement(self, indices: Sequence[Node], axes: Sequence[Axis], along: Axis) -> dict[int, int]:
-        """How far each index that moves does so with one step along an axis."""
+    def strides(self, indices: Sequence[Node], axes: Sequence[Axis], along: Axis) -> dict[int, int]:
+        """How far each index moves with one step along one of a stage's `axes`. Those that stay are left out."""
         moving = [d for d, index in enumerate(indices) if along.var in index.free]
         if all(indices[d] is along.var for d in moving):
             return dict.fromkeys(moving, 1)
-        if along not in self._steps:
+        if along not in self._neighbours:
             middle = self._middle(axes)
-            self._steps[along] = [Sample(self._estimates, middle | {along.var: middle[along.var] + n}) for n in (0, 1)]
-        here, there = self._steps[along]
-        return {d: step for d in moving if (step := there(indices[d]) - here(indices[d]))}
+            points = [middle | {along.var: middle[along.var] + step} for step in (0, 1)]
+            self._neighbours[along] = [IndexSampler(self._estimates, point) for point in points]
+        here, there = self._neighbours[along]
+        return {d: stride for d in moving if (stride := there(indices[d]) - here(indices[d]))}
 
     def footprint(self, reads: Iterable[Sequence[Node]], axes: Sequence[Axis], tile: Mapping[Axis, int]) -> int:
-        """How many distinct points these reads of one Func touch, over a tile in the middle of a stage."""
+        """How many distinct elements these reads of one Func touch, over a tile in the middle of a stage."""
         variables = self._middle(axes)
-        for axis, steps in zip(tile, np.indices(tuple(tile.values()), sparse=True)):
-            whole = tile[axis] >= self.extent(axis)
-            variables[axis.var] = steps + (self._host(axis.span.lo) if whole else variables[axis.var])
-        sample, places = Sample(self._estimates, variables), set[int]()
+        for axis, offsets in zip(tile, np.indices(tuple(tile.values()), sparse=True)):
+            covers_axis = tile[axis] >= self.extent(axis)
+            variables[axis.var] = offsets + (self._evaluate(axis.span.lo) if covers_axis else variables[axis.var])
+        sample, elements = IndexSampler(self._estimates, variables), set[int]()
         for indices in reads:
-            place = reduce(lambda place, index: (place * _SCATTER + sample(index)) % (1 << 42), indices, 0)
-            places.update(place.ravel().tolist() if isinstance(place, np.ndarray) else (place,))
-        return len(places)
+            hashed = reduce(lambda hashed, index: (hashed * _HASH_PRIME + sample(index)) % (1 << 42), indices, 0)
+            elements.update(hashed.ravel().tolist() if isinstance(hashed, np.ndarray) else (hashed,))
+        return len(elements)
+
+    def _middle(self, axes: Iterable[Axis]) -> dict[Node, Any]:
+        """A point that is far from every boundary, and aligned as a tile's corner would be."""
+
+        def offset(extent: int) -> int:
+            return extent // 16 * 8 if extent >= 16 else (extent - 1) // 2
+
+        return {axis.var: self._evaluate(axis.span.lo) + offset(self.extent(axis)) for axis in axes}
 
 
 def fixed_extent(axis: Axis) -> int | None:
+    """The extent if it is a constant, and so no estimate."""
     extent = axis.span.extent
     return extent.value if extent.op is Op.CONST else None
+
+
+def point_bytes(func: Field) -> int:
+    return sum(dtype.itemsize for dtype in func.dtypes)

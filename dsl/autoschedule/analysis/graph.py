@@ -1,4 +1,10 @@
-"""The pipeline as the autoscheduler sees it, and what it recognises in a definition."""
+"""The graph of a pipeline's Funcs, with an edge from each producer to each of its consumers.
+
+It also recognises the two kinds of Func that fusion treats specially:
+
+    view[y, x] = image[x, y]                  a view only moves data
+    total[i] = 0; total[i] += a[i, k]         an accumulation can keep each of its points in a register
+"""
 
 from __future__ import annotations
 
@@ -10,44 +16,53 @@ from ...frontend.func import Func
 from ...ir.node import Op
 from ...lower.analysis.fields import Algorithm, Field, FoldGroup, Stage
 from ..choices import Choices
-from ..machine import Machine
-from .estimates import Sizes, typical_sizes
+from ..machine import MachineParams
+from .estimates import SizeEstimates, typical_sizes
 
 
-class Graph:
+class FuncGraph:
+    """The graph, together with what every step of the autoscheduler needs: the target, the sizes and the choices."""
+
     def __init__(self, algorithm: Algorithm, target: Target, estimates: Mapping[str, int], choices: Choices) -> None:
-        self.target, self.machine, self.choices = target, Machine.of(target), choices
-        self.sizes = Sizes(typical_sizes(algorithm, estimates))
-        self.funcs = [field for field in algorithm.fields.values() if field.stages]  # producers first
-        # What a form of kernel places itself, with the weight of each of its points: 1, or more if recomputed.
-        self.claimed: dict[Field, int] = {}
-        self.position = {field: position for position, field in enumerate(self.funcs)}
-        self.consumers: dict[Field, dict[Field, None]] = {field: {} for field in algorithm.fields.values()}
+        self.target, self.machine, self.choices = target, MachineParams.of(target), choices
+        self.sizes = SizeEstimates(typical_sizes(algorithm, estimates))
+        self.funcs = [func for func in algorithm.fields.values() if func.stages]  # Producers come first.
+        self.position = {func: position for position, func in enumerate(self.funcs)}
+        # The Funcs that the attention template will place itself, so that fusion must leave them alone. Each has a
+        # factor on the cost of whatever is inlined into it.
+        self.reserved: dict[Field, int] = {}
+        self.consumers: dict[Field, dict[Field, None]] = {func: {} for func in algorithm.fields.values()}
         self.fold_members: dict[FoldGroup | None, list[Field]] = {}
-        for field in self.funcs:
-            self.fold_members.setdefault(field.fold, []).append(field)
-            for stage in field.stages:
+        for func in self.funcs:
+            self.fold_members.setdefault(func.fold, []).append(func)
+            for stage in func.stages:
                 for call in stage.calls:
-                    if call.value[0] is not field:
-                        self.consumers[call.value[0]][field] = None
+                    if call.value[0] is not func:
+                        self.consumers[call.value[0]][func] = None
 
-    @staticmethod
-    def is_given_out(field: Field) -> bool:
-        """Whether it is one of the caller's arrays."""
-        return field.is_output or (isinstance(field.source, Func) and field.source.in_place is not None)
-
-    @staticmethod
-    def is_carried(field: Field) -> bool:
-        """Whether it is a fold's state, or the next value of one."""
-        return field.fold is not None and (field.is_state or field in field.fold.following.values())
-
-    def must_store(self, field: Field) -> bool:
-        return len(field.stages) != 1 or self.is_given_out(field) or self.is_carried(field) or field in self.claimed
+    def must_store(self, func: Field) -> bool:
+        return len(func.stages) != 1 or is_external(func) or is_loop_carried(func) or func in self.reserved
 
 
-def is_view(field: Field) -> bool:
-    """Whether it only moves, pads, joins or widens what it reads."""
-    pending = list(field.stages[0].values) if len(field.stages) == 1 else []
+def updates_in_place(func: Field) -> bool:
+    return isinstance(func.source, Func) and func.source.in_place is not None
+
+
+def is_external(func: Field) -> bool:
+    """Whether it is written to one of the caller's arrays: an output, or an input that is updated in place."""
+    return func.is_output or updates_in_place(func)
+
+
+def is_loop_carried(func: Field) -> bool:
+    """Whether it is the state of a fold, or the next value of such a state."""
+    return func.fold is not None and (func.is_state or func in func.fold.following.values())
+
+
+def is_view(func: Field) -> bool:
+    """Whether it only moves, pads, concatenates or widens what it reads."""
+    if len(func.stages) != 1:
+        return False
+    pending = list(func.stages[0].values)
     while pending:
         node = pending.pop()
         if node.op is Op.SELECT and not node.args[0].is_opaque:
@@ -56,16 +71,15 @@ def is_view(field: Field) -> bool:
             pending += node.args
         elif node.is_opaque and (node.op is not Op.CALL or any(index.is_opaque for index in node.args)):
             return False
-    return len(field.stages) == 1
+    return True
 
 
 def accumulates(stage: Stage) -> bool:
-    """Whether an update reduces into each point of its Func, so that the point can stay in a register."""
+    """Whether this is an update that reduces into each point of its Func, so that the point can stay in a register."""
     return stage.number > 0 and stage.is_pointwise and stage.accumulates and not stage.field.is_state
 
 
-def is_accumulation(field: Field) -> bool:
-    """Whether it is an initial value and one such update."""
-    source = field.source
-    in_place = isinstance(source, Func) and source.in_place is not None
-    return len(field.stages) == 2 and accumulates(field.stages[1]) and not in_place and not Graph.is_carried(field)
+def is_accumulation(func: Field) -> bool:
+    """Whether it is an initial value followed by one update that accumulates."""
+    has_one_update = len(func.stages) == 2 and accumulates(func.stages[1])
+    return has_one_update and not updates_in_place(func) and not is_loop_carried(func)

@@ -1,8 +1,17 @@
-"""The stages that are left after inlining, each with what is fused into it."""
+"""The loop nests that are left once Funcs have been inlined and epilogues attached.
+
+    scaled[i, k] = 2 * a[i, k]                (inlined)
+    total[i] = 0; total[i] += scaled[i, k]
+    out[i] = sqrt(total[i])                   (the epilogue of total)
+
+These four definitions make one FusedNest. Its stage is `total[i] += 2 * a[i, k]`, its output is `out`, and `0` and
+`sqrt(total[i])` are its initial value and epilogue. The templates work on such nests, and no longer on Funcs.
+"""
 
 from __future__ import annotations
 
 import hashlib
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -11,77 +20,92 @@ from ...ir.node import Node, Op, walk
 from ...lower.analysis.fields import Axis, Field, Stage, calls_in
 from ...lower.plan.inline import Inliner
 from ...lower.plan.reshaped import inverse_of_read
-from ..machine import operations
+from ..machine import count_operations
 from .contractions import Contraction, as_contraction
 from .epilogues import Epilogue
-from .graph import Graph, accumulates
+from .graph import FuncGraph, accumulates, is_external, is_loop_carried, updates_in_place
 
 
 @dataclass(eq=False)
-class Work:
-    """One loop nest, which stores to `target` at `indices`. `edge` is any initial value and epilogue."""
+class FusedNest:
+    """One loop nest over the axes of `stage`, which stores to `output[indices]`."""
 
     stage: Stage
-    target: Field
+    output: Field
     indices: tuple[Node, ...]
-    edge: tuple[Node, ...] = ()
+    # What is computed once for each result, outside the reduction's loops.
+    init_and_epilogue: tuple[Node, ...] = ()
     contraction: Contraction | None = None
-    host: Work | None = None  # whose kernel it is computed in, unless it is stored by one of its own
-    nested: tuple[Work, ...] = ()  # short reductions that each of its threads does
-    inside: tuple[Node, ...] = ()  # their expressions, at its own points
+    # The consumer in whose kernel this nest runs, or None if it has a kernel of its own.
+    fused_into: FusedNest | None = None
+    # The short reductions that each of its threads computes in registers, and their values at its own points.
+    nested: tuple[FusedNest, ...] = ()
+    nested_values: tuple[Node, ...] = ()
 
     @cached_property
     def axes(self) -> tuple[Axis, ...]:
-        return (*self.stage.axes, *self.nested_steps)
+        return (*self.stage.axes, *self.nested_axes)
+
+    @cached_property
+    def pure_axes(self) -> list[Axis]:
+        return [axis for axis in self.stage.axes if not axis.reduction]
+
+    @cached_property
+    def reduction_axes(self) -> list[Axis]:
+        return [axis for axis in self.stage.axes if axis.reduction]
 
     @property
-    def nested_steps(self) -> list[Axis]:
-        return [axis for guest in self.nested for axis in guest.steps]
+    def nested_axes(self) -> list[Axis]:
+        return [axis for producer in self.nested for axis in producer.reduction_axes]
 
     @property
     def expressions(self) -> tuple[Node, ...]:
-        return (*self.stage.expressions, *self.inside)
+        return (*self.stage.expressions, *self.nested_values)
 
     @cached_property
-    def pure(self) -> list[Axis]:
-        return [axis for axis in self.axes if not axis.reduction]
+    def loop_reads(self) -> list[Node]:
+        """Its reads of other Funcs in the innermost loop."""
+        return self._from_memory(calls_in(self.expressions) if self.nested_values else self.stage.calls)
 
     @cached_property
-    def steps(self) -> list[Axis]:
-        return [axis for axis in self.stage.axes if axis.reduction]
-
-    @cached_property
-    def inner_reads(self) -> list[Node]:
-        """Its reads of other Funcs at each step."""
-        return self._of_others(calls_in(self.expressions) if self.inside else self.stage.calls)
-
-    @cached_property
-    def edge_reads(self) -> list[Node]:
-        return self._of_others(calls_in(self.edge))
-
-    def _of_others(self, calls: list[Node]) -> list[Node]:
-        own = {self.stage.field, *[field for guest in self.nested for field in (guest.target, guest.stage.field)]}
-        return [call for call in calls if call.value[0] not in own]
+    def epilogue_reads(self) -> list[Node]:
+        """Its reads of other Funcs in the initial value and the epilogue."""
+        return self._from_memory(calls_in(self.init_and_epilogue))
 
     @property
     def reads(self) -> list[Node]:
-        return self.inner_reads + self.edge_reads
+        return self.loop_reads + self.epilogue_reads
+
+    @property
+    def producers(self) -> list[Field]:
+        return list(dict.fromkeys(call.value[0] for call in self.reads))
+
+    def reads_of(self, producer: Field) -> list[Node]:
+        return [call for call in self.reads if call.value[0] is producer]
+
+    def _from_memory(self, calls: list[Node]) -> list[Node]:
+        in_registers = {self.stage.field, *[func for each in self.nested for func in (each.output, each.stage.field)]}
+        return [call for call in calls if call.value[0] not in in_registers]
 
     @cached_property
     def operations(self) -> int:
-        return operations(self.expressions)
+        """The arithmetic of one iteration."""
+        return count_operations(self.expressions)
 
     @cached_property
-    def reduces(self) -> bool:
-        """Whether it has steps that may be taken in any order, each into a register."""
-        return bool(self.steps) and self.stage.reducer is not None and accumulates(self.stage)
+    def is_reduction(self) -> bool:
+        """Whether it is an associative reduction into a register, whose iterations may run in any order."""
+        return bool(self.reduction_axes) and self.stage.reducer is not None and accumulates(self.stage)
 
     @cached_property
     def structure(self) -> str:
-        """The same for nests that differ only in their names and their data, in any process."""
+        """A hash that is the same, in any process, for nests that differ only in their names and their data.
+
+        Tuning records are keyed by it, so the text that is hashed must never change.
+        """
         numbers: dict[object, int] = {axis.var: n for n, axis in enumerate(self.axes)}
         parts: list[object] = [(str(axis.span.extent), axis.reduction) for axis in self.axes]
-        for node in walk((*self.expressions, *self.indices, *self.edge)):
+        for node in walk((*self.expressions, *self.indices, *self.init_and_epilogue)):
             if node not in numbers:
                 label = node.value
                 if node.op is Op.CALL:
@@ -94,44 +118,64 @@ class Work:
         return hashlib.sha256(repr(parts).encode()).hexdigest()[:16]
 
 
-def list_work(graph: Graph, stored: set[Field], epilogues: dict[Field, Epilogue]) -> list[Work]:
-    """Producers first, without what turns out not to be read."""
-    bodies = {field: field.stages[0] for field in graph.funcs if field not in stored}
-    needed = {field for field in graph.funcs if graph.is_given_out(field) or graph.is_carried(field)}
-    found: list[Work] = []
-    for field in reversed(graph.funcs):
-        if field not in needed:
+class Dataflow:
+    """Which of these nests write each Func, and which read it."""
+
+    def __init__(self, nests: Iterable[FusedNest]) -> None:
+        self.writers: dict[Field, list[FusedNest]] = {}
+        self.readers: dict[Field, list[FusedNest]] = {}
+        for nest in nests:
+            self.writers.setdefault(nest.output, []).append(nest)
+            for producer in nest.producers:
+                self.readers.setdefault(producer, []).append(nest)
+        # The nests that a consumer's kernel could take in, by their outputs.
+        self.fusable = {func: each[0] for func, each in self.writers.items() if len(each) == 1 and not each[0].nested}
+
+
+def build_nests(graph: FuncGraph, stored: set[Field], epilogues: dict[Field, Epilogue]) -> list[FusedNest]:
+    """The nests of the stored Funcs, with producers first. A Func that nothing reads after inlining is dropped."""
+    bodies = {func: func.stages[0] for func in graph.funcs if func not in stored}
+
+    def after_inlining(func: Field) -> list[Stage]:
+        return [stage.mapped(Inliner(bodies, {}, stage)) for stage in func.stages]
+
+    needed = {func for func in graph.funcs if is_external(func) or is_loop_carried(func)}
+    found: list[FusedNest] = []
+    for func in reversed(graph.funcs):
+        if func not in needed:
             continue
-        stages = [stage.mapped(Inliner(bodies, {}, stage)) for stage in field.stages]
-        works = _own_work(stages)
-        if field in epilogues:
-            reduction = epilogues[field].reduction
-            inner = _own_work([stage.mapped(Inliner(bodies, {}, stage)) for stage in reduction.stages])
-            works = [inner[0]] if _attach(inner[0], stages[0]) else works
-        for work in reversed(works):
-            work.contraction = as_contraction(work.stage, graph.sizes)
-            needed.update(call.value[0] for call in work.reads)
-            found.append(work)
+        stages = after_inlining(func)
+        nests = _nests_of(stages)
+        if func in epilogues:
+            (reduction,) = _nests_of(after_inlining(epilogues[func].reduction))
+            if _attach_epilogue(reduction, stages[0]):
+                nests = [reduction]
+        for nest in reversed(nests):
+            nest.contraction = as_contraction(nest.stage, graph.sizes)
+            needed.update(nest.producers)
+            found.append(nest)
     return found[::-1]
 
 
-def _own_work(stages: list[Stage]) -> list[Work]:
-    works = [Work(stage, stage.field, stage.indices) for stage in stages]
-    if getattr(stages[0].field.source, "in_place", None) is not None:
-        return works[1:]
+def _nests_of(stages: list[Stage]) -> list[FusedNest]:
+    """A nest for each definition of a Func. An accumulating update takes in the initial value before it."""
+    nests = [FusedNest(stage, stage.field, stage.indices) for stage in stages]
+    if updates_in_place(stages[0].field):
+        return nests[1:]
     if len(stages) > 1 and accumulates(stages[1]):
         rename = build.substitution(dict(zip(stages[0].indices, stages[1].indices)))
-        works[1].edge = tuple(map(rename, stages[0].values))
-        return works[1:]
-    return works
+        nests[1].init_and_epilogue = tuple(map(rename, stages[0].values))
+        return nests[1:]
+    return nests
 
 
-def _attach(work: Work, epilogue: Stage) -> bool:
-    points = {call.args for call in epilogue.calls if call.value[0] is work.target}
-    inverse = inverse_of_read(epilogue, points.pop(), work.stage) if len(points) == 1 else None
+def _attach_epilogue(nest: FusedNest, epilogue: Stage) -> bool:
+    """Rewrites the epilogue in terms of the reduction's axes. Returns False if its read can't be inverted."""
+    points = {call.args for call in epilogue.calls if call.value[0] is nest.output}
+    inverse = inverse_of_read(epilogue, points.pop(), nest.stage) if len(points) == 1 else None
     if inverse is None:
         return False
     rename = build.substitution(inverse)
-    work.target, work.indices = epilogue.field, tuple(map(rename, epilogue.indices))
-    work.edge += tuple(map(rename, epilogue.values))
+    nest.output, nest.indices = epilogue.field, tuple(map(rename, epilogue.indices))
+    nest.init_and_epilogue += tuple(map(rename, epilogue.values))
     return True

@@ -1,122 +1,146 @@
-"""Decides which Funcs are stored and which are recomputed, from the outputs back to the inputs.
+"""Inlining: decides which Funcs are stored, and which are recomputed wherever they are read.
 
-When a Func's turn comes, all its consumers are settled, so it is known at which indices each kernel reads it. Inlining
-it passes those reads on to its producers.
+Funcs are decided greedily, from the outputs back to the inputs. When a Func is reached, all of its consumers have been
+decided, so it is known at which indices each kernel reads it. Inlining it passes those reads on to its producers:
+
+    out[y, x] = rows[y - 1, x] + rows[y + 1, x]       out reads rows at 2 points
+    rows[y, x] = gray[y, x - 1] + gray[y, x + 1]      if rows is inlined, out reads gray at 4
+
+So `gray` is decided knowing that inlining it would make four copies. `costs.py` prices the alternatives.
 """
 
 from __future__ import annotations
 
 from ...ir import build
 from ...ir import index as ix
-from ...ir.node import Node, Op
+from ...ir.node import Op
 from ...lower.analysis.fields import Field, Stage
 from ..analysis.contractions import as_contraction
 from ..analysis.epilogues import Epilogue
-from ..analysis.graph import Graph, is_view
-from ..machine import LOAD, SHARED_ACCESS
-from .costs import Costs
+from ..analysis.graph import FuncGraph, is_view
+from ..choices import Decision
+from ..machine import LOAD_COST, SHARED_LOAD_COST
+from .costs import FusionCosts, Indices
 
-Reads = dict[Stage, dict[tuple[Node, ...], None]]  # the indices at which each stored stage reads a Func
+# The distinct indices at which each stored stage reads one Func, as an ordered set.
+Uses = dict[Stage, dict[Indices, None]]
 
-_MOST_READS = 160  # of one inlined Func in one stage
-_CLAMPS = 6  # operations for a read that meets a boundary
-_MOST_COPIED = 1500  # operations that inlining one Func may add to the program's code
+_MAX_COPIES = 160  # Of one inlined Func in one stage.
+_MAX_CODE_GROWTH = 1500  # The operations that inlining one Func may add to the program.
+_CLAMP_COST = 6  # For each read near a border.
+_TUNING_RANGE = 4  # The tuner may reverse a decision if the two costs are within this factor of each other.
 
 
-def choose_stored(graph: Graph, epilogues: dict[Field, Epilogue]) -> set[Field]:
-    stored = {field for field in graph.funcs if graph.must_store(field) or field in epilogues}
-    fused = {field for epilogue in epilogues.values() for field in epilogue.between}
-    costs = Costs(graph, stored, epilogues)
-    reads: dict[Field, Reads] = {field: {} for field in graph.funcs}
-    hosts: dict[Stage, Stage] = {}
+def choose_stored(graph: FuncGraph, epilogues: dict[Field, Epilogue]) -> set[Field]:
+    """The Funcs that are not inlined. Whether one goes to shared or to device memory is settled by the templates."""
+    stored = {func for func in graph.funcs if graph.must_store(func) or func in epilogues}
+    inside_epilogues = {func for epilogue in epilogues.values() for func in epilogue.between}
+    costs = FusionCosts(graph, stored, epilogues)
+    undecided: dict[Field, Uses] = {func: {} for func in graph.funcs if func not in stored}
+    shared_by: dict[Stage, Stage] = {}
 
-    def read_by(stage: Stage) -> None:
+    def record_reads(stage: Stage) -> None:
         for call in stage.calls:
-            if call.value[0] in reads and call.value[0] not in stored:
-                reads[call.value[0]].setdefault(stage, {})[call.args] = None
+            if call.value[0] in undecided:
+                undecided[call.value[0]].setdefault(stage, {})[call.args] = None
 
-    for field in [field for field in graph.funcs if field in stored]:
-        for stage in field.stages:
-            read_by(stage)
-    for field in reversed(graph.funcs):
-        own = reads.pop(field)
-        if field in stored or not own:
-            continue
-        if field not in fused and _is_worth_storing(graph, costs, field, own, hosts):
-            stored.add(field)
-            read_by(field.stages[0])
-            continue
-        definition = field.stages[0]
-        calls = [call for call in definition.calls if call.value[0] in reads and call.value[0] not in stored]
-        for stage, points in own.items() if calls else ():
+    def pass_reads_on(definition: Stage, uses: Uses) -> None:
+        calls = [call for call in definition.calls if call.value[0] in undecided]
+        if not calls:
+            return
+        for consumer, points in uses.items():
             for point in points:
-                at = build.substitution(dict(zip(definition.indices, point)))
+                at_point = build.substitution(dict(zip(definition.indices, point)))
                 for call in calls:
-                    reads[call.value[0]].setdefault(stage, {})[tuple(map(at, call.args))] = None
+                    undecided[call.value[0]].setdefault(consumer, {})[tuple(map(at_point, call.args))] = None
+
+    for stage in [stage for func in graph.funcs if func in stored for stage in func.stages]:
+        record_reads(stage)
+    while undecided:
+        func, uses = undecided.popitem()  # The last, so consumers go first.
+        if not uses:
+            continue
+        if func not in inside_epilogues and _is_worth_storing(graph, costs, func, uses, shared_by):
+            stored.add(func)
+            record_reads(func.stages[0])
+        else:
+            pass_reads_on(func.stages[0], uses)
     return stored
 
 
-def _is_worth_storing(graph: Graph, costs: Costs, field: Field, reads: Reads, hosts: dict[Stage, Stage]) -> bool:
-    """If it is best kept in shared memory, `hosts` learns whose kernel it will be in."""
-    body, copies, most = costs.bodies[field], sum(map(len, reads.values())), max(map(len, reads.values()))
-    if graph.sizes.bytes(field) > graph.target.max_buffer_bytes and most <= _MOST_READS:
+def _is_worth_storing(
+    graph: FuncGraph, costs: FusionCosts, func: Field, uses: Uses, shared_by: dict[Stage, Stage]
+) -> bool:
+    """Settles the clear cases by rule, and the rest by comparing costs.
+
+    `shared_by` maps each stage that is expected to go to shared memory to the consumer whose kernel will compute it.
+    This function adds to it, so that a chain of stencils is seen to end up in one kernel.
+    """
+    point, copies, most_copies = costs.point_costs[func], sum(map(len, uses.values())), max(map(len, uses.values()))
+    if graph.sizes.bytes(func) > graph.target.max_buffer_bytes and most_copies <= _MAX_COPIES:
         return False
-    if is_view(field) and _regroups_for_window(graph, field, reads):
+    if is_view(func) and _is_interleaved_operand(graph, func, uses):
         return True
-    # What a view of one Func shows is better stored in its own shape, in which its kernel can fuse.
-    is_free = is_view(field) and (body.operations <= 1 or len(field.stages[0].calls) == 1)
-    is_free = is_free and most <= 8 * _MOST_READS
-    host, *others = {hosts.get(stage, stage) for stage in reads}
-    can_share = not others and not field.fold and copies > 1 and _is_stencil(graph, host, reads)
-    if (is_free and not (can_share and body.has_boundary)) or not body.size:
+
+    # If anything behind a plain view is stored, it is better stored in its own shape, where its kernel can fuse.
+    is_plain_view = is_view(func) and (point.operations <= 1 or len(func.stages[0].calls) == 1)
+    is_plain_view = is_plain_view and most_copies <= 8 * _MAX_COPIES
+    kernel, *other_kernels = {shared_by.get(stage, stage) for stage in uses}
+    can_share = not other_kernels and not func.fold and copies > 1 and _is_read_as_stencil(graph, kernel, uses)
+    if (is_plain_view and not (can_share and point.has_boundary_condition)) or not point.code_size:
         return False
-    points = costs.points(field)
-    counts = {stage: costs.evaluations(stage, list(indices)) for stage, indices in reads.items()}
-    is_bulky = body.loads > 1 and (most > _MOST_READS or (copies - 1) * body.size > _MOST_COPIED)
-    if sum(counts.values()) <= points and not is_bulky:
-        return False
-    evaluations = sum(count * costs.idleness(stage) for stage, count in counts.items())
-    at_edges = sum(
-        costs.steps(stage) * costs.idleness(stage) * costs.edge_reads(field, len(indices))
-        for stage, indices in reads.items()
+
+    code_growth = (copies - 1) * point.code_size
+    is_too_large = point.loads > 1 and (most_copies > _MAX_COPIES or code_growth > _MAX_CODE_GROWTH)
+    counts = {stage: costs.evaluations(stage, list(points)) for stage, points in uses.items()}
+    if sum(counts.values()) <= costs.points(func) and not is_too_large:
+        return False  # Inlining recomputes nothing.
+
+    evaluations = sum(count * costs.underuse(stage) for stage, count in counts.items())
+    at_borders = sum(
+        costs.iterations(stage) * costs.underuse(stage) * costs.border_reads(func, len(points))
+        for stage, points in uses.items()
     )
-    inlined = costs.evaluating(field, evaluations + at_edges) + at_edges * _CLAMPS
-    kept, shared = costs.storing(field) + evaluations * LOAD, costs.sharing(field) + evaluations * SHARED_ACCESS
-    if can_share and (shared < kept or is_free):
-        kept, hosts[field.stages[0]] = shared, host
-    options = (True, False) if kept / 4 < inlined < 4 * kept and not is_bulky else ()
-    return graph.choices.choose(field.name, "stored", is_bulky or kept < inlined, options)
+    inlined = costs.evaluating(func, evaluations + at_borders) + at_borders * _CLAMP_COST
+    stored = costs.storing(func) + evaluations * LOAD_COST
+    shared = costs.sharing(func) + evaluations * SHARED_LOAD_COST
+    if can_share and (shared < stored or is_plain_view):
+        stored, shared_by[func.stages[0]] = shared, kernel
+    is_close = stored / _TUNING_RANGE < inlined < _TUNING_RANGE * stored and not is_too_large
+    options = (True, False) if is_close else ()
+    return graph.choices.choose(func.name, Decision.STORE, is_too_large or stored < inlined, options)
 
 
-def _regroups_for_window(graph: Graph, field: Field, reads: Reads) -> bool:
-    """Whether it interleaves elements that a product reads many times, and could then read as vectors."""
-    stage, sizes = field.stages[0], graph.sizes
+def _is_interleaved_operand(graph: FuncGraph, view: Field, uses: Uses) -> bool:
+    """Whether a view interleaves its last axis, as space-to-depth does, for a product that reads it many times.
+
+    Inlined, it would make the product gather single elements. Stored, it can be read in vectors.
+    """
+    stage, sizes = view.stages[0], graph.sizes
     indices = [index for call in stage.calls for index in call.args]
     if not any(index.op is Op.MOD and index.args[:1] == stage.indices[-1:] for index in indices):
         return False
-    for reader, points in reads.items():
+    for consumer, points in uses.items():
         used = frozenset().union(*[index.free for point in points for index in point])
-        visits = sizes.count(axis for axis in reader.axes if axis.var in used)
-        if as_contraction(reader, sizes) and visits >= 4 * sizes.points(field):
+        visits = sizes.count(axis for axis in consumer.axes if axis.var in used)
+        if as_contraction(consumer, sizes) and visits >= 4 * sizes.points(view):
             return True
     return False
 
 
-def _is_stencil(graph: Graph, host: Stage, reads: Reads) -> bool:
-    """Whether a large kernel reads it only around the points of its own last two axes."""
+def _is_read_as_stencil(graph: FuncGraph, kernel: Stage, uses: Uses) -> bool:
+    """Whether the kernel is large and two-dimensional, and its reads differ only by offsets along its last two axes."""
     sizes = graph.sizes
-    pure = [axis for axis in host.axes if not axis.reduction and sizes.extent(axis) > 4]
-    if graph.target.is_cpu or as_contraction(host, sizes) or len(pure) < 2:
+    pure = [axis for axis in kernel.axes if not axis.reduction and sizes.extent(axis) > 4]
+    if not graph.machine.model.has_fast_shared_memory or as_contraction(kernel, sizes) or len(pure) < 2:
         return False
     if sizes.extent(pure[-1]) < 64 or sizes.count(pure) < graph.machine.busy_threads:
         return False
-    for stage, points in reads.items():
-        tiled = {
-            axis.var
-            for axis in [each for each in stage.axes if each.dimension is not None and sizes.extent(each) > 4][-2:]
-        }
+    for stage, points in uses.items():
+        long_axes = [axis for axis in stage.axes if axis.dimension is not None and sizes.extent(axis) > 4]
+        tiled = {axis.var for axis in long_axes[-2:]}
         for indices in zip(*points):
-            varying = {ix.split_constant(index)[0] for index in indices}
-            if len(varying) > 1 or (len(set(indices)) > 1 and not varying <= tiled):
+            bases = {ix.split_constant(index)[0] for index in indices}
+            if len(bases) > 1 or (len(set(indices)) > 1 and not bases <= tiled):
                 return False
     return True

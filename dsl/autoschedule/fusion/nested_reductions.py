@@ -1,4 +1,12 @@
-"""Short reductions that one kernel reads once at each point. Its threads compute them, in registers."""
+"""Computes a short reduction inside the thread that reads it, as Halide's `compute_at` on a thread loop does.
+
+    window[y, x] = sum(image[y + dy, x + dx], dy, dx)
+    peak[y, x] = max_over(image[y + dy, x + dx], dy, dx)
+    out[y, x] = window[y, x] / peak[y, x]
+
+A Func with an update can't be inlined, and `out` can be the epilogue of only one of these. The other is nested in the
+same kernel: it is unrolled, and kept in registers. That needs a single consumer, which reads each point once.
+"""
 
 from __future__ import annotations
 
@@ -9,83 +17,94 @@ from ...frontend.schedule import Schedule, StageSchedule
 from ...frontend.variables import Var
 from ...ir import build
 from ...ir.node import Node, Op
-from ...lower.analysis.fields import Field
 from ..analysis.estimates import fixed_extent
-from ..analysis.graph import Graph, is_accumulation
-from ..analysis.loop_nests import Work
+from ..analysis.graph import FuncGraph, is_accumulation, is_external
+from ..analysis.loop_nests import Dataflow, FusedNest
 
-_MOST_STEPS = 32
-_MOST_OPERATIONS = 800
-_MOST_REPEATS = 4  # of the reader's points that need one value, which a thread can take together
-
-
-def nest_reductions(graph: Graph, works: list[Work]) -> list[Work]:
-    """`works`, where each reader of such reductions now stands for them too."""
-    readers: dict[Field, list[Work]] = {}
-    for work in works:
-        for field in dict.fromkeys(call.value[0] for call in work.reads):
-            readers.setdefault(field, []).append(work)
-    taken: dict[Work, list[Work]] = {}
-    for guest in reversed(works):
-        hosts = readers.get(guest.target, [])
-        if len(hosts) == 1 and hosts[0].host is None and _is_short(graph, guest) and _can_host(graph, hosts[0], guest):
-            guest.host = hosts[0]
-            taken.setdefault(hosts[0], []).append(guest)
-    return [_with_nested(work, taken[work]) if work in taken else work for work in works]
+_MAX_ITERATIONS = 32
+_MAX_OPERATIONS = 800
+# This many of the consumer's points may read the same value, as a pixel's channels do, since one thread can take all.
+_MAX_BROADCAST = 4
 
 
-def _is_short(graph: Graph, guest: Work) -> bool:
-    target, steps = guest.target, prod(fixed_extent(axis) or _MOST_STEPS + 1 for axis in guest.steps)
-    if graph.is_given_out(target) or target.fold or target in graph.claimed or guest.contraction:
+def nest_reductions(graph: FuncGraph, nests: list[FusedNest]) -> list[FusedNest]:
+    """Returns `nests`, in which each consumer of such reductions is replaced by a nest that includes them."""
+    readers = Dataflow(nests).readers
+    nested: dict[FusedNest, list[FusedNest]] = {}
+    for producer in reversed(nests):
+        match readers.get(producer.output):
+            case [consumer] if _is_short(graph, producer) and _can_nest(graph, consumer, producer):
+                producer.fused_into = consumer
+                nested.setdefault(consumer, []).append(producer)
+    return [_with_nested(nest, nested[nest]) if nest in nested else nest for nest in nests]
+
+
+def _is_short(graph: FuncGraph, producer: FusedNest) -> bool:
+    output = producer.output
+    if is_external(output) or output.fold or output in graph.reserved or producer.contraction:
         return False
-    is_plain = is_accumulation(guest.stage.field) and guest.indices == guest.stage.indices and bool(guest.indices)
-    return is_plain and steps <= _MOST_STEPS and steps * guest.operations <= _MOST_OPERATIONS
-
-
-def _can_host(graph: Graph, host: Work, guest: Work) -> bool:
-    sizes, target = graph.sizes, host.target
-    is_map = (len(target.stages) == 1 and not host.stage.number) or (host.reduces and is_accumulation(host.stage.field))
-    if not is_map or not host.pure or host.contraction or target.fold or target in graph.claimed:
+    if not is_accumulation(producer.stage.field) or producer.indices != producer.stage.indices or not producer.indices:
         return False
-    if host.steps and sizes.count(host.pure) < graph.machine.busy_threads:
-        return False  # its threads had better share its steps
-    calls = [call for call in host.reads if call.value[0] is guest.target]
-    own, used = {axis.var for axis in host.axes}, list[Node]()
-    for indices in map(set, zip(*[call.args for call in calls])):
+    iterations = prod(fixed_extent(axis) or _MAX_ITERATIONS + 1 for axis in producer.reduction_axes)
+    return iterations <= _MAX_ITERATIONS and iterations * producer.operations <= _MAX_OPERATIONS
+
+
+def _can_nest(graph: FuncGraph, consumer: FusedNest, producer: FusedNest) -> bool:
+    """Whether each thread of the consumer works alone, and no two threads would compute the same point."""
+    sizes, output = graph.sizes, consumer.output
+    is_pure = len(output.stages) == 1 and not consumer.stage.number
+    if not (is_pure or (consumer.is_reduction and is_accumulation(consumer.stage.field))) or not consumer.pure_axes:
+        return False
+    if consumer.fused_into or consumer.contraction or output.fold or output in graph.reserved:
+        return False
+    if consumer.reduction_axes and sizes.count(consumer.pure_axes) < graph.machine.busy_threads:
+        return False  # It has so few results that several threads should share each one.
+    # Each index must be one of the consumer's own variables, or else stay within a few values.
+    variables, used = {axis.var for axis in consumer.axes}, list[Node]()
+    for indices in map(set, zip(*[call.args for call in consumer.reads_of(producer.output)])):
         moving = [index for index in indices if index.op is not Op.CONST]
-        is_short = all(0 <= index.lo <= index.hi < _MOST_REPEATS for index in indices)
-        if len(moving) > 1 or not own.issuperset(moving) or not (is_short or moving == list(indices)):
+        is_short = all(0 <= index.lo <= index.hi < _MAX_BROADCAST for index in indices)
+        if len(moving) > 1 or not variables.issuperset(moving) or not (is_short or moving == list(indices)):
             return False
         used += moving
-    repeats = sizes.count(axis for axis in host.pure if axis.var not in used)
-    steps = sizes.count(axis for axis in host.steps if axis.var not in used) if _in_steps(host, guest) else 1
-    return len(set(used)) == len(used) and repeats <= _MOST_REPEATS and steps == 1
+    if len(set(used)) < len(used):
+        return False
+    unused = [axis for axis in consumer.axes if axis.var not in used]
+    if _is_read_in_reduction(consumer, producer) and sizes.count(axis for axis in unused if axis.reduction) > 1:
+        return False
+    return sizes.count(axis for axis in unused if not axis.reduction) <= _MAX_BROADCAST
 
 
-def _in_steps(host: Work, guest: Work) -> bool:
-    calls = [call for call in host.stage.calls if call.value[0] is guest.target]
-    return any(axis.var in call.free for call in calls for axis in host.steps)
+def _is_read_in_reduction(consumer: FusedNest, producer: FusedNest) -> bool:
+    """Whether the consumer reads a different point of the producer at each iteration of its own reduction."""
+    calls = [call for call in consumer.stage.calls if call.value[0] is producer.output]
+    return any(axis.var in call.free for call in calls for axis in consumer.reduction_axes)
 
 
-def _with_nested(host: Work, guests: list[Work]) -> Work:
-    inside: list[Node] = []
-    for guest in guests:
-        for point in dict.fromkeys(call.args for call in host.reads if call.value[0] is guest.target):
-            at = build.substitution(dict(zip(guest.indices, point)))
-            inside += map(at, (*guest.stage.values, guest.stage.condition, *guest.edge))
-    return replace(host, nested=tuple(guests), inside=tuple(inside))
+def _with_nested(consumer: FusedNest, producers: list[FusedNest]) -> FusedNest:
+    values: list[Node] = []
+    for producer in producers:
+        for point in dict.fromkeys(call.args for call in consumer.reads_of(producer.output)):
+            at_point = build.substitution(dict(zip(producer.indices, point)))
+            values += map(at_point, (*producer.stage.values, producer.stage.condition, *producer.init_and_epilogue))
+    return replace(consumer, nested=tuple(producers), nested_values=tuple(values))
 
 
-def steps_host_nested(host: Work) -> bool:
-    return any(_in_steps(host, guest) for guest in host.nested)
+def has_nested_in_reduction(consumer: FusedNest) -> bool:
+    return any(_is_read_in_reduction(consumer, producer) for producer in consumer.nested)
 
 
-def place_nested(schedule: Schedule, host: Work, stage: StageSchedule, thread: Var, step: Var | None) -> None:
-    for guest in host.nested:
-        site = step if step is not None and _in_steps(host, guest) else thread
-        schedule[guest.target.source].compute_at(stage, site).store_in("register")
-        update, loops = schedule[guest.stage.field.source].update(0), [Var(a.name) for a in (*guest.steps, *guest.pure)]
-        update.reorder(*loops)
+def schedule_nested(
+    schedule: Schedule, consumer: FusedNest, stage: StageSchedule, thread_loop: Var, reduction_loop: Var | None
+) -> None:
+    """Places the consumer's nested reductions at one of these two loops of `stage`, and unrolls them."""
+    for producer in consumer.nested:
+        level = thread_loop
+        if reduction_loop is not None and _is_read_in_reduction(consumer, producer):
+            level = reduction_loop
+        schedule[producer.output.source].compute_at(stage, level).store_in("register")
+        loops = [Var(axis.name) for axis in (*producer.reduction_axes, *producer.pure_axes)]
+        update = schedule[producer.stage.field.source].update(0).reorder(*loops)
         for loop in loops[:-1]:
             update.unroll(loop)
         update.vectorize(loops[-1])

@@ -1,6 +1,12 @@
-"""Folds like attention's, in which each row steps through shared data on its own. All of one is a single kernel.
+"""The attention template: recognises a fold that is shaped like FlashAttention, and runs all of it as one kernel.
 
-Every Func of such a fold has the same leading axes, the last of which counts rows, and at most one more.
+The match is by structure, and needs no softmax:
+
+- One Func reads the fold's states. It has some batch axes, a row and a column.
+- Each product in a step multiplies a row by a matrix that the step loads for all rows, as it does the keys and values.
+- Every other Func has one value, or one short line of values, for each row, and reads only its own row.
+
+Any other fold is left to the general template in `folds.py`. `tiling/attention.py` shows the kernel that results.
 """
 
 from __future__ import annotations
@@ -9,214 +15,202 @@ from collections import Counter
 from dataclasses import dataclass, field
 from math import prod
 
-from pumice.runtime.dtypes import f16
-from pumice.runtime.format.program import CHUNK_BYTES
-
 from ...frontend.func import Func
-from ...frontend.schedule import StageSchedule
 from ...frontend.variables import Var
 from ...ir import index as ix
 from ...ir.node import Node, Op
 from ...lower.analysis.fields import Axis, Field, FoldGroup, Stage
-from ...lower.nests.tile_shapes import before_widening, matrix_unit
+from ...lower.nests.tile_shapes import before_widening
+from ...tiling.attention import AttentionSchedule, AttentionShape, AttentionTile, attention_resources
+from ...tiling.integers import ceil_div
+from ..analysis.contractions import is_sum_of_products
 from ..analysis.estimates import fixed_extent
-from ..analysis.graph import Graph, accumulates
-from ..machine import ceil_div
-from .context import Context
+from ..analysis.graph import FuncGraph, accumulates, is_external
+from ..choices import Decision
+from .context import SchedulingContext
 
-_LONGEST_ROW = 256
-_MOST_ACCUMULATORS = 192  # in one thread, for all of a step's products
-# From measurements on an H200.
-_MATRIX_SHAPES = {(4, 128): 1024, (4, 64): 32, (2, 32): 0, (1, 16): 0}
-_SCALAR_SHAPES = {(4, 64): 256, (4, 32): 0, (4, 16): 0}
-_USUAL_ROWS = 32
-_MOST_IDLENESS = 32
-_SPARE_BYTES = 1600  # for each subgroup, should it have to pass fragments or row totals through shared memory
+_MAX_COLUMNS = 256
+_MAX_ACCUMULATORS = 192  # In one thread, for all of a step's products.
+# The tiles from the largest down, each with the rows that a compute unit must have for it to be the best.
+_MATRIX_UNIT_TILES = {
+    AttentionTile(4, 128): 1024,
+    AttentionTile(4, 64): 32,
+    AttentionTile(2, 32): 0,
+    AttentionTile(1, 16): 0,
+}
+_SCALAR_TILES = {AttentionTile(4, 64): 256, AttentionTile(4, 32): 0, AttentionTile(4, 16): 0}
+_TYPICAL_TILE_ROWS = 32
+_MAX_UNDERUSE = 32
 
 
 @dataclass
-class RowFold:
+class AttentionFold:
     fold: FoldGroup
-    result: Field  # the one reader of its states
-    rank: int  # of a Func that has one value for each row
-    held: list[Field] = field(default_factory=list)  # by rows: its states, and what a step computes
-    slabs: list[Field] = field(default_factory=list)  # what a step reads for all rows
-    operands: list[Field] = field(default_factory=list)  # by rows, and the same in every step
+    output: Field  # The one reader of the fold's states.
+    row_rank: int  # The rank of a Func that has one value for each row.
+    # In attention, these are: the states, the scores and the probabilities; K and V; and Q.
+    per_row: list[Field] = field(default_factory=list)
+    matrices: list[Field] = field(default_factory=list)
+    queries: list[Field] = field(default_factory=list)
 
     @property
-    def step(self) -> tuple[Func, Var]:
-        """The fold's loop, as a schedule names it."""
-        state = next(iter(self.fold.following)).source
-        assert isinstance(state, Func)
-        return state, Var(self.fold.axis.name)
-
-    @property
-    def inside(self) -> list[Field]:
-        return [*self.held, *self.slabs, *self.operands]
+    def producers(self) -> list[Field]:
+        return [*self.per_row, *self.matrices, *self.queries]
 
 
-def claim_row_folds(graph: Graph) -> list[RowFold]:
-    """Those that are left, as all are on a processor, take the general form of a fold."""
-    if graph.target.is_cpu:
+def reserve_attention_folds(graph: FuncGraph) -> list[AttentionFold]:
+    """Finds the folds that will use this template, and keeps fusion from inlining or regrouping their Funcs."""
+    if not graph.machine.model.has_cheap_barriers:
         return []
-    tried = [_as_row_fold(graph, fold, fields) for fold, fields in graph.fold_members.items() if fold]
-    readers = Counter(each.result for each in tried if each)
-    found = [each for each in tried if each and readers[each.result] == 1 and _fitting_shapes(graph, each)]
-    for each in found:
-        sweeps = ceil_div(graph.sizes.shape(each.result)[-2], _USUAL_ROWS)
-        # Its few threads hide no latency, so whatever is inlined into them costs more than its count suggests.
-        rows = prod(graph.sizes.shape(each.result)[:-1])
-        idleness = min(ceil_div(graph.machine.busy_threads, rows), _MOST_IDLENESS)
-        graph.claimed |= dict.fromkeys((*each.inside, each.result), idleness)
-        graph.claimed |= dict.fromkeys(each.slabs, sweeps * idleness)
-    return found
+    matches = [found for fold, funcs in graph.fold_members.items() if fold and (found := _match(graph, fold, funcs))]
+    folds_read_by = Counter(each.output for each in matches)
+    matches = [each for each in matches if folds_read_by[each.output] == 1 and _fitting_tiles(graph, each)]
+    for each in matches:
+        *batch, rows, _ = graph.sizes.shape(each.output)
+        # The kernel has too few threads to hide latency, so whatever is inlined into it costs more than elsewhere.
+        underuse = min(ceil_div(graph.machine.busy_threads, prod(batch) * rows), _MAX_UNDERUSE)
+        graph.reserved |= dict.fromkeys((*each.producers, each.output), underuse)
+        # Every block of queries loads the keys and values again.
+        graph.reserved |= dict.fromkeys(each.matrices, ceil_div(rows, _TYPICAL_TILE_ROWS) * underuse)
+    return matches
 
 
-def _as_row_fold(graph: Graph, fold: FoldGroup, members: list[Field]) -> RowFold | None:
+def _match(graph: FuncGraph, fold: FoldGroup, members: list[Field]) -> AttentionFold | None:
     readers = {reader for each in members for reader in graph.consumers[each] if reader.fold is not fold}
     rank = min(len(state.region) for state in fold.following)
-    if len(readers) != 1 or not rank or any(map(graph.is_given_out, members)):
+    if len(readers) != 1 or not rank or any(map(is_external, members)):
         return None
-    found = RowFold(fold, readers.pop(), rank)
-    result, products = found.result, [each.stages[-1] for each in members if _is_product(each.stages[-1])]
-    if not products or result.fold or len(result.stages) > 1 or len(result.region) != rank + 1:
+    output, products = readers.pop(), [each.stages[-1] for each in members if _is_product(each.stages[-1])]
+    if not products or output.fold or len(output.stages) > 1 or len(output.region) != rank + 1:
         return None
-    for stage in products:
-        left, right = map(before_widening, _factors(stage))
-        slab = right.value[0] if right.op is Op.CALL else None
-        if slab not in members or len(slab.stages) > 1 or list(graph.consumers[slab]) != [stage.field]:
+    found = AttentionFold(fold, output, rank)
+    for product in products:
+        left, right = _operands(product)
+        if right.op is not Op.CALL or right.value[0] not in members or not _is_loaded_matrix(graph, product, right):
             return None
-        if any(call.value[0].fold for call in slab.stages[0].calls) or len(slab.region) != rank + 1:
-            return None
-        if right.args[:-2] != stage.indices[:-2] or set(right.args[-2:]) != {stage.indices[-1], stage.axes[-1].var}:
-            return None
-        found.slabs.append(slab)
-        given = left.value[0] if left.op is Op.CALL else None
-        if given and len(given.stages) == 1 and not given.fold and list(graph.consumers[given]) == [stage.field]:
-            found.operands += [given] * (not graph.is_given_out(given))
-    found.held = [each for each in members if each not in found.slabs]
-    by_rows = [*found.held, *found.operands, result]
-    is_regular = all(
-        each.region[:rank] == result.region[:rank] and len(each.region) <= rank + 1 and len(each.stages) <= 2
-        for each in by_rows
-    ) and all(_keeps_to_its_row(stage, by_rows, rank) for each in by_rows for stage in each.stages)
-    lengths = [span for each in by_rows for span in each.region[rank:]]
-    is_short = all(
-        span.lo is ix.ZERO and span.hi.op is Op.CONST and 0 <= span.hi.value < _LONGEST_ROW for span in lengths
-    )
-    return found if is_regular and is_short else None
-
-
-def _factors(stage: Stage) -> tuple[Node, ...]:
-    assert stage.reducer is not None
-    return stage.reducer.terms[0].args
+        found.matrices.append(right.value[0])
+        query = left.value[0] if left.op is Op.CALL else None
+        if query and _is_only_read_by(graph, query, product) and not query.fold and not is_external(query):
+            found.queries.append(query)
+    found.per_row = [each for each in members if each not in found.matrices]
+    by_rows = [*found.per_row, *found.queries, output]
+    if not all(_has_short_rows(each, output, rank) for each in by_rows):
+        return None
+    return found if all(_reads_own_row(stage, by_rows, rank) for each in by_rows for stage in each.stages) else None
 
 
 def _is_product(stage: Stage) -> bool:
-    reducer = stage.reducer
-    is_sum = reducer is not None and reducer.ops == (Op.ADD,) and reducer.terms[0].op is Op.MUL
-    return is_sum and accumulates(stage) and stage.condition is ix.TRUE and len(stage.axes) == len(stage.indices) + 1
+    return is_sum_of_products(stage) and stage.condition is ix.TRUE and len(stage.axes) == len(stage.indices) + 1
 
 
-def _keeps_to_its_row(stage: Stage, by_rows: list[Field], rank: int) -> bool:
-    """Whether it reads only its own row, at its own column or else along the one axis that it reduces."""
-    steps = [axis for axis in stage.axes if axis.reduction]
-    reads = [call for call in stage.calls if call.value[0] in by_rows]
-    if not stage.is_pointwise or len(steps) > 1 or any(call.args[:rank] != stage.indices[:rank] for call in reads):
+def _operands(product: Stage) -> list[Node]:
+    assert product.reducer is not None
+    return [before_widening(factor) for factor in product.reducer.terms[0].args]
+
+
+def _is_only_read_by(graph: FuncGraph, func: Field, product: Stage) -> bool:
+    return len(func.stages) == 1 and list(graph.consumers[func]) == [product.field]
+
+
+def _is_loaded_matrix(graph: FuncGraph, product: Stage, call: Node) -> bool:
+    """Whether this reads a matrix that depends on no state, at the product's batch, column and summed index."""
+    matrix = call.value[0]
+    if not _is_only_read_by(graph, matrix, product) or any(read.value[0].fold for read in matrix.stages[0].calls):
         return False
-    if not steps:
+    has_same_batch = len(call.args) == len(product.indices) and call.args[:-2] == product.indices[:-2]
+    return has_same_batch and set(call.args[-2:]) == {product.indices[-1], product.axes[-1].var}
+
+
+def _has_short_rows(func: Field, output: Field, rank: int) -> bool:
+    """Whether it has the output's rows, and in each either one value or a line that fits in registers."""
+    if func.region[:rank] != output.region[:rank] or len(func.region) > rank + 1 or len(func.stages) > 2:
+        return False
+    lines = func.region[rank:]
+    return all(span.lo is ix.ZERO and span.hi.op is Op.CONST and 0 <= span.hi.value < _MAX_COLUMNS for span in lines)
+
+
+def _reads_own_row(stage: Stage, by_rows: list[Field], rank: int) -> bool:
+    """Whether it reads only its own row, either at its own column or along the one axis that it reduces."""
+    reduction = [axis for axis in stage.axes if axis.reduction]
+    reads = [call for call in stage.calls if call.value[0] in by_rows]
+    if not stage.is_pointwise or len(reduction) > 1 or any(call.args[:rank] != stage.indices[:rank] for call in reads):
+        return False
+    if not reduction:
         return all(call.args[rank:] in ((), stage.indices[rank:]) for call in reads)
-    is_reduction = stage.reducer is not None and accumulates(stage) and bool(fixed_extent(steps[0]))
-    along = all(call.args[rank:] in ((), (steps[0].var,)) for call in reads if call.value[0] is not stage.field)
-    return is_reduction and along and steps[0].span.lo is ix.ZERO and (_is_product(stage) or len(stage.indices) == rank)
+    (k,) = reduction
+    if stage.reducer is None or not accumulates(stage) or not fixed_extent(k) or k.span.lo is not ix.ZERO:
+        return False
+    reads_along_k = all(call.args[rank:] in ((), (k.var,)) for call in reads if call.value[0] is not stage.field)
+    return reads_along_k and (_is_product(stage) or len(stage.indices) == rank)
 
 
-def _fitting_shapes(graph: Graph, found: RowFold) -> dict[tuple[int, int], int]:
-    """The subgroups and rows that a workgroup may have, each with how many rows keep a compute unit busy."""
-    products = [each.stages[-1] for each in found.held if _is_product(each.stages[-1])]
-    columns = sum(_tile_width(graph, stage) for stage in products)
-
-    def fits(subgroups: int, rows: int) -> bool:
-        threads = 32 * subgroups
-        shared = sum(_product_bytes(graph, stage, rows) for stage in products) + subgroups * _SPARE_BYTES
-        has_room = shared <= graph.target.max_shared_bytes and rows * columns <= threads * _MOST_ACCUMULATORS
-        return has_room and threads <= graph.machine.most_threads
-
-    shapes = _MATRIX_SHAPES if all(_has_units(graph, stage) for stage in products) else _SCALAR_SHAPES
-    return {shape: busy for shape, busy in shapes.items() if fits(*shape)}
+def _shape_of(graph: FuncGraph, found: AttentionFold, product: Stage) -> AttentionShape:
+    (left, right), k = _operands(product), product.axes[-1]
+    return AttentionShape(
+        left.dtype,
+        right.dtype,
+        depth=graph.sizes.extent(k),
+        columns=graph.sizes.shape(product.field)[-1],
+        is_transposed=right.args[-1] is k.var,
+        is_left_kept=left.op is Op.CALL and left.value[0] in found.queries,
+    )
 
 
-def schedule_row_fold(context: Context, found: RowFold, structure: str) -> None:
-    shapes = _fitting_shapes(context.graph, found)
-    *batch, length, _ = context.sizes.shape(found.result)
-    each = prod(batch) * length / context.target.compute_units
-    best = next((shape for shape, busy in shapes.items() if shape[1] < 2 * length and busy <= each), [*shapes][-1])
-    _in_tiles(context, found, *context.graph.choices.choose(structure, "fold rows", best, shapes))
+def _fitting_tiles(graph: FuncGraph, found: AttentionFold) -> dict[AttentionTile, int]:
+    target = graph.target
+    products = [_shape_of(graph, found, each.stages[-1]) for each in found.per_row if _is_product(each.stages[-1])]
+
+    def fits(tile: AttentionTile) -> bool:
+        needs = attention_resources(tile, products, target)
+        has_room = needs.shared_bytes <= target.max_shared_bytes and needs.accumulators <= _MAX_ACCUMULATORS
+        return has_room and needs.threads <= graph.machine.max_threads
+
+    tiles = _MATRIX_UNIT_TILES if all(each.uses_matrix_units(target) for each in products) else _SCALAR_TILES
+    return {tile: rows for tile, rows in tiles.items() if fits(tile)}
 
 
-def _tile_width(graph: Graph, product: Stage) -> int:
-    columns = graph.sizes.shape(product.field)[-1]
-    multiple = 16 if columns <= 16 or _has_units(graph, product) else 32
-    return ceil_div(columns, multiple) * multiple
+def schedule_attention(context: SchedulingContext, found: AttentionFold, tuning_key: str) -> None:
+    graph, state = context.graph, next(iter(found.fold.following)).source
+    assert isinstance(state, Func)
+    kernel = AttentionSchedule(
+        context.schedule,
+        found.output.source,
+        _vars(found.output.stages[0].axes),
+        (state, Var(found.fold.axis.name)),
+        _choose_tile(graph, found, tuning_key),
+        _loop_suffix(found),
+    )
+    for matrix in found.matrices:
+        key, column = _vars(matrix.stages[0].axes[-2:])
+        kernel.load_each_step(matrix.source, key, column)
+    for func in (*found.queries, *found.per_row):
+        is_kept = func.is_state or func in found.queries
+        placed = kernel.keep_across_steps(func.source) if is_kept else kernel.compute_each_step(func.source)
+        stage = func.stages[0 if func.is_state else -1]
+        own = placed.update(stage.number - 1) if stage.number else placed
+        loops = _vars(stage.axes[found.row_rank - 1 :])
+        if _is_product(stage):
+            shape = _shape_of(graph, found, stage)
+            on_units = shape.uses_matrix_units(graph.target)
+            kernel.multiply(own, loops, shape.padded_columns(graph.target), shape.depth, on_units)
+        else:
+            own.gpu_matrix(*loops)
 
 
-def _product_bytes(graph: Graph, product: Stage, rows: int) -> int:
-    """The shared memory for its slab, and for the operands that its tile can't use where they are."""
-    left, slab = map(before_widening, _factors(product))
-    depth, width = graph.sizes.extent(product.axes[-1]), _tile_width(graph, product)
-    size = _shared_bytes(slab.dtype.itemsize, *graph.sizes.shape(slab.value[0])[-2:])
-    has_units = _has_units(graph, product)
-    if width != graph.sizes.shape(product.field)[-1] or (not has_units and width < 32):
-        sides = depth, width if has_units else max(width, 32)
-        size += _shared_bytes(slab.dtype.itemsize, max(sides), min(sides))
-    if not has_units or left.dtype is not f16:
-        size += _shared_bytes(left.dtype.itemsize, max(depth, rows), min(depth, rows))
-    return size
-
-
-def _shared_bytes(itemsize: int, lines: int, length: int) -> int:
-    return lines * (ceil_div(length * itemsize, CHUNK_BYTES) + 1) * CHUNK_BYTES
-
-
-def _has_units(graph: Graph, stage: Stage) -> bool:
-    a, b = (before_widening(factor).dtype for factor in _factors(stage))
-    return a.is_float and matrix_unit(a, b, graph.target) is not None
+def _choose_tile(graph: FuncGraph, found: AttentionFold, tuning_key: str) -> AttentionTile:
+    """The largest tile that is more than half full, and that leaves every compute unit enough work."""
+    tiles = _fitting_tiles(graph, found)
+    *batch, rows, _ = graph.sizes.shape(found.output)
+    rows_per_unit = prod(batch) * rows / graph.machine.compute_units
+    suitable = (tile for tile, needed in tiles.items() if tile.rows < 2 * rows and needed <= rows_per_unit)
+    return graph.choices.choose(tuning_key, Decision.ATTENTION_TILE, next(suitable, list(tiles)[-1]), tiles)
 
 
 def _vars(axes: tuple[Axis, ...]) -> list[Var]:
     return [Var(axis.name) for axis in axes]
 
 
-def _unused_vars(found: RowFold, names: str) -> list[Var]:
-    taken = {axis.name for each in (found.result, *found.inside) for stage in each.stages for axis in stage.axes}
-    suffix = "_" * max(map(len, taken)) if taken.intersection(names.split()) else ""
-    return [Var(name + suffix) for name in names.split()]
-
-
-def _stage(context: Context, stage: Stage) -> StageSchedule:
-    own = context.schedule[stage.field.source]
-    return own.update(stage.number - 1) if stage.number else own
-
-
-def _in_tiles(context: Context, found: RowFold, subgroups: int, height: int) -> None:
-    """Each subgroup keeps its rows in registers, laid out as the products are. Slabs are shared."""
-    s, rank, result = context.schedule, found.rank, found.result
-    down, row, across, column, steps, step = _unused_vars(found, "down line across place slabs depth")
-    *batch, rows, columns = _vars(result.stages[0].axes)
-    site = s[result.source].split(rows, down, row, height).gpu_blocks(*batch, down).gpu_matrix(row, columns)
-    for slab in found.slabs:
-        line, along = _vars(slab.stages[0].axes[-2:])
-        lanes = CHUNK_BYTES // slab.dtypes[0].itemsize
-        stage = s[slab.source].compute_at(*found.step).store_in("shared").pad_storage(along, lanes)
-        stage.vectorize(along, lanes).gpu_threads(line, along).pipeline()
-    for each in (*found.operands, *found.held):
-        is_lasting = each.is_state or each in found.operands
-        s[each.source].compute_at(*((site, down) if is_lasting else found.step)).store_in("register")
-        last = each.stages[0 if each.is_state else -1]
-        own = _vars(last.axes[rank - 1 :])
-        if not _is_product(last):
-            _stage(context, last).gpu_matrix(*own)
-            continue
-        extents = height, _tile_width(context.graph, last), last.axes[-1].span.extent.value
-        tiled = _stage(context, last).tile(own, (down, across, steps), (row, column, step), extents)
-        tiled.tensorize(row, column, step, _has_units(context.graph, last), (subgroups, 1))
+def _loop_suffix(found: AttentionFold) -> str:
+    """What must be added to the names of the kernel's new loops, so that they differ from all of its Vars."""
+    taken = {axis.name for each in (found.output, *found.producers) for stage in each.stages for axis in stage.axes}
+    return "_" * max(map(len, taken)) if taken.intersection(AttentionSchedule.LOOP_NAMES) else ""

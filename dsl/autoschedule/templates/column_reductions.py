@@ -1,65 +1,69 @@
-"""Reductions down columns: neighbouring threads take neighbouring results, and those behind them share the steps."""
+"""Column reductions: a pure axis is the contiguous one, so neighbouring threads take neighbouring results.
+
+    total[j] = sum(a[k, j], k)
+
+    total.update(0).split(j, block, column, 32).split(k, round, thread, 8)
+         .reorder(block, thread, column, round).gpu_blocks(block).gpu_threads(thread, column)
+
+A workgroup is a rectangle. It is a few columns wide, and the threads down each column share that column's reduction.
+"""
 
 from __future__ import annotations
 
-from ..analysis.loop_nests import Work
-from ..machine import ceil_div, ceil_power, floor_power
-from .context import Context
-from .loops import Loop, Loops, total
-from .pointwise import flat_threads
-
-MOST_UNROLLED_ROUNDS = 8
-_LONGEST_SOLO = 64  # loads by each thread, beyond which a second kernel pays if the device is idle
+from ...tiling.integers import ceil_div, ceil_power, floor_power
+from ..analysis.loop_nests import FusedNest
+from ..choices import Decision
+from .context import SchedulingContext
+from .loops import LoopVar, StageLoops, trip_count
+from .row_reductions import MAX_UNROLLED_ROUNDS, choose_splits
 
 
-def choose_parts(context: Context, work: Work, workgroups: int, loads: int) -> int:
-    """Among how many times more workgroups to divide a reduction in which each thread would do `loads`."""
-    wanted = 8 * context.target.compute_units // workgroups
-    is_long = loads > (_LONGEST_SOLO // 3 if wanted >= 64 else _LONGEST_SOLO)
-    best = min(wanted, loads // 8) if is_long and wanted >= 4 else 1
-    return context.choose(work, "parts", best, [n for n in (1, best // 2, best * 2, best * 4) if 1 <= n <= loads // 2])
-
-
-def down_columns(
-    context: Context, work: Work, loops: Loops, pure: list[Loop], own: list[Loop], steps: list[Loop], lanes: int
-) -> None:
-    """Each thread has all of the `own` loops, and `lanes` of the last pure one."""
-    machine, units = context.machine, context.target.compute_units
+def schedule_column_reduction(
+    context: SchedulingContext, nest: FusedNest, loops: StageLoops, pure: list[LoopVar], per_thread: list[LoopVar],
+    reduction: list[LoopVar], lanes: int,
+) -> None:  # fmt: skip
+    """Each thread runs the `per_thread` loops in full, and takes `lanes` neighbours along the last of `pure`."""
     outer, lane = loops.split_lanes(pure[-1], lanes)
-    columns, step = loops.fuse([*pure[:-1], outer], "columns"), loops.fuse(steps, "steps")
-    is_large = columns.extent >= 32 * units or step.extent * columns.extent * lanes >= 1 << 22
-    width = min(32 if is_large else 8 if columns.extent >= 8 * units else 4, ceil_power(columns.extent))
-    width = min(width, machine.most_threads)
-    most = min(machine.most_threads // width, ceil_power(step.extent))
-    depth = min(most, 256 // width, ceil_power(step.extent / 4), ceil_power(4 * machine.busy_threads / columns.extent))
-    depth = context.choose(work, "depth", depth, [n for n in (depth // 2, 2 * depth, 4 * depth) if 1 <= n <= most])
+    columns, steps = loops.fuse([*pure[:-1], outer], "columns"), loops.fuse(reduction, "steps")
+    height, width = _choose_workgroup(context, nest, columns.extent, steps.extent, lanes)
     block, column = loops.split(columns, width, "column", "block")
-    parts = choose_parts(context, work, block.extent, ceil_div(step.extent, depth))
-    rounds, thread = loops.split(step, depth, "thread", "round")
-    if parts > 1:
-        rounds, piece = loops.split(rounds, parts, "piece")
-        partial, part = loops.rfactor(piece)
-        partial.schedule[partial.source].compute_root()
-        _bind(partial, [part, block], [thread, column], rounds, own, lane)
-        rounds, thread = loops.split(piece, min(machine.most_threads // width, ceil_power(parts / 4)), "merger")
-    _bind(loops, [block], [thread, column], rounds, own, lane)
+    splits = choose_splits(context, nest, block.extent, ceil_div(steps.extent, height))
+    rounds, thread = loops.split(steps, height, "thread", "round")
+
+    def bind(stage: StageLoops, blocks: list[LoopVar], thread: LoopVar, rounds: LoopVar) -> None:
+        is_short = rounds.is_fixed and rounds.extent <= MAX_UNROLLED_ROUNDS
+        serial, unrolled = ([], [rounds]) if is_short else stage.split_if_needed(rounds, 4, "burst")
+        stage.bind(blocks, [thread, column], serial, [*unrolled, *per_thread], lane)
+
+    if splits > 1:
+        rounds, split = loops.split(rounds, splits, "piece")
+        partial, part = loops.rfactor_to_kernel(split)
+        bind(partial, [part, block], thread, rounds)
+        rounds, thread = loops.split(split, min(context.machine.max_threads // width, ceil_power(splits / 4)), "merger")
+    bind(loops, [block], thread, rounds)
 
 
-def _bind(
-    loops: Loops, blocks: list[Loop], threads: list[Loop], rounds: Loop, own: list[Loop], lane: list[Loop]
+def _choose_workgroup(
+    context: SchedulingContext, nest: FusedNest, columns: int, length: int, lanes: int
+) -> tuple[int, int]:
+    """The threads down each column, and the columns. Wide workgroups coalesce best, but narrow ones are more."""
+    machine, units = context.machine, context.machine.compute_units
+    is_large = columns >= 32 * units or length * columns * lanes >= 1 << 22
+    width = min(32 if is_large else 8 if columns >= 8 * units else 4, ceil_power(columns), machine.max_threads)
+    most = min(machine.max_threads // width, ceil_power(length))
+    best = min(most, 256 // width, ceil_power(length / 4), ceil_power(4 * machine.busy_threads / columns))
+    options = [n for n in (best // 2, 2 * best, 4 * best) if 1 <= n <= most]
+    return context.choose(nest, Decision.THREADS_PER_COLUMN, best, options), width
+
+
+def schedule_without_barriers(
+    context: SchedulingContext, loops: StageLoops, pure: list[LoopVar], reduction: list[LoopVar]
 ) -> None:
-    is_short = rounds.is_fixed and rounds.extent <= MOST_UNROLLED_ROUNDS
-    serial, unrolled = ([], [rounds]) if is_short else loops.peel(rounds, 4, "burst")
-    loops.arrange(blocks, threads, serial, [*unrolled, *own], lane)
-
-
-def in_chunks(context: Context, loops: Loops, pure: list[Loop], steps: list[Loop]) -> None:
-    """On a processor, barriers cost more than a second kernel: each thread reduces a share on its own."""
+    """Each thread reduces a part on its own, and a second kernel merges them. On a CPU that beats any barrier."""
     machine = context.machine
-    count = min(ceil_power(4 * machine.busy_threads / total(pure)), floor_power(total(steps) / 64))
-    rounds, piece = loops.split(loops.fuse(steps, "steps"), max(count, 2), "piece", "round")
-    partial, part = loops.rfactor(piece)
-    partial.schedule[partial.source].compute_root()
-    partial.arrange(*flat_threads(partial, [part, *pure], machine.threads), [rounds])
+    splits = min(ceil_power(4 * machine.busy_threads / trip_count(pure)), floor_power(trip_count(reduction) / 64))
+    rounds, split = loops.split(loops.fuse(reduction, "steps"), max(splits, 2), "piece", "round")
+    partial, part = loops.rfactor_to_kernel(split)
+    partial.bind(*partial.spread_over_threads([part, *pure], machine.workgroup_threads), [rounds])
     if pure:
-        loops.arrange(*flat_threads(loops, pure, machine.threads))
+        loops.bind(*loops.spread_over_threads(pure, machine.workgroup_threads))

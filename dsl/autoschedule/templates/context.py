@@ -1,9 +1,8 @@
-"""What every form of kernel is scheduled with."""
+"""What every template works with: the graph, the layouts, and the Schedule that is being written."""
 
 from __future__ import annotations
 
 from collections.abc import Iterable
-from dataclasses import dataclass
 from typing import TypeVar
 
 from pumice.runtime.format.program import CHUNK_BYTES
@@ -12,64 +11,73 @@ from ...frontend.schedule import Schedule
 from ...ir.node import Node
 from ...lower.analysis.fields import Axis
 from ..analysis.estimates import fixed_extent
-from ..analysis.graph import Graph
-from ..analysis.loop_nests import Work
-from ..layouts import Layouts
-from .loops import Loops
+from ..analysis.graph import FuncGraph
+from ..analysis.loop_nests import FusedNest
+from ..layouts import StorageLayouts
+from .loops import StageLoops
 
 T = TypeVar("T")
+_MAX_LANES = 8
 
 
-@dataclass
-class Context:
-    graph: Graph
-    layouts: Layouts
-    schedule: Schedule
-    heavy_kernels: int  # distinct ones with enough arithmetic that unrolling them slows the build
+class SchedulingContext:
+    def __init__(self, graph: FuncGraph, layouts: StorageLayouts, heavy_kernels: int) -> None:
+        self.graph, self.layouts, self.schedule = graph, layouts, Schedule()
+        self.sizes, self.target, self.machine, self.model = graph.sizes, graph.target, graph.machine, graph.target.model
+        # How many distinct kernels have enough arithmetic that unrolling them slows the build.
+        self.heavy_kernels = heavy_kernels
+        # A cache of one thread's loads, by its kernel's tuning key and then by its tile.
+        self.load_counts: dict[str, dict[tuple[int, ...], int]] = {}
 
-    def __post_init__(self) -> None:
-        self.sizes, self.machine, self.target = self.graph.sizes, self.graph.machine, self.graph.target
-        self.loads: dict[str, dict[tuple[int, ...], int]] = {}  # of a thread, by its kernel's structure and its tile
+    def loops(self, nest: FusedNest) -> StageLoops:
+        return StageLoops.of(self.schedule, nest, self.sizes)
 
-    def loops(self, work: Work) -> Loops:
-        return Loops.of(self.schedule, work, self.sizes)
+    def choose(self, nest: FusedNest, decision: str, best: T, others: Iterable[T]) -> T:
+        return self.graph.choices.choose(self.tuning_key(nest), decision, best, others)
 
-    def choose(self, work: Work, name: str, best: T, others: Iterable[T]) -> T:
-        return self.graph.choices.choose(self.structure(work), name, best, others)
+    def tuning_key(self, nest: FusedNest) -> str:
+        """Kernels with the same structure and the same likely extents are tuned together."""
+        return "x".join([nest.structure, *[str(self.sizes.extent(axis)) for axis in nest.axes]])
 
-    def structure(self, work: Work) -> str:
-        """What kernels that may share their tuning have in common."""
-        return "x".join([work.structure, *[str(self.sizes.extent(axis)) for axis in work.axes]])
-
-    def forget(self, work: Work, prefix: str) -> None:
-        """Withdraws choices that were made for a form that the kernel doesn't take."""
-        options = self.graph.choices.options
-        for name in ("lanes", "rows", "workgroup"):
-            options.pop((self.structure(work), f"{prefix} {name}"), None)
-
-    def main_read(self, work: Work, reads: list[Node] | None = None) -> Node | None:
-        """The read that brings in the most bytes."""
+    def largest_read(self, nest: FusedNest, reads: list[Node] | None = None) -> Node | None:
+        """The read that brings in the most bytes, of `reads` or else of all those in the innermost loop."""
 
         def traffic(call: Node) -> int:
-            visited = self.sizes.count(axis for axis in work.axes if axis.var in call.free)
+            visited = self.sizes.count(axis for axis in nest.axes if axis.var in call.free)
             return min(visited, self.sizes.points(call.value[0])) * call.dtype.itemsize
 
-        return max(work.inner_reads if reads is None else reads, key=traffic, default=None)
+        return max(nest.loop_reads if reads is None else reads, key=traffic, default=None)
 
-    def widest_vector(self, work: Work, axis: Axis) -> int:
-        """The neighbours along `axis` that fill a vector of the narrowest type that is contiguous along it."""
-        dtypes = [call.dtype for call in work.reads if self.layouts.along(call, work) is axis]
-        if not axis.reduction and self.layouts.is_contiguous(work.target, work.indices, work, axis):
-            dtypes += work.target.dtypes
+    def streamed_axis(self, nest: FusedNest) -> Axis | None:
+        """The axis along which the largest read is contiguous."""
+        read = self.largest_read(nest)
+        return None if read is None else self.layouts.contiguous_axis(read, nest)
+
+    def reduction_order(self, nest: FusedNest) -> list[Axis]:
+        """The reduction axes, in the order in which the largest read lies in memory."""
+        read = self.largest_read(nest)
+        if read is None:
+            return nest.reduction_axes
+        return self.layouts.sort_by_stride(read.value[0], read.args, nest, nest.reduction_axes)
+
+    def vector_width(self, nest: FusedNest, axis: Axis) -> int:
+        """The most neighbours along `axis` that are worth taking as one vector.
+
+        That is 16 bytes of the narrowest type that is contiguous along the axis: 4 lanes of f32, or 8 of f16.
+        """
+        dtypes = [call.dtype for call in nest.reads if self.layouts.contiguous_axis(call, nest) is axis]
+        if not axis.reduction and self.layouts.is_contiguous(nest.output, nest.indices, nest, axis):
+            dtypes += nest.output.dtypes
         if not dtypes:
             return 1
-        lanes, extent = min(CHUNK_BYTES // min(dtype.itemsize for dtype in dtypes), 8), fixed_extent(axis)
-        if not axis.reduction:  # a wider vector would spread each store over more sectors
-            lanes = min(lanes, max(CHUNK_BYTES // max(dtype.itemsize for dtype in work.target.dtypes), 4))
-        if len(work.reads) > 2 and not work.steps:  # a stencil gains more from rows than from longer vectors
-            lanes = min(lanes, 4) if len({call.value[0] for call in work.reads}) < len(work.reads) / 2 else lanes
-        # Rows of a known length that vectors don't divide would mostly be misaligned.
-        is_only_row = self.sizes.count(work.axes) == self.sizes.extent(axis)
-        while lanes > self.sizes.extent(axis) or (extent and extent % lanes and not is_only_row):
+        lanes = min(CHUNK_BYTES // min(dtype.itemsize for dtype in dtypes), _MAX_LANES)
+        if not axis.reduction:  # If the output's lanes need several stores, each is spread over more memory sectors.
+            lanes = min(lanes, max(CHUNK_BYTES // max(dtype.itemsize for dtype in nest.output.dtypes), 4))
+        is_stencil = not nest.reduction_axes and len(nest.reads) > max(2 * len(nest.producers), 2)
+        if is_stencil:  # It gains more from extra rows than from longer vectors.
+            lanes = min(lanes, 4)
+        # If vectors don't divide a known row length, most rows start at a misaligned address.
+        row_length = fixed_extent(axis) if self.sizes.count(nest.axes) != self.sizes.extent(axis) else None
+        while lanes > self.sizes.extent(axis) or (row_length and row_length % lanes):
             lanes //= 2
         return lanes

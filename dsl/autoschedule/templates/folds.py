@@ -1,116 +1,145 @@
-"""Runs a fold inside the kernel that reads its result, instead of dispatching kernels for each step.
+"""The fold template: runs a whole fold as a loop inside the kernel that reads its result, a persistent kernel.
 
-That takes axes along which its points never meet. Each thread then steps its own states in registers, or if they are
-too many, each workgroup does in shared memory.
+Otherwise the host would dispatch kernels for every step. The fold needs independent axes, along which its points never
+read each other:
+
+    z[y, x] = z[y, x] ** 2 + c[y, x]              y and x are independent, so a thread keeps its state in registers
+    h[b, j] = tanh(sum(h[b, k] * w[k, j], k))     only b is, so a workgroup keeps its row of h in shared memory
 """
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from math import prod
 
 from ...frontend.variables import Var
 from ...ir.node import Node
 from ...lower.analysis.fields import Axis, Field, FoldGroup
+from ...tiling.integers import round_up
 from ..analysis.estimates import fixed_extent
-from ..analysis.loop_nests import Work
-from .context import Context
-from .pointwise import flat_threads
+from ..analysis.graph import is_external
+from ..analysis.loop_nests import Dataflow, FusedNest
+from .context import SchedulingContext
+from .loops import trip_count
 
-Labels = dict[tuple[Field, int], Axis | None]  # the reader's axis that each dimension follows, if any
-_MOST_PRIVATE = 48  # values in one thread
-_LONGEST_LONE_STEP = 1 << 19  # operations, beyond which a few workgroups are slower than a dispatch
+# For each dimension of each Func in a fold, the consumer's independent axis that indexes it, or None if it is mixed.
+AxisMap = dict[tuple[Field, int], Axis | None]
+
+_MAX_VALUES_PER_THREAD = 48
+# If a step has more operations than this, and there are few workgroups, a dispatch for each step is quicker.
+_MAX_STEP_OPERATIONS = 1 << 19
 
 
 @dataclass(frozen=True)
-class FoldForm:
-    members: list[Work]
-    independent: list[Axis]
-    is_private: bool
+class FoldKernel:
+    members: list[FusedNest]
+    independent_axes: list[Axis]
+    is_in_registers: bool
 
 
-def find_fold(
-    context: Context, host: Work, writers: Mapping[Field, Sequence[Work]], readers: Mapping[Field, Sequence[Work]]
-) -> FoldForm | None:
-    folds = {call.value[0].fold: None for call in host.reads if call.value[0].fold}
-    if len(folds) != 1 or host.stage.number or host.target.fold or len(host.target.stages) > 1 or not host.axes:
+def match_fold(context: SchedulingContext, consumer: FusedNest, flow: Dataflow) -> FoldKernel | None:
+    """Takes in all the nests of a fold, if this is a pure definition and the only one that reads that fold."""
+    folds = {func.fold for func in consumer.producers if func.fold}
+    output = consumer.output
+    if len(folds) != 1 or consumer.stage.number or output.fold or len(output.stages) > 1 or not consumer.axes:
         return None
     (fold,) = folds
-    fields = [field for field in context.graph.fold_members[fold] if field in writers]
-    members = [work for field in fields for work in writers[field]]
-    users = {work for field in fields for work in readers.get(field, ())}
-    if users - {host, *members} or any(map(context.graph.is_given_out, fields)) or any(each.host for each in members):
+    funcs = [func for func in context.graph.fold_members[fold] if func in flow.writers]
+    members = [nest for func in funcs for nest in flow.writers[func]]
+    readers = {nest for func in funcs for nest in flow.readers.get(func, ())}
+    if readers - {consumer, *members} or any(map(is_external, funcs)) or any(nest.fused_into for nest in members):
         return None
-    independent = list(host.axes)
-    while isinstance(labels := _labels(fold, host, members, independent), set):
-        if not labels:
+
+    # Every axis is assumed to be independent, and those that prove not to be are dropped until the rest agree.
+    independent = list(consumer.axes)
+    while isinstance(axis_map := _map_axes(fold, consumer, members, independent), set):
+        if not axis_map:
             return None
-        independent = [axis for axis in independent if axis not in labels]
-    if any((field, d) not in labels for field in fields for d in range(len(field.region))):
-        return None  # no reader reaches it
+        independent = [axis for axis in independent if axis not in axis_map]
+    if any((func, d) not in axis_map for func in funcs for d in range(len(func.region))):
+        return None  # The consumer doesn't depend on some Func of the fold.
+    if not independent and not fixed_extent(consumer.axes[0]):
+        return None
 
-    def held(field: Field) -> int:
-        return prod(max(span.extent.hi, 1) for d, span in enumerate(field.region) if labels[field, d] is None)
-
-    sizes, lines = context.sizes, context.sizes.count(independent)
-    form = FoldForm(members, independent, sum(map(held, fields)) <= _MOST_PRIVATE)
-    if form.is_private:
-        return form if independent or fixed_extent(host.axes[0]) else None
-    room = sum(-(-held(field) * dtype.itemsize // 16) * 16 for field in fields for dtype in field.dtypes)
-    step = sum(sizes.count(work.axes) * (work.operations + 1) for work in members) / lines
-    is_quick = step <= _LONGEST_LONE_STEP or lines >= context.target.compute_units
-    fits = room <= context.target.max_shared_bytes // 2 and (independent or fixed_extent(host.axes[0]))
-    return form if fits and is_quick else None
+    values = {
+        func: prod(max(span.extent.hi, 1) for d, span in enumerate(func.region) if axis_map[func, d] is None)
+        for func in funcs
+    }
+    kernel = FoldKernel(members, independent, sum(values.values()) <= _MAX_VALUES_PER_THREAD)
+    if not kernel.is_in_registers and not _suits_shared_memory(context, kernel, values):
+        return None
+    for nest in members:
+        nest.fused_into = consumer
+    return kernel
 
 
-def _labels(fold: FoldGroup, host: Work, members: list[Work], independent: list[Axis]) -> Labels | set[Axis]:
-    """The label of every dimension, or else the axes that turn out not to be independent: none, if nothing helps."""
-    labels: Labels = {}
-    pending, seen = [host], {host}
+def _suits_shared_memory(context: SchedulingContext, kernel: FoldKernel, values: dict[Field, int]) -> bool:
+    sizes, workgroups = context.sizes, context.sizes.count(kernel.independent_axes)
+    size = sum(round_up(count * dtype.itemsize, 16) for func, count in values.items() for dtype in func.dtypes)
+    step_operations = sum(sizes.count(nest.axes) * (nest.operations + 1) for nest in kernel.members) / workgroups
+    is_quick = step_operations <= _MAX_STEP_OPERATIONS or workgroups >= context.machine.compute_units
+    return is_quick and size <= context.target.max_shared_bytes // 2
+
+
+def _map_axes(
+    fold: FoldGroup, consumer: FusedNest, members: list[FusedNest], independent: list[Axis]
+) -> AxisMap | set[Axis]:
+    """Follows the consumer's `independent` axes through every read in the fold, to the dimensions that they index.
+
+    In the example of `h` above, the consumer's read `h[b, j]` maps the dimensions of h to b and j. The step then reads
+    `h[b, k]`, which maps the second to None. That is a conflict, and so j is not independent.
+
+    Returns the map if there is no conflict. Otherwise it returns the axes to drop, or an empty set if none would help.
+    """
+    axis_map: AxisMap = {}
+    pending, seen = [consumer], {consumer}
     while pending:
-        work = pending.pop()
-        own: dict[Node, Axis | None] = {axis.var: axis for axis in independent}
-        if work is not host:
-            own = {index: labels[work.target, d] for d, index in enumerate(work.indices) if labels[work.target, d]}
-            if {axis.var for axis in work.axes if axis.dimension is not None} != set(work.indices):
+        nest = pending.pop()
+        axis_of: dict[Node, Axis | None] = {axis.var: axis for axis in independent}
+        if nest is not consumer:
+            if {axis.var for axis in nest.axes if axis.dimension is not None} != set(nest.indices):
                 return set()
-        pure = {axis.var for axis in work.pure}
-        for call in [*work.reads, *[each for each in work.stage.calls if each.value[0] is work.stage.field]]:
-            field = work.target if call.value[0] is work.stage.field else call.value[0]
-            if field.fold is not fold or (call.args == work.stage.indices and call.value[0] is work.stage.field):
+            axis_of = {index: axis for d, index in enumerate(nest.indices) if (axis := axis_map[nest.output, d])}
+        pure, own = {axis.var for axis in nest.pure_axes}, nest.stage.field
+        self_reads = [call for call in nest.stage.calls if call.value[0] is own and call.args != nest.stage.indices]
+        for call in (*nest.reads, *self_reads):
+            func = nest.output if call.value[0] is own else call.value[0]
+            if func.fold is not fold:
                 continue
             for d, index in enumerate(call.args):
-                used = {axis for var, axis in own.items() if var in index.free and axis}
-                label = own.get(index)
+                used = {axis for var, axis in axis_of.items() if var in index.free and axis}
                 if index not in pure and not pure.isdisjoint(index.free):
-                    return used  # a shifted read could need more of a state at every step
-                if labels.setdefault((field, d), label) is not label:
-                    return used | {axis for axis in (labels[field, d],) if axis}
-            joining = [each for each in members if each.target is field and each not in seen]
-            seen.update(joining)
-            pending += joining
-    return labels
+                    return used  # A shifted read would need a wider region of the state at each earlier step.
+                mapped = axis_map.setdefault((func, d), axis_of.get(index))
+                if mapped is not axis_of.get(index):
+                    return used if mapped is None else used | {mapped}
+            writers = [each for each in members if each.output is func and each not in seen]
+            seen.update(writers)
+            pending += writers
+    return axis_map
 
 
-def schedule_fold(context: Context, host: Work, form: FoldForm) -> None:
-    loops, machine = context.loops(host), context.machine
-    outer = loops.each(axis for axis in context.layouts.pure_axes(host) if axis in form.independent)
-    outer = outer or [loops.split(loops[host.axes[0]], loops[host.axes[0]].extent, "point", "whole")[0]]
-    rest = [loop for loop in loops.current if loop not in outer]
-    if form.is_private:
-        is_sparse = prod(loop.extent for loop in outer) < machine.threads * context.target.compute_units
-        blocks, threads = flat_threads(loops, outer, min(32, machine.threads) if is_sparse else machine.threads)
-        loops.arrange(blocks, threads, rest)
-        site = threads[-1]
+def schedule_fold(context: SchedulingContext, consumer: FusedNest, kernel: FoldKernel) -> None:
+    loops, machine, schedule = context.loops(consumer), context.machine, context.schedule
+    outer = loops.over(axis for axis in context.layouts.output_axes(consumer) if axis in kernel.independent_axes)
+    if not outer:  # The states still need a loop to be computed at, so one of a single iteration is made.
+        first = loops[consumer.axes[0]]
+        outer = [loops.split(first, first.extent, "point", "whole")[0]]
+    inner = [loop for loop in loops.current if loop not in outer]
+    if kernel.is_in_registers:
+        size = machine.workgroup_threads
+        if trip_count(outer) < size * machine.compute_units:
+            size = min(32, size)
+        blocks, threads = loops.spread_over_threads(outer, size)
     else:
-        loops.arrange(outer, [], rest)
-        site = outer[-1]
-    fields = list(dict.fromkeys(work.target for work in form.members))
-    state = next(field for field in fields if field.is_state)
+        blocks, threads = outer, []
+    loops.bind(blocks, threads, inner)
+
+    funcs = list(dict.fromkeys(nest.output for nest in kernel.members))
+    state = next(func for func in funcs if func.is_state)
     assert state.fold is not None
-    for field in fields:
-        level = (
-            (loops.stage, site.var) if field.is_state else (context.schedule[state.source], Var(state.fold.axis.name))
-        )
-        context.schedule[field.source].compute_at(*level).store_in("register" if form.is_private else "shared")
+    around_fold = loops.stage, (threads or blocks)[-1].var
+    in_each_step = schedule[state.source], Var(state.fold.axis.name)
+    for func in funcs:
+        stage = schedule[func.source].compute_at(*(around_fold if func.is_state else in_each_step))
+        stage.store_in("register" if kernel.is_in_registers else "shared")

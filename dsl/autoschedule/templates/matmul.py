@@ -1,117 +1,123 @@
-"""Contractions as tiled matrix products: each kind of axis is fused into one loop, and the tile comes from a model."""
+"""The matmul template: runs a contraction as a tiled matrix product, which for a convolution is an implicit GEMM.
+
+The axes of each kind are fused into one loop, and `tiling.cost_model` picks the tile:
+
+    total.update(0).fuse(y, x, rows).fuse(dy, dx, depth).fuse(depth, k, depth)
+         .split(rows, rows, row, 128).split(c, c, column, 64).split(depth, depth, step, 32)
+         .gpu_blocks(rows, c).tensorize(row, column, step, subgroups=(4, 2))
+"""
 
 from __future__ import annotations
 
 from ...ir.node import Node
 from ...lower.analysis.fields import Axis, calls_in
 from ...lower.nests.tile_shapes import before_widening, matrix_unit
+from ...tiling.candidates import MatmulConfig
+from ...tiling.cost_model import MatmulProblem, ranked_configs
+from ...tiling.integers import ceil_div, ceil_power, round_up
+from ...tiling.matmul import MatmulOperands
+from ..analysis.contractions import Contraction
 from ..analysis.estimates import fixed_extent
-from ..analysis.loop_nests import Work
-from ..machine import ceil_div, ceil_power
-from ..tiling.candidates import Operands, Tile
-from ..tiling.cost_model import Problem, ranked_tiles
-from .context import Context
-from .loops import Loop, Loops
-from .pointwise import flat_threads
+from ..analysis.loop_nests import FusedNest
+from ..choices import Decision
+from .context import SchedulingContext
+from .loops import LoopVar, StageLoops
 from .reductions import schedule_reduction
 
-_TILES_TO_TUNE = 40
+_CONFIGS_TO_TUNE = 40
 
 
-def schedule_product(context: Context, work: Work) -> None:
-    product, sizes = work.contraction, context.sizes
+def schedule_matmul(context: SchedulingContext, nest: FusedNest) -> None:
+    """Where no tile fits, or barriers are too dear for one, the product is scheduled as any other reduction."""
+    product, sizes = nest.contraction, context.sizes
     assert product is not None
-    a, b = (before_widening(factor).dtype for factor in product.factors)
-    unit = matrix_unit(a, b, context.target)
-    unit = unit if unit is not None and unit.accumulator is work.stage.field.dtypes[0] else None
-    depth = _ordered_depth(context, work)
-    run = _padded_run(context, depth)
-    inner = run or sizes.extent(depth[-1])
-    left, right = (read is None or context.layouts.along(read, work) in depth for read in _main_reads(context, work))
-    problem = Problem(
-        *product.counts(sizes),
-        sizes.count(depth[:-1]) * inner,
-        inner,
-        Operands((a.itemsize, b.itemsize), unit, (left, right)),
-    )
-    tiles = [] if context.target.is_cpu else ranked_tiles(problem, context.target, _TILES_TO_TUNE)
-    if not tiles:
-        return schedule_reduction(context, work)
-    tile = context.choose(work, "tile", tiles[0], tiles)
+    reads = [context.largest_read(nest, calls_in((factor,))) for factor in product.factors]
+    k_axes = _order_k_axes(context, nest, product, reads)
+    padded = _padded_innermost_extent(context, k_axes)
+    innermost = padded or sizes.extent(k_axes[-1])
+    operands = _describe_operands(context, nest, product, reads)
+    problem = MatmulProblem(*product.counts(sizes), sizes.count(k_axes[:-1]) * innermost, innermost, operands)
+    configs = ranked_configs(problem, context.target, _CONFIGS_TO_TUNE) if context.model.has_cheap_barriers else []
+    if not configs:
+        return schedule_reduction(context, nest)
+    config = context.choose(nest, Decision.MATMUL_TILE, configs[0], configs)
 
-    loops, order = context.loops(work), context.layouts.pure_axes(work)
-    steps = loops.each(depth)
-    if run:
-        steps[-1] = loops.split(steps[-1], run, "tap")[1]
-    step, parts = loops.fuse(steps, "depth"), list[Loop]()
-    if tile.parts > 1:
-        share = ceil_div(ceil_div(step.extent, tile.parts), tile.depth) * tile.depth
-        piece, step = loops.split(step, share, "share", "piece")
-        partial, part = loops.rfactor(piece)
-        context.schedule[partial.source].compute_root()
-        _merge(context, work, loops, partial, part, piece, order)
-        loops, parts = partial, [part]
+    loops, output_axes = context.loops(nest), context.layouts.output_axes(nest)
+    k_loops = loops.over(k_axes)
+    if padded:
+        k_loops[-1] = loops.split(k_loops[-1], padded, "tap")[1]
+    k, outermost = loops.fuse(k_loops, "depth"), list[LoopVar]()
+    if config.splits > 1:
+        split, k = loops.split(k, round_up(ceil_div(k.extent, config.splits), config.depth), "share", "piece")
+        partial, part = loops.rfactor_to_kernel(split)
+        if output_axes != nest.pure_axes:  # The partial sums are laid out as the result is.
+            context.schedule[partial.source].reorder_storage(part.var, *[each.var for each in loops.over(output_axes)])
+        _schedule_merge(context, nest, loops, split)
+        loops, outermost = partial, [part]
     batch, rows, columns = (
-        loops.each(axis for axis in order if axis in axes) for axes in (product.batch, product.rows, product.columns)
+        loops.over(axis for axis in output_axes if axis in axes)
+        for axes in (product.batch, product.rows, product.columns)
     )
     if product.group is not None:
-        axis, size = product.group
-        side = rows if axis in product.rows else columns
-        position = side.index(loops[axis])
-        group, side[position] = loops.split(side[position], size, "member")
+        axis, group_size = product.group
+        grouped = rows if axis in product.rows else columns
+        position = grouped.index(loops[axis])
+        group, grouped[position] = loops.split(grouped[position], group_size, "member")
         batch.append(group)
-    fused = loops.fuse(rows, "rows"), loops.fuse(columns, "columns"), step
-    return _tensorize(loops, [*parts, *batch], *fused, tile, unit is not None)
+    m, n = loops.fuse(rows, "rows"), loops.fuse(columns, "columns")
+    return _tensorize(loops, [*outermost, *batch], m, n, k, config, operands.unit is not None)
 
 
-def _padded_run(context: Context, depth: list[Axis]) -> int | None:
-    """A short innermost axis, such as a filter's 7 taps, is rounded up so that no vector straddles two runs."""
-    extent = fixed_extent(depth[-1])
-    if extent is None or context.sizes.count(depth) == extent:
-        return None
-    padded = ceil_power(extent) if extent < 8 else ceil_div(extent, 8) * 8
-    return padded if extent < padded <= 1.35 * extent else None
+def _describe_operands(
+    context: SchedulingContext, nest: FusedNest, product: Contraction, reads: list[Node | None]
+) -> MatmulOperands:
+    a, b = (before_widening(factor).dtype for factor in product.factors)
+    unit = matrix_unit(a, b, context.target)
+    if unit is not None and unit.accumulator is not nest.stage.field.dtypes[0]:
+        unit = None
+    left, right = (read is None or context.layouts.contiguous_axis(read, nest) in product.depth for read in reads)
+    return MatmulOperands((a.itemsize, b.itemsize), unit, (left, right))
 
 
-def _main_reads(context: Context, work: Work) -> list[Node | None]:
-    assert work.contraction is not None
-    return [context.main_read(work, calls_in((factor,))) for factor in work.contraction.factors]
-
-
-def _ordered_depth(context: Context, work: Work) -> list[Axis]:
-    """The reduction axes, in the order in which the operands lie in memory."""
-    assert work.contraction is not None
-    axes = list(work.contraction.depth)
-    for read in sorted(
-        filter(None, _main_reads(context, work)), key=lambda read: context.layouts.along(read, work) in axes
-    ):
-        axes = context.layouts.sorted_axes(read.value[0], read.args, work, axes)
+def _order_k_axes(
+    context: SchedulingContext, nest: FusedNest, product: Contraction, reads: list[Node | None]
+) -> list[Axis]:
+    """The reduction axes, in the order in which the operands lie in memory. A K-major operand has the last word."""
+    layouts, axes = context.layouts, list(product.depth)
+    for read in sorted(filter(None, reads), key=lambda read: layouts.contiguous_axis(read, nest) in product.depth):
+        axes = layouts.sort_by_stride(read.value[0], read.args, nest, axes)
     return axes
 
 
+def _padded_innermost_extent(context: SchedulingContext, k_axes: list[Axis]) -> int | None:
+    """Rounds up a short innermost axis, such as a filter's 7 taps, so that no vector straddles two of its runs."""
+    extent = fixed_extent(k_axes[-1])
+    if extent is None or context.sizes.count(k_axes) == extent:
+        return None
+    padded = ceil_power(extent) if extent < 8 else round_up(extent, 8)
+    return padded if extent < padded <= 1.35 * extent else None
+
+
 def _tensorize(
-    loops: Loops, batch: list[Loop], rows: Loop, columns: Loop, depth: Loop, tile: Tile, on_units: bool
+    loops: StageLoops, batch: list[LoopVar], m: LoopVar, n: LoopVar, k: LoopVar, config: MatmulConfig, on_units: bool
 ) -> None:
-    down, row = loops.split(rows, tile.rows, "row")
-    across, column = loops.split(columns, tile.columns, "column")
-    steps, step = loops.split(depth, tile.depth, "step")
-    # Workgroups that run together should share the larger operand, so that it is read from memory once.
-    blocks = [down, across] if rows.extent >= columns.extent else [across, down]
-    loops.arrange([*batch, *blocks], inner=[steps, row, column, step])
-    loops.stage.tensorize(row.var, column.var, step.var, on_units, tile.subgroups)
-    if tile.buffers > 1:
-        loops.stage.pipeline(tile.buffers)
+    m_block, row = loops.split(m, config.rows, "row")
+    n_block, column = loops.split(n, config.columns, "column")
+    k_block, step = loops.split(k, config.depth, "step")
+    # Workgroups that run together should share a tile of the larger operand, so that it is read from memory only once.
+    blocks = [m_block, n_block] if m.extent >= n.extent else [n_block, m_block]
+    loops.bind([*batch, *blocks], serial=[k_block, row, column, step])
+    loops.stage.tensorize(row.var, column.var, step.var, on_units, config.subgroups)
+    if config.buffers > 1:
+        loops.stage.pipeline(config.buffers)
 
 
-def _merge(
-    context: Context, work: Work, loops: Loops, partial: Loops, part: Loop, piece: Loop, order: list[Axis]
-) -> None:
-    """Adds up the parts, which are laid out as the result is."""
-    names = [axis.name for axis in order]
-    written = [axis.name for axis in work.pure]
-    if names != written:
-        context.schedule[partial.source].reorder_storage(part.var, *[loops[axis].var for axis in order])
-    pure = loops.each(order)
-    outer, lane = loops.split(pure[-1], min(context.widest_vector(work, order[-1]), 4), "lane")
-    serial, unrolled = ([], [piece]) if piece.is_fixed and piece.extent <= 16 else loops.peel(piece, 8, "burst")
-    loops.arrange(*flat_threads(loops, [*pure[:-1], outer], context.machine.threads), serial, unrolled, [lane])
+def _schedule_merge(context: SchedulingContext, nest: FusedNest, loops: StageLoops, split: LoopVar) -> None:
+    """The second kernel of split-K, which adds up the partial sums and computes the epilogue."""
+    axes = context.layouts.output_axes(nest)
+    pure = loops.over(axes)
+    vectors, lane = loops.split(pure[-1], min(context.vector_width(nest, axes[-1]), 4), "lane")
+    is_short = split.is_fixed and split.extent <= 16
+    serial, unrolled = ([], [split]) if is_short else loops.split_if_needed(split, 8, "burst")
+    blocks, threads = loops.spread_over_threads([*pure[:-1], vectors], context.machine.workgroup_threads)
+    loops.bind(blocks, threads, serial, unrolled, [lane])

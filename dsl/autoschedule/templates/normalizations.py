@@ -1,128 +1,141 @@
-"""Row kernels, such as softmax and the norms: a workgroup reduces its rows, perhaps twice, and then maps them."""
+"""The normalization template: fuses row reductions with the kernel that uses them, as in softmax and layer norm.
+
+    row_max[i] = max_over(x[i, k], k)
+    row_sum[i] = sum(exp(x[i, k] - row_max[i]), k)
+    out[i, j] = exp(x[i, j] - row_max[i]) / row_sum[i]
+
+    out.gpu_blocks(i)
+    row_max.compute_at(out, i).store_in("register")
+    row_sum.compute_at(out, i).store_in("register")
+
+The same threads share a row in every stage. Each pass after the first finds the row in the cache.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 
-from ...frontend.func import Func
 from ...ir.node import Node
-from ...lower.analysis.fields import Axis, Field
+from ...lower.analysis.fields import Axis
 from ..analysis.estimates import fixed_extent
-from ..analysis.graph import is_accumulation
-from ..analysis.loop_nests import Work
-from .context import Context
-from .reductions import RowShape, ordered_steps, row_axis, row_shape, spread_along_row
+from ..analysis.graph import is_accumulation, is_external
+from ..analysis.loop_nests import Dataflow, FusedNest
+from .context import SchedulingContext
+from .row_reductions import choose_row_shape, row_reduction_axis, split_row
 
-_LONGEST_LONE_ROW = 1 << 15  # with too few rows to fill the device, longer ones are better spread over it
+# If there are too few rows to fill the device, a longer row than this is better split over several workgroups.
+_MAX_UNSPLIT_ROW = 1 << 15
 
 
 @dataclass
-class RowGroup:
-    """For each member, its axes that stand for the host's `rows`."""
-
-    rows: list[Axis]
-    members: dict[Work, list[Axis]]
+class NormalizationKernel:
+    rows: list[Axis]  # The consumer's axes that count rows.
+    members: dict[FusedNest, list[Axis]]  # The consumer and then its reductions, each with its own axes for `rows`.
 
 
-def find_row_group(
-    context: Context, host: Work, makers: Mapping[Field, Work], readers: Mapping[Field, Sequence[Work]]
-) -> RowGroup | None:
-    """The reductions that only this kernel reads, and only at its own rows."""
-    is_map = not host.stage.number and len(host.target.stages) == 1
-    if host.target.fold or host.contraction or not (is_map or (row_axis(context, host) and host.edge)):
+def match_normalization(context: SchedulingContext, consumer: FusedNest, flow: Dataflow) -> NormalizationKernel | None:
+    """Takes in each row reduction that only this kernel reads, and only for the row that it is working on."""
+    is_pure = not consumer.stage.number and len(consumer.output.stages) == 1
+    if consumer.output.fold or consumer.contraction:
         return None
-    group: RowGroup | None = None
-    pending = [host]
+    if not is_pure and not (row_reduction_axis(context, consumer) and consumer.init_and_epilogue):
+        return None
+    kernel: NormalizationKernel | None = None
+    pending = [consumer]
     while pending:
-        reader = pending.pop()
-        for call in reader.reads:
-            guest = makers.get(call.value[0])
-            if guest is None or guest.host is not None or not _may_join(context, guest):
+        for call in pending.pop().reads:
+            producer = flow.fusable.get(call.value[0])
+            if producer is None or not _is_row_statistic(context, producer):
                 continue
-            trial = group or _first_rows(context, host, call)
-            if trial is None or not all(each in trial.members for each in readers[guest.target]):
-                continue
-            found = {_rows_of(guest, each, trial.members[user]) for user in readers[guest.target] for each in user.reads
-                     if each.value[0] is guest.target}  # fmt: skip
-            rows = found.pop() if len(found) == 1 else None
-            if rows is not None and _is_balanced(context, host, trial, guest):
-                group, guest.host = trial, host
-                group.members[guest] = list(rows)
-                pending += group.members
-    return group
+            candidate = kernel or _start_kernel(context, consumer, call)
+            rows = _rows_read_by(candidate, producer, flow) if candidate else None
+            if candidate and rows is not None and _fills_device(context, consumer, candidate, producer):
+                kernel, producer.fused_into = candidate, consumer
+                kernel.members[producer] = list(rows)
+                pending += kernel.members  # A producer that had a reader outside the kernel may have none now.
+    return kernel
 
 
-def _may_join(context: Context, guest: Work) -> bool:
-    is_plain = set(guest.indices) == set(guest.stage.indices) and len(guest.indices) == len(guest.stage.indices)
-    is_own = not context.graph.is_given_out(guest.target) and guest.target.fold is None
-    return (
-        is_plain
-        and is_own
-        and is_accumulation(guest.stage.field)
-        and not guest.contraction
-        and bool(row_axis(context, guest))
-    )
+def _is_row_statistic(context: SchedulingContext, nest: FusedNest) -> bool:
+    if nest.fused_into is not None or is_external(nest.output) or nest.output.fold or nest.contraction:
+        return False
+    only_permutes = set(nest.indices) == set(nest.stage.indices) and len(nest.indices) == len(nest.stage.indices)
+    return only_permutes and is_accumulation(nest.stage.field) and row_reduction_axis(context, nest) is not None
 
 
-def _first_rows(context: Context, host: Work, call: Node) -> RowGroup | None:
-    axes = context.layouts.pure_axes(host)
+def _start_kernel(context: SchedulingContext, consumer: FusedNest, call: Node) -> NormalizationKernel | None:
+    """The first statistic that the consumer reads shows which of its axes count rows: those that index it."""
+    axes = context.layouts.output_axes(consumer)
     rows = [axis for axis in axes if axis.var in call.args and fixed_extent(axis) != 1]
     columns = [axis for axis in axes if axis not in rows and fixed_extent(axis) != 1]
     if len(axes) == len(columns):
-        return None  # no loop would be left to compute them at
-    is_along_rows = not columns if host.steps else bool(columns) and axes[-1] is columns[-1]
-    return RowGroup(rows, {host: rows}) if is_along_rows else None
+        return None  # There would be no loop to compute the statistics at.
+    walks_along_rows = not columns if consumer.reduction_axes else bool(columns) and axes[-1] is columns[-1]
+    return NormalizationKernel(rows, {consumer: rows}) if walks_along_rows else None
 
 
-def _rows_of(guest: Work, call: Node, rows: Sequence[Axis]) -> tuple[Axis, ...] | None:
-    """The guest's axes that a read indexes by each of `rows`, if that is all of them."""
-    own = {axis.var: axis for axis in guest.pure}
-    found = {index: own[var] for index, var in zip(call.args, guest.indices) if fixed_extent(own[var]) != 1}
-    singles = [index for index, var in zip(call.args, guest.indices) if fixed_extent(own[var]) == 1]
-    if len(found) + len(singles) < len(call.args) or found.keys() != {axis.var for axis in rows}:
+def _rows_read_by(kernel: NormalizationKernel, producer: FusedNest, flow: Dataflow) -> tuple[Axis, ...] | None:
+    """The producer's axes that count rows, if all its readers are in the kernel and agree on them."""
+    readers = flow.readers[producer.output]
+    if not all(reader in kernel.members for reader in readers):
         return None
-    is_same = all(found[axis.var].span == axis.span for axis in rows) and all(index.lo == index.hi for index in singles)
-    return tuple(found[axis.var] for axis in rows) if is_same else None
+    found = {
+        _matching_axes(producer, call, kernel.members[reader])
+        for reader in readers
+        for call in reader.reads_of(producer.output)
+    }
+    return found.pop() if len(found) == 1 else None
 
 
-def _is_balanced(context: Context, host: Work, group: RowGroup, guest: Work) -> bool:
+def _matching_axes(producer: FusedNest, call: Node, rows: Sequence[Axis]) -> tuple[Axis, ...] | None:
+    """The producer's axis that a read indexes with each of `rows`. Its other axes must have only one element."""
+    axis_of = {axis.var: axis for axis in producer.pure_axes}
+    indexed = [(index, axis_of[var]) for index, var in zip(call.args, producer.indices)]
+    long = {index: axis for index, axis in indexed if fixed_extent(axis) != 1}
+    single = [index for index, axis in indexed if fixed_extent(axis) == 1]
+    if len(long) + len(single) < len(call.args) or long.keys() != {axis.var for axis in rows}:
+        return None
+    if any(long[axis.var].span != axis.span for axis in rows) or any(index.lo != index.hi for index in single):
+        return None
+    return tuple(long[axis.var] for axis in rows)
+
+
+def _fills_device(
+    context: SchedulingContext, consumer: FusedNest, kernel: NormalizationKernel, producer: FusedNest
+) -> bool:
     sizes = context.sizes
-    rows = sizes.count(group.rows)
-    longest = max(sizes.count(host.axes) // rows, sizes.count(guest.steps))
-    return longest <= _LONGEST_LONE_ROW or rows >= context.target.compute_units
+    rows = sizes.count(kernel.rows)
+    length = max(sizes.count(consumer.axes) // rows, sizes.count(producer.reduction_axes))
+    return length <= _MAX_UNSPLIT_ROW or rows >= context.machine.compute_units
 
 
-def schedule_rows(context: Context, host: Work, group: RowGroup) -> None:
+def schedule_normalization(context: SchedulingContext, consumer: FusedNest, kernel: NormalizationKernel) -> None:
     sizes = context.sizes
-    along = {work: _along(context, work, rows) for work, rows in group.members.items()}
-    lanes = {work: context.widest_vector(work, axes[-1]) for work, axes in along.items()}
+    along = {nest: _axes_along_row(context, nest, rows) for nest, rows in kernel.members.items()}
+    lanes = {nest: context.vector_width(nest, axes[-1]) for nest, axes in along.items()}
     length = max(sizes.count(axes) for axes in along.values())
-    shape = row_shape(context, host, sizes.count(group.rows), length, max(lanes.values()))
-    together = min(shape.rows, sizes.extent(group.rows[-1])) if group.rows else 1
-    site = None
-    for work, rows in group.members.items():
-        loops = context.loops(work)
-        own = RowShape(together, shape.threads, min(lanes[work], shape.lanes))
-        outer = loops.each(axis for axis in work.pure if axis not in rows and axis not in along[work]) + loops.each(
-            rows
-        )
-        thread, rounds, unrolled, lane = spread_along_row(loops, loops.each(along[work]), own)
-        row = []
-        if together > 1 and work is host:
-            outer[-1], inner = loops.split(outer[-1], together, "row")
-            row = [inner]
-        elif together > 1:
-            row = [outer.pop()]
-        loops.arrange(outer if work is host else [], [*row, thread], rounds, unrolled, lane)
-        if work is host:
-            site = loops.stage, outer[-1].var
+    shape = choose_row_shape(context, consumer, sizes.count(kernel.rows), length, max(lanes.values()))
+    rows_per_workgroup = min(shape.rows, sizes.extent(kernel.rows[-1])) if kernel.rows else 1
+    for nest, rows in kernel.members.items():
+        loops = context.loops(nest)
+        outer = loops.over([*[axis for axis in nest.pure_axes if axis not in (*rows, *along[nest])], *rows])
+        row = split_row(loops, loops.over(along[nest]), replace(shape, lanes=min(lanes[nest], shape.lanes)))
+        threads = [row.thread]
+        if nest is consumer:
+            if rows_per_workgroup > 1:
+                outer[-1], own_row = loops.split(outer[-1], rows_per_workgroup, "row")
+                threads.insert(0, own_row)
+            loops.bind(outer, threads, row.rounds, row.unrolled, row.lanes)
+            level = loops.stage, outer[-1].var
         else:
-            assert site is not None and isinstance(work.target.source, Func)
-            context.schedule[work.target.source].compute_at(*site).store_in("register")
+            if rows_per_workgroup > 1:
+                threads.insert(0, outer[-1])
+            loops.bind([], threads, row.rounds, row.unrolled, row.lanes)
+            context.schedule[nest.output.source].compute_at(*level).store_in("register")
 
 
-def _along(context: Context, work: Work, rows: Sequence[Axis]) -> list[Axis]:
-    if work.steps:
-        return ordered_steps(context, work)
-    return [axis for axis in context.layouts.pure_axes(work) if axis not in rows and fixed_extent(axis) != 1]
+def _axes_along_row(context: SchedulingContext, nest: FusedNest, rows: Sequence[Axis]) -> list[Axis]:
+    if nest.reduction_axes:
+        return context.reduction_order(nest)
+    return [axis for axis in context.layouts.output_axes(nest) if axis not in rows and fixed_extent(axis) != 1]

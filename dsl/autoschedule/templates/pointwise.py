@@ -1,123 +1,143 @@
-"""The form in which each thread computes a few neighbouring points on its own, with any steps in a loop."""
+"""The pointwise template: each thread computes a small tile of points on its own, with any reduction as a serial loop.
+
+    out[y, x] = a[y, x] + b[y, x]
+
+    out.split(x, x, lane, 4).fuse(y, x, point).split(point, block, thread, 128)
+       .gpu_blocks(block).gpu_threads(thread).vectorize(lane)
+
+A workgroup is normally a run of threads, as here. Where neighbouring rows share reads, it is a rectangle of threads, so
+that the cache serves those reads.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from math import prod
 
 from ...lower.analysis.fields import Axis
-from ..analysis.loop_nests import Work
-from ..fusion.nested_reductions import place_nested, steps_host_nested
-from ..machine import LOAD, ceil_div, ceil_power, floor_power
-from .context import Context
-from .loops import Loop, Loops
-from .thread_tiles import is_window, spread_axes, thread_tile
+from ...tiling.integers import ceil_div, floor_power
+from ..analysis.loop_nests import FusedNest
+from ..choices import Decision
+from ..fusion.nested_reductions import has_nested_in_reduction, schedule_nested
+from ..machine import LOAD_COST
+from .context import SchedulingContext
+from .loops import LoopVar, StageLoops
+from .thread_tiles import ThreadTile, choose_thread_tile, is_unrolled_window, split_off_channels
 
-_WORKGROUPS = ((4, 32), (8, 32), (8, 16), (2, 64), (16, 16), (16, 8))
+_RECTANGLES = ((4, 32), (8, 32), (8, 16), (2, 64), (16, 16), (16, 8))
+_MAX_UNROLL_FACTOR = 8
 
 
 @dataclass(frozen=True)
-class MapShape:
-    """`tile` is a thread's points. A workgroup is a run of threads, or with a `partner` a rectangle of them."""
-
-    axes: list[Axis]
-    tile: dict[Axis, int]
-    partner: Axis | None
+class PointwiseShape:
+    axes: list[Axis]  # The axes that are spread over threads, in the order of memory.
+    thread_tile: ThreadTile
+    # With a row axis, `workgroup` is the threads along that axis and along the innermost. Without, it is their number.
+    row_axis: Axis | None
     workgroup: tuple[int, ...]
 
     @property
     def workgroup_tile(self) -> dict[Axis, int]:
-        assert self.partner is not None
-        sides = zip((self.partner, self.axes[-1]), self.workgroup)
-        return self.tile | {axis: threads * self.tile.get(axis, 1) for axis, threads in sides}
+        """The points that a rectangular workgroup computes along each axis."""
+        assert self.row_axis is not None
+        sides = zip((self.row_axis, self.axes[-1]), self.workgroup)
+        return self.thread_tile | {axis: threads * self.thread_tile.get(axis, 1) for axis, threads in sides}
 
 
-def schedule_map(context: Context, work: Work) -> None:
-    if work.pure:
-        bind_map(context, work, context.loops(work), map_shape(context, work))
+def schedule_pointwise(context: SchedulingContext, nest: FusedNest) -> None:
+    if nest.pure_axes:
+        bind_pointwise(context, nest, context.loops(nest), choose_shape(context, nest))
 
 
-def map_shape(context: Context, work: Work, hosting: Axis | None = None, largest: tuple[int, int] = (4, 8)) -> MapShape:
-    """With `hosting`, a shape for a kernel whose workgroups share producers along that axis and the last."""
-    (axes, _), machine, extent = spread_axes(context, work), context.machine, context.sizes.extent
-    tile, partner = thread_tile(context, work, hosting, largest)
-    across = ceil_div(extent(axes[-1]), tile.get(axes[-1], 1))
-    if partner is not None and (hosting or (across >= 24 and extent(partner) >= 4 * tile[partner])):
-        read = context.main_read(work)
-        is_transposed = read is not None and context.layouts.along(read, work) is partner
-        best = (8, 16) if hosting else (16, 8) if is_transposed else (4, 32)
-        width = min(best[1], machine.most_threads)
-        best = min(best[0], machine.most_threads // width), width
-        shapes = [shape for shape in _WORKGROUPS if prod(shape) <= machine.most_threads]
-        return MapShape(
-            axes, tile, partner, context.choose(work, "hosting " * bool(hosting) + "workgroup", best, shapes)
-        )
-    is_wide = len(axes) > 1 and across >= 64 and extent(axes[-2]) >= 16 and machine.most_threads >= 128
-    if is_wide and axes[-2] not in tile and context.choose(work, "rectangular", False, (True,)):
-        return MapShape(axes, tile, axes[-2], (4, 32))  # it saves a division, but would waste threads on narrow rows
-    size, threads = machine.threads, prod(ceil_div(extent(axis), tile.get(axis, 1)) for axis in axes)
-    while size > 32 and threads < size * context.target.compute_units:
+def choose_shape(
+    context: SchedulingContext, nest: FusedNest, stencil_rows: Axis | None = None, max_rows: int = 4, max_lanes: int = 8
+) -> PointwiseShape:
+    """With `stencil_rows`, the shape is for a kernel that stages its producers over that axis and the innermost."""
+    (axes, _), machine, extent = split_off_channels(context, nest), context.machine, context.sizes.extent
+    tile, row_axis = choose_thread_tile(context, nest, stencil_rows, max_rows, max_lanes)
+    threads_per_row = ceil_div(extent(axes[-1]), tile.get(axes[-1], 1))
+
+    if row_axis is not None and (stencil_rows or (threads_per_row >= 24 and extent(row_axis) >= 4 * tile[row_axis])):
+        is_transpose = context.streamed_axis(nest) is row_axis
+        height, width = (8, 16) if stencil_rows else (16, 8) if is_transpose else (4, 32)
+        width = min(width, machine.max_threads)
+        best = min(height, machine.max_threads // width), width
+        decision = Decision.STENCIL_WORKGROUP_SHAPE if stencil_rows else Decision.WORKGROUP_SHAPE
+        options = [shape for shape in _RECTANGLES if prod(shape) <= machine.max_threads]
+        return PointwiseShape(axes, tile, row_axis, context.choose(nest, decision, best, options))
+
+    # A rectangle saves each thread a division, but wastes threads at the end of each row. Only the tuner tries it.
+    is_wide = len(axes) > 1 and threads_per_row >= 64 and extent(axes[-2]) >= 16 and machine.max_threads >= 128
+    if is_wide and axes[-2] not in tile and context.choose(nest, Decision.RECTANGULAR_WORKGROUP, False, (True,)):
+        return PointwiseShape(axes, tile, axes[-2], (4, 32))
+
+    size, all_threads = machine.workgroup_threads, prod(ceil_div(extent(axis), tile.get(axis, 1)) for axis in axes)
+    while size > 32 and all_threads < size * machine.compute_units:  # Smaller workgroups reach more compute units.
         size //= 2
-    size = context.choose(work, "threads", size, [n for n in (64, 128, 256) if n <= machine.most_threads])
-    return MapShape(axes, tile, None, (size,))
+    size = context.choose(
+        nest, Decision.WORKGROUP_THREADS, size, [n for n in (64, 128, 256) if n <= machine.max_threads]
+    )
+    return PointwiseShape(axes, tile, None, (size,))
 
 
-def bind_map(
-    context: Context, work: Work, loops: Loops, shape: MapShape, keep_steps: bool = False
-) -> tuple[Loop, list[Loop]]:
-    """Returns the innermost block loop, and the reduction loops, which with `keep_steps` stay as they are."""
-    lead = shape.axes[-1]
-    outer, inner = _cut_tiles(loops, shape.axes, shape.tile, (lead, shape.partner))
-    steps, unrolled = loops.each(work.steps), list[Loop]()
-    if not keep_steps and not steps_host_nested(work):
-        steps, unrolled = serial_steps(context, work, loops, prod(shape.tile.values()))
-    if shape.partner is None:
-        blocks, threads = flat_threads(loops, list(outer.values()), shape.workgroup[0])
+def bind_pointwise(
+    context: SchedulingContext, nest: FusedNest, loops: StageLoops, shape: PointwiseShape, may_unroll: bool = True
+) -> tuple[LoopVar, list[LoopVar]]:
+    """Writes the directives. Returns the innermost loop over workgroups and the reduction loops, to place producers at.
+
+    The reduction loops stay as they are written unless it `may_unroll` them.
+    """
+    innermost, tile = shape.axes[-1], shape.thread_tile
+    outer, inner = _split_tiles(loops, shape.axes, tile, (innermost, shape.row_axis))
+    reduction, unrolled = loops.over(nest.reduction_axes), list[LoopVar]()
+    if may_unroll and not has_nested_in_reduction(nest):
+        reduction, unrolled = unroll_reduction(context, nest, loops, prod(tile.values()))
+    if shape.row_axis is None:
+        blocks, threads = loops.spread_over_threads(list(outer.values()), shape.workgroup[0])
     else:
-        down, thread_y = loops.split(outer.pop(shape.partner), shape.workgroup[0], "thread_y")
-        across, thread_x = loops.split(outer.pop(lead), shape.workgroup[1], "thread_x")
-        blocks, threads = [*outer.values(), down, across], [thread_y, thread_x]
-    run = [inner.pop(lead)] if lead in inner else []
-    run += loops.each(axis for axis in shape.tile if axis not in shape.axes)
-    loops.arrange(blocks, threads, steps, [*unrolled, *inner.values()], [loops.fuse(run, "run")] if run else [])
-    place_nested(context.schedule, work, loops.stage, threads[-1].var, steps[-1].var if steps else None)
-    return blocks[-1], steps
+        block_y, thread_y = loops.split(outer.pop(shape.row_axis), shape.workgroup[0], "thread_y")
+        block_x, thread_x = loops.split(outer.pop(innermost), shape.workgroup[1], "thread_x")
+        blocks, threads = [*outer.values(), block_y, block_x], [thread_y, thread_x]
+    # A thread's pixels and their channels are contiguous, and so they make one vector.
+    lanes = [inner.pop(innermost)] if innermost in inner else []
+    lanes += loops.over(axis for axis in tile if axis not in shape.axes)
+    loops.bind(blocks, threads, reduction, [*unrolled, *inner.values()], [loops.fuse(lanes, "run")] if lanes else [])
+    schedule_nested(context.schedule, nest, loops.stage, threads[-1].var, reduction[-1].var if reduction else None)
+    return blocks[-1], reduction
 
 
-def _cut_tiles(
-    loops: Loops, axes: Sequence[Axis], tile: Mapping[Axis, int], spread: Sequence[Axis | None]
-) -> tuple[dict[Axis, Loop], dict[Axis, Loop]]:
-    """The loops over tiles, and those inside one. Each axis of `spread` has one of the first kind, however short."""
-    outer: dict[Axis, Loop] = {}
-    inner: dict[Axis, Loop] = {}
+def _split_tiles(
+    loops: StageLoops, axes: Sequence[Axis], tile: ThreadTile, thread_axes: Sequence[Axis | None]
+) -> tuple[dict[Axis, LoopVar], dict[Axis, LoopVar]]:
+    """The loops over tiles, and the loops inside a tile. Each of `thread_axes` has an outer loop, however short."""
+    outer: dict[Axis, LoopVar] = {}
+    inner: dict[Axis, LoopVar] = {}
     for axis in axes:
         name, size = "lane" if axis is axes[-1] else f"{axis.name}_inner", tile.get(axis, 1)
-        if axis in spread and size > 1:
+        if axis in thread_axes and size > 1:
             outer[axis], inner[axis] = loops.split(loops[axis], size, name)
         else:
-            for found, parts in zip((outer, inner), loops.peel(loops[axis], size, name)):
-                found.update((axis, part) for part in parts)
+            outer_part, inner_part = loops.split_if_needed(loops[axis], size, name)
+            outer.update((axis, loop) for loop in outer_part)
+            inner.update((axis, loop) for loop in inner_part)
     return outer, inner
 
 
-def flat_threads(loops: Loops, outer: Sequence[Loop], size: int) -> tuple[list[Loop], list[Loop]]:
-    """Numbers the points of these loops, and gives each workgroup `size` of them."""
-    point = loops.fuse(outer, "point")
-    size = min(size, ceil_power(point.extent)) if point.is_fixed else size
-    block, thread = loops.split(point, size, "thread", "block")
-    return [block], [thread]
+def unroll_reduction(
+    context: SchedulingContext, nest: FusedNest, loops: StageLoops, points: int
+) -> tuple[list[LoopVar], list[LoopVar]]:
+    """Returns the reduction loops of a thread that has this many points, and those among them to unroll.
 
-
-def serial_steps(context: Context, work: Work, loops: Loops, points: int) -> tuple[list[Loop], list[Loop]]:
-    """The reduction loops in their own order, and those of them to unroll, so that several reads are under way."""
-    steps = loops.each(work.steps)
-    if not steps or context.target.is_cpu:
-        return steps, []
-    if is_window(work):
-        return steps, steps
-    last, each = steps[-1], points * (work.operations + LOAD * len(work.inner_reads) + 1)
-    room = min(context.machine.most_unrolled // (4 * each), 8)
-    factor = last.extent if last.is_fixed and last.extent <= room else floor_power(min(room, ceil_div(last.extent, 2)))
-    outer, inner = loops.peel(last, factor, "step")
-    return [*steps[:-1], *outer, *inner], inner
+    A window is unrolled completely. A longer loop is unrolled by a few iterations, to have several loads in flight.
+    """
+    reduction = loops.over(nest.reduction_axes)
+    if not reduction or not context.model.unrolls_reductions:
+        return reduction, []
+    if is_unrolled_window(nest):
+        return reduction, reduction
+    last, body_size = reduction[-1], points * (nest.operations + LOAD_COST * len(nest.loop_reads) + 1)
+    most = min(context.model.max_unrolled_operations // (4 * body_size), _MAX_UNROLL_FACTOR)
+    factor = last.extent if last.is_fixed and last.extent <= most else floor_power(min(most, ceil_div(last.extent, 2)))
+    outer, inner = loops.split_if_needed(last, factor, "step")
+    return [*reduction[:-1], *outer, *inner], inner

@@ -1,100 +1,115 @@
-"""Associative updates whose steps choose the point that they change, as in a histogram.
+"""The scatter template, for an associative update whose iterations choose the point that they change.
 
-Integers use atomics. Floats get a private copy of the result for each thread instead, so that runs repeat exactly.
+    counts[image[ry, rx]] += 1
+
+Integers are added with atomics, first into a private histogram in each workgroup's shared memory if the bins fit. Float
+atomics would add in a different order on each run. So for floats each thread gets a private copy of the whole result
+in device memory, and a second kernel merges the copies. An update that isn't associative stays a serial loop.
 """
 
 from __future__ import annotations
 
-from ..analysis.loop_nests import Work
-from ..machine import ceil_div, floor_power
-from .context import Context
-from .loops import Loop, Loops, total
-from .pointwise import flat_threads, schedule_map
-from .reductions import ordered_steps
+from ...tiling.integers import ceil_div, floor_power
+from ..analysis.loop_nests import FusedNest
+from ..choices import Decision
+from .context import SchedulingContext
+from .loops import LoopVar, trip_count
+from .pointwise import schedule_pointwise
 
-_FEW_STEPS = 128
-_LONGEST_ROW = 32
-_MOST_PRIVATE_POINTS = 1 << 22
-
-
-def schedule_scatter(context: Context, work: Work) -> None:
-    sizes, machine, field, reducer = context.sizes, context.machine, work.stage.field, work.stage.reducer
-    points, steps = sizes.count(work.pure), sizes.count(work.steps)
-    if reducer is None or reducer.ops is None or steps < _FEW_STEPS or points >= machine.busy_threads:
-        return schedule_map(context, work)
-    own = {axis.dimension for axis in work.pure}
-    scattered = [d for d in range(len(field.region)) if d not in own]
-    names = [axis.name for axis in work.pure] + [field.axis_names[d] for d in scattered]
-    extents = [field.region[d].extent for d in scattered]
-    is_fixed = all(extent.lo == extent.hi > 0 for extent in extents)
-    can_factor = is_fixed and None not in own and len(set(names)) == len(names) and not field.fold
-    bins = [Loop(field.axis_names[d], extent.hi, True) for d, extent in zip(scattered, extents)]
-    is_exact = all(dtype.bits == 32 and dtype.is_integer for dtype in field.dtypes)
-    fits = _fits(context, work, bins)
-    if is_exact and can_factor and fits and bins and steps >= 64 * total(bins) and not context.target.is_cpu:
-        return _in_shared_memory(context, work, bins)
-    if is_exact:
-        return _with_atomics(context, work)
-    copies = min(
-        floor_power((steps / 4) ** 0.5 * 4),
-        _MOST_PRIVATE_POINTS // sizes.points(field),
-        steps // total(bins) if can_factor else 0,
-    )
-    return _in_private_copies(context, work, bins, copies) if copies >= 4 else schedule_map(context, work)
+_MIN_ITERATIONS = 128  # Fewer are quicker in a serial loop.
+_MAX_ROW_PER_THREAD = 32
+_MAX_PRIVATE_POINTS = 1 << 22  # In all private copies together.
 
 
-def _with_atomics(context: Context, work: Work) -> None:
-    loops = context.loops(work)
+def schedule_scatter(context: SchedulingContext, nest: FusedNest) -> None:
+    sizes, func, reducer = context.sizes, nest.stage.field, nest.stage.reducer
+    iterations = sizes.count(nest.reduction_axes)
+    is_associative = reducer is not None and reducer.ops is not None
+    if (
+        not is_associative
+        or iterations < _MIN_ITERATIONS
+        or sizes.count(nest.pure_axes) >= context.machine.busy_threads
+    ):
+        return schedule_pointwise(context, nest)
+    bins = _bin_loops(nest)
+    if all(dtype.bits == 32 and dtype.is_integer for dtype in func.dtypes):
+        is_contended = bins and iterations >= 64 * trip_count(bins)
+        if bins and is_contended and context.model.has_fast_shared_memory and _fits_shared_memory(context, nest, bins):
+            return _privatize_in_shared_memory(context, nest, bins)
+        return _use_global_atomics(context, nest)
+    if bins is not None:
+        balanced = floor_power((iterations / 4) ** 0.5 * 4)  # Filling the copies then takes as long as merging them.
+        copies = min(balanced, _MAX_PRIVATE_POINTS // sizes.points(func), iterations // trip_count(bins))
+        if copies >= 4:
+            return _privatize_in_device_memory(context, nest, bins, copies)
+    return schedule_pointwise(context, nest)
+
+
+def _bin_loops(nest: FusedNest) -> list[LoopVar] | None:
+    """The loops over the scattered dimensions that `rfactor` would give the merge, or None if it can't be used."""
+    func, pure_dimensions = nest.stage.field, {axis.dimension for axis in nest.pure_axes}
+    scattered = {d: span.extent for d, span in enumerate(func.region) if d not in pure_dimensions}
+    names = [axis.name for axis in nest.pure_axes] + [func.axis_names[d] for d in scattered]
+    if None in pure_dimensions or len(set(names)) < len(names) or func.fold:
+        return None
+    if not all(extent.lo == extent.hi > 0 for extent in scattered.values()):
+        return None
+    return [LoopVar(func.axis_names[d], extent.hi, True) for d, extent in scattered.items()]
+
+
+def _fits_shared_memory(context: SchedulingContext, nest: FusedNest, bins: list[LoopVar]) -> bool:
+    return trip_count(bins) * 4 * len(nest.output.dtypes) <= context.target.max_shared_bytes // 2
+
+
+def _use_global_atomics(context: SchedulingContext, nest: FusedNest) -> None:
+    loops = context.loops(nest)
     loops.stage.atomic()
-    steps, pure = loops.each(ordered_steps(context, work)), loops.each(context.layouts.pure_axes(work))
-    threads, width = context.machine.threads, min(floor_power(pure[-1].extent), 32) if pure else 1
-    outer, column = loops.peel(loops.fuse(pure, "columns"), width, "column") if pure else ([], [])
-    block, thread = loops.split(loops.fuse(steps, "steps"), max(threads // width, 1), "thread", "block")
-    loops.arrange([*outer, block], [thread, *column])
+    reduction, pure = loops.over(context.reduction_order(nest)), loops.over(context.layouts.output_axes(nest))
+    width = min(floor_power(pure[-1].extent), 32) if pure else 1
+    outer, column = loops.split_if_needed(loops.fuse(pure, "columns"), width, "column") if pure else ([], [])
+    height = max(context.machine.workgroup_threads // width, 1)
+    block, thread = loops.split(loops.fuse(reduction, "steps"), height, "thread", "block")
+    loops.bind([*outer, block], [thread, *column])
 
 
-def _in_shared_memory(context: Context, work: Work, bins: list[Loop]) -> None:
-    """Each workgroup counts its share in shared memory, and then adds that to the whole."""
-    loops, axes, units = context.loops(work), ordered_steps(context, work), context.target.compute_units
-    steps, pure = loops.each(axes), loops.each(work.pure)
-    threads, lanes = min(256, context.machine.most_threads), min(context.widest_vector(work, axes[-1]), 4)
-    # If a step updates a short row, one thread does all of it, and finds its place only once.
-    row = pure[-1:] if pure and pure[-1].is_fixed and work.pure[-1].dimension == len(work.indices) - 1 else []
-    row = row if total(row) <= _LONGEST_ROW and _fits(context, work, [*bins, *row]) else []
-    pure, bins, lanes = pure[: len(pure) - len(row)], [*bins, *row], 1 if row else lanes
-    most = max(total(steps) * total(row) // max(4 * total(bins), threads * lanes), 1)
-    count = min(ceil_div(4 * units, total(pure)), most)
-    count = context.choose(work, "parts", count, [n for n in (count // 2, count * 2) if 1 <= n <= most])
-    outer, lane = loops.split_lanes(steps[-1], lanes)
-    pieces, thread = loops.split(loops.fuse([*steps[:-1], outer], "along"), threads, "thread")
-    rounds, piece = loops.split(pieces, count, "piece", "round")
-    partial, _ = loops.rfactor(piece)
+def _privatize_in_shared_memory(context: SchedulingContext, nest: FusedNest, bins: list[LoopVar]) -> None:
+    """Each workgroup counts its part of the data in shared memory, and then adds its counts to the result."""
+    loops, axes = context.loops(nest), context.reduction_order(nest)
+    reduction, pure = loops.over(axes), loops.over(nest.pure_axes)
+    threads, lanes = min(256, context.machine.max_threads), min(context.vector_width(nest, axes[-1]), 4)
+    # If each iteration updates a short row, as in k-means, one thread does all of it and computes the bin only once.
+    row: list[LoopVar] = []
+    ends_in_row = pure and pure[-1].is_fixed and nest.pure_axes[-1].dimension == len(nest.indices) - 1
+    if ends_in_row and pure[-1].extent <= _MAX_ROW_PER_THREAD and _fits_shared_memory(context, nest, [*bins, pure[-1]]):
+        row, lanes = [pure.pop()], 1
+    counters = [*bins, *row]
+
+    # Each workgroup should count several times as much as it then has to merge.
+    most = max(trip_count([*reduction, *row]) // max(4 * trip_count(counters), threads * lanes), 1)
+    best = min(ceil_div(4 * context.machine.compute_units, trip_count(pure)), most)
+    splits = context.choose(nest, Decision.SPLITS, best, [n for n in (best // 2, best * 2) if 1 <= n <= most])
+    outer, lane = loops.split_lanes(reduction[-1], lanes)
+    stretches, thread = loops.split(loops.fuse([*reduction[:-1], outer], "along"), threads, "thread")
+    rounds, split = loops.split(stretches, splits, "piece", "round")
+    partial, _ = loops.rfactor(split)
     partial.stage.atomic()
-    partial.arrange([], [thread], [rounds], [], lane or row)
+    partial.bind([], [thread], [rounds], [], lane or row)
 
-    loops.current += [each for each in bins if each not in row]
-    loops.stage.atomic()
-    turns, adder = loops.split(loops.fuse(bins, "bins"), threads, "adder", "turn")
-    loops.arrange([*pure, piece], [adder], [turns])
-    context.schedule[partial.source].compute_at(loops.stage, piece.var).store_in("shared")
-
-
-def _fits(context: Context, work: Work, bins: list[Loop]) -> bool:
-    return total(bins) * 4 * len(work.target.dtypes) <= context.target.max_shared_bytes // 2
-
-
-def _in_private_copies(context: Context, work: Work, bins: list[Loop], copies: int) -> None:
-    loops, threads = context.loops(work), context.machine.threads
-    steps, pure = loops.each(ordered_steps(context, work)), loops.each(work.pure)
-    rounds, piece = loops.split(loops.fuse(steps, "steps"), copies, "piece", "round")
-    partial, part = loops.rfactor(piece)
-    context.schedule[partial.source].compute_root()
-    partial.arrange(*flat_threads(partial, [*pure, part], min(threads, 32)), [rounds])
-    _merge_copies(loops, [*pure, *bins], bins, piece, threads)
-
-
-def _merge_copies(loops: Loops, points: list[Loop], bins: list[Loop], piece: Loop, threads: int) -> None:
     loops.current += bins
-    rounds, merger = loops.split(piece, max(threads // 4, 1), "merger")
-    blocks, columns = flat_threads(loops, points, min(4, threads)) if points else ([], [])
-    loops.arrange(blocks, [merger, *columns], [rounds])
+    loops.stage.atomic()
+    merge_rounds, merge_thread = loops.split(loops.fuse(counters, "bins"), threads, "adder", "turn")
+    loops.bind([*pure, split], [merge_thread], [merge_rounds])
+    context.schedule[partial.source].compute_at(loops.stage, split.var).store_in("shared")
+
+
+def _privatize_in_device_memory(context: SchedulingContext, nest: FusedNest, bins: list[LoopVar], copies: int) -> None:
+    loops, threads = context.loops(nest), context.machine.workgroup_threads
+    reduction, pure = loops.over(context.reduction_order(nest)), loops.over(nest.pure_axes)
+    rounds, split = loops.split(loops.fuse(reduction, "steps"), copies, "piece", "round")
+    partial, part = loops.rfactor_to_kernel(split)
+    partial.bind(*partial.spread_over_threads([*pure, part], min(threads, 32)), [rounds])
+
+    loops.current += bins
+    rounds, merge_thread = loops.split(split, max(threads // 4, 1), "merger")
+    blocks, columns = loops.spread_over_threads([*pure, *bins], min(4, threads)) if pure or bins else ([], [])
+    loops.bind(blocks, [merge_thread, *columns], [rounds])

@@ -1,9 +1,19 @@
-"""Fuses stencils: a workgroup puts what its tile needs of a producer in shared memory, halo and all."""
+"""The stencil template: overlapped tiling. A workgroup computes what it needs of its producers in shared memory.
+
+    rows[y, x] = image[y, x - 1] + image[y, x] + image[y, x + 1]
+    out[y, x] = rows[y - 1, x] + rows[y, x] + rows[y + 1, x]
+
+    out.gpu_tile((y, x), (yo, xo), (yi, xi), (32, 64))
+    rows.compute_at(out, xo).store_in("shared").gpu_threads(y, x)
+
+Each workgroup computes 34 × 64 points of `rows`: its tile and a halo, which its neighbours compute again. A producer is
+fused in this way if the halo costs less than a dispatch and a trip through device memory.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from math import prod
 
 from pumice.runtime.format.program import CHUNK_BYTES
@@ -11,158 +21,194 @@ from pumice.runtime.format.program import CHUNK_BYTES
 from ...ir import index as ix
 from ...ir.bounds import Bounds, Interval, union, upper_bound
 from ...ir.node import Node
-from ...lower.analysis.fields import Axis, Field
-from ..analysis.graph import is_accumulation
-from ..analysis.loop_nests import Work
-from ..machine import LOAD, ceil_div
-from .context import Context
-from .loops import Loop, Loops
-from .pointwise import MapShape, bind_map, map_shape, serial_steps
-from .reductions import row_axis
-from .thread_tiles import Reuse, is_window, spread_axes
+from ...lower.analysis.fields import Field
+from ...tiling.integers import ceil_div
+from ..analysis.estimates import point_bytes
+from ..analysis.graph import is_accumulation, is_external
+from ..analysis.loop_nests import Dataflow, FusedNest
+from ..choices import Decision
+from ..machine import LOAD_COST
+from .context import SchedulingContext
+from .loops import LoopVar, StageLoops
+from .pointwise import PointwiseShape, bind_pointwise, choose_shape, unroll_reduction
+from .row_reductions import row_reduction_axis
+from .thread_tiles import ThreadCost, ThreadTile, is_unrolled_window, split_off_channels
 
-Ranges = dict[Node, Interval]
-_WIDE_ENOUGH = 64
-_MOST_REDUNDANCY = 5
-_LARGEST_WINDOW = 200  # operations
+VariableRanges = dict[Node, Interval]  # The values that a nest's variables take within one workgroup.
+
+_MIN_WIDTH = 64
+_MAX_REDUNDANCY = 5  # How many times over a producer may be computed, halos included.
+_MAX_WINDOW_OPERATIONS = 200
+_ROW_PADDING = 16  # An allowance, in elements, for lowering's alignment of each row in shared memory.
+_STENCIL_DECISIONS = Decision.STENCIL_VECTOR_WIDTH, Decision.STENCIL_THREAD_ROWS, Decision.STENCIL_WORKGROUP_SHAPE
 
 
 @dataclass
-class StencilGroup:
-    """`boxes` are the extents that a workgroup computes of each guest. Those `in_steps` are redone at each step."""
+class StencilKernel:
+    shape: PointwiseShape
+    # The extents of the region that a workgroup computes of each producer.
+    producers: dict[FusedNest, list[int]]
+    # Whether the producers are computed again at each iteration of the consumer's reduction, instead of once before it.
+    is_inside_reduction: bool
 
-    shape: MapShape
-    boxes: dict[Work, list[int]] = field(default_factory=dict)
-    in_steps: bool = False
 
-
-def find_stencil_group(
-    context: Context, host: Work, makers: Mapping[Field, Work], readers: Mapping[Field, Sequence[Work]]
-) -> StencilGroup | None:
-    """The producers that cost less to recompute around each tile than to send through memory."""
-    sizes, (axes, _) = context.sizes, spread_axes(context, host)
-    large = [axis for axis in axes if sizes.extent(axis) > 4]
-    is_map = not host.stage.number or (host.reduces and not host.contraction and not row_axis(context, host))
-    if context.target.is_cpu or not is_map or host.target.fold or len(large) < 2 or large[-1] is not axes[-1]:
+def match_stencils(context: SchedulingContext, consumer: FusedNest, flow: Dataflow) -> StencilKernel | None:
+    """Takes in the producers that cost less to recompute around each tile than to send through device memory."""
+    sizes, (axes, _) = context.sizes, split_off_channels(context, consumer)
+    long_axes = [axis for axis in axes if sizes.extent(axis) > 4]
+    if not context.model.has_fast_shared_memory or consumer.output.fold or not _is_pointwise(context, consumer):
         return None
-    if sizes.extent(axes[-1]) < _WIDE_ENOUGH or sizes.count(host.pure) < context.machine.busy_threads:
+    if len(long_axes) < 2 or long_axes[-1] is not axes[-1] or sizes.extent(axes[-1]) < _MIN_WIDTH:
         return None
-    joining = [call.value[0] for call in host.reads if _may_join(context, makers.get(call.value[0]))]
-    if not joining:
+    candidates = [func for func in consumer.producers if _can_be_staged(context, flow.fusable.get(func))]
+    if not candidates or sizes.count(consumer.pure_axes) < context.machine.busy_threads:
         return None
-    shape = map_shape(context, host, large[-2], _largest_tile(joining))
-    for in_steps in (False, True) if host.steps and not is_window(host) and not host.nested else (False,):
-        group = _grown(context, host, StencilGroup(shape, {}, in_steps), makers, readers)
-        if group.boxes:
-            return group
-    context.forget(host, "hosting")
+    shape = choose_shape(context, consumer, long_axes[-2], *_largest_thread_tile(candidates))
+    has_serial_loop = bool(consumer.reduction_axes) and not is_unrolled_window(consumer) and not consumer.nested
+    for is_inside_reduction in (False, True) if has_serial_loop else (False,):
+        kernel = StencilKernel(shape, {}, is_inside_reduction)
+        _add_producers(context, consumer, kernel, flow)
+        if kernel.producers:
+            return kernel
+    context.graph.choices.withdraw(context.tuning_key(consumer), _STENCIL_DECISIONS)
     return None
 
 
-def _largest_tile(guests: Sequence[Field]) -> tuple[int, int]:
-    """Fewer rows of wide values leave room for other workgroups. More lanes than one vector would conflict in banks."""
-    point = max(sum(dtype.itemsize for dtype in each.dtypes) for each in guests)
-    element = max(dtype.itemsize for each in guests for dtype in each.dtypes)
-    return 4 if point <= 4 else 2 if point <= 8 else 1, CHUNK_BYTES // element
+def _is_pointwise(context: SchedulingContext, nest: FusedNest) -> bool:
+    """Whether each of its points is left to one thread."""
+    if not nest.stage.number:
+        return True
+    return nest.is_reduction and not nest.contraction and not row_reduction_axis(context, nest)
 
 
-def _may_join(context: Context, guest: Work | None) -> bool:
-    if guest is None or guest.host is not None or context.graph.is_given_out(guest.target) or guest.target.fold:
+def _largest_thread_tile(producers: Sequence[Field]) -> tuple[int, int]:
+    """The most rows and lanes for a thread of the consumer.
+
+    Wide values get fewer rows, to leave shared memory for other workgroups. More lanes than one vector holds would
+    cause bank conflicts.
+    """
+    widest_point = max(map(point_bytes, producers))
+    widest_element = max(dtype.itemsize for each in producers for dtype in each.dtypes)
+    return 4 if widest_point <= 4 else 2 if widest_point <= 8 else 1, CHUNK_BYTES // widest_element
+
+
+def _can_be_staged(context: SchedulingContext, nest: FusedNest | None) -> bool:
+    if nest is None or nest.fused_into is not None or is_external(nest.output) or nest.output.fold:
         return False
-    is_short = (
-        guest.reduces
-        and context.sizes.count(guest.steps) * guest.operations <= _LARGEST_WINDOW
-        and not guest.contraction
-    )
-    is_plain = guest.indices == guest.stage.indices and bool(guest.indices)
-    return is_plain and (not guest.stage.number or (is_short and is_accumulation(guest.stage.field)))
+    if nest.indices != nest.stage.indices or not nest.indices:
+        return False
+    if not nest.stage.number:
+        return True
+    is_short = context.sizes.count(nest.reduction_axes) * nest.operations <= _MAX_WINDOW_OPERATIONS
+    return is_short and nest.is_reduction and not nest.contraction and is_accumulation(nest.stage.field)
 
 
-def _grown(
-    context: Context, host: Work, group: StencilGroup, makers: Mapping[Field, Work],
-    readers: Mapping[Field, Sequence[Work]],
-) -> StencilGroup:  # fmt: skip
-    tile = group.shape.workgroup_tile
-    corners = {axis: ix.variable(axis.name, axis.span.extent, 1) for axis in host.axes}
-    own = {axis.var: Interval.sized(ix.add(axis.span.lo, corners[axis]), tile.get(axis, 1)) for axis in host.axes}
-    whole_steps = host.nested_steps + host.steps * (not group.in_steps)
-    ranges = {host: own | {axis.var: axis.span for axis in whole_steps}}
-    count = prod(ceil_div(context.sizes.extent(axis), tile.get(axis, 1)) for axis in host.pure)
-    count *= context.sizes.count(host.steps) if group.in_steps else 1
-    room = whole = context.target.max_shared_bytes * 3 // 4
-    pending = [host]
+def _add_producers(context: SchedulingContext, consumer: FusedNest, kernel: StencilKernel, flow: Dataflow) -> None:
+    """Adds producers to the kernel, and then their producers, for as long as they fit and pay.
+
+    This is bounds inference on one workgroup's tile, whose corner is symbolic. A producer's region is known only when
+    all of its readers are in the kernel, and it grows by a halo with each level.
+    """
+    sizes, tile = context.sizes, kernel.shape.workgroup_tile
+    ranges = {consumer: _tile_ranges(consumer, kernel)}
+    tiles = prod(ceil_div(sizes.extent(axis), tile.get(axis, 1)) for axis in consumer.pure_axes)
+    if kernel.is_inside_reduction:
+        tiles *= sizes.count(consumer.reduction_axes)
+    free_bytes = budget = context.target.max_shared_bytes * 3 // 4
+    pending = [consumer]
     while pending:
-        for producer in dict.fromkeys(call.value[0] for call in pending.pop().reads):
-            guest = makers.get(producer)
-            if guest is None or not _may_join(context, guest) or not all(each in ranges for each in readers[producer]):
+        for func in pending.pop().producers:
+            producer, readers = flow.fusable.get(func), flow.readers[func]
+            if producer is None or not _can_be_staged(context, producer) or any(each not in ranges for each in readers):
                 continue
-            if group.in_steps and any(call.value[0] is producer for call in host.edge_reads):
+            if kernel.is_inside_reduction and any(call.value[0] is func for call in consumer.epilogue_reads):
                 continue
-            box = _box(producer, {each: ranges[each] for each in readers[producer]})
-            extents = [max(upper_bound(span.extent), 1) for span in box or ()]
-            size = prod(extents[:-1]) * (sum(extents[-1:]) + 16) * sum(dtype.itemsize for dtype in producer.dtypes)
-            if box and size <= room and _pays(context, guest, count * prod(extents), 1 - (room - size) / whole):
-                guest.host, group.boxes[guest], room = host, extents, room - size
-                ranges[guest] = {var: Interval.sized(span.lo, n) for var, span, n in zip(guest.indices, box, extents)}
-                ranges[guest] |= {axis.var: axis.span for axis in guest.steps}
+            region = _required_region(func, {reader: ranges[reader] for reader in readers})
+            if not region:
+                continue
+            extents = [max(upper_bound(span.extent), 1) for span in region]
+            size = prod(extents[:-1]) * (extents[-1] + _ROW_PADDING) * point_bytes(func)
+            if size <= free_bytes and _pays(context, producer, tiles * prod(extents), 1 - (free_bytes - size) / budget):
+                producer.fused_into, kernel.producers[producer] = consumer, extents
+                free_bytes -= size
+                spans = [Interval.sized(span.lo, extent) for span, extent in zip(region, extents)]
+                ranges[producer] = dict(zip(producer.indices, spans))
+                ranges[producer] |= {axis.var: axis.span for axis in producer.reduction_axes}
                 pending += ranges
-    return group
 
 
-def _box(producer: Field, readers: Mapping[Work, Ranges]) -> list[Interval] | None:
-    """None unless every index is a plain sum, whose bounds lowering is sure to find as tight."""
-    spans: list[list[Interval]] = [[] for _ in producer.region]
+def _tile_ranges(consumer: FusedNest, kernel: StencilKernel) -> VariableRanges:
+    tile, ranges = kernel.shape.workgroup_tile, VariableRanges()
+    for axis in consumer.axes:
+        corner = ix.add(axis.span.lo, ix.variable(axis.name, axis.span.extent, 1))
+        ranges[axis.var] = Interval.sized(corner, tile.get(axis, 1))
+    whole = consumer.nested_axes + ([] if kernel.is_inside_reduction else consumer.reduction_axes)
+    return ranges | {axis.var: axis.span for axis in whole}
+
+
+def _required_region(func: Field, readers: Mapping[FusedNest, VariableRanges]) -> list[Interval] | None:
+    """Returns None unless every index is affine, because only then is lowering sure to find bounds as tight."""
+    spans: list[list[Interval]] = [[] for _ in func.region]
     for reader, ranges in readers.items():
         bounds = Bounds(ranges)
-        for found, indices in zip(spans, zip(*[call.args for call in reader.reads if call.value[0] is producer])):
+        for found, indices in zip(spans, zip(*[call.args for call in reader.reads_of(func)])):
             if not all(atom in ranges for index in indices for atom in ix.split_terms(index)[0]):
                 return None
             found += map(bounds, dict.fromkeys(indices))
     return list(map(union, spans))
 
 
-def _pays(context: Context, guest: Work, computed: int, crowding: float) -> bool:
-    """`crowding` is the share of shared memory in use. Beyond a third, too few workgroups fit to hide any waiting."""
-    machine, points = context.machine, context.sizes.points(guest.target)
-    steps = context.sizes.count(guest.steps)
-    each = guest.operations * steps + LOAD * (len(guest.reads) * steps) ** 0.5
-    # Arithmetic and traffic overlap, so a kernel that is busy anyway pays for little of its traffic.
-    traffic = 2 * machine.byte * context.sizes.bytes(guest.target)
-    saved = machine.dispatch + max(traffic - each * points / 2, traffic / 4)
-    added = (computed - points) * each + 4 * points + points * each * max(crowding - 1 / 3, 0)
-    if computed > _MOST_REDUNDANCY * points:
+def _pays(context: SchedulingContext, producer: FusedNest, computed_points: int, shared_in_use: float) -> bool:
+    """Whether staging a producer saves more than it adds.
+
+    `shared_in_use` is the fraction of the shared memory budget that the kernel would then take. Beyond a third, too few
+    workgroups fit on a compute unit to hide each other's waiting.
+    """
+    sizes, points = context.sizes, context.sizes.points(producer.output)
+    if computed_points > _MAX_REDUNDANCY * points:
         return False
+    iterations = sizes.count(producer.reduction_axes)
+    point_cost = producer.operations * iterations + LOAD_COST * (len(producer.reads) * iterations) ** 0.5
+    # Arithmetic and traffic overlap, so a kernel with much arithmetic would have hidden most of its traffic anyway.
+    traffic = 2 * context.model.byte_cost * sizes.bytes(producer.output)
+    saved = context.machine.dispatch_cost + max(traffic - point_cost * points / 2, traffic / 4)
+    halos, barriers = (computed_points - points) * point_cost, 4 * points
+    added = halos + barriers + points * point_cost * max(shared_in_use - 1 / 3, 0)
     options = (True, False) if added < 4 * saved else ()
-    return context.graph.choices.choose(guest.target.name, "shared", added < saved, options)
+    return context.graph.choices.choose(producer.output.name, Decision.STAGE_IN_SHARED_MEMORY, added < saved, options)
 
 
-def schedule_stencils(context: Context, host: Work, group: StencilGroup) -> None:
-    loops = context.loops(host)
-    block, steps = bind_map(context, host, loops, group.shape, keep_steps=group.in_steps)
-    site = steps[-1] if group.in_steps else block
-    for guest, extents in group.boxes.items():
-        own = context.loops(guest)
-        own.current[: len(extents)] = [Loop(loop.name, extent, False) for loop, extent in zip(own.current, extents)]
-        context.schedule[guest.target.source].compute_at(loops.stage, site.var).store_in("shared")
-        _spread(context, host, guest, own, prod(group.shape.workgroup))
+def schedule_stencils(context: SchedulingContext, consumer: FusedNest, kernel: StencilKernel) -> None:
+    loops = context.loops(consumer)
+    block, reduction = bind_pointwise(context, consumer, loops, kernel.shape, may_unroll=not kernel.is_inside_reduction)
+    level = reduction[-1] if kernel.is_inside_reduction else block
+    for producer, extents in kernel.producers.items():
+        own = context.loops(producer)
+        own.current[: len(extents)] = [LoopVar(loop.name, extent, False) for loop, extent in zip(own.current, extents)]
+        context.schedule[producer.output.source].compute_at(loops.stage, level.var).store_in("shared")
+        tile = _choose_producer_tile(context, consumer, producer, own, prod(kernel.shape.workgroup))
+        inner = [own.split(own[axis], n, f"{axis.name}_inner")[1] for axis, n in tile.items() if n > 1]
+        lanes = [inner.pop()] if tile[producer.pure_axes[-1]] > 1 else []
+        serial, unrolled = unroll_reduction(context, producer, own, prod(tile.values()))
+        own.bind([], own.over(producer.pure_axes), serial, [*unrolled, *inner], lanes)
 
 
-def _spread(context: Context, host: Work, guest: Work, loops: Loops, threads: int) -> None:
-    axes, reuse = guest.pure, Reuse(context, guest)
-    lanes = min(context.widest_vector(guest, axes[-1]), 4)
-    tile: dict[Axis, int] = {axes[-1]: lanes}
-    if len(axes) > 1 and reuse.each(tile | {axes[-2]: 4}) < 0.7 * reuse.each(tile):
+def _choose_producer_tile(
+    context: SchedulingContext, consumer: FusedNest, producer: FusedNest, loops: StageLoops, threads: int
+) -> ThreadTile:
+    """A thread takes one vector of a producer at a time, or several rows of it if they share many of their reads."""
+    axes, cost = producer.pure_axes, ThreadCost(context, producer)
+    lanes = min(context.vector_width(producer, axes[-1]), 4)
+    vector = {axes[-1]: lanes}
+    if len(axes) == 1 or cost.loads_per_point(vector | {axes[-2]: 4}) >= 0.7 * cost.loads_per_point(vector):
+        return vector
 
-        def work_of_a_thread(shape: tuple[int, int]) -> float:
-            sides = dict(zip(axes[-2:], shape))
-            rounds = ceil_div(prod(ceil_div(loops[axis].extent, sides.get(axis, 1)) for axis in axes), threads)
-            return rounds * (reuse.code(sides) + LOAD * reuse.loads(sides))
+    def time_to_fill(shape: tuple[int, int]) -> float:
+        tile = dict(zip(axes[-2:], shape))
+        rounds = ceil_div(prod(ceil_div(loops[axis].extent, tile.get(axis, 1)) for axis in axes), threads)
+        return rounds * (cost.code_size(tile) + LOAD_COST * cost.loads(tile))
 
-        shapes = [(rows, n) for rows in (1, 2, 4, 8, 16) for n in {1, lanes} if rows * n <= 16]
-        shapes.sort(key=lambda shape: (work_of_a_thread(shape), shape))
-        rows, lanes = context.choose(host, f"tile of {guest.structure}", shapes[0], shapes[:5])
-        tile = {axes[-2]: rows, axes[-1]: lanes}
-    inner = [loops.split(loops[axis], n, f"{axis.name}_inner")[1] for axis, n in tile.items() if n > 1]
-    vector = [inner.pop()] if lanes > 1 else []
-    steps, unrolled = serial_steps(context, guest, loops, prod(tile.values()))
-    loops.arrange([], loops.each(axes), steps, [*unrolled, *inner], vector)
+    shapes = [(rows, n) for rows in (1, 2, 4, 8, 16) for n in {1, lanes} if rows * n <= 16]
+    shapes.sort(key=lambda shape: (time_to_fill(shape), shape))
+    shape = context.choose(consumer, f"{Decision.PRODUCER_TILE} {producer.structure}", shapes[0], shapes[:5])
+    return dict(zip(axes[-2:], shape))

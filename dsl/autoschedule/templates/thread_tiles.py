@@ -1,4 +1,13 @@
-"""Chooses the points that one thread computes: enough to fill vectors and share reads, but leaving enough threads."""
+"""Register tiling, or thread coarsening: chooses the block of neighbouring points that one thread computes.
+
+A larger block fills vectors and lets its points share reads. For a 3 × 3 stencil:
+
+    1 × 1 points     9 loads     9 for each point
+    1 × 4 points    18 loads     4.5
+    4 × 4 points    36 loads     2.25
+
+But it also needs more registers and more code, and leaves fewer threads to fill the device.
+"""
 
 from __future__ import annotations
 
@@ -10,125 +19,163 @@ from pumice.runtime.format.program import CHUNK_BYTES
 from ...ir.node import Node, Op, walk
 from ...lower.analysis.fields import Axis, Field
 from ..analysis.estimates import fixed_extent
-from ..analysis.loop_nests import Work
-from ..machine import LOAD, operations, own_operations
-from .context import Context
+from ..analysis.loop_nests import FusedNest
+from ..choices import Decision
+from ..machine import LOAD_COST, count_operations, node_operations
+from .context import SchedulingContext
 
-Tile = dict[Axis, int]
-_SMALL_AXIS = 4
-_MOST_UNROLLED_STEPS = 32
-_MOST_POINTS = 32
-_MOST_LOADS = 512  # more would spill registers
-_PIPELINE_CODE = 10_000  # unrolled operations, beyond which further rows cost more to compile than they save
-_WORTH_SHARING = 0.85
-_WORTH_COMPILING = 1 << 18  # on a processor, below this many steps a larger kernel costs more than it saves
+ThreadTile = dict[Axis, int]  # How many points a thread takes along each axis. An axis that is left out has one.
 
-
-def spread_axes(context: Context, work: Work) -> tuple[list[Axis], Axis | None]:
-    """The pure axes in the order of memory. A very short last one, such as a pixel's channels, is given apart."""
-    axes, sizes = context.layouts.pure_axes(work), context.sizes
-    is_short = len(axes) > 1 and 2 <= (fixed_extent(axes[-1]) or 0) <= _SMALL_AXIS < sizes.extent(axes[-2])
-    return (axes[:-1], axes[-1]) if is_short and is_tiled(context, work) else (axes, None)
+_MAX_CHANNELS = 4
+_MAX_WINDOW = 32  # The most iterations of a reduction that is unrolled completely.
+_MAX_POINTS = 32
+_MAX_LOADS = 512  # More would spill registers.
+# The unrolled operations in a whole pipeline, beyond which extra rows cost more to compile than they save.
+_PIPELINE_CODE_BUDGET = 10_000
+_WORTHWHILE_REUSE = 0.85  # Extra rows must cut the loads for each point to this fraction.
 
 
-def is_tiled(context: Context, work: Work) -> bool:
-    is_worth = not context.target.is_cpu or context.sizes.count(work.axes) >= _WORTH_COMPILING
-    return is_worth and (not work.stage.number or work.reduces)
+def split_off_channels(context: SchedulingContext, nest: FusedNest) -> tuple[list[Axis], Axis | None]:
+    """The pure axes in the order of memory, and apart from them a very short last one, such as a pixel's channels.
 
-
-def thread_tile(
-    context: Context, work: Work, partner: Axis | None, largest: tuple[int, int]
-) -> tuple[Tile, Axis | None]:
-    """A thread's points along each axis, and the axis besides the last along which neighbours share reads.
-
-    `largest` bounds the rows and the lanes, though the tuner may go beyond it.
+    One thread takes all of such an axis, so that neighbouring threads take neighbouring pixels.
     """
-    (axes, pixel), sizes, machine = spread_axes(context, work), context.sizes, context.machine
-    lead, role, (tallest, most_lanes) = axes[-1], "hosting " * bool(partner), largest
-    if not is_tiled(context, work):
-        return {}, None
-    points, reuse = sizes.count(work.pure), Reuse(context, work)
-
-    def affordable(tile: Tile, threads: float) -> bool:
-        size = prod(tile.values())
-        if size > _MOST_POINTS or points < size * threads:
-            return False
-        return reuse.loads(tile) <= _MOST_LOADS and reuse.code(tile) <= machine.most_unrolled
-
-    tile: Tile = {pixel: sizes.extent(pixel)} if pixel else {}
-    for axis in axes[:-1]:
-        extent = fixed_extent(axis) or 1
-        grown, needed = tile | {axis: extent}, 0.95 if extent <= _SMALL_AXIS else 0.7
-        is_short = 1 < extent <= 2 * _SMALL_AXIS and axis is not partner
-        if is_short and affordable(grown, machine.busy_threads) and reuse.each(grown) < needed * reuse.each(tile):
-            tile = grown
-    widest = context.widest_vector(work, lead)
-    if pixel:  # enough pixels to make whole vectors
-        widest = min(CHUNK_BYTES // gcd(CHUNK_BYTES, tile[pixel] * work.target.dtypes[0].itemsize), 4)
-    widths = [n for n in dict.fromkeys((widest, 8, 4, 2, 1)) if widest % n == 0]
-    # An element or two is too little for a thread to fetch, even if that leaves the device short of threads.
-    fewest = machine.busy_threads * (1 if sizes.count(work.steps) > _MOST_UNROLLED_STEPS else 0.25)
-    fitting = [n for n in widths if n <= most_lanes and affordable(tile | {lead: n}, fewest * (1 if n <= 4 else 2))]
-    lanes = max(fitting, default=1)
-    tile[lead] = context.choose(work, f"{role}lanes", lanes, [n for n in widths if n <= 4 * lanes])
-
-    others = [axis for axis in axes[:-1] if axis not in tile and sizes.extent(axis) >= 4]
-    crossed = context.layouts.along(read, work) if (read := context.main_read(work)) is not None else None
-    heights = [n for n in (4, 2) if n <= tallest]
-    if partner is None and crossed in others and crossed is not None:
-        partner, heights = crossed, [min(context.widest_vector(work, crossed), 4)]
-    elif partner is None:
-        partner = min(others[::-1][:3], key=lambda axis: reuse.each(tile | {axis: 4}), default=None)
-        if partner is None or reuse.each(tile | {partner: 4}) > _WORTH_SHARING * reuse.each(tile):
-            return tile, None
-    heights = [n for n in heights if affordable(tile | {partner: n}, machine.busy_threads)]
-    is_needed = partner is crossed  # for whole vectors, rather than only to share reads
-    budget = _PIPELINE_CODE / max(context.heavy_kernels, 1)
-    height = next((n for n in heights if is_needed or reuse.code(tile | {partner: n}) <= budget), 1)
-    tile[partner] = context.choose(work, f"{role}rows", height, [n for n in (2, 4, 1, 8) if n <= 4 * height])
-    return tile, partner
+    axes, extent = context.layouts.output_axes(nest), context.sizes.extent
+    has_channels = len(axes) > 1 and 2 <= (fixed_extent(axes[-1]) or 0) <= _MAX_CHANNELS < extent(axes[-2])
+    return (axes[:-1], axes[-1]) if has_channels and _is_worth_tiling(context, nest) else (axes, None)
 
 
-class Reuse:
-    """The work of a thread, as a function of its tile. What its points have in common is read and computed once."""
+def _is_worth_tiling(context: SchedulingContext, nest: FusedNest) -> bool:
+    is_large = context.sizes.count(nest.axes) >= context.model.min_tiled_iterations
+    return is_large and (not nest.stage.number or nest.is_reduction)
 
-    def __init__(self, context: Context, work: Work) -> None:
-        self._sizes, self._work = context.sizes, work
+
+def is_unrolled_window(nest: FusedNest) -> bool:
+    """Whether it is a reduction short enough to unroll completely, such as a filter's window."""
+    iterations = prod(fixed_extent(axis) or _MAX_WINDOW + 1 for axis in nest.reduction_axes)
+    if not nest.is_reduction or nest.nested or iterations > _MAX_WINDOW:
+        return False
+    # Unrolling folds away each select on the reduction's own variables, so such a body may start out larger.
+    variables = {axis.var for axis in nest.reduction_axes}
+    nodes = walk(nest.stage.values, lambda node: node.is_opaque)
+    will_shrink = any(node.op is Op.SELECT and node.args[0].free <= variables for node in nodes)
+    return iterations * nest.operations <= (6000 if will_shrink else 600)
+
+
+class ThreadCost:
+    """The loads and the code of one thread, as a function of its tile. What its points have in common counts once."""
+
+    def __init__(self, context: SchedulingContext, nest: FusedNest) -> None:
+        self._sizes, self._nest = context.sizes, nest
         self._reads: dict[Field, list[tuple[Node, ...]]] = {}
-        for call in work.inner_reads:
+        for call in nest.loop_reads:
             self._reads.setdefault(call.value[0], []).append(call.args)
-        self._window = {axis: context.sizes.extent(axis) for axis in work.nested_steps + work.steps * is_window(work)}
-        self._edge = operations(work.edge) + LOAD * len(work.edge_reads)
-        self._loads = context.loads.setdefault(context.structure(work), {})
-        self._uses: dict[frozenset[Axis], int] = {}  # operations, by the axes that they depend on
-        for node in walk(work.expressions, lambda node: node.is_opaque):
-            used = frozenset(axis for axis in work.axes if axis.var in node.free)
-            self._uses[used] = self._uses.get(used, 0) + own_operations(node)
+        unrolled = nest.nested_axes + (nest.reduction_axes if is_unrolled_window(nest) else [])
+        self._unrolled = {axis: context.sizes.extent(axis) for axis in unrolled}
+        self._epilogue_size = count_operations(nest.init_and_epilogue) + LOAD_COST * len(nest.epilogue_reads)
+        self._load_counts = context.load_counts.setdefault(context.tuning_key(nest), {})
+        self._operations: dict[frozenset[Axis], int] = {}  # By the axes that they depend on.
+        for node in walk(nest.expressions, lambda node: node.is_opaque):
+            axes = frozenset(axis for axis in nest.axes if axis.var in node.free)
+            self._operations[axes] = self._operations.get(axes, 0) + node_operations(node)
 
     def loads(self, tile: Mapping[Axis, int]) -> int:
-        key = tuple(tile.get(axis, 1) for axis in self._work.axes)
-        if key not in self._loads:
-            whole = {**tile, **self._window}
-            self._loads[key] = sum(self._sizes.footprint(each, self._work.axes, whole) for each in self._reads.values())
-        return self._loads[key]
+        axes = self._nest.axes
+        key = tuple(tile.get(axis, 1) for axis in axes)
+        if key not in self._load_counts:
+            unrolled = {**tile, **self._unrolled}
+            self._load_counts[key] = sum(self._sizes.footprint(each, axes, unrolled) for each in self._reads.values())
+        return self._load_counts[key]
 
-    def each(self, tile: Mapping[Axis, int]) -> float:
-        """The reads for each point."""
-        return (self.loads(tile) + 1e-9) / prod(tile.values())
+    def loads_per_point(self, tile: Mapping[Axis, int]) -> float:
+        return (self.loads(tile) + 1e-9) / prod(tile.values())  # It is never zero, so that ratios are defined.
 
-    def code(self, tile: Mapping[Axis, int]) -> float:
-        """Where neighbours share reads, they are taken to share some of the arithmetic on them too."""
-        whole = {**tile, **self._window}
-        count = sum(n * prod(whole.get(axis, 1) for axis in used) for used, n in self._uses.items())
-        shared = min(self.each(tile) / self.each({}), 1)
-        return float(self.loads(tile) + count * shared**0.5 + prod(tile.values()) * self._edge)
+    def code_size(self, tile: Mapping[Axis, int]) -> float:
+        """The operations after unrolling. Points that share reads are taken to share some arithmetic on them too."""
+        unrolled = {**tile, **self._unrolled}
+        arithmetic = sum(n * prod(unrolled.get(axis, 1) for axis in axes) for axes, n in self._operations.items())
+        unshared = min(self.loads_per_point(tile) / self.loads_per_point({}), 1)
+        return float(self.loads(tile) + arithmetic * unshared**0.5 + prod(tile.values()) * self._epilogue_size)
 
 
-def is_window(work: Work) -> bool:
-    """Whether its steps are few enough to unroll. Unrolling also settles any choices that the steps make."""
-    count = prod(fixed_extent(axis) or _MOST_UNROLLED_STEPS + 1 for axis in work.steps)
-    if not work.reduces or work.nested or count > _MOST_UNROLLED_STEPS:
-        return False
-    steps = {axis.var for axis in work.steps}
-    selects = (node for node in walk(work.stage.values, lambda node: node.is_opaque) if node.op is Op.SELECT)
-    return count * work.operations <= (6000 if any(node.args[0].free <= steps for node in selects) else 600)
+def choose_thread_tile(
+    context: SchedulingContext, nest: FusedNest, stencil_rows: Axis | None, max_rows: int, max_lanes: int
+) -> tuple[ThreadTile, Axis | None]:
+    """A thread's tile, and its row axis: the one besides the innermost along which neighbours share reads, if any.
+
+    The tile is grown greedily: first by whole short axes, then by vector lanes, and then by rows. A kernel that stages
+    stencils in shared memory has its row axis already, and gives it as `stencil_rows`. The tuner may exceed the maxima.
+    """
+    if not _is_worth_tiling(context, nest):
+        return {}, None
+    return _ThreadTiler(context, nest, stencil_rows).choose(max_rows, max_lanes)
+
+
+class _ThreadTiler:
+    def __init__(self, context: SchedulingContext, nest: FusedNest, stencil_rows: Axis | None) -> None:
+        self._context, self._nest, self._stencil_rows = context, nest, stencil_rows
+        self._cost, self._busy_threads = ThreadCost(context, nest), context.machine.busy_threads
+        self._axes, self._channels = split_off_channels(context, nest)
+        self._tile: ThreadTile = {self._channels: context.sizes.extent(self._channels)} if self._channels else {}
+
+    def choose(self, max_rows: int, max_lanes: int) -> tuple[ThreadTile, Axis | None]:
+        self._add_short_axes()
+        self._add_lanes(max_lanes)
+        return self._tile, self._add_rows(max_rows)
+
+    def _fits(self, axis: Axis, count: int, min_threads: float) -> bool:
+        """Whether the tile can take `count` points along `axis`, and still leave the kernel `min_threads` threads."""
+        tile = self._tile | {axis: count}
+        points = prod(tile.values())
+        if points > _MAX_POINTS or self._context.sizes.count(self._nest.pure_axes) < points * min_threads:
+            return False
+        is_compact = self._cost.code_size(tile) <= self._context.model.max_unrolled_operations
+        return is_compact and self._cost.loads(tile) <= _MAX_LOADS
+
+    def _add_short_axes(self) -> None:
+        """Takes all of a short axis, such as an image's colour planes, if its points share reads."""
+        loads_per_point = self._cost.loads_per_point
+        for axis in self._axes[:-1]:
+            extent = fixed_extent(axis) or 1
+            is_short = 1 < extent <= 2 * _MAX_CHANNELS and axis is not self._stencil_rows
+            if is_short and self._fits(axis, extent, self._busy_threads):
+                needed = 0.95 if extent <= _MAX_CHANNELS else 0.7
+                if loads_per_point(self._tile | {axis: extent}) < needed * loads_per_point(self._tile):
+                    self._tile[axis] = extent
+
+    def _add_lanes(self, max_lanes: int) -> None:
+        context, nest, innermost = self._context, self._nest, self._axes[-1]
+        widest = context.vector_width(nest, innermost)
+        if self._channels:  # It takes this many pixels to make whole vectors.
+            pixel_bytes = self._tile[self._channels] * nest.output.dtypes[0].itemsize
+            widest = min(CHUNK_BYTES // gcd(CHUNK_BYTES, pixel_bytes), 4)
+        widths = [n for n in dict.fromkeys((widest, 8, 4, 2, 1)) if widest % n == 0]
+        # An element or two is too little for a thread to load, even if more leaves the device short of threads.
+        has_long_loop = context.sizes.count(nest.reduction_axes) > _MAX_WINDOW
+        min_threads = self._busy_threads * (1 if has_long_loop else 0.25)
+        fitting = (n for n in widths if n <= max_lanes and self._fits(innermost, n, min_threads * (1 if n <= 4 else 2)))
+        lanes = next(fitting, 1)
+        decision = Decision.STENCIL_VECTOR_WIDTH if self._stencil_rows else Decision.VECTOR_WIDTH
+        self._tile[innermost] = context.choose(nest, decision, lanes, [n for n in widths if n <= 4 * lanes])
+
+    def _add_rows(self, max_rows: int) -> Axis | None:
+        context, nest, tile, cost = self._context, self._nest, self._tile, self._cost
+        free_axes = [axis for axis in self._axes[:-1] if axis not in tile and context.sizes.extent(axis) >= 4]
+        streamed, row_axis = context.streamed_axis(nest), self._stencil_rows
+        heights = [n for n in (4, 2) if n <= max_rows]
+        if row_axis is None and streamed is not None and streamed in free_axes:
+            # This is a transpose. A square tile lets a thread both load and store whole vectors.
+            row_axis, heights = streamed, [min(context.vector_width(nest, streamed), 4)]
+        elif row_axis is None:
+            loads = {axis: cost.loads_per_point(tile | {axis: 4}) for axis in free_axes[::-1][:3]}
+            row_axis = min(loads, key=loads.__getitem__, default=None)
+            if row_axis is None or loads[row_axis] > _WORTHWHILE_REUSE * cost.loads_per_point(tile):
+                return None
+        heights = [n for n in heights if self._fits(row_axis, n, self._busy_threads)]
+        if row_axis is not streamed:
+            budget = _PIPELINE_CODE_BUDGET / max(context.heavy_kernels, 1)
+            heights = [n for n in heights if cost.code_size(tile | {row_axis: n}) <= budget]
+        rows = max(heights, default=1)
+        decision = Decision.STENCIL_THREAD_ROWS if self._stencil_rows else Decision.THREAD_ROWS
+        tile[row_axis] = context.choose(nest, decision, rows, [n for n in (2, 4, 1, 8) if n <= 4 * rows])
+        return row_axis

@@ -1,4 +1,7 @@
-"""Sums and running sums of a whole array."""
+"""The sum of a vector as a two-pass reduction, and its prefix sum as reduce-then-scan.
+
+total, prefix = Total(x), RunningSum(x)
+"""
 
 from __future__ import annotations
 
@@ -11,8 +14,8 @@ import pumice as pu
 
 from .common import VECTOR_BYTES, require_rank, widened
 
-x, part, block, turn, thread, lane = pu.vars("x part block turn thread lane")
-# A running sum's block: each thread has a run of elements, and the threads make groups.
+x, part, block, iteration, thread, lane = pu.vars("x part block iteration thread lane")
+# A block of a running sum has three levels: a run of elements in each thread, threads in a group, and the groups.
 _RUN, _GROUP, _GROUPS = 8, 16, 8
 
 
@@ -27,13 +30,17 @@ class Total:
         self._lanes = VECTOR_BYTES // source.dtype.itemsize
 
     def schedule(self, target: pu.Target, turns: int = 16) -> pu.Schedule:
-        """Each workgroup sums a stretch, and then one sums their results."""
+        """Each workgroup sums a stretch, in which a thread loads `turns` vectors. One workgroup then adds them up."""
         s, threads = pu.Schedule(), min(256, target.max_invocations)
         merge = s[self.out].update(0).split(self.k, part, self.k, turns * threads * self._lanes)
         stretch = s[merge.rfactor(part, block)].update(0)
-        stretch.split(self.k, turn, lane, self._lanes).split(turn, turn, thread, threads).reorder(thread, turn, lane)
-        stretch.gpu_blocks(block).gpu_threads(thread).unroll(turn).vectorize(lane)
-        merge.split(part, turn, thread, threads).reorder(thread, turn).gpu_threads(thread).unroll(turn, 8)
+        stretch.split(self.k, iteration, lane, self._lanes).split(iteration, iteration, thread, threads).reorder(
+            thread, iteration, lane
+        )
+        stretch.gpu_blocks(block).gpu_threads(thread).unroll(iteration).vectorize(lane)
+        merge.split(part, iteration, thread, threads).reorder(thread, iteration).gpu_threads(thread).unroll(
+            iteration, 8
+        )
         return s
 
 
@@ -52,6 +59,7 @@ class RunningSum:
         blocks_before = pu.select(block > 0, pu.scan(self.block_sums)[pu.maximum(block - 1, 0)], 0)
 
         def before(read: Callable[[Any], pu.Expr], position: pu.Expr, count: int) -> pu.Expr:
+            """The sum of the first `position` of `count` values, written without a loop."""
             return reduce(add, [pu.select(n < position, read(n), 0) for n in range(count)])
 
         def element(n: Any) -> pu.Expr:
@@ -73,9 +81,13 @@ class RunningSum:
     def schedule(self, target: pu.Target) -> pu.Schedule:
         s, threads = pu.Schedule(), _GROUP * _GROUPS
         sums = (
-            s[self.block_sums].compute_root().update(0).split(self.k, turn, lane, 4).split(turn, turn, thread, threads)
+            s[self.block_sums]
+            .compute_root()
+            .update(0)
+            .split(self.k, iteration, lane, 4)
+            .split(iteration, iteration, thread, threads)
         )
-        sums.reorder(thread, turn, lane).gpu_blocks(block).gpu_threads(thread).unroll(turn).vectorize(lane)
+        sums.reorder(thread, iteration, lane).gpu_blocks(block).gpu_threads(thread).unroll(iteration).vectorize(lane)
         s[self.out].split(x, x, lane, _RUN).vectorize(lane).gpu_tile(x, block, thread, threads)
         for shared in (self.runs, self.groups):
             s[shared].compute_at(self.out, block).gpu_threads(thread)

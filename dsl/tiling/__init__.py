@@ -1,0 +1,22 @@
+"""Tiles for matrix products and attention: what they need of a device, and the directives that apply them.
+
+The autoscheduler and `pumice.apps.linalg` both schedule with these, and so can a kernel of your own:
+
+    tile = MatmulTile.suiting(target, pu.f16, rows=4096, columns=4096)
+    tile.apply(s[total].update(0), pu.f16, i, j, k)
+    s[total].update(0).gpu_blocks(pu.Var("row_block"), pu.Var("column_block"))
+"""
+
+from .attention import AttentionSchedule, AttentionShape, AttentionTile, attention_resources
+from .matmul import MatmulOperands, MatmulTile, TileResources, tile_resources
+
+__all__ = [
+    "AttentionSchedule",
+    "AttentionShape",
+    "AttentionTile",
+    "MatmulOperands",
+    "MatmulTile",
+    "TileResources",
+    "attention_resources",
+    "tile_resources",
+]

@@ -1,0 +1,103 @@
+"""The search space for matrix products: every tile that fits a target, as columns of NumPy arrays.
+
+A few thousand tiles fit a large GPU. In this form, the cost model estimates the times of all of them at once.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from functools import lru_cache
+from itertools import product
+from math import prod
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+from pumice.runtime.target import MatrixShape, Target
+
+from .matmul import THREAD_PATCH, MatmulOperands, MatmulTile, subgroup_threads, tile_resources
+
+_SPLITS = (1, 2, 3, 4, 6, 8, 16, 32, 64, 128)
+_MAX_SUBGROUPS = 8
+
+
+class MatmulConfig(NamedTuple):
+    """A MatmulTile's fields, and then split-K. Tuning records store these tuples, so the order must never change."""
+
+    rows: int
+    columns: int
+    depth: int
+    subgroups: tuple[int, ...]
+    buffers: int
+    # How many workgroups share the K of each tile. If there are several, a second kernel adds their partial sums.
+    splits: int
+
+
+@dataclass(frozen=True)
+class ConfigTable:
+    """`configs`, and an array for each of their properties."""
+
+    configs: list[MatmulConfig]
+    rows: NDArray[np.int64]
+    columns: NDArray[np.int64]
+    depth: NDArray[np.int64]
+    buffers: NDArray[np.int64]
+    subgroups_down: NDArray[np.int64]
+    subgroups_across: NDArray[np.int64]
+    subgroups_along_k: NDArray[np.int64]
+    threads: NDArray[np.int64]
+    shared_bytes: NDArray[np.int64]
+    splits: NDArray[np.int64]
+
+
+@lru_cache(maxsize=32)
+def fitting_configs(operands: MatmulOperands, target: Target) -> ConfigTable:
+    unit = operands.unit
+    sides = (16, 32, 48, 64, 96, 128, 256) if unit else (16, 32, 64, 128, 256)
+    depths = (16, 32, 64, 128, 256) if unit else (8, 16, 32, 64)
+    configs, properties = list[MatmulConfig](), list[tuple[int, ...]]()
+    for rows, columns, depth, buffers in product(sides, sides, depths, (1,) if unit else (1, 2)):
+        if (rows * operands.itemsizes[0] + columns * operands.itemsizes[1]) * depth > target.max_shared_bytes:
+            continue
+        for subgroups in _subgroup_grids(rows, columns, depth, unit, target):
+            tile = MatmulTile(rows, columns, depth, subgroups, buffers)
+            if _fits(tile, operands, target):
+                needs, grid = tile_resources(tile, operands, target), (*subgroups[:2], prod(subgroups[2:]))
+                for splits in _SPLITS:
+                    configs.append(MatmulConfig(rows, columns, depth, subgroups, buffers, splits))
+                    properties.append((rows, columns, depth, buffers, *grid, needs.threads, needs.shared_bytes, splits))
+    return ConfigTable(configs, *np.array(properties, np.int64).reshape(-1, 10).T)
+
+
+def _fits(tile: MatmulTile, operands: MatmulOperands, target: Target) -> bool:
+    # The operands' layouts are only a guess, so the tile must fit with either.
+    needs = tile_resources(tile, replace(operands, is_k_major=None), target)
+    # Without matrix units a thread also holds its rows and columns, so the largest tiles leave less for prefetching.
+    prefetch_limit = 16 if needs.accumulators > 64 and not operands.unit else 48
+    sum_limit = 128 if operands.unit else min(128, 512 // max(operands.itemsizes))
+    has_registers = needs.accumulators <= sum_limit and needs.operand_registers <= prefetch_limit
+    return has_registers and needs.shared_bytes <= target.max_shared_bytes
+
+
+def _subgroup_grids(
+    rows: int, columns: int, depth: int, unit: MatrixShape | None, target: Target
+) -> Iterator[tuple[int, ...]]:
+    """For each number of subgroups, the grid that gives each the squarest part of the tile, and so the fewest loads.
+
+    A small tile may also be shared along K, which CUTLASS calls sliced-K. The slices must be added up afterwards.
+    """
+    max_threads = min(target.max_invocations, target.max_workgroup_size[0])
+    most = min(target.max_subgroups, max_threads // subgroup_threads(unit is not None, target), _MAX_SUBGROUPS)
+    high, wide, deep = (unit.rows, unit.columns, unit.depth) if unit else (2 * THREAD_PATCH[0], 2 * THREAD_PATCH[1], 1)
+    fragments = rows // high * (columns // wide)
+    fewest = 1 if fragments <= 4 or most <= 2 else 3
+    for slices in (1, 2, 4, 8) if unit and fragments <= 16 else (1,):
+        by_count: dict[int, list[tuple[int, int]]] = {}
+        for down, across in product((1, 2, 3, 4, 8), repeat=2):
+            if rows % (down * high) == 0 and columns % (across * wide) == 0 and depth % (slices * deep) == 0:
+                by_count.setdefault(down * across * slices, []).append((down, across))
+        for count, grids in by_count.items():
+            if fewest <= count <= most:
+                squarest = min(grids, key=lambda grid: rows // grid[0] + columns // grid[1])
+                yield (*squarest, slices) if slices > 1 else squarest

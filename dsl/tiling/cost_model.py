@@ -1,0 +1,100 @@
+"""An analytical model of how long a tiled matrix product takes, which ranks the tiles that fit a target.
+
+It has the usual three parts.
+
+- **One step of the main loop** has a latency, which is how long one workgroup would take alone, and a throughput cost,
+  which is how long it occupies its compute unit. The workgroups on a unit hide each other's latency, until the sum of
+  their throughput costs takes over.
+- **Occupancy** is how many workgroups a unit holds at once, given their registers and shared memory.
+- **Wave quantisation**: the workgroups run in waves of that many on each unit, and the last wave may be part empty.
+
+So a large product gets the largest tile, which loads least for each multiplication. A small one gets a tile that makes
+about one workgroup for each unit. One with a small result and a long K is split along K. The constants are the
+`MatmulRates` of the device model.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from pumice.runtime.device_model import MatmulRates
+from pumice.runtime.target import Target
+
+from .candidates import ConfigTable, MatmulConfig, fitting_configs
+from .matmul import MatmulOperands
+
+
+@dataclass(frozen=True)
+class MatmulProblem:
+    batch: int
+    rows: int
+    columns: int
+    depth: int
+    # The extent of the innermost reduction axis. It is less than `depth` if there are several, as in a convolution.
+    innermost_depth: int
+    operands: MatmulOperands
+
+
+@lru_cache(maxsize=1024)
+def ranked_configs(problem: MatmulProblem, target: Target, count: int) -> list[MatmulConfig]:
+    """The `count` most promising, with the best first. There are none if the target is too small for any tile."""
+    table = fitting_configs(problem.operands, target)
+    is_useful = (table.splits == 1) | (problem.depth >= 2 * table.splits * table.depth)
+    rates = target.model.scalar_rates if problem.operands.unit is None else target.model.matrix_unit_rates
+    times = np.where(is_useful, estimate_nanoseconds(problem, table, target, rates), np.inf)
+    return [table.configs[n] for n in np.argsort(times, kind="stable")[:count] if is_useful[n]]
+
+
+def estimate_nanoseconds(
+    problem: MatmulProblem, tile: ConfigTable, target: Target, rates: MatmulRates
+) -> NDArray[np.float64]:
+    """The time of the whole product with each row of the table. Every variable here is an array over those rows."""
+    (a_size, b_size), model, units = problem.operands.itemsizes, target.model, target.compute_units
+    subgroups = tile.threads / 32
+
+    def overlapped(a: Any, b: Any) -> Any:
+        return (a**rates.overlap + b**rates.overlap) ** (1 / rates.overlap)
+
+    # What a workgroup does in one step. An 8-bit multiplication counts as half of one.
+    multiplies = tile.rows * tile.columns * tile.depth * min(a_size, 2) / 2
+    global_bytes = (tile.rows * a_size + tile.columns * b_size) * tile.depth
+    shared_bytes = tile.rows * a_size * tile.subgroups_across * tile.depth
+    shared_bytes += tile.columns * b_size * tile.subgroups_down * tile.depth
+    sides = zip((tile.rows, tile.columns), problem.operands.is_k_major or (True, True))
+    global_lines = sum(side if is_k_major else side * tile.depth / 64 for side, is_k_major in sides)
+    results = tile.rows * tile.columns * tile.subgroups_along_k
+
+    throughput = multiplies * rates.multiply + shared_bytes * rates.shared_byte + global_bytes * rates.global_byte
+    throughput += global_lines * rates.global_line + subgroups * rates.subgroup_step
+    waiting = multiplies * rates.multiply_latency + shared_bytes * rates.shared_byte_latency
+    waiting += global_bytes * rates.global_byte_latency
+    straddles = (problem.innermost_depth < problem.depth) & (problem.innermost_depth % tile.depth > 0)
+    waiting *= np.where(straddles, rates.straddling, 1)
+    latency = rates.step_latency * np.where(tile.buffers > 1, rates.double_buffering, 1) + waiting / subgroups
+
+    steps = np.ceil(np.ceil(problem.depth / tile.splits) / tile.depth)
+    splits = np.ceil(problem.depth / (steps * tile.depth))
+    workgroups = splits * problem.batch * np.ceil(problem.rows / tile.rows) * np.ceil(problem.columns / tile.columns)
+
+    def wave(resident: Any) -> Any:
+        """The time that a compute unit takes to run this many workgroups together."""
+        epilogue_latency = rates.start_latency + results * rates.result_latency / subgroups
+        epilogue = overlapped(resident * results * rates.result, epilogue_latency)
+        return np.where(resident > 0, steps * overlapped(resident * throughput, latency) + epilogue, 0)
+
+    registers = rates.spare_registers + (results + global_bytes / 4 + shared_bytes / 8) / tile.threads
+    by_registers = model.registers_per_unit // (np.minimum(registers, model.registers_per_thread) * tile.threads)
+    by_shared_memory = target.max_shared_bytes // tile.shared_bytes
+    occupancy = np.clip(np.minimum(by_registers, by_shared_memory), 1, model.workgroups_per_unit)
+    full_waves, last_wave = np.divmod(np.ceil(workgroups / units), occupancy)
+
+    # However it is tiled, a product must read its operands and write its result once.
+    outputs = problem.batch * problem.rows * problem.columns
+    traffic = problem.batch * (problem.rows * a_size + problem.columns * b_size) * problem.depth + outputs * a_size
+    main = overlapped(full_waves * wave(occupancy) + wave(last_wave), traffic * rates.memory_byte / units)
+    merge = np.where(tile.splits > 1, rates.dispatch + splits * outputs * 4 * rates.split_k_byte / units, 0)
+    return np.asarray(rates.dispatch + main + merge)
