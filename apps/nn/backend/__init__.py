@@ -6,10 +6,12 @@ is a pure function of dense arrays. These modules bridge the gap, from the outsi
 captured     the function that Dynamo calls
 gradients    results require gradients where eager's do, and a backward pass through them raises
 storages     arguments whose memory overlaps are traced as views of one flat tensor
+corrections  steers around the few places where tracing differs from eager
 tracing      AOTAutograd resolves mutation, autocast and tensor subclasses, and gives a pure graph of ATen operators
 partition    views and writes stay in PyTorch, so that results alias and are laid out as eager's; the rest is compiled
+layouts      gives results their strides
 composites   puts together again the operators that AOTAutograd took apart, so that they get their fused kernels
-transformer  spells out the fast paths of `torch.nn`'s attention layers
+fused        spells out the fused operators that `torch.nn`'s layers call, such as the transformer's fast path
 variants     compiles the pure graph for each set of weights and sizes
 weights      notices that a weight has changed
 """

@@ -6,10 +6,12 @@ from collections.abc import Hashable, Sequence
 from typing import Any
 
 import torch
+from torch._dispatch.python import enable_python_dispatcher
 from torch._dynamo.convert_frame import compile_lock
-from torch.fx.experimental.symbolic_shapes import PropagateUnbackedSymInts
+from torch._guards import detect_fake_mode
 
-from .gradients import GradientBarrier
+from .corrections import interpret, remove_idle_dropouts
+from .gradients import GradientBarrier, history_of
 from .settings import BackendSettings
 from .storages import FlatStorages, needing_their_storage
 from .tracing import Trace, as_dynamo_saw, role_of, trace
@@ -32,8 +34,15 @@ class CapturedGraph:
         self._roles = [role_of(node, example) for node, example in zip(placeholders, example_inputs)]
         self._roles += [Role.PARAMETER] * len(self._held)
         examples = as_dynamo_saw([*example_inputs, *self._held.values()])
-        self._barrier = GradientBarrier(module, examples)
+        histories = [history_of(example) for example in examples]
+        # Dynamo has run the graph on fake tensors with autograd on, so its examples show what eager would give.
+        inputs, outputs = _examples(placeholders), _examples(module.graph.output_node().args[0])
+        had_dropout = remove_idle_dropouts(module)
         self._general = trace(self._interpret, examples, self._roles, settings)
+        if had_dropout and torch.is_grad_enabled():  # Dynamo took each for a copy, so its run must be repeated
+            with torch.enable_grad(), detect_fake_mode(examples), enable_python_dispatcher():  # type: ignore[no-untyped-call, union-attr]
+                inputs, outputs = examples, self._interpret(*examples)
+        self._barrier = GradientBarrier(histories, inputs, outputs)
         self._special: dict[Hashable, Trace] = {}
 
     def __call__(self, *given: Any) -> Sequence[Any]:
@@ -61,27 +70,8 @@ class CapturedGraph:
 
     def _interpret(self, *arguments: Any) -> Any:
         count = len(arguments) - len(self._held)
-        held = {f"module.{name}": tensor for name, tensor in zip(self._held, arguments[count:])}
-        return torch.func.functional_call(_Interpreted(self._module), held, arguments[:count], tie_weights=False)
+        return interpret(self._module, dict(zip(self._held, arguments[count:])), arguments[:count])
 
 
-class _Interpreted(torch.nn.Module):
-    """Runs a graph node by node, so that whatever traces it learns each node's source line and symbols."""
-
-    def __init__(self, module: torch.fx.GraphModule) -> None:
-        super().__init__()
-        self.module = module
-
-    def forward(self, *arguments: Any) -> Any:
-        with torch.fx.traceback.preserve_node_meta():
-            return _Interpreter(self.module).run(*arguments)
-
-
-class _Interpreter(PropagateUnbackedSymInts):
-    def fetch_args_kwargs_from_env(self, n: torch.fx.Node) -> tuple[Any, Any]:
-        args, kwargs = super().fetch_args_kwargs_from_env(n)
-        # When AOTAutograd turns a changing float into a tensor, it drops the `alpha` of `add(x, float, alpha=2)`.
-        # Reading the float makes Dynamo compile for its value instead.
-        if "alpha" in kwargs:
-            args = tuple(float(each) if isinstance(each, torch.SymFloat) else each for each in args)
-        return args, kwargs
+def _examples(nodes: Sequence[Any]) -> list[Any]:
+    return [node.meta.get("example_value") if isinstance(node, torch.fx.Node) else node for node in nodes]

@@ -15,12 +15,17 @@ import torch
 from torch.fx import Graph, Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
 
-from .transformer import encoder_layer, multi_head_attention
+from . import fused
+from .corrections import WHOLE_INTERPOLATE
 
 aten = torch.ops.aten
 _SUBSTITUTES: dict[Any, Any] = {
-    aten._transformer_encoder_layer_fwd.default: encoder_layer,
-    aten._native_multi_head_attention.default: multi_head_attention,
+    aten._transformer_encoder_layer_fwd.default: fused.encoder_layer,
+    aten._native_multi_head_attention.default: fused.multi_head_attention,
+    aten.mkldnn_rnn_layer.default: fused.lstm_layer,
+    aten._trilinear.default: fused.trilinear,
+    aten.rrelu_with_noise_functional.default: fused.randomized_leaky_relu,
+    WHOLE_INTERPOLATE: torch.nn.functional.interpolate,
     # In a pure graph a view may as well be a copy, and then it doesn't depend on how its operand is laid out.
     aten.view.default: aten.reshape.default,
     aten._unsafe_view.default: aten.reshape.default,

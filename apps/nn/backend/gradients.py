@@ -46,17 +46,19 @@ class _ViewOfArgument:
     is_tracked: bool  # false for a view taken under `no_grad`, which passes no gradient on
 
 
-class GradientBarrier:
-    """Dynamo has run the graph on fake tensors with autograd on, so those show what eager would give."""
+def history_of(argument: Any) -> type | None:
+    """The kind of the last step in a fake tensor's autograd history. A write that autograd records changes it."""
+    return type(_root(argument).grad_fn) if isinstance(argument, torch.Tensor) else None
 
-    def __init__(self, module: torch.fx.GraphModule, untouched: Sequence[Any]) -> None:
-        """`untouched` has fake tensors for the arguments as they were before the graph ran."""
-        inputs = _tensor_examples(module.graph.find_nodes(op="placeholder"))
-        outputs = _tensor_examples(module.graph.output_node().args[0])
+
+class GradientBarrier:
+    def __init__(self, histories: Sequence[type | None], arguments: Sequence[Any], results: Sequence[Any]) -> None:
+        """`arguments` and `results` are fake, from a run with autograd on. `histories` are from before that run."""
+        inputs, outputs = _tensors(arguments), _tensors(results)
         self._overwritten = [
             position
             for position, example in inputs.items()
-            if example.requires_grad and type(_root(example).grad_fn) is not type(_root(untouched[position]).grad_fn)
+            if example.requires_grad and history_of(example) is not histories[position]
         ]
         itself = {id(example): position for position, example in inputs.items()}
         by_root = {id(_root(example)): position for position, example in inputs.items()}
@@ -108,8 +110,7 @@ class GradientBarrier:
                 _OverwrittenFrom.apply(arguments[position], *sources)  # type: ignore[no-untyped-call]
 
 
-def _tensor_examples(nodes: Sequence[Any]) -> dict[int, torch.Tensor]:
-    examples = [node.meta.get("example_value") if isinstance(node, torch.fx.Node) else None for node in nodes]
+def _tensors(examples: Sequence[Any]) -> dict[int, torch.Tensor]:
     return {position: example for position, example in enumerate(examples) if isinstance(example, torch.Tensor)}
 
 

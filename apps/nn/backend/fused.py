@@ -1,11 +1,13 @@
-"""The fused operators that `TransformerEncoderLayer` and `MultiheadAttention` call when no gradient is needed.
+"""Operators that `torch.nn`'s layers reach below their public ones, spelled in terms of public ones.
 
-PyTorch has kernels for them but no decompositions. The parameters are those of the operators' schemas.
+`TransformerEncoderLayer` and `MultiheadAttention`, for example, call one fused kernel when no gradient is needed.
+PyTorch has no decompositions for these. The parameters are those of the operators' schemas.
 """
 
 from __future__ import annotations
 
 import math
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -82,3 +84,28 @@ def encoder_layer(
         else:
             x = functional.layer_norm(x + block(x), [embed_dim], weight, bias, eps)
     return x
+
+
+def lstm_layer(
+    x: Tensor, w0: Tensor, w1: Tensor, w2: Tensor, w3: Tensor, hx: Tensor, cx: Tensor, reverse: bool, *settings: Any
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """One direction of one layer, with time first. The last result is oneDNN's workspace."""
+    _batch_sizes, _mode, _hidden_size, _layers, has_biases, *_ = settings
+    weights = [w0, w1, w2, w3] if has_biases else [w0, w1]
+    y, hy, cy = torch.lstm(x.flip(0) if reverse else x, [hx, cx], weights, has_biases, 1, 0.0, False, False, False)
+    return y.flip(0) if reverse else y, hy, cy, x.new_empty(0, dtype=torch.uint8)
+
+
+def trilinear(a: Tensor, b: Tensor, c: Tensor, *axes: Any) -> Tensor:
+    """`Bilinear` calls it with these axes."""
+    if [list(each) for each in axes[:4]] == [[1, 3], [0], [1, 2], [2, 3]]:
+        return functional.bilinear(a, c, b)
+    return torch._trilinear(a, b, c, *axes)
+
+
+def randomized_leaky_relu(
+    x: Tensor, noise: Tensor, lower: float = 1 / 8, upper: float = 1 / 3, training: bool = False, generator: Any = None
+) -> Any:
+    if training:
+        return torch.ops.aten.rrelu_with_noise_functional(x, noise, lower, upper, training, generator)
+    return functional.leaky_relu(x, (lower + upper) / 2), noise

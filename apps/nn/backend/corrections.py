@@ -1,0 +1,88 @@
+"""Runs Dynamo's graph for AOTAutograd to trace, and steers around the places where tracing differs from eager."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch.fx import GraphModule, Node
+from torch.fx.experimental.symbolic_shapes import PropagateUnbackedSymInts
+from torch.nn import functional
+from torch.utils._python_dispatch import is_traceable_wrapper_subclass
+
+_DROPOUTS = (functional.dropout, torch.dropout, torch.ops.aten.dropout, torch.ops.aten.dropout.default)
+
+# AOTAutograd would spell `interpolate` as gathers, which are slower than its definition and at some scales pick other
+# pixels than eager does. This operator carries the call through whole.
+_library: Any = torch.library.Library("pumice", "FRAGMENT")  # type: ignore[no-untyped-call]
+_library.define(
+    "interpolate(Tensor input, SymInt[]? size, float[]? scale_factor, str mode, bool? align_corners, "
+    "bool? recompute_scale_factor, bool antialias) -> Tensor"
+)
+torch.library.register_fake("pumice::interpolate", functional.interpolate, lib=_library)
+WHOLE_INTERPOLATE = torch.ops.pumice.interpolate.default
+
+
+def remove_idle_dropouts(module: GraphModule) -> bool:
+    """Dropout that is off returns its very input, but tracing makes it a copy. Returns whether there was any."""
+
+    def is_idle(node: Node) -> bool:
+        given = dict(zip(("input", "p", "training"), node.args)) | node.kwargs
+        return given.get("training", given.get("train")) is False or given.get("p") == 0
+
+    idle = [node for node in module.graph.nodes if node.target in _DROPOUTS and is_idle(node)]
+    for node in idle:
+        node.replace_all_uses_with(node.kwargs.get("input") or node.args[0])
+        module.graph.erase_node(node)
+    return bool(idle)
+
+
+def interpret(module: GraphModule, held: Mapping[str, torch.Tensor], arguments: Sequence[Any]) -> Any:
+    """Runs the graph with `held` in place of the module's own parameters and buffers."""
+    replacements = {f"module.{name}": tensor for name, tensor in held.items()}
+    return torch.func.functional_call(_Interpreted(module), replacements, tuple(arguments), tie_weights=False)
+
+
+class _Interpreted(torch.nn.Module):
+    def __init__(self, module: GraphModule) -> None:
+        super().__init__()
+        self.module = module
+
+    def forward(self, *arguments: Any) -> Any:
+        with torch.fx.traceback.preserve_node_meta():  # so that each traced operator knows its source line
+            return _CorrectingInterpreter(self.module).run(*arguments)
+
+
+class _CorrectingInterpreter(PropagateUnbackedSymInts):
+    def fetch_args_kwargs_from_env(self, n: Node) -> tuple[Any, Any]:
+        args, kwargs = super().fetch_args_kwargs_from_env(n)
+        # When AOTAutograd turns a changing float into a tensor, it drops the `alpha` of `add(x, float, alpha=2)`.
+        # Reading the float makes Dynamo compile for its value instead.
+        if "alpha" in kwargs:
+            args = tuple(float(each) if isinstance(each, torch.SymFloat) else each for each in args)
+        return args, kwargs
+
+    def call_function(self, target: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        return super().call_function(_interpolate_whole if target is functional.interpolate else target, args, kwargs)
+
+
+def _interpolate_whole(
+    input: torch.Tensor,
+    size: Any = None,
+    scale_factor: Any = None,
+    mode: str = "nearest",
+    align_corners: bool | None = None,
+    recompute_scale_factor: bool | None = None,
+    antialias: bool = False,
+) -> Any:
+    def per_axis(numbers: Any) -> Any:
+        return numbers if isinstance(numbers, Sequence | None) else [numbers] * (input.ndim - 2)
+
+    settings = mode, align_corners, recompute_scale_factor, antialias
+    is_autocast = not input.is_cpu and torch.is_autocast_enabled(input.device.type)
+    # Our operator has no rules for autocast on a GPU, for subclasses or for `torch.func`.
+    if is_autocast or is_traceable_wrapper_subclass(input) or torch._C._are_functorch_transforms_active():
+        return functional.interpolate(input, size, scale_factor, *settings)
+    scales = None if scale_factor is None else [float(each) for each in per_axis(scale_factor)]
+    return WHOLE_INTERPOLATE(input, per_axis(size), scales, *settings)
