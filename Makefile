@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
 
-.PHONY: setup demo test-tools test test-slow test-install conformance fuzz lint clean
+.PHONY: setup demo test-tools test test-slow test-install conformance fuzz api lint clean
 
 setup: $(READY)
 
@@ -37,6 +37,9 @@ conformance: $(READY)
 
 fuzz: $(READY)
 	$(BIN)/pytest -n 2 -m slow tests/fuzz tests/graphs
+
+api: $(READY)
+	$(BIN)/python tests/test_public_api.py
 
 # mypy and import-linter don't follow the package-dir mapping, so they check a linked view of the installed layout.
 lint: $(READY)

@@ -92,6 +92,7 @@ from .frontend.variables import RVar as RVar
 from .frontend.variables import Size as Size
 from .frontend.variables import Var as Var
 from .frontend.variables import vars as vars
+from .report.explanation import Explanation as Explanation
 from .runtime.dtypes import DType as DType
 from .runtime.dtypes import bf16 as bf16
 from .runtime.dtypes import bool_ as bool_
@@ -116,9 +117,12 @@ from .runtime.errors import UnsupportedError as UnsupportedError
 from .runtime.execution.array import DeviceArray as DeviceArray
 from .runtime.execution.device import Device as Device
 from .runtime.execution.device import devices as devices
+from .runtime.execution.device import get_device as get_device
+from .runtime.execution.executable import Executable as Executable
 from .runtime.execution.executable import load as load
 from .runtime.format.program import Program as Program
 from .runtime.target import Target as Target
+from .runtime.vulkan.instance import DeviceInfo as DeviceInfo
 
 __version__: str
 from .frontend.scan import scan as scan

@@ -69,4 +69,5 @@ def decode_program(entry: bytes, sources: Sequence[Constant]) -> Program:
         position, strides, size = recipe.value
         return prepacked(sources[position], strides, size)
 
-    return manifest.decode(JsonField(json.loads(zlib.decompress(entry)), "entry"), base64.b64decode, constant)
+    root = JsonField(json.loads(zlib.decompress(entry)), "entry")
+    return Program(**vars(manifest.decode(root, base64.b64decode, constant)))

@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from pumice.runtime.errors import ArgumentError, FormatError, ScheduleError
-from pumice.runtime.execution.device import Device, default_device
+from pumice.runtime.execution.device import Device, DeviceLike, get_device
 from pumice.runtime.execution.executable import Executable
 from pumice.runtime.format.program import Kernel, Program
 from pumice.runtime.garbage import without_cycle_collection
@@ -106,14 +106,12 @@ def compile(
     outputs: Outputs,
     *,
     schedule: Schedule | None = None,
-    device: Device | None = None,
+    device: DeviceLike = None,
     checked: bool = False,
     estimates: Mapping[str, int] | None = None,
 ) -> Compiled:
     """Builds for a device, by default the best one, and loads. The other arguments are as for `build`."""
-    if not isinstance(device, Device | None):
-        raise ArgumentError(f"device= takes a pu.Device, not {device!r}; open one with pu.Device({device!r})")
-    pipeline, device = as_pipeline(outputs), device or default_device()
+    pipeline, device = as_pipeline(outputs), get_device(device)
     inputs = pipeline, _scheduling(pipeline, schedule, device.target, estimates), device.target, checked
     built = functools.cache(lambda: _build(*inputs))
     program = cached_program(lambda: built()[0], *inputs, validation_enabled())

@@ -40,6 +40,11 @@ class DType:
         """The largest value of an integer or bool type."""
         return 1 if self.kind == "bool" else (1 << self.bits - self.is_signed) - 1
 
+    @staticmethod
+    def from_numpy(dtype: np.dtype[Any]) -> DType | None:
+        """The element type that a NumPy dtype of either byte order stands for, or None if there is none."""
+        return from_numpy(np.dtype(dtype))
+
     def __repr__(self) -> str:
         return self.name
 

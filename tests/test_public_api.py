@@ -1,11 +1,13 @@
 """What Pumice promises: its names and signatures, its commands' options, and the C runtime's declarations.
 
-After a deliberate change, `python tests/test_public_api.py` rewrites public_api.txt. Lines may be added, and a
-signature may gain an optional parameter. Anything else breaks users.
+After a deliberate change, `make api` rewrites public_api.txt, and docs/api.md from the docstrings. The pin may gain
+lines, and a signature may gain an optional parameter. Any other change to it breaks users.
 """
 
+import dis
 import inspect
 import re
+import textwrap
 from importlib import import_module
 from pathlib import Path
 
@@ -13,14 +15,23 @@ import click
 import pumice as pu
 from pumice.apps.cli import main
 
+ROOT = Path(__file__).parents[1]
 PINNED = Path(__file__).with_name("public_api.txt")
-MODULES = ("pumice", "pumice.aot", "pumice.tiling", "pumice.apps.imaging", "pumice.apps.linalg", "pumice.apps.nn")
+REFERENCE = ROOT / "docs" / "api.md"
+MODULES = (
+    "pumice",
+    "pumice.aot",
+    "pumice.tiling",
+    "pumice.toolkit",
+    "pumice.tune",
+    "pumice.apps.imaging",
+    "pumice.apps.linalg",
+    "pumice.apps.nn",
+)
 # Users get these from calls, and never import them.
 RETURNED = (
-    "pumice.runtime.vulkan.instance.DeviceInfo",
     "pumice.runtime.execution.profile.Profile",
     "pumice.runtime.format.program.Kernel",
-    "pumice.report.explanation.Explanation",
 )
 # These are there for the compiler's own use.
 NOT_PROMISED = {"accepts", "call_flat", "calls", "check_rank", "index_nodes", "node", "of"}
@@ -29,10 +40,26 @@ NOT_CONSTRUCTED_BY_USERS = {
     "CompiledModel",
     "DType",
     "DeviceArray",
+    "DeviceInfo",
+    "Explanation",
     "Expr",
     "Program",
     "Source",
     "StageSchedule",
+}
+# Attributes that a constructor sets can't be found by inspecting the class, and most are not promised. These are.
+INSTANCE_ATTRIBUTES = {
+    "CompiledModel": {"device"},
+    "Compiled": {"device", "pipeline", "program"},
+    "Device": {"info", "name", "quirks", "target"},
+    "Executable": {"device", "program"},
+    "Func": {"name"},
+    "Generator": {"name", "options"},
+    "Input": {"name"},
+    "Pipeline": {"inputs", "name", "outputs"},
+    "Tensor": {"dtype", "shape"},
+    **{name: {"out"} for name in ("Attention", "LayerNorm", "RmsNorm", "RunningSum", "Softmax", "Total")},
+    **{name: {"out", "total"} for name in ("Convolution", "Matmul")},
 }
 
 
@@ -44,14 +71,31 @@ def signature(function):
     return re.sub(r"<(?:built-in )?function (\S+)[^>]*>", r"\1", text)
 
 
+def promised_members(kind):
+    ours = [base for base in kind.__mro__ if base.__module__.startswith("pumice")]
+    members = {member for base in ours for member in (*vars(base), *inspect.get_annotations(base))}
+    methods = [method for base in ours for method in vars(base).values() if inspect.isfunction(method)]
+    assigned = {
+        step.argval for method in methods for step in dis.get_instructions(method) if step.opname == "STORE_ATTR"
+    }
+    members |= assigned & INSTANCE_ATTRIBUTES.get(kind.__name__, set())
+    return sorted(member for member in members - NOT_PROMISED if not member.startswith("_"))
+
+
+def documented_operators():
+    """The functions that the manual's examples import from pumice.apps.nn.ops."""
+    manual = "\n".join(page.read_text() for page in sorted((ROOT / "docs").rglob("*.md")))
+    for module, names in re.findall(r"^from (pumice\.apps\.nn\.ops\S*) import (.*)", manual, re.MULTILINE):
+        for name in names.split(", "):
+            yield f"{module}.{name}", getattr(import_module(module), name)
+
+
 def describe(name, value):
     if inspect.isclass(value) and issubclass(value, Exception):
         yield f"{name}({', '.join(base.__name__ for base in value.__bases__)})"
     elif inspect.isclass(value):
         yield name + ("" if value.__name__ in NOT_CONSTRUCTED_BY_USERS else signature(value))
-        ours = [base for base in value.__mro__ if base.__module__.startswith("pumice")]
-        members = {member for base in ours for member in (*vars(base), *inspect.get_annotations(base))}
-        for member in sorted(member for member in members - NOT_PROMISED if not member.startswith("_")):
+        for member in promised_members(value):
             yield from describe(f"{name}.{member}", getattr(value, member, None))
     else:
         yield name + (signature(value) if inspect.isfunction(value) else "")
@@ -79,12 +123,60 @@ def public_api():
     for module in map(import_module, MODULES):
         for name in sorted(module.__all__):
             yield from describe(f"{module.__name__}.{name}", getattr(module, name))
+    for name, function in documented_operators():
+        yield from describe(name, function)
     for path in RETURNED:
         module, _, name = path.rpartition(".")
         yield from list(describe(name, getattr(import_module(module), name)))[1:]
     yield from commands("$ pumice", main)
     for header in ("pumice.h", "pumice_vulkan.h"):
         yield from c_declarations(pu.aot.runtime_directory() / header)
+
+
+def prose(value):
+    """A docstring as Markdown. Those that dataclasses make up, or that come from Python's own classes, are left out."""
+    text = inspect.cleandoc(value.__doc__ or "")
+    return "" if inspect.isclass(value) and text.startswith(f"{value.__name__}(") else text
+
+
+def reference_entry(name, value):
+    if not inspect.isclass(value) and not inspect.isfunction(value):
+        return
+    yield f"### `{next(describe(name, value))}`"
+    yield prose(value)
+    members = (
+        {member: getattr(value, member, None) for member in promised_members(value)} if inspect.isclass(value) else {}
+    )
+    if attributes := [f"`{member}`" for member, found in members.items() if not has_own_entry(found)]:
+        yield f"Attributes: {', '.join(attributes)}."
+    for member, found in members.items():
+        if has_own_entry(found):
+            heading = re.sub(r"\(self(, /)?(, )?", "(", next(describe(member, found)))
+            yield f"- **`.{heading}`**\n{textwrap.indent(prose(found), '  ')}".rstrip()
+
+
+def has_own_entry(member):
+    return inspect.isfunction(member) or inspect.ismethod(member) or (isinstance(member, property) and member.__doc__)
+
+
+def reference():
+    paragraphs = [
+        "# API reference",
+        "`make api` generates this page from the docstrings. The C API is in [aot.md](aot.md).",
+    ]
+    for module in map(import_module, MODULES):
+        values = {name: getattr(module, name) for name in sorted(module.__all__, key=lambda name: (name.lower(), name))}
+        paragraphs += [f"## {module.__name__}", prose(module).partition("\n\n")[0]]
+        if constants := [
+            f"`{name}`" for name, value in values.items() if not (callable(value) or inspect.ismodule(value))
+        ]:
+            paragraphs.append(f"Constants: {', '.join(constants)}.")
+        paragraphs += [paragraph for name, value in values.items() for paragraph in reference_entry(name, value)]
+    return "\n\n".join(filter(None, paragraphs)) + "\n"
+
+
+def test_the_api_reference_is_current():
+    assert REFERENCE.read_text() == reference(), "Run `make api`."
 
 
 def test_the_public_api_is_as_pinned():
@@ -97,3 +189,4 @@ def test_the_public_api_is_as_pinned():
 
 if __name__ == "__main__":
     PINNED.write_text("".join(f"{line}\n" for line in public_api()))
+    REFERENCE.write_text(reference())

@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 import pumice as pu
-from pumice.runtime.execution.executable import Executable
-from pumice.runtime.spirv_tools import validation_enabled
+from pumice import Executable
+from pumice.toolkit import validation_enabled
 
 from . import timers
 from .registry import BANDWIDTH, Benchmark, Case, measuring

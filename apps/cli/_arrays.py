@@ -11,7 +11,6 @@ import click
 import numpy as np
 import pumice as pu
 from numpy.typing import NDArray
-from pumice.runtime.dtypes import from_numpy
 
 from . import _images
 
@@ -115,7 +114,7 @@ def check_format(path: Path) -> None:
 
 def encode_array(array: Array, path: Path) -> bytes:
     """The bytes of a file at `path`, in the format that its suffix names."""
-    if from_numpy(array.dtype) is pu.bf16:
+    if pu.DType.from_numpy(array.dtype) is pu.bf16:
         _note(path, "converted from bf16 to f32")
         array = array.astype(np.float32)
     if path.suffix.lower() != ".npy":

@@ -11,10 +11,9 @@ import click
 import numpy as np
 import pumice as pu
 from numpy.typing import NDArray
-from pumice.runtime.format.arguments import split_by_position
-from pumice.runtime.format.examples import Example
-from pumice.runtime.format.program import MAX_EXTENT, Array, Program, Scalar, SizeSpec
-from pumice.runtime.format.values import ValueEvaluator
+from pumice import Program
+from pumice.aot import Example
+from pumice.toolkit import MAX_EXTENT, Array, Scalar, SizeSpec
 
 from ._arrays import read_array
 from ._options import typed_path
@@ -53,8 +52,7 @@ def sample_arguments(program: Program, words: Mapping[str, str]) -> dict[str, An
                 raise click.UsageError(f"{size.name} is {stated}, but {file} has the shape {array.shape}. Remove one.")
         else:
             sizes.append(given.pop(size.name) if size.source else given[size.name])
-    evaluator = ValueEvaluator(program)
-    values = evaluator(sizes, {position: given[program.inputs[position].name] for position in evaluator.params})
+    values = program.evaluate(given | {size.name: number for size, number in zip(program.sizes, sizes)})
     for each in program.inputs:
         if isinstance(each, Array) and each.name not in given:
             given[each.name] = _random(each, [values[ref] for ref in each.shape])
@@ -83,7 +81,7 @@ def interpreted_example(
     program: Program, pipeline: pu.Pipeline, words: Mapping[str, str], rtol: float, atol: float
 ) -> Example:
     arguments = read_arguments(program, words)
-    inputs, sizes = split_by_position(program, copy.deepcopy(arguments))  # it may update an input in place
+    inputs, sizes = program.split_arguments(copy.deepcopy(arguments))  # it may update an input in place
     return Example(arguments, pu.interpret(pipeline, *inputs, **sizes), rtol, atol)
 
 

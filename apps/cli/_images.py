@@ -71,7 +71,7 @@ def _decode_with_pillow(data: bytes, path: Path) -> NDArray[Any]:
 
 def _unreadable(path: Path, cause: str) -> pu.FormatError:
     reason = cause.strip().partition("\n")[0].rstrip(".?")
-    return pu.FormatError(f"{path} is neither a .npy file nor a readable image: {reason}. Save it again, as a PNG.")
+    return pu.FormatError(f"{path} is neither a .npy file nor an image that can be read: {reason}. Save a PNG.")
 
 
 def format_of(path: Path) -> str | None:

@@ -19,7 +19,7 @@ device_option = click.option(
 
 
 def target_option(remark: str) -> Callable[[F], F]:
-    from pumice.runtime.profiles import PROFILES
+    from pumice.toolkit import PROFILES
 
     choices = f"{', '.join(PROFILES)}, or a file from `pumice devices --json`"
     return click.option("--target", "-t", metavar="TARGET", help=f"{choices}. {remark}")

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 import click
 import pumice as pu
-from pumice.runtime.format.examples import Example
+from pumice.aot import Example
 
 _SUFFIXES = (".pum", ".py", ".pt2", ".pmx")
 _MODEL_OPTIONS = ("precision", "storage")
@@ -66,10 +66,8 @@ class SourceFile:
 
     def builds(self, target: pu.Target, options: Mapping[str, str], only_one: bool = False) -> list[Build]:
         if self.kind == ".pmx":
-            from pumice.runtime.format import pmx
-
             self._check_options(options)
-            program, examples = pmx.read(self.path)
+            program, examples = pu.aot.read(self.path)
             return [Build(program, None, examples)]
         if self.kind == ".pt2":
             self._check_options(options)
@@ -83,7 +81,7 @@ class SourceFile:
             raise click.UsageError(f"{self.path} has no option {unknown[0]}. {known}.")
 
     def _find_generator(self) -> Any:
-        from pumice.aot.generator import Generator
+        from pumice.aot import Generator
 
         sys.path.insert(0, str(self.path.resolve().parent))  # as Python does for a script
         with self._users_code():

@@ -9,10 +9,7 @@ from pathlib import Path
 import click
 import pumice as pu
 from pumice.aot import Example, write_c
-from pumice.aot.c_text import prefix, word
-from pumice.runtime.files import replacing
-from pumice.runtime.profiles import find_target
-from pumice.runtime.spirv_tools import disassemble
+from pumice.toolkit import find_target
 
 from ._options import assignments, target_option
 from ._sources import SourceFile
@@ -85,7 +82,7 @@ def command(
     chosen = find_target(target or "portable")
     builds = found.builds(chosen, given, only_one=bool(example))
     # Some file systems ignore case.
-    [(stem, count)] = Counter(prefix(each.program.name).lower() for each in builds).most_common(1)
+    [(stem, count)] = Counter(pu.aot.file_stem(each.program).lower() for each in builds).most_common(1)
     if count > 1:
         raise click.UsageError(f"{count} pipelines would be written to files named {stem}. Rename one.")
     for program, pipeline, examples in builds:
@@ -99,22 +96,16 @@ def command(
 
 
 def _write(program: pu.Program, examples: Sequence[Example], formats: list[str], folder: Path) -> Iterator[Path | str]:
-    stem, files = prefix(program.name), {}
-    for number, kernel in enumerate(program.kernels):
-        name = f"{stem}.{number}.{word(kernel.name) or 'kernel'}"
-        if "spv" in formats:
-            files[folder / f"{name}.spv"] = kernel.spirv
-        if "asm" in formats:
-            files[folder / f"{name}.spvasm"] = disassemble(kernel.spirv).encode()
+    stem = pu.aot.file_stem(program)
+    if "asm" in formats:  # This comes first, so that nothing is written if spirv-dis is missing.
+        yield from pu.aot.write_kernels(program, folder, as_text=True)
+    if "spv" in formats:
+        yield from pu.aot.write_kernels(program, folder)
     if "c" in formats:
         paths = write_c(program, folder, examples=examples)
         own = [path for path in paths if path.stem in (stem, f"{stem}_verify")]
         yield from own
         yield f"{folder / 'pumice*'} (the C runtime, {len(paths) - len(own)} files)"
-    for path, data in files.items():
-        with replacing(path) as file:
-            file.write(data)
-        yield path
     if "pmx" in formats:
         program.save(path := folder / f"{stem}.pmx", examples=examples)
         yield path

@@ -4,15 +4,11 @@ from __future__ import annotations
 
 import json
 import textwrap
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import click
 import pumice as pu
-from pumice.runtime.profiles import target_to_json
-from pumice.runtime.target import FEATURES
-
-if TYPE_CHECKING:
-    from pumice.runtime.vulkan.instance import DeviceInfo
+from pumice.toolkit import FEATURES, target_to_json
 
 
 @click.command("devices")
@@ -27,11 +23,10 @@ def command(as_json: bool) -> None:
       pumice devices
       pumice devices --json > my-gpu.json
     """
-    from pumice.runtime.execution.device import choose_device
-
     found = pu.devices()
     try:
-        chosen = choose_device(None)
+        with pu.Device() as default:
+            chosen: pu.DeviceInfo | None = default.info
     except pu.DeviceError as error:
         chosen = None
         click.echo(f"Warning: {error}", err=True)
@@ -39,7 +34,7 @@ def command(as_json: bool) -> None:
     click.echo(json.dumps(entries, indent=2) if as_json else "\n\n".join(map(_describe, entries)))
 
 
-def _entry(info: DeviceInfo, chosen: bool) -> dict[str, Any]:
+def _entry(info: pu.DeviceInfo, chosen: bool) -> dict[str, Any]:
     entry: dict[str, Any] = {"index": info.index, "name": info.name, "kind": info.kind, "chosen": chosen}
     entry |= {"vulkan_version": info.vulkan_version, "vendor_id": info.vendor_id, "driver_version": info.driver_version}
     try:
@@ -56,7 +51,7 @@ def _describe(entry: dict[str, Any]) -> str:
         textwrap.fill(text, 110, initial_indent=f"   {label:<14}", subsequent_indent=" " * 17)
         for label, text in rows.items()
     ]
-    return "\n".join([title + "  <- chosen" * entry["chosen"], *lines])
+    return "\n".join([f"{title}  <- chosen" if entry["chosen"] else title, *lines])
 
 
 def _abilities(target: dict[str, Any], quirks: list[str]) -> dict[str, str]:

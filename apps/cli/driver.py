@@ -5,7 +5,7 @@ from __future__ import annotations
 import sys
 
 import click
-from pumice.runtime import driver
+from pumice.toolkit import install_driver
 
 
 @click.group("driver")
@@ -29,4 +29,4 @@ def install() -> None:
     Example:
       pumice driver install
     """
-    click.echo(f"The software driver and the SPIR-V tools are in {driver.install(progress=sys.stderr.isatty())}")
+    click.echo(f"The software driver and the SPIR-V tools are in {install_driver(progress=sys.stderr.isatty())}")

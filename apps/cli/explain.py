@@ -3,16 +3,12 @@
 from __future__ import annotations
 
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import click
 import pumice as pu
 
 from ._options import assignments, device_option, target_option
 from ._sources import SourceFile
-
-if TYPE_CHECKING:
-    from pumice.report.explanation import Explanation
 
 _OUTPUT = click.Path(dir_okay=False, path_type=Path)
 
@@ -68,24 +64,19 @@ def _open(device: str | None, is_needed: bool) -> pu.Device | None:
         return None
 
 
-def _untimed(found: SourceFile, options: dict[str, str], target_name: str) -> Explanation:
-    from pumice.report.explanation import Explanation
-    from pumice.report.facts import Facts
-    from pumice.runtime.profiles import find_target
+def _untimed(found: SourceFile, options: dict[str, str], target_name: str) -> pu.Explanation:
+    from pumice.toolkit import find_target
 
     target = find_target(target_name)
     if found.kind == ".pmx":
-        return Explanation(Facts(found.builds(target, options)[0].program))
+        return pu.aot.explain(found.builds(target, options)[0].program)
     pipeline, schedule = found.pipeline(target, options)
     return pu.explain(pipeline, schedule=schedule, target=target)
 
 
 def _on_device(
     found: SourceFile, options: dict[str, str], given: dict[str, str], device: pu.Device, wants_times: bool
-) -> Explanation:
-    from pumice.report.explanation import Explanation
-    from pumice.report.facts import Facts
-    from pumice.runtime.format.arguments import split_by_position
+) -> pu.Explanation:
 
     from ._calls import sample_arguments, unknown_numbers
 
@@ -93,12 +84,12 @@ def _on_device(
         return _untimed(found, options, "portable")
     if found.kind == ".pmx":
         saved = pu.load(found.path, device=device)
-        inputs, sizes = split_by_position(saved.program, sample_arguments(saved.program, given))
-        return Explanation(Facts(saved.program, profile=saved.profile(*inputs, **sizes)))
+        inputs, sizes = saved.program.split_arguments(sample_arguments(saved.program, given))
+        return pu.aot.explain(saved.program, saved.profile(*inputs, **sizes))
     pipeline, schedule = found.pipeline(device.target, options)
     compiled = pu.compile(pipeline, schedule=schedule, device=device)
     if not wants_times and (missing := unknown_numbers(compiled.program, given)):
         click.echo(f"To time it, add {' '.join(f'{name}=NUMBER' for name in missing)}", err=True)
         return compiled.explain()
-    inputs, sizes = split_by_position(compiled.program, sample_arguments(compiled.program, given))
+    inputs, sizes = compiled.program.split_arguments(sample_arguments(compiled.program, given))
     return compiled.explain(*inputs, **sizes or {"out": None})  # a keyword has it timed even if it takes no input

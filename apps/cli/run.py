@@ -6,8 +6,7 @@ from pathlib import Path
 
 import click
 import pumice as pu
-from pumice.runtime.files import replacing
-from pumice.runtime.format.program import Array
+from pumice.toolkit import Array, replacing
 
 from ._options import assignments, device_option, typed_path
 from ._sources import SourceFile
@@ -33,8 +32,7 @@ def command(source: str, words: tuple[str, ...], outputs: tuple[str, ...], profi
       pumice run blur.pum img=photo.png gain=1 -o blurred.png
       pumice run stats.pmx data=data.npy -o mean=mean.npy -o spread=spread.npy
     """
-    from pumice.runtime.execution.executable import Executable
-    from pumice.runtime.format.arguments import split_by_position
+    from pumice import Executable
 
     from ._arrays import check_format, encode_array
     from ._calls import read_arguments
@@ -47,7 +45,7 @@ def command(source: str, words: tuple[str, ...], outputs: tuple[str, ...], profi
         paths = _destinations(names, outputs)
         for path in paths.values():
             check_format(path)
-        inputs, sizes = split_by_position(program, read_arguments(program, given))
+        inputs, sizes = program.split_arguments(read_arguments(program, given))
         executable = Executable(program, opened)
         if profile:
             click.echo(executable.profile(*inputs, **sizes))

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import click
 import pumice as pu
-from pumice.runtime.files import replacing
+from pumice.toolkit import replacing
 
 from ._options import assignments, device_option
 from ._sources import SourceFile

@@ -24,7 +24,7 @@ def command(bundle: Path, device: str | None) -> None:
       pumice build blur.pum --example img=in.npy --example gain=1 -o out
       pumice verify out/blur.pmx
     """
-    from pumice.runtime.execution.bundle import verify
+    from pumice.aot import verify
 
     with pu.Device(device) as opened:
         verification = verify(bundle, device=opened)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 import pumice as pu
-from pumice.runtime.garbage import without_cycle_collection
+from pumice.toolkit import without_cycle_collection
 from torch.export import ExportedProgram
 
 from .assembly import Options, assembled, chosen_device, scheduling, translated

@@ -7,8 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import pumice as pu
-from pumice.runtime.execution.device import default_device
-from pumice.runtime.garbage import without_cycle_collection
+from pumice.toolkit import without_cycle_collection
 from torch.export import ExportedProgram
 
 from .calling import Interface
@@ -35,7 +34,7 @@ class Options:
 
 
 def chosen_device(device: Any) -> pu.Device:
-    return device if isinstance(device, pu.Device) else default_device() if device is None else pu.Device(device)
+    return pu.get_device(device)
 
 
 @without_cycle_collection()

@@ -10,7 +10,7 @@ import numpy as np
 import pumice as pu
 import sympy  # type: ignore[import-untyped]
 import torch
-from pumice.runtime.execution.array import DeviceArray
+from pumice import DeviceArray
 from torch.export import ExportedProgram
 from torch.utils import _pytree as pytree
 

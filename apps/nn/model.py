@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import pumice as pu
 import torch
-from pumice.runtime.execution.array import DeviceArray
+from pumice import DeviceArray
 
 from .calling import Interface, bind_size, require_apart
 from .importer.graph import Graph, Operation, Symbolic, Value, leaves, plain

@@ -1,8 +1,5 @@
-"""Ahead of time: generators, bundles, and Programs as C."""
+"""Working ahead of time: generators, bundles, and Programs as C or SPIR-V files."""
 
-from pumice.runtime.execution.bundle import verify
-from pumice.runtime.format.examples import Example
+import lazy_loader
 
-from .c_project import runtime_directory, write_c
-
-__all__ = ["Example", "runtime_directory", "verify", "write_c"]
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

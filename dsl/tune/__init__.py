@@ -15,7 +15,7 @@ from concurrent.futures import Executor
 from typing import Any
 
 from pumice.runtime.errors import ArgumentError
-from pumice.runtime.execution.device import Device, default_device
+from pumice.runtime.execution.device import DeviceLike, get_device
 from tqdm import tqdm
 
 from ..frontend.pipeline import Outputs, as_pipeline
@@ -25,13 +25,15 @@ from .candidates import executor_or_default
 from .measurement import Measurer, OutputCheck
 from .session import TuningOutcome, TuningSession
 
+__all__ = ["search", "tune"]
+
 
 def tune(
     outputs: Outputs,
     arguments: Mapping[str, Any] | Sequence[Any] = (),
     *,
     budget: float = 20,
-    device: Device | None = None,
+    device: DeviceLike = None,
     executor: Executor | None = None,
     check: OutputCheck | None = None,
     progress: bool | None = None,
@@ -54,7 +56,7 @@ def search(
     arguments: Mapping[str, Any] | Sequence[Any],
     *,
     budget: float,
-    device: Device | None = None,
+    device: DeviceLike = None,
     executor: Executor | None = None,
     check: OutputCheck | None = None,
     progress: bool | None = None,
@@ -63,15 +65,13 @@ def search(
     """Does what `tune` does, and returns the times that it measured together with the schedule."""
     if isinstance(budget, bool) or not isinstance(budget, int | float) or not 0 <= budget < float("inf"):
         raise ArgumentError(f"budget= takes a number of seconds, not {budget!r}.")
-    if not isinstance(device, Device | None):
-        raise ArgumentError(f"device= takes a pu.Device, not {device!r}; open one with pu.Device({device!r})")
     if not isinstance(executor, Executor | None):
         raise ArgumentError(
             f"executor= takes a concurrent.futures.Executor, not {executor!r:.60}; for Dask, pass client.get_executor()"
         )
     if check is not None and not callable(check):
         raise ArgumentError(f"check= takes a function of the outputs, not {check!r:.60}.")
-    pipeline, device, start = as_pipeline(outputs), device or default_device(), time.monotonic()
+    pipeline, device, start = as_pipeline(outputs), get_device(device), time.monotonic()
     named = named_arguments(pipeline, arguments)
     sizes, measurer = sizes_of(pipeline, named), Measurer(pipeline, named, device, check)
     layout = "{desc}: {bar} {n:.0f}/{total:.0f} s{postfix}"

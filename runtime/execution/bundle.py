@@ -11,10 +11,9 @@ from numpy.typing import NDArray
 
 from ..dtypes import DType
 from ..errors import ArgumentError, UnsupportedError
-from ..format import pmx
-from ..format.arguments import split_by_position
 from ..format.examples import Example, call_arguments
-from .device import Device
+from ..format.program import read
+from .device import DeviceLike
 from .executable import Executable
 from .profile import Profile
 
@@ -49,16 +48,16 @@ class Verification:
         return "\n".join(map(str, self.comparisons)) + (f"\n\n{self.profile}" if self.profile else "")
 
 
-def verify(path: str | os.PathLike[str], *, device: Device | None = None) -> Verification:
+def verify(path: str | os.PathLike[str], *, device: DeviceLike = None) -> Verification:
     """Runs each of a bundle's examples, and profiles the first."""
-    program, examples = pmx.read(path)
+    program, examples = read(path)
     if not examples:
         raise ArgumentError(
             f"{os.fspath(path)} has no examples to replay. Add some with program.save(path, examples=[...])."
         )
     executable, comparisons = Executable(program, device), []
     for number, example in enumerate(examples):
-        inputs, sizes = split_by_position(program, call_arguments(program, example))
+        inputs, sizes = program.split_arguments(call_arguments(program, example))
         results = executable(*inputs, **sizes)
         for output, got, expected in zip(
             program.outputs, results if program.returns_tuple else [results], example.expected
@@ -66,7 +65,7 @@ def verify(path: str | os.PathLike[str], *, device: Device | None = None) -> Ver
             errors, matches = _compare(output.dtype, got.reshape(-1), expected.reshape(-1), example)
             wrong = matches.size - int(np.count_nonzero(matches))
             comparisons.append(OutputComparison(number, output.name, float(errors.max(initial=0)), wrong, matches.size))
-    inputs, sizes = split_by_position(program, call_arguments(program, examples[0]))
+    inputs, sizes = program.split_arguments(call_arguments(program, examples[0]))
     try:
         profile = executable.profile(*inputs, **sizes)
     except UnsupportedError:

@@ -32,6 +32,8 @@ def devices() -> list[DeviceInfo]:
 
 
 def choose_device(wanted: int | str | DeviceInfo | None) -> DeviceInfo:
+    if isinstance(wanted, bool) or not isinstance(wanted, int | np.integer | str | DeviceInfo | None):
+        raise ArgumentError(f"{wanted!r:.60} does not name a device. Give a Device, its index, or part of its name.")
     found, origin = devices(), ""
     if wanted is None:
         wanted, origin = os.environ.get("PUMICE_DEVICE") or 0, " (from PUMICE_DEVICE)"
@@ -121,15 +123,26 @@ def _element_type(dtype: Any) -> DType:
     return element
 
 
-_defaults: dict[str, Device] = {}
-_defaults_lock = threading.Lock()
+DeviceLike = Device | DeviceInfo | int | str | None
+
+_shared: dict[int, Device] = {}
+_shared_lock = threading.Lock()
+
+
+def get_device(device: DeviceLike = None) -> Device:
+    """Returns the Device that a `device=` argument stands for.
+
+    A Device is returned as it is. An index, part of a name, or None for the default gives a Device that the whole
+    process shares, so that arrays can pass between its pipelines. That is opened again if it was closed or lost.
+    """
+    if isinstance(device, Device):
+        return device
+    info = choose_device(device)  # This refuses a forked child, which may find the lock held for ever.
+    with _shared_lock:
+        if info.index not in _shared or _shared[info.index]._context.failure:
+            _shared[info.index] = Device(info)
+        return _shared[info.index]
 
 
 def default_device() -> Device:
-    """The device used when none is given. It is opened once, and again if it was closed or lost."""
-    choice = os.environ.get("PUMICE_DEVICE", "")
-    shared_instance()  # This refuses a forked child, which may find the lock held for ever.
-    with _defaults_lock:
-        if choice not in _defaults or _defaults[choice]._context.failure:
-            _defaults[choice] = Device()
-        return _defaults[choice]
+    return get_device(None)

@@ -13,9 +13,8 @@ from typing import Any, TypeVar
 import numpy as np
 
 from ..errors import ArgumentError
-from ..format import pmx
 from ..format.arguments import CallSignature, describe, host_array, integer_value, scalar_value
-from ..format.program import MAX_EXTENT, Array, Program, Scalar
+from ..format.program import MAX_EXTENT, Array, Program, Scalar, read
 from ..format.values import structural_refs
 from ..host_copy import copy_on_host
 from ..lru import Lru
@@ -25,7 +24,7 @@ from ..vulkan.transfer import new_host_array
 from . import timing
 from .array import DeviceArray
 from .binding import AnyArray, BufferBinding, Scratch
-from .device import Device, default_device
+from .device import DeviceLike, get_device
 from .loaded import LoadedProgram
 from .outputs import CallOutputs
 from .plan import RunPlan
@@ -46,11 +45,11 @@ class Executable:
     waiting. `out=` supplies the outputs: one array, or a tuple in which None stands for a new one.
     """
 
-    def __init__(self, program: Program, device: Device | None = None) -> None:
-        if not isinstance(device, Device | None):
-            raise ArgumentError(f"device must be a Device, not {device!r}. Open one with Device({device!r}).")
+    def __init__(self, program: Program, device: DeviceLike = None) -> None:
+        if not isinstance(program, Program):
+            raise ArgumentError(f"Executable takes a Program, not {program!r:.60}. Make one with pu.build.")
         self.program = program
-        self.device = device or default_device()
+        self.device = get_device(device)
         self._context, self._memory = self.device._context, self.device._memory
         self._loaded = LoadedProgram(program, self._memory)
         self._signature = CallSignature(program)
@@ -238,6 +237,6 @@ class Executable:
             return method(plan, self._bind(plan, arrays, dry=True), run), values
 
 
-def load(path: str | os.PathLike[str], *, device: Device | None = None) -> Executable:
+def load(path: str | os.PathLike[str], *, device: DeviceLike = None) -> Executable:
     """A saved program, ready to call. Its kernels are code: load only files that you trust."""
-    return Executable(pmx.read(path, examples=False).program, device)
+    return Executable(read(path, examples=False).program, device)

@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 
 from ..dtypes import DType, bf16, from_numpy
 from ..errors import ArgumentError
-from .program import MAX_EXTENT, Array, Program, Scalar, SizeSpec
+from .parts import MAX_EXTENT, Array, ProgramData, Scalar, SizeSpec
 from .values import ValueEvaluator
 
 _FLOAT_CODES = {"f16": "<e", "f32": "<f", "f64": "<d"}
@@ -111,16 +111,10 @@ def scalar_value(declared: Scalar, value: Any) -> int:
         ) from None
 
 
-def split_by_position(program: Program, arguments: Mapping[str, Any]) -> tuple[list[Any], dict[str, Any]]:
-    """The inputs in order, and then the sizes by keyword."""
-    sizes = dict(arguments)
-    return [sizes.pop(each.name) for each in program.inputs], sizes
-
-
 class CallSignature:
     """A Program's parameters: its inputs, then the sizes that no input's shape gives."""
 
-    def __init__(self, program: Program) -> None:
+    def __init__(self, program: ProgramData) -> None:
         self.program = program
         self.parameters: list[Array | Scalar | SizeSpec] = [*program.inputs]
         self.parameters += [size for size in program.sizes if size.source is None]

@@ -12,7 +12,7 @@ import numpy as np
 
 from ..errors import ArgumentError
 from .arguments import CallSignature, describe, host_array, integer_value, require_dtype, scalar_value
-from .program import MAX_EXTENT, Array, Program, Scalar
+from .parts import MAX_EXTENT, Array, ProgramData, Scalar
 
 
 @dataclass(frozen=True, eq=False)
@@ -28,7 +28,7 @@ class Example:
     atol: float = 1e-5
 
 
-def checked_example(program: Program, example: Example) -> Example:
+def checked_example(program: ProgramData, example: Example) -> Example:
     """The example with every argument an array, in the signature's order, and with a tuple of outputs."""
     if not isinstance(example, Example) or not isinstance(example.arguments, Mapping):
         raise ArgumentError(f'{example!r:.60} is not an example. Write Example({{"name": value, ...}}, expected).')
@@ -55,7 +55,7 @@ def _item(given: Any) -> Any:
     return given.item() if isinstance(given, np.ndarray) and not given.ndim else given
 
 
-def _checked_outputs(program: Program, values: list[int], given: Any) -> tuple[Any, ...]:
+def _checked_outputs(program: ProgramData, values: list[int], given: Any) -> tuple[Any, ...]:
     several = isinstance(given, tuple) or (program.returns_tuple and isinstance(given, list))
     entries, arrays = given if several else (given,), []
     returned = program.outputs[: len(program.outputs) - program.hidden_outputs]
@@ -71,7 +71,7 @@ def _checked_outputs(program: Program, values: list[int], given: Any) -> tuple[A
     return tuple(arrays)
 
 
-def call_arguments(program: Program, example: Example) -> dict[str, Any]:
+def call_arguments(program: ProgramData, example: Example) -> dict[str, Any]:
     """Keywords that replay a checked example. Arrays are copies, since a program may update them."""
     arrays = {argument.name for argument in program.inputs if isinstance(argument, Array)}
     return {name: value.copy() if name in arrays else value.item() for name, value in example.arguments.items()}

@@ -1,218 +1,103 @@
-"""The Program: everything that a runtime needs to run a compiled pipeline, and nothing of how it was compiled."""
+"""The Program, which is the contract between the compiler and the runtimes. Its fields are described in `parts`."""
 
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Literal, NewType
+from typing import Any, NamedTuple
 
-from numpy.typing import NDArray
+from ..errors import ArgumentError
+from . import pmx
+from .examples import Example
+from .parts import (
+    ARENA_ALIGNMENT,
+    CHUNK_BYTES,
+    INVOCATION_OPERATIONS,
+    MAX_EXTENT,
+    SUBMISSION_WORK,
+    WORK_OPERATIONS,
+    ArgumentCheck,
+    Array,
+    BarrierStep,
+    BindingKind,
+    BufferSpec,
+    Copy,
+    Dispatch,
+    HostValue,
+    Image,
+    Kernel,
+    ProgramData,
+    Ref,
+    Repeat,
+    Scalar,
+    SizeSpec,
+    Step,
+    Uniform,
+    ValueOp,
+)
+from .values import ValueEvaluator
 
-from ..dtypes import DType
-from ..target import Target
-
-if TYPE_CHECKING:
-    from .examples import Example
-
-# A position in Program.values. Every number that may depend on a call's sizes is one of these.
-Ref = NewType("Ref", int)
-
-# Kernels move whole 16-byte chunks, so every bound range starts on one and is rounded up to one (at least one).
-CHUNK_BYTES = 16
-# Temporaries start at multiples of the largest offset alignment that a device may ask for.
-ARENA_ALIGNMENT = 256
-# The largest size or element count. The gap below 2**31 leaves room for the overhang of a last tile.
-MAX_EXTENT = 2**31 - 2**24
-# The unit of Dispatch.work. It is coarse, so that the count stays the same from one small call to the next.
-WORK_OPERATIONS = 1 << 28
-# A submission holds about this much of it for each compute unit.
-SUBMISSION_WORK = 64
-# Without that count, an invocation is taken to do at most this many operations.
-INVOCATION_OPERATIONS = 1 << 13
-
-ValueOp = Literal["const", "size", "param", "add", "mul", "div", "mod", "min", "max", "lt", "eq", "select"]
-
-
-@dataclass(frozen=True)
-class HostValue:
-    """One exact integer, computed on the host from earlier values.
-
-    The operand of `const` is the number; of `size`, a position in Program.sizes; of `param`, the position of an
-    integer or bool Scalar in Program.inputs. Other operands are Refs. `div` and `mod` floor, and give 0 for a zero
-    divisor. `lt` and `eq` give 0 or 1. `select` takes (condition, if nonzero, if zero).
-    """
-
-    op: ValueOp
-    operands: tuple[int, ...]
-
-
-@dataclass(frozen=True)
-class SizeSpec:
-    """A size fixed at each call: by an input's (position, axis), or else by a keyword argument of its name."""
-
-    name: str
-    source: tuple[int, int] | None
-    multiple_of: int = 1
-    max: int = MAX_EXTENT
-
-
-@dataclass(frozen=True)
-class Array:
-    """A dense C-order array that the caller passes or receives. Bools take a byte, 0 or 1."""
-
-    name: str
-    dtype: DType
-    shape: tuple[Ref, ...]
-    buffer: int  # an output that shares an input's buffer updates that input in place
-    where: str = ""  # the declaration's file and line, for errors
-
-
-@dataclass(frozen=True)
-class Scalar:
-    name: str
-    dtype: DType
-    where: str = ""
-
-
-@dataclass(frozen=True)
-class ArgumentCheck:
-    """A call is refused unless `condition` is nonzero.
-
-    In the message, `{0}`, `{1}`... stand for `details`, and a doubled brace for a single one.
-    """
-
-    condition: Ref
-    message: str
-    details: tuple[Ref, ...] = ()
-
-
-@dataclass(frozen=True)
-class BufferSpec:
-    """A range of device memory.
-
-    An `argument` is the caller's. A `constant` holds Program.constants[source] and is filled once, on loading.
-    A `temporary` lies `offset` bytes into arena `source`. A `trap` is one u32, zeroed before each run and read after
-    it: a value n > 0 is an error with the message Program.traps[n - 1].
-    """
-
-    name: str
-    kind: Literal["argument", "constant", "temporary", "trap"]
-    nbytes: Ref
-    source: int = 0
-    offset: Ref | None = None
-
-
-@dataclass(frozen=True)
-class Image:
-    """An image with four values a texel, in the GENERAL layout whenever a step uses it.
-
-    `extent` is (width, height) or (width, height, depth), each at least 1. Bools use the u8 format and bf16 the u16
-    one. With `constant`, that entry of Program.constants holds every texel in order, and is uploaded on loading.
-    """
-
-    name: str
-    dtype: DType
-    extent: tuple[Ref, ...]
-    constant: int | None = None
-
-
-BindingKind = Literal["buffer", "sampled_image", "storage_image"]
-
-
-@dataclass(frozen=True)
-class Kernel:
-    """A compute shader with the entry point `main` and one descriptor set.
-
-    Binding 0 is a uniform buffer of `uniform_words` u32s, rounded up to a chunk, and is absent if there are none.
-    `bindings` follow from binding 1. A grid over the device's limit is dispatched in pieces: with `offset_grid`, three
-    u32 push constants give each piece's first workgroup. Without it the grid is known to fit.
-    """
-
-    name: str
-    spirv: bytes
-    workgroup_size: tuple[int, int, int]
-    bindings: tuple[BindingKind, ...]
-    uniform_words: int = 0
-    offset_grid: bool = False
-    subgroup_size: int = 0  # if nonzero, the pipeline requires this size and full subgroups
-    shared_bytes: int = 0
-    features: frozenset[str] = frozenset()
-
-
-@dataclass(frozen=True)
-class Uniform:
-    """Where one word of a kernel's uniform buffer comes from.
-
-    `value`: the low 32 bits of a Ref. `param`, `param_high`: the low or high 32 bits of the Scalar at that position in
-    Program.inputs, as stored in memory and zero-extended. `counter`: the iteration of the enclosing Repeat at that
-    depth, outermost 0.
-    """
-
-    kind: Literal["value", "param", "param_high", "counter"]
-    index: int
-
-
-@dataclass(frozen=True)
-class Dispatch:
-    """Runs a kernel, unless the grid is empty. `resources` index Program.buffers or .images, by Kernel.bindings."""
-
-    name: str
-    kernel: int
-    grid: tuple[Ref, Ref, Ref]
-    resources: tuple[int, ...]
-    uniforms: tuple[Uniform, ...] = ()
-    work: Ref | None = None  # an estimate, for cutting a run into submissions; it never changes a result
-
-
-@dataclass(frozen=True)
-class Copy:
-    """Copies bytes, perhaps none, between buffers."""
-
-    source: int
-    source_offset: Ref
-    destination: int
-    destination_offset: Ref
-    nbytes: Ref
-
-
-@dataclass(frozen=True)
-class BarrierStep:
-    """Later steps start after earlier ones end, and see their writes. Steps between two barriers may overlap."""
-
-
-@dataclass(frozen=True)
-class Repeat:
-    count: Ref
-    steps: tuple[Step, ...]
-
-
-Step = Dispatch | Copy | BarrierStep | Repeat
+__all__ = [
+    "ARENA_ALIGNMENT",
+    "CHUNK_BYTES",
+    "INVOCATION_OPERATIONS",
+    "MAX_EXTENT",
+    "SUBMISSION_WORK",
+    "WORK_OPERATIONS",
+    "ArgumentCheck",
+    "Array",
+    "BarrierStep",
+    "BindingKind",
+    "BufferSpec",
+    "Bundle",
+    "Copy",
+    "Dispatch",
+    "HostValue",
+    "Image",
+    "Kernel",
+    "Program",
+    "Ref",
+    "Repeat",
+    "Scalar",
+    "SizeSpec",
+    "Step",
+    "Uniform",
+    "ValueOp",
+    "read",
+]
 
 
 @dataclass(frozen=True, eq=False)
-class Program:
-    """A compiled pipeline. Identical kernels appear once, however many steps dispatch them."""
-
-    name: str
-    target: Target
-    inputs: tuple[Array | Scalar, ...]
-    outputs: tuple[Array, ...]
-    returns_tuple: bool
-    sizes: tuple[SizeSpec, ...]
-    values: tuple[HostValue, ...]
-    checks: tuple[ArgumentCheck, ...]
-    buffers: tuple[BufferSpec, ...]
-    arenas: tuple[Ref, ...]  # the bytes in each
-    images: tuple[Image, ...]
-    constants: tuple[NDArray[Any], ...]
-    kernels: tuple[Kernel, ...]
-    steps: tuple[Step, ...]
-    traps: tuple[str, ...] = ()
-    hidden_outputs: int = 0  # this many of the last outputs update inputs in place, and are not returned
+class Program(ProgramData):
+    """A compiled pipeline: its kernels and constants, and the steps that run them. It belongs to no device."""
 
     def save(self, path: str | os.PathLike[str], *, examples: Iterable[Example] = ()) -> None:
         """Writes a .pmx file for `pumice.load`. With examples it is a bundle, which `pumice verify` replays."""
-        from .pmx import write
+        pmx.write(path, self, examples)
 
-        write(path, self, examples)
+    def evaluate(self, numbers: Mapping[str, int]) -> list[int]:
+        """Computes `values` from the sizes and integer Params, given by name. Shapes and grids index the result."""
+        evaluator = ValueEvaluator(self)
+        try:
+            sizes = [numbers[size.name] for size in self.sizes]
+            params = {position: numbers[self.inputs[position].name] for position in evaluator.params}
+        except KeyError as missing:
+            raise ArgumentError(f"The sizes in '{self.name}' depend on {missing}. Give a number for it.") from None
+        return evaluator(sizes, params)
+
+    def split_arguments(self, arguments: Mapping[str, Any]) -> tuple[list[Any], dict[str, Any]]:
+        """Turns a call's arguments by name into the inputs in order, and the sizes that must stay keywords."""
+        sizes = dict(arguments)
+        return [sizes.pop(each.name) for each in self.inputs], sizes
+
+
+class Bundle(NamedTuple):
+    program: Program
+    examples: tuple[Example, ...]
+
+
+def read(path: str | os.PathLike[str], *, examples: bool = True) -> Bundle:
+    """Returns the Program and the examples in a .pmx file, after verifying them. It needs no Vulkan."""
+    data, found = pmx.read(path, examples=examples)
+    return Bundle(Program(**vars(data)), found)

@@ -7,7 +7,7 @@ from collections.abc import Container, Iterator
 from typing import Any, NamedTuple
 
 from ..target import FEATURES, MatrixShape, Target
-from .program import Kernel, Program
+from .parts import Kernel, ProgramData
 from .values import bound_buffers, fixed_values
 
 _HEADER_WORDS, _OP_LOOP_MERGE = 5, 246
@@ -20,7 +20,7 @@ class DeviceNeed(NamedTuple):
     feature: str | None = None
 
 
-def needs(program: Program) -> list[DeviceNeed]:
+def needs(program: ProgramData) -> list[DeviceNeed]:
     """Whatever the sizes of a call. Limits that every device meets are left out."""
     version = program.target.vulkan_version
     found = [DeviceNeed("VERSION", "Vulkan {}.{}".format(*version), version)]
@@ -34,7 +34,7 @@ def needs(program: Program) -> list[DeviceNeed]:
     return found + list(_constant_needs(program))
 
 
-def unmet_needs(program: Program, device: Target, subgroup_sizes: Container[int]) -> list[str]:
+def unmet_needs(program: ProgramData, device: Target, subgroup_sizes: Container[int]) -> list[str]:
     limits, unmet = _limits(device), []
     for need in needs(program):
         if need.kind in limits and need.amounts > (limits[need.kind],):
@@ -105,7 +105,7 @@ def _kernel_needs(kernel: Kernel, target: Target) -> Iterator[DeviceNeed]:
             yield DeviceNeed(kind, f"{amount} {what}", (amount,))
 
 
-def _constant_needs(program: Program) -> Iterator[DeviceNeed]:
+def _constant_needs(program: ProgramData) -> Iterator[DeviceNeed]:
     for buffer in (program.buffers[i] for i in sorted(bound_buffers(program))):
         nbytes = program.constants[buffer.source].nbytes if buffer.kind == "constant" else 0
         if nbytes > Target.max_buffer_bytes:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import operator
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
-from .program import Copy, Dispatch, Program, Ref, Repeat, Step
+from .parts import Copy, Dispatch, ProgramData, Ref, Repeat, Step
 
 _OPERATIONS: dict[str, Callable[..., int]] = {
     "add": operator.add,
@@ -29,7 +29,7 @@ Amount = int | str
 
 
 class ValueEvaluator:
-    def __init__(self, program: Program) -> None:
+    def __init__(self, program: ProgramData) -> None:
         self._constants = [value.operands[0] if value.op == "const" else 0 for value in program.values]
         self._varying = [(i, value.op, value.operands) for i, value in enumerate(program.values) if value.op != "const"]
         # The positions in Program.inputs of the Params that some value depends on.
@@ -47,12 +47,12 @@ class ValueEvaluator:
         return values
 
 
-def fixed_values(program: Program) -> list[int]:
+def fixed_values(program: ProgramData) -> list[int]:
     """Program.values, right for those that depend on no call."""
     return ValueEvaluator(program)([0] * len(program.sizes), dict.fromkeys(range(len(program.inputs)), 0))
 
 
-def amounts(program: Program, values: Sequence[int] = ()) -> list[Amount]:
+def amounts(program: ProgramData, values: Sequence[int] = ()) -> list[Amount]:
     """Program.values: those of a call if there are any, or else formulas."""
     found: list[Amount] = list(values)
     for value in program.values[len(found) :]:
@@ -77,7 +77,7 @@ def walk(steps: Sequence[Step]) -> Iterator[Step]:
             yield from walk(step.steps)
 
 
-def bound_buffers(program: Program) -> set[int]:
+def bound_buffers(program: ProgramData) -> set[int]:
     return {
         resource
         for step in walk(program.steps)
@@ -87,7 +87,7 @@ def bound_buffers(program: Program) -> set[int]:
     }
 
 
-def structural_refs(program: Program) -> list[Ref]:
+def structural_refs(program: ProgramData) -> list[Ref]:
     """The varying values that shape a run's commands. All others reach the device only through uniforms."""
     refs = set(program.arenas)
     for declared in (*program.inputs, *program.outputs):

@@ -14,7 +14,6 @@ import numpy as np
 import pumice as pu
 from pumice.runtime import driver
 from pumice.runtime.dtypes import DTYPES, from_numpy
-from pumice.runtime.format import pmx
 from pumice.runtime.format.arguments import scalar_value
 from pumice.runtime.format.program import Array
 
@@ -53,7 +52,7 @@ def assert_same_bits(got, expected):
 @functools.cache
 def frozen():
     """The program that everything.py describes."""
-    return pmx.read(VERSION_1).program
+    return pu.aot.read(VERSION_1).program
 
 
 def structure(*fields):

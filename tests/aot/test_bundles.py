@@ -8,7 +8,6 @@ import pytest
 from aot.support import VERSION_1, cc, frozen, run
 from pumice.aot import Example
 from pumice.runtime.dtypes import from_numpy
-from pumice.runtime.format import pmx
 from pumice.runtime.format import program as pr
 
 
@@ -26,7 +25,7 @@ def comparisons(report):
 def test_both_runners_accept_a_good_bundle_and_profile_it(toolchain, c_environment, device, tmp_path):
     report = pu.aot.verify(VERSION_1, device=device)
     assert report.ok and len(report.comparisons) == 6 and "accumulate" in str(report.profile)
-    executable = runner(toolchain, *pmx.read(VERSION_1), tmp_path, embed_weights=False)
+    executable = runner(toolchain, *pu.aot.read(VERSION_1), tmp_path, embed_weights=False)
     printed = run(executable, tmp_path).stdout
     assert comparisons(printed) == comparisons(report)
     times = {name: float(time) for time, name in (line.split(None, 1) for line in printed.splitlines()[-7:])}
@@ -66,7 +65,7 @@ def test_both_runners_count_the_same_mismatches(toolchain, c_environment, device
 
 
 def test_an_example_that_does_not_fit_is_refused_before_anything_is_written(tmp_path):
-    good = pmx.read(VERSION_1).examples[0]
+    good = pu.aot.read(VERSION_1).examples[0]
     total, ramp, tail = good.expected
     for changes, message in [
         ({"arguments": {**good.arguments, "other": 1}}, "no argument 'other'"),

@@ -9,7 +9,6 @@ from aot.support import HERE, CError, assert_same_bits, cc, run
 from pumice.apps.imaging import APPS
 from pumice.runtime.dtypes import DTYPES
 from pumice.runtime.execution.executable import Executable
-from pumice.runtime.format import pmx
 
 y, x, yo, xo, yi, xi = pu.vars("y x yo xo yi xi")
 QUICK = "blur", "local_laplacian"
@@ -20,7 +19,7 @@ def compare(c_device, device, tmp_path):
     def check(program, *calls):
         program.save(tmp_path / "saved.pmx")
         in_python = Executable(program, device)
-        in_c = c_device.load(pmx.read(tmp_path / "saved.pmx").program)
+        in_c = c_device.load(pu.aot.read(tmp_path / "saved.pmx").program)
         for arguments in calls:
             theirs, ours = ([each.copy() if isinstance(each, np.ndarray) else each for each in arguments] for _ in "ab")
             results = in_c(*ours)

@@ -11,7 +11,6 @@ import pumice as pu
 import pytest
 from aot import everything
 from aot.support import CXX, HERE, RUNTIME, STRICT, VERSION_1, Spy, assert_same_bits, cc, frozen, run, vulkan_include
-from pumice.runtime.format import pmx
 
 HOSTILE = ["*/ #error /*", 'a"b\\', "??/", "../../up", "int", "größe😀", "%s%n", "new\nline\r\0", "NULL", "a-b", "a_b"]
 
@@ -52,7 +51,7 @@ def test_a_file_that_pumice_did_not_write_is_kept(tmp_path):
 
 def test_writing_again_gives_the_same_bytes(tmp_path):
     first = {path: path.read_bytes() for path in pu.aot.write_c(frozen(), tmp_path)}
-    assert {path: path.read_bytes() for path in pu.aot.write_c(pmx.read(VERSION_1).program, tmp_path)} == first
+    assert {path: path.read_bytes() for path in pu.aot.write_c(pu.aot.read(VERSION_1).program, tmp_path)} == first
 
 
 def crlf(source):
@@ -79,7 +78,7 @@ def test_blobs_are_never_text(open_c, device, tmp_path):
 
 
 def test_it_is_all_clean_as_cpp_even_with_crlf(tmp_path):
-    program, examples = pmx.read(VERSION_1)
+    program, examples = pu.aot.read(VERSION_1)
     paths = [path for path in pu.aot.write_c(program, tmp_path, examples=examples) if path.suffix in (".c", ".h")]
     for path in paths:
         path.write_bytes(crlf(path.read_bytes()))

@@ -14,7 +14,7 @@ import pytest
 from aot import everything
 from aot.support import VERSION_1, assert_same_bits, frozen
 from pumice.runtime.dtypes import DTYPES
-from pumice.runtime.format import pmx, program
+from pumice.runtime.format import parts
 from pumice.runtime.format.arguments import CallSignature
 from pumice.runtime.format.pmx import archive
 from runtime_support import output_of, start_python
@@ -72,10 +72,10 @@ print("ml_dtypes" in sys.modules, pu.bf16.numpy)
 
 def test_the_format_covers_every_field_of_a_program():
     """A new field needs a place in the manifest, in docs/formats.md and in the C tables."""
-    classes = [each for each in vars(program).values() if dataclasses.is_dataclass(each) and each is not pu.Target]
+    classes = [each for each in vars(parts).values() if dataclasses.is_dataclass(each) and each is not pu.Target]
     assert {each.__name__: len(dataclasses.fields(each)) for each in classes} == {
-        "Value": 2, "SizeSpec": 4, "Array": 5, "Scalar": 3, "Check": 3, "Buffer": 5, "Image": 4, "Kernel": 9,
-        "Uniform": 2, "Dispatch": 6, "Copy": 5, "Barrier": 0, "Repeat": 2, "Program": 16,
+        "HostValue": 2, "SizeSpec": 4, "Array": 5, "Scalar": 3, "ArgumentCheck": 3, "BufferSpec": 5, "Image": 4,
+        "Kernel": 9, "Uniform": 2, "Dispatch": 6, "Copy": 5, "BarrierStep": 0, "Repeat": 2, "ProgramData": 16,
     }  # fmt: skip
 
 
@@ -88,7 +88,7 @@ def test_a_round_trip_keeps_everything_and_repeats_byte_for_byte(tmp_path, monke
     changes = {"constants": (*frozen().constants, *extras), "kernels": (*frozen().kernels, kernel)}
     original = dataclasses.replace(frozen(), name='"\\\n\ud800é', target=device.target, **changes)
     original.save(tmp_path / "first.pmx")
-    loaded = pmx.read(tmp_path / "first.pmx").program
+    loaded = pu.aot.read(tmp_path / "first.pmx").program
     assert description(loaded) == description(original)
     assert_same_bits(loaded.constants, tuple(each.astype(each.dtype.newbyteorder("=")) for each in original.constants))
     monkeypatch.setattr("time.time", lambda: 2e9)
@@ -115,7 +115,7 @@ def test_later_additions_and_other_zip_tools_are_accepted(tmp_path):
     root = manifest() | {"comment": "new"}
     root["target"] |= {"cache_bytes": 1, "features": ["time_travel"]}
     path = rewritten(tmp_path / "a.pmx", root, zipfile.ZIP_DEFLATED, **{"../../notes.txt": b"never extracted"})
-    assert description(pmx.read(path).program) == description(frozen())
+    assert description(pu.aot.read(path).program) == description(frozen())
 
 
 def test_damage_is_named(tmp_path):
@@ -155,7 +155,7 @@ def test_bombs_are_refused_in_bounded_memory(tmp_path):
         tracemalloc.start()
         try:
             with pytest.raises(pu.FormatError, match=message):
-                pmx.read(path)
+                pu.aot.read(path)
             assert tracemalloc.get_traced_memory()[1] < 2 << 20
         finally:
             tracemalloc.stop()
@@ -187,7 +187,7 @@ def fuzz(path, rounds):
             if chance.random() < 0.2:
                 del parent[key]
         try:
-            loaded = pmx.read(rewritten(path, root, **changes), examples=chance.random() < 0.5).program
+            loaded = pu.aot.read(rewritten(path, root, **changes), examples=chance.random() < 0.5).program
             accepted += 1
             pu.aot.c_tables.Tables(loaded, "fuzzed", None)
             if [argument.name for argument in loaded.inputs] == [argument.name for argument in frozen().inputs]:
@@ -200,7 +200,7 @@ def fuzz(path, rounds):
         data[start : start + chance.choice([1, 1, 4, 10**6])] = chance.randbytes(chance.choice([0, 1, 1, 4]))
         path.write_bytes(data)
         try:
-            loaded = pmx.read(path).program
+            loaded = pu.aot.read(path).program
         except pu.FormatError:
             continue
         assert description(loaded) == description(frozen())

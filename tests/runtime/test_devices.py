@@ -110,3 +110,15 @@ def test_quirks_follow_the_driver_or_are_forced(monkeypatch):
     monkeypatch.setenv("PUMICE_QUIRKS", "serial_repack")
     with pytest.raises(pu.DeviceError, match=r"serial_repack.*serial_prepack"):
         pu.Device()
+
+
+def test_an_index_or_a_name_is_taken_wherever_a_device_is(tmp_path, swiftshader):
+    a, path, index = np.ones(3, np.float32), tmp_path / "add.pmx", swiftshader.info.index
+    built(plus_one, pu.Target.portable()).save(path, examples=[pu.aot.Example({"a": a}, a + 1)])
+    with pu.get_device("swiftshader") as shared:
+        first, second = pu.compile(plus_one(), device="swift"), pu.load(path, device=index)
+        assert second(first(shared.array(a))).numpy().tolist() == [3, 3, 3]
+        assert pu.aot.verify(path, device=swiftshader.info).profile.device == swiftshader.name
+        assert isinstance(pu.tune(plus_one(), [a], budget=0, device=index, save=False), pu.Schedule)
+    with pytest.raises(pu.ArgumentError, match="does not name a device"):
+        pu.compile(plus_one(), device=1.5)

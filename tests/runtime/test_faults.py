@@ -193,7 +193,7 @@ from runtime_support import load, plus_one
 device = pu.Device()
 add, array = load(plus_one, device), device.array(np.zeros(4, np.float32))
 add(array)
-locks = add._lock, device._context.lock, device._context._waiting, instance._lock, devices._defaults_lock
+locks = add._lock, device._context.lock, device._context._waiting, instance._lock, devices._shared_lock
 held, done = threading.Event(), threading.Event()
 def hold():
     for lock in locks:

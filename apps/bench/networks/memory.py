@@ -6,8 +6,7 @@ from collections import Counter
 from collections.abc import Sequence
 
 import pumice as pu
-from pumice.runtime.format.program import BarrierStep, Copy, Dispatch
-from pumice.runtime.format.values import ValueEvaluator
+from pumice.toolkit import BarrierStep, Copy, Dispatch
 
 
 def _buffers(program: pu.Program, step: object) -> list[int]:
@@ -18,7 +17,7 @@ def _buffers(program: pu.Program, step: object) -> list[int]:
 
 def figures(program: pu.Program, sizes: Sequence[int] = ()) -> list[tuple[str, float]]:
     """The live peak is the most bytes that hold a value at once, if the steps run one at a time."""
-    values = ValueEvaluator(program)(list(sizes), {})
+    values = program.evaluate({spec.name: size for spec, size in zip(program.sizes, sizes)})
     steps = [step for step in program.steps if not isinstance(step, BarrierStep)]
     uses: dict[int, list[int]] = {}
     for position, step in enumerate(steps):

@@ -8,7 +8,6 @@ import numpy as np
 import pumice as pu
 import torch
 from numpy.typing import NDArray
-from pumice.runtime.dtypes import from_numpy
 
 _DTYPES = {
     torch.bool: pu.bool_, torch.int8: pu.i8, torch.int16: pu.i16, torch.int32: pu.i32, torch.int64: pu.i64,
@@ -38,6 +37,6 @@ def to_numpy(tensor: torch.Tensor) -> NDArray[Any]:
 
 def to_torch(array: NDArray[Any]) -> torch.Tensor:
     array = array if array.flags.writeable and min(array.strides, default=0) >= 0 else array.copy()
-    if from_numpy(array.dtype) is pu.bf16:
+    if pu.DType.from_numpy(array.dtype) is pu.bf16:
         return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
     return torch.from_numpy(array)

@@ -9,7 +9,7 @@ import time
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import wait
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from ...processes import WorkerPool, worker_context
 
@@ -69,6 +69,6 @@ def _map_in_pool(function: Callable[[T], R], items: Sequence[T], count: int) -> 
         yield from map(function, items[done + 1 :])
 
 
-def _apply(position: int) -> object:
+def _apply(position: int) -> Any:
     function, items = worker_context()
     return function(items[position])

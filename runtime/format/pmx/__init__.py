@@ -1,5 +1,5 @@
 """The .pmx file: a saved Program, perhaps with examples. docs/formats.md specifies it."""
 
-from .file import PmxContents, read, write
+from .file import read, write
 
-__all__ = ["PmxContents", "read", "write"]
+__all__ = ["read", "write"]

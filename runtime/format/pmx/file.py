@@ -7,12 +7,12 @@ import json
 import os
 import zipfile
 from collections.abc import Iterable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 from ...errors import ArgumentError, FormatError, UnsupportedError
 from ...files import replacing
 from ..examples import Example, checked_example
-from ..program import Program
+from ..parts import ProgramData
 from . import manifest
 from .archive import ArchiveReader, ArchiveWriter
 from .fields import JsonField
@@ -22,16 +22,11 @@ FORMAT, VERSION = "pumice-program", 1
 MANIFEST, MAX_MANIFEST_BYTES = "manifest.json", 16 << 20
 
 
-class PmxContents(NamedTuple):
-    program: Program
-    examples: tuple[Example, ...]
-
-
 class _LaterVersionError(FormatError):
     """The one refusal that doesn't mean damage."""
 
 
-def write(path: str | os.PathLike[str], program: Program, examples: Iterable[Example] = ()) -> None:
+def write(path: str | os.PathLike[str], program: ProgramData, examples: Iterable[Example] = ()) -> None:
     """Saves a program. The same program always gives the same bytes."""
     try:
         check_program(program)
@@ -74,7 +69,7 @@ def _json_lines(root: dict[str, Any]) -> str:
     return "{\n" + ",\n".join(f' "{key}": {lines(value)}' for key, value in root.items()) + "\n}\n"
 
 
-def read(path: str | os.PathLike[str], *, examples: bool = True) -> PmxContents:
+def read(path: str | os.PathLike[str], *, examples: bool = True) -> tuple[ProgramData, tuple[Example, ...]]:
     """A file's program and examples, verified. Needs no Vulkan."""
     if not isinstance(path, str | os.PathLike):
         raise ArgumentError(f"A .pmx file is named by its path, not by {path!r:.60}.")
@@ -96,7 +91,7 @@ def read(path: str | os.PathLike[str], *, examples: bool = True) -> PmxContents:
         raise FormatError(f"{os.fspath(path)} is too large for the memory that is free. Free some.") from None
 
 
-def _read(reader: ArchiveReader, with_examples: bool) -> PmxContents:
+def _read(reader: ArchiveReader, with_examples: bool) -> tuple[ProgramData, tuple[Example, ...]]:
     try:
         root = JsonField(json.loads(reader.unverified(MANIFEST, MAX_MANIFEST_BYTES)), "manifest")
     except (ValueError, RecursionError) as error:
@@ -113,7 +108,7 @@ def _read(reader: ArchiveReader, with_examples: bool) -> PmxContents:
     program = manifest.decode(root, reader.blob, reader.array)
     check_program(program)
     examples: Sequence[JsonField] = root["examples"].items() if with_examples else ()
-    return PmxContents(program, tuple(checked_example(program, _read_example(reader, field)) for field in examples))
+    return program, tuple(checked_example(program, _read_example(reader, field)) for field in examples)
 
 
 def _read_example(reader: ArchiveReader, field: JsonField) -> Example:

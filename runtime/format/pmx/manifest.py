@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from ...dtypes import DTYPES, DType
 from ...profiles import target_from_json, target_to_json
 from ...target import FEATURES, Target
-from ..program import (
+from ..parts import (
     ArgumentCheck,
     Array,
     BarrierStep,
@@ -20,7 +20,7 @@ from ..program import (
     HostValue,
     Image,
     Kernel,
-    Program,
+    ProgramData,
     Ref,
     Repeat,
     Scalar,
@@ -34,7 +34,7 @@ from .structure import MAX_DEPTH, OPERAND_COUNTS
 Json = dict[str, Any]
 
 
-def encode(program: Program, kernel_files: Sequence[str], constants: Sequence[object]) -> Json:
+def encode(program: ProgramData, kernel_files: Sequence[str], constants: Sequence[object]) -> Json:
     """`kernel_files` and `constants` say where the SPIR-V and the arrays are kept."""
     return {
         "name": program.name,
@@ -116,9 +116,11 @@ def _encode_step(step: Step) -> Json:
             return {"kind": "repeat", "count": step.count, "steps": list(map(_encode_step, step.steps))}
 
 
-def decode(root: JsonField, spirv: Callable[[str], bytes], constant: Callable[[JsonField], NDArray[Any]]) -> Program:
+def decode(
+    root: JsonField, spirv: Callable[[str], bytes], constant: Callable[[JsonField], NDArray[Any]]
+) -> ProgramData:
     """Checks types alone: `structure.check_program` checks that the parts fit together."""
-    return Program(
+    return ProgramData(
         name=root["name"].text(),
         target=_target(root["target"]),
         inputs=root["inputs"].each(_input),

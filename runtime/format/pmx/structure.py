@@ -6,7 +6,7 @@ import math
 from collections.abc import Iterable, Sequence, Sized
 
 from ...errors import FormatError
-from ..program import MAX_EXTENT, Array, Copy, Dispatch, Program, Repeat, Scalar, Step, ValueOp
+from ..parts import MAX_EXTENT, Array, Copy, Dispatch, ProgramData, Repeat, Scalar, Step, ValueOp
 from ..values import fixed_values
 
 OPERAND_COUNTS: dict[ValueOp, int] = {
@@ -20,7 +20,7 @@ MAX_BINDINGS = MAX_UNIFORM_WORDS = 4096
 _SPIRV_MAGIC, _SPIRV_HEADER_BYTES = (0x07230203).to_bytes(4, "little"), 20
 
 
-def check_program(program: Program) -> None:
+def check_program(program: ProgramData) -> None:
     _check_values(program)
     _check_signature(program)
     _check_memory(program)
@@ -41,7 +41,7 @@ def _within(indices: Iterable[int], table: Sized, user: str, kind: str) -> None:
             raise FormatError(f"{user} refers to {kind} {index}, but there are {len(table)}")
 
 
-def _scalar(program: Program, position: int, user: str) -> Scalar:
+def _scalar(program: ProgramData, position: int, user: str) -> Scalar:
     _within([position], program.inputs, user, "input")
     scalar = program.inputs[position]
     if not isinstance(scalar, Scalar):
@@ -49,7 +49,7 @@ def _scalar(program: Program, position: int, user: str) -> Scalar:
     return scalar
 
 
-def _check_values(program: Program) -> None:
+def _check_values(program: ProgramData) -> None:
     bounds: list[int] = []  # on each value's magnitude
     for position, value in enumerate(program.values):
         user, operands = f"value {position}", value.operands
@@ -74,7 +74,7 @@ def _check_values(program: Program) -> None:
         bounds.append(bound)
 
 
-def _check_signature(program: Program) -> None:
+def _check_signature(program: ProgramData) -> None:
     names = [argument.name for argument in program.inputs] + [size.name for size in program.sizes if not size.source]
     _require(len(set(names)) == len(names), "two arguments have one name")
     _require(0 <= program.hidden_outputs < len(program.outputs), "no output is returned")
@@ -100,7 +100,7 @@ def _check_signature(program: Program) -> None:
             _within(size.source[1:], getattr(program.inputs[size.source[0]], "shape", ()), user, "axis")
 
 
-def _check_memory(program: Program) -> None:
+def _check_memory(program: ProgramData) -> None:
     _within(program.arenas, program.values, "an arena", "value")
     for buffer in program.buffers:
         user = f"buffer {buffer.name!r:.80}"
@@ -121,7 +121,7 @@ def _check_memory(program: Program) -> None:
             _require(fits, f"{user} and its constant differ in size")
 
 
-def _check_kernels(program: Program) -> None:
+def _check_kernels(program: ProgramData) -> None:
     for kernel in program.kernels:
         user, code = f"kernel {kernel.name!r:.80}", kernel.spirv
         is_spirv = code.startswith(_SPIRV_MAGIC) and len(code) > _SPIRV_HEADER_BYTES and len(code) % 4 == 0
@@ -137,7 +137,7 @@ def _check_kernels(program: Program) -> None:
             _require(least <= amount <= most, f"the {what} of {user} must be from {least} to {most}")
 
 
-def _check_steps(program: Program, steps: Sequence[Step], depth: int) -> None:
+def _check_steps(program: ProgramData, steps: Sequence[Step], depth: int) -> None:
     for step in steps:
         if isinstance(step, Dispatch):
             _check_dispatch(program, step, depth)
@@ -150,7 +150,7 @@ def _check_steps(program: Program, steps: Sequence[Step], depth: int) -> None:
             _check_steps(program, step.steps, depth + 1)
 
 
-def _check_dispatch(program: Program, step: Dispatch, depth: int) -> None:
+def _check_dispatch(program: ProgramData, step: Dispatch, depth: int) -> None:
     user = f"step {step.name!r:.80}"
     _within([step.kernel], program.kernels, user, "kernel")
     _within(step.grid if step.work is None else (*step.grid, step.work), program.values, user, "value")

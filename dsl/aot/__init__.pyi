@@ -1,0 +1,9 @@
+from .c_project import runtime_directory as runtime_directory
+from .c_project import write_c as write_c
+from .generator import Generator as Generator
+from .saved import Example as Example
+from .saved import explain as explain
+from .saved import file_stem as file_stem
+from .saved import read as read
+from .saved import verify as verify
+from .saved import write_kernels as write_kernels

@@ -1,0 +1,31 @@
+"""For those who write tools around Pumice, such as importers, benchmarks and command lines.
+
+It has the classes of a Program's parts, and the helpers with which a tool behaves as Pumice's own do.
+"""
+
+from pumice.runtime.driver import install as install_driver
+from pumice.runtime.files import replacing
+from pumice.runtime.format.parts import MAX_EXTENT, Array, BarrierStep, Copy, Dispatch, Repeat, Scalar, SizeSpec
+from pumice.runtime.garbage import without_cycle_collection
+from pumice.runtime.profiles import PROFILES, find_target, target_to_json
+from pumice.runtime.spirv_tools import validation_enabled
+from pumice.runtime.target import FEATURES
+
+__all__ = [
+    "FEATURES",
+    "MAX_EXTENT",
+    "PROFILES",
+    "Array",
+    "BarrierStep",
+    "Copy",
+    "Dispatch",
+    "Repeat",
+    "Scalar",
+    "SizeSpec",
+    "find_target",
+    "install_driver",
+    "replacing",
+    "target_to_json",
+    "validation_enabled",
+    "without_cycle_collection",
+]
