@@ -13,7 +13,7 @@ from pumice.runtime.execution.executable import Executable
 from pumice.runtime.format.program import Kernel, Program
 from pumice.runtime.garbage import without_cycle_collection
 from pumice.runtime.spirv_tools import validation_enabled
-from pumice.runtime.target import Target
+from pumice.runtime.target import Target, as_target
 
 from .autoschedule import checked_estimates, choose_schedule
 from .autoschedule.choices import Choices
@@ -36,7 +36,7 @@ def build(
     outputs: Outputs,
     *,
     schedule: Schedule | None = None,
-    target: Target | None = None,
+    target: Target | str | None = None,
     checked: bool = False,
     estimates: Mapping[str, int] | None = None,
 ) -> Program:
@@ -45,14 +45,14 @@ def build(
     A `checked` program reports any access outside a buffer, which would be a fault in Pumice, at a cost in speed.
     Without a schedule, one is chosen for the `estimates` of Sizes and integer Params, from what was tuned if possible.
     """
-    pipeline, target = as_pipeline(outputs), Target.portable() if target is None else target
+    pipeline, target = as_pipeline(outputs), as_target(target)
     return _build(pipeline, _scheduling(pipeline, schedule, target, estimates), target, checked)[0]
 
 
-def _scheduling(pipeline: Pipeline, schedule: object, target: object, estimates: object) -> Schedule | Tuned:
+def _scheduling(pipeline: Pipeline, schedule: object, target: Target, estimates: object) -> Schedule | Tuned:
     """The caller's schedule, or else all that bears on choosing one."""
-    if not isinstance(schedule, Schedule | None) or not isinstance(target, Target):
-        raise ArgumentError(f"schedule= takes a pu.Schedule and target= a pu.Target, not {schedule!r} and {target!r}")
+    if not isinstance(schedule, Schedule | None):
+        raise ArgumentError(f"schedule= takes a pu.Schedule, not {schedule!r}")
     if schedule is None:
         return look_up(pipeline, target, checked_estimates(pipeline, estimates))
     if estimates:
@@ -123,10 +123,10 @@ def explain(
     outputs: Outputs,
     *,
     schedule: Schedule | None = None,
-    target: Target | None = None,
+    target: Target | str | None = None,
     estimates: Mapping[str, int] | None = None,
 ) -> Explanation:
     """What `build` makes of a schedule. Needs no Vulkan."""
-    pipeline, target = as_pipeline(outputs), Target.portable() if target is None else target
+    pipeline, target = as_pipeline(outputs), as_target(target)
     program, schedule = _build(pipeline, _scheduling(pipeline, schedule, target, estimates), target, False)
     return Explanation(Facts(program, pipeline, schedule))

@@ -3,9 +3,13 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
+from functools import cached_property
 
-from .device_model import CPU, GPU, DeviceModel
+from .device_model import DeviceModel
 from .dtypes import DType
+from .errors import ArgumentError
+from .families import CPU, FAMILIES, identify_family
+from .named_targets import NAMED_TARGETS
 
 # Each optional capability, and the Vulkan features that a device must have to claim it.
 FEATURES = {
@@ -64,11 +68,25 @@ class Target:
     # Hints for choosing schedules. They never affect whether a program runs.
     is_cpu: bool = False
     compute_units: int = 16
+    # The family of GPUs whose default model applies. If it is left empty, it is told from the name and the features.
+    family: str = ""
+    # A model that was measured on the device, by `pumice calibrate`. It replaces the family's.
+    calibration: DeviceModel | None = None
 
-    @property
+    def __post_init__(self) -> None:
+        if self.family and self.family not in FAMILIES:
+            raise ArgumentError(f"There is no family {self.family!r} of devices. Give one of {', '.join(FAMILIES)}.")
+
+    @cached_property
     def model(self) -> DeviceModel:
         """How fast the device is, for choosing schedules."""
-        return CPU if self.is_cpu else GPU
+        if self.calibration is not None:
+            return self.calibration
+        if self.is_cpu:
+            return CPU
+        columns = [shape.columns for shape in self.matrix_shapes]
+        family = self.family or identify_family(self.name, self.features, columns)
+        return FAMILIES["nvidia" if family == "portable" else family]
 
     @property
     def can_alias_shared(self) -> bool:
@@ -79,3 +97,24 @@ class Target:
     def portable() -> Target:
         """What every Vulkan 1.1 device offers."""
         return Target()
+
+    @staticmethod
+    def named(name: str) -> Target:
+        """A built-in target, such as "amd-rdna3", for building when the device isn't at hand."""
+        if name not in NAMED_TARGETS:
+            raise ArgumentError(f"There is no target named {name!r}. The names are {', '.join(NAMED_TARGETS)}.")
+        fields = dict(NAMED_TARGETS[name])
+        shapes = tuple(MatrixShape(*shape) for shape in fields.pop("matrix_shapes", ()))
+        return Target(name=name, matrix_shapes=shapes, **fields)
+
+
+def as_target(target: object) -> Target:
+    """What a `target=` argument stands for."""
+    match target:
+        case None:
+            return Target.portable()
+        case Target():
+            return target
+        case str():
+            return Target.named(target)
+    raise ArgumentError(f"target= takes a pu.Target, such as device.target, or the name of one, not {target!r:.60}.")

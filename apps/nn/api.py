@@ -70,15 +70,16 @@ def build(
     model: Any,
     example_inputs: Any = None,
     *,
-    target: pu.Target | None = None,
+    target: pu.Target | str | None = None,
     dynamic_shapes: Any = None,
     precision: str | None = None,
     storage: str | None = None,
     name: str | None = None,
 ) -> pu.Program:
     """`pipeline(model)` as a Program for `target`, by default the portable one. It needs no Vulkan."""
-    if not isinstance(target, pu.Target | None):
-        raise pu.ArgumentError(f"target= takes a pu.Target, such as device.target, not {target!r}")
+    if not isinstance(target, pu.Target | str | None):
+        raise pu.ArgumentError(f"target= takes a pu.Target, such as device.target, or the name of one, not {target!r}")
+    target = pu.Target.named(target) if isinstance(target, str) else target
     options, target = Options(precision, False, storage), target or pu.Target.portable()
     _, graph = _imported(model, example_inputs, dynamic_shapes)
     whole = translated(graph, options, target).whole(name or _name_of(model)).pipeline

@@ -15,7 +15,7 @@ from typing import Any, Generic, Literal, ParamSpec
 from pumice.runtime.dtypes import DTYPES, DType
 from pumice.runtime.errors import ArgumentError, DefinitionError
 from pumice.runtime.format.program import Program
-from pumice.runtime.target import Target
+from pumice.runtime.target import Target, as_target
 
 from ..frontend.func import Func
 from ..frontend.pipeline import Pipeline
@@ -146,11 +146,11 @@ class Generator(Generic[P]):
             raise DefinitionError(f"the generator {self.name} must return (pipeline, schedule), not {result!r:.60}")
         return outputs if isinstance(outputs, Pipeline) else Pipeline(self.name, None, outputs), schedule
 
-    def build(self, *, target: Target | None = None, **options: Any) -> Program:
+    def build(self, *, target: Target | str | None = None, **options: Any) -> Program:
         """The Program for these options. A parameter named `target` gets the target, by default the portable one."""
         from ..compiler import build
 
-        pipeline, schedule = self.generate(target := target or Target.portable(), options)
+        pipeline, schedule = self.generate(target := as_target(target), options)
         return build(pipeline, schedule=schedule, target=target)
 
     def generate(self, target: Target, options: Mapping[str, Any]) -> tuple[Pipeline, Schedule | None]:

@@ -20,7 +20,7 @@ from collections.abc import Mapping
 
 from pumice.runtime.errors import ArgumentError
 from pumice.runtime.garbage import without_cycle_collection
-from pumice.runtime.target import Target
+from pumice.runtime.target import Target, as_target
 
 from ..frontend.location import located
 from ..frontend.pipeline import Outputs, Pipeline, as_pipeline, refusing_deep_nesting
@@ -42,7 +42,7 @@ from .textures import prefer_textures
 def autoschedule(
     outputs: Outputs,
     *,
-    target: Target | None = None,
+    target: Target | str | None = None,
     estimates: Mapping[str, int] | None = None,
     storage: str = "buffer",
 ) -> Schedule:
@@ -51,11 +51,9 @@ def autoschedule(
     `estimates` gives the likely values of Sizes and integer Params by name. The schedule is right for any values.
     With `storage="texture"`, inputs, constants and intermediates are kept in textures wherever they fit.
     """
-    if not isinstance(target, Target | None):
-        raise ArgumentError(f"target= takes a pu.Target, such as device.target, not {target!r}.")
     if storage not in ("buffer", "texture"):
         raise ArgumentError(f'storage= takes "buffer" or "texture", not {storage!r}.')
-    pipeline, target = as_pipeline(outputs), target or Target.portable()
+    pipeline, target = as_pipeline(outputs), as_target(target)
     sizes = checked_estimates(pipeline, estimates)
     with without_cycle_collection(), refusing_deep_nesting(pipeline):
         schedule = choose_schedule(infer_regions(pipeline), target, sizes)

@@ -51,10 +51,20 @@ class Tuned:
 
 
 def folder_of(target: Target) -> Path:
-    """Only what makes a schedule legal is hashed, so that records outlast most updates of a driver."""
+    """Only what makes a schedule legal is hashed, so that records outlast most updates of a driver.
+
+    Release 0.1.0 gave some GPUs another subgroup size than they have now, or none. So if there is a folder for this
+    device under another size, that one stays in use.
+    """
+    root = cache.directory() / "tuning"
     workgroup = target.max_invocations, target.max_workgroup_size, target.max_shared_bytes
-    subgroups = target.subgroup_size, target.max_subgroups, bool(target.matrix_shapes)
-    return cache.directory() / "tuning" / _hash(json.dumps([target.name, target.is_cpu, workgroup, subgroups]))[:16]
+
+    def folder(subgroup_size: int) -> Path:
+        subgroups = subgroup_size, target.max_subgroups, bool(target.matrix_shapes)
+        return root / _hash(json.dumps([target.name, target.is_cpu, workgroup, subgroups]))[:16]
+
+    sizes = (target.subgroup_size, 0, 32, 128) if target.family and target.subgroup_size else ()
+    return next(filter(Path.is_dir, map(folder, sizes)), folder(target.subgroup_size))
 
 
 def look_up(pipeline: Pipeline, target: Target, estimates: Mapping[str, int]) -> Tuned:

@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike
 
+from ..calibration import with_stored_calibration
 from ..dtypes import DTYPES, DType, from_numpy
 from ..errors import ArgumentError, DeviceError
 from ..format.arguments import host_array
@@ -61,7 +62,7 @@ class Device:
         # Exit handlers run last to first, so this precedes the instance's own.
         atexit.register(context.close)
         weakref.finalize(self, _close, context).atexit = False
-        self.target: Target = context.capabilities.target
+        self.target: Target = with_stored_calibration(context.capabilities.target)
         self.quirks = context.capabilities.quirks
         self._memory = DeviceMemory(context)
 

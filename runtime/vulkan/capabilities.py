@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from .. import dtypes
+from ..families import PREFERRED_SUBGROUP_SIZES, TYPICAL_COMPUTE_UNITS, identify_family
 from ..quirks import QUIRKS, active_quirks
 from ..target import MatrixShape, Target
 from .instance import DeviceInfo
@@ -136,6 +137,11 @@ class Capabilities:
     def _target(self, features: frozenset[str]) -> Target:
         limits, is_cpu = self.limits, self._info.kind == "cpu"
         subgroup_size = self._property("subgroupSize") if "subgroups" in features else 0
+        shapes = self._matrix_shapes(features) if "cooperative_matrix" in features else ()
+        columns, narrowest = [shape.columns for shape in shapes], self.subgroup_sizes.start or None
+        family = "" if is_cpu else identify_family(self._info.name, features, columns, self._info.vendor_id, narrowest)
+        if subgroup_size and PREFERRED_SUBGROUP_SIZES.get(family) in self.subgroup_sizes:
+            subgroup_size = PREFERRED_SUBGROUP_SIZES[family]
         units = self._property("shaderSMCount") or self._property("activeComputeUnitCount")
         return Target(
             name=self._info.name,
@@ -153,10 +159,11 @@ class Capabilities:
             max_image_3d=limits.maxImageDimension3D,
             subgroup_size=subgroup_size,
             max_subgroups=self._property("maxComputeWorkgroupSubgroups", Target.max_subgroups),
-            matrix_shapes=self._matrix_shapes(features) if "cooperative_matrix" in features else (),
+            matrix_shapes=shapes,
             quirks=frozenset(name for name in self.quirks if QUIRKS[name].affects_compiler),
             is_cpu=is_cpu,
-            compute_units=units or Target.compute_units,
+            compute_units=units or TYPICAL_COMPUTE_UNITS.get(family, Target.compute_units),
+            family=family,
         )
 
     def _matrix_shapes(self, features: frozenset[str]) -> tuple[MatrixShape, ...]:

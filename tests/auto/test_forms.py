@@ -156,7 +156,8 @@ def test_a_long_pipeline_needs_no_recursion():
         ({"estimates": {"H": 2.5}}, "estimate of H"),
         ({"estimates": [3]}, "sizes by name"),
         ({"storage": "image"}, "texture"),
-        ({"target": "nvidia"}, "pu.Target"),
+        ({"target": "nvidia"}, "names are portable, nvidia-hopper"),
+        ({"target": 3}, "pu.Target"),
     ],
 )
 def test_bad_options_are_refused(options, message):

@@ -142,7 +142,7 @@ def test_names_stay_inside_the_folder(pumice):
         ("run blur.pum img=in.npy gain=1 -o in.npy/out.npy", 1, "Could not write"),
         ("run blur.pum img=in.npy gain=1 --device nonesuch", 1, "No device matches"),
         ("build blur.pum --emit exe", 2, "c, spv, pmx, asm"),
-        ("build blur.pum --target mali", 1, "portable, nvidia-hopper"),
+        ("build blur.pum --target voodoo", 1, "portable, nvidia-hopper"),
         ("build blur.pum radius=2", 2, "no option radius"),
         ("build bad.pum", 1, "bad.pum:1:12: unexpected `;`"),
         ("build bad.py:f", 1, "SyntaxError"),

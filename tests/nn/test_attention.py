@@ -48,7 +48,7 @@ def test_causal_attention_in_f16(device, is_cpu):
     assert relative_error(found, sdpa(*[each.float() for each in inputs], is_causal=True)) < 1e-3
 
 
-@pytest.mark.parametrize("profile", sorted(PROFILES))
+@pytest.mark.parametrize("profile", ["portable", "nvidia-hopper", "lavapipe", "swiftshader", "intel-arc"])
 @pytest.mark.parametrize(("dtype", "depth"), [(torch.float16, 80), (torch.float32, 40), (torch.bfloat16, 24)])
 def test_its_kernel_fits_every_target(profile, dtype, depth):
     """The pipeline is made with no target in mind, so it holds a fold even where no tile of that fits."""
