@@ -22,6 +22,7 @@ LARGEST_FLOAT = {
 
 
 def _category(dtype: pu.DType) -> int:
+    """0 for bool, 1 for the integers and 2 for the floats."""
     return 2 if dtype.is_float else int(dtype.is_integer)
 
 
@@ -163,7 +164,7 @@ def scaling(function: Callable[..., Any], x: Operand, factor: Operand, to_float:
 
 
 def predicate(function: Callable[..., pu.Expr], *operands: Operand) -> Tensor:
-    """Broadcasts, rounds to the promoted type, and applies a `function` that gives a bool."""
+    """Broadcasts the operands, rounds them to their promoted type, and applies a `function` that gives a bool."""
     dtype = result_type(*operands)
     working = pu.i32 if dtype is pu.bool_ else compute_type(dtype)
     return map_elements(lambda *values: function(*[convert(convert(v, dtype), working) for v in values]), *operands)

@@ -1,4 +1,7 @@
-"""The operator library, one file to a family. It needs no PyTorch, but follows its names and its semantics."""
+"""The operator library, with one file for each family of operators.
+
+It follows PyTorch's names and semantics, but doesn't import PyTorch. Importing this package registers every definition.
+"""
 
 import importlib
 import pkgutil

@@ -13,7 +13,8 @@ from ..tensor import Scalar, Tensor
 from .elementwise import clamp, unary
 from .views import reshape
 
-# log2 of the normal distribution's tail beyond t, fitted on [0, 5.2], highest power first. It keeps falling after that.
+# A polynomial in t, highest power first, that gives log2 of the normal distribution's tail beyond t. It was fitted on
+# [0, 5.2] and keeps falling after that, so a larger t needs no clamp.
 _LOG2_TAIL = (
     -1.86587061e-06, 6.23311464e-05, -0.000936953053, 0.00853474336, -0.0540157703, -0.458411023, -1.15126962,
     -0.999994284,
@@ -28,8 +29,8 @@ def _hardsigmoid(x: pu.Expr) -> pu.Expr:
     return pu.clamp(x + 3, 0, 6) * (1 / 6)
 
 
-def _short_gelu(x: pu.Expr) -> pu.Expr:
-    """A third of erf's work, and within 4e-6 where a 16-bit result can show it."""
+def _gelu_for_16_bits(x: pu.Expr) -> pu.Expr:
+    """GELU for 16-bit floats. It takes a third of the work of erf, and is within 4e-6 where such a type can show it."""
     exponent = _LOG2_TAIL[0] * pu.abs(x) + _LOG2_TAIL[1]
     for term in _LOG2_TAIL[2:]:
         exponent = exponent * pu.abs(x) + term
@@ -49,7 +50,7 @@ unary("log_sigmoid", lambda x: -_softplus(-x))
 @operator("gelu")
 def gelu(x: Tensor, approximate: str = "none") -> Tensor:
     if approximate == "none" and x.dtype.bits == 16:
-        return pointwise(_short_gelu, x)
+        return pointwise(_gelu_for_16_bits, x)
     if approximate == "none":
         return pointwise(lambda v: 0.5 * v * (1 + pu.erf(v * math.sqrt(0.5))), x)
     if approximate != "tanh":

@@ -1,4 +1,4 @@
-"""From one element type to another."""
+"""Conversions from one element type to another."""
 
 from __future__ import annotations
 

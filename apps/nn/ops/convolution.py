@@ -1,4 +1,7 @@
-"""Convolutions in one to three dimensions, in plain (batch, channel, position) indices: layout is the schedule's."""
+"""Convolutions in one to three dimensions.
+
+They are all defined over (batch, channel, position) indices. The layout in memory is left to the schedule.
+"""
 
 from __future__ import annotations
 
@@ -21,11 +24,11 @@ from .slicing import select
 from .views import unsqueeze
 from .windows import PerAxis, Window, per_axis, times
 
-_PIXEL = 4
+_PIXEL = 4  # An interleaved image is padded to this many channels.
 
 
 def _input_channel(output_channel: Any, k: Any, groups: int, inputs: int, outputs: int) -> Any:
-    """`inputs` and `outputs` count the channels of one group. The usual cases need no division."""
+    """The `k`th input channel that an output channel reads. `inputs` and `outputs` count the channels of one group."""
     if groups == 1:
         return k
     group = output_channel if outputs == 1 else output_channel // outputs
@@ -51,7 +54,11 @@ def sliding_product(
 
 
 def _interleaved_product(x: Tensor, weight: Tensor, window: Window, margins: Sequence[tuple[Extent, Extent]]) -> Tensor:
-    """For an image's few channels: side by side, and padded to `_PIXEL`, they make a row of taps whole vectors."""
+    """The convolution of an image with very few channels, such as the first layer of a CNN.
+
+    Three channels are too few to fill a vector. So the image is interleaved, and each pixel is padded to four
+    channels. One row of the window is then a run of adjacent elements, which can be read as whole vectors.
+    """
     channels, depth, _, width = weight.shape
     length, step = -(-width // 2) * 2 * _PIXEL, window.stride[1] * _PIXEL
 
@@ -67,7 +74,7 @@ def _interleaved_product(x: Tensor, weight: Tensor, window: Window, margins: Seq
 
     def element(i: Index) -> pu.Expr:
         value = rows[i[0], window.at(i[2:3], [down])[0], i[3] * step + across]
-        # The tap that fills out a row has a weight of zero, which would still pass on a NaN.
+        # A row is padded to an even number of taps. The extra one is masked, since a zero weight would let a NaN in.
         return pu.sum(
             multiplied(pu.select(across < width * _PIXEL, value, 0), filters[i[1], down, across]), down, across
         )
@@ -85,40 +92,46 @@ def _suits_interleaving(x: Tensor, weight: Tensor, window: Window, groups: int) 
 def _transposed_product(
     x: Tensor, weight: Tensor, window: Window, padding: Sequence[int], extra: Sequence[int], groups: int
 ) -> Tensor:
-    """Without dilation, a position's remainder by the stride, its phase, says which taps land on an input.
+    """The sums of a transposed convolution, by polyphase decomposition.
 
-    Each phase is then an ordinary convolution, and so a matrix product.
+    An output position's phase is its remainder by the stride. Without dilation, the phase decides which taps land on
+    an input: with a stride of 2, even positions use taps 0, 2, ... and odd ones use taps 1, 3, ... Each phase is
+    therefore an ordinary convolution, and so a matrix product. A last Func interleaves the phases.
     """
     depth, outputs = fixed(weight.shape[0], "the weight's shape") // groups, weight.shape[1]
     phases = [s if d == 1 else 1 for s, d in zip(window.stride, window.dilation)]
     taps = Window([-(-size // count) for size, count in zip(window.size, phases)], phases, phases).taps()
-    filled = padded(weight, [(0, -size % count) for size, count in zip(window.size, phases)])
+    padded_weight = padded(weight, [(0, -size % count) for size, count in zip(window.size, phases)])
     k = pu.RVar("kc", depth)
 
     def element(i: Index) -> pu.Expr:
-        reads, kernel, hits = [], [], []
+        reads, kernel, conditions = [], [], []
         for axis, (phase, cell, r) in enumerate(zip(i[2:], i[2 + len(taps) :], taps)):
             stride = window.stride[axis] // phases[axis]
             offset = cell - times(r, window.dilation[axis])
             reads.append(offset // stride)
-            hits += [reads[-1] >= 0, reads[-1] < x.shape[2 + axis], *[offset % stride == 0] * (stride > 1)]
+            conditions += [reads[-1] >= 0, reads[-1] < x.shape[2 + axis]]
+            if stride > 1:
+                conditions.append(offset % stride == 0)
             kernel.append(r if phases[axis] == 1 else phase + r * phases[axis])
-            if window.size[axis] % phases[axis]:  # a tap that fills out a phase would pass on a NaN
-                hits.append(kernel[-1] < window.size[axis])
+            if window.size[axis] % phases[axis]:  # A padding tap is masked, or it would let a NaN in.
+                conditions.append(kernel[-1] < window.size[axis])
         channel = _input_channel(i[1], k, groups, depth, outputs)
-        value = pu.select(reduce(and_, hits), x[(i[0], channel, *reads)], convert(0, x.dtype))
-        return pu.sum(multiplied(value, filled[(channel, i[1] if groups == 1 else i[1] % outputs, *kernel)]), taps, k)
+        value = pu.select(reduce(and_, conditions), x[(i[0], channel, *reads)], convert(0, x.dtype))
+        return pu.sum(
+            multiplied(value, padded_weight[(channel, i[1] if groups == 1 else i[1] % outputs, *kernel)]), taps, k
+        )
 
     axes = zip(x.shape[2:], window.stride, window.reach, padding, extra)
     extents = [(n - 1) * stride + (reach - 2 * pad + more) for n, stride, reach, pad, more in axes]
     cells = [(n + pad + count - 1) // count for n, pad, count in zip(extents, padding, phases)]
     acc = define((x.shape[0], outputs * groups, *phases, *cells), element, "acc")
 
-    def woven(i: Index) -> pu.Expr:
+    def interleaved(i: Index) -> pu.Expr:
         shifted = [(position + pad, count) for position, pad, count in zip(i[2:], padding, phases)]
         return acc[(*i[:2], *[at % count for at, count in shifted], *[at // count for at, count in shifted])]
 
-    return define((*acc.shape[:2], *extents), woven, "woven")
+    return define((*acc.shape[:2], *extents), interleaved, "woven")
 
 
 def convolution_window(weight: Tensor, stride: PerAxis, dilation: PerAxis) -> Window:

@@ -1,4 +1,4 @@
-"""Tensors made from a shape and numbers. With fixed shapes the importer folds them, so these serve dynamic ones."""
+"""Tensors made from a shape and numbers. The importer folds those of fixed shape, so these serve dynamic shapes."""
 
 from __future__ import annotations
 
@@ -86,7 +86,7 @@ def arange(start: Extent, end: Extent, step: Extent = 1, dtype: pu.DType | None 
     if natural.is_float:
         working = compute_type(result if result.is_float else natural)
     else:
-        # In i32 the values are index arithmetic, which costs least.
+        # In i32 the values become index arithmetic, which is the cheapest kind.
         are_small = all(abs(n) < 2**30 if is_fixed(n) else n.dtype.bits <= 32 for n in (start, end, step))
         working = pu.i32 if are_small else pu.i64
     first, stride = convert(start, working), convert(step, working)

@@ -15,6 +15,7 @@ from ..tensor import Index, Tensor, define
 
 
 def _norms(shape: Sequence[Extent], like: Tensor, p: float, difference: Callable[[Index, pu.RVar], pu.Expr]) -> Tensor:
+    """At each index, the p-norm of `difference` along the last axis of `like`, in the type of `like`."""
     k = pu.RVar("k", like.shape[-1])
 
     def total(i: Index) -> pu.Expr:
@@ -29,7 +30,7 @@ def _norms(shape: Sequence[Extent], like: Tensor, p: float, difference: Callable
 
 @operator("cdist", "_cdist_forward")
 def cdist(x1: Tensor, x2: Tensor, p: float = 2, compute_mode: int | None = None) -> Tensor:
-    """Every `compute_mode` gets the accurate method, with no matrix product."""
+    """It ignores `compute_mode`, and always subtracts the rows, which is more accurate than a matrix product."""
     batch = broadcast_shapes(x1.shape[:-2], x2.shape[:-2])
 
     def element(x: Tensor, i: Index, row: pu.Expr, k: pu.RVar) -> pu.Expr:

@@ -55,12 +55,12 @@ def _logical(name: str, function: Binary) -> None:
     operator(name)(lambda x, other: map_elements(truths, x, other))
 
 
-def _test(name: str, function: Unary) -> None:
+def _unary_predicate(name: str, function: Unary) -> None:
     operator(name)(lambda x: predicate(function, x))
 
 
-def _counted(function: Callable[..., pu.Expr]) -> Callable[..., pu.Expr]:
-    """Lets arithmetic treat bools as 0 and 1."""
+def _with_bools_as_integers(function: Callable[..., pu.Expr]) -> Callable[..., pu.Expr]:
+    """Wraps an arithmetic function so that it takes bools as the integers 0 and 1."""
     return lambda *values: function(*[pu.cast(pu.i32, v) if v.dtype is pu.bool_ else v for v in values])
 
 
@@ -74,19 +74,19 @@ _FLOAT_FUNCTIONS: dict[str, Unary] = {
 for _name, _function in _FLOAT_FUNCTIONS.items():
     unary(_name, _function, to_float=True)
 unary("angle", lambda x: pu.select(pu.isnan(x), x, pu.cast(x.dtype, x < 0) * math.pi), to_float=True)
-unary("abs", _counted(pu.abs))
+unary("abs", _with_bools_as_integers(pu.abs))
 unary("neg", python.neg)
-unary("sign sgn", _counted(lambda x: pu.cast(x.dtype, pu.cast(pu.i32, x > 0) - pu.cast(pu.i32, x < 0))))
+unary("sign sgn", _with_bools_as_integers(lambda x: pu.cast(x.dtype, pu.cast(pu.i32, x > 0) - pu.cast(pu.i32, x < 0))))
 unary("floor", pu.floor)
 unary("ceil", pu.ceil)
 unary("trunc", pu.trunc)
 unary("round.default", pu.rint)
 unary("bitwise_not", python.invert)
-_test("isnan", pu.isnan)
-_test("isinf", pu.isinf)
-_test("isfinite", pu.isfinite)
-_test("signbit", pu.signbit)
-_test("logical_not", lambda x: x == 0)
+_unary_predicate("isnan", pu.isnan)
+_unary_predicate("isinf", pu.isinf)
+_unary_predicate("isfinite", pu.isfinite)
+_unary_predicate("signbit", pu.signbit)
+_unary_predicate("logical_not", lambda x: x == 0)
 
 
 def truncated_quotient(a: pu.Expr, b: pu.Expr) -> pu.Expr:
@@ -103,8 +103,8 @@ binary("remainder", python.mod)
 binary("fmod", _fmod)
 binary("maximum max.other", pu.maximum)
 binary("minimum min.other", pu.minimum)
-binary("fmax", _counted(lambda a, b: pu.select(pu.isnan(b) | (a > b), a, b)))
-binary("fmin", _counted(lambda a, b: pu.select(pu.isnan(b) | (a < b), a, b)))
+binary("fmax", _with_bools_as_integers(lambda a, b: pu.select(pu.isnan(b) | (a > b), a, b)))
+binary("fmin", _with_bools_as_integers(lambda a, b: pu.select(pu.isnan(b) | (a < b), a, b)))
 binary("atan2", pu.arctan2, to_float=True)
 binary("hypot", pu.hypot, to_float=True)
 binary("copysign", pu.copysign, to_float=True)
@@ -113,8 +113,12 @@ binary("bitwise_or __or__", python.or_)
 binary("bitwise_xor __xor__", python.xor)
 binary("bitwise_left_shift __lshift__", python.lshift)
 binary("bitwise_right_shift __rshift__", python.rshift)
-for _name in ("eq", "ne", "lt", "le", "gt", "ge"):
-    _comparison(_name, getattr(python, _name))
+_comparison("eq", python.eq)
+_comparison("ne", python.ne)
+_comparison("lt", python.lt)
+_comparison("le", python.le)
+_comparison("gt", python.gt)
+_comparison("ge", python.ge)
 _logical("logical_and", python.and_)
 _logical("logical_or", python.or_)
 _logical("logical_xor", python.xor)
@@ -139,7 +143,7 @@ def _times_alpha(value: pu.Expr, alpha: Scalar, dtype: pu.DType) -> pu.Expr:
 def add(x: Operand, other: Operand, alpha: Scalar = 1) -> Tensor:
     dtype = result_type(x, other)
     require_representable(alpha, dtype)
-    return pointwise(_counted(lambda a, b: a + _times_alpha(b, alpha, dtype)), x, other)
+    return pointwise(_with_bools_as_integers(lambda a, b: a + _times_alpha(b, alpha, dtype)), x, other)
 
 
 @operator("sub", "subtract")
@@ -156,7 +160,7 @@ def rsub(x: Operand, other: Operand, alpha: Scalar = 1) -> Tensor:
 
 @operator("mul", "multiply")
 def mul(x: Operand, other: Operand) -> Tensor:
-    return scaling(_counted(python.mul), x, other)
+    return scaling(_with_bools_as_integers(python.mul), x, other)
 
 
 @operator("floor_divide")
@@ -173,7 +177,7 @@ def div(x: Operand, other: Operand, rounding_mode: str | None = None) -> Tensor:
     return scaling(truncated_quotient if rounding_mode == "trunc" else python.floordiv, x, other)
 
 
-_PLAIN_POWERS: dict[float, Unary] = {
+_CHEAP_POWERS: dict[float, Unary] = {
     1: lambda x: x,
     2: lambda x: x * x,
     3: lambda x: x * x * x,
@@ -189,10 +193,10 @@ def power(x: Operand, exponent: Operand) -> Tensor:
     dtype = result_type(x, exponent)
     if not isinstance(exponent, Tensor) and dtype is not pu.f32:  # PyTorch raises an f32 to a power held in f64.
         require_representable(exponent, dtype)
-    if isinstance(exponent, int | float) and exponent in _PLAIN_POWERS and (dtype.is_float or exponent > 0):
-        plain = _PLAIN_POWERS[exponent]
-        return pointwise(_counted(lambda base, _: plain(base)), x, exponent)
-    return pointwise(_counted(pu.power), x, exponent)
+    if isinstance(exponent, int | float) and exponent in _CHEAP_POWERS and (dtype.is_float or exponent > 0):
+        plain = _CHEAP_POWERS[exponent]
+        return pointwise(_with_bools_as_integers(lambda base, _: plain(base)), x, exponent)
+    return pointwise(_with_bools_as_integers(pu.power), x, exponent)
 
 
 @operator("clamp", "clip")

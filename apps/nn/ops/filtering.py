@@ -1,4 +1,7 @@
-"""Resizing an image one axis at a time, by tables of weights: with antialiasing, or in PyTorch's fixed point for u8."""
+"""Separable resizing, which filters one axis at a time with weights that are computed when compiling.
+
+It serves antialiased resizing, and u8 images, for which it reproduces PyTorch's fixed-point arithmetic.
+"""
 
 from __future__ import annotations
 
@@ -13,8 +16,8 @@ from ..promotion import compute_type, to_dtype
 from ..sizes import Extent, fixed, replaced
 from ..tensor import Index, Tensor, define
 
-Table = NDArray[Any]  # a row for each output, and a column for each tap
-LINEAR, CUBIC = 1, 2  # how far each filter reaches
+Table = NDArray[Any]  # It has a row for each output position, and a column for each tap.
+LINEAR, CUBIC = 1, 2  # Each filter is known by its radius.
 
 
 def _weights(distance: Table, radius: int, a: float) -> Table:
@@ -25,8 +28,11 @@ def _weights(distance: Table, radius: int, a: float) -> Table:
     return np.where(d < 1, ((a + 2) * d - (a + 3)) * d * d + 1, np.where(d < 2, (((d - 5) * d + 8) * d - 4) * a, 0))
 
 
-def _widened_taps(extent: int, count: int, step: float, radius: int, corners: bool) -> tuple[Table, Table]:
-    """The filter widens as the image shrinks. Taps beyond the edge are dropped."""
+def _antialiased_taps(extent: int, count: int, step: float, radius: int, corners: bool) -> tuple[Table, Table]:
+    """Each output's first input position, and its weights, for a filter that widens as the image shrinks.
+
+    Taps beyond the edge are dropped, and the other weights are scaled to add up to 1.
+    """
     centres, width = (np.arange(count)[:, None] + 0.5) * step, max(step, 1)
     starts = np.maximum(centres - radius * width + 0.5, 0).astype(np.int32)
     places = starts + np.arange(2 * int(np.ceil(radius * width)) + 1)
@@ -36,7 +42,7 @@ def _widened_taps(extent: int, count: int, step: float, radius: int, corners: bo
 
 
 def _plain_taps(extent: int, count: int, step: float, radius: int, corners: bool) -> tuple[Table, Table]:
-    """Taps beyond the edge add their weight to the edge's."""
+    """The same for a filter of constant width. A tap beyond the edge adds its weight to the element at the edge."""
     outputs = np.arange(count)[:, None]
     centres = outputs * step if corners else (outputs + 0.5) * step - 0.5
     centres = np.maximum(centres, 0) if radius == LINEAR else centres
@@ -49,7 +55,7 @@ def _plain_taps(extent: int, count: int, step: float, radius: int, corners: bool
     return places[:, :1], weights
 
 
-def _along(x: Tensor, axis: int, starts: Table, weights: Table) -> Tensor:
+def _filtered_along(x: Tensor, axis: int, starts: Table, weights: Table) -> Tensor:
     first, k = Tensor.constant(starts[:, 0], "starts"), pu.RVar("k", weights.shape[1])
 
     def summed(table: Table, term: Callable[[pu.Expr, pu.Expr], pu.Expr]) -> Tensor:
@@ -63,7 +69,7 @@ def _along(x: Tensor, axis: int, starts: Table, weights: Table) -> Tensor:
 
     if x.dtype.is_float:
         return summed(weights.astype(x.dtype.numpy), lambda weight, value: pu.select(weight == 0, 0, weight * value))
-    # As many fraction bits as keep the largest weight within an i16.
+    # The fixed-point weights have as many fraction bits as keep the largest of them within an i16.
     bits = next((n for n in range(22) if int(0.5 + weights.max() * (2 << n)) >= 1 << 15), 22)
     total = summed(np.trunc(weights * (1 << bits) + np.copysign(0.5, weights)).astype(np.int32), pu.Expr.__mul__)
     return define(total.shape, lambda i: pu.cast(pu.u8, pu.clamp((total[i] + (1 << bits - 1)) >> bits, 0, 255)))
@@ -82,6 +88,6 @@ def resize_by_tables(
         else:
             step = 1 / scale if (scale := scales[axis - 2]) else extent / count
         if count != extent:
-            taps = (_widened_taps if antialias else _plain_taps)(extent, count, step, radius, corners)
-            result = _along(result, axis, *taps)
+            taps = (_antialiased_taps if antialias else _plain_taps)(extent, count, step, radius, corners)
+            result = _filtered_along(result, axis, *taps)
     return to_dtype(result, x.dtype)

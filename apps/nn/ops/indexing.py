@@ -1,4 +1,7 @@
-"""Reads at positions that the data gives. Each is clamped, and a position out of range fails the call."""
+"""Gathers, which read at positions that another tensor gives.
+
+Each position is clamped so that the read is safe. A separate check fails the call if one was out of range.
+"""
 
 from __future__ import annotations
 
@@ -41,7 +44,12 @@ def gather(x: Tensor, dim: int, index: Tensor, sparse_grad: bool = False) -> Ten
 
 
 def advanced_layout(x: Tensor, given: Mapping[int, Tensor]) -> tuple[Shape, list[int], int]:
-    """NumPy's advanced indexing: the indices' common shape, the axes without one, and where among those it goes."""
+    """How NumPy's advanced indexing arranges the axes of its result, given an index tensor for some axes of `x`.
+
+    It returns the shape that the indices broadcast to, the axes of `x` that have no index, and the position among
+    those at which the broadcast shape is inserted. That is where the indexed axes were if they are adjacent, as in
+    `x[:, i, j]`, and otherwise the front, as in `x[i, :, j]`.
+    """
     others = [axis for axis in range(x.ndim) if axis not in given]
     first = min(given) if max(given) - min(given) < len(given) else 0
     return broadcast_shapes(*[each.shape for each in given.values()]), others, first

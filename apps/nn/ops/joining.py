@@ -1,4 +1,7 @@
-"""Operators that choose between tensors by position. A select on indices guards the read that it doesn't take."""
+"""Concatenation, padding, and other operators that choose between tensors by position.
+
+Each is a `select` on the indices. The language allows the side that isn't chosen to be out of bounds.
+"""
 
 from __future__ import annotations
 
@@ -30,6 +33,7 @@ def cat(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
     starts = list(accumulate((part.shape[axis] for part in parts), initial=0))
 
     def among(i: Index, first: int, stop: int) -> pu.Expr:
+        """The element at `i`, found by a binary search among the parts from `first` up to `stop`."""
         if stop - first == 1:
             return convert(parts[first][replaced(i, axis, i[axis] - starts[first] if first else i[axis])], dtype)
         middle = (first + stop) // 2

@@ -1,4 +1,4 @@
-"""Losses for which PyTorch's own rule disagrees with its kernel."""
+"""Losses that need a definition because PyTorch's decomposition of them disagrees with its kernel."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Softmax and the norms: statistics in f32, in small Funcs, and then one elementwise Func."""
+"""Softmax and the norms. Each computes its statistics in f32, in small Funcs, and then applies them in one more."""
 
 from __future__ import annotations
 
@@ -18,17 +18,17 @@ from .views import reshape
 def normalized_exponentials(x: Tensor, dim: int, dtype: pu.DType, log: bool = False, safe: bool = False) -> Tensor:
     """Softmax or its logarithm. A row of minus infinity gives NaN, or zeros if `safe`."""
     axes = axes_of(dim, x.ndim)
-    top = reduce_over(x.shape, axes, pu.max_over, lambda i: widen(x[i]), role="max")
+    row_max = reduce_over(x.shape, axes, pu.max_over, lambda i: widen(x[i]), role="max")
 
     def shifted(i: Index) -> pu.Expr:
-        return widen(x[i]) - top[outside(i, axes)]
+        return widen(x[i]) - row_max[outside(i, axes)]
 
-    total = reduce_over(x.shape, axes, pu.sum, lambda i: pu.exp(shifted(i)), role="total")
+    row_sum = reduce_over(x.shape, axes, pu.sum, lambda i: pu.exp(shifted(i)), role="total")
 
     def element(i: Index) -> pu.Expr:
         row = outside(i, axes)
-        value = shifted(i) - pu.log(total[row]) if log else pu.exp(shifted(i)) / total[row]
-        return convert(pu.select(top[row] == -math.inf, 0, value) if safe else value, dtype)
+        value = shifted(i) - pu.log(row_sum[row]) if log else pu.exp(shifted(i)) / row_sum[row]
+        return convert(pu.select(row_max[row] == -math.inf, 0, value) if safe else value, dtype)
 
     return define(x.shape, element)
 
@@ -54,16 +54,18 @@ operator("_log_softmax")(lambda x, dim, half_to_float: log_softmax(x, dim, pu.f3
 
 def _standardized(
     x: Tensor,
-    centre: Tensor | None,
-    inverse_spread: Tensor,
+    mean: Tensor | None,
+    rstd: Tensor,
     statistic_at: Callable[[Index], Index],
     weight: Tensor | None,
     bias: Tensor | None,
     parameter_at: Callable[[Index], Index],
 ) -> Tensor:
+    """(x - mean) * rstd * weight + bias. The two functions map an index of `x` to a statistic's and a parameter's."""
+
     def element(i: Index) -> pu.Expr:
-        value = widen(x[i]) if centre is None else widen(x[i]) - widen(centre[statistic_at(i)])
-        value *= inverse_spread[statistic_at(i)]
+        value = widen(x[i]) if mean is None else widen(x[i]) - widen(mean[statistic_at(i)])
+        value *= rstd[statistic_at(i)]
         if weight is not None:
             value *= widen(weight[parameter_at(i)])
         return convert(value if bias is None else value + widen(bias[parameter_at(i)]), x.dtype)
@@ -71,12 +73,14 @@ def _standardized(
     return define(x.shape, element)
 
 
-def _inverse_spread(variance: Tensor, eps: float) -> Tensor:
+def _reciprocal_std(variance: Tensor, eps: float) -> Tensor:
     return map_elements(lambda value: pu.rsqrt(widen(value) + eps), variance, role="rstd")
 
 
-def _saved(statistics: Sequence[Tensor], shape: Sequence[Extent], x: Tensor, weight: Tensor | None) -> list[Tensor]:
-    """The statistics that the native operators also return."""
+def _as_returned(
+    statistics: Sequence[Tensor], shape: Sequence[Extent], x: Tensor, weight: Tensor | None
+) -> list[Tensor]:
+    """The statistics in the shape and type in which PyTorch's native operators return them beside their result."""
     return [reshape(to_dtype(each, (x if weight is None else weight).dtype), shape) for each in statistics]
 
 
@@ -85,10 +89,10 @@ def native_layer_norm(
     x: Tensor, normalized_shape: Sequence[Extent], weight: Tensor | None, bias: Tensor | None, eps: float
 ) -> list[Tensor]:
     split = x.ndim - len(normalized_shape)
-    centre, variance = moments(x, range(split, x.ndim))
-    inverse = _inverse_spread(variance, eps)
-    result = _standardized(x, centre, inverse, lambda i: i[:split], weight, bias, lambda i: i[split:])
-    return [result, *_saved([centre, inverse], (*x.shape[:split], *[1] * len(normalized_shape)), x, weight)]
+    mean, variance = moments(x, range(split, x.ndim))
+    rstd = _reciprocal_std(variance, eps)
+    result = _standardized(x, mean, rstd, lambda i: i[:split], weight, bias, lambda i: i[split:])
+    return [result, *_as_returned([mean, rstd], (*x.shape[:split], *[1] * len(normalized_shape)), x, weight)]
 
 
 @operator("layer_norm")
@@ -109,33 +113,35 @@ def rms_norm(
     split, working = x.ndim - len(normalized_shape), compute_type(x.dtype)
     squares = reduce_over(x.shape, range(split, x.ndim), pu.sum, lambda i: widen(x[i]) * widen(x[i]), role="squares")
     mean_square = map_elements(lambda total: total / convert(product(x.shape[split:]), working), squares, role="mean")
-    inverse = _inverse_spread(mean_square, (2.0**-52 if working is pu.f64 else 2.0**-23) if eps is None else eps)
-    return _standardized(x, None, inverse, lambda i: i[:split], weight, None, lambda i: i[split:])
+    rstd = _reciprocal_std(mean_square, (2.0**-52 if working is pu.f64 else 2.0**-23) if eps is None else eps)
+    return _standardized(x, None, rstd, lambda i: i[:split], weight, None, lambda i: i[split:])
 
 
-def _grouped(x: Tensor, groups: int, weight: Tensor | None, bias: Tensor | None, eps: float) -> list[Tensor]:
+def _group_norm_with_statistics(
+    x: Tensor, groups: int, weight: Tensor | None, bias: Tensor | None, eps: float
+) -> list[Tensor]:
     width = x.shape[1] // groups
     split = define(
         (x.shape[0], groups, width, *x.shape[2:]), lambda i: x[(i[0], i[1] * width + i[2], *i[3:])], "groups"
     )
-    centre, variance = moments(split, range(2, split.ndim))
-    inverse = _inverse_spread(variance, eps)
-    result = _standardized(x, centre, inverse, lambda i: (i[0], i[1] // width), weight, bias, lambda i: i[1:2])
-    return [result, *_saved([centre, inverse], centre.shape, x, weight)]
+    mean, variance = moments(split, range(2, split.ndim))
+    rstd = _reciprocal_std(variance, eps)
+    result = _standardized(x, mean, rstd, lambda i: (i[0], i[1] // width), weight, bias, lambda i: i[1:2])
+    return [result, *_as_returned([mean, rstd], mean.shape, x, weight)]
 
 
 @operator("group_norm")
 def group_norm(
     x: Tensor, num_groups: int, weight: Tensor | None = None, bias: Tensor | None = None, eps: float = 1e-5
 ) -> Tensor:
-    return _grouped(x, num_groups, weight, bias, eps)[0]
+    return _group_norm_with_statistics(x, num_groups, weight, bias, eps)[0]
 
 
 @operator("native_group_norm")
 def native_group_norm(
     x: Tensor, weight: Tensor | None, bias: Tensor | None, N: Extent, C: Extent, HxW: Extent, group: int, eps: float
 ) -> list[Tensor]:
-    result, *statistics = _grouped(reshape(x, (N, C, HxW)), group, weight, bias, eps)
+    result, *statistics = _group_norm_with_statistics(reshape(x, (N, C, HxW)), group, weight, bias, eps)
     return [reshape(result, x.shape), *statistics]
 
 
@@ -147,15 +153,15 @@ def batch_norm(
     running_mean: Tensor | None,
     running_var: Tensor | None,
     training: bool = False,
-    momentum: float = 0.1,  # matters only in training with running statistics, which is refused
+    momentum: float = 0.1,  # It matters only in training with running statistics, which is refused.
     eps: float = 1e-5,
 ) -> Tensor:
     if running_mean is None or running_var is None:
         running_mean, running_var = moments(x, [axis for axis in range(x.ndim) if axis != 1])
     elif training:
         raise pu.UnsupportedError("it would update its running statistics; call .eval() on the model")
-    inverse = _inverse_spread(running_var, eps)
-    return _standardized(x, running_mean, inverse, lambda i: i[1:2], weight, bias, lambda i: i[1:2])
+    rstd = _reciprocal_std(running_var, eps)
+    return _standardized(x, running_mean, rstd, lambda i: i[1:2], weight, bias, lambda i: i[1:2])
 
 
 @operator("_native_batch_norm_legit_no_training")
@@ -185,5 +191,5 @@ def instance_norm(
 ) -> Tensor:
     if running_mean is not None:
         return batch_norm(x, weight, bias, running_mean, running_var, use_input_stats, momentum, eps)
-    centre, variance = moments(x, range(2, x.ndim))
-    return _standardized(x, centre, _inverse_spread(variance, eps), lambda i: i[:2], weight, bias, lambda i: i[1:2])
+    mean, variance = moments(x, range(2, x.ndim))
+    return _standardized(x, mean, _reciprocal_std(variance, eps), lambda i: i[:2], weight, bias, lambda i: i[1:2])

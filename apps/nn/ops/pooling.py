@@ -46,12 +46,12 @@ class _Pool:
         return _Pool(x, window, per_axis(pad, rank, "padding"), ceil)
 
     @property
-    def split(self) -> int:
+    def leading_axes(self) -> int:
         return self.x.ndim - len(self.padding)
 
     @property
     def extents(self) -> Shape:
-        return self.x.shape[self.split :]
+        return self.x.shape[self.leading_axes :]
 
     @property
     def shape(self) -> Shape:
@@ -60,30 +60,33 @@ class _Pool:
             # A last, partial window counts only if it starts before the right padding.
             axes = zip(self.extents, self.padding, self.window.stride, self.window.reach)
             counts = tuple(smaller(ceil_div(n + 2 * p - r, s) + 1, ceil_div(n + p, s)) for n, p, s, r in axes)
-        return (*self.x.shape[: self.split], *counts)
+        return (*self.x.shape[: self.leading_axes], *counts)
 
     def reduced(self, reducer: Any, outside: float, role: str) -> Tensor:
-        axes = zip(self.shape[self.split :], self.extents, self.padding, self.window.stride, self.window.reach)
+        """Applies `reducer` to each window. Padding has the value `outside`."""
+        axes = zip(self.shape[self.leading_axes :], self.extents, self.padding, self.window.stride, self.window.reach)
         margins = [(p, larger((m - 1) * s + r - p - n, 0) if self.ceil_mode else p) for m, n, p, s, r in axes]
-        source, taps, split = padded(self.x, margins, outside), self.window.taps(), self.split
+        source, taps, leading_axes = padded(self.x, margins, outside), self.window.taps(), self.leading_axes
         return define(
-            self.shape, lambda i: reducer(widen(source[(*i[:split], *self.window.at(i[split:], taps))]), taps), role
+            self.shape,
+            lambda i: reducer(widen(source[(*i[:leading_axes], *self.window.at(i[leading_axes:], taps))]), taps),
+            role,
         )
 
     def maximum(self) -> Tensor:
         return to_dtype(self.reduced(pu.max_over, _lowest(self.x.dtype), "largest"), self.x.dtype)
 
     def positions(self) -> Tensor:
-        """Where in its plane each maximum lies."""
+        """The position of each maximum, as a flat index over the pooled axes of `x`."""
         found = self.reduced(
-            lambda *both: flat_index(_several(pu.argmax(*both)), self.window.size), _lowest(self.x.dtype), "tap"
+            lambda *both: flat_index(_as_tuple(pu.argmax(*both)), self.window.size), _lowest(self.x.dtype), "tap"
         )
 
         def element(i: Index) -> pu.Expr:
             sizes = self.window.size
             taps = [found[i] // math.prod(sizes[axis + 1 :]) % size for axis, size in enumerate(sizes)]
-            at = [position - pad for position, pad in zip(self.window.at(i[self.split :], taps), self.padding)]
-            # Padding can win only a tie at the lowest value, and then the first real element is meant.
+            at = [position - pad for position, pad in zip(self.window.at(i[self.leading_axes :], taps), self.padding)]
+            # A padding tap wins only if the whole window has the lowest value. PyTorch then gives the first real one.
             inside = [
                 pu.select(position < 0, position % step, position) for position, step in zip(at, self.window.dilation)
             ]
@@ -103,13 +106,15 @@ class _Pool:
             return pu.minimum(start + size, n) - pu.maximum(start, 0)
 
         def element(i: Index) -> pu.Expr:
-            lengths = map(length, i[self.split :], self.extents, self.padding, self.window.stride, self.window.size)
+            lengths = map(
+                length, i[self.leading_axes :], self.extents, self.padding, self.window.stride, self.window.size
+            )
             return _averaged(total[i], divisor or reduce(mul, lengths), self.x.dtype)
 
         return define(self.shape, element)
 
 
-def _several(found: Any) -> Index:
+def _as_tuple(found: Any) -> Index:
     return found if isinstance(found, tuple) else (found,)
 
 
@@ -122,24 +127,27 @@ def _boundary(i: pu.Expr, extent: Extent, count: Extent, rounding: Extent) -> An
 
 @dataclass
 class _AdaptivePool:
-    """Windows that share out the last axes of `x` among `counts` outputs. They may overlap and differ in length."""
+    """Windows that divide the last axes of `x` among `counts` outputs.
+
+    They may overlap and differ in length, so the reduction runs over the longest, and masks the taps beyond each end.
+    """
 
     x: Tensor
     counts: Sequence[Extent]
 
     def __post_init__(self) -> None:
-        self.split = self.x.ndim - len(self.counts)
-        self.extents = self.x.shape[self.split :]
-        self.shape = (*self.x.shape[: self.split], *self.counts)
+        self.leading_axes = self.x.ndim - len(self.counts)
+        self.extents = self.x.shape[self.leading_axes :]
+        self.shape = (*self.x.shape[: self.leading_axes], *self.counts)
 
     def bounds(self, index: Index) -> list[tuple[Any, Any]]:
-        axes = zip(index[self.split :], self.extents, self.counts)
+        axes = zip(index[self.leading_axes :], self.extents, self.counts)
         return [(_boundary(i, n, count, 0), _boundary(i + 1, n, count, count - 1)) for i, n, count in axes]
 
     def reduced(self, reducer: Any, outside: float, role: str) -> Tensor:
         axes = list(zip(self.extents, self.counts))
         even = [same(count, 1) or (is_fixed(n, count) and n % max(count, 1) == 0) for n, count in axes]
-        longest = [ceil_div(n, larger(count, 1)) + (not is_even) for (n, count), is_even in zip(axes, even)]
+        longest = [ceil_div(n, larger(count, 1)) + (0 if is_even else 1) for (n, count), is_even in zip(axes, even)]
         taps = [pu.RVar(f"k{name}", extent) for name, extent in zip(axis_names(len(axes)), longest)]
 
         def element(i: Index) -> Any:
@@ -147,7 +155,7 @@ class _AdaptivePool:
             at = [start + tap for (start, _), tap in zip(bounds, taps)]
             tests = [position < stop for position, (_, stop), is_even in zip(at, bounds, even) if not is_even]
             safe = [p if is_even else pu.clamp(p, 0, n - 1) for p, n, is_even in zip(at, self.extents, even)]
-            value = widen(self.x[(*i[: self.split], *safe)])
+            value = widen(self.x[(*i[: self.leading_axes], *safe)])
             term = pu.select(reduce(and_, tests), value, convert(outside, value.dtype)) if tests else value
             return reducer(term, taps, [start for start, _ in bounds])
 
@@ -155,7 +163,7 @@ class _AdaptivePool:
 
     def average(self) -> Tensor:
         if all(same(count, 1) for count in self.counts):
-            return mean(self.x, range(self.split, self.x.ndim), keepdim=True)
+            return mean(self.x, range(self.leading_axes, self.x.ndim), keepdim=True)
         total = self.reduced(lambda term, taps, _: pu.sum(term, taps), 0, "total")
         return define(
             self.shape, lambda i: _averaged(total[i], reduce(mul, [b - a for a, b in self.bounds(i)]), self.x.dtype)
@@ -163,7 +171,7 @@ class _AdaptivePool:
 
     def maximum(self) -> tuple[Tensor, Tensor]:
         def position(term: pu.Expr, taps: list[pu.RVar], starts: list[Any]) -> pu.Expr:
-            at = [start + tap for start, tap in zip(starts, _several(pu.argmax(term, taps)))]
+            at = [start + tap for start, tap in zip(starts, _as_tuple(pu.argmax(term, taps)))]
             return pu.cast(pu.i64, flat_index(at, self.extents))
 
         lowest = _lowest(self.x.dtype)
@@ -196,9 +204,12 @@ def _register(rank: int) -> None:
             count_include_pad, divisor_override
         )
 
-    @operator(f"adaptive_avg_pool{rank}d", *[f"_adaptive_avg_pool{rank}d"] * (rank > 1))
+    @operator(f"adaptive_avg_pool{rank}d")
     def adaptive_avg_pool(x: Tensor, output_size: Sequence[Extent]) -> Tensor:
         return _AdaptivePool(x, list(output_size) * (rank // len(output_size))).average()
+
+    if rank > 1:
+        operator(f"_adaptive_avg_pool{rank}d")(adaptive_avg_pool)
 
     @operator(f"adaptive_max_pool{rank}d")
     def adaptive_max_pool(x: Tensor, output_size: Sequence[Extent]) -> tuple[Tensor, Tensor]:

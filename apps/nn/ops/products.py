@@ -105,7 +105,11 @@ def bilinear(input1: Tensor, input2: Tensor, weight: Tensor, bias: Tensor | None
 
 
 def _labels(equation: str, tensors: Sequence[Tensor]) -> tuple[list[str], str]:
-    """A letter for each axis of each operand and of the result. Those under "..." get digits."""
+    """A label for each axis of each operand, and for each axis of the result.
+
+    The axes that "..." stands for are labelled with digits. For example, "...ij,j" on tensors of ranks 4 and 1 gives
+    ["01ij", "j"] and "01i".
+    """
     left, arrow, right = equation.replace(" ", "").partition("->")
     terms = left.split(",")
     hidden = [tensor.ndim - len(term.replace("...", "")) for term, tensor in zip(terms, tensors)]
@@ -117,6 +121,7 @@ def _labels(equation: str, tensors: Sequence[Tensor]) -> tuple[list[str], str]:
 
 
 def _contract(terms: Sequence[tuple[str, Tensor]], result: str) -> Tensor:
+    """Multiplies one or two labelled operands, and sums over each label that `result` lacks."""
     extents: dict[str, Extent] = {}
     for labels, tensor in terms:
         for label, extent in zip(labels, tensor.shape):

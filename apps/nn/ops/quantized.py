@@ -25,13 +25,16 @@ from .slicing import select
 from .views import reshape, unsqueeze
 from .windows import PerAxis
 
-# One number for a whole tensor, or a tensor that holds one for it all or one for each channel.
+# A scale or a zero point. It is a number, or a tensor with either one element or one for each channel.
 Parameter = Tensor | float | None
 Reader = Callable[[Any], pu.Expr]
 
 
 def _reader(given: Parameter, dtype: pu.DType, inverted: bool = False) -> Reader:
-    """From a channel to its parameter. PyTorch's are 64 bits wide, so known ones are narrowed here, on the host."""
+    """A function from a channel to its parameter, or with `inverted` to the reciprocal of that.
+
+    PyTorch's parameters are 64 bits wide. Constant ones are narrowed here, so that the device needs no such type.
+    """
     tensor = given if isinstance(given, Tensor) else Tensor.constant(np.array(given or 0))
     if tensor.data is not None:
         with np.errstate(divide="ignore"):
@@ -76,7 +79,7 @@ def quantize_per_tensor(
     return quantize(x, scale, zero_point, None, quant_min, quant_max, dtype)
 
 
-# Weights stay integers on the device, so dequantising is never folded. In PyTorch too, the range has no effect on it.
+# Dequantising is never folded, so that weights stay integers on the device. As in PyTorch, it ignores the range.
 @operator("quantized_decomposed::dequantize_per_channel", fold=False)
 def dequantize(
     x: Tensor,
@@ -139,7 +142,7 @@ def quantized_relu(
 
 
 @dataclass
-class _Operand:
+class _QuantizedOperand:
     """Signed bytes, with their scale and zero point for each channel."""
 
     values: Tensor
@@ -148,7 +151,7 @@ class _Operand:
     is_symmetric: bool
 
     @staticmethod
-    def of(values: Tensor, scale: Tensor, zero: Tensor) -> _Operand:
+    def of(values: Tensor, scale: Tensor, zero: Tensor) -> _QuantizedOperand:
         if values.dtype not in (pu.i8, pu.u8):
             raise pu.UnsupportedError(f"it needs int8 or uint8, not {values.dtype}")
         shift, read_zero = 128 if values.dtype is pu.u8 else 0, _reader(zero, pu.i32)
@@ -156,7 +159,9 @@ class _Operand:
             values = Tensor.constant((values.data ^ shift).view(np.int8), values.source.name)
         elif shift:
             values = map_elements(lambda value: pu.cast(pu.i8, value ^ shift), values, role="signed")
-        return _Operand(values, _reader(scale, pu.f32), lambda channel: read_zero(channel) - shift, zero.splat == shift)
+        return _QuantizedOperand(
+            values, _reader(scale, pu.f32), lambda channel: read_zero(channel) - shift, zero.splat == shift
+        )
 
 
 def _channel_totals(weight: Tensor) -> Tensor:
@@ -167,9 +172,18 @@ def _channel_totals(weight: Tensor) -> Tensor:
 
 
 def _rescaled(
-    acc: Tensor, axis: int, x: _Operand, w: _Operand, input_total: Callable[[Index], pu.Expr], bias: Tensor | None
+    acc: Tensor,
+    axis: int,
+    x: _QuantizedOperand,
+    w: _QuantizedOperand,
+    input_total: Callable[[Index], pu.Expr],
+    bias: Tensor | None,
 ) -> Tensor:
-    """sum((x - zx) * (w - zw)) is sum(x * w) - zx * (sum(w) - depth * zw) - zw * sum(x)."""
+    """Turns `acc`, the sums of products of the raw integers, into the layer's real result.
+
+    The zero points zx and zw are applied after the sum, since sum((x - zx) * (w - zw)) equals
+    sum(x * w) - zx * (sum(w) - depth * zw) - zw * sum(x).
+    """
     depth = int(np.prod([fixed(extent, "the weight's shape") for extent in w.values.shape[1:]]))
 
     def element(i: Index) -> pu.Expr:
@@ -195,7 +209,7 @@ def quantized_linear(
     bias: Tensor | None,
 ) -> Tensor:
     """`linear` of the dequantised operands, in f32."""
-    a, w = _Operand.of(x, scale, zero), _Operand.of(weight, weight_scale, weight_zero)
+    a, w = _QuantizedOperand.of(x, scale, zero), _QuantizedOperand.of(weight, weight_scale, weight_zero)
 
     def input_total(i: Index) -> pu.Expr:
         rows = reduce_over(x.shape, [x.ndim - 1], pu.sum, lambda at: pu.cast(pu.i32, a.values[at]), role="rows")
@@ -222,7 +236,7 @@ def quantized_convolution(
     if x.ndim < weight.ndim:
         parameters = scale, zero, weight, weight_scale, weight_zero, bias
         return select(quantized_convolution(unsqueeze(x, 0), *parameters, stride, padding, dilation, groups), 0, 0)
-    a, w = _Operand.of(x, scale, zero), _Operand.of(weight, weight_scale, weight_zero)
+    a, w = _QuantizedOperand.of(x, scale, zero), _QuantizedOperand.of(weight, weight_scale, weight_zero)
     window = convolution_window(weight, stride, dilation)
     source, none = padded(a.values, list(zip(padding[::2], padding[1::2])), a.zero(0)), convolution_margins(window, 0)
 

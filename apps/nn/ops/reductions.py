@@ -36,7 +36,7 @@ def reduce_over(
 
 
 def outside(index: Index, axes: Sequence[int]) -> Index:
-    """Where a reduction along `axes` keeps its result for this index."""
+    """`index` without its entries along `axes`, which is where a reduction along them keeps its result."""
     return tuple(position for axis, position in enumerate(index) if axis not in axes)
 
 
@@ -111,7 +111,7 @@ operator("max.dim")(lambda x, dim, keepdim=False: (amax(x, dim, keepdim), argmax
 operator("min.dim")(lambda x, dim, keepdim=False: (amin(x, dim, keepdim), argmin(x, dim, keepdim)))
 
 
-def _quantified(x: Tensor, dim: Dims, keepdim: bool, wanted: bool) -> Tensor:
+def _any_or_all(x: Tensor, dim: Dims, keepdim: bool, wanted: bool) -> Tensor:
     """Whether any element is true, or with `wanted` false, whether none is false."""
     axes = [] if isinstance(dim, Sequence) and not dim else axes_of(dim, x.ndim)
 
@@ -126,38 +126,41 @@ def _quantified(x: Tensor, dim: Dims, keepdim: bool, wanted: bool) -> Tensor:
 
 @operator("any.default", "any.dim", "any.dims")
 def any_(x: Tensor, dim: Dims = None, keepdim: bool = False) -> Tensor:
-    return _quantified(x, dim, keepdim, True)
+    return _any_or_all(x, dim, keepdim, True)
 
 
 @operator("all.default", "all.dim", "all.dims")
 def all_(x: Tensor, dim: Dims = None, keepdim: bool = False) -> Tensor:
-    return _quantified(x, dim, keepdim, False)
+    return _any_or_all(x, dim, keepdim, False)
 
 
 def moments(x: Tensor, axes: Sequence[int], correction: Scalar = 0, keepdim: bool = False) -> tuple[Tensor, Tensor]:
-    """The mean and the variance in at least f32. The second pass keeps a large mean from drowning the variance."""
+    """The mean and the variance, in at least f32.
+
+    The variance takes a second pass over the deviations, since a difference of sums cancels if the mean is large.
+    """
     count = convert(_count(x, axes), compute_type(x.dtype))
     total = reduce_over(x.shape, axes, pu.sum, lambda i: widen(x[i]), keepdim, "total")
-    centre = map_elements(lambda value: value / count, total, role="mean")
+    average = map_elements(lambda value: value / count, total, role="mean")
 
     def squared_deviation(i: Index) -> pu.Expr:
         at = [0 if axis in axes else position for axis, position in enumerate(i)] if keepdim else outside(i, axes)
-        deviation = widen(x[i]) - centre[at]
+        deviation = widen(x[i]) - average[at]
         return deviation * deviation
 
     squares = reduce_over(x.shape, axes, pu.sum, squared_deviation, keepdim, "squares")
-    freedom = convert(larger(_count(x, axes) - correction, 0), count.dtype)
-    return centre, map_elements(lambda value: value / freedom, squares, role="variance")
+    degrees_of_freedom = convert(larger(_count(x, axes) - correction, 0), count.dtype)
+    return average, map_elements(lambda value: value / degrees_of_freedom, squares, role="variance")
 
 
-def _spread(name: str, finish: Callable[[pu.Expr], pu.Expr]) -> None:
+def _register_dispersion(name: str, finish: Callable[[pu.Expr], pu.Expr]) -> None:
     def with_mean(
         x: Tensor, dim: Dims = None, unbiased: bool = True, correction: Scalar | None = None, keepdim: bool = False
     ) -> tuple[Tensor, Tensor]:
-        centre, variance = moments(
+        average, variance = moments(
             x, axes_of(dim, x.ndim), int(unbiased) if correction is None else correction, keepdim
         )
-        return map_elements(lambda value: convert(finish(value), x.dtype), variance), to_dtype(centre, x.dtype)
+        return map_elements(lambda value: convert(finish(value), x.dtype), variance), to_dtype(average, x.dtype)
 
     def alone(
         x: Tensor, dim: Dims = None, unbiased: bool = True, correction: Scalar | None = None, keepdim: bool = False
@@ -169,5 +172,5 @@ def _spread(name: str, finish: Callable[[pu.Expr], pu.Expr]) -> None:
     operator(*[f"{name}_mean.{overload}" for overload in overloads])(with_mean)
 
 
-_spread("var", lambda variance: variance)
-_spread("std", pu.sqrt)
+_register_dispersion("var", lambda variance: variance)
+_register_dispersion("std", pu.sqrt)

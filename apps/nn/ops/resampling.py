@@ -17,7 +17,7 @@ from ..tensor import Index, Tensor, define
 from .filtering import CUBIC, LINEAR, resize_by_tables
 
 Scales = Sequence[float | None]
-# Along one axis: the positions to read, each with what to make of the value there.
+# The positions to read along one axis, each with a function that weighs the value there.
 Taps = list[tuple[Any, Callable[[pu.Expr], pu.Expr]]]
 _BILINEAR, _NEAREST, _BICUBIC = 0, 1, 2
 _ZEROS, _BORDER, _REFLECTION = 0, 1, 2
@@ -25,7 +25,7 @@ _SMALL_IMAGE = 128  # the greatest sum of a result's height and width
 
 
 def interpolated(read: Callable[[Index], pu.Expr], axes: Sequence[Taps], chosen: Index = ()) -> pu.Expr:
-    """The sum over every combination of the axes' taps."""
+    """The weighted sum over every combination of one tap from each axis."""
     if not axes:
         return read(chosen)
     first, *others = [weigh(interpolated(read, axes[1:], (*chosen, position))) for position, weigh in axes[0]]
@@ -48,6 +48,10 @@ def _ratio(a: Extent, b: Extent, dtype: pu.DType = pu.f32) -> pu.Expr:
 
 
 def _nearest(i: pu.Expr, extent: Extent, count: Extent, scale: float | None, offset: float) -> Any:
+    """The input position that output `i` copies. `offset` is 0 for "nearest", and 0.5 for "nearest-exact".
+
+    PyTorch computes it in f32. Where that comes to a plain division, we use integers, which the compiler can analyse.
+    """
     if is_fixed(extent, count) and extent and count:
         step = np.float32(1 / scale if scale else extent / count)
         positions = np.arange(count)
@@ -130,7 +134,7 @@ def _cubic_weight(distance: pu.Expr) -> pu.Expr:
 
 
 def _cubic_sum(positions: Sequence[pu.Expr], read: Callable[[list[pu.Expr]], pu.Expr]) -> pu.Expr:
-    """Weighs the four whole positions around each of these. `read` gets them as floats."""
+    """Bicubic interpolation over the four whole positions around each of `positions`. `read` gets them as floats."""
     taps = [pu.RVar(f"k{axis}", 4, start=-1) for axis in range(len(positions))]
     wholes = [pu.floor(position) + tap for position, tap in zip(positions, taps)]
     return pu.sum(math.prod([_cubic_weight(w - p) for w, p in zip(wholes, positions)], start=read(wholes)), taps)
@@ -197,7 +201,7 @@ def _in_pixels(coordinate: pu.Expr, extent: Extent, align_corners: bool) -> pu.E
 
 
 def _padded(position: pu.Expr, extent: Extent, padding_mode: int, align_corners: bool) -> pu.Expr:
-    """A position brought back inside as the padding mode says."""
+    """Brings a position back inside the image, in the way that the padding mode says."""
     span, start = _grid_span(extent, position.dtype, align_corners)
     if padding_mode == _REFLECTION:
         phase = pu.fmod(pu.abs(position - start), 2 * span)

@@ -35,7 +35,7 @@ def cumprod(x: Tensor, dim: int, dtype: pu.DType | None = None) -> Tensor:
 
 
 def _log_of_sum(a: pu.Expr, b: pu.Expr) -> pu.Expr:
-    # Equal infinities have no difference.
+    # The difference of two equal infinities would be NaN.
     return pu.maximum(a, b) + pu.log1p(pu.exp(pu.select(a == b, 0, -pu.abs(a - b))))
 
 
@@ -44,8 +44,8 @@ def logcumsumexp(x: Tensor, dim: int) -> Tensor:
     return _running(x, dim, None, _log_of_sum)
 
 
-def _records(x: Tensor, dim: int, equals_or_beats: Callable[[Any, Any], Any]) -> tuple[Tensor, Tensor]:
-    """The best value so far, and where it last occurred. NaN beats everything."""
+def _running_extreme(x: Tensor, dim: int, equals_or_beats: Callable[[Any, Any], Any]) -> tuple[Tensor, Tensor]:
+    """The running maximum or minimum, and the last position at which it occurred. NaN beats every number."""
     if not x.ndim or x.is_empty:
         return x, splat(x.shape, 0, pu.i64)
     entries, i, axis = new_func(x.shape, "entries"), index_vars(x.ndim), axis_of(dim, x.ndim)
@@ -60,5 +60,5 @@ def _records(x: Tensor, dim: int, equals_or_beats: Callable[[Any, Any], Any]) ->
     )
 
 
-operator("cummax.default")(lambda x, dim: _records(x, dim, python.ge))
-operator("cummin.default")(lambda x, dim: _records(x, dim, python.le))
+operator("cummax.default")(lambda x, dim: _running_extreme(x, dim, python.ge))
+operator("cummin.default")(lambda x, dim: _running_extreme(x, dim, python.le))

@@ -1,4 +1,7 @@
-"""Writes at positions that the data gives. They happen in order, so of two at one place the later wins, as on a CPU."""
+"""Scatters, which write at positions that another tensor gives.
+
+The writes happen in order. So if two go to one place, the later one wins, as it does in PyTorch on a CPU.
+"""
 
 from __future__ import annotations
 
@@ -21,7 +24,7 @@ from .slicing import as_strided
 from .sorting import searchsorted
 from .views import reshape, with_an_axis
 
-# How a value joins what is there, and the value that changes nothing in a float.
+# For each reduction, the function that combines a value with the one already there, and its identity among floats.
 _REDUCTIONS: dict[str, tuple[Callable[[Any, Any], Any], float]] = {
     "sum": (python.add, 0), "add": (python.add, 0), "mean": (python.add, 0), "prod": (python.mul, 1),
     "multiply": (python.mul, 1), "amax": (pu.maximum, -math.inf), "amin": (pu.minimum, math.inf),
@@ -36,7 +39,11 @@ def scattered(
     include_self: bool = True,
     condition: pu.Expr | None = None,
 ) -> Tensor:
-    """`x` with `value` written, or reduced, into the element `at`. Both depend on RVars and on `index_vars`."""
+    """`x` with `value` written to the element `at`, or combined with it by the reduction `how`.
+
+    `at` and `value` are expressions of RVars, whose steps run in order, and of `index_vars`, which run in parallel.
+    Without `include_self`, the original value of an element counts only if nothing is scattered to it.
+    """
 
     def updated(start: Callable[[Index], Any], role: str, *steps: Callable[[pu.Expr], Any]) -> pu.Func:
         func, i = new_func(x.shape, role), index_vars(x.ndim)
@@ -49,12 +56,12 @@ def scattered(
         return Tensor(updated(lambda i: x[i], "", lambda _: convert(value, x.dtype)))
     if how not in _REDUCTIONS:
         raise pu.UnsupportedError(f"there is no reduction '{how}'")
-    join, neutral = _REDUCTIONS[how]
+    combine, identity = _REDUCTIONS[how]
     term = as_number(convert(value, x.dtype))
-    if not term.dtype.is_float and math.isinf(neutral):
-        neutral = term.dtype.max if neutral > 0 else term.dtype.min
-    nothing = convert(neutral, term.dtype)
-    total = updated(lambda i: as_number(x[i]) if include_self else nothing, "total", lambda old: join(old, term))
+    if not term.dtype.is_float and math.isinf(identity):
+        identity = term.dtype.max if identity > 0 else term.dtype.min
+    nothing = convert(identity, term.dtype)
+    total = updated(lambda i: as_number(x[i]) if include_self else nothing, "total", lambda old: combine(old, term))
     if include_self and how != "mean":
         return to_dtype(Tensor(total), x.dtype)
     count = updated(lambda _: int(include_self), "count", lambda old: old + 1)
@@ -213,7 +220,7 @@ def embedding_bag(
     include_last_offset: bool = False,
     padding_idx: int | None = None,
 ) -> list[Tensor | None]:
-    """Gives only the first result. The others serve gradients, as do `scale_grad_by_freq` and `sparse`."""
+    """It gives only the first result. The others matter only for gradients, as do `scale_grad_by_freq` and `sparse`."""
     bags = offsets.shape[0] - include_last_offset
     zeros = define((bags, weight.shape[1]), lambda _: convert(0, weight.dtype), "zeros")
     if indices.is_empty or zeros.is_empty:

@@ -20,7 +20,7 @@ def within_i32(distance: Extent) -> Extent:
 
 
 def from_start(position: Extent, extent: Extent) -> Extent:
-    """A position that may count back from the end."""
+    """A position counted from the start. A negative one counts back from the end."""
     if is_fixed(position):
         return position + extent if position < 0 else position
     return pu.select(position < 0, position + extent, position)
@@ -32,8 +32,10 @@ def slice_bounds(extent: Extent, start: Extent | None, end: Extent | None, step:
     def bound(position: Extent) -> Extent:
         if is_fixed(position) and abs(position) >= pu.i32.max:
             return extent if position > 0 else 0
+        if same(position, 0):
+            return 0
         if is_fixed(position):
-            return larger(position + extent, 0) if position < 0 else position and smaller(position, extent)
+            return larger(position + extent, 0) if position < 0 else smaller(position, extent)
         return pu.clamp(from_start(position, extent), 0, extent)
 
     first, stop = 0 if start is None else bound(start), extent if end is None else bound(end)
@@ -42,6 +44,7 @@ def slice_bounds(extent: Extent, start: Extent | None, end: Extent | None, step:
 
 
 def take_run(x: Tensor, axis: int, first: Extent, length: Extent, step: Extent = 1) -> Tensor:
+    """`length` elements along an axis, which start at `first` and lie `step` apart."""
     if same(first, 0) and same(step, 1) and same(length, x.shape[axis]):
         return x
 
@@ -125,7 +128,7 @@ def diagonal(x: Tensor, offset: int = 0, dim1: int = 0, dim2: int = 1) -> Tensor
 @operator("as_strided", "as_strided_copy")
 def as_strided(x: Tensor, size: Sequence[Extent], stride: Sequence[Extent], storage_offset: Extent = None) -> Tensor:
     """`x` stands for the whole storage, in C order."""
-    start = storage_offset or 0 if is_fixed(storage_offset) else storage_offset
+    start = 0 if storage_offset is None else storage_offset
     if any(same(extent, 0) for extent in size):
         return splat(size, 0, x.dtype)
     last = start + sum((extent - 1) * step for extent, step in zip(size, stride))

@@ -1,4 +1,8 @@
-"""Sorting, and what follows from it. A merge sort in which each thread finds its own element by bisection."""
+"""Sorting, and the operators that are built on it.
+
+The sort is a merge sort of positions, with one Func for each level. It merges by the merge path method: each element
+of a merged run finds, by binary search, how many of those before it come from the left run. So all are independent.
+"""
 
 from __future__ import annotations
 
@@ -26,7 +30,11 @@ def _less(a: pu.Expr, b: pu.Expr) -> pu.Expr:
 def count_leading(
     shape: tuple[Extent, ...], limit: int, holds: Callable[[Index, pu.Expr], pu.Expr], role: str
 ) -> pu.Func:
-    """At each index, for how many of the positions 0, 1, ... a condition `holds` before it fails for good."""
+    """A binary search at each index, for the number of positions 0, 1, ... at which a condition `holds`.
+
+    The condition must be true up to some position and false from there on, and the count may not exceed `limit`.
+    Each step decides one bit of the count, from the highest down.
+    """
     count, i = new_func(shape, role), index_vars(len(shape))
     bit = pu.RVar("bit", limit.bit_length())
     count[i] = 0
@@ -36,7 +44,11 @@ def count_leading(
 
 
 def _merged(runs: Tensor, length: Extent, precedes: Callable[..., pu.Expr], end: Extent) -> Tensor:
-    """Merges pairs of sorted runs, which are the last two axes. Places that hold no position hold `end`."""
+    """Merges each pair of sorted runs into one run, of which it keeps the first `length` places.
+
+    The last two axes of `runs` are the run and the place in it. The elements are positions in the tensor that is being
+    sorted. Places beyond the end of a run hold `end`, which sorts after every position.
+    """
     *outer, count, before = runs.shape
 
     def entry(i: Index, half: int, place: pu.Expr) -> pu.Expr:
@@ -79,13 +91,13 @@ def _first_in_order(x: Tensor, dim: int, kept: Extent, descending: bool = False)
 
 @operator("sort.default", "sort.stable")
 def sort(x: Tensor, dim: int = -1, descending: bool = False, stable: bool | None = None) -> tuple[Tensor, Tensor]:
-    """It is always stable."""
+    """The sort is stable, whether or not `stable` asks for that."""
     return _first_in_order(x, dim, with_an_axis(x).shape[dim], descending)
 
 
 @operator("topk.default")
 def topk(x: Tensor, k: Extent, dim: int = -1, largest: bool = True, sorted: bool = True) -> tuple[Tensor, Tensor]:
-    """It always sorts."""
+    """The results are sorted, whether or not `sorted` asks for that."""
     return _first_in_order(x, dim, k, largest)
 
 
@@ -137,7 +149,7 @@ _register_median("nanmedian", True)
 
 @operator("mode.default")
 def mode(x: Tensor, dim: int = -1, keepdim: bool = False) -> list[Tensor]:
-    """The least of the commonest values, and its last position."""
+    """The most frequent value, and its last position. Of equally frequent values, it gives the smallest."""
     axis = axis_of(dim, x.ndim)
     values, _ = ordered = sort(with_an_axis(x), axis)
 
@@ -183,7 +195,7 @@ def searchsorted(
 
 @operator("isin.Tensor_Tensor")
 def isin(elements: Tensor, test_elements: Tensor, assume_unique: bool = False, invert: bool = False) -> Tensor:
-    """`assume_unique` is only a hint."""
+    """It sorts `test_elements` and searches them. `assume_unique` is only a hint, and is ignored."""
     if test_elements.is_empty:
         return splat(elements.shape, invert, pu.bool_)
     dtype, count = result_type(elements, test_elements), test_elements.numel

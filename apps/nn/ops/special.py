@@ -1,4 +1,4 @@
-"""Special functions that the language lacks. Their series are cut off at f32's precision, so f64 is refused."""
+"""Special functions that the language lacks. Their series have only the precision of f32, so f64 is refused."""
 
 from __future__ import annotations
 

@@ -30,7 +30,12 @@ def native_dropout(x: Tensor, p: float, train: bool | None) -> tuple[Tensor, Ten
 
 
 def _matching_runs(old: Shape, new: Shape) -> Iterator[tuple[slice, slice]]:
-    """Cuts both shapes into the shortest runs of axes that are known to hold equally many elements."""
+    """Cuts both shapes into the shortest runs of axes that are known to hold equally many elements.
+
+    For example, (2, 3, 4) and (6, 2, 2) are cut into (2, 3) with (6,), and (4,) with (2, 2). Each pair is then reshaped
+    on its own, which keeps the index arithmetic simple. Dynamic sizes can't be compared, so where one differs, its run
+    takes in all the remaining axes but those that both shapes end with.
+    """
     i = j = 0
     while i < len(old) and j < len(new):
         a, b = i + 1, j + 1

@@ -36,14 +36,14 @@ class Window:
 
     @property
     def reach(self) -> Shape:
-        """From the first tap to the last, inclusive."""
+        """The distance from the first tap to the last along each axis, counting both."""
         return tuple(times(size - 1, dilation) + 1 for size, dilation in zip(self.size, self.dilation))
 
     def taps(self) -> list[pu.RVar]:
         return [pu.RVar(f"k{name}", size) for name, size in zip(axis_names(len(self.size)), self.size)]
 
     def positions(self, padded_shape: Sequence[Extent]) -> Shape:
-        """How many fit along each axis."""
+        """How many windows fit along each axis."""
         room = [extent if same(reach, 1) else extent + 1 - reach for extent, reach in zip(padded_shape, self.reach)]
         return tuple(n if stride == 1 else (n + stride - 1) // stride for n, stride in zip(room, self.stride))
 
