@@ -25,7 +25,7 @@ _device = cache(open_device)
 
 
 @dataclass(frozen=True)
-class Outcome:
+class Verdict:
     """`status` is "passed", "refused" or "failed", or "upstream" if PyTorch's tracing goes wrong without Pumice."""
 
     status: str
@@ -44,7 +44,7 @@ def check(graph):
         if outcome.status == "failed" and graph.frontend == "torch.compile":
             control = _outcome(graph, module, expected, _with_pytorch_alone)
             if control.status == "failed" and control.detail[:40] == outcome.detail[:40]:
-                return Outcome("upstream", outcome.detail)
+                return Verdict("upstream", outcome.detail)
         return outcome
 
 
@@ -65,13 +65,14 @@ def _outcome(graph, module, expected, compiler):
     torch.compiler.reset()
     try:
         model = module.Model()
-        found = _calls(graph, model, compiler(graph, module, model), watch=compiler is _with_pumice)
+        compiled = compiler(graph, module, model)
+        found = _calls(graph, model, compiled, watch=compiler is _with_pumice)
     except Exception as problem:  # Any error but a refusal is a finding, and is reported in full.
         cause = getattr(problem, "inner_exception", problem)  # Dynamo wraps what a back end raises.
         if isinstance(cause, pu.UnsupportedError | pu.ArgumentError):
-            return Outcome("refused", f"{type(cause).__name__}: {cause}")
+            return Verdict("refused", f"{type(cause).__name__}: {cause}")
         frames = "".join(traceback.format_tb(cause.__traceback__, limit=-4))
-        return Outcome("failed", f"{type(cause).__name__}: {cause!s:.600}\n{frames}")
+        return Verdict("failed", f"{type(cause).__name__}: {cause!s:.600}\n{frames}")
     refusals = [call for call in found if isinstance(call, str)]
     if refusals:
         # A refused call must change nothing, so the others must go as if it had never been made.
@@ -79,9 +80,11 @@ def _outcome(graph, module, expected, compiler):
         found, expected = [seen for seen in found if isinstance(seen, _Seen)], _eager_calls(graph, module)
     try:
         _compare(graph, found, expected)
+        for call in graph.invalid_calls:
+            _require_an_error(graph, call, module.Model(), compiled)
     except Mismatch as mismatch:
-        return Outcome("failed", str(mismatch))
-    return Outcome("refused", refusals[0]) if refusals else Outcome("passed")
+        return Verdict("failed", str(mismatch))
+    return Verdict("refused", refusals[0]) if refusals else Verdict("passed")
 
 
 @dataclass
@@ -118,6 +121,21 @@ def _calls(graph, model, function, watch=False):
             on_cpu = _computed_on_cpu(profile) if is_watched else set()
             seen.append(_Seen(observed(results, arguments, buffers), layouts, results, on_cpu))
     return seen
+
+
+def _require_an_error(graph, call, eager, compiled):
+    def error_of(function):
+        try:
+            with getattr(torch, graph.grad_mode)():
+                function(*map(evaluate, call.arguments))
+        except Exception as problem:  # The caller judges it.
+            return problem
+        return None
+
+    if (theirs := error_of(eager)) and not (ours := error_of(compiled)):
+        raise Mismatch(f"An invalid call gives a result, where eager mode says: {theirs}")
+    if theirs and graph.frontend == "nn.compile" and not isinstance(ours, pu.PumiceError):
+        raise Mismatch(f"An invalid call raises {ours!r}")
 
 
 def _computed_on_cpu(profile):

@@ -4,11 +4,12 @@ import math
 import random
 import warnings
 from dataclasses import dataclass, replace
+from itertools import compress
 
 import torch
 
 from .eager import begin_call, evaluate, execute, largest, new_module
-from .program import BREAK, Call, Error, Graph, Statement, tensor_names
+from .program import BREAK, Call, ErrorBound, Line, RandomGraph, tensor_names
 from .rules import FAMILIES, FLOATS, INTEGERS, Rounding
 
 _SMALL_EXTENTS = (1, 2, 2, 3, 3, 4, 4, 5, 6, 7, 8, 9, 12)
@@ -28,7 +29,7 @@ def draw(seed, frontend=None, target=None):
 
 
 @dataclass(frozen=True)
-class Variable:
+class NamedTensor:
     """A tensor's name, and its value in each call."""
 
     name: str
@@ -61,10 +62,12 @@ class Draft:
     def __init__(self, rng, seed, frontend, target):
         self._rng, self._is_jit = rng, frontend == "torch.compile"
         self.float_type = self.pick(torch.float32, torch.float32, *FLOATS)
+        if self.chance(0.04) and target != "portable":
+            self.float_type = torch.float64
         grad_mode = self.pick("no_grad", "no_grad", "inference_mode", "enable_grad" if self._is_jit else "no_grad")
         dynamic_axes, calls, buffers = self._draw_signature()
         dynamic = (self.pick(True, None) if any(dynamic_axes) else False) if self._is_jit else dynamic_axes
-        self._graph = Graph(seed, frontend, target, grad_mode, dynamic, calls, buffers)
+        self._graph = RandomGraph(seed, frontend, target, grad_mode, dynamic, calls, buffers)
         self._names = self._graph.parameters + [f"self.{name}" for name, _ in buffers]
         # A later statement may leave a rounded value in a buffer for the next call to read.
         self._inexact = {f"self.{name}" for name, _ in buffers}
@@ -157,7 +160,7 @@ class Draft:
         return variables[-1] if self.chance(0.55) else self.pick(*variables)
 
     def _variable(self, name):
-        return Variable(name, [evaluate(name, variables) for variables in self._calls])
+        return NamedTensor(name, [evaluate(name, variables) for variables in self._calls])
 
     def _variables(self, dtypes):
         return [x for x in map(self._variable, self._names) if not dtypes or x.dtype in dtypes]
@@ -180,7 +183,7 @@ class Draft:
             if len(self._graph.statements) >= length:
                 break
             if self._is_jit and self._graph.statements and self.chance(0.03):
-                self._append(Statement(BREAK))
+                self._append(Line(BREAK))
             (rules,) = self._rng.choices(*zip(*FAMILIES))
             with getattr(torch, self._graph.grad_mode)():
                 self._try(self.pick(*rules))
@@ -209,24 +212,26 @@ class Draft:
                 self._replay()
             return
         error = _error(rule.rounding, are_exact, self._variable(target).values)
-        self._append(Statement(text, target, error))
+        self._append(Line(text, target, error))
         if not rule.writes:
             self._names.append(target)
-        if error is not Error.NONE or not are_exact:
+        if error is not ErrorBound.NONE or not are_exact:
             self._inexact.add(target)
 
     def _runs_well(self, text, target):
-        try:
-            for variables in self._calls:
-                execute(text, variables)
-        except INVALID:
+        """Runs a candidate in every call. If it fails only at other sizes than the first, we sometimes keep it."""
+        are_valid = [_runs(text, variables) for variables in self._calls]
+        if not (are_valid[0] and are_valid[-1]) or not (all(are_valid) or self.chance(0.25)):
             return False
-        values = self._variable(target).values
-        if not values[0].numel() or any(each.ndim > 5 or each.numel() > _MOST_ELEMENTS for each in values):
+        valid = list(compress(self._calls, are_valid))
+        if not _are_usable([evaluate(target, variables) for variables in valid]):
             return False
-        if not values[0].is_floating_point():
-            return True
-        return bool(values[0].isfinite().all()) and max(map(largest, values)) <= _LARGEST_FLOAT
+        graph, self._calls = self._graph, valid
+        invalid = [call for call, is_valid in zip(graph.calls, are_valid) if not is_valid]
+        self._graph = replace(
+            graph, calls=tuple(compress(graph.calls, are_valid)), invalid_calls=(*graph.invalid_calls, *invalid)
+        )
+        return True
 
     def _with_outputs(self):
         """Every tensor that nothing reads is returned, and some others."""
@@ -239,6 +244,23 @@ class Draft:
         if self._is_jit and weights and self.chance(0.25):
             calls = (*calls[:-1], replace(calls[-1], negated=self.pick(*weights)), calls[-1])
         return replace(graph, outputs=tuple(outputs or self._names[-1:]), members=members, calls=calls)
+
+
+def _runs(text, variables):
+    try:
+        execute(text, variables)
+    except INVALID:
+        return False
+    return True
+
+
+def _are_usable(values):
+    """Whether a tensor is small enough in every call, and has finite elements in the first."""
+    if not values[0].numel() or any(each.ndim > 5 or each.numel() > _MOST_ELEMENTS for each in values):
+        return False
+    if not values[0].is_floating_point():
+        return True
+    return bool(values[0].isfinite().all()) and max(map(largest, values)) <= _LARGEST_FLOAT
 
 
 def _broadcast(a, b):
@@ -265,15 +287,15 @@ def _overlaps_itself(tensor):
 def _error(rounding, are_operands_exact, results):
     dtype = results[0].dtype
     if not dtype.is_floating_point or rounding in (Rounding.MOVES, Rounding.JUMPS):
-        return Error.NONE
+        return ErrorBound.NONE
     match rounding:
         case Rounding.CONVERTS:
-            return Error.NONE if are_operands_exact else Error.RELATIVE
+            return ErrorBound.NONE if are_operands_exact else ErrorBound.RELATIVE
         case Rounding.ARITHMETIC:
-            return Error.NONE if are_operands_exact and all(map(_has_few_bits, results)) else Error.RELATIVE
+            return ErrorBound.NONE if are_operands_exact and all(map(_has_few_bits, results)) else ErrorBound.RELATIVE
         case Rounding.SUMS if are_operands_exact and dtype is torch.float32 and all(map(_has_few_bits, results)):
-            return Error.NONE
-    return Error.RELATIVE if rounding is Rounding.FUNCTION else Error.ABSOLUTE
+            return ErrorBound.NONE
+    return ErrorBound.RELATIVE if rounding is Rounding.FUNCTION else ErrorBound.ABSOLUTE
 
 
 def _has_few_bits(tensor):

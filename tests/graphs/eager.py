@@ -13,7 +13,7 @@ from functools import lru_cache
 
 import torch
 
-from .program import BREAK, IMPORTS, Error, data
+from .program import BREAK, IMPORTS, ErrorBound, data
 
 _GLOBALS = {"torch": torch, "F": torch.nn.functional, "data": data}
 _NOISY_RUNS = 24
@@ -92,11 +92,11 @@ def _noisy_call(graph, call, module, generator):
         variables = begin_call(graph, call, module)
         for statement in graph.statements:
             before = 0.0
-            if statement.error is Error.ABSOLUTE:
+            if statement.error is ErrorBound.ABSOLUTE:
                 is_new = statement.text.startswith(f"{statement.target} = ")
                 before = max(largest(evaluate(name, variables)) for name in statement.names[is_new:])
             execute(statement.text, variables)
-            if statement.error is not Error.NONE:
+            if statement.error is not ErrorBound.NONE:
                 _add_noise(evaluate(statement.target, variables).data, statement.error, before, generator)
         results = [evaluate(name, variables) for name in graph.outputs]
         return observed(results, [variables[name] for name in graph.parameters], dict(module.named_buffers()))
@@ -111,7 +111,7 @@ def _add_noise(tensor, error, largest_operand, generator):
     if not tensor.is_floating_point():
         return
     limits, values = torch.finfo(tensor.dtype), tensor.double()
-    scale = values.abs().nan_to_num(0, 0) if error is Error.RELATIVE else max(largest_operand, largest(tensor))
+    scale = values.abs().nan_to_num(0, 0) if error is ErrorBound.RELATIVE else max(largest_operand, largest(tensor))
     # A device may flush a subnormal number to zero.
     size = scale * (limits.eps * _ROUNDINGS[tensor.dtype]) + limits.tiny
     tensor.copy_(values + size * (2 * torch.rand(tensor.shape, dtype=torch.float64, generator=generator) - 1))

@@ -47,7 +47,7 @@ def open_device(target):
     return device
 
 
-class Error(Enum):
+class ErrorBound(Enum):
     """How far two correct evaluations of a statement may differ, given the same operands."""
 
     NONE = 0
@@ -56,10 +56,10 @@ class Error(Enum):
 
 
 @dataclass(frozen=True)
-class Statement:
+class Line:
     text: str
     target: str | None = None  # the tensor that it makes or changes
-    error: Error = Error.NONE
+    error: ErrorBound = ErrorBound.NONE
 
     @property
     def names(self):
@@ -77,7 +77,7 @@ class Call:
 
 
 @dataclass(frozen=True)
-class Graph:
+class RandomGraph:
     seed: int
     frontend: str  # "nn.compile" or "torch.compile"
     target: str  # as `open_device` takes it
@@ -85,8 +85,9 @@ class Graph:
     dynamic: object  # the axes of each argument for nn.compile, and the `dynamic` option for torch.compile
     calls: tuple[Call, ...]
     members: tuple[tuple[str, str], ...] = ()  # the weights w0, w1, ... and the buffers b0, b1, ..., with their text
-    statements: tuple[Statement, ...] = ()
+    statements: tuple[Line, ...] = ()
     outputs: tuple[str, ...] = ()
+    invalid_calls: tuple[Call, ...] = ()  # These come last, and have sizes for which eager mode raises an error.
 
     @property
     def parameters(self):
@@ -136,6 +137,8 @@ class Graph:
             if call.negated:
                 lines.append(f"    model.{call.negated}.data.neg_(), eager.{call.negated}.data.neg_()")
             lines.append(f"    compare(lambda: [{', '.join(call.arguments)}])")
+        for call in self.invalid_calls:
+            lines.append(f"    compiled({', '.join(call.arguments)})  # This must raise an error.")
         helpers = [IMPORTS, *[inspect.getsource(each).strip() for each in (data, open_device)], _COMPARE]
         parts = [*helpers, self.module_source()] if with_helpers else [self.module_source()]
         return f"# Graph {self.seed}\n" + "\n\n\n".join([*parts, "\n".join(lines)]) + "\n"

@@ -134,6 +134,13 @@ def _size(d, x):
     return d.pick(extent, f"({extent} // 2)", f"({extent} % 3)", f"({extent} - 4)", f"{x}.numel()")
 
 
+def _rebind_buffer(d, x):
+    """Views that were made earlier must keep the old values."""
+    if not x.name.startswith("self."):
+        raise ValueError("not a buffer")
+    return f"{x} = {x}.flip({d.axis(x)})"
+
+
 _VIEWS = _rules(
     Rounding.MOVES,
     lambda d, x: f"{x}.transpose({d.axis(x)}, {d.axis(x)})",
@@ -154,6 +161,8 @@ _VIEWS = _rules(
     lambda d, x: f"{x}.unbind({d.axis(x)})[{d.pick(0, -1)}]",
     lambda d, x: f"{x}.narrow({d.axis(x)}, {d.pick(0, 1, -2)}, {d.pick(1, 2)})",
     lambda d, x: f"{x}.{d.pick('contiguous()', 'detach()', 'contiguous(memory_format=torch.channels_last)')}",
+    lambda d, x: f"{x}.as_strided({d.pick('[2, 2], [1, 2]', '[3], [2], 1', f'{x}.shape[-1:], [1]')})",
+    lambda d, x: f"{x}.movedim({d.axis(x)}, {d.axis(x)})",
     _split_axis,
     _reshuffle,
 )
@@ -175,6 +184,10 @@ _COPIES = _rules(
     lambda d, x: f"{x}[{_indices(d, x, 0)}]",
     lambda d, x: f"{x}[..., {_indices(d, x, -1)} - 1]",
     lambda d, x: f"{x}.gather(-1, {d.partner(x, *INTEGERS)}.long() % {x}.shape[-1])",
+    lambda d, x: f"F.one_hot({d.tensor(*INTEGERS)}.long() % 3, 3)",
+    lambda d, x: f"torch.diag_embed({x})",
+    lambda d, x: f"{x}.new_full([{x}.shape[0], 2], {d.scalar(x)})",
+    _along(lambda d, x, axis: f"{x}.select_scatter({x}.select({axis}, 0), {axis}, -1)"),
     _pad,
     _pad,
 ) + _rules(
@@ -249,17 +262,23 @@ _REDUCTIONS = [
         Rounding.JUMPS,
         lambda d, x: f"{x}.{d.pick('argmax', 'argmin')}({d.pick('', d.axis(x), d.axis(x))})",
         lambda d, x: _reduction(d, x, "any", "all"),
+        lambda d, x: f"{x}.{d.pick('max', 'min', 'cummin')}({d.axis(x)}).indices",
+        lambda d, x: f"{x}.argsort(dim={d.axis(x)}, descending={d.chance(0.5)}, stable=True)",
     ),
     *_rules(
         Rounding.SUMS,
         lambda d, x: _reduction(d, x, "sum"),
         lambda d, x: _reduction(d, x, "sum"),
         lambda d, x: f"{x}.cumsum({d.axis(x)})",
+        lambda d, x: f"{x}.diff(dim={d.axis(x)})",
+        lambda d, x: f"{x}.scatter_add(-1, {d.partner(x, *INTEGERS)}.long() % {x}.shape[-1], {x})",
         _along(lambda d, x, axis: f"{x}.index_add({axis}, torch.arange({x}.shape[{axis}]) // 2, {x})"),
     ),
     *_rules(
         Rounding.MIXES,
         lambda d, x: _reduction(d, x, "mean"),
+        lambda d, x: f"torch.linalg.vector_norm({x}, {d.pick(1, 2)}, {d.axis(x)})",
+        lambda d, x: f"F.{d.pick('glu', 'normalize')}({x}, dim={d.axis(x)})",
         lambda d, x: _reduction(d, x, "logsumexp", "var", "std"),
         lambda d, x: f"{x}.{d.pick('softmax', 'softmax', 'log_softmax')}({d.axis(x)})",
     ),
@@ -311,6 +330,12 @@ _WRITES = [
         lambda d, x: f"{x}[{d.mask(x)}.clone()] = {d.scalar(x)}",
         _along(lambda d, x, axis: f"{x}.index_fill_({axis}, {_indices(d, x, axis)}, {d.scalar(x)})"),
         lambda d, x: f"{x}[1:] = {x}[:-1].clone()",
+        lambda d, x: f"{x}[{_indices(d, x, 0)}] = {d.scalar(x)}",
+        lambda d, x: f"{x}.{d.pick('tril_', 'triu_')}()",
+        lambda d, x: f"{x}.diagonal(0, 0, -1).fill_({d.scalar(x)})",
+        lambda d, x: f"{x}.chunk(2, {d.axis(x)})[-1].neg_()",
+        lambda d, x: f"torch.neg({x}.flip(0), out={x})",
+        _rebind_buffer,
         writes=True,
     ),
     *_rules(

@@ -28,6 +28,8 @@ def _kind(outcome):
 
 def _smaller(graph):
     calls, statements = graph.calls, graph.statements
+    if graph.invalid_calls:
+        yield replace(graph, invalid_calls=())
     if len(calls) > 1:
         yield replace(graph, calls=calls[:1])
     if len(graph.outputs) > 1:

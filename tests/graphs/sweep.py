@@ -16,7 +16,7 @@ from pathlib import Path
 
 import torch
 
-from .checking import Outcome, check
+from .checking import Verdict, check
 from .drawing import draw
 from .shrinking import shrunk
 
@@ -47,10 +47,10 @@ def _work(seeds, options, deadline, report):
             report(*pool.submit(_check_seed, seed, options).result())
         except BrokenProcessPool:
             pool = None
-            report(draw(seed, options.frontend, options.target), Outcome("failed", "The worker crashed or hung"))
+            report(draw(seed, options.frontend, options.target), Verdict("failed", "The worker crashed or hung"))
         except Exception as problem:  # One fault in the fuzzer itself shouldn't lose the rest of a run.
             print(f"The fuzzer failed on graph {seed}: {problem!r}{problem.__cause__ or ''}", flush=True)
-            report(None, Outcome("failed", f"The fuzzer failed on graph {seed}"))
+            report(None, Verdict("failed", f"The fuzzer failed on graph {seed}"))
     if pool:
         pool.shutdown()
 

@@ -10,7 +10,7 @@ import pumice as pu  # noqa: E402
 from fuzz.long_run import case_count, run_seed  # noqa: E402
 from graphs.checking import check  # noqa: E402
 from graphs.drawing import draw  # noqa: E402
-from graphs.program import Call, Error, Graph, Statement  # noqa: E402
+from graphs.program import Call, ErrorBound, Line, RandomGraph  # noqa: E402
 from graphs.shrinking import shrunk  # noqa: E402
 from graphs.sweep import summary  # noqa: E402
 from pumice.apps import nn  # noqa: E402
@@ -41,13 +41,13 @@ def test_many_graphs(batch, record_property):
 
 def small_graph(dtype, frontend="nn.compile"):
     statements = (
-        Statement("t0 = x0.flip(0)", "t0"),
-        Statement("t1 = t0.tanh()", "t1", Error.RELATIVE),
-        Statement("t2 = t1.t()", "t2"),
+        Line("t0 = x0.flip(0)", "t0"),
+        Line("t1 = t0.tanh()", "t1", ErrorBound.RELATIVE),
+        Line("t2 = t1.t()", "t2"),
     )
     calls = (Call((f"data(0, [5, 7], {dtype})",)),) * 2
     dynamic = ((),) if frontend == "nn.compile" else False
-    return Graph(0, frontend, "native", "no_grad", dynamic, calls, (), statements, ("t2",))
+    return RandomGraph(0, frontend, "native", "no_grad", dynamic, calls, (), statements, ("t2",))
 
 
 @pytest.fixture
@@ -73,5 +73,5 @@ def test_a_failure_shrinks_to_a_program_that_shows_it(spoil_tanh):
 
 
 def test_a_silent_fallback_is_noticed(monkeypatch):
-    monkeypatch.setattr(Graph, "compiling_source", lambda _: "model")
+    monkeypatch.setattr(RandomGraph, "compiling_source", lambda _: "model")
     assert "ran flip, tanh on the CPU" in check(small_graph(torch.float32, "torch.compile")).detail
