@@ -107,7 +107,7 @@ def _calls(graph, model, function, watch=False):
         with getattr(torch, graph.grad_mode)():
             arguments = [evaluate(text) for text in call.arguments]
             try:
-                with profiler_legacy.profile(enabled=is_watched) as profile:
+                with profiler_legacy.profile(enabled=is_watched, record_shapes=True) as profile:
                     results = function(*arguments)
             except (pu.ArgumentError, pu.UnsupportedError) as refusal:
                 if number == 0 or call.negated:
@@ -144,7 +144,8 @@ def _computed_on_cpu(profile):
         return parent is None or (not parent.name.startswith("aten::") and is_outermost(parent))
 
     operators = [event for event in profile.function_events if event.name.startswith("aten::") and is_outermost(event)]
-    return {event.name.removeprefix("aten::") for event in operators} - _BOOKKEEPING
+    # Dynamo turns arithmetic on Python floats into operators on tensors of rank 0, which belong on the CPU.
+    return {event.name.removeprefix("aten::") for event in operators if any(event.input_shapes)} - _BOOKKEEPING
 
 
 def _layouts(results, arguments, model):
