@@ -236,7 +236,7 @@ class Draft:
     def _with_outputs(self):
         """Every tensor that nothing reads is returned, and some others."""
         graph = self._graph
-        read = {name for each in graph.statements for name in tensor_names(each.text.split(" = ")[-1])}
+        read = {name for each in graph.statements if each.is_definition for name in each.operands}
         outputs = [name for name in self._names if (name.startswith("t") and name not in read) or self.chance(0.15)]
         used = {name for each in graph.statements for name in each.names} | set(outputs)
         members = tuple(member for member in graph.members if f"self.{member[0]}" in used)
@@ -293,6 +293,8 @@ def _error(rounding, are_operands_exact, results):
             return ErrorBound.NONE if are_operands_exact else ErrorBound.RELATIVE
         case Rounding.ARITHMETIC:
             return ErrorBound.NONE if are_operands_exact and all(map(_has_few_bits, results)) else ErrorBound.RELATIVE
+        case Rounding.INTERPOLATES:
+            return ErrorBound.POSITIONAL
         case Rounding.SUMS if are_operands_exact and dtype is torch.float32 and all(map(_has_few_bits, results)):
             return ErrorBound.NONE
     return ErrorBound.RELATIVE if rounding is Rounding.FUNCTION else ErrorBound.ABSOLUTE

@@ -91,13 +91,13 @@ def _noisy_call(graph, call, module, generator):
     with getattr(torch, graph.grad_mode)():
         variables = begin_call(graph, call, module)
         for statement in graph.statements:
-            before = 0.0
-            if statement.error is ErrorBound.ABSOLUTE:
-                is_new = statement.text.startswith(f"{statement.target} = ")
-                before = max(largest(evaluate(name, variables)) for name in statement.names[is_new:])
+            operands = [evaluate(name, variables) for name in statement.operands]
+            largest_operand = max(map(largest, operands), default=0.0)
             execute(statement.text, variables)
-            if statement.error is not ErrorBound.NONE:
-                _add_noise(evaluate(statement.target, variables).data, statement.error, before, generator)
+            result = evaluate(statement.target, variables).data if statement.target else None
+            if statement.error is not ErrorBound.NONE and result.is_floating_point():
+                noise = 2 * torch.rand(result.shape, dtype=torch.float64, generator=generator) - 1
+                result.copy_(result + noise * _error_size(result, statement.error, operands, largest_operand))
         results = [evaluate(name, variables) for name in graph.outputs]
         return observed(results, [variables[name] for name in graph.parameters], dict(module.named_buffers()))
 
@@ -107,11 +107,14 @@ def largest(tensor):
     return float(tensor.detach().double().nan_to_num(0, 0, 0).abs().max()) if tensor.numel() else 0.0
 
 
-def _add_noise(tensor, error, largest_operand, generator):
-    if not tensor.is_floating_point():
-        return
-    limits, values = torch.finfo(tensor.dtype), tensor.double()
-    scale = values.abs().nan_to_num(0, 0) if error is ErrorBound.RELATIVE else max(largest_operand, largest(tensor))
-    # A device may flush a subnormal number to zero.
-    size = scale * (limits.eps * _ROUNDINGS[tensor.dtype]) + limits.tiny
-    tensor.copy_(values + size * (2 * torch.rand(tensor.shape, dtype=torch.float64, generator=generator) - 1))
+def _error_size(result, bound, operands, largest_operand):
+    limits = torch.finfo(result.dtype)
+    relative = limits.eps * _ROUNDINGS[result.dtype]
+    if bound is ErrorBound.POSITIONAL:
+        position_type = torch.promote_types(result.dtype, torch.float32)
+        relative += torch.finfo(position_type).eps * max(operands[0].shape[2:])
+    if bound is ErrorBound.RELATIVE:
+        scale = result.double().abs().nan_to_num(0, 0)
+    else:
+        scale = max(largest_operand, largest(result))
+    return scale * relative + limits.tiny  # A device may flush a subnormal number to zero.

@@ -53,6 +53,7 @@ class ErrorBound(Enum):
     NONE = 0
     RELATIVE = 1  # by a few roundings of each element
     ABSOLUTE = 2  # by a few roundings of the largest operand or result, because terms may cancel
+    POSITIONAL = 3  # by that, and by one rounding of a position along the longest axis
 
 
 @dataclass(frozen=True)
@@ -64,6 +65,15 @@ class Line:
     @property
     def names(self):
         return tensor_names(self.text)
+
+    @property
+    def is_definition(self):
+        """Whether it makes a new tensor, rather than change one."""
+        return re.match(r"t\d+ = ", self.text) is not None
+
+    @property
+    def operands(self):
+        return self.names[1:] if self.is_definition else self.names
 
 
 def tensor_names(text):

@@ -24,6 +24,7 @@ class Rounding(Enum):
     FUNCTION = 4  # It has a small relative error.
     SUMS = 5  # It adds many terms in any order, which is exact in f32 while they have few bits.
     MIXES = 6  # It has a small absolute error.
+    INTERPOLATES = 7  # It reads between elements, at a position that is itself rounded.
 
 
 @dataclass(frozen=True)
@@ -46,6 +47,11 @@ def _subscript(d, x):
 def _split_axis(d, x):
     axis = d.axis(x)
     return f"{x}.unflatten({axis}, {d.pick((-1, 2), (2, -1), (-1, 3), (3, -1), (1, -1), (-1, 4))})"
+
+
+def _short_axis(d, x):
+    """Tracing takes long over an operator with thousands of results."""
+    return d.pick(*[axis for axis in range(x.ndim) if all(value.shape[axis] <= 32 for value in x.values)])
 
 
 def _reshuffle(d, x):
@@ -157,8 +163,8 @@ _VIEWS = _rules(
     lambda d, x: f"{x}.expand_as({d.partner(x)})",
     lambda d, x: f"{x}.diagonal({d.pick(0, 1, -1)}, {d.axis(x)}, {d.axis(x)})",
     lambda d, x: f"{x}.unfold({d.axis(x)}, {d.pick(1, 2, 3)}, {d.pick(1, 2, 3)})",
-    lambda d, x: f"{x}.{d.pick('chunk', 'split', 'tensor_split')}({d.pick(2, 3)}, {d.axis(x)})[{d.pick(0, 1, -1)}]",
-    lambda d, x: f"{x}.unbind({d.axis(x)})[{d.pick(0, -1)}]",
+    lambda d, x: f"{x}.{d.pick('chunk', 'tensor_split')}({d.pick(2, 3)}, {d.axis(x)})[{d.pick(0, 1, -1)}]",
+    lambda d, x: f"{x}.{d.pick('unbind(', 'split(2, ', 'split(3, ')}{_short_axis(d, x)})[{d.pick(0, 1, -1)}]",
     lambda d, x: f"{x}.narrow({d.axis(x)}, {d.pick(0, 1, -2)}, {d.pick(1, 2)})",
     lambda d, x: f"{x}.{d.pick('contiguous()', 'detach()', 'contiguous(memory_format=torch.channels_last)')}",
     lambda d, x: f"{x}.as_strided({d.pick('[2, 2], [1, 2]', '[3], [2], 1', f'{x}.shape[-1:], [1]')})",
@@ -302,12 +308,12 @@ _LAYERS = [
         lambda d, x: f"{x}.transpose(-1, -2) @ {d.partner(x, x.dtype)}",
         lambda d, x: f"torch.einsum('...i,...i->...', {x}, {d.partner(x, x.dtype)})",
     ),
+    *_rules(Rounding.INTERPOLATES, _smooth_resize),
     # A large epsilon keeps a norm well conditioned where all its elements are nearly equal.
     *_rules(
         Rounding.MIXES,
         lambda d, x: _pool(d, x, "avg"),
         lambda d, x: _adaptive_pool(d, x, "avg"),
-        _smooth_resize,
         lambda d, x: f"F.layer_norm({x}, {x}.shape[-{d.pick(1, 1, 2)}:], eps=0.1)",
         lambda d, x: f"F.layer_norm({x}, [{x.fixed(-1)}], {_affine(d, x, -1)}, eps=0.1)",
         lambda d, x: f"F.rms_norm({x}, [{x.fixed(-1)}], eps=0.1)",

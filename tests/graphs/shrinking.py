@@ -5,7 +5,6 @@ from dataclasses import replace
 
 from .checking import check
 from .drawing import INVALID
-from .program import tensor_names
 
 
 def shrunk(graph, outcome):
@@ -37,9 +36,9 @@ def _smaller(graph):
             yield _pruned(replace(graph, outputs=(output,)))
     for position in reversed(range(len(statements))):
         statement, rest = statements[position], statements[:position] + statements[position + 1 :]
-        if not statement.text.startswith(f"{statement.target} = "):
+        if not statement.is_definition:
             yield _pruned(replace(graph, statements=rest))
-        elif operands := statement.names[1:]:
+        elif operands := statement.operands:
             yield _pruned(_renamed(replace(graph, statements=rest), statement.target, operands[0]))
     for position in range(1, len(calls) if len(calls) > 2 else 0):
         yield replace(graph, calls=calls[:position] + calls[position + 1 :])
@@ -57,8 +56,8 @@ def _pruned(graph):
     """The graph without the tensors that nothing uses."""
     used, kept = set(graph.outputs), []
     for statement in reversed(graph.statements):
-        if statement.target in used or not statement.text.startswith(f"{statement.target} = "):
-            used.update(tensor_names(statement.text))
+        if statement.target in used or not statement.is_definition:
+            used.update(statement.names)
             kept.append(statement)
     used.update(f"self.{call.negated}" for call in graph.calls)
     members = tuple(member for member in graph.members if f"self.{member[0]}" in used)
