@@ -124,6 +124,29 @@ def test_a_copy_that_depends_on_the_layout_is_made_only_when_eager_makes_it():
     assert_like_eager(lambda x: x.contiguous().relu_() + x, lambda: torch.randn(4, 4), lambda: torch.randn(4, 4).t())
 
 
+def test_a_write_keeps_a_tensors_strides():
+    def writes(a):
+        t, u, v = a * 2, a * 3, a.t() * 4
+        t.masked_fill_(t > 0, 1)
+        u.t().cumsum_(0)
+        torch.add(a, 1, out=v)
+        a.tril_()
+        return [(each, each[1], each.t().reshape(-1)) for each in (t, u, v, a, a + 1)]
+
+    assert_like_eager(writes, lambda: torch.randn(4, 4).t(), lambda: torch.randn(4, 8)[:, ::2])
+
+
+def test_dropout_that_is_off_returns_its_input():
+    bias = torch.randn(6, requires_grad=True)
+
+    def shifted(a):
+        t = a * 2
+        dropped = F.dropout(t, 0.5, training=False).add_(bias)
+        return t, dropped, torch.dropout(a, 0.0, True).mul_(2)
+
+    assert_like_eager(shifted, matrix)
+
+
 def cut(*views):
     def make():
         whole = torch.randn(6, 4)
@@ -179,6 +202,15 @@ def test_an_overlap_that_pytorch_cannot_see_is_refused():
 def test_as_strided_reads_the_memory_around_an_argument(offset):
     starts = [cut(lambda x, row=row: x[row : row + 2]) for row in (0, 2)]
     assert_like_eager(lambda x: x.as_strided((3, 2), (2, 1), offset) * 2, lambda: torch.randn(2, 4), *starts)
+
+
+def test_as_strided_sees_a_write_to_an_argument():
+    assert_like_eager(lambda x: x.add_(1).as_strided((3, 2), (2, 1), 5) * 2, cut(lambda x: x[2:]))
+
+
+def test_a_write_to_the_memory_around_an_argument_is_refused():
+    with pytest.raises(pu.UnsupportedError, match="Pass clones"):
+        jit(lambda x: x.as_strided((2, 2), (1, 2)).add_(1))(matrix()[2:])
 
 
 def test_arguments_can_be_swapped():

@@ -95,3 +95,8 @@ def test_the_gradient_mode_is_left_as_eager_leaves_it():
     with torch.enable_grad():
         assert not jit(switch_off)(leaf()).requires_grad
         assert not torch.is_grad_enabled()
+
+
+def test_forward_mode_derivatives_are_refused():
+    with torch.autograd.forward_ad.dual_level(), pytest.raises(pu.UnsupportedError, match="inference only"):
+        jit(lambda x: x * 2)(torch.autograd.forward_ad.make_dual(torch.ones(2), torch.ones(2)))

@@ -5,13 +5,14 @@ from __future__ import annotations
 from collections.abc import Hashable, Sequence
 from typing import Any
 
+import pumice as pu
 import torch
 from torch._dispatch.python import enable_python_dispatcher
 from torch._dynamo.convert_frame import compile_lock
 from torch._guards import detect_fake_mode
 
 from .corrections import interpret, remove_idle_dropouts
-from .gradients import GradientBarrier, history_of
+from .gradients import GradientBarrier, history_of, refuse_tangents
 from .settings import BackendSettings
 from .storages import FlatStorages, needing_their_storage
 from .tracing import Trace, as_dynamo_saw, role_of, trace
@@ -47,6 +48,7 @@ class CapturedGraph:
 
     def __call__(self, *given: Any) -> Sequence[Any]:
         arguments = [*given, *self._held.values()]
+        refuse_tangents(arguments)
         if groups := needing_their_storage(arguments, self._general.written, self._general.addressed):
             results = self._call_on_storages(FlatStorages(arguments, self._roles, groups), arguments)
         else:
@@ -59,14 +61,21 @@ class CapturedGraph:
             if storages.key not in self._special:
                 if len(self._special) == _KEPT_TRACES:
                     del self._special[next(iter(self._special))]
-                self._special[storages.key] = trace(
-                    lambda *fakes: self._interpret(*storages.unflatten(fakes)),
-                    as_dynamo_saw(flat),
-                    storages.roles,
-                    self._settings,
-                )
+                self._special[storages.key] = self._trace_on_storages(storages, flat)
             special = self._special[storages.key]
         return special.run(*flat)
+
+    def _trace_on_storages(self, storages: FlatStorages, flat: list[torch.Tensor]) -> Trace:
+        def function(*fakes: torch.Tensor) -> Any:
+            return self._interpret(*storages.unflatten(fakes))
+
+        try:
+            return trace(function, as_dynamo_saw(flat), storages.roles, self._settings)
+        except RuntimeError as problem:  # as for a write through `as_strided` of such an argument
+            raise pu.UnsupportedError(
+                "Arguments overlap, or the memory around one is read, and PyTorch can't trace the function for "
+                f"that. Pass clones. {problem}"
+            ) from problem
 
     def _interpret(self, *arguments: Any) -> Any:
         count = len(arguments) - len(self._held)

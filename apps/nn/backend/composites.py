@@ -41,7 +41,7 @@ _ATTENTION_KERNELS = (
 def restore_composites(graph: Graph) -> None:
     for node in graph.nodes:
         node.target = _SUBSTITUTES.get(node.target, node.target)
-    for restore in (_restore_matmul, _restore_attention_kernel, _restore_spelled_out_attention):
+    for restore in (_skip_copy, _restore_matmul, _restore_attention_kernel, _restore_spelled_out_attention):
         for node in list(graph.nodes):
             restore(node)
 
@@ -62,6 +62,15 @@ def _shape(node: Any) -> tuple[Any, ...]:
 
 def _are_equal(a: tuple[Any, ...], b: tuple[Any, ...]) -> bool:
     return len(a) == len(b) and statically_known_true(sym_eq(a, b))
+
+
+def _skip_copy(node: Node) -> None:
+    """Every write is traced as a `copy`. Most change neither type nor layout, and would only hide patterns."""
+    if _call(node, aten.copy.default) and isinstance(source := node.args[1], Node):
+        new, old = node.meta["val"], source.meta["val"]
+        layouts = [(*each.shape, *each.stride(), each.storage_offset()) for each in (new, old)]
+        if (new.dtype, new.device) == (old.dtype, old.device) and _are_equal(*layouts):
+            _become(node, aten.clone.default, source)
 
 
 def _restore_matmul(node: Node) -> None:

@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
+from functools import cache
 from typing import Any
 
 import torch
+from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.fx import GraphModule, Node
-from torch.fx.experimental.symbolic_shapes import PropagateUnbackedSymInts
+from torch.fx.experimental.symbolic_shapes import PropagateUnbackedSymInts, statically_known_true, sym_eq
 from torch.nn import functional
-from torch.utils._python_dispatch import is_traceable_wrapper_subclass
+from torch.utils._python_dispatch import TorchDispatchMode, is_traceable_wrapper_subclass
 
 _DROPOUTS = (functional.dropout, torch.dropout, torch.ops.aten.dropout, torch.ops.aten.dropout.default)
 
@@ -65,6 +68,47 @@ class _CorrectingInterpreter(PropagateUnbackedSymInts):
 
     def call_function(self, target: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         return super().call_function(_interpolate_whole if target is functional.interpolate else target, args, kwargs)
+
+    def run_node(self, n: Node) -> Any:
+        with nullcontext() if isinstance(n.target, torch._ops.HigherOrderOperator) else _KeepingStrides():
+            return super().run_node(n)
+
+
+class _KeepingStrides(TorchDispatchMode):
+    """Traces `t.op_()` as `t.copy_(t.clone().op_())`.
+
+    A write never changes a tensor's strides, but tracing gives `t` those of the pure operator's result. After
+    `t.tril_()` a transposed `t` would be contiguous, and a later `reshape` would copy where eager's makes a view.
+    The pure form of `copy_` does keep the strides.
+    """
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        name = _written_argument(func)
+        written = None if name is None else kwargs[name] if name in kwargs else args[0]
+        if not isinstance(written, FunctionalTensor):
+            return func(*args, **kwargs)
+        scratch = written.clone()
+        result = func(*args, **kwargs | {name: scratch}) if name in kwargs else func(scratch, *args[1:], **kwargs)
+        is_resized = not statically_known_true(sym_eq(tuple(result.shape), tuple(written.shape)))
+        return func(*args, **kwargs) if is_resized else written.copy_(result)
+
+
+@cache
+def _written_argument(operator: Any) -> str | None:
+    """The name of the one tensor that an ATen operator overwrites and returns, as `add_` and `add(out=)` do."""
+    if (
+        operator.namespace != "aten"
+        or operator is torch.ops.aten.copy_.default
+        or torch.Tag.inplace_view in operator.tags
+    ):
+        return None
+    schema = operator._schema
+    written = [each for each in schema.arguments if each.alias_info and each.alias_info.is_write]
+    if len(written) != 1 or len(schema.returns) != 1 or not schema.returns[0].alias_info:
+        return None
+    name: str = written[0].name
+    return name if written[0].kwarg_only or name == schema.arguments[0].name else None
 
 
 def _interpolate_whole(

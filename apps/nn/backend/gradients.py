@@ -13,10 +13,19 @@ from typing import Any, NoReturn
 
 import pumice as pu
 import torch
+from torch.autograd import forward_ad
 
 
 def refuse_backward(*_: Any) -> NoReturn:
     raise pu.UnsupportedError("The pumice back end is for inference only. Train with another one.")
+
+
+def refuse_tangents(arguments: Sequence[Any]) -> None:
+    """Forward-mode derivatives would be dropped without a word."""
+    if forward_ad._current_level >= 0:
+        tensors = [each for each in arguments if isinstance(each, torch.Tensor)]
+        if any(forward_ad.unpack_dual(tensor).tangent is not None for tensor in tensors):
+            refuse_backward()
 
 
 class _ComputedFrom(torch.autograd.Function):
@@ -67,9 +76,13 @@ class GradientBarrier:
         self._computed: list[int] = []
         self._leaves: list[int] = []
         self._detached: list[int] = []
+        self._repeats: dict[int, int] = {}
+        firsts: dict[int, int] = {}
         for position, example in outputs.items():
             viewed = by_root.get(id(_root(example)))
-            if id(example) in itself:
+            if firsts.setdefault(id(example), position) != position:
+                self._repeats[position] = firsts[id(example)]
+            elif id(example) in itself:
                 self._returned[position] = itself[id(example)]
             elif not example.requires_grad:
                 self._detached.append(position)
@@ -94,6 +107,8 @@ class GradientBarrier:
                 results[position] = arguments[view.argument].as_strided(*layout)
         for position in self._leaves:
             results[position] = results[position].detach().requires_grad_()
+        for position, first in self._repeats.items():
+            results[position] = results[first]
         return results
 
     def _join_to_sources(self, arguments: Sequence[Any], results: list[Any]) -> None:

@@ -36,7 +36,9 @@ def written_inputs(graph: Graph) -> set[Node]:
 
 def addressed_inputs(graph: Graph) -> set[Node]:
     owners = {_owner(node.args[0]) for node in graph.nodes if node.target in _BY_ADDRESS}
-    return {node for node in owners if node.op == "placeholder"}
+    inputs = {node for node in owners if node.op == "placeholder"}
+    # Any other tensor may be what an input holds after a write.
+    return inputs if inputs == owners else inputs | written_inputs(graph)
 
 
 def partitioned(module: GraphModule, roles: Mapping[Node, Role], settings: BackendSettings) -> Callable[..., Any]:
@@ -184,6 +186,8 @@ def _device_module(
 
     pure = Graph()
     copies = {node: pure.placeholder(node.name) for node in inputs}
+    for node, copy in copies.items():
+        copy.meta["val"] = node.meta["val"]
     for node, extent in extents.items():
         if extent:
             copies[node] = pure.call_function(aten.sym_size.int, (copies[extent[0]], extent[1]))

@@ -33,7 +33,7 @@ def needing_their_storage(
     """The positions of such arguments, in one group for each storage."""
     if not written and not addressed:
         return []
-    found = {position for position in addressed if not _fills_its_storage(arguments[position])}
+    found = {position for position in addressed if _is_part_of_a_storage(arguments[position])}
     tensors = [(position, tensor) for position, each in enumerate(arguments) for tensor in plain_tensors(each)]
     # Two tensors can overlap only if their storages do. Sorting those finds the few pairs that need a closer look.
     storages = sorted((tensor.untyped_storage().data_ptr(), index) for index, (_, tensor) in enumerate(tensors))
@@ -55,9 +55,10 @@ def needing_their_storage(
     return list(groups.values())
 
 
-def _fills_its_storage(argument: Any) -> bool:
-    tensors = plain_tensors(argument)
-    return all(each.is_contiguous() and each.nbytes == each.untyped_storage().nbytes() for each in tensors)
+def _is_part_of_a_storage(tensor: torch.Tensor) -> bool:
+    if is_traceable_wrapper_subclass(tensor):
+        return False
+    return not tensor.is_contiguous() or tensor.nbytes != tensor.untyped_storage().nbytes()
 
 
 def _may_overlap(a: torch.Tensor, b: torch.Tensor) -> bool:

@@ -15,27 +15,32 @@ class VersionWatch:
 
     def __init__(self, tensor: torch.Tensor) -> None:
         self._alias = tensor.detach()  # keeps the memory, so that no other tensor can get its address
-        self._version = _version(tensor)
+        self._place, self._version = _place(tensor), _version(tensor)
 
     def is_unchanged(self, tensor: torch.Tensor) -> bool:
-        return tensor.data_ptr() == self._alias.data_ptr() and _version(tensor) == self._version
+        return _place(tensor) == self._place and _version(tensor) == self._version
 
 
 class ContentWatch:
     """Sees every change, by comparing the weight with a copy bit for bit. Nothing less can: any pointer may write."""
 
     def __init__(self, tensor: torch.Tensor) -> None:
-        self._live = _words(tensor)
+        self._strides, self._live = tensor.stride(), _words(tensor)
         self._copy = self._live.clone()
 
     def is_unchanged(self, tensor: torch.Tensor) -> bool:
-        if tensor.data_ptr() != self._live.data_ptr():
+        if tensor.data_ptr() != self._live.data_ptr():  # its `.data` was replaced
             self._live = _words(tensor)
-        return self._live.dtype is self._copy.dtype and torch.equal(self._live, self._copy)
+        is_comparable = tensor.stride() == self._strides and self._live.dtype is self._copy.dtype
+        return is_comparable and torch.equal(self._live, self._copy)
 
 
 def can_watch(tensor: torch.Tensor) -> bool:
     return not tensor.is_complex() and not tensor.is_neg() and not tensor.is_quantized
+
+
+def _place(tensor: torch.Tensor) -> tuple[int, tuple[int, ...]]:
+    return tensor.data_ptr(), tensor.stride()
 
 
 def _version(tensor: torch.Tensor) -> int | None:
