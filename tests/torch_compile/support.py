@@ -9,6 +9,11 @@ from torch.utils import _pytree as pytree  # noqa: E402
 graph_break = torch._dynamo.graph_break
 
 
+def slow(*values):
+    """Each compilation takes most of a second, so the quick run has only one case of each kind."""
+    return [pytest.param(value, marks=pytest.mark.slow) for value in values]
+
+
 def jit(function, dynamic=None, fullgraph=False, **options):
     """Compiled with no fallback, so that a test can't pass on the CPU."""
     options = {"fallback": False} | options

@@ -3,7 +3,7 @@
 import numpy as np
 import pumice as pu
 import pytest
-from torch_compile.support import assert_like_eager, graph_break, jit, torch
+from torch_compile.support import assert_like_eager, graph_break, jit, slow, torch
 
 F = torch.nn.functional
 
@@ -81,20 +81,16 @@ def result_with_gaps(a):
     return torch.empty_strided(a.shape, (20, 2)).copy_(a)
 
 
-@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize("dynamic", [False, *slow(True)])
 @pytest.mark.parametrize(
     "function",
     [
         write_through_a_view_after_a_break,
-        write_to_a_sibling_after_a_break,
-        write_to_an_argument_after_a_break,
         views_of_one_result,
-        equal_results_stay_apart,
         views_of_a_changed_argument,
-        views_of_a_changed_result,
-        only_views,
-        reshaped_in_place,
-        result_with_gaps,
+        equal_results_stay_apart,
+        *slow(write_to_a_sibling_after_a_break, write_to_an_argument_after_a_break, views_of_a_changed_result),
+        *slow(only_views, reshaped_in_place, result_with_gaps),
     ],
 )
 def test_results_alias_as_eagers_do(function, dynamic):
@@ -102,7 +98,7 @@ def test_results_alias_as_eagers_do(function, dynamic):
     assert_like_eager(function, matrix, inner_block, moved_block, dynamic=dynamic)
 
 
-@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize("dynamic", [False, *slow(True)])
 def test_a_channels_last_result_can_be_viewed_after_a_break(dynamic):
     def pixels(x):
         padded = F.pad(x, (1, 1, 1, 1))
@@ -112,6 +108,7 @@ def test_a_channels_last_result_can_be_viewed_after_a_break(dynamic):
     assert_like_eager(pixels, image, dynamic=dynamic)
 
 
+@pytest.mark.slow
 def test_results_have_eagers_strides():
     def layouts(x):
         pooled = F.adaptive_avg_pool2d(x, 1)
@@ -120,6 +117,7 @@ def test_results_have_eagers_strides():
     assert_like_eager(layouts, image, lambda: image().contiguous())
 
 
+@pytest.mark.slow
 def test_a_copy_that_depends_on_the_layout_is_made_only_when_eager_makes_it():
     assert_like_eager(lambda x: x.contiguous().relu_() + x, lambda: torch.randn(4, 4), lambda: torch.randn(4, 4).t())
 
@@ -155,8 +153,8 @@ def cut(*views):
     return make
 
 
-@pytest.mark.parametrize("dynamic", [False, True])
-@pytest.mark.parametrize("first", range(2))
+@pytest.mark.parametrize("dynamic", [False, *slow(True)])
+@pytest.mark.parametrize("first", [0, *slow(1)])
 def test_arguments_may_overlap_in_any_call(first, dynamic):
     def shift(a, b, gain):
         a.add_(1)
@@ -175,6 +173,7 @@ def test_arguments_may_overlap_in_any_call(first, dynamic):
     assert_like_eager(shift, *calls, dynamic=dynamic)
 
 
+@pytest.mark.slow
 def test_one_tensor_may_be_passed_twice():
     def accumulate(a, b):
         a.add_(b)
@@ -183,6 +182,7 @@ def test_one_tensor_may_be_passed_twice():
     assert_like_eager(accumulate, lambda: (matrix(), matrix()), lambda: (matrix(),) * 2)
 
 
+@pytest.mark.slow
 def test_overlapping_arguments_may_differ_in_type():
     def flip_sign(bits, x):
         bits.bitwise_xor_(-(2**31))
@@ -198,21 +198,24 @@ def test_an_overlap_that_pytorch_cannot_see_is_refused():
     assert array.tolist() == list(range(8))
 
 
-@pytest.mark.parametrize("offset", [None, 1])
+@pytest.mark.parametrize("offset", [1, *slow(None)])
 def test_as_strided_reads_the_memory_around_an_argument(offset):
     starts = [cut(lambda x, row=row: x[row : row + 2]) for row in (0, 2)]
     assert_like_eager(lambda x: x.as_strided((3, 2), (2, 1), offset) * 2, lambda: torch.randn(2, 4), *starts)
 
 
+@pytest.mark.slow
 def test_as_strided_sees_a_write_to_an_argument():
     assert_like_eager(lambda x: x.add_(1).as_strided((3, 2), (2, 1), 5) * 2, cut(lambda x: x[2:]))
 
 
+@pytest.mark.slow
 def test_a_write_to_the_memory_around_an_argument_is_refused():
     with pytest.raises(pu.UnsupportedError, match="Pass clones"):
         jit(lambda x: x.as_strided((2, 2), (1, 2)).add_(1))(matrix()[2:])
 
 
+@pytest.mark.slow
 def test_arguments_can_be_swapped():
     def swap(a, b):
         old = a.clone()

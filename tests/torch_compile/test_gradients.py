@@ -2,7 +2,7 @@
 
 import pumice as pu
 import pytest
-from torch_compile.support import assert_like_eager, graph_break, jit, torch
+from torch_compile.support import assert_like_eager, graph_break, jit, slow, torch
 
 
 def leaf():
@@ -68,7 +68,7 @@ def test_a_write_through_a_view_of_a_result_enters_its_history():
     assert torch.autograd.grad(t.sum(), weight)[0].tolist() == [2] * 4
 
 
-@pytest.mark.parametrize("overlapping", [False, True])
+@pytest.mark.parametrize("overlapping", [False, *slow(True)])
 def test_autograd_notices_a_write_to_a_tensor_that_it_saved(overlapping):
     x = torch.randn(3, 4)
     product = x * leaf()
@@ -77,6 +77,7 @@ def test_autograd_notices_a_write_to_a_tensor_that_it_saved(overlapping):
         product.sum().backward()
 
 
+@pytest.mark.slow
 def test_a_forward_pass_needs_no_derivatives():
     def without_a_backward_pass(x):
         y = x.sigmoid()
@@ -87,6 +88,7 @@ def test_a_forward_pass_needs_no_derivatives():
     assert_like_eager(without_a_backward_pass, leaf)
 
 
+@pytest.mark.slow
 def test_the_gradient_mode_is_left_as_eager_leaves_it():
     def switch_off(x):
         torch.set_grad_enabled(False)

@@ -1,7 +1,7 @@
 """Stock layers and models run wholly on the device, and get the kernels that `nn.compile` gives them."""
 
 import pytest
-from torch_compile.support import assert_like_eager, jit, torch
+from torch_compile.support import assert_like_eager, jit, slow, torch
 
 layers, F = torch.nn, torch.nn.functional
 PADDING = torch.tensor([[0, 0, 0, 1, 1], [0, 0, 0, 0, 0]]).bool()
@@ -43,6 +43,7 @@ def test_the_fast_path_of_an_encoder_layer(settings, masks):
     assert_on_device(lambda x: layer(x, **masks), sequences)
 
 
+@pytest.mark.slow
 def test_the_fast_path_of_multi_head_attention():
     layer = randomized(layers.MultiheadAttention(16, 4, batch_first=True))
     calls = [
@@ -61,6 +62,7 @@ def test_resizing_picks_eagers_pixels():
     assert_on_device(resized, images, lambda: torch.randn(2, 4, 7, 9).to(memory_format=torch.channels_last))
 
 
+@pytest.mark.slow
 def test_layers_that_call_private_operators():
     bilinear, lstm = layers.Bilinear(16, 16, 3), layers.LSTM(16, 4, bidirectional=True)
     rrelu = layers.RReLU().eval()
@@ -83,7 +85,7 @@ def unbatched_attention(x):
     return F.scaled_dot_product_attention(x, x, x, is_causal=True)
 
 
-@pytest.mark.parametrize("function", [spelled_out_attention, grouped_attention, unbatched_attention])
+@pytest.mark.parametrize("function", [spelled_out_attention, *slow(grouped_attention, unbatched_attention)])
 def test_attention_reaches_its_definition(function, monkeypatch):
     from pumice.apps.nn.ops import attention
 

@@ -5,7 +5,7 @@ from importlib.metadata import EntryPoint
 from pathlib import Path
 
 import pytest
-from torch_compile.support import assert_like_eager, graph_break, jit, torch
+from torch_compile.support import assert_like_eager, graph_break, jit, slow, torch
 
 
 def matrix():
@@ -23,7 +23,7 @@ def test_the_entry_point_takes_the_documented_options(device):
     torch.testing.assert_close(torch.compile(linear, backend=backend, mode="reduce-overhead")(x), linear(x))
 
 
-@pytest.mark.parametrize("outer", [False, True])
+@pytest.mark.parametrize("outer", [True, *slow(False)])
 def test_autocast_regions_nest(outer):
     linear = torch.nn.Linear(32, 8)
 
@@ -43,7 +43,7 @@ def test_autocast_regions_nest(outer):
         torch.testing.assert_close(compiled(a)[1].double(), a.double() @ a.double().T, rtol=1e-5, atol=1e-5)
 
 
-@pytest.mark.parametrize("bits", [4, 8])
+@pytest.mark.parametrize("bits", [4, *slow(8)])
 def test_weights_quantised_by_torchao(bits):
     quantization = pytest.importorskip("torchao.quantization")
     model = torch.nn.Sequential(torch.nn.Linear(32, 64), torch.nn.ReLU(), torch.nn.Linear(64, 8)).eval()
@@ -54,6 +54,7 @@ def test_weights_quantised_by_torchao(bits):
     assert_like_eager(model, matrix, compiled=compiled)
 
 
+@pytest.mark.slow
 def test_a_subclass_may_be_an_argument_and_a_result():
     from torch.testing._internal.two_tensor import TwoTensor
 
@@ -67,6 +68,7 @@ class Tagged(torch.Tensor):
     pass
 
 
+@pytest.mark.slow
 def test_a_subclass_with_no_tensors_inside_keeps_its_type():
     found = jit(lambda x: x.t() * 2)(torch.ones(2, 3).as_subclass(Tagged))
     assert type(found) is Tagged

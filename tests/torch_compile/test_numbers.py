@@ -1,7 +1,8 @@
 """Sizes, ints and floats that change from call to call."""
 
+import numpy as np
 import pytest
-from torch_compile.support import assert_like_eager, graph_break, jit, torch
+from torch_compile.support import assert_like_eager, graph_break, jit, slow, torch
 
 F = torch.nn.functional
 
@@ -18,9 +19,8 @@ def pad_if_odd(x):
     "function",
     [
         lambda x: x.squeeze(0).softmax(0),
-        pad_if_odd,
-        lambda x: x[1:-1].squeeze(0).t() * 2,
-        lambda x: (x[::2] + 1).t().contiguous().flatten().cumsum(0),
+        *slow(pad_if_odd, lambda x: x[1:-1].squeeze(0).t() * 2),
+        *slow(lambda x: (x[::2] + 1).t().contiguous().flatten().cumsum(0)),
     ],
 )
 def test_every_size_gives_eagers_result(function):
@@ -41,12 +41,14 @@ def test_sizes_leave_a_graph_exactly():
         assert [(type(each), each) for each in found] == [(type(each), each) for each in expected]
 
 
+@pytest.mark.slow
 def test_an_int_argument_may_have_any_value():
     values = 3, 5, 0, 1, -4, 2**31, -(2**40)
     makers = [lambda n=n: (torch.arange(4), n) for n in values]
     assert_like_eager(lambda x, n: (x + n, x * (n // 2), n - 1), *makers, dynamic=True)
 
 
+@pytest.mark.slow
 def test_an_int_argument_may_be_a_size_or_an_index():
     makers = [lambda n=n: (torch.randn(8, 4), n) for n in (3, 5, 1, 0, -2)]
     assert_like_eager(lambda x, n: (x[:n] * 2, x[n] + 1, x[n:]), *makers, dynamic=True)
@@ -61,11 +63,22 @@ def test_floats_that_change_stay_on_the_device():
     assert_like_eager(scaled_norm, *makers, dynamic=True)
 
 
+@pytest.mark.slow
+def test_numpy_arrays_and_scalars_are_data():
+    def scaled(array, gain):
+        return torch.from_numpy(array * gain).float()
+
+    compiled = jit(scaled)
+    for gain in np.float64([2, 3]):
+        torch.testing.assert_close(compiled(np.arange(4.0), gain), scaled(np.arange(4.0), gain))
+
+
 def test_a_changing_float_keeps_its_operators_keywords():
     makers = [lambda step=step: (torch.randn(3, 4), step) for step in (0.5, 1.5, 2.5)]
     assert_like_eager(lambda x, step: torch.add(x, step, alpha=3) + torch.sub(x, step, alpha=-2), *makers)
 
 
+@pytest.mark.slow
 def test_sizes_may_depend_on_the_data():
     def positives(x):
         found = (x * 2)[x[:, 0] > 0]

@@ -7,7 +7,7 @@ import weakref
 import numpy as np
 import pumice as pu
 import pytest
-from torch_compile.support import assert_like_eager, jit, torch
+from torch_compile.support import assert_like_eager, jit, slow, torch
 
 
 @pytest.fixture
@@ -54,13 +54,14 @@ def check_change_is_seen(change, **options):
     assert torch.equal(compiled(rows).view(torch.int32), table(rows).view(torch.int32))
 
 
-@pytest.mark.parametrize("name", COUNTED_CHANGES | HIDDEN_CHANGES)
-@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+@pytest.mark.parametrize("name", [*HIDDEN_CHANGES, *slow(*COUNTED_CHANGES)])
+@pytest.mark.parametrize("mode", [torch.inference_mode, *slow(torch.no_grad)])
 def test_no_change_to_a_weight_is_missed(name, mode):
     with mode():
         check_change_is_seen((COUNTED_CHANGES | HIDDEN_CHANGES)[name])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", COUNTED_CHANGES)
 def test_changes_that_pytorch_counts_are_seen_despite_a_promise(name):
     with torch.no_grad():
@@ -87,6 +88,7 @@ def test_a_weight_that_keeps_changing_is_sent_with_each_call(options, compilatio
     assert len(compiled_models) == compilations
 
 
+@pytest.mark.slow
 def test_a_weight_with_a_nan_is_compiled_once(compiled_models):
     linear = torch.nn.Linear(3, 3)
     linear.bias.data[0] = torch.nan
@@ -131,7 +133,7 @@ def into_data(module, y):
     module.state.data.add_(y)
 
 
-@pytest.mark.parametrize("step", [in_place, replaced, through_data, into_data])
+@pytest.mark.parametrize("step", [in_place, replaced, *slow(through_data, into_data)])
 def test_the_modules_own_buffers_change(step, compiled_models):
     model = Stateful(step)
     reference, compiled = copy.deepcopy(model), jit(model)
@@ -142,6 +144,7 @@ def test_the_modules_own_buffers_change(step, compiled_models):
     assert len(compiled_models) <= 3
 
 
+@pytest.mark.slow
 def test_batch_norm_in_training_updates_its_statistics():
     model = torch.nn.BatchNorm1d(4)
     reference, compiled = copy.deepcopy(model), jit(model)
@@ -150,7 +153,7 @@ def test_batch_norm_in_training_updates_its_statistics():
     torch.testing.assert_close(model.state_dict(), reference.state_dict())
 
 
-@pytest.mark.parametrize("options", [{}, {"assume_frozen": True}, {"freeze": False}])
+@pytest.mark.parametrize("options", [{}, *slow({"assume_frozen": True}, {"freeze": False})])
 def test_a_dropped_model_frees_its_weights(options, compiled_models):
     from torch.multiprocessing.reductions import StorageWeakRef
 

@@ -2,7 +2,7 @@
 
 AOTAutograd records what PyTorch's dispatcher runs, so `matmul` arrives as a `bmm` between reshapes, and attention as
 the kernel that PyTorch chose for its own device. The importer fuses best when it sees what the model's author wrote.
-The graph is traced once more afterwards, so a node may call any Python function, and needs no example value.
+The graph is traced once more afterwards, so a node may call any Python function.
 """
 
 from __future__ import annotations
@@ -26,10 +26,8 @@ _SUBSTITUTES: dict[Any, Any] = {
     aten._trilinear.default: fused.trilinear,
     aten.rrelu_with_noise_functional.default: fused.randomized_leaky_relu,
     WHOLE_INTERPOLATE: torch.nn.functional.interpolate,
-    # In a pure graph a view may as well be a copy, and then it doesn't depend on how its operand is laid out.
-    aten.view.default: aten.reshape.default,
-    aten._unsafe_view.default: aten.reshape.default,
 }
+VIEW_OPERATORS = (aten.view.default, aten._unsafe_view.default)
 _ATTENTION_KERNELS = (
     aten._scaled_dot_product_flash_attention_for_cpu.default,
     aten._scaled_dot_product_flash_attention.default,
@@ -44,10 +42,10 @@ def restore_composites(graph: Graph) -> None:
     for restore in (_skip_copy, _restore_matmul, _restore_attention_kernel, _restore_spelled_out_attention):
         for node in list(graph.nodes):
             restore(node)
+    graph.eliminate_dead_code()
 
 
 def _become(node: Node, target: Any, *args: Any, **kwargs: Any) -> None:
-    """The nodes that only served the old operator are left without users, and the importer drops them."""
     node.target, node.args, node.kwargs = target, args, kwargs
 
 
@@ -74,9 +72,9 @@ def _skip_copy(node: Node) -> None:
 
 
 def _restore_matmul(node: Node) -> None:
-    """`bmm(a.reshape(-1, m, k), b.reshape(-1, k, n)).reshape(*batch, m, n)` is `matmul(a, b)`."""
-    product = _call(node, aten.reshape.default) and _call(node.args[0], aten.bmm.default)
-    if not product or not all(_call(each, aten.reshape.default) for each in product.args) or len(product.users) > 1:
+    """`bmm(a.view(-1, m, k), b.view(-1, k, n)).view(*batch, m, n)` is `matmul(a, b)`."""
+    product = _call(node, *VIEW_OPERATORS) and _call(node.args[0], aten.bmm.default)
+    if not product or not all(_call(each, *VIEW_OPERATORS) for each in product.args) or len(product.users) > 1:
         return
     operands = [each.args[0] for each in product.args]
     batch = _shape(node)[:-2]

@@ -20,7 +20,7 @@ import torch
 from torch.fx import Graph, GraphModule, Node
 from torch.utils._python_dispatch import _disable_current_modes
 
-from .composites import restore_composites
+from .composites import VIEW_OPERATORS, restore_composites
 from .layouts import ResultLayout, SymbolTable
 from .settings import BackendSettings
 from .variants import DeviceGraph, Role
@@ -44,6 +44,7 @@ def addressed_inputs(graph: Graph) -> set[Node]:
 def partitioned(module: GraphModule, roles: Mapping[Node, Role], settings: BackendSettings) -> Callable[..., Any]:
     """A function that takes the graph's inputs as one list, which is how AOTAutograd calls it."""
     graph = module.graph
+    restore_composites(graph)
     placeholders = graph.find_nodes(op="placeholder")
     writes = [node for node in graph.nodes if _is_write(node)]
     # The graph's views of an argument's new value are, to the caller, views of the argument.
@@ -186,15 +187,15 @@ def _device_module(
 
     pure = Graph()
     copies = {node: pure.placeholder(node.name) for node in inputs}
-    for node, copy in copies.items():
-        copy.meta["val"] = node.meta["val"]
     for node, extent in extents.items():
         if extent:
             copies[node] = pure.call_function(aten.sym_size.int, (copies[extent[0]], extent[1]))
     _copy_nodes(pure, [node for node in nodes if node in needed and node not in copies], copies)
     pure.output([layout.in_memory_order(copies[node]) for node, layout in zip(results, layouts)])
-    restore_composites(pure)
     for node in pure.nodes:
+        # In a pure graph a view may as well be a copy, and then it doesn't depend on how its operand is laid out.
+        if node.target in VIEW_OPERATORS:
+            node.target = aten.reshape.default
         node.meta = {"stack_trace": node.meta["stack_trace"]} if node.meta.get("stack_trace") else {}
     return inputs, GraphModule(module, pure)
 

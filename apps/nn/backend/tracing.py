@@ -35,8 +35,8 @@ def role_of(placeholder: torch.fx.Node, example: Any) -> Role:
     if getattr(example, "_dynamo_static_input_type", None):
         return Role.BUFFER
     # Dynamo wraps a Python float that may change in a tensor. With `dynamic=True`, even a norm's `eps` is one.
-    is_float = getattr(placeholder.meta.get("grapharg"), "pass_arg_as_tensor", False)
-    return Role.FLOAT if is_float and example.dtype is torch.float64 else Role.DATA
+    is_double = isinstance(example, torch.Tensor) and example.dtype is torch.float64 and example.ndim == 0
+    return Role.FLOAT if is_double and all(user.target == "item" for user in placeholder.users) else Role.DATA
 
 
 def as_dynamo_saw(arguments: Sequence[Any]) -> list[Any]:
