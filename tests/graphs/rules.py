@@ -54,6 +54,14 @@ def _short_axis(d, x):
     return d.pick(*[axis for axis in range(x.ndim) if all(value.shape[axis] <= 32 for value in x.values)])
 
 
+def _sorted_axis(d, x):
+    """It is seldom dynamic, since that takes a kernel for each of the 31 bits of a size."""
+    axis = d.axis(x)
+    if d.chance(0.9):
+        x.fixed(axis)
+    return axis
+
+
 def _reshuffle(d, x):
     first, second = (d.shuffled(range(x.ndim)) for _ in range(2))
     return f"{x}.permute({first}).reshape([{', '.join(f'{x}.shape[{axis}]' for axis in second)}])"
@@ -261,15 +269,16 @@ _REDUCTIONS = [
     *_rules(
         Rounding.MOVES,
         lambda d, x: _reduction(d, x, "amax", "amin"),
-        lambda d, x: f"{x}.{d.pick('cummax', 'sort', 'median')}({d.axis(x)}).values",
-        lambda d, x: f"{x}.topk({d.pick(1, 2)}, {d.axis(x)}).values",
+        lambda d, x: f"{x}.{d.pick('sort', 'median')}({_sorted_axis(d, x)}).values",
+        lambda d, x: f"{x}.cummax({d.axis(x)}).values",
+        lambda d, x: f"{x}.topk({d.pick(1, 2)}, {_sorted_axis(d, x)}).values",
     ),
     *_rules(
         Rounding.JUMPS,
         lambda d, x: f"{x}.{d.pick('argmax', 'argmin')}({d.pick('', d.axis(x), d.axis(x))})",
         lambda d, x: _reduction(d, x, "any", "all"),
         lambda d, x: f"{x}.{d.pick('max', 'min', 'cummin')}({d.axis(x)}).indices",
-        lambda d, x: f"{x}.argsort(dim={d.axis(x)}, descending={d.chance(0.5)}, stable=True)",
+        lambda d, x: f"{x}.argsort(dim={_sorted_axis(d, x)}, descending={d.chance(0.5)}, stable=True)",
     ),
     *_rules(
         Rounding.SUMS,

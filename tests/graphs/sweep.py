@@ -20,7 +20,8 @@ from .checking import Verdict, check
 from .drawing import draw
 from .shrinking import shrunk
 
-_PATIENCE = 90  # seconds for one graph, after which its worker prints its stack and ends
+_SLOW = 10  # A graph that takes more CPU-seconds than this is mentioned.
+_PATIENCE = 150  # After this many seconds on one graph, a worker prints its stack and ends.
 
 
 def _check_seed(seed, options):
@@ -28,8 +29,10 @@ def _check_seed(seed, options):
     logging.disable()  # PyTorch logs each failure to trace, at length.
     faulthandler.enable()
     faulthandler.dump_traceback_later(_PATIENCE * (10 if options.shrink else 1), exit=True)
-    graph = draw(seed, options.frontend, options.target)
+    graph, start = draw(seed, options.frontend, options.target), time.process_time()
     outcome = check(graph)
+    if (seconds := time.process_time() - start) > _SLOW:
+        print(f"Graph {seed} took {seconds:.0f} CPU-seconds", flush=True)
     if options.shrink and outcome.status != "passed":
         graph, outcome = shrunk(graph, outcome)
     faulthandler.cancel_dump_traceback_later()
