@@ -38,8 +38,10 @@ conformance: $(READY)
 fuzz: $(READY)
 	$(BIN)/pytest -n 2 -m slow tests/fuzz tests/graphs
 
+# Rewrites the generated files: the API's pin and reference, and the C runtime's tables.
 api: $(READY)
 	$(BIN)/python tests/test_public_api.py
+	$(BIN)/python -m pumice.aot.c_device_tables
 
 # mypy and import-linter don't follow the package-dir mapping, so they check a linked view of the installed layout.
 lint: $(READY)

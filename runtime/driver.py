@@ -17,9 +17,31 @@ PACKAGES = (
     # Later builds need GCC 14's libstdc++, and by the time we load them NumPy has loaded the system's.
     "vulkan-validation-layers==1.4.313",
 )
-INSTALL_HINT = "`pumice driver install` fetches a software driver, the validation layers and the SPIR-V tools"
+_DRIVER_ADVICE = {
+    "linux": "Install your GPU's Vulkan driver. Without a GPU, `pumice driver install` fetches a software driver.",
+    "win32": "Install the latest driver from your GPU's maker, which includes Vulkan.",
+    "darwin": "Install MoltenVK and the loader, with `brew install molten-vk vulkan-loader` or from the Vulkan SDK.",
+    "android": "On Android, Vulkan comes with the system, and the device must support Vulkan 1.1.",
+}
 _STAMP = "installed.txt"
 _DRIVERS = Path("etc", "vulkan", "icd.d")
+
+
+def system() -> str:
+    """Returns sys.platform, but "android" on Android, which Python called "linux" before 3.13."""
+    return "android" if hasattr(sys, "getandroidapilevel") else sys.platform
+
+
+def driver_advice() -> str:
+    """Says how to get a Vulkan driver on this system."""
+    return _DRIVER_ADVICE.get(system(), "Install your GPU's Vulkan driver and the Vulkan loader.")
+
+
+def tools_advice() -> str:
+    """Says how to get the validation layers and the SPIR-V tools on this system."""
+    if system() == "linux":
+        return "`pumice driver install` fetches the validation layers and the SPIR-V tools."
+    return "The Vulkan SDK from vulkan.lunarg.com has the validation layers and the SPIR-V tools."
 
 
 def location() -> Path:
@@ -37,8 +59,8 @@ def installed() -> Path | None:
 
 def install(*, progress: bool = False) -> Path:
     """Installs lavapipe, the loader, the headers, spirv-tools and the validation layers, unless they are there."""
-    if sys.platform != "linux":
-        raise DeviceError("The software driver is only packaged for Linux. Install your GPU's Vulkan driver instead.")
+    if system() != "linux":
+        raise DeviceError(f"The software driver is only packaged for Linux. {driver_advice()}")
     import filelock
 
     prefix, wanted = location(), "\n".join(PACKAGES)
@@ -93,18 +115,15 @@ def find_tool(name: str) -> Path | None:
     return Path(found) if found else None
 
 
-def expose() -> None:
-    """Lets this process's Vulkan loader find the installation, beside the system's own drivers."""
+def expose() -> Path | None:
+    """Lets any Vulkan loader in this process find the installation. Returns the installation's own loader, if any."""
     prefix = installed()
     if prefix is None:
-        return
-    import ctypes
-
-    # Once it is loaded by path, a later request for the bare name gets this copy.
-    ctypes.CDLL(str(prefix / "lib" / "libvulkan.so.1"))
+        return None
     # Under the name that the installed loader also searches, so that the driver is listed once.
     extend_search_path("VK_ADD_DRIVER_FILES", prefix / _DRIVERS)
     extend_search_path("VK_ADD_LAYER_PATH", prefix / "share" / "vulkan" / "explicit_layer.d")
+    return prefix / "lib" / "libvulkan.so.1"
 
 
 def expose_validation_layer() -> None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import subprocess
 
-from .driver import INSTALL_HINT, find_tool
+from .driver import find_tool, tools_advice
 from .errors import FormatError, UnsupportedError
 
 
@@ -26,7 +26,7 @@ def disassemble(spirv: bytes) -> str:
 def _run(name: str, spirv: bytes, *options: str) -> str:
     tool = find_tool(name)
     if tool is None:
-        raise UnsupportedError(f"{name} was not found. {INSTALL_HINT}.")
+        raise UnsupportedError(f"{name} was not found. {tools_advice()}")
     result = subprocess.run([tool, *options, "-"], input=spirv, capture_output=True, check=False)
     if result.returncode:
         findings = (result.stderr + result.stdout).decode(errors="replace").strip()

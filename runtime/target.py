@@ -23,6 +23,8 @@ FEATURES = {
     "preserve_nan16": "shaderSignedZeroInfNanPreserveFloat16",
     "preserve_nan64": "shaderSignedZeroInfNanPreserveFloat64",
     "round_even16": "shaderRoundingModeRTEFloat16",
+    "round_even32": "shaderRoundingModeRTEFloat32",
+    "round_even64": "shaderRoundingModeRTEFloat64",
     "atomic_float_add": "shaderBufferFloat32AtomicAdd and shaderSharedFloat32AtomicAdd",
     "shared_aliasing": "workgroupMemoryExplicitLayout, with its 8- and 16-bit access",
     "subgroups": "subgroupSizeControl, computeFullSubgroups, and subgroup shuffles in compute shaders",

@@ -86,6 +86,21 @@ def overstated(program, work):
     return dataclasses.replace(program, values=(*program.values, HostValue("const", (work,))), steps=steps)
 
 
+GRID_SHAPE = (64, 64)
+GRID_POINTS = 64 * 64
+
+
+def fixed_grid(target, work, body=lambda value: value + 1):
+    """A kernel of 16 by 64 workgroups, which the compiler sees no reason to cut, said to be this much work."""
+    a, y = pu.Input("a", pu.f32, GRID_SHAPE), pu.Var("y")
+    result, schedule = pu.Func("result", GRID_SHAPE), pu.Schedule()
+    result[y, x] = body(a[y, x])
+    schedule[result].split(x, xo, xi, 4).gpu_blocks(y, xo).gpu_threads(xi)
+    program = pu.build(result, schedule=schedule, target=target)
+    assert not program.kernels[0].offset_grid
+    return overstated(program, work)
+
+
 class Spy:
     """Stands in for a Vulkan function. It keeps each call's arguments, and can fail or raise in place of the call."""
 

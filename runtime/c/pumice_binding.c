@@ -5,12 +5,14 @@
  */
 #include "pumice_program.h"
 
-/* A place that the host can reach. */
-static pumice_status place_for_host(pumice_program *program, uint64_t nbytes, pumice_place *place) {
-    PUMICE_TRY(pumice_pool_take(program->device, &program->scratch, nbytes, &place->inside));
+/* Finds a place that the host can reach. With unified memory, kernels use that same place. */
+static pumice_status place_for_host(pumice_program *program, uint64_t nbytes, bool is_read, pumice_place *place) {
+    pumice_device *device = program->device;
+    bool needs_cache = device->is_unified && is_read && !device->reads_in_place;
+    PUMICE_TRY(pumice_pool_take(device, needs_cache ? &program->staging : &program->scratch, nbytes, &place->inside));
     place->outside = place->inside;
-    place->is_copied = !place->inside.host;
-    return place->is_copied ? pumice_pool_take(program->device, &program->staging, nbytes, &place->outside) : PUMICE_OK;
+    place->is_copied = !device->is_unified;
+    return place->is_copied ? pumice_pool_take(device, &program->staging, nbytes, &place->outside) : PUMICE_OK;
 }
 
 static bool is_usable_in_place(const pumice_program *program, const pumice_argument *arguments, uint32_t position) {
@@ -37,7 +39,7 @@ static pumice_status place_argument(pumice_program *program, const pumice_argume
     if (!array->buffer) {
         recording->writes_host_memory |= parameter->is_input;
         recording->reads_back |= parameter->is_output;
-        return place_for_host(program, nbytes, place);
+        return place_for_host(program, nbytes, parameter->is_output, place);
     }
     place->inside = place->outside = pumice_part(array->buffer->block.span, array->offset, nbytes);
     place->is_copied = !is_usable_in_place(program, arguments, position);
@@ -102,7 +104,7 @@ pumice_status pumice_bind(pumice_program *program, const pumice_argument *argume
         if (buffer->kind == PUMICE_RANGE_CONSTANT) recording->places[i].inside = program->constants[buffer->source];
         if (buffer->kind == PUMICE_RANGE_TRAP) {
             recording->reads_back = true;
-            PUMICE_TRY(place_for_host(program, sizeof(uint32_t), &recording->places[i]));
+            PUMICE_TRY(place_for_host(program, sizeof(uint32_t), true, &recording->places[i]));
         }
     }
     return resize_textures(program);

@@ -57,6 +57,7 @@ static pumice_status transfer(pumice_buffer *buffer, uint64_t offset, unsigned c
     PUMICE_TRY(pumice_wait(device, device->submitted));
     if (!nbytes) return PUMICE_OK;
     pumice_span place = pumice_part(buffer->block.span, offset, nbytes);
+    if (!is_write && !device->reads_in_place) place.host = NULL;
     if (place.host) return move(device, place, place, data, is_write);
 
     pumice_block staging;

@@ -49,7 +49,7 @@ static pumice_status open_device(pumice_device *device, const pumice_device_opti
     pool.flags = VK_COMMAND_POOL_CREATE_RESET_COMMAND_BUFFER_BIT;
     pool.queueFamilyIndex = device->family;
     PUMICE_CREATE(device, CommandPool, pool, device->command_pool);
-    return PUMICE_OK;
+    return pumice_choose_memory(device);
 }
 
 static pumice_status create(const pumice_device_options *options, pumice_device **created) {

@@ -1,5 +1,45 @@
 /* Finding what a device can do, and opening it with those features on. */
-#include "pumice_features.h"
+#include "pumice_internal.h"
+
+/* A struct of 32-bit fields. It stands for any extension's features, even one newer than the headers. */
+typedef struct words {
+    VkStructureType sType;
+    void *pNext;
+    uint32_t fields[16];
+} words;
+
+/* A VkBool32 in a chain of feature structs. An application may also set it in a struct for a whole Vulkan version. */
+typedef struct vulkan_feature {
+    uint32_t needed_by;
+    bool is_always_wanted;
+    VkStructureType type;
+    size_t offset;
+    VkStructureType version_type;
+    size_t version_offset;
+} vulkan_feature;
+
+#define TYPE(name) VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_##name
+#define NO_STRUCT VK_STRUCTURE_TYPE_MAX_ENUM
+#define FIELD(type, position) (VkStructureType)(type), offsetof(words, fields) + 4 * (position)
+#define BASIC(name) TYPE(FEATURES_2), offsetof(VkPhysicalDeviceFeatures2, features.name), NO_STRUCT, 0
+#define EXTENDED(type, position) FIELD(type, position), NO_STRUCT, 0
+#define PROMOTED(type, position, minor, name) \
+    FIELD(type, position), TYPE(VULKAN_1_##minor##_FEATURES), offsetof(VkPhysicalDeviceVulkan1##minor##Features, name)
+
+/* pumice.runtime.vulkan.features explains these tables. */
+static const char *const feature_names[] = {PUMICE_FEATURE_NAMES};
+static const vulkan_feature vulkan_features[] = {PUMICE_FLAG_ROWS};
+static const uint32_t tied_rounding[] = {PUMICE_TIED_ROUNDING_ROWS};
+static const struct {
+    const char *name;
+    uint32_t usable_from, core_from; /* Vulkan versions */
+    uint32_t feature_type;
+    bool is_only_queried;
+} extensions[] = {PUMICE_EXTENSION_ROWS};
+static const struct {
+    uint32_t feature;
+    size_t offset;
+} float_controls[] = {PUMICE_FLOAT_CONTROL_ROWS};
 
 #define EXTENSION_COUNT PUMICE_COUNT(extensions)
 #define ALL_FEATURES ((1u << PUMICE_COUNT(feature_names)) - 1)
@@ -25,8 +65,8 @@ static void blank_chain(feature_chain *chain, const bool *available) {
     memset(chain, 0, sizeof *chain);
     chain->head.sType = TYPE(FEATURES_2);
     for (size_t i = 0; i < EXTENSION_COUNT; i++) {
-        chain->links[i].sType = extensions[i].features;
-        if (available[i] && extensions[i].features != NO_STRUCT) prepend(&chain->head.pNext, &chain->links[i]);
+        chain->links[i].sType = (VkStructureType)extensions[i].feature_type;
+        if (available[i] && extensions[i].feature_type) prepend(&chain->head.pNext, &chain->links[i]);
     }
 }
 
@@ -85,6 +125,15 @@ static void read_limits(pumice_device *device, uint32_t max_subgroups) {
     limits[PUMICE_NEED_IMAGE_3D] = given->maxImageDimension3D;
 }
 
+/* Widths whose rounding modes are tied are offered together or not at all, as unusable_rounding explains in Python. */
+static void limit_rounding(pumice_device *device, size_t independence) {
+    uint32_t absent = 0;
+    if (!(device->features & PUMICE_FEATURE_FLOAT16)) absent |= PUMICE_FEATURE_ROUND_EVEN16;
+    if (!(device->features & PUMICE_FEATURE_FLOAT64)) absent |= PUMICE_FEATURE_ROUND_EVEN64;
+    uint32_t tied = tied_rounding[PUMICE_MIN(independence, PUMICE_COUNT(tied_rounding) - 1)] & ~absent;
+    device->features &= ~(absent | ((device->features & tied) == tied ? 0 : tied));
+}
+
 /* Reads limits and quirks, and takes away the features that the properties rule out. */
 static pumice_status read_properties(pumice_device *device, const bool *available) {
     PUMICE_STRUCT(VkPhysicalDeviceProperties2, head, PHYSICAL_DEVICE_PROPERTIES_2);
@@ -97,24 +146,31 @@ static pumice_status read_properties(pumice_device *device, const bool *availabl
     PUMICE_STRUCT(VkPhysicalDeviceSubgroupSizeControlProperties, sizes,
                   PHYSICAL_DEVICE_SUBGROUP_SIZE_CONTROL_PROPERTIES);
     PUMICE_STRUCT(VkPhysicalDeviceMaintenance4Properties, buffers, PHYSICAL_DEVICE_MAINTENANCE_4_PROPERTIES);
+    PUMICE_STRUCT(VkPhysicalDeviceDriverProperties, driver, PHYSICAL_DEVICE_DRIVER_PROPERTIES);
+    PUMICE_STRUCT(VkPhysicalDeviceShaderIntegerDotProductProperties, dot_products,
+                  PHYSICAL_DEVICE_SHADER_INTEGER_DOT_PRODUCT_PROPERTIES);
     prepend(&head.pNext, &subgroups);
     prepend(&head.pNext, &allocations);
-    if (available[FLOAT_CONTROLS]) prepend(&head.pNext, &floats);
-    if (available[NVIDIA_CORES]) prepend(&head.pNext, &nvidia);
-    if (available[AMD_CORES]) prepend(&head.pNext, &amd);
-    if (available[SUBGROUP_SIZE_CONTROL]) prepend(&head.pNext, &sizes);
-    if (available[MAINTENANCE_4]) prepend(&head.pNext, &buffers);
+    if (available[PUMICE_EXTENSION_KHR_SHADER_FLOAT_CONTROLS]) prepend(&head.pNext, &floats);
+    if (available[PUMICE_EXTENSION_NV_SHADER_SM_BUILTINS]) prepend(&head.pNext, &nvidia);
+    if (available[PUMICE_EXTENSION_AMD_SHADER_CORE_PROPERTIES2]) prepend(&head.pNext, &amd);
+    if (available[PUMICE_EXTENSION_EXT_SUBGROUP_SIZE_CONTROL]) prepend(&head.pNext, &sizes);
+    if (available[PUMICE_EXTENSION_KHR_MAINTENANCE4]) prepend(&head.pNext, &buffers);
+    if (available[PUMICE_EXTENSION_KHR_DRIVER_PROPERTIES]) prepend(&head.pNext, &driver);
+    if (available[PUMICE_EXTENSION_KHR_SHADER_INTEGER_DOT_PRODUCT]) prepend(&head.pNext, &dot_products);
     device->vk.GetPhysicalDeviceProperties2(device->physical, &head);
 
-    uint32_t lacking = 0;
-    if (!floats.shaderSignedZeroInfNanPreserveFloat16) lacking |= PRESERVE_NAN16;
-    if (!floats.shaderSignedZeroInfNanPreserveFloat32) lacking |= PRESERVE_NAN32;
-    if (!floats.shaderSignedZeroInfNanPreserveFloat64) lacking |= PRESERVE_NAN64;
-    if (!floats.shaderRoundingModeRTEFloat16) lacking |= ROUND_EVEN16;
-    if (!(subgroups.supportedStages & sizes.requiredSubgroupSizeStages & VK_SHADER_STAGE_COMPUTE_BIT) ||
+    for (size_t i = 0; i < PUMICE_COUNT(float_controls); i++) {
+        VkBool32 is_offered;
+        memcpy(&is_offered, (const char *)&floats + float_controls[i].offset, sizeof is_offered);
+        if (!is_offered) device->features &= ~float_controls[i].feature;
+    }
+    /* Kernels are built for one subgroup size, so the device must either have only one or let it be chosen. */
+    device->can_pin_subgroups = (sizes.requiredSubgroupSizeStages & VK_SHADER_STAGE_COMPUTE_BIT) != 0;
+    if (!(device->can_pin_subgroups || sizes.minSubgroupSize == sizes.maxSubgroupSize) ||
+        !(subgroups.supportedStages & VK_SHADER_STAGE_COMPUTE_BIT) ||
         !(subgroups.supportedOperations & VK_SUBGROUP_FEATURE_SHUFFLE_BIT))
-        lacking |= SUBGROUPS;
-    device->features &= ~lacking;
+        device->features &= ~(uint32_t)PUMICE_FEATURE_SUBGROUPS;
     device->compute_units = PUMICE_MAX(nvidia.shaderSMCount, amd.activeComputeUnitCount);
     if (!device->compute_units) device->compute_units = 16;
     device->min_subgroup_size = sizes.minSubgroupSize;
@@ -122,7 +178,14 @@ static pumice_status read_properties(pumice_device *device, const bool *availabl
     device->max_allocation = PUMICE_MIN(allocations.maxMemoryAllocationSize, UINT64_C(1) << 62);
     if (buffers.maxBufferSize) device->max_allocation = PUMICE_MIN(device->max_allocation, buffers.maxBufferSize);
     read_limits(device, sizes.maxComputeWorkgroupSubgroups);
-    return pumice_find_quirks(device);
+
+    uint32_t traits = 0;
+    if (head.properties.deviceType == VK_PHYSICAL_DEVICE_TYPE_INTEGRATED_GPU) traits |= PUMICE_TRAIT_INTEGRATED;
+    if (sizes.minSubgroupSize < 16) traits |= PUMICE_TRAIT_NARROW_SUBGROUPS;
+    if (!dot_products.integerDotProduct4x8BitPackedMixedSignednessAccelerated) traits |= PUMICE_TRAIT_SLOW_MIXED_DOT;
+    PUMICE_TRY(pumice_find_quirks(device, (uint32_t)driver.driverID, traits));
+    limit_rounding(device, (size_t)floats.roundingModeIndependence);
+    return PUMICE_OK;
 }
 
 static pumice_status create_device(pumice_device *device, const bool *available, const feature_chain *offered) {
@@ -130,7 +193,7 @@ static pumice_status create_device(pumice_device *device, const bool *available,
     blank_chain(&enabled, available);
     for (size_t i = 0; i < PUMICE_COUNT(vulkan_features); i++) {
         const vulkan_feature *feature = &vulkan_features[i];
-        if (is_on(offered, feature) && (!feature->needed_by || (feature->needed_by & device->features)))
+        if (is_on(offered, feature) && (feature->is_always_wanted || (feature->needed_by & device->features)))
             *find_flag(&enabled, feature) = VK_TRUE;
     }
     const float priority = 1;
@@ -145,7 +208,7 @@ static pumice_status create_device(pumice_device *device, const bool *available,
     info.pQueueCreateInfos = &queue;
     info.ppEnabledExtensionNames = names;
     for (size_t i = 0; i < EXTENSION_COUNT; i++)
-        if (available[i] && device->version < extensions[i].core_from)
+        if (available[i] && device->version < extensions[i].core_from && !extensions[i].is_only_queried)
             names[info.enabledExtensionCount++] = extensions[i].name;
     VkDevice handle;
     PUMICE_TRY(pumice_vk(device, device->vk.CreateDevice(device->physical, &info, NULL, &handle), "open the device"));

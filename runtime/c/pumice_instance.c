@@ -10,9 +10,7 @@
 #define PORTABILITY_FLAG 1
 
 static pumice_status no_device(void) {
-    return pumice_fail(PUMICE_ERROR_DEVICE,
-                       "No Vulkan 1.1 device was found. Install your GPU's driver; without one, "
-                       "run `pumice driver install`.");
+    return pumice_fail(PUMICE_ERROR_DEVICE, "No Vulkan 1.1 device was found. %s", pumice_driver_advice());
 }
 
 static pumice_status create_instance(pumice_device *device) {
@@ -49,8 +47,8 @@ pumice_status pumice_start_vulkan(pumice_device *device, const pumice_vulkan *gi
         if (!vk->GetInstanceProcAddr)
             return pumice_fail(
                 PUMICE_ERROR_DEVICE,
-                "The Vulkan loader could not be opened. Install your GPU's driver "
-                "or run `pumice driver install`. If PUMICE_VULKAN_LOADER is set, it must be the loader's path.");
+                "The Vulkan loader could not be opened. %s If PUMICE_VULKAN_LOADER is set, it must be its path.",
+                pumice_driver_advice());
     }
     if (!device->instance) PUMICE_TRY(create_instance(device));
     bool complete = true;

@@ -14,6 +14,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "pumice_device_tables.h"
 #include "pumice_tables.h"
 #include "pumice_vulkan.h"
 
@@ -83,7 +84,7 @@ extern "C" {
     X(CreateDescriptorPool) X(DestroyDescriptorPool) X(AllocateDescriptorSets) X(UpdateDescriptorSets) \
     X(CreateQueryPool) X(DestroyQueryPool) X(GetQueryPoolResults) X(CmdBindPipeline) X(CmdBindDescriptorSets) \
     X(CmdPushConstants) X(CmdDispatch) X(CmdPipelineBarrier) X(CmdCopyBuffer) X(CmdCopyBufferToImage) \
-    X(CmdFillBuffer) X(CmdUpdateBuffer) X(CmdResetQueryPool) X(CmdWriteTimestamp)
+    X(CmdFillBuffer) X(CmdUpdateBuffer) X(CmdResetQueryPool) X(CmdWriteTimestamp) X(CmdDispatchBase)
 /* clang-format on */
 
 #define PUMICE_DECLARE_FUNCTION(name) PFN_vk##name name;
@@ -92,8 +93,6 @@ typedef struct pumice_functions {
     PUMICE_INSTANCE_FUNCTIONS(PUMICE_DECLARE_FUNCTION)
     PUMICE_DEVICE_FUNCTIONS(PUMICE_DECLARE_FUNCTION)
 } pumice_functions;
-
-enum { PUMICE_QUIRK_SERIAL_PREPACK = 1, PUMICE_QUIRK_SHORT_LOOPS = 2, PUMICE_QUIRK_STAGED_TRANSFERS = 4 };
 
 /* Submission number n uses slot n % PUMICE_MAX_IN_FLIGHT. */
 typedef struct pumice_slot {
@@ -118,8 +117,12 @@ struct pumice_device {
 
     VkPhysicalDeviceProperties properties;
     VkPhysicalDeviceMemoryProperties memory;
+    uint32_t device_type, host_type; /* the types of memory for kernels' buffers, and for the host to read */
+    bool is_unified;                 /* the host maps kernels' buffers, and kernels may use host_type */
+    bool reads_in_place;             /* the host also reads kernels' buffers where they are */
     uint32_t version, features, quirks;
     uint32_t min_subgroup_size, max_subgroup_size, compute_units;
+    bool can_pin_subgroups;
     uint64_t limits[PUMICE_LIMIT_COUNT], max_allocation;
 
     VkCommandPool command_pool;
@@ -188,6 +191,7 @@ void pumice_release(const pumice_device *device, void *memory);
 
 /* pumice_platform.c */
 void *pumice_open_loader(void);
+const char *pumice_driver_advice(void);
 PFN_vkGetInstanceProcAddr pumice_loader_entry(void *loader);
 void pumice_close_loader(void *loader);
 void pumice_default_cache_directory(char path[PUMICE_PATH_BYTES]);
@@ -214,7 +218,7 @@ bool pumice_has_feature(const pumice_device *device, const char *name);
 pumice_status pumice_require_support(pumice_device *device, const pumice_tables *tables);
 
 /* pumice_quirks.c */
-pumice_status pumice_find_quirks(pumice_device *device);
+pumice_status pumice_find_quirks(pumice_device *device, uint32_t driver_id, uint32_t traits);
 
 /* pumice_device.c */
 pumice_status pumice_require_usable(const pumice_device *device);
@@ -238,6 +242,7 @@ uint32_t pumice_memory_type(const pumice_device *device, uint32_t allowed, VkMem
                             VkMemoryPropertyFlags fallback);
 pumice_status pumice_allocate_memory(pumice_device *device, uint64_t nbytes, uint32_t type, VkDeviceMemory *memory,
                                      unsigned char **host);
+pumice_status pumice_choose_memory(pumice_device *device);
 pumice_status pumice_block_create(pumice_device *device, uint64_t nbytes, bool is_staging, pumice_block *block);
 void pumice_block_destroy(pumice_device *device, pumice_block *block);
 pumice_status pumice_pool_take(pumice_device *device, pumice_pool *pool, uint64_t nbytes, pumice_span *span);

@@ -27,15 +27,21 @@ void pumice_copy(pumice_device *device, VkCommandBuffer commands, pumice_span so
     if (source.nbytes) device->vk.CmdCopyBuffer(commands, source.buffer, destination.buffer, 1, &region);
 }
 
+static bool has(const pumice_device *device, uint32_t type, VkMemoryPropertyFlags flags) {
+    return (device->memory.memoryTypes[type].propertyFlags & flags) == flags;
+}
+
+static uint64_t heap_bytes(const pumice_device *device, uint32_t type) {
+    return device->memory.memoryHeaps[device->memory.memoryTypes[type].heapIndex].size;
+}
+
 /* Vulkan promises every buffer a type that is LOCAL and one that is VISIBLE, and every image a LOCAL one. */
 uint32_t pumice_memory_type(const pumice_device *device, uint32_t allowed, VkMemoryPropertyFlags preferred,
                             VkMemoryPropertyFlags fallback) {
     const VkMemoryPropertyFlags choices[] = {preferred, fallback, 0};
     for (size_t choice = 0; choice < PUMICE_COUNT(choices); choice++)
         for (uint32_t i = 0; i < device->memory.memoryTypeCount; i++)
-            if ((allowed >> i & 1) &&
-                (device->memory.memoryTypes[i].propertyFlags & choices[choice]) == choices[choice])
-                return i;
+            if ((allowed >> i & 1) && has(device, i, choices[choice])) return i;
     return 0;
 }
 
@@ -60,8 +66,7 @@ static pumice_status map(pumice_device *device, VkDeviceMemory memory, unsigned 
 /* Also maps the memory, unless `host` is NULL. The caller frees `memory`, even after an error. */
 pumice_status pumice_allocate_memory(pumice_device *device, uint64_t nbytes, uint32_t type, VkDeviceMemory *memory,
                                      unsigned char **host) {
-    uint64_t capacity = device->memory.memoryHeaps[device->memory.memoryTypes[type].heapIndex].size;
-    uint64_t limit = PUMICE_MIN(capacity, device->max_allocation);
+    uint64_t limit = PUMICE_MIN(heap_bytes(device, type), device->max_allocation);
     if (nbytes > limit) return too_large(device, nbytes, limit);
     PUMICE_STRUCT(VkMemoryAllocateInfo, info, MEMORY_ALLOCATE_INFO);
     info.allocationSize = nbytes;
@@ -70,28 +75,59 @@ pumice_status pumice_allocate_memory(pumice_device *device, uint64_t nbytes, uin
     PUMICE_TRY(pumice_vk(device, device->vk.AllocateMemory(device->handle, &info, NULL, &created), "allocate memory"));
     *memory = created;
     /* A software driver's allocation can fail silently, and only mapping it shows that. */
-    bool needs_probe = device->properties.deviceType == VK_PHYSICAL_DEVICE_TYPE_CPU &&
-                       (device->memory.memoryTypes[type].propertyFlags & VK_MEMORY_PROPERTY_HOST_VISIBLE_BIT);
+    bool needs_probe = device->properties.deviceType == VK_PHYSICAL_DEVICE_TYPE_CPU && has(device, type, VISIBLE);
     return host || needs_probe ? map(device, created, host) : PUMICE_OK;
+}
+
+/* The type in which the host can map kernels' buffers, or PUMICE_NONE. pumice.runtime.vulkan.memory_types says why. */
+static uint32_t shared_type(const pumice_device *device, uint32_t allowed) {
+    VkPhysicalDeviceType kind = device->properties.deviceType;
+    if (kind == VK_PHYSICAL_DEVICE_TYPE_DISCRETE_GPU || (device->quirks & PUMICE_QUIRK_STAGED_TRANSFERS))
+        return PUMICE_NONE;
+    /* Some drivers let the host see only a small window of the device's memory. */
+    uint64_t local_bytes = heap_bytes(device, pumice_memory_type(device, allowed, LOCAL, 0));
+    for (uint32_t i = 0; i < device->memory.memoryTypeCount; i++)
+        if (heap_bytes(device, i) < local_bytes) allowed &= ~(1u << i);
+    uint32_t type = pumice_memory_type(device, allowed, LOCAL | CACHED, LOCAL | VISIBLE);
+    VkMemoryPropertyFlags needed = LOCAL | (kind == VK_PHYSICAL_DEVICE_TYPE_INTEGRATED_GPU ? VISIBLE : CACHED);
+    return has(device, type, needed) ? type : PUMICE_NONE;
+}
+
+static pumice_status create_buffer(pumice_device *device, uint64_t nbytes, VkBuffer *buffer,
+                                   VkMemoryRequirements *needs) {
+    PUMICE_STRUCT(VkBufferCreateInfo, info, BUFFER_CREATE_INFO);
+    info.size = nbytes;
+    info.usage = VK_BUFFER_USAGE_STORAGE_BUFFER_BIT | VK_BUFFER_USAGE_UNIFORM_BUFFER_BIT |
+                 VK_BUFFER_USAGE_TRANSFER_SRC_BIT | VK_BUFFER_USAGE_TRANSFER_DST_BIT;
+    PUMICE_CREATE(device, Buffer, info, *buffer);
+    device->vk.GetBufferMemoryRequirements(device->handle, *buffer, needs);
+    return PUMICE_OK;
+}
+
+/* All buffers of one usage allow the same types of memory, so a small one answers for the rest. */
+pumice_status pumice_choose_memory(pumice_device *device) {
+    VkBuffer sample;
+    VkMemoryRequirements needs;
+    memset(&needs, 0, sizeof needs);
+    PUMICE_TRY(create_buffer(device, PUMICE_CHUNK_BYTES, &sample, &needs));
+    device->vk.DestroyBuffer(device->handle, sample, NULL);
+    uint32_t allowed = needs.memoryTypeBits, shared = shared_type(device, allowed);
+    device->is_unified = shared != PUMICE_NONE;
+    device->device_type = device->is_unified ? shared : pumice_memory_type(device, allowed, LOCAL, 0);
+    device->host_type = pumice_memory_type(device, allowed, CACHED, VISIBLE);
+    bool is_uncached = has(device, device->host_type, CACHED) && !has(device, device->device_type, CACHED);
+    device->reads_in_place = device->is_unified && !is_uncached && !(device->quirks & PUMICE_QUIRK_UNCACHED_MEMORY);
+    return PUMICE_OK;
 }
 
 static pumice_status fill_block(pumice_device *device, uint64_t nbytes, bool is_staging, pumice_block *block) {
     if (nbytes > device->max_allocation) return too_large(device, nbytes, device->max_allocation);
-    PUMICE_STRUCT(VkBufferCreateInfo, info, BUFFER_CREATE_INFO);
-    info.size = block->span.nbytes = pumice_bound_bytes(nbytes);
-    info.usage = VK_BUFFER_USAGE_STORAGE_BUFFER_BIT | VK_BUFFER_USAGE_UNIFORM_BUFFER_BIT |
-                 VK_BUFFER_USAGE_TRANSFER_SRC_BIT | VK_BUFFER_USAGE_TRANSFER_DST_BIT;
-    PUMICE_CREATE(device, Buffer, info, block->span.buffer);
     VkMemoryRequirements needs;
-    device->vk.GetBufferMemoryRequirements(device->handle, block->span.buffer, &needs);
-
-    /* With unified memory the host reads and writes kernels' buffers directly. */
-    bool may_map = device->properties.deviceType != VK_PHYSICAL_DEVICE_TYPE_DISCRETE_GPU &&
-                   !(device->quirks & PUMICE_QUIRK_STAGED_TRANSFERS);
-    uint32_t type = is_staging
-                        ? pumice_memory_type(device, needs.memoryTypeBits, CACHED, VISIBLE)
-                        : pumice_memory_type(device, needs.memoryTypeBits, may_map ? LOCAL | CACHED : LOCAL, LOCAL);
-    bool is_mapped = is_staging || (may_map && (device->memory.memoryTypes[type].propertyFlags & CACHED) == CACHED);
+    memset(&needs, 0, sizeof needs);
+    block->span.nbytes = pumice_bound_bytes(nbytes);
+    PUMICE_TRY(create_buffer(device, block->span.nbytes, &block->span.buffer, &needs));
+    uint32_t type = is_staging ? device->host_type : device->device_type;
+    bool is_mapped = is_staging || device->is_unified;
     PUMICE_TRY(pumice_allocate_memory(device, needs.size, type, &block->memory, is_mapped ? &block->span.host : NULL));
     return pumice_vk(device, device->vk.BindBufferMemory(device->handle, block->span.buffer, block->memory, 0),
                      "bind memory");

@@ -39,11 +39,30 @@ static pumice_status create_layouts(pumice_device *device, const pumice_kernel *
     return PUMICE_OK;
 }
 
+static bool reads_workgroup_count(const pumice_kernel *kernel) {
+    enum { HEADER_WORDS = 5, DECORATE_WITH_ONE_VALUE = 4 << 16 | 71, BUILT_IN = 11, NUM_WORKGROUPS = 24 };
+    const uint32_t *words = kernel->words;
+    for (size_t i = HEADER_WORDS; i + 3 < kernel->word_count; i += PUMICE_MAX(words[i] >> 16, 1))
+        if (words[i] == DECORATE_WITH_ONE_VALUE && words[i + 2] == BUILT_IN && words[i + 3] == NUM_WORKGROUPS)
+            return true;
+    return false;
+}
+
+/* A kernel with offset_grid adds a piece's origin itself. For any other, vkCmdDispatchBase adds it, which breaks the
+ * one assumption that kernels make about the number of workgroups: that along x it exceeds the workgroup's index. */
+static int first_divisible_axis(const pumice_device *device, const pumice_kernel *kernel) {
+    if (kernel->offset_grid) return 0;
+    if (!(device->quirks & PUMICE_QUIRK_SHORT_SUBMISSIONS)) return 3;
+    return reads_workgroup_count(kernel) ? 1 : 0;
+}
+
 static pumice_status describe_kernel(pumice_program *program, uint32_t i, workshop *work) {
     const pumice_kernel *kernel = &program->tables->kernels.items[i];
     PUMICE_TRY(create_layouts(program->device, kernel, work->bindings, &program->pipelines[i]));
     VkComputePipelineCreateInfo *info = &work->infos[i];
     info->sType = VK_STRUCTURE_TYPE_COMPUTE_PIPELINE_CREATE_INFO;
+    if (program->device->quirks & PUMICE_QUIRK_SHORT_SUBMISSIONS) info->flags = VK_PIPELINE_CREATE_DISPATCH_BASE_BIT;
+    program->pipelines[i].first_divisible_axis = first_divisible_axis(program->device, kernel);
     info->layout = program->pipelines[i].layout;
     info->stage.sType = VK_STRUCTURE_TYPE_PIPELINE_SHADER_STAGE_CREATE_INFO;
     info->stage.stage = VK_SHADER_STAGE_COMPUTE_BIT;
@@ -51,7 +70,8 @@ static pumice_status describe_kernel(pumice_program *program, uint32_t i, worksh
     if (kernel->subgroup_size) {
         work->subgroup_sizes[i].sType = VK_STRUCTURE_TYPE_PIPELINE_SHADER_STAGE_REQUIRED_SUBGROUP_SIZE_CREATE_INFO;
         work->subgroup_sizes[i].requiredSubgroupSize = kernel->subgroup_size;
-        info->stage.pNext = &work->subgroup_sizes[i];
+        /* A device that can't be told a size has only this one. */
+        if (program->device->can_pin_subgroups) info->stage.pNext = &work->subgroup_sizes[i];
         info->stage.flags = VK_PIPELINE_SHADER_STAGE_CREATE_REQUIRE_FULL_SUBGROUPS_BIT;
     }
     PUMICE_STRUCT(VkShaderModuleCreateInfo, code, SHADER_MODULE_CREATE_INFO);

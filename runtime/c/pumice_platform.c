@@ -25,6 +25,9 @@ static void *open_library(const char *path) {
 static void *open_usual_loader(void) {
     return open_library("vulkan-1.dll");
 }
+const char *pumice_driver_advice(void) {
+    return "Install the latest driver from your GPU's maker, which includes Vulkan.";
+}
 static void user_cache(char path[PUMICE_PATH_BYTES]) {
     path_from(path, "LOCALAPPDATA", "/pumice/Cache");
 }
@@ -66,10 +69,43 @@ static void *open_library(const char *path) {
     return dlopen(path, RTLD_NOW | RTLD_LOCAL);
 }
 
+#if defined(__APPLE__)
+/* macOS searches neither Homebrew's folders nor MacPorts' by itself. MoltenVK can stand in for the loader. */
+static void *open_usual_loader(void) {
+    static const char *const names[] = {"libvulkan.1.dylib", "libMoltenVK.dylib"};
+    static const char *const folders[] = {"", "/opt/homebrew/lib/", "/usr/local/lib/", "/opt/local/lib/"};
+    const char *sdk = getenv("VULKAN_SDK");
+    char path[PUMICE_PATH_BYTES];
+    void *loader = NULL;
+    for (size_t name = 0; !loader && name < PUMICE_COUNT(names); name++) {
+        if (sdk && snprintf(path, sizeof path, "%s/lib/%s", sdk, names[name]) < PUMICE_PATH_BYTES)
+            loader = open_library(path);
+        for (size_t folder = 0; !loader && folder < PUMICE_COUNT(folders); folder++) {
+            snprintf(path, sizeof path, "%s%s", folders[folder], names[name]);
+            loader = open_library(path);
+        }
+    }
+    return loader;
+}
+
+const char *pumice_driver_advice(void) {
+    return "Install MoltenVK and the loader, with `brew install molten-vk vulkan-loader` or from the Vulkan SDK.";
+}
+
+#elif defined(__ANDROID__)
+static void *open_usual_loader(void) {
+    return open_library("libvulkan.so");
+}
+
+const char *pumice_driver_advice(void) {
+    return "On Android, Vulkan comes with the system, and the device must support Vulkan 1.1.";
+}
+
+#else
 /* The one that the application already uses, if any. Then, as in Python, the one from `pumice driver install`, which
  * finds its own software driver as well as the system's drivers. Then the system's. */
 static void *open_usual_loader(void) {
-    static const char *const names[] = {"libvulkan.so.1", "libvulkan.so", "libvulkan.1.dylib", "libMoltenVK.dylib"};
+    static const char *const names[] = {"libvulkan.so.1", "libvulkan.so"};
     void *loader = NULL;
 #ifdef RTLD_NOLOAD
     loader = dlopen(names[0], RTLD_NOW | RTLD_LOCAL | RTLD_NOLOAD);
@@ -81,6 +117,11 @@ static void *open_usual_loader(void) {
     for (size_t i = 0; !loader && i < PUMICE_COUNT(names); i++) loader = open_library(names[i]);
     return loader;
 }
+
+const char *pumice_driver_advice(void) {
+    return "Install your GPU's Vulkan driver. Without a GPU, `pumice driver install` fetches a software driver.";
+}
+#endif
 
 static void user_cache(char path[PUMICE_PATH_BYTES]) {
     if (!path_from(path, "XDG_CACHE_HOME", "/pumice")) path_from(path, "HOME", "/.cache/pumice");

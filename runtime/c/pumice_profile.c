@@ -29,7 +29,7 @@ static pumice_status profile(pumice_program *program, const pumice_argument *arg
     pumice_device *device = program->device;
     uint32_t bits = 0;
     pumice_compute_family(device, device->physical, device->family, &bits);
-    if (!bits)
+    if (!bits || (device->quirks & PUMICE_QUIRK_NO_TIMESTAMPS))
         return pumice_fail(PUMICE_ERROR_UNSUPPORTED, "%s has no timestamps, so its steps can't be timed.",
                            device->properties.deviceName);
     times->valid_bits = UINT64_MAX >> (64 - bits);

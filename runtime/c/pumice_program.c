@@ -7,6 +7,7 @@ static pumice_status load(pumice_program *program, const pumice_load_options *op
     PUMICE_TRY(pumice_require_usable(device));
     PUMICE_TRY(pumice_require_support(device, tables));
     program->staging.is_staging = true;
+    pumice_budget_start(program);
     PUMICE_NEW(device, program->values, int64_t, pumice_state_length(tables));
     PUMICE_NEW(device, program->uploaded, int64_t, pumice_state_length(tables));
     PUMICE_NEW(device, program->key, uint64_t, pumice_key_length(tables));

@@ -16,6 +16,7 @@ typedef struct pumice_pipeline {
     VkDescriptorSetLayout set_layout;
     VkPipelineLayout layout;
     VkPipeline handle;
+    int first_divisible_axis; /* its grid may be cut along this axis and the later ones */
 } pumice_pipeline;
 
 /* Where one of the program's buffers lies. Kernels see `inside`; the caller's data is at `outside`. */
@@ -35,6 +36,7 @@ typedef struct pumice_recording {
     VkDescriptorSet *sets; /* one for each step */
     VkCommandBuffer *submissions;
     uint32_t submission_count;
+    uint64_t fullest; /* the most invocations in any submission */
     VkQueryPool timestamps; /* only for a profile */
 } pumice_recording;
 
@@ -51,6 +53,11 @@ struct pumice_program {
     bool textures_moved;
     uint64_t last_submission;
     pumice_recording *recordings; /* most recently used first */
+
+    /* The most invocations in one submission: see pumice_budget.c. */
+    uint64_t budget;
+    int measurements_left;
+    bool budget_changed;
 
     /* The call in hand: its values, followed by the bits of each argument. That decides every uniform. */
     int64_t *values;
@@ -97,6 +104,11 @@ pumice_status pumice_write_uniforms(pumice_program *program, pumice_span uniform
 
 /* pumice_binding.c */
 pumice_status pumice_bind(pumice_program *program, const pumice_argument *arguments, pumice_recording *recording);
+
+/* pumice_budget.c */
+void pumice_budget_start(pumice_program *program);
+bool pumice_is_worth_measuring(const pumice_program *program, const pumice_recording *recording);
+void pumice_budget_adjust(pumice_program *program, const pumice_recording *recording, double longest_seconds);
 
 /* pumice_descriptors.c */
 pumice_status pumice_describe(pumice_program *program, pumice_recording *recording);

@@ -1,12 +1,6 @@
 /* Recording a bound run into command buffers. */
 #include "pumice_program.h"
 
-/* A run is cut into submissions of about this much work, since drivers reset a device that stays in one for seconds. */
-#define MAX_DISPATCHES 256
-#define MAX_INVOCATIONS(device) ((uint64_t)(device)->compute_units << 21)
-#define MAX_WORKGROUP_WEIGHT (1 << 19) /* so that each piece of a grid still fills the device */
-#define INVOCATIONS_PER_WORK (1 << 15)
-
 typedef struct recorder {
     pumice_device *device;
     pumice_recording *recording;
@@ -36,10 +30,6 @@ static pumice_status start_submission(recorder *r) {
 
 static pumice_status dispatch_piece(pumice_program *program, recorder *r, const pumice_turn *turn,
                                     const uint64_t *start, const uint64_t *piece, uint64_t weight) {
-    if (r->dispatches >= MAX_DISPATCHES || r->invocations >= MAX_INVOCATIONS(r->device)) {
-        PUMICE_TRY(pumice_end(r->device, r->commands));
-        PUMICE_TRY(start_submission(r));
-    }
     const pumice_functions *vk = &r->device->vk;
     const pumice_step *step = turn->step;
     const pumice_kernel *kernel = &program->tables->kernels.items[step->kernel];
@@ -48,6 +38,11 @@ static pumice_status dispatch_piece(pumice_program *program, recorder *r, const 
     for (int axis = 0; axis < 3; axis++) {
         origin[axis] = (uint32_t)start[axis];
         counts[axis] = (uint32_t)PUMICE_MIN(piece[axis], pumice_amount(program, step->refs[axis]) - start[axis]);
+    }
+    uint64_t invocations = (uint64_t)counts[0] * counts[1] * counts[2] * weight;
+    if (r->dispatches >= PUMICE_MAX_DISPATCHES || (r->dispatches && r->invocations + invocations > program->budget)) {
+        PUMICE_TRY(pumice_end(r->device, r->commands));
+        PUMICE_TRY(start_submission(r));
     }
     if (r->bound_kernel != step->kernel)
         vk->CmdBindPipeline(r->commands, VK_PIPELINE_BIND_POINT_COMPUTE, pipeline->handle);
@@ -58,32 +53,36 @@ static pumice_status dispatch_piece(pumice_program *program, recorder *r, const 
     if (kernel->offset_grid)
         vk->CmdPushConstants(r->commands, pipeline->layout, VK_SHADER_STAGE_COMPUTE_BIT, 0, PUMICE_GRID_OFFSET_BYTES,
                              origin);
-    vk->CmdDispatch(r->commands, counts[0], counts[1], counts[2]);
+    if (kernel->offset_grid || !(origin[0] | origin[1] | origin[2]))
+        vk->CmdDispatch(r->commands, counts[0], counts[1], counts[2]);
+    else
+        vk->CmdDispatchBase(r->commands, origin[0], origin[1], origin[2], counts[0], counts[1], counts[2]);
     r->dispatches++;
-    r->invocations += (uint64_t)counts[0] * counts[1] * counts[2] * weight;
+    r->invocations += invocations;
+    r->recording->fullest = PUMICE_MAX(r->recording->fullest, r->invocations);
     return PUMICE_OK;
 }
 
 /* What one workgroup counts for, in invocations. One with long loops counts for more than it has. */
 static uint64_t workgroup_weight(const pumice_program *program, const pumice_step *step) {
     uint64_t work = step->refs[3] == PUMICE_NONE ? 0 : pumice_amount(program, step->refs[3]);
-    uint64_t weight = PUMICE_MIN(work, UINT64_MAX / INVOCATIONS_PER_WORK) * INVOCATIONS_PER_WORK;
+    uint64_t weight = PUMICE_MIN(work, UINT64_MAX / PUMICE_INVOCATIONS_PER_WORK) * PUMICE_INVOCATIONS_PER_WORK;
     for (int axis = 0; axis < 3; axis++) weight /= pumice_amount(program, step->refs[axis]);
-    weight = PUMICE_MIN(weight, MAX_WORKGROUP_WEIGHT);
+    /* This cap makes each piece of a grid large enough to fill the device. */
+    weight = PUMICE_MIN(weight, program->budget / (4 * program->device->compute_units));
     return PUMICE_MAX(weight, program->tables->kernels.items[step->kernel].invocations);
 }
 
 static pumice_status dispatch(pumice_program *program, recorder *r, const pumice_turn *turn) {
-    const pumice_kernel *kernel = &program->tables->kernels.items[turn->step->kernel];
+    int first_axis = program->pipelines[turn->step->kernel].first_divisible_axis;
     uint64_t weight = workgroup_weight(program, turn->step);
     /* A piece is the largest part of the grid that the device accepts and that fits one submission. */
-    uint64_t grid[3], piece[3], start[3], budget = PUMICE_MAX(MAX_INVOCATIONS(r->device) / weight, 1);
+    uint64_t grid[3], piece[3], start[3], budget = PUMICE_MAX(program->budget / weight, 1);
     for (int axis = 0; axis < 3; axis++) {
         piece[axis] = grid[axis] = pumice_amount(program, turn->step->refs[axis]);
-        if (!kernel->offset_grid) continue;
         uint64_t limit = PUMICE_MIN(budget, r->device->properties.limits.maxComputeWorkGroupCount[axis]);
-        piece[axis] = PUMICE_MIN(grid[axis], limit);
-        budget /= piece[axis];
+        if (axis >= first_axis) piece[axis] = PUMICE_MIN(grid[axis], limit);
+        budget = PUMICE_MAX(budget / piece[axis], 1);
     }
     for (start[0] = 0; start[0] < grid[0]; start[0] += piece[0])
         for (start[1] = 0; start[1] < grid[1]; start[1] += piece[1])

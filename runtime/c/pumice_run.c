@@ -21,9 +21,11 @@ static void make_key(pumice_program *program, const pumice_argument *arguments) 
 }
 
 static void forget_stale_recordings(pumice_program *program) {
-    if (program->scratch.moved || program->staging.moved || program->uniform_pool.moved || program->textures_moved)
+    if (program->scratch.moved || program->staging.moved || program->uniform_pool.moved || program->textures_moved ||
+        program->budget_changed)
         pumice_recordings_destroy(program, &program->recordings);
     program->scratch.moved = program->staging.moved = program->uniform_pool.moved = program->textures_moved = false;
+    program->budget_changed = false;
 }
 
 /* Takes the recording of the call in hand out of the list. If there is none, makes room for one. */
@@ -77,6 +79,24 @@ static pumice_status check_traps(const pumice_tables *tables, const pumice_recor
     return PUMICE_OK;
 }
 
+static pumice_status submit_all(pumice_program *program, const pumice_recording *recording, VkCommandBuffer prologue) {
+    pumice_device *device = program->device;
+    bool is_measured = pumice_is_worth_measuring(program, recording);
+    double longest = 0;
+    if (is_measured) PUMICE_TRY(pumice_wait(device, device->submitted));
+    for (uint32_t i = 0; i < recording->submission_count; i++) {
+        double start = is_measured ? pumice_seconds() : 0;
+        PUMICE_TRY(pumice_submit(device, i ? NULL : prologue, recording->submissions[i]));
+        program->last_submission = device->submitted;
+        if (!is_measured) continue;
+        PUMICE_TRY(pumice_wait(device, device->submitted));
+        double seconds = pumice_seconds() - start;
+        longest = PUMICE_MAX(longest, seconds);
+    }
+    if (is_measured) pumice_budget_adjust(program, recording, longest);
+    return PUMICE_OK;
+}
+
 pumice_status pumice_replay(pumice_program *program, const pumice_recording *recording,
                             const pumice_argument *arguments) {
     pumice_device *device = program->device;
@@ -93,10 +113,7 @@ pumice_status pumice_replay(pumice_program *program, const pumice_recording *rec
         PUMICE_TRY(pumice_write_uniforms(program, recording->uniforms, prologue));
         PUMICE_TRY(pumice_end(device, prologue));
     }
-    for (uint32_t i = 0; i < recording->submission_count; i++) {
-        PUMICE_TRY(pumice_submit(device, i ? NULL : prologue, recording->submissions[i]));
-        program->last_submission = device->submitted;
-    }
+    PUMICE_TRY(submit_all(program, recording, prologue));
     if (prologue) {
         memcpy(program->uploaded, program->values, state_bytes);
         program->has_uploaded = true;

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..dtypes import DType
-from ..errors import ArgumentError, UnsupportedError
+from ..errors import ArgumentError
 from ..format.examples import Example, call_arguments
 from ..format.program import read
 from .device import DeviceLike
@@ -38,14 +38,14 @@ class OutputComparison:
 @dataclass(frozen=True)
 class Verification:
     comparisons: tuple[OutputComparison, ...]
-    profile: Profile | None  # of the first example, if the device can time steps
+    profile: Profile  # This is the first example's.
 
     @property
     def ok(self) -> bool:
         return not any(comparison.wrong for comparison in self.comparisons)
 
     def __str__(self) -> str:
-        return "\n".join(map(str, self.comparisons)) + (f"\n\n{self.profile}" if self.profile else "")
+        return "\n".join(map(str, self.comparisons)) + f"\n\n{self.profile}"
 
 
 def verify(path: str | os.PathLike[str], *, device: DeviceLike = None) -> Verification:
@@ -66,11 +66,7 @@ def verify(path: str | os.PathLike[str], *, device: DeviceLike = None) -> Verifi
             wrong = matches.size - int(np.count_nonzero(matches))
             comparisons.append(OutputComparison(number, output.name, float(errors.max(initial=0)), wrong, matches.size))
     inputs, sizes = program.split_arguments(call_arguments(program, examples[0]))
-    try:
-        profile = executable.profile(*inputs, **sizes)
-    except UnsupportedError:
-        profile = None
-    return Verification(tuple(comparisons), profile)
+    return Verification(tuple(comparisons), executable.profile(*inputs, **sizes))
 
 
 def _compare(

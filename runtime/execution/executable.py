@@ -19,6 +19,7 @@ from ..format.values import structural_refs
 from ..host_copy import copy_on_host
 from ..lru import Lru
 from ..vulkan import pipelines
+from ..vulkan.context import Submission
 from ..vulkan.memory import Lease
 from ..vulkan.transfer import new_host_array
 from . import timing
@@ -52,6 +53,7 @@ class Executable:
         self.device = get_device(device)
         self._context, self._memory = self.device._context, self.device._memory
         self._loaded = LoadedProgram(program, self._memory)
+        self._budget = self._loaded.budget
         self._signature = CallSignature(program)
         self._structural = structural_refs(program)
         self._scratch = Scratch(self._memory)
@@ -207,11 +209,21 @@ class Executable:
             recording.with_prologue.command_buffers[0] = prologue
             submissions = [recording.with_prologue, *submissions[1:]]
         try:
-            for submission in submissions:
-                context.submit(submission)
+            if self._budget.measurements_left and self._budget.is_worth_measuring(
+                recording.budgeted, recording.fullest
+            ):
+                self._submit_measuring(submissions, recording.fullest)
+            else:
+                for submission in submissions:
+                    context.submit(submission)
         finally:
             self._last_serial = context.submitted
         plan.uniform_state = state
+
+    def _submit_measuring(self, submissions: list[Submission], fullest: int) -> None:
+        longest = max(self._context.time(submission) for submission in submissions)
+        if self._budget.adjust(fullest, longest):
+            self._recordings.clear()
 
     def _read_back(self, binding: BufferBinding, arrays: list[Any]) -> None:
         self._context.wait(self._last_serial)  # without the device's lock, so that other threads can submit

@@ -8,14 +8,16 @@ from numpy.typing import NDArray
 
 from .. import spirv_tools
 from ..errors import UnsupportedError
-from ..format.program import Array, Copy, Program
+from ..format.program import Array, Copy, Kernel, Program
 from ..format.requirements import unmet_needs
+from ..format.spirv_scan import reads_workgroup_count
 from ..format.values import bound_buffers, fixed_values, walk
 from ..vulkan import transfer
 from ..vulkan.context import Handles
 from ..vulkan.memory import DeviceMemory, Lease, MemorySpan
 from ..vulkan.pipelines import create_pipelines
 from ..vulkan.texture import DeviceImage, prepare
+from .budget import SubmissionBudget
 
 
 class LoadedProgram:
@@ -37,6 +39,9 @@ class LoadedProgram:
         self.output_positions = [positions[output.buffer] for output in program.outputs]
 
         self._require_support()
+        has_short_submissions = "short_submissions" in self.context.capabilities.quirks
+        self.budget = SubmissionBudget(self.target.compute_units, is_measured=has_short_submissions)
+        self.first_divisible_axis = [_first_divisible_axis(kernel, has_short_submissions) for kernel in program.kernels]
         if spirv_tools.validation_enabled():
             for kernel in program.kernels:
                 spirv_tools.validate(kernel.spirv, program.target.vulkan_version)
@@ -83,3 +88,16 @@ class LoadedProgram:
         places += [(program.images[i].constant or 0, texture) for i, texture in self.constant_images.items()]
         with self.context.using():
             return [(position, transfer.download(self.memory, place).tobytes()) for position, place in places]
+
+
+def _first_divisible_axis(kernel: Kernel, can_dispatch_from_base: bool) -> int:
+    """A kernel's grid may be cut along this axis and the later ones. With 3 it may not be cut at all.
+
+    A kernel with `offset_grid` adds a piece's origin itself. For any other, vkCmdDispatchBase adds it, which breaks the
+    one assumption that kernels make about the number of workgroups: that along x it exceeds the workgroup's index.
+    """
+    if kernel.offset_grid:
+        return 0
+    if not can_dispatch_from_base:
+        return 3
+    return 1 if reads_workgroup_count(kernel.spirv) else 0

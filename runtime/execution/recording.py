@@ -7,21 +7,17 @@ import math
 from collections import Counter
 from collections.abc import Iterable
 
-from ..format.program import INVOCATION_OPERATIONS, SUBMISSION_WORK, WORK_OPERATIONS, BarrierStep, Dispatch
+from ..format.program import BarrierStep, Dispatch
 from ..vulkan.context import Handles, Submission
 from ..vulkan.memory import bound_bytes
 from ..vulkan.pipelines import GRID_OFFSET_BYTES, descriptor_types
 from ..vulkan.vk import Handle, array, struct, vk
 from .binding import BufferBinding
+from .budget import INVOCATIONS_PER_WORK, MAX_DISPATCHES
 from .plan import Command, PlannedDispatch, RunPlan
 
-# A run is cut into submissions of about this much work, since drivers reset a device that stays in one for seconds.
-MAX_DISPATCHES = 256
-_INVOCATIONS_PER_WORK = WORK_OPERATIONS // INVOCATION_OPERATIONS
-MAX_INVOCATIONS_PER_UNIT = SUBMISSION_WORK * _INVOCATIONS_PER_WORK
-_MAX_WORKGROUP_WEIGHT = MAX_INVOCATIONS_PER_UNIT // 4  # so that each piece of a grid still fills the device
-
 Triple = tuple[int, ...]
+_ORIGIN = (0, 0, 0)
 
 
 class Recording:
@@ -31,7 +27,9 @@ class Recording:
         self.plan, self.binding = plan, binding
         self.submissions: list[Submission] = []
         self._loaded, self._context = plan.loaded, plan.loaded.context
-        self._max_invocations = MAX_INVOCATIONS_PER_UNIT * self._loaded.target.compute_units
+        self._budget = plan.loaded.budget
+        self.budgeted = self._budget.invocations  # The budget may change later, but this keeps its cuts.
+        self.fullest = 0  # This is the most invocations in any of the submissions.
         self.handles = Handles(self._context)
         self._sets = self._descriptor_sets()
         self._start()
@@ -71,20 +69,27 @@ class Recording:
 
     def _end(self) -> None:
         self._context.end(self.commands)
+        self.fullest = max(self.fullest, self._invocations)
         if not self.submissions:
-            # The first again, after a place for the commands that write new uniforms.
+            # This is the first submission again, with a place in front for the commands that write new uniforms.
             self.with_prologue = Submission(vk.NULL, self.commands)
         self.submissions.append(Submission(self.commands))
+
+    def cut(self) -> None:
+        """Ends the current submission, and starts another."""
+        self._end()
+        self._start()
 
     def _launch(self, launch: PlannedDispatch) -> None:
         step, grid, uniform_offset = launch
         kernel, pipeline = self._loaded.program.kernels[step.kernel], self._loaded.pipelines[step.kernel]
         weight, compute = self._workgroup_weight(step, grid), vk.PIPELINE_BIND_POINT_COMPUTE
         offsets = [uniform_offset] if kernel.uniform_words else []
-        for origin, counts in self._pieces(grid, weight) if kernel.offset_grid else [((0, 0, 0), grid)]:
-            if self._dispatches >= MAX_DISPATCHES or self._invocations >= self._max_invocations:
-                self._end()
-                self._start()
+        for origin, counts in self._pieces(grid, weight, self._loaded.first_divisible_axis[step.kernel]):
+            invocations = math.prod(counts) * weight
+            would_overflow = self._dispatches and self._invocations + invocations > self._budget.invocations
+            if would_overflow or self._dispatches >= MAX_DISPATCHES:
+                self.cut()
             commands = self.commands
             if self._bound_kernel != step.kernel:
                 vk.vkCmdBindPipeline(commands, compute, pipeline.handle)
@@ -94,26 +99,32 @@ class Recording:
             if kernel.offset_grid:
                 words, stage = vk.ffi.new("uint32_t[]", origin), vk.SHADER_STAGE_COMPUTE_BIT
                 vk.vkCmdPushConstants(commands, pipeline.layout, stage, 0, GRID_OFFSET_BYTES, words)
-            vk.vkCmdDispatch(commands, *counts)
+            if kernel.offset_grid or origin == _ORIGIN:
+                vk.vkCmdDispatch(commands, *counts)
+            else:
+                vk.vkCmdDispatchBase(commands, *origin, *counts)
             self._dispatches += 1
-            self._invocations += math.prod(counts) * weight
+            self._invocations += invocations
 
     def _workgroup_weight(self, step: Dispatch, grid: Triple) -> int:
-        """What one workgroup counts for, in invocations. One with long loops counts for more than it has."""
+        """Returns how many invocations a workgroup counts for. One with long loops counts for more than it has."""
         work = 0 if step.work is None else self.plan.values[step.work]
-        by_work = min(work * _INVOCATIONS_PER_WORK // math.prod(grid), _MAX_WORKGROUP_WEIGHT)
+        by_work = min(work * INVOCATIONS_PER_WORK // math.prod(grid), self._budget.max_workgroup_weight)
         return max(math.prod(self._loaded.program.kernels[step.kernel].workgroup_size), by_work)
 
-    def _pieces(self, grid: Triple, weight: int) -> Iterable[tuple[Triple, Triple]]:
-        """The origin and size of each part of a grid. The device accepts each, and it fits one submission."""
-        budget, limits = max(self._max_invocations // weight, 1), self._loaded.target.max_workgroups
-        if math.prod(grid) <= min(budget, *limits):
-            return [((0, 0, 0), grid)]
+    def _pieces(self, grid: Triple, weight: int, first_axis: int) -> Iterable[tuple[Triple, Triple]]:
+        """Cuts a grid into boxes that the device accepts and that fit one submission. Each is an origin and a size.
+
+        The axes before `first_axis` are left whole.
+        """
+        workgroups, limits = max(self._budget.invocations // weight, 1), self._loaded.target.max_workgroups
+        if first_axis == len(grid) or math.prod(grid) <= min(workgroups, *limits):
+            return [(_ORIGIN, grid)]
         axes = []
-        for count, limit in zip(grid, limits):
-            size = min(count, limit, budget)
+        for axis, (count, limit) in enumerate(zip(grid, limits)):
+            size = count if axis < first_axis else min(count, limit, workgroups)
             axes.append([(start, min(size, count - start)) for start in range(0, count, size)])
-            budget //= size
+            workgroups = max(workgroups // size, 1)
         return [((x, y, z), (width, height, depth)) for (x, width), (y, height), (z, depth) in itertools.product(*axes)]
 
     def _descriptor_sets(self) -> dict[int, Handle]:

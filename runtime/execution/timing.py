@@ -1,7 +1,8 @@
-"""Measuring runs with the device's own timestamps."""
+"""Timing runs: by the device's own timestamps if it has them, and otherwise by the host's clock."""
 
 from __future__ import annotations
 
+import itertools
 import statistics
 import time
 from collections.abc import Callable
@@ -9,13 +10,13 @@ from collections.abc import Callable
 import numpy as np
 from numpy.typing import NDArray
 
-from ..errors import UnsupportedError
-from ..format.program import BarrierStep, Copy
+from ..format.program import BarrierStep
 from ..vulkan.vk import vk
 from .binding import BufferBinding
+from .budget import MAX_DISPATCHES
 from .plan import PlannedDispatch, RunPlan
 from .profile import Profile, StepTime
-from .recording import MAX_DISPATCHES, Recording
+from .recording import Recording
 
 _BATCH_SECONDS = 2e-3
 _BUDGET_SECONDS = 0.1
@@ -25,13 +26,34 @@ _MIN_BATCHES, _MAX_BATCHES = 3, 25
 Run = Callable[[Recording], None]
 
 
-class _Stopwatch:
-    """A recording with timestamps in it."""
+class _HostStopwatch:
+    """Times a recording on a device without timestamps. Each interval includes the cost of a submission and a wait."""
+
+    def __init__(self, plan: RunPlan, binding: BufferBinding) -> None:
+        self._context = plan.loaded.context
+        self._marks: list[int] = []  # Each is the number of submissions before a mark.
+        self.recording = Recording(plan, binding)
+        self.recording.add_inputs()
+        self.mark()
+
+    def mark(self) -> None:
+        self.recording.cut()
+        self._marks.append(len(self.recording.submissions))
+
+    def measure(self, run: Run) -> NDArray[np.float64]:
+        """Runs the recording, and returns the seconds from each mark to the next."""
+        run(self.recording)  # This writes the inputs and the uniforms, and raises any error that a kernel finds.
+        submissions = self.recording.submissions
+        self._context.time(*submissions[: self._marks[0]])
+        seconds = [self._context.time(*submissions[start:end]) for start, end in itertools.pairwise(self._marks)]
+        return np.array(seconds)
+
+
+class _DeviceStopwatch:
+    """Times a recording by the timestamps that the device writes at `count` marks."""
 
     def __init__(self, plan: RunPlan, binding: BufferBinding, count: int) -> None:
         self._context, self._count, self._marks = plan.loaded.context, count, 0
-        if not self._context.timestamp_bits:
-            raise UnsupportedError(f"{self._context.info.name} has no timestamps. Time whole calls on the host.")
         self.recording = recording = Recording(plan, binding)
         self._pool = recording.handles.create("QueryPool", queryType=vk.QUERY_TYPE_TIMESTAMP, queryCount=count)
         vk.vkCmdResetQueryPool(recording.commands, self._pool, 0, count)
@@ -44,7 +66,7 @@ class _Stopwatch:
         self._marks += 1
 
     def measure(self, run: Run) -> NDArray[np.float64]:
-        """Runs it, and returns the seconds from each mark to the next."""
+        """Runs the recording, and returns the seconds from each mark to the next."""
         run(self.recording)
         context, ticks = self._context, np.zeros(self._count, np.uint64)
         data, flags = vk.ffi.from_buffer(ticks), vk.QUERY_RESULT_64_BIT | vk.QUERY_RESULT_WAIT_BIT
@@ -54,10 +76,19 @@ class _Stopwatch:
         return elapsed.astype(np.float64) * float(context.capabilities.limits.timestampPeriod * 1e-9)
 
 
+_Stopwatch = _HostStopwatch | _DeviceStopwatch
+
+
+def _stopwatch(plan: RunPlan, binding: BufferBinding, marks: int) -> _Stopwatch:
+    if plan.loaded.context.timestamp_bits:
+        return _DeviceStopwatch(plan, binding, marks)
+    return _HostStopwatch(plan, binding)
+
+
 def profile(plan: RunPlan, binding: BufferBinding, run: Run, runs: int) -> Profile:
     program = plan.loaded.program
     commands = [command for command in plan.commands if not isinstance(command, BarrierStep)]
-    watch = _Stopwatch(plan, binding, len(commands) + 1)
+    watch = _stopwatch(plan, binding, len(commands) + 1)
     for command in commands:
         watch.recording.add(command)
         watch.recording.add(BarrierStep())
@@ -74,16 +105,14 @@ def profile(plan: RunPlan, binding: BufferBinding, run: Run, runs: int) -> Profi
         if isinstance(command, PlannedDispatch):
             steps.append(StepTime(command.step.name, command.step.kernel, command.grid, len(positions), seconds))
         else:
-            target = (
-                program.buffers[command.destination] if isinstance(command, Copy) else program.images[command.image]
-            )
+            target = program.buffers[command.destination]
             steps.append(StepTime(f"copy to {target.name}", None, (), len(positions), seconds))
     return Profile(program.name, plan.loaded.target.name, tuple(steps))
 
 
 def seconds_per_run(plan: RunPlan, binding: BufferBinding, run: Run) -> float:
     def batch(repeats: int) -> _Stopwatch:
-        watch = _Stopwatch(plan, binding, 2)
+        watch = _stopwatch(plan, binding, 2)
         for _ in range(repeats):
             for command in plan.commands:
                 watch.recording.add(command)

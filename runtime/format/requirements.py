@@ -8,9 +8,8 @@ from typing import Any, NamedTuple
 
 from ..target import FEATURES, MatrixShape, Target
 from .parts import Kernel, ProgramData
+from .spirv_scan import has_loop
 from .values import bound_buffers, fixed_values
-
-_HEADER_WORDS, _OP_LOOP_MERGE = 5, 246
 
 
 class DeviceNeed(NamedTuple):
@@ -82,7 +81,7 @@ def _kernel_needs(kernel: Kernel, target: Target) -> Iterator[DeviceNeed]:
     for shape in target.matrix_shapes if "cooperative_matrix" in kernel.features else ():
         amounts = shape.rows, shape.columns, shape.depth, shape.operand, shape.accumulator
         yield DeviceNeed("MATRIX", "{}x{}x{} matrices of {} into {}".format(*amounts), amounts)
-    if "short_loops" not in target.quirks and _has_loop(kernel.spirv):
+    if "short_loops" not in target.quirks and has_loop(kernel.spirv):
         yield DeviceNeed(
             "LONG_LOOPS",
             "loops of any length, which this driver cuts short; `pumice driver install` fetches a better one",
@@ -115,12 +114,3 @@ def _constant_needs(program: ProgramData) -> Iterator[DeviceNeed]:
         if image.constant is not None:
             side = max(values[ref] for ref in image.extent)
             yield DeviceNeed(f"IMAGE_{len(image.extent)}D", f"a texture of {side} a side for '{image.name}'", (side,))
-
-
-def _has_loop(spirv: bytes) -> bool:
-    words, position = memoryview(spirv).cast("I"), _HEADER_WORDS
-    while position < len(words):
-        if words[position] & 0xFFFF == _OP_LOOP_MERGE:
-            return True
-        position += max(words[position] >> 16, 1)
-    return False

@@ -82,7 +82,7 @@ class DeviceContext:
 
         family = compute_family(info.handle)
         assert family is not None
-        self.timestamp_bits: int = family[1].timestampValidBits
+        self.timestamp_bits: int = 0 if "no_timestamps" in self.capabilities.quirks else family[1].timestampValidBits
         self.handle: Handle = self._open(family[0])
         queue = vk.ffi.new("VkQueue*")
         vk.vkGetDeviceQueue(self.handle, family[0], 0, queue)
@@ -174,6 +174,15 @@ class DeviceContext:
         if result:
             self._idle_fences.append(fence)
             self.check(result, "submit work")
+
+    def time(self, *submissions: Submission) -> float:
+        """Runs the submissions on an idle device, and returns the seconds that they took by the host's clock."""
+        self.wait(self.submitted)
+        start = time.perf_counter()
+        for submission in submissions:
+            self.submit(submission)
+        self.wait(self.submitted)
+        return time.perf_counter() - start
 
     def _another_fence(self) -> Handle:
         self.wait(self.submitted - _MAX_IN_FLIGHT)

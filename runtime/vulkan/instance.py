@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 
 from .. import driver
 from ..errors import DeviceError
-from ..quirks import LAVAPIPE
+from ..quirks import MESA
 from ..spirv_tools import validation_enabled
 from .vk import Handle, check, instance_function, listed, strings, struct, text, vk
 
@@ -102,9 +102,7 @@ class VulkanInstance:
 
     def _no_device(self) -> DeviceError:
         reasons = "".join(f"\n  The loader says: {message}" for message in dict.fromkeys(self._loader_errors))
-        return DeviceError(
-            f"No Vulkan 1.1 device was found. Install your GPU's driver; without one, {driver.INSTALL_HINT}.{reasons}"
-        )
+        return DeviceError(f"No Vulkan 1.1 device was found. {driver.driver_advice()}{reasons}")
 
     def _rank_devices(self) -> list[DeviceInfo]:
         """GPUs first, in the loader's order; then the newest lavapipe; then other software drivers."""
@@ -117,7 +115,7 @@ class VulkanInstance:
             properties = struct("VkPhysicalDeviceProperties")
             vk.vkGetPhysicalDeviceProperties(handle, properties)
             if _version(properties) >= (1, 1) and compute_family(handle) is not None:
-                lavapipe_version = properties.driverVersion if properties.vendorID == LAVAPIPE else 0
+                lavapipe_version = properties.driverVersion if properties.vendorID == MESA else 0
                 found.append(((list(_KINDS).index(properties.deviceType), -lavapipe_version), handle, properties))
         found.sort(key=lambda entry: entry[0])
         return [
@@ -147,7 +145,7 @@ def _prepare_layer() -> str:
         text(layer.layerName) != _LAYER for layer in listed("VkLayerProperties", vk.vkEnumerateInstanceLayerProperties)
     ):
         raise DeviceError(
-            f"PUMICE_VALIDATE is set, but the validation layers are missing. {driver.INSTALL_HINT}; "
+            f"PUMICE_VALIDATE is set, but the validation layers are missing. {driver.tools_advice()} "
             "PUMICE_VALIDATE=0 runs without them."
         )
     driver.expose_validation_layer()

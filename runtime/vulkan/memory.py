@@ -16,6 +16,7 @@ from numpy.typing import NDArray
 
 from ..format.program import ARENA_ALIGNMENT, CHUNK_BYTES
 from .context import DeviceContext, Handles
+from .memory_types import LOCAL, VISIBLE, MemoryType, choose_memory, first_type
 from .vk import Handle, OutOfMemoryError, struct, vk
 
 _MIB = 1 << 20
@@ -189,25 +190,22 @@ class DeviceMemory:
 
     def __init__(self, context: DeviceContext) -> None:
         self.context = context
-        self._properties = struct("VkPhysicalDeviceMemoryProperties")
-        vk.vkGetPhysicalDeviceMemoryProperties(context.info.handle, self._properties)
+        properties = struct("VkPhysicalDeviceMemoryProperties")
+        vk.vkGetPhysicalDeviceMemoryProperties(context.info.handle, properties)
+        self._types = {
+            index: MemoryType(entry.propertyFlags, properties.memoryHeaps[entry.heapIndex].size)
+            for index, entry in enumerate(properties.memoryTypes[0 : properties.memoryTypeCount])
+        }
         self._heaps: dict[tuple[int, bool, bool], Heap] = {}
         allowed = _create_buffer(Handles(context), context, CHUNK_BYTES)[1].memoryTypeBits
-        local = vk.MEMORY_PROPERTY_DEVICE_LOCAL_BIT
-        visible = vk.MEMORY_PROPERTY_HOST_VISIBLE_BIT | vk.MEMORY_PROPERTY_HOST_COHERENT_BIT
-        cached = visible | vk.MEMORY_PROPERTY_HOST_CACHED_BIT
-        # With unified memory the host reads and writes kernels' buffers directly.
-        self.unified = (
-            context.info.kind != "discrete"
-            and "staged_transfers" not in context.capabilities.quirks
-            and bool(self._types(allowed, local | cached))
-        )
-        self.device = self._heap(allowed, (local | cached if self.unified else local, 0), True, self.unified)
-        self.host = self._heap(allowed, (cached, visible), True, True)
+        choice = choose_memory(self._allowed(allowed), context.info.kind, context.capabilities.quirks)
+        self.unified, self.reads_in_place = choice.is_unified, choice.reads_in_place
+        self.device = self._heap(choice.device, holds_buffers=True, mapped=self.unified)
+        self.host = self._heap(choice.host, holds_buffers=True, mapped=True)
         self.alignment: int = max(CHUNK_BYTES, context.capabilities.limits.minStorageBufferOffsetAlignment)
 
     def for_images(self, allowed: int) -> Heap:
-        return self._heap(allowed, (vk.MEMORY_PROPERTY_DEVICE_LOCAL_BIT, 0), False, False)
+        return self._heap(first_type(self._allowed(allowed), LOCAL, 0), holds_buffers=False, mapped=False)
 
     def allocate(self, nbytes: int, heap: Heap | None = None) -> Lease:
         """Allocates from a heap, by default the device's. Cached memory is given up before this fails."""
@@ -224,20 +222,15 @@ class DeviceMemory:
     def reserved_bytes(self) -> int:
         return sum(block.size for heap in self._heaps.values() for block in heap.blocks)
 
-    def _types(self, allowed: int, flags: int) -> list[int]:
-        types = self._properties.memoryTypes[0 : self._properties.memoryTypeCount]
-        return [i for i, entry in enumerate(types) if allowed >> i & 1 and entry.propertyFlags & flags == flags]
+    def _allowed(self, bits: int) -> dict[int, MemoryType]:
+        return {index: entry for index, entry in self._types.items() if bits >> index & 1}
 
-    def _heap(self, allowed: int, preferences: tuple[int, ...], holds_buffers: bool, mapped: bool) -> Heap:
-        index = next(index for flags in preferences for index in self._types(allowed, flags))
-        # A software driver's allocation can fail silently, and only mapping it shows that.
-        mapped = mapped or (
-            self.context.info.kind == "cpu" and index in self._types(allowed, vk.MEMORY_PROPERTY_HOST_VISIBLE_BIT)
-        )
+    def _heap(self, index: int, holds_buffers: bool, mapped: bool) -> Heap:
+        if self.context.info.kind == "cpu" and self._types[index].has(VISIBLE):
+            mapped = True  # A software driver's allocation can fail silently, and only mapping it shows that.
         key = index, holds_buffers, mapped
         if key not in self._heaps:
-            capacity = self._properties.memoryHeaps[self._properties.memoryTypes[index].heapIndex].size
-            self._heaps[key] = Heap(self.context, index, capacity, holds_buffers, mapped)
+            self._heaps[key] = Heap(self.context, index, self._types[index].heap_bytes, holds_buffers, mapped)
         return self._heaps[key]
 
 

@@ -34,6 +34,8 @@ def create_pipelines(
     """Makes them all in one call, which some drivers reward, through the cache on disk."""
     if not kernels:
         return []
+    if "short_submissions" in context.capabilities.quirks:
+        flags |= vk.PIPELINE_CREATE_DISPATCH_BASE_BIT
     temporary = Handles(context)
     layouts: dict[object, tuple[Handle, Handle]] = {}
     chosen, infos = [], []
@@ -42,7 +44,7 @@ def create_pipelines(
         if interface not in layouts:
             layouts[interface] = _layouts(owner, kernel)
         chosen.append(layouts[interface])
-        infos.append(_create_info(temporary, kernel, layouts[interface][0], flags))
+        infos.append(_create_info(context, temporary, kernel, layouts[interface][0], flags))
 
     options = repr([(kernel.subgroup_size, flags) for kernel in kernels])
     key = cache.key(context.capabilities.driver_key, options, *(kernel.spirv for kernel in kernels))
@@ -78,7 +80,7 @@ def _layouts(owner: Handles, kernel: Kernel) -> tuple[Handle, Handle]:
     return layout, set_layout
 
 
-def _create_info(owner: Handles, kernel: Kernel, layout: Handle, flags: int) -> Handle:
+def _create_info(context: DeviceContext, owner: Handles, kernel: Kernel, layout: Handle, flags: int) -> Handle:
     code = vk.ffi.new("uint32_t[]", (len(kernel.spirv) + 3) // 4)
     vk.ffi.memmove(code, kernel.spirv, len(kernel.spirv))
     stage = {
@@ -89,6 +91,7 @@ def _create_info(owner: Handles, kernel: Kernel, layout: Handle, flags: int) -> 
     }
     if kernel.subgroup_size:
         stage["flags"] = 0x2  # REQUIRE_FULL_SUBGROUPS, which the binding lacks
+    if kernel.subgroup_size and context.capabilities.can_pin_subgroups:  # Otherwise the device has only that size.
         stage["pNext"] = struct(
             "VkPipelineShaderStageRequiredSubgroupSizeCreateInfo", requiredSubgroupSize=kernel.subgroup_size
         )

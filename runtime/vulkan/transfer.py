@@ -52,7 +52,7 @@ def download(memory: DeviceMemory, source: MemorySpan | DeviceImage) -> NDArray[
     context, data = memory.context, new_host_array((source.nbytes,), np.uint8)
     for part, destination in _pieces(source, data):
         staging = None
-        if memory.unified and isinstance(part, MemorySpan):
+        if memory.reads_in_place and isinstance(part, MemorySpan):
             visible = part
         else:
             staging = memory.allocate(part.nbytes, memory.host)

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import ctypes
 import functools
-import importlib
-from collections.abc import Callable, Iterable
+import importlib.util
+from collections.abc import Callable, Iterable, Sequence
+from importlib.machinery import PathFinder
 from typing import Any, TypeAlias
 
-from .. import driver
 from ..errors import DeviceError
+from .loader import open_loader
 
 # A cffi value: a Vulkan handle, or a pointer to a struct.
 Handle: TypeAlias = Any
@@ -20,16 +21,15 @@ class OutOfMemoryError(DeviceError):
 
 
 class _Api:
-    """`vk.vkName` is a raw function, `vk.NAME` the constant VK_NAME, and `vk.ffi` the binding's cffi instance."""
+    """`vk.vkName` is a raw function, `vk.NAME` the constant VK_NAME, and `vk.ffi` the cffi instance that knows both."""
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):
             raise AttributeError(name)
-        binding = _binding()
         if name in ("ffi", "NULL"):
-            value = binding.ffi if name == "ffi" else binding.ffi.NULL
+            value = _ffi() if name == "ffi" else _ffi().NULL
         else:
-            value = getattr(binding.lib, name) if name.startswith("vk") else getattr(binding, "VK_" + name)
+            value = getattr(_library(), name if name.startswith("vk") else f"VK_{name}")
         setattr(self, name, value)
         return value
 
@@ -38,20 +38,37 @@ vk = _Api()
 
 
 @functools.cache
-def _binding() -> Any:
-    try:
-        driver.expose()
-        return importlib.import_module("vulkan")
-    except OSError as error:
-        raise DeviceError(
-            f"No Vulkan loader could be opened. Install your GPU's driver; without one, {driver.INSTALL_HINT}."
-        ) from error
+def _ffi() -> Any:
+    """Returns the C declarations that the `vulkan` package ships.
+
+    The package itself is not imported, because that opens a loader by a few fixed names, and fails if none fits.
+    """
+    package = importlib.util.find_spec("vulkan")
+    if package is None or package.origin is None:
+        raise DeviceError("The Python package `vulkan` is missing. Install it with `pip install vulkan`.")
+    spec = PathFinder.find_spec("_vulkancache", package.submodule_search_locations)
+    assert spec is not None and spec.loader is not None
+    module = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module.ffi
+
+
+@functools.cache
+def _library() -> Any:
+    return open_loader(vk.ffi.dlopen)
+
+
+@functools.cache
+def _structure_types() -> dict[str, int]:
+    """Maps the name of each struct that has an sType, in lower case, to that sType."""
+    enumerators = vk.ffi.typeof("VkStructureType").relements
+    return {name.replace("STRUCTURE_TYPE", "").replace("_", "").lower(): value for name, value in enumerators.items()}
 
 
 @functools.cache
 def _header(name: str) -> dict[str, int]:
-    empty = getattr(_binding(), name)()
-    return {"sType": empty.sType} if hasattr(empty, "sType") else {}
+    structure_type = _structure_types().get(name.lower())
+    return {} if structure_type is None else {"sType": structure_type}
 
 
 def struct(name: str, /, **fields: Any) -> Handle:
@@ -73,9 +90,10 @@ def text(characters: Handle) -> str:
     return str(vk.ffi.string(characters).decode(errors="replace"))
 
 
-def newer_struct(structure_type: int, *words: str) -> Any:
-    """A struct of 32-bit fields that is newer than the binding's headers."""
-    fields = [("sType", ctypes.c_uint32), ("pNext", ctypes.c_void_p), *((name, ctypes.c_uint32) for name in words)]
+def flag_struct(structure_type: int, flags: Sequence[str]) -> Any:
+    """A struct of features that starts with these flags. It has room for more, which the driver may fill."""
+    fields: list[tuple[str, Any]] = [("sType", ctypes.c_uint32), ("pNext", ctypes.c_void_p)]
+    fields += [*((name, ctypes.c_uint32) for name in flags), ("unused", ctypes.c_uint32 * 16)]
     return type("Struct", (ctypes.Structure,), {"_fields_": fields})(structure_type)
 
 

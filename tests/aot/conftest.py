@@ -47,7 +47,9 @@ def c_device(open_c, device):
     return opened
 
 
-@pytest.fixture(params=["default", "staged_transfers,serial_prepack", "swiftshader"])
+@pytest.fixture(
+    params=["default", "staged_transfers,serial_prepack", "uncached_memory,short_submissions", "swiftshader"]
+)
 def each_c_device(request, open_c, monkeypatch):
     if request.param == "swiftshader":
         return open_c(name=b"SwiftShader")

@@ -8,6 +8,7 @@ import functools
 import itertools
 import os
 import subprocess
+import time
 from pathlib import Path
 
 import numpy as np
@@ -106,6 +107,7 @@ class Spy:
 
     def __init__(self):
         self.shaders, self.cache_sizes, self.batches, self.recorded, self.submits, self._kept = [], [], [], [], [], []
+        self.delays = []  # The next submissions take this many seconds longer.
         self._watchers = {
             b"vkCreateShaderModule": (4, lambda _, info, *rest: self._note_shader(self.ShaderInfo.from_address(info))),
             b"vkCreatePipelineCache": (
@@ -114,13 +116,17 @@ class Spy:
             ),
             b"vkCreateComputePipelines": (6, lambda _, cache, count, *rest: self.batches.append(count & 0xFFFFFFFF)),
             b"vkCreateDescriptorPool": (4, lambda *arguments: self.recorded.append(arguments)),
-            b"vkQueueSubmit": (4, lambda *arguments: self.submits.append(arguments)),
+            b"vkQueueSubmit": (4, self._note_submit),
         }
         real = c.cast(c.CDLL(os.environ["PUMICE_VULKAN_LOADER"]).vkGetInstanceProcAddr, c.c_void_p).value
         self.vulkan = Vulkan(self._finder(real))
 
     def _note_shader(self, info):
         self.shaders.append(c.string_at(info.code, info.size))
+
+    def _note_submit(self, *arguments):
+        self.submits.append(arguments)
+        time.sleep(self.delays.pop(0) if self.delays else 0)
 
     def _address(self, callback):
         self._kept.append(callback)

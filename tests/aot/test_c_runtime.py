@@ -22,18 +22,18 @@ from aot.support import (
     Spy,
     Vulkan,
     assert_same_bits,
+    cc,
     described,
     frozen,
 )
-from pumice.runtime import quirks
-from pumice.runtime.execution import recording
+from pumice.aot import c_device_tables
+from pumice.runtime.execution.budget import FIRST_INVOCATIONS, INVOCATIONS_PER_WORK, TARGET_SECONDS
 from pumice.runtime.execution.executable import Executable
 from pumice.runtime.format.program import MAX_EXTENT, SUBMISSION_WORK, ArgumentCheck, HostValue
 from pumice.runtime.spirv_tools import validation_enabled
 from pumice.runtime.target import FEATURES, MatrixShape
-from pumice.runtime.vulkan import capabilities
 from pumice.runtime.vulkan.vk import vk
-from runtime_support import costly, limit_address_space, overstated
+from runtime_support import GRID_POINTS, GRID_SHAPE, costly, fixed_grid, limit_address_space, overstated
 
 
 def assert_right(loaded, **options):
@@ -208,9 +208,14 @@ def test_every_unmet_need_is_listed_at_once(c_device, device):
     assert in_c.value.status == UNSUPPORTED and needs[0] == needs[1] and len(needs[0]) >= 7
 
 
-@pytest.mark.parametrize("name", ["device", "swiftshader"])
-def test_both_runtimes_find_the_same_features(request, open_c, name):
-    device, (first, *others) = request.getfixturevalue(name), frozen().kernels
+@pytest.mark.parametrize(
+    ("name", "quirks"),
+    [("0", ""), ("swiftshader", ""), ("0", "no_matrix_units"), ("0", "no_subgroups,no_float16,-no_subgroups")],
+)
+def test_both_runtimes_find_the_same_features(open_c, monkeypatch, name, quirks):
+    monkeypatch.setenv("PUMICE_QUIRKS", quirks)
+    with pu.Device(name) as device:
+        first, *others = frozen().kernels
     kernels = dataclasses.replace(first, features=frozenset({*FEATURES, "unknown"})), *others
     with pytest.raises(CError) as caught:
         open_c(name=str(device.info.index).encode()).load(dataclasses.replace(frozen(), kernels=kernels))
@@ -218,12 +223,25 @@ def test_both_runtimes_find_the_same_features(request, open_c, name):
 
 
 def test_the_c_runtime_has_pythons_tables():
-    rows = re.findall(r'\{"(\w+)", \w+, (\w+), (\w+)\}', (RUNTIME / "pumice_quirks.c").read_text())
-    in_python = {name: (quirk.vendor_id or 0, quirk.fixed_in or 0) for name, quirk in quirks.QUIRKS.items()}
-    assert {name: (int(vendor, 0), int(fixed_in, 0)) for name, vendor, fixed_in in rows} == in_python
-    words = set(re.findall(r"\w+", (RUNTIME / "pumice_features.h").read_text()))
-    assert {*FEATURES, *capabilities._EXTENSIONS} - words == {"VK_KHR_pipeline_executable_properties"}
-    assert f"MAX_DISPATCHES {recording.MAX_DISPATCHES}\n" in (RUNTIME / "pumice_recording.c").read_text()
+    assert c_device_tables.header_path().read_text() == c_device_tables.header_text(), "Run `make api`."
+
+
+@pytest.mark.parametrize("system", ["__APPLE__", "__ANDROID__"])
+def test_the_loader_search_of_other_systems_compiles(system, tmp_path):
+    cc(f"-D{system}", "-c", RUNTIME / "pumice_platform.c", cwd=tmp_path)
+
+
+def test_short_submissions_start_small_and_follow_the_measured_time(open_c, device, monkeypatch):
+    monkeypatch.setenv("PUMICE_QUIRKS", "short_submissions")
+    spy, opened = spied(open_c)
+    program, counts = fixed_grid(device.target, 4 * FIRST_INVOCATIONS // INVOCATIONS_PER_WORK), []
+    loaded, a = opened.load(program), np.arange(GRID_POINTS, dtype=np.float32).reshape(GRID_SHAPE)
+    for delay in (8 * TARGET_SECONDS, 0):
+        spy.submits.clear()
+        spy.delays = [delay]
+        np.testing.assert_array_equal(loaded(a), a + 1)
+        counts.append(len(spy.submits))
+    assert counts[0] == 4 and counts[1] >= 16
 
 
 def test_a_device_that_cant_be_opened_says_why(open_c, monkeypatch, tmp_path):

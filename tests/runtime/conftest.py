@@ -13,7 +13,17 @@ def staged_device():
         yield opened
 
 
-@pytest.fixture(params=["device", "staged_device", "swiftshader"])
+@pytest.fixture(scope="session")
+def small_device():
+    """Behaves as a small integrated GPU does."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("PUMICE_QUIRKS", "uncached_memory,short_submissions,no_timestamps")
+        opened = pu.Device()
+    with opened:
+        yield opened
+
+
+@pytest.fixture(params=["device", "staged_device", "small_device", "swiftshader"])
 def each_device(request):
     return request.getfixturevalue(request.param)
 

@@ -3,7 +3,6 @@ import pumice as pu
 import pytest
 from pumice.runtime import driver, spirv_tools
 from pumice.runtime.execution.device import default_device
-from pumice.runtime.quirks import IMAGINATION, LAVAPIPE, active_quirks
 from pumice.runtime.target import FEATURES
 from runtime_support import built, load, output_of, plus_one, start_python
 
@@ -60,7 +59,7 @@ def test_a_closed_device_refuses_work(own_device):
 def test_without_a_device_the_error_names_the_install_command(tmp_path):
     code = """
 import sys, pumice as pu, pumice.runtime.execution.executable
-assert "vulkan" not in sys.modules
+assert "libvulkan" not in open("/proc/self/maps").read()
 try:
     pu.Device()
 except pu.DeviceError as error:
@@ -96,20 +95,6 @@ def test_spirv_tools_accept_a_kernel_and_reject_a_truncated_one():
     assert "OpEntryPoint GLCompute" in spirv_tools.disassemble(spirv)
     with pytest.raises(pu.FormatError, match="spirv-val rejects"):
         spirv_tools.validate(spirv[:-8], (1, 1))
-
-
-def test_quirks_follow_the_driver_or_are_forced(monkeypatch):
-    monkeypatch.delenv("PUMICE_QUIRKS", raising=False)
-    assert active_quirks(IMAGINATION, 1 << 22) == {"serial_prepack"}
-    assert active_quirks(LAVAPIPE, 1) == {"short_loops"}
-    assert active_quirks(LAVAPIPE, 26 << 22 | 2 << 12) == active_quirks(0x10DE, 1) == set()
-    monkeypatch.setenv("PUMICE_QUIRKS", "short_loops, serial_prepack")
-    with pu.Device() as forced:
-        assert forced.quirks == {"short_loops", "serial_prepack"}
-        assert forced.target.quirks == {"short_loops"}
-    monkeypatch.setenv("PUMICE_QUIRKS", "serial_repack")
-    with pytest.raises(pu.DeviceError, match=r"serial_repack.*serial_prepack"):
-        pu.Device()
 
 
 def test_an_index_or_a_name_is_taken_wherever_a_device_is(tmp_path, swiftshader):
