@@ -5,7 +5,18 @@ It has the classes of a Program's parts, and the helpers with which a tool behav
 
 from pumice.runtime.driver import install as install_driver
 from pumice.runtime.files import replacing
-from pumice.runtime.format.parts import MAX_EXTENT, Array, BarrierStep, Copy, Dispatch, Repeat, Scalar, SizeSpec
+from pumice.runtime.format.parts import (
+    MAX_EXTENT,
+    ArgumentCheck,
+    Array,
+    BarrierStep,
+    Copy,
+    Dispatch,
+    HostValue,
+    Repeat,
+    Scalar,
+    SizeSpec,
+)
 from pumice.runtime.garbage import without_cycle_collection
 from pumice.runtime.profiles import PROFILES, find_target, target_to_json
 from pumice.runtime.spirv_tools import validation_enabled
@@ -15,10 +26,12 @@ __all__ = [
     "FEATURES",
     "MAX_EXTENT",
     "PROFILES",
+    "ArgumentCheck",
     "Array",
     "BarrierStep",
     "Copy",
     "Dispatch",
+    "HostValue",
     "Repeat",
     "Scalar",
     "SizeSpec",
