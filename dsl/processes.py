@@ -11,6 +11,8 @@ import contextlib
 import os
 import pickle
 import signal
+import subprocess
+import sys
 import threading
 import time
 import traceback
@@ -19,11 +21,13 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import BrokenExecutor, Executor, Future
 from functools import partial
 from queue import SimpleQueue
-from typing import Any, BinaryIO, NoReturn, ParamSpec, TypeVar
+from typing import IO, Any, NoReturn, ParamSpec, TypeVar
 
 P = ParamSpec("P")
 R = TypeVar("R")
 
+# Windows has no fork, and on macOS the system's libraries don't survive one.
+CAN_FORK = sys.platform == "linux"
 _PARENT_CHECK_SECONDS = 0.1
 _context: Any = None  # This is set only in a worker.
 
@@ -34,17 +38,22 @@ def worker_context() -> Any:
 
 
 class WorkerPool(Executor):
-    """Runs picklable calls in `count` processes. Shutting it down kills them, and abandons unfinished calls."""
+    """Runs picklable calls in `count` processes. Shutting it down kills them, and abandons unfinished calls.
+
+    `context` is data that all the calls share, which they get from `worker_context`. Where workers can't be forked, it
+    must be picklable too.
+    """
 
     def __init__(self, count: int, context: object = None) -> None:
         self._calls: SimpleQueue[tuple[Future[Any], Callable[[], Any]] | None] = SimpleQueue()
-        self._workers: list[_ForkedWorker] = []
+        self._workers: list[_Worker] = []
+        setup = None if CAN_FORK else partial(_load_context, pickle.dumps(context))
         try:
             with _interrupts_deferred():
                 for _ in range(count):
-                    self._workers.append(_ForkedWorker(context))
+                    self._workers.append(_ForkedWorker(context) if CAN_FORK else _SpawnedWorker())
                 for worker in self._workers:
-                    threading.Thread(target=self._feed, args=(worker,), daemon=True).start()
+                    threading.Thread(target=self._feed, args=(worker, setup), daemon=True).start()
         except BaseException:
             self.shutdown()
             raise
@@ -63,19 +72,22 @@ class WorkerPool(Executor):
             for worker in workers:
                 worker.wait()
 
-    def _feed(self, worker: _ForkedWorker) -> None:
+    def _feed(self, worker: _Worker, setup: Callable[[], None] | None) -> None:
         """Runs on a thread of the parent, and keeps one worker busy."""
-        with contextlib.suppress(BrokenPipeError), worker.requests, worker.replies:
+        with contextlib.suppress(OSError), worker.requests, worker.replies:
             while entry := self._calls.get():
                 future, call = entry
                 if future.set_running_or_notify_cancel():
                     try:
+                        if setup:
+                            _exchange(worker, setup)
+                            setup = None
                         future.set_result(_exchange(worker, call))
                     except Exception as error:  # Whoever waits for the future gets it.
                         future.set_exception(error)
 
 
-def _exchange(worker: _ForkedWorker, call: Callable[[], Any]) -> Any:
+def _exchange(worker: _Worker, call: Callable[[], Any]) -> Any:
     try:
         _send(worker.requests, pickle.dumps(call))
         reply = _receive(worker.replies)
@@ -87,12 +99,12 @@ def _exchange(worker: _ForkedWorker, call: Callable[[], Any]) -> Any:
     return result
 
 
-def _send(pipe: BinaryIO, message: bytes) -> None:
+def _send(pipe: IO[bytes], message: bytes) -> None:
     pipe.write(len(message).to_bytes(8, "little") + message)
     pipe.flush()
 
 
-def _receive(pipe: BinaryIO) -> bytes:
+def _receive(pipe: IO[bytes]) -> bytes:
     length = int.from_bytes(pipe.read(8), "little")
     message = pipe.read(length)
     if not message or len(message) < length:
@@ -101,6 +113,8 @@ def _receive(pipe: BinaryIO) -> bytes:
 
 
 class _ForkedWorker:
+    """It starts in about a millisecond and inherits the context, which therefore need not be picklable."""
+
     def __init__(self, context: object) -> None:
         parent = os.getpid()
         (their_requests, self.requests), (self.replies, their_replies) = _pipe(), _pipe()
@@ -120,19 +134,57 @@ class _ForkedWorker:
             os.waitpid(self._pid, 0)
 
 
-def _pipe() -> tuple[BinaryIO, BinaryIO]:
+class _SpawnedWorker:
+    """A fresh interpreter. Unlike multiprocessing's, it doesn't run the user's script again, so that needs no guard."""
+
+    def __init__(self) -> None:
+        code = f"import sys; sys.path[:] = sys.argv[2:]; import {__name__} as pool; pool._serve_standard_streams()"
+        self._process = subprocess.Popen(
+            [sys.executable, "-P", "-c", code, str(os.getpid()), *map(str, sys.path)],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            # These keep Ctrl-C from reaching it while it starts.
+            start_new_session=True,
+            creationflags=getattr(subprocess, "CREATE_NEW_PROCESS_GROUP", 0),
+        )
+        assert self._process.stdin and self._process.stdout
+        self.requests, self.replies = self._process.stdin, self._process.stdout
+
+    def kill(self) -> None:
+        self._process.kill()
+
+    def wait(self) -> None:
+        self._process.wait()
+
+
+_Worker = _ForkedWorker | _SpawnedWorker
+
+
+def _serve_standard_streams() -> NoReturn:
+    replies = open(os.dup(1), "wb")  # noqa: SIM115
+    os.dup2(2, 1)  # Whatever the worker prints must not land among its replies.
+    _serve(sys.stdin.buffer, replies, int(sys.argv[1]), None)
+
+
+def _load_context(pickled: bytes) -> None:
+    global _context
+    _context = pickle.loads(pickled)
+
+
+def _pipe() -> tuple[IO[bytes], IO[bytes]]:
     reading, writing = os.pipe()
     return open(reading, "rb"), open(writing, "wb")
 
 
-def _serve(requests: BinaryIO, replies: BinaryIO, parent: int, context: object) -> NoReturn:
+def _serve(requests: IO[bytes], replies: IO[bytes], parent: int, context: object) -> NoReturn:
     """The life of a worker. It never returns, since a forked one would go on to run its parent's program."""
     global _context
     try:
         _context = context
         signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C reaches the parent too, which then kills its workers.
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
-        threading.Thread(target=_exit_with_parent, args=(parent,), daemon=True).start()
+        if os.name == "posix":  # On Windows a worker ends after its current call, when it finds its pipes closed.
+            threading.Thread(target=_exit_with_parent, args=(parent,), daemon=True).start()
         while True:
             request = _receive(requests)
             try:

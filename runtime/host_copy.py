@@ -11,7 +11,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 _BYTES_PER_THREAD = 8 << 20  # less would not repay a thread's start
-_MOST_THREADS = min(len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1, 4)
+
+
+def available_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+_MOST_THREADS = min(available_cores(), 4)
 
 
 def copy_on_host(destination: NDArray[Any], source: NDArray[Any]) -> None:

@@ -1,6 +1,7 @@
 """What the runtime does on other makers' GPUs and other systems, forced on here."""
 
 import re
+from pathlib import Path
 
 import numpy as np
 import pumice as pu
@@ -227,3 +228,8 @@ except pu.DeviceError as error:
     )
     assert output_of(found).strip() == pu.devices()[0].name
     assert re.search(r"no\.so.*PUMICE_VULKAN_LOADER", output_of(missing))
+
+
+def test_the_manual_lists_every_quirk():
+    page = (Path(__file__).parents[2] / "docs" / "runtime.md").read_text()
+    assert [name for name in QUIRKS if f"| `{name}` |" not in page] == []

@@ -11,6 +11,9 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import wait
 from typing import Any, TypeVar
 
+from pumice.runtime.host_copy import available_cores
+
+from ... import processes
 from ...processes import WorkerPool, worker_context
 
 T = TypeVar("T")
@@ -18,6 +21,7 @@ R = TypeVar("R")
 
 _TRIAL_SECONDS = 0.1  # This much work is done in the caller first, to learn how long an item takes.
 _SECONDS_PER_WORKER = 0.4  # Less work than this would not repay starting a worker.
+_SPAWN_COST = 4  # A worker that can't be forked must import the compiler, so it needs this many times more.
 _MOST_WORKERS = 8
 # Python misses a Ctrl-C that comes just as a wait begins, until that wait ends. So no wait is longer than this.
 _INTERRUPT_SECONDS = 0.05
@@ -35,16 +39,19 @@ def map_in_workers(function: Callable[[T], R], items: Sequence[T]) -> Iterator[R
 
 
 def usable_cores() -> int:
-    if sys.platform != "linux" or multiprocessing.current_process().daemon:
+    # In a frozen or embedded application, sys.executable is not an interpreter that could be started.
+    can_spawn = bool(sys.executable) and not getattr(sys, "frozen", False)
+    if not (processes.CAN_FORK or can_spawn) or multiprocessing.current_process().daemon:
         return 1
     wanted = os.environ.get("PUMICE_JOBS", "")
-    return int(wanted) if wanted.isdecimal() else min(len(os.sched_getaffinity(0)), _MOST_WORKERS)
+    return int(wanted) if wanted.isdecimal() else min(available_cores(), _MOST_WORKERS)
 
 
 def _workers_worth_starting(seconds_spent: float, done: int, left: int) -> int:
     if not done or seconds_spent <= _TRIAL_SECONDS:
         return 0
-    return min(usable_cores(), left, int(seconds_spent / done * left / _SECONDS_PER_WORKER))
+    seconds_per_worker = _SECONDS_PER_WORKER * (1 if processes.CAN_FORK else _SPAWN_COST)
+    return min(usable_cores(), left, int(seconds_spent / done * left / seconds_per_worker))
 
 
 def _map_in_pool(function: Callable[[T], R], items: Sequence[T], count: int) -> Iterator[R]:
@@ -52,7 +59,7 @@ def _map_in_pool(function: Callable[[T], R], items: Sequence[T], count: int) -> 
     done = 0
     try:
         pool = WorkerPool(count, context=(function, items))
-    except OSError as error:  # The system has no room for more processes.
+    except (OSError, RecursionError) as error:  # There is no room for processes, or the items are too deep to pickle.
         failure: BaseException | None = error
     else:
         with pool:
