@@ -8,6 +8,7 @@ from functools import cache
 
 import pumice as pu
 import torch
+from torch._dynamo.utils import counters
 from torch.autograd import profiler_legacy
 
 from .eager import evaluate, load, observed, tolerances
@@ -63,6 +64,7 @@ def _with_pytorch_alone(graph, module, model):
 
 def _outcome(graph, module, expected, compiler):
     torch.compiler.reset()
+    counters.clear()
     try:
         model = module.Model()
         compiled = compiler(graph, module, model)
@@ -84,6 +86,11 @@ def _outcome(graph, module, expected, compiler):
             _require_an_error(graph, call, module.Model(), compiled)
     except Mismatch as mismatch:
         return Verdict("failed", str(mismatch))
+    if on_cpu := ", ".join(sorted(found[-1].on_cpu)):
+        # Dynamo itself runs what it can't trace, and the back end never hears of that.
+        if reasons := [each for each in counters["graph_break"] if "torch._dynamo.graph_break()" not in each]:
+            return Verdict("upstream", f"Dynamo ran {on_cpu} on the CPU: {reasons[0].splitlines()[0]}")
+        return Verdict("failed", f"The last call ran {on_cpu} on the CPU without saying so")
     return Verdict("refused", refusals[0]) if refusals else Verdict("passed")
 
 
@@ -187,8 +194,6 @@ def _compare(graph, found, expected):
             now, then = (_equal(a, call.values[f"result {position}"]).all() for a, call in zip(pair, (ours, theirs)))
             if then and not now:
                 raise Mismatch(f"Call {number}: result {position} was changed by a later call")
-        if ours.on_cpu:
-            raise Mismatch(f"Call {number} ran {', '.join(sorted(ours.on_cpu))} on the CPU without saying so")
 
 
 def _equal(a, b):
