@@ -7,6 +7,7 @@ from collections.abc import Callable
 from functools import reduce
 from typing import Any, TypeAlias
 
+import numpy as np
 import pumice as pu
 
 from .scope import current_scope
@@ -141,8 +142,13 @@ def map_elements(function: Callable[..., Any], *operands: Operand, role: str = "
 
 def _promoted(value: Scalar, dtype: pu.DType) -> pu.Expr:
     """An operand rounded to the promoted type, and then widened to the type that arithmetic is done in."""
-    is_bool = isinstance(value, pu.Expr) and value.dtype is pu.bool_  # It needs no rounding.
-    return convert(value if is_bool else convert(value, dtype), compute_type(dtype))
+    working = compute_type(dtype)
+    if working is dtype:
+        return convert(value, dtype)
+    if isinstance(value, pu.Expr):
+        return convert(value if value.dtype.bits == 8 else convert(value, dtype), working)  # Any byte is exact.
+    with np.errstate(over="ignore"):
+        return convert(float(np.float32(value).astype(dtype.numpy)), working)
 
 
 def pointwise(function: Callable[..., Any], *operands: Operand, to_float: bool = False) -> Tensor:
