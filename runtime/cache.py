@@ -51,7 +51,7 @@ def write(kind: str, key: str, data: bytes) -> None:
 
 
 def _checksum(key: str, data: bytes) -> bytes:
-    """Covers the key too, so that an entry under another's name is refused."""
+    """Hashes the key as well as the data, so that an entry that was renamed is refused."""
     return hashlib.sha256(key.encode() + data).digest()
 
 

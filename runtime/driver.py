@@ -69,11 +69,11 @@ def install(*, progress: bool = False) -> Path:
         prefix.parent.mkdir(parents=True, exist_ok=True)
         with filelock.FileLock(prefix.with_suffix(".lock")):
             if not stamp.is_file() or stamp.read_text() != wanted:
-                shutil.rmtree(prefix, ignore_errors=True)  # what an interrupted attempt left
+                shutil.rmtree(prefix, ignore_errors=True)  # An interrupted attempt may have left files.
                 _fetch(prefix, progress)
                 stamp.write_text(wanted)
             _register_driver(prefix)
-    except Exception as error:  # rattler's errors share no base class
+    except Exception as error:  # The errors of rattler share no base class.
         raise DeviceError(
             f"Could not install the software driver in {prefix}: {error}\n"
             "Check the network connection and that the folder is writable (XDG_DATA_HOME moves it), then try again."
@@ -82,7 +82,7 @@ def install(*, progress: bool = False) -> Path:
 
 
 def _register_driver(prefix: Path) -> None:
-    """The installed loader searches its own etc/, but not its share/. C programs rely on this."""
+    """Links the driver into etc/, where the installed loader looks. That is how C programs find it."""
     link = prefix / _DRIVERS
     if not os.path.lexists(link):
         link.parent.mkdir(parents=True, exist_ok=True)
@@ -109,7 +109,7 @@ def _fetch(prefix: Path, progress: bool) -> None:
 
 
 def find_tool(name: str) -> Path | None:
-    """A program such as spirv-val. The installed copy comes first: a system's may predate what we emit."""
+    """Finds a program such as spirv-val. The installed copy is preferred, because the system's may be too old."""
     prefix = installed()
     found = (prefix and shutil.which(name, path=prefix / "bin")) or shutil.which(name)
     return Path(found) if found else None
@@ -142,7 +142,7 @@ def expose_validation_layer() -> None:
 
 
 def extend_search_path(variable: str, path: Path) -> None:
-    """Puts it first: a driver that loads after an older one is handed the older one's libraries."""
+    """Adds a path at the front, because a driver that loads after an older one would get the older one's libraries."""
     entries = [entry for entry in os.environ.get(variable, "").split(os.pathsep) if entry]
     if str(path) not in entries:
         os.environ[variable] = os.pathsep.join([str(path), *entries])

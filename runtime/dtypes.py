@@ -25,7 +25,7 @@ class DType:
     @property
     def numpy(self) -> np.dtype[Any]:
         if self._numpy is None:
-            import ml_dtypes  # only for bf16, and only when needed, since this can take a second
+            import ml_dtypes  # Only bf16 needs it, and importing it can take a second.
 
             self._numpy = np.dtype(ml_dtypes.bfloat16)
         return self._numpy

@@ -9,7 +9,10 @@ from contextlib import contextmanager
 
 @contextmanager
 def without_cycle_collection() -> Iterator[None]:
-    """Expressions form no cycles, yet searching them for some would take a third of a build's time."""
+    """Pauses Python's cycle collector.
+
+    Expressions form no cycles, but searching them takes a third of a build's time.
+    """
     was_enabled = gc.isenabled()
     gc.disable()
     try:

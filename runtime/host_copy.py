@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-_BYTES_PER_THREAD = 8 << 20  # less would not repay a thread's start
+_BYTES_PER_THREAD = 8 << 20  # Less than this would not repay starting a thread.
 
 
 def available_cores() -> int:
@@ -21,7 +21,7 @@ _MOST_THREADS = min(available_cores(), 4)
 
 
 def copy_on_host(destination: NDArray[Any], source: NDArray[Any]) -> None:
-    """The arrays have one shape and one type, but for byte order, and don't overlap."""
+    """Copies between arrays that don't overlap. They have the same shape and type, but may differ in byte order."""
     if destination.nbytes < 2 * _BYTES_PER_THREAD or _MOST_THREADS == 1:
         destination[...] = source
         return
@@ -30,7 +30,7 @@ def copy_on_host(destination: NDArray[Any], source: NDArray[Any]) -> None:
     parts = list(zip(np.array_split(destination, count, axis), np.array_split(source, count, axis)))
     threads: list[threading.Thread] = []
     try:
-        with contextlib.suppress(RuntimeError):  # no thread can start while Python exits
+        with contextlib.suppress(RuntimeError):  # No thread can start while Python exits.
             for part in parts[1:]:
                 thread = threading.Thread(target=np.copyto, args=part)
                 thread.start()

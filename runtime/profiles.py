@@ -1,4 +1,4 @@
-"""Targets and their device models as JSON, for building when the device isn't at hand. Needs no Vulkan."""
+"""Targets and their device models as JSON, for building when the device isn't at hand. It needs no Vulkan."""
 
 from __future__ import annotations
 

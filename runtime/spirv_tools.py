@@ -1,4 +1,4 @@
-"""spirv-val and spirv-dis, run on modules in memory. Needs no Vulkan."""
+"""spirv-val and spirv-dis, run on modules in memory. It needs no Vulkan."""
 
 from __future__ import annotations
 

@@ -27,7 +27,7 @@ class _Commands(click.Group):
     def invoke(self, ctx: click.Context) -> Any:
         try:
             return super().invoke(ctx)
-        except BrokenPipeError:  # click ends quietly
+        except BrokenPipeError:  # Click ends the command quietly.
             raise
         except pu.PumiceError as error:
             raise click.ClickException(str(error)) from error

@@ -27,7 +27,7 @@ def _note(path: Path, change: str) -> None:
 
 
 def read_array(path: Path, dtype: pu.DType, pattern: Pattern) -> Array:
-    """The file's array with this type and, if it is an image, this layout."""
+    """Reads a file as an array of `dtype`. An image is also given the channels and axes that `pattern` declares."""
     data = path.read_bytes()
     if data.startswith(np.lib.format.MAGIC_PREFIX) or path.suffix.lower() == ".npy":
         return _with_type(_decode_npy(data, path), dtype, path)
@@ -40,12 +40,12 @@ def read_array(path: Path, dtype: pu.DType, pattern: Pattern) -> Array:
 def _decode_npy(data: bytes, path: Path) -> Array:
     try:
         return np.lib.format.read_array(io.BytesIO(data), allow_pickle=False)
-    except Exception as error:  # a damaged header can fail in Python's own tokenizer
+    except Exception as error:  # A damaged header can fail with any error of Python's own tokenizer.
         raise pu.FormatError(f"{path} is not a readable .npy file: {error}. Write it with numpy.save.") from None
 
 
 def _with_type(array: Array, dtype: pu.DType, path: Path) -> Array:
-    """Floats may round, since NumPy's own are f64. No other value is changed."""
+    """Converts an array, but refuses if a value would change. Floats may round, since NumPy's default is f64."""
     if array.dtype.kind not in "biuf":
         raise pu.FormatError(f"{path} holds {array.dtype}, not real numbers. Save an array of {dtype.numpy}.")
     if array.dtype.newbyteorder("=") == dtype.numpy:
@@ -66,7 +66,7 @@ def _with_type(array: Array, dtype: pu.DType, path: Path) -> Array:
 
 
 def _rescaled(pixels: Array, dtype: pu.DType, path: Path) -> Array:
-    """White stays white: 1.0 in a float type, and the largest value in u8 or u16."""
+    """Scales samples so that white is 1.0 in a float type, and the largest value in u8 or u16."""
     if pixels.dtype == dtype.numpy:
         return pixels
     old_white, white = np.iinfo(pixels.dtype).max, 1 if dtype.is_float else dtype.max
@@ -107,7 +107,7 @@ def _with_channels(pixels: Array, count: int, path: Path) -> Array:
 
 
 def check_format(path: Path) -> None:
-    """Refuses, before any work is done, a name that `encode_array` would."""
+    """Refuses a file name that `encode_array` can't write, so that a command fails before it does any work."""
     if path.suffix.lower() != ".npy" and _images.format_of(path) is None:
         raise pu.ArgumentError(f"Can't tell the format of {path}. End its name with .npy, .png, .jpg or .tif.")
 

@@ -23,7 +23,7 @@ _TRUTH = {"true": True, "1": True, "false": False, "0": False}
 
 
 def read_arguments(program: Program, words: Mapping[str, str]) -> dict[str, Any]:
-    """Arrays come from files, and numbers from the words themselves."""
+    """Turns NAME=VALUE words into a call's arguments. The value of an array is the name of its file."""
     parameters: list[Parameter] = [*program.inputs, *[size for size in program.sizes if size.source is None]]
     names = [parameter.name for parameter in parameters]
     unknown, missing = [name for name in words if name not in names], [name for name in names if name not in words]
@@ -60,7 +60,7 @@ def sample_arguments(program: Program, words: Mapping[str, str]) -> dict[str, An
 
 
 def unknown_numbers(program: Program, words: Mapping[str, str]) -> list[str]:
-    """The sizes and Params that the words leave open."""
+    """Returns the names of the sizes and Params for which the words give no value."""
     sizes = [s for s in program.sizes if s.source is None or program.inputs[s.source[0]].name not in words]
     scalars = [each for each in program.inputs if isinstance(each, Scalar)]
     needed: list[Parameter] = [*sizes, *scalars]
@@ -68,7 +68,7 @@ def unknown_numbers(program: Program, words: Mapping[str, str]) -> list[str]:
 
 
 def _random(declared: Array, shape: list[int]) -> NDArray[Any]:
-    """Wide integers are 0 or 1, since they are often indices."""
+    """Makes a random array. Integers of over 16 bits are only 0 or 1, since they are often used as indices."""
     if min(shape, default=0) < 0 or math.prod(filter(None, shape)) > MAX_EXTENT:
         raise click.UsageError(f"{declared.name} can't have the shape {tuple(shape)}. Give other sizes.")
     dtype, random = declared.dtype, np.random.default_rng(0)
@@ -81,7 +81,7 @@ def interpreted_example(
     program: Program, pipeline: pu.Pipeline, words: Mapping[str, str], rtol: float, atol: float
 ) -> Example:
     arguments = read_arguments(program, words)
-    inputs, sizes = program.split_arguments(copy.deepcopy(arguments))  # it may update an input in place
+    inputs, sizes = program.split_arguments(copy.deepcopy(arguments))  # An input may be updated in place.
     return Example(arguments, pu.interpret(pipeline, *inputs, **sizes), rtol, atol)
 
 

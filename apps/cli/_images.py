@@ -80,7 +80,7 @@ def format_of(path: Path) -> str | None:
 
 
 def encode(pixels: NDArray[Any], path: Path) -> bytes:
-    """`pixels` are u8 or u16."""
+    """Returns the bytes of an image file with these u8 or u16 pixels, in the format that the suffix names."""
     file, kind, (height, width, channels) = io.BytesIO(), format_of(path), pixels.shape
     try:
         if pixels.dtype == np.uint8 or (channels == 1 and kind in ("PNG", "TIFF")):
@@ -90,6 +90,6 @@ def encode(pixels: NDArray[Any], path: Path) -> bytes:
             writer.write_packed(file, [row.tobytes() for row in pixels.astype(">u2")])
         else:
             raise ValueError("it has 16 bits")
-    except (OSError, ValueError, OverflowError, RuntimeError, struct.error) as error:  # each encoder has its own
+    except (OSError, ValueError, OverflowError, RuntimeError, struct.error) as error:  # Encoders' errors differ.
         raise pu.ArgumentError(f"This image can't be written to {path}: {error}. Write a .png or a .npy.") from None
     return file.getvalue()

@@ -26,7 +26,7 @@ def target_option(remark: str) -> Callable[[F], F]:
 
 
 def typed_path(text: str) -> Path:
-    """Not every shell expands ~ after an =. A ~ that names no user stays, as it would in a shell."""
+    """Expands a leading ~, because not every shell does so after an equals sign."""
     return Path(os.path.expanduser(text))
 
 

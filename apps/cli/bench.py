@@ -43,7 +43,7 @@ def command(
             click.echo(f"{benchmark.suite:<9} {benchmark.name:<24} {benchmark.summary}")
         return
     if json_path:
-        json_path.touch()  # so that a bad path fails before the long part
+        json_path.touch()  # A bad path should fail before the benchmarks run.
     with pu.Device(device) as opened:
         runner = Runner(opened, auto=auto, peers=peers)
         click.echo(report.heading(runner.setting()))
@@ -51,7 +51,7 @@ def command(
         for result in runner.run(benchmarks):
             results.append(result)
             click.echo(report.row(result))
-            if json_path:  # after each, so that an interrupted run keeps what it measured
+            if json_path:  # Writing after each result lets an interrupted run keep what it measured.
                 json_path.write_text(json.dumps({**runner.setting(), "results": list(map(asdict, results))}, indent=2))
     if failed := [result.name for result in results if result.error]:
         raise click.ClickException(f"{len(failed)} failed: {', '.join(failed)}")

@@ -95,10 +95,10 @@ def _run(name: str, image: NDArray[Any], device: pu.Device) -> NDArray[Any]:
 
 
 def _peaks(response: NDArray[Any]) -> NDArray[np.intp]:
-    """The (row, column) of the strongest points that top their neighbourhood."""
+    """Returns the row and column of each of the strongest local maxima."""
     largest = response
     for axis in (0, 1):
-        padded = np.pad(largest, [(_MARK_RADIUS * (axis == i),) * 2 for i in (0, 1)], mode="edge")
+        padded = np.pad(largest, [(_MARK_RADIUS, _MARK_RADIUS) if i == axis else (0, 0) for i in (0, 1)], mode="edge")
         largest = np.lib.stride_tricks.sliding_window_view(padded, 2 * _MARK_RADIUS + 1, axis).max(axis=-1)
     is_peak = (response == largest) & (response > max(0.01 * response.max(), 1e-9))
     return np.argwhere(is_peak)[np.argsort(-response[is_peak], kind="stable")[:_MAX_CORNERS]]

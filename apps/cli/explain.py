@@ -80,7 +80,7 @@ def _on_device(
 
     from ._calls import sample_arguments, unknown_numbers
 
-    if found.kind == ".pmx" and not wants_times:  # it may be for another device
+    if found.kind == ".pmx" and not wants_times:  # It may have been built for another device.
         return _untimed(found, options, "portable")
     if found.kind == ".pmx":
         saved = pu.load(found.path, device=device)
@@ -92,4 +92,4 @@ def _on_device(
         click.echo(f"To time it, add {' '.join(f'{name}=NUMBER' for name in missing)}", err=True)
         return compiled.explain()
     inputs, sizes = compiled.program.split_arguments(sample_arguments(compiled.program, given))
-    return compiled.explain(*inputs, **sizes or {"out": None})  # a keyword has it timed even if it takes no input
+    return compiled.explain(*inputs, **sizes or {"out": None})  # Any keyword makes it time the call.

@@ -64,7 +64,7 @@ def command(source: str, words: tuple[str, ...], outputs: tuple[str, ...], profi
 
 
 def _destinations(names: list[str], outputs: tuple[str, ...]) -> dict[str, Path]:
-    """Files without a name go to the outputs that have none yet, in order."""
+    """Assigns files to outputs. Those given without NAME= go to the remaining outputs, in order."""
     is_named = {word: "=" in word and "/" not in word.partition("=")[0] for word in outputs}
     named = assignments(word for word in outputs if is_named[word])
     if unknown := [name for name in named if name not in names]:

@@ -19,7 +19,7 @@ class Blobs:
         self._arrays: list[NDArray[Any]] = []
 
     def add(self, array: NDArray[Any]) -> str:
-        """Returns its pumice_blob."""
+        """Appends an array, and returns the C initialiser of the pumice_blob that locates it."""
         entry = braces([self.nbytes, array.nbytes, f"0x{zlib.crc32(_bytes_of(array)):08x}"])
         self._arrays.append(array)
         self.nbytes += array.nbytes + -array.nbytes % CHUNK_BYTES

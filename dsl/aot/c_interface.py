@@ -18,11 +18,11 @@ class CParameter:
     declared: Array | Scalar | SizeSpec
     variable: str
     is_input: bool
-    output: Array | None  # the one that it holds after a run
+    output: Array | None  # This is the output that the argument holds after a run.
 
 
 def parameters(program: Program) -> list[CParameter]:
-    """The inputs, the sizes that no input gives, then the outputs that update no input."""
+    """Lists NAME_run's arguments: the inputs, the sizes that no input gives, and the outputs that update no input."""
     outputs = {output.buffer: output for output in program.outputs}
     found: dict[str, CParameter] = {}
 
@@ -82,10 +82,12 @@ def _description(program: Program, parameter: CParameter) -> str:
     if isinstance(declared, SizeSpec):
         return f"the size {declared.name}"
     if isinstance(declared, Scalar):
-        return f"{declared.dtype}" + ", as its bits" * (declared.dtype.is_float and declared.dtype.bits == 16)
+        is_half = declared.dtype.is_float and declared.dtype.bits == 16
+        return f"{declared.dtype}, as its bits" if is_half else str(declared.dtype)
     formulas = amounts(program)
     shape = ", ".join(str(formulas[ref]) for ref in declared.shape)
-    return f"{declared.dtype}[{shape}]" + ", updated in place" * bool(parameter.is_input and parameter.output)
+    remark = ", updated in place" if parameter.is_input and parameter.output else ""
+    return f"{declared.dtype}[{shape}]{remark}"
 
 
 def header(program: Program, name: str, weights_file: str | None) -> str:

@@ -8,7 +8,7 @@ from pumice.runtime import cache
 from pumice.runtime.dtypes import DType, i64
 from pumice.runtime.errors import UnsupportedError
 from pumice.runtime.format.arguments import describe
-from pumice.runtime.format.program import Array, Copy, Dispatch, HostValue, Kernel, Program, Repeat, Step
+from pumice.runtime.format.program import Array, Copy, Dispatch, HostValue, Kernel, Program, Repeat, SizeSpec, Step
 from pumice.runtime.format.requirements import DeviceNeed, needs
 from pumice.runtime.format.values import bound_buffers, structural_refs
 
@@ -30,7 +30,7 @@ def _or_none(index: int | None) -> object:
 
 
 class Tables:
-    """`source` defines NAME_tables(). With a `weights_file`, `weights` must be written to it."""
+    """Writes the C `source` of NAME_tables(). If there is a `weights_file`, the caller writes `weights` to it."""
 
     def __init__(self, program: Program, name: str, weights_file: str | None) -> None:
         self._program, self._name, self._weights_file = program, name, weights_file
@@ -120,7 +120,8 @@ class Tables:
         if len(shape) > MAX_RANK:
             raise self._refuse(f"'{declared.name}' has more than {MAX_RANK} axes. Merge some")
         subject = string(describe(declared, "Argument" if parameter.is_input else "Output"))
-        layout = _dtype(getattr(declared, "dtype", i64)), _or_none(buffer), len(shape), self._run("uint32_t", shape)
+        dtype = i64 if isinstance(declared, SizeSpec) else declared.dtype
+        layout = _dtype(dtype), _or_none(buffer), len(shape), self._run("uint32_t", shape)
         return [subject, *layout, parameter.is_input, parameter.output is not None]
 
     def _sizes(self) -> Iterator[list[object]]:

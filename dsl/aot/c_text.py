@@ -43,7 +43,7 @@ def string(text: str | None) -> str:
 
 
 def comment(text: str) -> str:
-    """Text that can neither end a comment nor start another."""
+    """Escapes text so that it can neither end a C comment nor start another."""
     printable = re.sub(r"[^ -~]", lambda match: f"<U+{ord(match[0]):04X}>", text)
     return re.sub(r"([*/?])(?=[*/?])", r"\1 ", printable).replace("\\", "<U+005C>")
 
@@ -53,7 +53,7 @@ def braces(items: Iterable[object]) -> str:
 
 
 def word_rows(data: bytes) -> list[str]:
-    """Rows of a uint32_t array. Numbers survive whatever a tool does to line endings or encodings; strings may not."""
+    """Formats data as rows of a uint32_t array, which unlike a string survives changes of line ending or encoding."""
     words = [f"0x{number:08x}" for number in np.frombuffer(data, "<u4").tolist()]
     return [", ".join(words[start : start + 8]) for start in range(0, len(words), 8)]
 

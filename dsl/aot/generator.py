@@ -29,7 +29,7 @@ _TRUTH = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no"
 class OptionType:
     description: str
     accepts: Callable[[Any], bool]
-    parse: Callable[[str], Any]  # may raise ValueError or KeyError
+    parse: Callable[[str], Any]  # It may raise ValueError or KeyError.
 
 
 def _is_number(kind: type, value: object) -> bool:
@@ -79,7 +79,9 @@ def _tuple(members: list[OptionType], repeats: bool) -> OptionType:
     def parse(text: str) -> tuple[Any, ...]:
         return tuple(member.parse(item) for member, item in paired(text.strip("()[]").replace(",", " ").split()))
 
-    parts = [member.description for member in members] + ["..."] * repeats
+    parts = [member.description for member in members]
+    if repeats:
+        parts.append("...")
     return OptionType(f"a tuple ({', '.join(parts)})", accepts, parse)
 
 
@@ -102,11 +104,11 @@ def _type_of(default: Any) -> Any:
 
 
 class Generator(Generic[P]):
-    """Call it like its function, for a (Pipeline, Schedule). The schedule is None if the function gave none."""
+    """A function marked with `@pu.generator`. Calling it returns a Pipeline and its Schedule, which may be None."""
 
     def __init__(self, function: Callable[P, Any]) -> None:
         if not inspect.isfunction(function):
-            raise DefinitionError(f"@pu.generator goes above a function, without brackets; it got {function!r:.60}")
+            raise DefinitionError(f"@pu.generator got {function!r:.60}. Put it above a function, without brackets.")
         functools.update_wrapper(self, function)
         self.name, self._function, self._signature = function.__name__, function, inspect.signature(function)
         self.options: dict[str, OptionType] = {}
@@ -118,8 +120,8 @@ class Generator(Generic[P]):
                     self.options[name] = _option_type(self._annotation(parameter))
             except (KeyError, NameError, AttributeError, SyntaxError, TypeError):
                 raise DefinitionError(
-                    f"the option {name} of the generator {self.name} needs a type that a command line can give: "
-                    "int, float, bool, str, pu.DType, a Literal or an Enum, or a tuple or union of these"
+                    f"The option {name} of the generator {self.name} needs a type that a command line can give: "
+                    "int, float, bool, str, pu.DType, a Literal or an Enum, or a tuple or union of these."
                 ) from None
 
     def _annotation(self, parameter: inspect.Parameter) -> Any:
@@ -143,11 +145,11 @@ class Generator(Generic[P]):
         is_pair = isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], Schedule | None)
         outputs, schedule = result if is_pair else (result, None)
         if not isinstance(outputs, Pipeline | Func | list | tuple):
-            raise DefinitionError(f"the generator {self.name} must return (pipeline, schedule), not {result!r:.60}")
+            raise DefinitionError(f"The generator {self.name} must return (pipeline, schedule), not {result!r:.60}.")
         return outputs if isinstance(outputs, Pipeline) else Pipeline(self.name, None, outputs), schedule
 
     def build(self, *, target: Target | str | None = None, **options: Any) -> Program:
-        """The Program for these options. A parameter named `target` gets the target, by default the portable one."""
+        """Builds the Program for these options. A parameter named `target` receives the target, by default portable."""
         from ..compiler import build
 
         pipeline, schedule = self.generate(target := as_target(target), options)
@@ -158,7 +160,7 @@ class Generator(Generic[P]):
         return typing.cast(Generator[...], self)(**options, **given)
 
     def parse_options(self, words: Mapping[str, str]) -> dict[str, Any]:
-        """Options as a command line gives them, each converted to its type."""
+        """Converts options from the text of a command line to their types."""
         options = {}
         for name, text in words.items():
             if name not in self.options:
@@ -179,5 +181,5 @@ class Generator(Generic[P]):
 
 
 def generator(function: Callable[P, Any]) -> Generator[P]:
-    """Marks a function from options to `(Pipeline, Schedule)`. Annotations, or else defaults, type the options."""
+    """Marks a function from options to `(Pipeline, Schedule)`. An option's type is its annotation or its default's."""
     return Generator(function)

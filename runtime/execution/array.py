@@ -75,7 +75,7 @@ class DeviceArray:
             return transfer.download(self.device._memory, self._span).view(self.dtype).reshape(self.shape)
 
     def checked(self, check: Callable[[], None]) -> DeviceArray:
-        """A view that calls `check` before each read by the host, so that work not yet finished can still raise."""
+        """Returns a view that calls `check` before each read by the host, so that unfinished work can still raise."""
         return DeviceArray(self.device, self._lease, self._layout, self._offset, self._owns_padding, check)
 
     def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> NDArray[Any]:
@@ -95,7 +95,7 @@ class DeviceArray:
 
     def reshape(self, *shape: int | Sequence[int]) -> DeviceArray:
         """A view of the same elements. One extent may be -1."""
-        template: Any = np.broadcast_to(np.uint8(0), self.shape)  # takes no memory, and knows NumPy's rules
+        template: Any = np.broadcast_to(np.uint8(0), self.shape)  # This takes no memory, and reshapes by NumPy's rules.
         try:
             reshaped = template.reshape(*shape).shape
         except (TypeError, ValueError) as error:

@@ -25,7 +25,7 @@ class OutputComparison:
     example: int
     output: str
     largest_error: float
-    wrong: int  # elements beyond the example's tolerance
+    wrong: int  # This many elements are beyond the example's tolerance.
     size: int
 
     def __str__(self) -> str:
@@ -72,7 +72,7 @@ def verify(path: str | os.PathLike[str], *, device: DeviceLike = None) -> Verifi
 def _compare(
     dtype: DType, got: NDArray[Any], expected: NDArray[Any], example: Example
 ) -> tuple[NDArray[Any], NDArray[Any]]:
-    """Each element's distance, and whether it is close enough."""
+    """Returns each element's distance from the expected value, and whether that is within the tolerance."""
     if not dtype.is_float:
         errors = np.maximum(got, expected).astype(np.uint64) - np.minimum(got, expected).astype(np.uint64)
         return errors, errors <= example.atol

@@ -24,7 +24,7 @@ from ..vulkan.instance import DeviceInfo, shared_instance
 from ..vulkan.memory import DeviceMemory
 from .array import DeviceArray
 
-_ALIASES = {"lavapipe": "llvmpipe"}  # the name that the driver reports
+_ALIASES = {"lavapipe": "llvmpipe"}  # The driver reports another name than its own.
 
 
 def devices() -> list[DeviceInfo]:
@@ -50,7 +50,7 @@ def choose_device(wanted: int | str | DeviceInfo | None) -> DeviceInfo:
 
 
 class Device:
-    """An open device, chosen by index or part of its name; by default PUMICE_DEVICE's, or else the best one.
+    """Opens a device, given its index or part of its name. The default is PUMICE_DEVICE, or else the best device.
 
     Threads may share it. Work runs in the order in which it was submitted.
     """
@@ -74,7 +74,7 @@ class Device:
         return result
 
     def empty(self, shape: int | Sequence[int], dtype: DType | DTypeLike) -> DeviceArray:
-        """An array whose elements are not set."""
+        """Allocates an array without setting its elements."""
         element = _element_type(dtype)
         try:
             extents = tuple(map(operator.index, shape if isinstance(shape, Sequence) else [shape]))

@@ -40,7 +40,9 @@ _PROFILED_RUNS = 10
 
 
 class Executable:
-    """Call it with the program's inputs by position or keyword, and sizes that no input gives by keyword.
+    """A Program loaded on a device.
+
+    Call it with the inputs by position or keyword. A size that no input's shape gives is passed by keyword.
 
     With NumPy arrays it waits and returns NumPy arrays. If any array is a DeviceArray, it returns device arrays without
     waiting. `out=` supplies the outputs: one array, or a tuple in which None stands for a new one.
@@ -57,7 +59,7 @@ class Executable:
         self._signature = CallSignature(program)
         self._structural = structural_refs(program)
         self._scratch = Scratch(self._memory)
-        self._lock = threading.Lock()  # held for a whole call, since calls share the scratch memory
+        self._lock = threading.Lock()  # Calls share the scratch memory, so each holds this throughout.
         self._last_serial = 0
         self._checked: Lru[tuple[RunPlan, list[int]]] = Lru(_BUDGET, _MIN_ENTRIES)
         self._plans: weakref.WeakValueDictionary[tuple[int, ...], RunPlan] = weakref.WeakValueDictionary()
@@ -102,11 +104,11 @@ class Executable:
         return replace(profile, values=tuple(values))
 
     def time(self, /, *args: Any, **kwargs: Any) -> float:
-        """The median device seconds of one run among many back to back, without transfers. It changes no array."""
+        """Returns the median seconds that a run takes on the device, without transfers. It changes no array."""
         return self._measure(timing.seconds_per_run, args, kwargs)[0]
 
     def statistics(self) -> list[dict[str, int | float]]:
-        """For each of `program.kernels`, the driver's figures, such as registers and spills. Empty if it has none."""
+        """Returns the driver's figures for each of `program.kernels`, such as registers and spills, if it has any."""
         with self._context.using():
             return pipelines.statistics(self._context, self.program.kernels)
 
@@ -114,7 +116,7 @@ class Executable:
         return f"<{type(self).__name__} '{self.program.name}' on {self.device.name}>"
 
     def _arguments(self, args: Sequence[Any], kwargs: dict[str, Any], out: Any) -> tuple[Sequence[Any], Any]:
-        """One argument for each parameter, and the outputs that the caller supplies."""
+        """Returns one argument for each parameter, and the outputs that the caller supplies."""
         if out is not None and self._signature.awaits("out", args):
             return self._signature.bind(args, {**kwargs, "out": out}), None
         return self._signature.bind(args, kwargs), out
@@ -191,7 +193,7 @@ class Executable:
         if self._scratch.moved:
             self._recordings.clear()
             self._scratch.moved = False
-        self._last_serial = self._context.submitted  # new scratch memory may still serve its previous owner
+        self._last_serial = self._context.submitted  # New scratch memory may still serve its previous owner.
         return binding
 
     def _submit(self, recording: Recording, values: list[int], params: Mapping[int, int], arrays: list[Any]) -> None:
@@ -226,7 +228,7 @@ class Executable:
             self._recordings.clear()
 
     def _read_back(self, binding: BufferBinding, arrays: list[Any]) -> None:
-        self._context.wait(self._last_serial)  # without the device's lock, so that other threads can submit
+        self._context.wait(self._last_serial)  # This takes no lock, so other threads can submit meanwhile.
         with self._context.using():
             for word in binding.trap_words:
                 if code := int(word[0]):
@@ -250,5 +252,5 @@ class Executable:
 
 
 def load(path: str | os.PathLike[str], *, device: DeviceLike = None) -> Executable:
-    """A saved program, ready to call. Its kernels are code: load only files that you trust."""
+    """Loads a .pmx file, ready to call. Its kernels are code, so load only files that you trust."""
     return Executable(read(path, examples=False).program, device)

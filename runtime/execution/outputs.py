@@ -26,7 +26,7 @@ class CallOutputs:
     def supplied(
         self, plan: RunPlan, arguments: Sequence[Any], arrays: list[AnyArray], out: Any
     ) -> dict[int, AnyArray]:
-        """The caller's arrays that the call will write, by position among the call's arrays."""
+        """Returns the caller's arrays that the call will write, by their position in LoadedProgram.arrays."""
         outputs, declared = self._loaded.program.outputs, self._loaded.arrays
         hidden = self._loaded.program.hidden_outputs
         given = (*_out_entries(out, len(outputs) - hidden), *[None] * hidden)
@@ -55,7 +55,7 @@ class CallOutputs:
         return supplied
 
     def restore_callers_objects(self, arrays: list[Any], arguments: Sequence[Any], out: Any) -> None:
-        """A tensor that was written through a NumPy view is returned as itself."""
+        """Replaces the NumPy views in `arrays` with the tensors behind them, so the caller gets those back."""
         for i, entry in zip(self._loaded.output_positions, _out_entries(out, len(self._loaded.program.outputs))):
             if i in self.updated:
                 arrays[i] = arguments[self._array_positions[i]]

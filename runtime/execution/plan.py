@@ -14,11 +14,11 @@ from ..vulkan.vk import Handle, vk
 from .loaded import LoadedProgram
 
 _MAX_COMMANDS = 1 << 22
-_MAX_UPDATE_BYTES = 65536  # of one vkCmdUpdateBuffer
+_MAX_UPDATE_BYTES = 65536  # This is the limit of one vkCmdUpdateBuffer.
 
 
 class PlannedDispatch(NamedTuple):
-    """One turn of a Dispatch."""
+    """One execution of a Dispatch, which inside a Repeat has several."""
 
     step: Dispatch
     grid: tuple[int, ...]
@@ -29,7 +29,10 @@ Command = PlannedDispatch | Copy | BarrierStep
 
 
 class RunPlan:
-    """Shared by all calls whose structural values are equal. Making one checks the device's limits."""
+    """A program's steps unrolled into a list of commands. Making one checks the device's limits.
+
+    Calls share a plan if they agree on every grid, buffer size and loop count, which are the `structural_refs`.
+    """
 
     def __init__(self, loaded: LoadedProgram, values: list[int]) -> None:
         program, memory = loaded.program, loaded.memory
@@ -64,7 +67,7 @@ class RunPlan:
         self.weight = len(self.commands) + (sum(texture.nbytes for texture in own.values()) >> 14)
 
     def write_uniforms(self, commands: Handle, values: list[int], params: Mapping[int, int]) -> None:
-        """Records an update that carries its data with it, so earlier calls still in flight keep theirs."""
+        """Records a write of the uniforms. The data is in the command, so calls still in flight are not disturbed."""
         uniforms, inputs = self._uniforms, self.loaded.program.inputs
         words = uniforms.words
         for source, positions in uniforms.sources:
@@ -142,7 +145,11 @@ class _Uniforms:
         return offset
 
     def seal(self) -> None:
-        """After this, each of `sources` has its positions in `words`, and `pieces` cover those in single updates."""
+        """Ends the layout, and prepares for writing it.
+
+        `words` is the host's copy of the buffer, and `sources` says at which positions in it each varying value goes.
+        `pieces` divides it into parts that are small enough for one vkCmdUpdateBuffer.
+        """
         self.words = vk.ffi.new("uint32_t[]", self.nbytes // 4)
         sources: dict[Uniform, list[int]] = {}
         for content, offset in self._slots.items():

@@ -1,4 +1,4 @@
-"""Where a run's time went. Needs no Vulkan."""
+"""Where a run's time went. It needs no Vulkan."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ class StepTime:
 
 @dataclass(frozen=True)
 class Profile:
-    """Steps are timed one at a time, so `total` exceeds the time of a run in which some overlap."""
+    """The time of each step of a run. Steps are timed one at a time, so `total` can exceed a real run's time."""
 
     program: str
     device: str
@@ -48,7 +48,7 @@ class Profile:
     __repr__ = __str__
 
     def to_chrome_trace(self, path: str | os.PathLike[str] | None = None) -> dict[str, Any]:
-        """The steps end to end in the Trace Event Format, which Perfetto opens. With a path, also saved as JSON."""
+        """Returns the steps in the Trace Event Format, which Perfetto opens. Given a path, it saves them there too."""
         events, start = [], 0.0
         for step in self.steps:
             details = {"kernel": step.kernel, "grid": list(step.grid), "count": step.count}

@@ -128,7 +128,7 @@ class Recording:
         return [((x, y, z), (width, height, depth)) for (x, width), (y, height), (z, depth) in itertools.product(*axes)]
 
     def _descriptor_sets(self) -> dict[int, Handle]:
-        """A pointer to the set of each Dispatch that runs, by the step's id."""
+        """Makes a descriptor set for each Dispatch that runs, and returns pointers to them by the step's id."""
         steps = {
             id(command.step): command.step for command in self.plan.commands if isinstance(command, PlannedDispatch)
         }
@@ -157,7 +157,7 @@ class Recording:
                 image, buffer = (null, buffers[resource]) if kind == "buffer" else (images[resource], null)
                 writes.append((write, null, target, binding, 0, 1, types[kind], image, buffer))
         vk.vkUpdateDescriptorSets(self._context.handle, len(writes), new("VkWriteDescriptorSet[]", writes), 0, null)
-        self._set_array = sets  # the pointers below don't keep it alive
+        self._set_array = sets  # The pointers below don't keep it alive.
         return {key: sets + i for i, key in enumerate(steps)}
 
     def _allocate_sets(self, steps: list[Dispatch]) -> Handle:

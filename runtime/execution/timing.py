@@ -94,7 +94,7 @@ def profile(plan: RunPlan, binding: BufferBinding, run: Run, runs: int) -> Profi
         watch.recording.add(BarrierStep())
         watch.mark()
     watch.recording.finish()
-    samples = np.array([watch.measure(run) for _ in range(runs + 1)][1:])  # the first warms up
+    samples = np.array([watch.measure(run) for _ in range(runs + 1)][1:])  # The first run only warms up.
 
     turns: dict[int, list[int]] = {}
     for i, command in enumerate(commands):
@@ -123,7 +123,7 @@ def seconds_per_run(plan: RunPlan, binding: BufferBinding, run: Run) -> float:
         return watch
 
     watch = batch(1)
-    watch.measure(run)  # warms up
+    watch.measure(run)  # This run only warms up.
     once = float(watch.measure(run)[0])
     repeats = max(1, min(int(_BATCH_SECONDS / max(once, 1e-6)), MAX_DISPATCHES // max(len(plan.commands), 4)))
     samples = [once]

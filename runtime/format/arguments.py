@@ -1,4 +1,4 @@
-"""Matching a call's arguments to a Program, and refusing those that don't fit. Needs no Vulkan."""
+"""Matching a call's arguments to a Program, and refusing those that don't fit."""
 
 from __future__ import annotations
 
@@ -22,12 +22,12 @@ _FLOAT_CODES = {"f16": "<e", "f32": "<f", "f64": "<d"}
 
 
 def describe(declared: Array | Scalar | SizeSpec, role: str = "Argument") -> str:
-    where = getattr(declared, "where", "")
+    where = "" if isinstance(declared, SizeSpec) else declared.where
     return f"{role} '{declared.name}'" + (f" (declared at {where})" if where else "")
 
 
 def host_array(value: Any, subject: str) -> NDArray[Any]:
-    """A NumPy view of an array, a DLPack tensor or the like."""
+    """Returns a NumPy view of an array, a tensor or the like. `subject` names the value in errors."""
     if isinstance(value, np.ma.MaskedArray):
         raise ArgumentError(f"{subject} is a masked array, whose mask would be lost. Pass its .filled(value).")
     try:
@@ -88,7 +88,7 @@ def integer_value(declared: Scalar | SizeSpec, value: Any, low: int, high: int) 
 
 
 def scalar_value(declared: Scalar, value: Any) -> int:
-    """An integer or bool Param's value, or a float one's bits."""
+    """Checks a Param's argument. It returns the value of an integer or bool, and the bits of a float."""
     dtype = declared.dtype
     if not dtype.is_float:
         return integer_value(declared, value, dtype.min, dtype.max)
@@ -122,11 +122,11 @@ class CallSignature:
         self._names = [parameter.name for parameter in self.parameters]
 
     def awaits(self, name: str, positional: Sequence[object]) -> bool:
-        """Whether a keyword is needed for a parameter, and so can't be the option of the same name, such as `out`."""
+        """Whether the program still needs an argument of this name. If so, a keyword such as `out` is for that."""
         return name in self._names[len(positional) :]
 
     def bind(self, positional: Sequence[object], keywords: Mapping[str, object]) -> list[object]:
-        """One argument for each parameter."""
+        """Returns one argument for each parameter, or raises an error that shows how to call the program."""
         remaining = self._names[len(positional) :]
         too_many = len(positional) > len(self.program.inputs)
         if not too_many and len(keywords) == len(remaining) and all(name in keywords for name in remaining):
@@ -140,11 +140,11 @@ class CallSignature:
         else:
             missing = (p for p in self.parameters[len(positional) :] if p.name not in keywords)
             problem = "is missing " + ", ".join(describe(parameter, "argument") for parameter in missing)
-        usage = ", ".join(p.name + "=..." * isinstance(p, SizeSpec) for p in self.parameters)
+        usage = ", ".join(f"{p.name}=..." if isinstance(p, SizeSpec) else p.name for p in self.parameters)
         raise ArgumentError(f"'{self.program.name}' {problem}. Call it as {self.program.name}({usage}).")
 
     def evaluate(self, arguments: Sequence[Any]) -> list[int]:
-        """Checks a call and returns Program.values. Arrays have a shape and a dtype; all else is already an int."""
+        """Checks a call and returns Program.values. Each argument is an array, or has already been made an int."""
         program = self.program
         arrays = [(p, argument) for p, argument in zip(program.inputs, arguments) if isinstance(p, Array)]
         for declared, array in arrays:
@@ -190,7 +190,7 @@ class CallSignature:
 
 
 def _fill(message: str, details: list[int]) -> str:
-    """Replaces {0}, {1}... and doubled braces. Unlike str.format it leaves all else, since a file may hold anything."""
+    """Replaces {0}, {1}... and doubled braces. str.format would be unsafe, since the message comes from a file."""
     replacements = {"{{": "{", "}}": "}"} | {f"{{{i}}}": str(detail) for i, detail in enumerate(details)}
     return re.sub(r"\{\{|\}\}|\{\d+\}", lambda match: replacements.get(match[0], match[0]), message)
 

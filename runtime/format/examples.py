@@ -1,4 +1,4 @@
-"""Example calls with the outputs that they should give. Needs no Vulkan."""
+"""Example calls with the outputs that they should give."""
 
 from __future__ import annotations
 
@@ -29,7 +29,7 @@ class Example:
 
 
 def checked_example(program: ProgramData, example: Example) -> Example:
-    """The example with every argument an array, in the signature's order, and with a tuple of outputs."""
+    """Checks an example. The result has every argument as an array, in order, and its outputs as a tuple."""
     if not isinstance(example, Example) or not isinstance(example.arguments, Mapping):
         raise ArgumentError(f'{example!r:.60} is not an example. Write Example({{"name": value, ...}}, expected).')
     if not all(isinstance(each, numbers.Real) and 0 <= each < math.inf for each in (example.rtol, example.atol)):
@@ -72,6 +72,6 @@ def _checked_outputs(program: ProgramData, values: list[int], given: Any) -> tup
 
 
 def call_arguments(program: ProgramData, example: Example) -> dict[str, Any]:
-    """Keywords that replay a checked example. Arrays are copies, since a program may update them."""
+    """Returns the keywords that replay a checked example. Arrays are copied, since a program may update them."""
     arrays = {argument.name for argument in program.inputs if isinstance(argument, Array)}
     return {name: value.copy() if name in arrays else value.item() for name, value in example.arguments.items()}

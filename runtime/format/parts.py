@@ -44,7 +44,7 @@ class HostValue:
 
 @dataclass(frozen=True)
 class SizeSpec:
-    """A size fixed at each call: by an input's (position, axis), or else by a keyword argument of its name."""
+    """A size that each call sets. `source` is the input and axis that give it. Without one, a keyword gives it."""
 
     name: str
     source: tuple[int, int] | None
@@ -150,7 +150,10 @@ class Uniform:
 
 @dataclass(frozen=True)
 class Dispatch:
-    """Runs a kernel, unless the grid is empty. `resources` index Program.buffers or .images, by Kernel.bindings."""
+    """Runs a kernel, unless the grid is empty.
+
+    For each of the kernel's bindings, `resources` has a position in Program.buffers or in Program.images.
+    """
 
     name: str
     kernel: int

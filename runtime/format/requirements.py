@@ -1,4 +1,4 @@
-"""What a Program needs of a device, as a list that both runtimes go through. Needs no Vulkan."""
+"""What a Program needs of a device, as a list that both runtimes go through."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ class DeviceNeed(NamedTuple):
 
 
 def needs(program: ProgramData) -> list[DeviceNeed]:
-    """Whatever the sizes of a call. Limits that every device meets are left out."""
+    """Lists what a program needs of a device at any sizes. Limits that every device meets are left out."""
     version = program.target.vulkan_version
     found = [DeviceNeed("VERSION", "Vulkan {}.{}".format(*version), version)]
     users: dict[DeviceNeed, list[str]] = {}
@@ -66,7 +66,7 @@ def _is_met(need: DeviceNeed, device: Target, subgroup_sizes: Container[int]) ->
             return need.feature in device.features
         case "SUBGROUP_SIZE":
             return "subgroups" in device.features and need.amounts[0] in subgroup_sizes
-        case "MATRIX":  # without the feature, that is the one need to report
+        case "MATRIX":  # If the feature itself is missing, only that is reported.
             return "cooperative_matrix" not in device.features or MatrixShape(*need.amounts) in device.matrix_shapes
         case _:
             return "short_loops" not in device.quirks

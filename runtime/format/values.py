@@ -1,11 +1,11 @@
-"""Evaluating Program.values on the host. Needs no Vulkan."""
+"""Evaluating Program.values on the host."""
 
 from __future__ import annotations
 
 import operator
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
-from .parts import Copy, Dispatch, ProgramData, Ref, Repeat, Step
+from .parts import Array, Copy, Dispatch, ProgramData, Ref, Repeat, Step
 
 _OPERATIONS: dict[str, Callable[..., int]] = {
     "add": operator.add,
@@ -48,12 +48,12 @@ class ValueEvaluator:
 
 
 def fixed_values(program: ProgramData) -> list[int]:
-    """Program.values, right for those that depend on no call."""
+    """Evaluates Program.values without a call. Only the values that depend on no size or Param are meaningful."""
     return ValueEvaluator(program)([0] * len(program.sizes), dict.fromkeys(range(len(program.inputs)), 0))
 
 
 def amounts(program: ProgramData, values: Sequence[int] = ()) -> list[Amount]:
-    """Program.values: those of a call if there are any, or else formulas."""
+    """Returns Program.values for display. They are the numbers in `values` if it is given, and otherwise formulas."""
     found: list[Amount] = list(values)
     for value in program.values[len(found) :]:
         first = value.operands[0]
@@ -61,7 +61,7 @@ def amounts(program: ProgramData, values: Sequence[int] = ()) -> list[Amount]:
             found.append(first)
         elif value.op in ("size", "param"):
             found.append((program.sizes if value.op == "size" else program.inputs)[first].name)
-        elif value.op == "select" and found[value.operands[2]] == 0:  # the guard against an empty region
+        elif value.op == "select" and found[value.operands[2]] == 0:  # This only guards an empty region.
             found.append(found[value.operands[1]])
         else:
             text = _FORMS[value.op].format(*[found[ref] for ref in value.operands]).replace("+ -", "- ")
@@ -70,7 +70,7 @@ def amounts(program: ProgramData, values: Sequence[int] = ()) -> list[Amount]:
 
 
 def walk(steps: Sequence[Step]) -> Iterator[Step]:
-    """Every step once, those inside a Repeat included."""
+    """Yields every step once, including those inside a Repeat."""
     for step in steps:
         yield step
         if isinstance(step, Repeat):
@@ -88,10 +88,11 @@ def bound_buffers(program: ProgramData) -> set[int]:
 
 
 def structural_refs(program: ProgramData) -> list[Ref]:
-    """The varying values that shape a run's commands. All others reach the device only through uniforms."""
+    """Lists the varying values on which a run's commands depend. All others reach the device only as uniforms."""
     refs = set(program.arenas)
     for declared in (*program.inputs, *program.outputs):
-        refs.update(getattr(declared, "shape", ()))
+        if isinstance(declared, Array):
+            refs.update(declared.shape)
     for buffer in program.buffers:
         refs.update(ref for ref in (buffer.nbytes, buffer.offset) if ref is not None)
     for image in program.images:

@@ -29,6 +29,23 @@ _SLICE_NANOSECONDS = 20_000_000
 Destructors = list[Callable[[], object]]
 
 
+def _life_cycles() -> dict[str, tuple[Callable[..., int], Callable[..., object]]]:
+    """Returns the functions that create and destroy each kind of object."""
+    return {
+        "Buffer": (vk.vkCreateBuffer, vk.vkDestroyBuffer),
+        "CommandPool": (vk.vkCreateCommandPool, vk.vkDestroyCommandPool),
+        "DescriptorPool": (vk.vkCreateDescriptorPool, vk.vkDestroyDescriptorPool),
+        "DescriptorSetLayout": (vk.vkCreateDescriptorSetLayout, vk.vkDestroyDescriptorSetLayout),
+        "Fence": (vk.vkCreateFence, vk.vkDestroyFence),
+        "Image": (vk.vkCreateImage, vk.vkDestroyImage),
+        "ImageView": (vk.vkCreateImageView, vk.vkDestroyImageView),
+        "PipelineCache": (vk.vkCreatePipelineCache, vk.vkDestroyPipelineCache),
+        "PipelineLayout": (vk.vkCreatePipelineLayout, vk.vkDestroyPipelineLayout),
+        "QueryPool": (vk.vkCreateQueryPool, vk.vkDestroyQueryPool),
+        "ShaderModule": (vk.vkCreateShaderModule, vk.vkDestroyShaderModule),
+    }
+
+
 class Handles:
     """Vulkan objects that are destroyed together, once this is dropped and the device has finished with them."""
 
@@ -43,13 +60,13 @@ class Handles:
 
     def create(self, kind: str, /, **fields: object) -> Handle:
         """Calls vkCreate<kind> with these fields in its create info."""
-        device, created = self._context.handle, vk.ffi.new(f"Vk{kind}*")
-        result = getattr(vk, f"vkCreate{kind}")(device, struct(f"Vk{kind}CreateInfo", **fields), vk.NULL, created)
+        (create, destroy), created = _life_cycles()[kind], vk.ffi.new(f"Vk{kind}*")
+        result = create(self._context.handle, struct(f"Vk{kind}CreateInfo", **fields), vk.NULL, created)
         self._context.check(result, f"create a Vk{kind}")
-        return self.adopt(f"vkDestroy{kind}", created[0])
+        return self.adopt(destroy, created[0])
 
-    def adopt(self, destroy: str, handle: Handle) -> Handle:
-        self.destructors.append(partial(getattr(vk, destroy), self._context.handle, handle, vk.NULL))
+    def adopt(self, destroy: Callable[..., object], handle: Handle) -> Handle:
+        self.destructors.append(partial(destroy, self._context.handle, handle, vk.NULL))
         return handle
 
     def command_buffer(self) -> Handle:
@@ -61,18 +78,18 @@ class Handles:
 
 
 class DeviceContext:
-    """Hold `lock` for everything but `wait`."""
+    """An open device and its queue. Callers must hold `lock` for every method except `wait`."""
 
     def __init__(self, instance: VulkanInstance, info: DeviceInfo) -> None:
         self.instance, self.info = instance, info
         self.capabilities = Capabilities(instance.handle, info)
         self.lock = threading.RLock()
-        self.failure: str | None = None  # why the device can't be used any more
+        self.failure: str | None = None  # This says why the device can't be used any more.
         self.submitted = self.completed = 0
         self.live: dict[int, Destructors] = {}
         self.garbage: deque[tuple[int, Destructors]] = deque()
         _contexts.add(self)
-        self._waiting = threading.RLock()  # guards the fences in flight; never take `lock` while holding it
+        self._waiting = threading.RLock()  # This guards the fences in flight. Never take `lock` while holding it.
         self._in_flight: deque[Handle] = deque()
         self._signalled_fences: list[Handle] = []
         self._idle_fences: list[Handle] = []
@@ -138,14 +155,14 @@ class DeviceContext:
         vk.vkCmdPipelineBarrier(commands, *self._barriers[kind])
 
     def begin(self, owner: Handles | None = None) -> Handle:
-        """Starts a command buffer: one to replay if it has an owner, otherwise one for the very next `submit`."""
+        """Starts a command buffer. With an owner it can be replayed. Without one it is for the very next `submit`."""
         if owner is not None:
             commands = owner.command_buffer()
         else:
             reusable = self._transient and self._transient[0][0] <= self.completed
             commands = self._transient.popleft()[1] if reusable else self._handles.command_buffer()
             self._transient.append((self.submitted + 1, commands))
-            vk.vkResetCommandBuffer(commands, 0)  # an error may have left it half recorded
+            vk.vkResetCommandBuffer(commands, 0)  # An error may have left it half recorded.
         info = self._begin_once if owner is None else self._begin_replayed
         self.check(vk.vkBeginCommandBuffer(commands, info), "record commands")
         self.barrier(commands)
@@ -209,7 +226,7 @@ class DeviceContext:
                     self.require_usable()
                 if self.completed >= serial or not self._in_flight:
                     continue
-                self._reset_fences()  # free of charge while the device works
+                self._reset_fences()  # This costs nothing now, while the device is working.
                 device, fence = self.handle, self._in_flight[0]
                 status, handle, now = vk.vkGetFenceStatus, fence[0], time.perf_counter
                 deadline = now() + self._poll_seconds

@@ -105,10 +105,10 @@ class VulkanInstance:
         return DeviceError(f"No Vulkan 1.1 device was found. {driver.driver_advice()}{reasons}")
 
     def _rank_devices(self) -> list[DeviceInfo]:
-        """GPUs first, in the loader's order; then the newest lavapipe; then other software drivers."""
+        """Lists the usable devices. GPUs come first, then the newest lavapipe, and then other software drivers."""
         try:
             handles = listed("VkPhysicalDevice", vk.vkEnumeratePhysicalDevices, self.handle)
-        except DeviceError:  # how the loader reports drivers that found no hardware
+        except DeviceError:  # This is how the loader reports drivers that found no hardware.
             return []
         found = []
         for handle in handles:

@@ -29,7 +29,7 @@ def round_up(number: int, multiple: int) -> int:
 
 
 def bound_bytes(nbytes: int) -> int:
-    """How much a kernel may touch of a buffer that holds `nbytes`."""
+    """Returns how many bytes a kernel may touch of a buffer that holds `nbytes`, since it moves whole chunks."""
     return round_up(nbytes or 1, CHUNK_BYTES)
 
 
@@ -54,7 +54,7 @@ class MemoryBlock:
         memory = vk.ffi.new("VkDeviceMemory*")
         info = struct("VkMemoryAllocateInfo", allocationSize=size, memoryTypeIndex=heap.memory_type)
         context.check(vk.vkAllocateMemory(context.handle, info, vk.NULL, memory), f"allocate {size:,} bytes")
-        self.memory = self.handles.adopt("vkFreeMemory", memory[0])
+        self.memory = self.handles.adopt(vk.vkFreeMemory, memory[0])
         if heap.holds_buffers:
             context.check(vk.vkBindBufferMemory(context.handle, self.buffer, self.memory, 0), "bind memory")
         if heap.mapped:
@@ -113,7 +113,7 @@ class MemorySpan(NamedTuple):
 
 
 class Lease:
-    """The use of a region, which returns to its heap's cache when this is dropped."""
+    """Owns a region of memory. Dropping the lease returns the region to its heap's cache."""
 
     __slots__ = ("_cache", "span")
 
@@ -121,7 +121,7 @@ class Lease:
         self.span, self._cache = span, cache
 
     def __del__(self) -> None:
-        self._cache.append(self.span)  # atomic, so it needs no lock
+        self._cache.append(self.span)  # Appending is atomic, so it needs no lock.
 
 
 class Heap:
@@ -159,7 +159,7 @@ class Heap:
         self.context.wait(self.context.submitted)
         for block in [block for block in self.blocks if block.is_empty]:
             self.blocks.remove(block)
-            del block.handles  # stale recordings may still refer to the block itself
+            del block.handles  # Stale recordings may still refer to the block, but not to its memory.
         self.context.collect()
 
     def _cut(self, size: int) -> MemorySpan | None:

@@ -31,7 +31,7 @@ def descriptor_types() -> dict[str, int]:
 def create_pipelines(
     context: DeviceContext, owner: Handles, kernels: Sequence[Kernel], flags: int = 0
 ) -> list[ComputePipeline]:
-    """Makes them all in one call, which some drivers reward, through the cache on disk."""
+    """Creates the kernels' pipelines through the cache on disk. It makes one call, which some drivers do faster."""
     if not kernels:
         return []
     if "short_submissions" in context.capabilities.quirks:
@@ -54,8 +54,8 @@ def create_pipelines(
     packed = array("VkComputePipelineCreateInfo", (info[0] for info in infos))
     try:
         result = vk.vkCreateComputePipelines(context.handle, driver_cache, len(kernels), packed, vk.NULL, created)
-    finally:  # some may exist even after a failure
-        handles = [owner.adopt("vkDestroyPipeline", handle) for handle in created]
+    finally:  # Some pipelines may exist even after a failure.
+        handles = [owner.adopt(vk.vkDestroyPipeline, handle) for handle in created]
     failed = next((kernel.name for kernel, handle in zip(kernels, handles) if handle == vk.NULL), kernels[0].name)
     context.check(result, f"create the pipeline of kernel '{failed}'")
     if not saved:
@@ -90,7 +90,7 @@ def _create_info(context: DeviceContext, owner: Handles, kernel: Kernel, layout:
         "pName": vk.ffi.new("char[]", b"main"),
     }
     if kernel.subgroup_size:
-        stage["flags"] = 0x2  # REQUIRE_FULL_SUBGROUPS, which the binding lacks
+        stage["flags"] = vk.PIPELINE_SHADER_STAGE_CREATE_REQUIRE_FULL_SUBGROUPS_BIT
     if kernel.subgroup_size and context.capabilities.can_pin_subgroups:  # Otherwise the device has only that size.
         stage["pNext"] = struct(
             "VkPipelineShaderStageRequiredSubgroupSizeCreateInfo", requiredSubgroupSize=kernel.subgroup_size
@@ -116,7 +116,7 @@ def statistics(context: DeviceContext, kernels: Sequence[Kernel]) -> list[dict[s
     for pipeline in create_pipelines(context, owner, kernels, vk.PIPELINE_CREATE_CAPTURE_STATISTICS_BIT_KHR):
         info = struct("VkPipelineExecutableInfoKHR", pipeline=pipeline.handle)
         entries = listed("VkPipelineExecutableStatisticKHR", query, context.handle, info)
-        results.append({text(e.name): getattr(e.value, ("b32", "i64", "u64", "f64")[e.format]) for e in entries})
+        results.append({text(e.name): (e.value.b32, e.value.i64, e.value.u64, e.value.f64)[e.format] for e in entries})
         if "Local Memory Size" in results[-1]:  # NVIDIA leaves stray bits in the upper half
             results[-1]["Local Memory Size"] = int(results[-1]["Local Memory Size"]) % 2**32
     return results

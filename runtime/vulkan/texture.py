@@ -21,7 +21,7 @@ def _whole_image() -> tuple[int, ...]:
 
 
 class DeviceImage:
-    """A new one must pass through `prepare` before any other use."""
+    """A VkImage with its memory and view. A new one must pass through `prepare` before any other use."""
 
     def __init__(self, memory: DeviceMemory, dtype: DType, extent: tuple[int, ...]) -> None:
         context, is_3d = memory.context, len(extent) == 3

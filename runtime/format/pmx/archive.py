@@ -29,7 +29,7 @@ _ZIP_ERRORS = (zipfile.BadZipFile, zlib.error, struct.error, EOFError, OverflowE
 
 
 class ArchiveWriter:
-    """Nothing is compressed or dated, so the bytes depend on the content alone."""
+    """Writes a zip's members. None is compressed or dated, so the bytes depend on the content alone."""
 
     def __init__(self, archive: zipfile.ZipFile) -> None:
         self._archive = archive
@@ -43,7 +43,7 @@ class ArchiveWriter:
         return name
 
     def add_arrays(self, folder: str, arrays: Sequence[NDArray[Any]]) -> list[dict[str, str]]:
-        """Returns where each one went."""
+        """Writes arrays, and returns the member and the tensor name under which each was stored."""
         places = []
         for number, positions in enumerate(_shards(arrays)):
             tensors = {str(i): np.asarray(arrays[i], arrays[i].dtype.newbyteorder("="), "C") for i in positions}
@@ -65,7 +65,7 @@ def _shards(arrays: Sequence[NDArray[Any]]) -> list[list[int]]:
 
 
 class _CappedFile(io.BufferedReader):
-    """zipfile reads a whole directory at once, however large the file says that it is."""
+    """Limits the size of a read, because zipfile reads a whole directory at once, however large it claims to be."""
 
     cap: int | None = MAX_DIRECTORY_BYTES
 
@@ -123,7 +123,7 @@ class ArchiveReader:
         return self._blobs[name]
 
     def array(self, place: JsonField) -> NDArray[Any]:
-        """Each tensor may be asked for once."""
+        """Reads the array that `place` names. It is then forgotten, so each may be read only once."""
         file, name = place["file"].text(), place["tensor"].text()
         try:
             if file not in self._tensors:

@@ -23,7 +23,7 @@ MANIFEST, MAX_MANIFEST_BYTES = "manifest.json", 16 << 20
 
 
 class _LaterVersionError(FormatError):
-    """The one refusal that doesn't mean damage."""
+    """The file is from a later Pumice. Every other FormatError from reading means that the file is damaged."""
 
 
 def write(path: str | os.PathLike[str], program: ProgramData, examples: Iterable[Example] = ()) -> None:
@@ -59,7 +59,7 @@ def _write_example(writer: ArchiveWriter, folder: str, example: Example) -> dict
 
 
 def _json_lines(root: dict[str, Any]) -> str:
-    """A line for each entry of each list, so that people can read and compare manifests."""
+    """Formats JSON with a line for each entry of each list, so that people can read and compare manifests."""
 
     def lines(value: object) -> str:
         if isinstance(value, list | tuple) and value:
@@ -70,13 +70,13 @@ def _json_lines(root: dict[str, Any]) -> str:
 
 
 def read(path: str | os.PathLike[str], *, examples: bool = True) -> tuple[ProgramData, tuple[Example, ...]]:
-    """A file's program and examples, verified. Needs no Vulkan."""
+    """Reads and verifies a file's program and examples."""
     if not isinstance(path, str | os.PathLike):
         raise ArgumentError(f"A .pmx file is named by its path, not by {path!r:.60}.")
     try:
         raw = io.FileIO(path)
     except (OSError, ValueError) as error:
-        reason = getattr(error, "strerror", error)
+        reason = error.strerror if isinstance(error, OSError) else error
         raise FormatError(f"{os.fspath(path)} can't be read: {reason}. Check the path.") from error
     try:
         with raw:

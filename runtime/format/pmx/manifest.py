@@ -119,7 +119,7 @@ def _encode_step(step: Step) -> Json:
 def decode(
     root: JsonField, spirv: Callable[[str], bytes], constant: Callable[[JsonField], NDArray[Any]]
 ) -> ProgramData:
-    """Checks types alone: `structure.check_program` checks that the parts fit together."""
+    """Reads a manifest. It checks only types, and leaves `structure.check_program` to see that the parts agree."""
     return ProgramData(
         name=root["name"].text(),
         target=_target(root["target"]),
@@ -149,7 +149,7 @@ def _dtype(field: JsonField) -> DType:
 
 
 def _target(field: JsonField) -> Target:
-    """A later Pumice may know more about devices. What a program needs of one is in its kernels."""
+    """Reads the target, ignoring what a later Pumice may have added. The kernels state what they really need."""
     known = target_to_json(Target())
     description = {key: value for key, value in field.mapping().items() if key in known}
     description["features"] = [name for name in field["features"].each(JsonField.text) if name in FEATURES]

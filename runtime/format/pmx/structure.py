@@ -15,7 +15,7 @@ OPERAND_COUNTS: dict[ValueOp, int] = {
 }  # fmt: skip
 MAX_DEPTH = 32  # of Repeats
 MAX_RANK = 64
-MAX_VALUE_BITS = 4096  # a few squarings would otherwise fill any memory
+MAX_VALUE_BITS = 4096  # Without a limit, a few squarings would fill any memory.
 MAX_BINDINGS = MAX_UNIFORM_WORDS = 4096
 _SPIRV_MAGIC, _SPIRV_HEADER_BYTES = (0x07230203).to_bytes(4, "little"), 20
 
@@ -97,7 +97,8 @@ def _check_signature(program: ProgramData) -> None:
         _require(1 <= size.multiple_of < 1 << 63 and 0 <= size.max <= MAX_EXTENT, f"{user} has impossible limits")
         if size.source:
             _within(size.source[:1], program.inputs, user, "input")
-            _within(size.source[1:], getattr(program.inputs[size.source[0]], "shape", ()), user, "axis")
+            source = program.inputs[size.source[0]]
+            _within(size.source[1:], source.shape if isinstance(source, Array) else (), user, "axis")
 
 
 def _check_memory(program: ProgramData) -> None:
