@@ -2,17 +2,23 @@
 
 from __future__ import annotations
 
+import os
+from functools import partial
 from typing import Any
 
 import pumice as pu
 from pumice.toolkit import without_cycle_collection
 from torch.export import ExportedProgram
 
-from .assembly import Options, assembled, chosen_device, scheduling, translated
+from .assembly import Options, chosen_device, loaded_graph, scheduling, translated
+from .importer.exporting import exported_program
 from .importer.graph import Graph
-from .importer.load import exported_program, pure_graph
+from .importer.load import pure_graph
 from .importer.rewrites import rewrite
 from .model import CompiledModel
+from .program_guards import warn_of_unchecked_guards, with_guards
+from .variants import VariantCompiler
+from .weights import WeightCopies
 
 
 def compile(
@@ -32,7 +38,7 @@ def compile(
     Operators without a definition run on the CPU, with one warning; with `fallback=False` they are an error.
     """
     options, opened = Options(precision, fallback, storage), chosen_device(device)
-    return assembled(*_imported(model, example_inputs, dynamic_shapes), _name_of(model), options, opened)
+    return _compiled(model, example_inputs, dynamic_shapes, options, opened)
 
 
 def interpret(
@@ -45,7 +51,7 @@ def interpret(
 ) -> CompiledModel:
     """Like `compile`, but the result evaluates the operators' definitions with NumPy. It needs no device."""
     options = Options(precision, fallback)
-    return assembled(*_imported(model, example_inputs, dynamic_shapes), _name_of(model), options, None)
+    return _compiled(model, example_inputs, dynamic_shapes, options, None)
 
 
 def pipeline(
@@ -62,8 +68,10 @@ def pipeline(
     the new values of what it changes, then one integer for each check on indices, which is positive if it failed.
     """
     options = Options(precision, fallback=False)
-    _, graph = _imported(model, example_inputs, dynamic_shapes)
-    return translated(graph, options, None).whole(name or _name_of(model)).pipeline
+    exported, graph = _imported(model, example_inputs, dynamic_shapes)
+    whole = translated(exported, graph, options, None, WeightCopies()).whole(name or _name_of(model)).pipeline
+    warn_of_unchecked_guards(exported, graph)
+    return whole
 
 
 def build(
@@ -81,9 +89,21 @@ def build(
         raise pu.ArgumentError(f"target= takes a pu.Target, such as device.target, or the name of one, not {target!r}")
     target = pu.Target.named(target) if isinstance(target, str) else target
     options, target = Options(precision, False, storage), target or pu.Target.portable()
-    _, graph = _imported(model, example_inputs, dynamic_shapes)
-    whole = translated(graph, options, target).whole(name or _name_of(model)).pipeline
-    return pu.build(whole, target=target, **scheduling(whole, graph, target, options))
+    exported, graph = _imported(model, example_inputs, dynamic_shapes)
+    whole = translated(exported, graph, options, target, WeightCopies()).whole(name or _name_of(model)).pipeline
+    return with_guards(pu.build(whole, target=target, **scheduling(whole, graph, target, options)), exported, graph)
+
+
+def _compiled(
+    model: Any, example_inputs: Any, dynamic_shapes: Any, options: Options, device: pu.Device | None
+) -> CompiledModel:
+    exported, graph = _imported(model, example_inputs, dynamic_shapes)
+    weights = WeightCopies()
+    load = partial(loaded_graph, name=_name_of(model), options=options, device=device, weights=weights)
+    is_traced_here = not isinstance(model, ExportedProgram | str | os.PathLike)
+    can_fail_guards = dynamic_shapes is not None or graph.guards.fixed_layouts
+    variants = VariantCompiler(model, exported, graph, weights, load) if is_traced_here and can_fail_guards else None
+    return CompiledModel(load(exported, graph), device, variants)
 
 
 def _imported(model: Any, example_inputs: Any, dynamic_shapes: Any) -> tuple[ExportedProgram, Graph]:
@@ -91,6 +111,8 @@ def _imported(model: Any, example_inputs: Any, dynamic_shapes: Any) -> tuple[Exp
     with without_cycle_collection():
         graph = pure_graph(exported)
         rewrite(graph)
+    if isinstance(model, str | os.PathLike):  # No one else has the weights that were read from a file.
+        graph.borrowed.clear()
     return exported, graph
 
 

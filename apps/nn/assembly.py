@@ -2,6 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
+import inspect
+import os
+import traceback
 import warnings
 from dataclasses import dataclass
 from typing import Any
@@ -11,9 +15,12 @@ from pumice.toolkit import without_cycle_collection
 from torch.export import ExportedProgram
 
 from .calling import Interface
+from .importer.exporting import argument_names
 from .importer.graph import Graph
+from .importer.guards import SizeNames
 from .importer.translate import Part, Translator
-from .model import CompiledModel, LoadedPart
+from .model import CompiledModel, LoadedGraph, LoadedPart
+from .weights import WeightCopies
 
 
 class FallbackWarning(UserWarning):
@@ -38,20 +45,33 @@ def chosen_device(device: Any) -> pu.Device:
 
 
 @without_cycle_collection()
-def translated(graph: Graph, options: Options, target: pu.Target | None) -> Translator:
+def translated(
+    exported: ExportedProgram, graph: Graph, options: Options, target: pu.Target | None, weights: WeightCopies
+) -> Translator:
+    weights.detach(graph)
     translator = Translator(graph, options.precision == "fp16", target)
+    graph.guards.finish(graph.inputs)
+    spell = SizeNames(argument_names(exported), graph.inputs).spell
     left = [each for each in translator.fallbacks if each.reason]
     if left and not options.fallback:
         lines = "".join(f"  {each.operation.where}: {each.operation}: {each.reason}\n" for each in left)
         raise pu.UnsupportedError(
-            f"These operations can't run on Vulkan:\n{lines}"
+            f"These operations can't run on Vulkan:\n{spell(lines)}"
             "Define them with @nn.operator, or use nn.compile with fallback=True to run them on the CPU."
         )
     if left:
         reasons = {each.operation.label: f"{each.operation.where}: {each.reason}" for each in reversed(left)}
         listed = "; ".join(f"{label} ({reason})" for label, reason in sorted(reasons.items()))
-        warnings.warn(f"These operators will run in PyTorch on the CPU: {listed}", FallbackWarning, stacklevel=6)
+        message = f"These operators will run in PyTorch on the CPU: {spell(listed)}"
+        warnings.warn(message, FallbackWarning, stacklevel=_users_stack_level())
     return translator
+
+
+def _users_stack_level() -> int:
+    """How far the first caller outside this package is from the function that asks."""
+    inner = os.path.dirname(__file__), contextlib.__file__
+    frames = traceback.walk_stack(inspect.currentframe())
+    return next((level for level, (frame, _) in enumerate(frames) if not frame.f_code.co_filename.startswith(inner)), 1)
 
 
 def scheduling(pipeline: pu.Pipeline, graph: Graph, target: pu.Target, options: Options) -> dict[str, Any]:
@@ -63,9 +83,14 @@ def scheduling(pipeline: pu.Pipeline, graph: Graph, target: pu.Target, options: 
 
 
 @without_cycle_collection()
-def assembled(
-    exported: ExportedProgram, graph: Graph, name: str, options: Options, device: pu.Device | None
-) -> CompiledModel:
+def loaded_graph(
+    exported: ExportedProgram,
+    graph: Graph,
+    name: str,
+    options: Options,
+    device: pu.Device | None,
+    weights: WeightCopies,
+) -> LoadedGraph:
     """Without a device, the pipelines are interpreted."""
 
     def loaded(part: Part) -> LoadedPart:
@@ -74,12 +99,12 @@ def assembled(
         keywords = scheduling(part.pipeline, graph, device.target, options)
         return LoadedPart(part, pu.compile(part.pipeline, device=device, **keywords))
 
-    translator = translated(graph, options, device.target if device else None)
-    steps = translator.steps(name)
-    # Programs copy their own weights. These are read at every call, by when the module's may have changed.
-    on_cpu = [value for step in steps if not isinstance(step, Part) for value in step.operation.inputs]
-    for value in {*on_cpu, *graph.roots}:
-        if value.constant is not None:
-            value.constant = value.constant.clone()
-    interface = Interface(exported, graph.inputs, translator.products)
-    return CompiledModel(interface, graph, [loaded(step) if isinstance(step, Part) else step for step in steps], device)
+    steps = translated(exported, graph, options, device.target if device else None, weights).steps(name)
+    return LoadedGraph(Interface(exported, graph), graph, [loaded(s) if isinstance(s, Part) else s for s in steps])
+
+
+def assembled(
+    exported: ExportedProgram, graph: Graph, name: str, options: Options, device: pu.Device | None
+) -> CompiledModel:
+    """A model of just this graph, which refuses any call that fails the graph's guards."""
+    return CompiledModel(loaded_graph(exported, graph, name, options, device, WeightCopies()), device)

@@ -11,8 +11,9 @@ import torch
 
 from .assembly import Options, assembled, chosen_device
 from .calling import Interface
+from .importer.exporting import exported_program, split_inputs
 from .importer.graph import Graph, Value
-from .importer.load import exported_program, pure_graph, split_inputs
+from .importer.load import pure_graph
 from .importer.rewrites import rewrite
 from .model import run_in_pytorch
 
@@ -85,7 +86,7 @@ def compare(
     options, opened = Options(precision, storage=storage), chosen_device(device)
     exported = exported_program(model, inputs, dynamic_shapes)
     graph = pure_graph(exported)
-    interface = Interface(exported, graph.inputs)
+    interface = Interface(exported, graph)
     expected = _reference_values(graph, interface, inputs)
     origins = {value: operation for operation in graph.operations for value in operation.outputs}
     rewrite(graph)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import threading
+from collections import deque
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from functools import partial
@@ -13,11 +14,13 @@ import pumice as pu
 import torch
 from pumice import DeviceArray
 
-from .calling import Interface, bind_size, require_apart
+from .calling import GuardError, Interface, bind_size, require_apart
 from .importer.graph import Graph, Operation, Symbolic, Value, leaves, plain
 from .importer.symbols import evaluate
 from .importer.tensors import to_numpy, to_torch
 from .importer.translate import Fallback, Part
+
+_KEPT_VARIANTS = 32
 
 
 class BadIndexError(pu.ArgumentError, IndexError):
@@ -37,103 +40,28 @@ class LoadedPart:
             self.size_names = {size.name for size in compiled.program.sizes if size.source is None}
 
 
-class CompiledModel:
-    """Call it as you would the module. Tensors give tensors; device arrays give device arrays, without waiting."""
+class LoadedGraph:
+    """One trace of a model, ready to run: its steps in order, and what its arguments must satisfy."""
 
-    def __init__(
-        self, interface: Interface, graph: Graph, steps: Sequence[LoadedPart | Fallback], device: pu.Device | None
-    ) -> None:
-        self.device = device
-        self._interface, self._steps = interface, steps
-        self._inputs, self._outputs, self._updates = graph.inputs, graph.outputs, graph.updates
+    def __init__(self, interface: Interface, graph: Graph, steps: Sequence[LoadedPart | Fallback]) -> None:
+        self.interface, self.steps = interface, steps
+        self.inputs, self.outputs, self.updates = graph.inputs, graph.outputs, graph.updates
+        self.buffer_names = {value: name for value, (name, _) in graph.state.items()}
+        self.initial_buffers = dict(graph.state.values())
+        self.written_arguments = [value for value in graph.updates if value not in graph.state]
         self._repeated = {n for n, each in enumerate(graph.outputs) if each in (*graph.inputs, *graph.outputs[:n])}
-        self._initial_state = graph.state
-        self._lock = threading.Lock() if graph.state else nullcontext()
-        self._state: dict[Value, Any] = {}
-        self.reset()
 
-    @property
-    def parts(self) -> list[pu.Compiled]:
-        """The compiled pipelines, in the order in which they run."""
-        return [step.compiled for step in self._steps if isinstance(step, LoadedPart) and step.compiled]
-
-    @property
-    def programs(self) -> list[pu.Program]:
-        return [part.program for part in self.parts]
-
-    @property
-    def program(self) -> pu.Program:
-        return self._only_part().program
-
-    def _only_part(self) -> pu.Compiled:
-        if len(parts := self.parts) != 1:
-            raise pu.UnsupportedError(f"The model has {len(parts)} Vulkan parts, not one. Use .programs or .parts.")
-        return parts[0]
-
-    @property
-    def fallbacks(self) -> list[str]:
-        """The operators that PyTorch runs on the CPU."""
-        operations = [step.operation for step in self._steps if isinstance(step, Fallback) and step.reason]
-        return list(dict.fromkeys(operation.label for operation in operations))
-
-    @property
-    def buffers(self) -> dict[str, torch.Tensor]:
-        """Copies of the buffers that calls change. The original module's are left alone."""
-        return {name: _as_torch(self._state[value]).clone() for value, (name, _) in self._initial_state.items()}
-
-    def reset(self) -> None:
-        """Gives those buffers the values that they had when the model was compiled."""
-        self._state = {value: self._kept(start) for value, (_, start) in self._initial_state.items()}
-
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        return self._interface.unflatten(self.call_flat(self._interface.flatten(args, kwargs)))
-
-    def accepts(self, flat: Sequence[Any]) -> bool:
-        """Whether `call_flat` takes arguments of these types and shapes."""
-        try:
-            self._interface.sizes(flat)
-        except pu.ArgumentError:
-            return False
-        return True
-
-    def call_flat(self, flat: Sequence[Any]) -> list[Any]:
-        """A call whose arguments and results are flat lists, whatever their nesting in the model."""
-        on_device = DeviceArray in map(type, flat)
-        with self._lock:
-            values, sizes, flags = self._run(flat, len(self._steps))
-            if not on_device:
-                _raise_failures(flags)
-            outputs = [self._result(position, values, sizes, on_device) for position in range(len(self._outputs))]
-            if self._updates:
-                self._commit(values)
-        if on_device and flags:
-            outputs = [
-                each.checked(partial(_raise_failures, flags)) if type(each) is DeviceArray else each for each in outputs
-            ]
-        return outputs
-
-    def profile(self, *args: Any, **kwargs: Any) -> Any:
-        """Times each kernel of a model that has one Vulkan part."""
-        return self._with_arguments(self._only_part().profile, args, kwargs)
-
-    def explain(self, *args: Any, **kwargs: Any) -> Any:
-        """The report on a model that has one Vulkan part. Given a call's arguments, it has each kernel's time."""
-        explain = self._only_part().explain
-        return self._with_arguments(explain, args, kwargs) if args or kwargs else explain()
-
-    def _with_arguments(self, method: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
-        position, part = next((i, step) for i, step in enumerate(self._steps) if isinstance(step, LoadedPart))
-        values, sizes, _ = self._run(self._interface.flatten(args, kwargs), position)
-        arrays, keywords = _arguments(part, values, sizes)
-        return method(*arrays, **keywords)
-
-    def _run(self, flat: Sequence[Any], stop: int) -> tuple[dict[Any, Any], dict[Any, Any], list[tuple[Any, str]]]:
-        sizes = self._interface.sizes(flat)
-        values = dict(zip(self._inputs, flat)) | self._state
-        for written in self._updates.keys() - self._state.keys() if self._updates else ():
-            require_apart(written, self._inputs, flat)
+    def run(
+        self, flat: Sequence[Any], sizes: dict[Any, Any], buffers: dict[str, Any], stop: int | None = None
+    ) -> tuple[dict[Any, Any], dict[Any, Any], list[tuple[Any, str]]]:
+        """Returns every value that a step gave, the sizes with those that the data decided, and the checks' flags."""
+        values = dict(zip(self.inputs, flat))
+        for value, name in self.buffer_names.items():
+            values[value] = buffers[name]
+        for written in self.written_arguments:
+            require_apart(written, self.inputs, flat)
         flags: list[tuple[Any, str]] = []
-        for step in self._steps[:stop]:
+        for step in self.steps[:stop]:
             if isinstance(step, LoadedPart):
                 arrays, keywords = _arguments(step, values, sizes)
                 results = step.run(*arrays, **keywords)
@@ -143,26 +71,145 @@ class CompiledModel:
                 sizes = run_in_pytorch(step.operation, values, sizes)
         return values, sizes, flags
 
-    def _result(self, position: int, values: dict[Any, Any], sizes: dict[Any, Any], on_device: bool) -> Any:
-        """The importer drops copies, so a result that could share its elements with anything else is copied here."""
-        output = self._outputs[position]
+    def raise_failures(self, flags: list[tuple[Any, str]]) -> None:
+        for flag, message in flags:
+            if np.asarray(flag) > 0:
+                raise BadIndexError(self.interface.names.spell(message))
+
+    def result(self, position: int, values: dict[Any, Any], sizes: dict[Any, Any], device: pu.Device | None) -> Any:
+        """An output on `device`, or else as a tensor.
+
+        The importer drops copies, so a result that could share its elements with anything else is copied here.
+        """
+        output = self.outputs[position]
         if not isinstance(output, Value):
             return evaluate(output.expr, sizes) if isinstance(output, Symbolic) else output
         found = values[output] if output.constant is None else output.constant
-        if on_device:
-            is_overwritten = output in self._updates and output not in self._state
-            return self._on_device(_as_torch(found).clone() if is_overwritten else found)
+        if device is not None:
+            return _on_device(_as_torch(found).clone() if output in self.written_arguments else found, device)
         is_shared = isinstance(found, torch.Tensor) or position in self._repeated
         return _as_torch(found).detach().cpu().clone() if is_shared else _as_torch(found)
 
-    def _commit(self, values: dict[Any, Any]) -> None:
-        updated = {old: values[new] if new.constant is None else new.constant for old, new in self._updates.items()}
+
+class CompiledModel:
+    """Call it as you would the module. Tensors give tensors; device arrays give device arrays, without waiting.
+
+    A call that the model's graph is not valid for goes to a variant: another trace, compiled on first use.
+    """
+
+    def __init__(
+        self,
+        graph: LoadedGraph,
+        device: pu.Device | None,
+        compile_variant: Callable[[Interface, Sequence[Any], GuardError], LoadedGraph] | None = None,
+    ) -> None:
+        self.device = device
+        self._graph, self._compile_variant = graph, compile_variant
+        self._variants: deque[LoadedGraph] = deque(maxlen=_KEPT_VARIANTS)
+        self._variants_lock = threading.Lock()
+        self._buffers_lock = threading.Lock() if graph.initial_buffers else nullcontext()
+        self._buffers: dict[str, Any] = {}
+        self.reset()
+
+    @property
+    def parts(self) -> list[pu.Compiled]:
+        """The compiled pipelines, in the order in which they run."""
+        return [step.compiled for step in self._graph.steps if isinstance(step, LoadedPart) and step.compiled]
+
+    @property
+    def programs(self) -> list[pu.Program]:
+        return [part.program for part in self.parts]
+
+    @property
+    def program(self) -> pu.Program:
+        return _only_part(self._graph)[1].program
+
+    @property
+    def fallbacks(self) -> list[str]:
+        """The operators that PyTorch runs on the CPU."""
+        operations = [step.operation for step in self._graph.steps if isinstance(step, Fallback) and step.reason]
+        return list(dict.fromkeys(operation.label for operation in operations))
+
+    @property
+    def buffers(self) -> dict[str, torch.Tensor]:
+        """Copies of the buffers that calls change. The original module's are left alone."""
+        return {name: _as_torch(array).clone() for name, array in self._buffers.items()}
+
+    def reset(self) -> None:
+        """Gives those buffers the values that they had when the model was compiled."""
+        self._buffers = {name: self._kept(start) for name, start in self._graph.initial_buffers.items()}
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        flat = self._graph.interface.flatten(args, kwargs)
+        graph, sizes = self._graph_for(flat)
+        return graph.interface.unflatten(self._call(graph, flat, sizes))
+
+    def accepts(self, flat: Sequence[Any]) -> bool:
+        """Whether `call_flat` takes arguments of these types and shapes without compiling a variant."""
+        return self._graph.interface.accepts(flat)
+
+    def call_flat(self, flat: Sequence[Any]) -> list[Any]:
+        """A call whose arguments and results are flat lists, whatever their nesting in the model."""
+        graph, sizes = self._graph_for(flat)
+        return self._call(graph, flat, sizes)
+
+    def profile(self, *args: Any, **kwargs: Any) -> Any:
+        """Times each kernel of a model that has one Vulkan part."""
+        compiled, arrays, keywords = self._only_part_for(args, kwargs)
+        return compiled.profile(*arrays, **keywords)
+
+    def explain(self, *args: Any, **kwargs: Any) -> Any:
+        """The report on a model that has one Vulkan part. Given a call's arguments, it has each kernel's time."""
+        if not args and not kwargs:
+            return _only_part(self._graph)[1].explain()
+        compiled, arrays, keywords = self._only_part_for(args, kwargs)
+        return compiled.explain(*arrays, **keywords)
+
+    def _only_part_for(self, args: Any, kwargs: dict[str, Any]) -> tuple[pu.Compiled, list[Any], dict[str, int]]:
+        flat = self._graph.interface.flatten(args, kwargs)
+        graph, sizes = self._graph_for(flat)
+        part, compiled = _only_part(graph)
+        values, sizes, _ = graph.run(flat, sizes, self._buffers, graph.steps.index(part))
+        return compiled, *_arguments(part, values, sizes)
+
+    def _graph_for(self, flat: Sequence[Any]) -> tuple[LoadedGraph, dict[Any, Any]]:
+        """A graph that is valid for these arguments, and the values of its dynamic sizes."""
+        try:
+            return self._graph, self._graph.interface.sizes(flat)
+        except GuardError as error:
+            if self._compile_variant is None:
+                raise
+            failure = error
+        with self._variants_lock:
+            variant = next((each for each in self._variants if each.interface.accepts(flat)), None)
+            if variant is None:
+                variant = self._compile_variant(self._graph.interface, flat, failure)
+                self._variants.append(variant)
+        return variant, variant.interface.sizes(flat)
+
+    def _call(self, graph: LoadedGraph, flat: Sequence[Any], sizes: dict[Any, Any]) -> list[Any]:
+        home = self.device if DeviceArray in map(type, flat) else None
+        with self._buffers_lock:
+            values, sizes, flags = graph.run(flat, sizes, self._buffers)
+            if home is None:
+                graph.raise_failures(flags)
+            outputs = [graph.result(position, values, sizes, home) for position in range(len(graph.outputs))]
+            if graph.updates:
+                self._commit(graph, values)
+        if home is not None and flags:
+            check = partial(graph.raise_failures, flags)
+            outputs = [each.checked(check) if type(each) is DeviceArray else each for each in outputs]
+        return outputs
+
+    def _commit(self, graph: LoadedGraph, values: dict[Any, Any]) -> None:
+        """Gives the buffers and the arguments that the model writes to their new values."""
+        updated = {old: values[new] if new.constant is None else new.constant for old, new in graph.updates.items()}
         for old, new in updated.items():
-            if old in self._state:
-                is_borrowed = any(new is values[each] for each in self._inputs)
-                self._state[old] = self._kept(_as_torch(new) if is_borrowed else new)
-        # Every new value is read before any is written, since one may be another input as it was.
-        copies = [(values[old], _as_torch(new).clone()) for old, new in updated.items() if old not in self._state]
+            if old in graph.buffer_names:
+                is_borrowed = any(new is values[each] for each in graph.inputs)
+                self._buffers[graph.buffer_names[old]] = self._kept(_as_torch(new) if is_borrowed else new)
+        # Every new value is read before any is written, since one may be another argument as it was.
+        copies = [(values[old], _as_torch(updated[old]).clone()) for old in graph.written_arguments]
         for argument, new in copies:
             if isinstance(argument, DeviceArray):
                 argument.copy_from(to_numpy(new))
@@ -170,12 +217,20 @@ class CompiledModel:
                 _as_torch(argument).detach().copy_(new)
 
     def _kept(self, array: Any) -> Any:
-        return _as_torch(array).clone() if self.device is None else self._on_device(array)
+        return _as_torch(array).clone() if self.device is None else _on_device(array, self.device)
 
-    def _on_device(self, array: Any) -> Any:
-        if type(array) is DeviceArray or self.device is None:
-            return array
-        return self.device.array(to_numpy(array) if isinstance(array, torch.Tensor) else array)
+
+def _only_part(graph: LoadedGraph) -> tuple[LoadedPart, pu.Compiled]:
+    parts = [(step, step.compiled) for step in graph.steps if isinstance(step, LoadedPart) and step.compiled]
+    if len(parts) != 1:
+        raise pu.UnsupportedError(f"The model has {len(parts)} Vulkan parts, not one. Use .programs or .parts.")
+    return parts[0]
+
+
+def _on_device(array: Any, device: pu.Device) -> Any:
+    if type(array) is DeviceArray:
+        return array
+    return device.array(to_numpy(array) if isinstance(array, torch.Tensor) else array)
 
 
 def _arguments(part: LoadedPart, values: dict[Any, Any], sizes: dict[Any, Any]) -> tuple[list[Any], dict[str, int]]:
@@ -215,9 +270,3 @@ def run_in_pytorch(operation: Operation, values: dict[Any, Any], sizes: dict[Any
         if isinstance(offset, Symbolic):  # the data may decide where a view starts, too
             bind_size(offset, result.storage_offset(), found)
     return found
-
-
-def _raise_failures(flags: list[tuple[Any, str]]) -> None:
-    for flag, message in flags:
-        if np.asarray(flag) > 0:
-            raise BadIndexError(message)

@@ -93,9 +93,16 @@ from pumice.apps.nn.ops.products import linear
 x, weight = np.float32([[1, 2], [3, -4]]), np.float32([[1, 1], [0, 2], [-1, 0]])
 y = relu(linear(Tensor.input("x", pu.f32, ("N", 2)), Tensor.constant(weight)))
 print(pu.interpret(y.func("y"), x=x).tolist())
+from pumice.apps import nn
+try:
+    nn.compile
+except pu.PumiceError as error:
+    print(error)
 """
     printed = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stdout
-    assert printed.strip() == "[[3.0, 4.0, 0.0], [0.0, 0.0, 0.0]]"
+    result, error = printed.splitlines()
+    assert result == "[[3.0, 4.0, 0.0], [0.0, 0.0, 0.0]]"
+    assert error == "nn.compile needs PyTorch 2.11 or later. Install it with `pip install torch`."
 
 
 def test_compare_names_the_first_node_that_diverges(device, monkeypatch):

@@ -1,5 +1,6 @@
 """What the importer makes of a graph. The interpreter runs the results."""
 
+import dataclasses
 import warnings
 from collections import Counter, UserDict
 
@@ -13,7 +14,8 @@ Dim = torch.export.Dim
 
 
 def operators(model, *inputs):
-    from pumice.apps.nn.importer.load import exported_program, pure_graph
+    from pumice.apps.nn.importer.exporting import exported_program
+    from pumice.apps.nn.importer.load import pure_graph
     from pumice.apps.nn.importer.rewrites import rewrite
 
     graph = pure_graph(exported_program(model, inputs))
@@ -101,7 +103,7 @@ def test_constants_are_folded_shared_and_kept_small():
     assert_like_pytorch(layers, tokens, rtol=1e-4, atol=1e-4)
     stored = constants(layers, tokens)
     assert sorted(data.shape for data in stored) == [(1, 6), (7, 6), (50, 6)]
-    assert any(np.shares_memory(data, layers.embed.weight.detach().numpy()) for data in stored)
+    assert not any(np.shares_memory(data, layers.embed.weight.detach().numpy()) for data in stored)
 
 
 def writes_through_views(x):
@@ -166,9 +168,9 @@ def test_nested_and_keyword_arguments():
 @pytest.mark.parametrize(
     ("given", "message"),
     [
-        ((torch.ones(4, 3, dtype=torch.int32), torch.ones(8)), r"is int32\[4, 3\], but .* float32\[s\d+, 3\]"),
+        ((torch.ones(4, 3, dtype=torch.int32), torch.ones(8)), r"is int32\[4, 3\], but .* float32\[x.shape\[0\], 3\]"),
         ((torch.ones(4, 2), torch.ones(8)), "dynamic_shapes"),
-        ((torch.ones(4, 3), torch.ones(7)), r"must be 2\*s"),
+        ((torch.ones(4, 3), torch.ones(7)), r"Axis 0 of 'y' is 7, but must be 2\*x.shape\[0\]"),
         ((torch.ones(11, 3), torch.ones(22)), "to 10"),
         ((torch.ones(4, 3), [1.0]), "is a list"),
     ],
@@ -368,13 +370,38 @@ def test_any_mapping_gives_keywords():
     assert nn.interpret(torch.nn.ReLU(), inputs)(**inputs).tolist() == [0, 2]
 
 
-def test_arithmetic_on_sizes_never_wraps():
-    compiled = assert_like_pytorch(lambda x: x / x.shape[0] ** 3, torch.ones(5), dynamic_shapes=({0: Dim.AUTO},))
-    assert compiled(torch.ones(1024))[0] == 2.0**-30
-    with pytest.raises(pu.ArgumentError, match="overflows 32 bits"):
-        compiled(torch.ones(2048))
-
-
 def test_a_target_is_no_name():
     with pytest.raises(pu.ArgumentError, match="target= takes"):
         nn.build(torch.relu, (torch.ones(1),), target="nvidia")
+
+
+def test_decomposing_works_with_global_flags_frozen(monkeypatch):
+    monkeypatch.setattr(torch.backends.m, "__allow_nonbracketed_mutation_flag", False)
+    assert torch.backends.flags_frozen()
+    assert_like_pytorch(torch.nn.LSTM(3, 4), torch.randn(2, 2, 3))
+    assert_like_pytorch(lambda x: x.logsumexp(0), torch.randn(2, 3))
+    assert torch.backends.mkldnn.enabled
+
+
+def test_a_refusal_says_why_a_decomposition_failed(monkeypatch):
+    def broken(x):
+        raise ValueError("no rule on Sundays")
+
+    monkeypatch.setitem(torch._decomp.decomposition_table, torch.ops.pumice_tests.undefined.default, broken)
+    with pytest.raises(pu.UnsupportedError, match="decomposition of it failed with ValueError: no rule on Sundays"):
+        nn.interpret(undefined, (torch.ones(2),), fallback=False)
+
+
+def test_a_saved_model_loads_without_the_class_of_its_result(tmp_path):
+    @dataclasses.dataclass
+    class Result:
+        doubled: torch.Tensor
+        total: torch.Tensor
+
+    torch.export.register_dataclass(Result, serialized_type_name="absent.Result")
+    x = torch.ones(2)
+    torch.export.save(torch.export.export(Layers(lambda m, x: Result(x * 2, x.sum())), (x,)), tmp_path / "model.pt2")
+    torch.utils._pytree._deregister_pytree_node(Result)
+    result = nn.interpret(tmp_path / "model.pt2")(x)
+    assert (result.doubled.tolist(), result["total"]) == ([2, 2], 2)
+    assert len(nn.build(tmp_path / "model.pt2").outputs) == 2

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Iterator
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from functools import cache
 from typing import Any
 
+import pumice as pu
 import torch
 from torch._decomp import core_aten_decompositions, decomposition_table
 from torch._dispatch.python import enable_python_dispatcher
@@ -14,8 +15,9 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
-from .graph import Operation, Symbolic, Value, leaves, signature, symbols_in
+from .graph import Operation, Symbolic, Value, describe, leaves, numbers_in, signature, symbols_in
 from .lstm_states import tracing_states_rightly
+from .watching import watching_sizes
 
 
 @cache
@@ -39,8 +41,7 @@ def _fake_operands(operation: Operation) -> tuple[FakeTensorMode, list[Any]]:
         return number.example if isinstance(number, Symbolic) else number
 
     given = operands(operation)
-    numbers = [n for each in given for n in (each.shape if isinstance(each, Value) else (each,))]
-    shapes = next((n.example.node.shape_env for n in numbers if isinstance(n, Symbolic)), None)
+    shapes = next((n.example.node.shape_env for n in numbers_in(given) if isinstance(n, Symbolic)), None)
     with FakeTensorMode(shape_env=shapes or ShapeEnv(), allow_non_fake_inputs=True) as mode:
         return mode, [
             torch.empty([*map(example, each.shape)], dtype=each.dtype) if isinstance(each, Value) else each.example
@@ -78,38 +79,52 @@ class _AsRule:
             if name not in schema.positional and schema.defaults.get(name, ...) != value
         }
         call = Operation("", self.rule, {"args": positional, "kwargs": keywords}, None, "")
-        return list(leaves(call.call(lambda _: next(remaining))))
+        results = call.call(lambda _: next(remaining))
+        if results is NotImplemented:
+            raise NotImplementedError("it doesn't handle these arguments")
+        return leaves(results)
 
 
 @contextmanager
 def _without_onednn() -> Iterator[None]:
-    """Or the rule for an LSTM would give one of that library's kernels."""
+    """With oneDNN on, the rule for an LSTM gives one of that library's kernels.
+
+    Assigning to `mkldnn.enabled` would fail after `torch.backends.disable_global_flags()`.
+    """
     backend: Any = torch.backends.mkldnn
-    was_enabled, backend.enabled = backend.enabled, False
+    was_enabled = backend.set_flags(False, _fp32_precision=None)[0]
     try:
         yield
     finally:
-        backend.enabled = was_enabled
+        backend.set_flags(was_enabled, _fp32_precision=None)
 
 
-class Tracer:
-    """Traces each rule once for each kind of arguments."""
+class RuleTracer:
+    """Traces each rule once for each kind of arguments. The conditions that rules rely on go to `decisions`."""
 
-    def __init__(self) -> None:
-        self._traces: dict[Hashable, torch.fx.GraphModule | None] = {}
+    def __init__(self, decisions: list[Any]) -> None:
+        self._decisions = decisions
+        self._traces: dict[Hashable, torch.fx.GraphModule | Exception] = {}
 
-    def trace(self, operation: Operation, rule: Any, key: Hashable, pure: bool) -> torch.fx.GraphModule | None:
-        """A module from `operands(operation)` to its flattened results, or None if the rule doesn't apply."""
+    def trace(self, operation: Operation, rule: Any, key: Hashable, pure: bool) -> torch.fx.GraphModule:
+        """A module from `operands(operation)` to its flattened results."""
         key = operation.target, rule, key, pure
         if key not in self._traces:
-            mode, fakes = _fake_operands(operation)
-            body = _AsRule(operation, rule)
-            function = torch.func.functionalize(body) if pure else body
-            # Many of PyTorch's C++ kernels can't take symbolic sizes.
-            dispatcher = enable_python_dispatcher() if symbols_in(operation.arguments) else nullcontext()
+            self._traces[key] = self._traced(operation, rule, pure)
+        found = self._traces[key]
+        if isinstance(found, Exception):
+            raise pu.UnsupportedError(f"PyTorch's decomposition of it failed with {describe(found)}") from found
+        return found
+
+    def _traced(self, operation: Operation, rule: Any, pure: bool) -> torch.fx.GraphModule | Exception:
+        mode, fakes = _fake_operands(operation)
+        body = _AsRule(operation, rule)
+        function = torch.func.functionalize(body) if pure else body
+        with mode, torch.no_grad(), _without_onednn(), tracing_states_rightly(), ExitStack() as dynamic:
+            if symbols_in(operation.arguments):
+                dynamic.enter_context(enable_python_dispatcher())  # Many C++ kernels can't take symbolic sizes.
+                dynamic.enter_context(watching_sizes(self._decisions))
             try:
-                with mode, torch.no_grad(), _without_onednn(), tracing_states_rightly(), dispatcher:
-                    self._traces[key] = make_fx(lambda flat: function(*flat))(fakes)
-            except Exception:  # rules decline in many ways: NotImplemented, failed assertions, guards on data
-                self._traces[key] = None
-        return self._traces[key]
+                return make_fx(lambda flat: function(*flat))(fakes)
+            except Exception as problem:  # Rules decline in many ways, such as failed assertions and guards on data.
+                return problem

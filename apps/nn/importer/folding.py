@@ -10,7 +10,7 @@ import pumice as pu
 import torch
 
 from ..registry import lookup
-from .graph import Graph, Operation, Value, leaves, map_leaves, symbols_in
+from .graph import Graph, Operation, Value, argument_key, describe, leaves, map_leaves, symbols_in
 from .tensors import has_element_type, to_numpy
 
 # These read only the shape and type of their tensor.
@@ -36,7 +36,9 @@ def _computed(operation: Operation) -> Any:
     try:
         return operation.call(_stand_in)
     except Exception as problem:  # tracing saw no elements, and an operator may raise anything
-        raise pu.UnsupportedError(f"{operation.where}: {operation} fails on its constants: {problem}") from problem
+        raise pu.UnsupportedError(
+            f"{operation.where}: {operation} fails on its constants: {describe(problem)}"
+        ) from problem
 
 
 def fold_constants(graph: Graph) -> None:
@@ -72,15 +74,6 @@ class _Contents:
 
 def _constant_key(tensor: torch.Tensor) -> Hashable:
     return _Contents(tensor) if tensor.layout is torch.strided and has_element_type(tensor.dtype) else id(tensor)
-
-
-def argument_key(nested: Any, of_value: Callable[[Value], Hashable] = id) -> Hashable:
-    """Equal only for arguments that mean the same: 1, 1.0 and True differ, as do 0.0 and -0.0."""
-    if isinstance(nested, list | tuple | dict):
-        return tuple(argument_key(item, of_value) for item in (nested.values() if isinstance(nested, dict) else nested))
-    if isinstance(nested, Value):
-        return of_value(nested)
-    return repr(nested) if isinstance(nested, int | float | complex) or not isinstance(nested, Hashable) else (nested,)
 
 
 def merge_duplicates(graph: Graph) -> None:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from functools import cache
 from typing import Any
@@ -82,9 +82,28 @@ def values_in(nested: Any) -> list[Value]:
     return [leaf for leaf in leaves(nested) if isinstance(leaf, Value)]
 
 
+def numbers_in(nested: Any) -> list[Any]:
+    """The leaves, with each tensor replaced by its extents."""
+    return [n for leaf in leaves(nested) for n in (leaf.shape if isinstance(leaf, Value) else (leaf,))]
+
+
 def symbols_in(nested: Any) -> set[Any]:
-    numbers = [n for leaf in leaves(nested) for n in (leaf.shape if isinstance(leaf, Value) else (leaf,))]
-    return {symbol for number in numbers if isinstance(number, Symbolic) for symbol in number.expr.free_symbols}
+    return {symbol for n in numbers_in(nested) if isinstance(n, Symbolic) for symbol in n.expr.free_symbols}
+
+
+def argument_key(nested: Any, of_value: Callable[[Value], Hashable] = id) -> Hashable:
+    """A key that is equal only for arguments that mean the same: 1, 1.0 and True differ, as do 0.0 and -0.0."""
+    if isinstance(nested, list | tuple | dict):
+        return tuple(argument_key(item, of_value) for item in (nested.values() if isinstance(nested, dict) else nested))
+    if isinstance(nested, Value):
+        return of_value(nested)
+    return repr(nested) if isinstance(nested, int | float | complex) or not isinstance(nested, Hashable) else (nested,)
+
+
+def describe(problem: BaseException, whole: bool = False) -> str:
+    """The type and message of another library's exception, to quote in ours. Unless `whole`, only its first line."""
+    text = str(problem).strip()
+    return f"{type(problem).__name__}: {text if whole else text.partition(chr(10))[0]}".removesuffix(": ")
 
 
 @dataclass(frozen=True)
@@ -92,6 +111,7 @@ class Signature:
     names: tuple[str, ...]
     positional: tuple[str, ...]
     defaults: dict[str, Any]
+    integers: frozenset[str]  # the parameters that take only integers, or lists of them
 
 
 @cache
@@ -101,6 +121,7 @@ def signature(target: torch._ops.OpOverload) -> Signature:
         tuple(each.name for each in arguments),
         tuple(each.name for each in arguments if not each.kwarg_only),
         {each.name: each.default_value for each in arguments if each.has_default_value()},
+        frozenset(each.name for each in arguments if "int" in str(each.type)),
     )
 
 
@@ -188,6 +209,8 @@ class Graph:
     outputs: list[Any]
     state: dict[Value, tuple[str, torch.Tensor]] = field(default_factory=dict)  # buffers that change: name, start
     updates: dict[Value, Value] = field(default_factory=dict)  # what an input or a buffer holds after a call
+    guards: Any = None  # the Guards of a whole model; a decomposition's graph has none
+    borrowed: set[int] = field(default_factory=set)  # the storages of constants that the caller can still change
 
     @property
     def roots(self) -> list[Value]:
@@ -196,8 +219,7 @@ class Graph:
     @property
     def example_sizes(self) -> dict[str, int]:
         """What each dynamic size was when the model was traced, where that is known."""
-        numbers = [n for leaf in self.inputs for n in (leaf.shape if isinstance(leaf, Value) else (leaf,))]
-        hints = {str(n): n.example.node.hint for n in numbers if isinstance(n, Symbolic)}
+        hints = {str(n): n.example.node.hint for n in numbers_in(self.inputs) if isinstance(n, Symbolic)}
         return {name: hint for name, hint in hints.items() if type(hint) is int and hint >= 0}
 
     def substitute(self, replacements: dict[Value, Value]) -> None:

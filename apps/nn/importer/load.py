@@ -1,144 +1,178 @@
-"""The whole way from a model to a graph that is ready to translate."""
+"""The way from an ExportedProgram to a pure graph, which is ready to rewrite and translate."""
 
 from __future__ import annotations
 
-import importlib
-import os
-import re
+import copy
 import warnings
-import zipfile
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
+from contextlib import ExitStack
 from typing import Any
 
 import pumice as pu
 import torch
-from torch.export import ExportedProgram
-from torch.utils import _pytree as pytree
+from torch.export import ExportedProgram, exported_program
+from torch.export.graph_signature import InputKind
 
+from .exporting import observations
 from .folding import drop_unused, fold_constants, merge_duplicates
-from .graph import Graph
+from .graph import Graph, Symbolic, describe, symbols_in, values_in
+from .guards import Guards, at_least
 from .lstm_states import refuse_misshapen_states, tracing_states_rightly
-from .mutation import may_hide_a_view, remove_mutation
+from .mutation import base_of, is_write, may_hide_a_view, remove_mutation, written_possible_copies
 from .reader import read_program
-from .strides import settle_strides
+from .strides import is_view, reads_memory, settle_strides
+from .tensors import storage_key
+from .watching import replaced_attributes
+
+aten = torch.ops.aten
 
 
-def exported_program(model: Any, example_inputs: Any = None, dynamic_shapes: Any = None) -> ExportedProgram:
-    """Exports a module or a function, or opens a .pt2 file."""
-    if isinstance(model, ExportedProgram | str | os.PathLike):
-        if dynamic_shapes is not None:
-            raise pu.ArgumentError("The model is exported already, so pass dynamic_shapes to torch.export.export.")
-        return model if isinstance(model, ExportedProgram) else _open(os.fspath(model))
-    if not callable(model):
-        raise pu.ArgumentError(f"{model!r:.60} is no model. Pass a torch.nn.Module, an ExportedProgram or a .pt2 path.")
-    if example_inputs is None:
-        raise pu.ArgumentError("A module needs example_inputs to be exported, as in nn.compile(model, (x,)).")
-    args, kwargs = _unshared(split_inputs(example_inputs))
-    with torch.no_grad(), tracing_states_rightly():
-        module = model if isinstance(model, torch.nn.Module) else _Function(model)
-        if module is not model and isinstance(dynamic_shapes, tuple | list):
-            dynamic_shapes = {"args": tuple(dynamic_shapes)}
-        try:
-            exported = torch.export.export(module, args, kwargs, dynamic_shapes=dynamic_shapes, strict=False)
-        except Exception as problem:  # the model's own code ran, and may have raised anything
-            raise pu.UnsupportedError(f"torch.export can't trace the model: {problem}") from problem
-    if module is not model:
-        _credit_to(model, exported)
-    return exported
-
-
-def _credit_to(function: Any, exported: ExportedProgram) -> None:
-    """Export notes only lines of `forward` methods, which for a function is the line of our wrapper."""
-    code = getattr(function, "__code__", None)
-    frame = f'File "{code.co_filename}", line {code.co_firstlineno}' if code else ""
-    for node in exported.graph.nodes:
-        if trace := node.meta.get("stack_trace"):
-            node.meta["stack_trace"] = re.sub(rf'File "{re.escape(__file__)}", line \d+', lambda _: frame, trace)
-
-
-def split_inputs(inputs: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
-    """A tuple or a list holds positional arguments, a mapping holds keywords, and anything else is the argument."""
-    if isinstance(inputs, Mapping):
-        return (), dict(inputs)
-    return tuple(inputs) if isinstance(inputs, tuple | list) else (inputs,), {}
-
-
-def _unshared(inputs: Any) -> Any:
-    """Export would take two arguments that share their memory to do so in every call."""
-    seen: set[int] = set()
-
-    def alone(tensor: torch.Tensor) -> torch.Tensor:
-        address = tensor.untyped_storage().data_ptr() if tensor.layout is torch.strided else id(tensor)
-        is_repeated = address in seen
-        seen.add(address)
-        return tensor.clone() if is_repeated else tensor
-
-    return pytree.tree_map_only(torch.Tensor, alone, inputs)
-
-
-class _Function(torch.nn.Module):
-    def __init__(self, function: Any) -> None:
-        super().__init__()
-        self.function = function
-
-    def forward(self, *args: Any, **kwargs: Any) -> Any:
-        return self.function(*args, **kwargs)
-
-
-def _open(path: str) -> ExportedProgram:
-    if not os.path.isfile(path) or not os.access(path, os.R_OK):
-        raise pu.FormatError(f"{path} can't be read. Check the path.")
-    if not zipfile.is_zipfile(path):
-        raise pu.FormatError(f"{path} is not a .pt2 archive. Save the model with torch.export.save.")
-    importlib.import_module("torch.ao.quantization.fx._decomposed")  # defines the operators of quantised graphs
-    try:
-        with open(path, "rb") as file:
-            return torch.export.load(file)
-    except Exception as problem:  # damage shows up as errors of many kinds
-        raise pu.FormatError(
-            f"{path} can't be loaded by PyTorch {torch.__version__}: {problem} Save it with torch.export.save."
-        ) from problem
-
-
-def _functionalized(exported: ExportedProgram) -> ExportedProgram:
-    # Dropout that is off returns its very input, but tracing would make that a copy and lose any write through it.
-    dropouts = exported.graph.find_nodes(op="call_function", target=torch.ops.aten.dropout.default)
-    idle = {node: node.args for node in dropouts if not all(node.args[1:])}
-    # The same goes for any operator that is kept whole but may return a view.
-    rules = torch.export.default_decompositions()
-    targets = {node.target for node in exported.graph.nodes}
-    opened = {target: rules[target] for target in targets if may_hide_a_view(target) and target in rules}
-    try:
-        for node, args in idle.items():
-            node.target, node.args = torch.ops.aten.alias.default, args[:1]
-        with warnings.catch_warnings(), tracing_states_rightly():
-            warnings.simplefilter("ignore", FutureWarning)  # PyTorch warns of its own use of what it has deprecated
-            functional: ExportedProgram = exported.run_decompositions(opened)
-            return functional
-    except Exception as problem:  # as when it writes to buffers that share memory, or to a plain attribute
-        raise pu.UnsupportedError(
-            f"PyTorch can't rewrite the model's in-place operators: {problem}. "
-            "Register each tensor that the model changes as a buffer that shares no memory."
-        ) from problem
-    finally:
-        for node, args in idle.items():
-            node.target, node.args = torch.ops.aten.dropout.default, args
-
-
-def pure_graph(exported: ExportedProgram, frozen: Mapping[int, torch.Tensor] | None = None) -> Graph:
+def pure_graph(
+    exported: ExportedProgram, frozen: Mapping[int, torch.Tensor] | None = None, state: Collection[str] = ()
+) -> Graph:
     """The model's own operators, without mutation, constant subgraphs, or repeated and unused work.
 
-    `frozen` gives inputs, by position, that become constants unless the model changes them.
+    `frozen` gives inputs, by position, that become constants unless the model changes them. `state` names buffers
+    that must not become constants, because another graph of the same model changes them.
     """
-    graph = read_program(exported)
+    graph, guards, seen = read_program(exported, state), Guards(), observations(exported)
     refuse_misshapen_states(graph)
+    guards.note_export(exported, graph.inputs, seen.decisions if seen else None)
+    if symbols_in(graph.inputs):
+        guards.note_operations(graph.operations)
+    guards.fixes_offsets = reads_memory(graph)
+    depends_on_layout = guards.fixes_offsets or (seen is not None and seen.depends_on_layout)
+    possible_copies = written_possible_copies(graph)
     if not remove_mutation(graph):
-        graph = read_program(_functionalized(exported))
+        graph = read_program(_functionalized(exported), state)
+        depends_on_layout |= bool(possible_copies)
+        # What had to be copied in the example may be a view when an axis has one element.
+        copied = [extent for each in possible_copies if not is_view(each) for extent in each.first.shape]
+        guards.required += [at_least(extent.expr, 2) for extent in copied if isinstance(extent, Symbolic)]
     for position, tensor in (frozen or {}).items():
         if graph.inputs[position] not in graph.updates:
             graph.inputs[position].constant = tensor.detach().cpu()
+            graph.borrowed.add(storage_key(tensor))
+    arguments = [value for value in values_in(graph.inputs) if value.constant is None]
+    # In an export that nobody watched, a `contiguous` may have been left out before any write to an argument.
+    guards.fixed_layouts = {each for each in arguments if depends_on_layout or (seen is None and each in graph.updates)}
+    graph.guards = guards
+    _drop_guard_assertions(graph)
     settle_strides(graph)
     fold_constants(graph)
     merge_duplicates(graph)
     drop_unused(graph)
     return graph
+
+
+def _drop_guard_assertions(graph: Graph) -> None:
+    """Assertions about the arguments' sizes are guards by now, and are tested before the graph runs."""
+    if known := symbols_in(graph.inputs):
+        assertions = {each for each in graph.operations if each.is_one_of("_assert_scalar")}
+        guards = {each for each in assertions if isinstance(each.first, Symbolic) and symbols_in(each.first) <= known}
+        graph.operations = [each for each in graph.operations if each not in guards]
+
+
+def _functionalized(exported: ExportedProgram) -> ExportedProgram:
+    """Has PyTorch trace the program again without in-place operators. `exported` is left as it was."""
+    # An operator that is kept whole but may return a view would become a copy, and lose any write through it.
+    rules = torch.export.default_decompositions()
+    targets = {node.target for node in exported.graph.nodes}
+    opened = {target: rules[target] for target in targets if may_hide_a_view(target) and target in rules}
+    settings = [
+        (exported, "_example_inputs", None),  # With these, PyTorch adds a test of its guards that it can't trace.
+        # That pass replaces `buffer.copy_(x)` with `x`, even if the copy broadcasts or converts.
+        (exported_program, "_remove_unnecessary_copy_op_pass", lambda module, signature: (module, signature)),
+    ]
+    with ExitStack() as undo, warnings.catch_warnings(), tracing_states_rightly(), replaced_attributes(settings):
+        warnings.simplefilter("ignore", FutureWarning)  # PyTorch warns of its own use of what it has deprecated.
+        _make_traceable(exported, undo)
+        _merge_identical_tensors(exported, undo)
+        try:
+            functional: ExportedProgram = exported.run_decompositions(opened)
+        except Exception as problem:  # PyTorch declines with errors of many kinds.
+            advice = _advice_on_writes(exported)
+            raise pu.UnsupportedError(
+                f"PyTorch can't rewrite the model's in-place operators: {describe(problem).rstrip('.')}. {advice}"
+            ) from problem
+        return functional
+
+
+def _advice_on_writes(exported: ExportedProgram) -> str:
+    stored = exported.state_dict | exported.constants
+    specs = {spec.arg.name: spec for spec in exported.graph_signature.input_specs if spec.target in stored}
+    for node in filter(is_write, exported.graph.nodes):
+        if (spec := specs.get(base_of(node).name)) is None:
+            continue
+        sharing = {id(each) for each in stored.values() if storage_key(each) == storage_key(stored[str(spec.target)])}
+        if spec.kind is InputKind.CONSTANT_TENSOR or len(sharing) > 1:
+            return f"The model changes {spec.target}. Register it as a buffer that shares no memory."
+    return "Write them without changing tensors in place."
+
+
+@torch.library.custom_op("pumice::literal", mutates_args=())
+def _literal(bits: list[int], shape: list[int], dtype: torch.dtype) -> torch.Tensor:
+    return torch.tensor(bits, dtype=torch.uint8).view(dtype).reshape(shape)
+
+
+_literal.register_fake(lambda bits, shape, dtype: torch.empty(shape, dtype=dtype))
+
+
+def _make_traceable(exported: ExportedProgram, undo: ExitStack) -> None:
+    # Dropout that is off returns its very input, but tracing would make that a copy and lose any write through it.
+    for node in exported.graph.find_nodes(op="call_function", target=aten.dropout.default):
+        if not all(node.args[1:]):
+            undo.callback(setattr, node, "target", node.target)
+            undo.callback(setattr, node, "args", node.args)
+            node.target, node.args = aten.alias.default, node.args[:1]
+    for name, branch in list(exported.graph_module.named_children()):
+        undo.callback(setattr, exported.graph_module, name, branch)
+        setattr(exported.graph_module, name, _without_literals(branch))
+
+
+def _without_literals(branch: torch.nn.Module) -> torch.nn.Module:
+    """PyTorch can't functionalize a tensor literal in a branch of `torch.cond`, so an operator makes it instead."""
+    if not any(True for _ in branch.buffers()):
+        return branch
+    copied = copy.deepcopy(branch)
+    for module in [each for each in copied.modules() if isinstance(each, torch.fx.GraphModule)]:
+        for name, tensor in list(module.named_buffers(recurse=False)):
+            for node in [each for each in module.graph.find_nodes(op="get_attr") if each.target == name]:
+                bits = tensor.flatten().view(torch.uint8).tolist()
+                with module.graph.inserting_after(node):
+                    made = module.graph.call_function(_literal._opoverload, (bits, list(tensor.shape), tensor.dtype))
+                node.replace_all_uses_with(made, propagate_meta=True)
+                module.graph.erase_node(node)
+            delattr(module, name)
+        module.recompile()
+    return copied
+
+
+def _merge_identical_tensors(exported: ExportedProgram, undo: ExitStack) -> None:
+    """Sends every use of a buffer through one input of the graph, since PyTorch refuses writes to aliased inputs.
+
+    A model may reach a buffer by a second name, or through a plain attribute, as transformers' static cache does.
+    """
+    stored = exported.state_dict | exported.constants
+    placeholders = exported.graph.find_nodes(op="placeholder")
+    inputs = [pair for pair in zip(exported.graph_signature.input_specs, placeholders) if pair[0].target in stored]
+    first: dict[Any, torch.fx.Node] = {}
+    for spec, node in sorted(inputs, key=lambda pair: pair[0].kind is not InputKind.BUFFER):
+        tensor = stored[str(spec.target)]
+        if not isinstance(tensor, torch.Tensor) or tensor.layout is not torch.strided:
+            continue
+        view = storage_key(tensor), tensor.dtype, tensor.shape, tensor.stride(), tensor.storage_offset()
+        if spec.kind is InputKind.BUFFER:
+            first.setdefault(view, node)
+        if first.get(view, node) is node:
+            continue
+        for user in list(node.users):
+            undo.callback(setattr, user, "args", user.args)
+            undo.callback(setattr, user, "kwargs", user.kwargs)
+            user.replace_input_with(node, first[view])
+        table = exported.state_dict if spec.target in exported.state_dict else exported.constants
+        undo.callback(table.__setitem__, spec.target, tensor)
+        undo.callback(node.meta.__setitem__, "val", node.meta["val"])
+        table[spec.target] = copy.deepcopy(tensor)
+        with node.meta["val"].fake_mode:
+            node.meta["val"] = torch.empty_like(node.meta["val"])

@@ -10,6 +10,7 @@ import pumice as pu
 from torch._decomp import decompositions
 
 from .graph import Graph
+from .watching import replaced_attributes
 
 
 @contextmanager
@@ -21,11 +22,8 @@ def tracing_states_rightly() -> Iterator[None]:
         outputs, final = one_layer(steps, initial, *args, **kwargs)
         return outputs, tuple(new.squeeze(0) if new.ndim > old.ndim else new for old, new in zip(initial, final))
 
-    rules.one_layer_lstm = corrected
-    try:
+    with replaced_attributes([(rules, "one_layer_lstm", corrected)]):
         yield
-    finally:
-        rules.one_layer_lstm = one_layer
 
 
 def refuse_misshapen_states(graph: Graph) -> None:

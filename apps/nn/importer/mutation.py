@@ -5,6 +5,7 @@ PyTorch can do it for any graph, but only by tracing the whole model again, whic
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Hashable
 from dataclasses import dataclass, field
 from functools import cache
@@ -13,8 +14,8 @@ from typing import Any
 import torch
 
 from .decompose import result_dtype
-from .folding import argument_key, can_fold
-from .graph import Graph, Operation, Value, map_leaves, signature, values_in
+from .folding import can_fold
+from .graph import Graph, Operation, Value, argument_key, map_leaves, signature, values_in
 
 # An operator that is made of others may return a view without saying so. These never do.
 _FRESH_COMPOSITES = frozenset({
@@ -23,6 +24,8 @@ _FRESH_COMPOSITES = frozenset({
     "max_pool2d", "adaptive_avg_pool2d", "upsample_nearest2d", "upsample_bilinear2d", "pad", "silu", "relu6",
     "avg_pool1d", "max_pool1d", "adaptive_avg_pool1d", "grid_sampler", "log_softmax", "prelu", "sym_size", "sym_numel",
 })  # fmt: skip
+# These give a view or a copy, depending on the strides of their operand.
+_VIEWS_IF_POSSIBLE = "contiguous", "reshape", "reshape_as", "flatten", "ravel"
 
 
 @dataclass(eq=False)
@@ -91,9 +94,39 @@ def _make_pure(operation: Operation, dtypes: dict[Hashable, torch.dtype | None])
 
 
 def _mutates_inside(operation: Operation) -> bool:
+    """A branch of `torch.cond` may write to tensors of its own. It runs in PyTorch, so no one else sees that."""
     bodies = [each for each in operation.arguments.get("args", ()) if isinstance(each, torch.fx.GraphModule)]
-    schemas = [getattr(node.target, "_schema", None) for body in bodies for node in body.graph.nodes]
-    return any(schema and schema.is_mutable for schema in schemas) or operation.kind == "wrap_with_autocast"
+    writes = [node for body in bodies for node in body.graph.nodes if is_write(node)]
+    is_local = operation.kind == "cond" and all(base_of(node).op == "call_function" for node in writes)
+    return (bool(writes) and not is_local) or operation.kind == "wrap_with_autocast"
+
+
+def is_write(node: torch.fx.Node) -> bool:
+    schema = getattr(node.target, "_schema", None)
+    return schema is not None and schema.is_mutable and node.target is not torch.ops.aten.detach_.default
+
+
+def base_of(node: Any) -> Any:
+    """The node that made the memory which `node` may be a view of."""
+    while node.args and isinstance(node.args[0], torch.fx.Node) and _may_alias(node.target):
+        node = node.args[0]
+    return node
+
+
+def written_possible_copies(graph: Graph) -> list[Operation]:
+    """The operations such as `reshape` for which it matters whether they copy, because a write follows."""
+    bases: dict[Value, Value] = {}
+    earlier: dict[Value, list[Operation]] = defaultdict(list)
+    found: list[Operation] = []
+    for operation in graph.operations:
+        for value in _written(operation):
+            found += earlier.pop(bases.get(value, value), ())
+        if operation.has_schema and operation.arguments and _may_alias(operation.target):
+            for source in values_in(operation.first)[:1]:
+                bases |= dict.fromkeys(operation.outputs, bases.get(source, source))
+                if operation.is_one_of(*_VIEWS_IF_POSSIBLE) or operation.arguments.get("memory_format"):
+                    earlier[bases.get(source, source)].append(operation)
+    return found
 
 
 def remove_mutation(graph: Graph) -> bool:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import operator
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from functools import lru_cache
 from typing import Any
 
@@ -15,6 +15,7 @@ from torch.export import ExportedProgram
 from torch.export.graph_signature import ConstantArgument, InputKind, OutputKind
 
 from .graph import SYMBOLIC_TYPES, Graph, Operation, Symbolic, Value, map_leaves, plain, values_in
+from .tensors import storage_key
 
 aten = torch.ops.aten
 _FRAME = re.compile(r'File "([^"]+)", line (\d+)')
@@ -86,9 +87,10 @@ def read_module(
     raise pu.FormatError("The exported graph has no outputs. Export the model again.")
 
 
-def read_program(exported: ExportedProgram) -> Graph:
+def read_program(exported: ExportedProgram, state: Collection[str] = ()) -> Graph:
+    """The buffers named in `state` are read anew at each call, like those that the program itself changes."""
     specs = exported.graph_signature
-    changed = {spec.target for spec in specs.output_specs if spec.kind not in _OF_ARGUMENTS}
+    changed = {spec.target for spec in specs.output_specs if spec.kind not in _OF_ARGUMENTS} | {*state}
     stored = exported.state_dict | exported.constants
     graph = Graph([], [], [])
     placeholders, arguments, buffers = [], {}, {}  # an argument and a buffer may have the same name
@@ -109,6 +111,7 @@ def read_program(exported: ExportedProgram) -> Graph:
             graph.state[entry] = spec.target, tensor.detach().cpu().clone()
         else:
             entry = Value.known(node.name, tensor)
+            graph.borrowed.add(storage_key(tensor))
         placeholders.append(entry)
     for result, spec_out in zip(read_module(exported.graph_module, placeholders, graph.operations), specs.output_specs):
         by_target = arguments if spec_out.kind in _OF_ARGUMENTS else buffers

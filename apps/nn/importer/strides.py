@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import pumice as pu
 import torch
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from .graph import Graph, Operation, Value, plain
 
+aten = torch.ops.aten
 _READERS = "as_strided", "as_strided_copy", "as_strided_scatter"
 
 
@@ -42,7 +45,9 @@ def _settle(operation: Operation, producers: dict[Value, Operation]) -> list[Ope
     if operation.arguments["storage_offset"] is None:
         operation.arguments["storage_offset"] = plain(base.example.storage_offset())
     writes = operation.target._opname == "as_strided_scatter"
-    while not writes and (producer := producers.get(base)) and producer.has_schema and _is_view(producer):
+    while not writes and (producer := producers.get(base)) and producer.has_schema and is_view(producer):
+        if producer.first.dtype.itemsize != base.dtype.itemsize:
+            break
         base = producer.first
     order = _memory_order(base.example)
     moving = [axis for axis in order or () if base.shape[axis] != 1]
@@ -52,14 +57,28 @@ def _settle(operation: Operation, producers: dict[Value, Operation]) -> list[Ope
             f"{operation.where}: {operation.kind} reads the memory around a tensor with gaps or an offset. "
             "Call .contiguous() or .clone() on it first."
         )
+    steps, dtype = [], operation.arguments[name].dtype
+
+    def append(target: Any, argument: Any, result: Value) -> Value:
+        steps.append(Operation.of(result.name, target, [base, argument], {}, result, operation.where))
+        return result
+
+    if not in_order:
+        base = append(
+            aten.permute.default, order, Value(f"{base.name}_memory", base.dtype, (*[base.shape[a] for a in order],))
+        )
+    if base.dtype != dtype:
+        base = append(aten.view.dtype, dtype, Value(f"{base.name}_bits", dtype, base.shape))
     operation.arguments[name] = base
-    if in_order:
-        return []
-    permuted = operation.arguments[name] = Value(f"{base.name}_memory", base.dtype, tuple(base.shape[a] for a in order))
-    return [Operation.of(permuted.name, torch.ops.aten.permute.default, [base, order], {}, permuted, operation.where)]
+    return steps
 
 
-def _is_view(operation: Operation) -> bool:
+def reads_memory(graph: Graph) -> bool:
+    return any(operation.is_one_of(*_READERS) for operation in graph.operations)
+
+
+def is_view(operation: Operation) -> bool:
+    """Whether the result shared its first operand's memory when it was traced."""
     if not operation.target.is_view or not isinstance(operation.first, Value):
         return False
     if not operation.target.has_kernel_for_dispatch_key(torch._C.DispatchKey.CompositeImplicitAutograd):

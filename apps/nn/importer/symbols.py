@@ -1,84 +1,155 @@
-"""Dynamic sizes: from PyTorch's SymPy expressions to the language's, and to numbers at each call."""
+"""Arithmetic on dynamic sizes. PyTorch records it in SymPy; here it becomes the language's, or a number at a call."""
 
 from __future__ import annotations
 
+import math
 import operator
 from collections.abc import Callable
 from functools import lru_cache, reduce
 from typing import Any
 
 import pumice as pu
+from pumice.toolkit import MAX_EXTENT
+from torch.utils._sympy.functions import FloorDiv
 
 
 def _variadic(function: Callable[[Any, Any], Any]) -> Callable[..., Any]:
     return lambda *args: reduce(function, args)
 
 
-def _power(base: Any, exponent: Any) -> Any:
-    if isinstance(exponent, int) and exponent > 0:
-        return reduce(operator.mul, [base] * exponent)
-    return pu.power(pu.cast(pu.f32, base), exponent)
-
-
-_FUNCTIONS: dict[str, Callable[..., Any]] = {
+# These are spelled alike for Python's integers and for the language's. The keys are the names of SymPy's classes.
+_INTEGER_FUNCTIONS: dict[str, Callable[..., Any]] = {
     "Add": _variadic(operator.add),
     "Mul": _variadic(operator.mul),
-    "Max": pu.maximum,
-    "Min": pu.minimum,
     "FloorDiv": operator.floordiv,
     "CleanDiv": operator.floordiv,
     "Mod": operator.mod,
     "PythonMod": operator.mod,
-    "Pow": _power,
-    "PowByNatural": _power,
-    "FloatPow": _power,
+    "Identity": lambda x: x,
+}
+_PYTHON_FUNCTIONS: dict[str, Callable[..., Any]] = _INTEGER_FUNCTIONS | {
+    "Max": max,
+    "Min": min,
+    "Pow": operator.pow,
+    "PowByNatural": operator.pow,
     "IntTrueDiv": operator.truediv,
     "FloatTrueDiv": operator.truediv,
-    "ToFloat": lambda x: pu.cast(pu.f32, x),
-    "OpaqueUnaryFn_sqrt": pu.sqrt,
-    "Identity": lambda x: x,
+    "ToFloat": float,
+    "TruncToInt": math.trunc,
+    "FloorToInt": math.floor,
+    "CeilToInt": math.ceil,
+    "Equality": operator.eq,
+    "Unequality": operator.ne,
+    "StrictLessThan": operator.lt,
+    "LessThan": operator.le,
+    "StrictGreaterThan": operator.gt,
+    "GreaterThan": operator.ge,
+    "And": lambda *args: all(args),
+    "Or": lambda *args: any(args),
+    "Not": operator.not_,
 }
 
 
-def as_expression(expr: Any) -> Any:
-    """A SymPy expression as a pu.Expr of Sizes, or as a number."""
-    kind = type(expr).__name__
+def as_expression(expr: Any, integer: pu.DType = pu.i32, real: pu.DType = pu.f32) -> Any:
+    """A SymPy expression as a number or as a pu.Expr of Sizes, which computes in the types `integer` and `real`."""
     if expr.is_Integer:
         return int(expr)
     if expr.is_Number:
         return float(expr)
     if expr.is_Symbol:
-        return pu.Size(expr.name)
-    if kind in ("CeilToInt", "FloorToInt") and type(expr.args[0]).__name__ == "IntTrueDiv":
-        a, b = map(as_expression, expr.args[0].args)
-        return a // b if kind == "FloorToInt" else -(-a // b)
-    if kind == "TruncToInt" and (scaled := _whole_multiple(expr.args[0])) is not None:
-        return scaled
-    if kind not in _FUNCTIONS:
+        return pu.Size(expr.name) if integer is pu.i32 else pu.cast(integer, pu.Size(expr.name))
+    if integer is pu.i32 and any(atom.is_Integer and abs(int(atom)) > pu.i32.max for atom in expr.atoms()):
+        integer = pu.i64
+
+    def converted(*parts: Any) -> list[Any]:
+        return [as_expression(part, integer, real) for part in parts]
+
+    if (simpler := integer_form(expr)) is not None:
+        return as_expression(simpler, integer, real)
+    kind = type(expr).__name__
+    match kind:
+        case "Max" | "Min":
+            return reduce(pu.maximum if kind == "Max" else pu.minimum, converted(*expr.args))
+        case "Pow" | "PowByNatural" | "FloatPow":
+            base, exponent = converted(*expr.args)
+            if isinstance(exponent, int) and exponent > 0:
+                return reduce(operator.mul, [base] * exponent)
+            dtype = integer if kind == "PowByNatural" else real
+            return pu.power(pu.cast(dtype, base), pu.cast(dtype, exponent))
+        case "IntTrueDiv" | "FloatTrueDiv":
+            a, b = converted(*expr.args)
+            return pu.cast(real, a) / pu.cast(real, b)
+        case "ToFloat":
+            return pu.cast(real, *converted(*expr.args))
+        case "OpaqueUnaryFn_sqrt":
+            return pu.sqrt(pu.cast(real, *converted(*expr.args)))
+    if kind not in _INTEGER_FUNCTIONS:
         raise pu.UnsupportedError(f"the size {expr} uses {kind}")
-    return _FUNCTIONS[kind](*map(as_expression, expr.args))
+    return _INTEGER_FUNCTIONS[kind](*converted(*expr.args))
 
 
-def _whole_multiple(expr: Any) -> Any:
-    """int(size * factor) in integers, as resizing by a factor needs, if the factor is a short binary fraction."""
-    factor, rest = expr.as_coeff_Mul()
-    numerator, denominator = float(factor).as_integer_ratio()
-    if type(rest).__name__ != "ToFloat" or not 0 < numerator < 1024 or denominator > 1024:
+def integer_form(expr: Any) -> Any:
+    """A rounded quotient of integers as a floor division, which is exact on any device. None for anything else.
+
+    `ceil(n / 4)` becomes `-(-n // 4)`, and `int(1.25 * n)`, which resizing by a factor needs, becomes `5 * n // 4`.
+    """
+    kind = type(expr).__name__
+    if kind not in ("FloorToInt", "CeilToInt", "TruncToInt"):
         return None
-    return as_expression(rest.args[0]) * numerator // denominator
+    factor, rest = expr.args[0].as_coeff_Mul()
+    numerator, denominator = float(factor).as_integer_ratio()
+    if type(rest).__name__ == "IntTrueDiv" and factor == 1:
+        numerator, denominator = rest.args
+    elif type(rest).__name__ == "ToFloat" and 0 < numerator < 1024 and denominator <= 1024:
+        numerator *= rest.args[0]
+    else:
+        return None
+    if kind == "CeilToInt":
+        return -FloorDiv(-numerator, denominator)
+    # Truncation differs from flooring only below zero.
+    is_floor = kind == "FloorToInt" or type(rest).__name__ == "ToFloat" or (numerator * denominator).is_nonnegative
+    return FloorDiv(numerator, denominator) if is_floor else None
 
 
-def integer_products(expr: Any) -> set[Any]:
-    """The parts of `expr` that could outgrow an i32 when its sizes don't."""
-    found = {expr} if expr.is_integer and type(expr).__name__ in ("Mul", "Pow", "PowByNatural") else set()
-    return found.union(*map(integer_products, expr.args))
+def magnitude(expr: Any) -> float:
+    """A bound on the absolute value of `expr` and of every part of it, whatever the sizes."""
+    if not expr.args:
+        return MAX_EXTENT if expr.is_Symbol else abs(float(expr))
+    parts = [magnitude(argument) for argument in expr.args]
+    match type(expr).__name__:
+        case "Add":
+            return sum(parts)
+        case "Mul":
+            return math.prod(max(part, 1) for part in parts)
+        case "Pow" | "PowByNatural":
+            return parts[0] ** parts[1] if parts[1] * math.log2(max(parts[0], 2)) < 128 else math.inf
+    return max(parts)
+
+
+def overflowing_parts(expr: Any, dtype: pu.DType) -> set[Any]:
+    """The integer sums, products and powers in `expr` that some sizes could make too large for `dtype`."""
+    if not expr.args or magnitude(expr) <= dtype.max:
+        return set()
+    grows = expr.is_integer and type(expr).__name__ in ("Add", "Mul", "Pow", "PowByNatural")
+    return ({expr} if grows else set()).union(*[overflowing_parts(argument, dtype) for argument in expr.args])
 
 
 def evaluate(expr: Any, sizes: dict[Any, Any]) -> Any:
-    return sizes[expr] if expr.is_Symbol else _substituted(expr, tuple(sizes.items()))
+    """The exact value of `expr`, as a Python number or bool.
+
+    SymPy's own substitution is a last resort. It is slow, and some of PyTorch's functions fail in it on sizes that
+    tracing assumed away, as `Mod(size - 2, 3)` does when the size is 1.
+    """
+    if expr.is_Symbol:
+        return sizes[expr]
+    if expr.is_Integer:
+        return int(expr)
+    if function := _PYTHON_FUNCTIONS.get(type(expr).__name__):
+        return function(*[evaluate(argument, sizes) for argument in expr.args])
+    return _substituted(expr, tuple(sizes.items()))
 
 
-@lru_cache(maxsize=4096)  # SymPy takes longer than a small model runs
+@lru_cache(maxsize=4096)
 def _substituted(expr: Any, sizes: tuple[tuple[Any, Any], ...]) -> Any:
     number = expr.subs(sizes)
     return bool(number) if number.is_Boolean else int(number) if number.is_Integer else float(number)

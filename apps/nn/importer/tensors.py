@@ -26,6 +26,12 @@ def element_type(dtype: torch.dtype) -> pu.DType:
     return _DTYPES[dtype]
 
 
+def storage_key(tensor: torch.Tensor) -> int:
+    """Equal for tensors that are views of one storage, for as long as that lives."""
+    is_plain = tensor.layout is torch.strided and type(tensor) in (torch.Tensor, torch.nn.Parameter)
+    return tensor.untyped_storage()._cdata if is_plain else id(tensor)
+
+
 def to_numpy(tensor: torch.Tensor) -> NDArray[Any]:
     """Shares the elements of a tensor that is on the CPU."""
     if tensor.layout is not torch.strided:

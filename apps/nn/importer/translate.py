@@ -9,22 +9,38 @@ from __future__ import annotations
 import re
 from collections import defaultdict
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import pumice as pu
 import torch
+from pumice.toolkit import MAX_EXTENT
+from torch.utils._sympy.functions import FloorDiv, Max, Min, Mod, PythonMod
 
 from ..registry import lookup
 from ..scope import Scope, within
 from ..sizes import is_fixed, same_shape
 from ..tensor import Tensor
-from .decompose import Tracer, operands, rules_for
-from .folding import argument_key, drop_unused, fold_constants
-from .graph import Graph, Operation, Symbolic, Value, leaves, map_leaves, signature, symbols_in, values_in
+from .decompose import RuleTracer, operands, rules_for
+from .folding import drop_unused, fold_constants
+from .graph import (
+    Graph,
+    Operation,
+    Symbolic,
+    Value,
+    argument_key,
+    leaves,
+    map_leaves,
+    numbers_in,
+    signature,
+    symbols_in,
+    values_in,
+)
+from .guards import at_least, at_most
 from .mutation import remove_mutation
 from .reader import read_module
 from .strides import settle_strides
-from .symbols import as_expression, integer_products
+from .symbols import as_expression, magnitude, overflowing_parts
 from .tensors import element_type, to_numpy
 
 # These say where and how PyTorch keeps a result, which changes none of its elements.
@@ -67,8 +83,13 @@ class Translator:
         self._sizes = _size_symbols(graph.inputs)
         self._constants: dict[Value, Tensor] = {}
         self._used = {*graph.roots, *[value for operation in graph.operations for value in operation.inputs]}
-        self._tracer = Tracer()
-        self.products: set[Any] = set()  # of dynamic sizes, which kernels compute in i32
+        self._extents: dict[Any, Any] = {}
+        self._guards = graph.guards
+        self._tracer = RuleTracer(self._guards.required)
+        bare = {entry.expr for entry in graph.inputs if isinstance(entry, Symbolic) and entry.expr.is_Symbol}
+        self._sizes -= {symbol for symbol in bare if graph.example_sizes.get(symbol.name, 0) > MAX_EXTENT}
+        for symbol in sorted(bare & self._sizes, key=str):
+            self._guards.required += [at_least(symbol, 0), at_most(symbol, MAX_EXTENT)]
         for operation in graph.operations:
             self._place(operation)
 
@@ -119,7 +140,9 @@ class Translator:
         level.scope.name = _identifier(operation.name)
         checks_before = len(level.scope.checks)
         with within(level.scope), pu.located(operation.where):
-            arguments = map_leaves(lambda leaf: self._operand(leaf, number), given)
+            arguments = {
+                name: map_leaves(partial(self._operand, operation, name, number), each) for name, each in given.items()
+            }
             try:
                 results = definition.apply(
                     arguments, [name for name in given if defaults.get(name, ...) == given[name]]
@@ -143,58 +166,95 @@ class Translator:
 
     def _decompose(self, operation: Operation, number: int, outer: tuple[Any, ...], refusal: Exception) -> None:
         checks = self._levels[number].scope.checks
-        checks_before, reason = len(checks), str(refusal)
+        checks_before, failures = len(checks), []
         for rule in rules_for(operation.target):
+            step = None
             try:
                 for step in self._spelled_out(operation, rule):
-                    try:
-                        self._translate(step, number, outer)
-                    except pu.UnsupportedError as problem:
-                        is_deepest = not str(problem).startswith("it needs ")
-                        if lookup(operation.kind) is None and step.target is not operation.target:
-                            reason = f"it needs {step.label}, and {problem}" if is_deepest else str(problem)
-                        raise
+                    self._translate(step, number, outer)
                 return
-            except pu.UnsupportedError:
+            except pu.UnsupportedError as problem:
                 del checks[checks_before:]
-        raise pu.UnsupportedError(reason)
+                if step is None or step.target is not operation.target:
+                    failures.append((step, problem))
+        if not failures:
+            raise refusal
+        step, cause = failures[0]
+        if step is None or lookup(operation.kind) is not None:
+            why = str(cause) if step is None else f"its decomposition needs {step.label}, and {cause}"
+            raise pu.UnsupportedError(f"{refusal}, and {why}") from cause
+        # Of a chain of decompositions, only the last link is worth naming.
+        is_deepest = not str(cause).startswith("it needs ")
+        raise pu.UnsupportedError(f"it needs {step.label}, and {cause}" if is_deepest else str(cause)) from cause
 
     def _spelled_out(self, operation: Operation, rule: Any) -> list[Operation]:
         key = argument_key(operation.arguments, lambda value: (value.dtype, value.shape))
-        # Rules are traced on dense tensors, whatever the strides of the real ones.
-        given = operands(operation)
+        given, expected = operands(operation), leaves(operation.result)
         for pure in (False, True):
             module = self._tracer.trace(operation, rule, key, pure)
-            if module is None:
-                break
             inner = Graph(given, [], [])
             inner.outputs = read_module(module, given, inner.operations, inside=operation)
-            expected = leaves(operation.result)
             if len(inner.outputs) != len(expected) and expected != [None]:
-                break
+                raise pu.UnsupportedError(
+                    f"PyTorch's decomposition of it gives {len(inner.outputs)} results, not {len(expected)}"
+                )
             if remove_mutation(inner):
-                pairs = [(old, new) for old, new in zip(expected, inner.outputs) if old in self._used]
-                inner.outputs = [new for _, new in pairs]
-                _settle_as_traced(inner, module)
-                fold_constants(inner)
-                drop_unused(inner)
-                alias = torch.ops.aten.alias.default
-                steps = [Operation.of(operation.name, alias, [new], {}, old, operation.where) for old, new in pairs]
-                self._used.update(value for step in (*inner.operations, *steps) for value in step.inputs)
-                if all(isinstance(new, Value) for _, new in pairs):
-                    return inner.operations + steps
-        raise pu.UnsupportedError("it can't be decomposed")
+                break
+        else:
+            raise pu.UnsupportedError("PyTorch's decomposition of it writes to a tensor in place")
+        pairs = [(old, new) for old, new in zip(expected, inner.outputs) if old in self._used]
+        if not all(isinstance(new, Value) for _, new in pairs):
+            raise pu.UnsupportedError("PyTorch's decomposition of it gives a result that is no tensor")
+        inner.outputs = [new for _, new in pairs]
+        if symbols_in(given):
+            self._guards.note_operations(inner.operations)
+        _settle_as_traced(inner, module)
+        fold_constants(inner)
+        drop_unused(inner)
+        alias = torch.ops.aten.alias.default
+        steps = [Operation.of(operation.name, alias, [new], {}, old, operation.where) for old, new in pairs]
+        self._used.update(value for step in (*inner.operations, *steps) for value in step.inputs)
+        return inner.operations + steps
 
     def _shape(self, value: Value) -> list[Any]:
-        return [as_expression(extent.expr) if isinstance(extent, Symbolic) else extent for extent in value.shape]
+        return [self._extent(extent.expr) if isinstance(extent, Symbolic) else extent for extent in value.shape]
 
-    def _operand(self, leaf: Any, number: int) -> Any:
+    def _extent(self, expr: Any) -> Any:
+        """An extent fits 32 bits, so its sums and products do. What it divides or compares may not."""
+        if expr not in self._extents:
+            for part in sorted(expr.atoms(FloorDiv, Min, Max, Mod, PythonMod), key=str):
+                self._require_fit(part, pu.i32)
+            self._extents[expr] = as_expression(expr)
+        return self._extents[expr]
+
+    def _require_fit(self, expr: Any, dtype: pu.DType) -> None:
+        """Guards against overflow. A call that fails the guard gets a variant, in which the number is a constant."""
+        for part in sorted(overflowing_parts(expr, dtype), key=str):
+            self._guards.required.append(at_most(part, int(dtype.max)))
+            if not part.is_nonnegative:
+                self._guards.required.append(at_least(part, -int(dtype.max)))
+
+    def _operand(self, operation: Operation, parameter: str, number: int, leaf: Any) -> Any:
         if isinstance(leaf, Value):
             return self._tensor(leaf, number)
         if isinstance(leaf, Symbolic):
-            self.products |= integer_products(leaf.expr)
-            return as_expression(leaf.expr)
+            return self._dynamic_number(operation, parameter, leaf)
         return element_type(leaf) if isinstance(leaf, torch.dtype) else leaf
+
+    def _dynamic_number(self, operation: Operation, parameter: str, number: Symbolic) -> Any:
+        """A number that is computed from sizes.
+
+        A position or a count, as in `x[: 2 * n]`, is index arithmetic, which has 32 bits. A number that joins a
+        tensor's elements, as in `x / n**2`, gets 64 bits unless 32 are enough for all sizes.
+        """
+        expr = number.expr
+        if number in numbers_in([operation.inputs, operation.outputs]):
+            return self._extent(expr)
+        is_index = parameter in signature(operation.target).integers
+        integer = pu.i32 if is_index or magnitude(expr) <= pu.i32.max else pu.i64
+        real = pu.f64 if any(value.dtype is torch.float64 for value in operation.outputs) else pu.f32
+        self._require_fit(expr, integer)
+        return as_expression(expr, integer, real)
 
     def _tensor(self, value: Value, number: int) -> Tensor:
         if value.constant is not None:

@@ -1,0 +1,232 @@
+"""Refuses a model that carries state from call to call in Python attributes, which a graph can't hold.
+
+`self.steps += 1` or `self.hidden = h` runs once while the model is traced, and never again. Often that is harmless:
+the attribute is a table that is computed on first use, or a value that is only kept for inspection. To tell which, a
+model that changes an attribute is traced once more, through two calls in a row. Value numbering then shows whether
+the second call computes the same function of its arguments as the first.
+"""
+
+from __future__ import annotations
+
+import inspect
+import operator
+from collections import deque
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+import pumice as pu
+import torch
+from torch._subclasses.fake_tensor import FakeTensor
+from torch.export import ExportedProgram
+from torch.fx.experimental.proxy_tensor import get_proxy_mode, get_proxy_slot
+from torch.utils import _pytree as pytree
+
+from .graph import SYMBOLIC_TYPES, describe
+from .mutation import base_of, is_write
+
+aten = torch.ops.aten
+_MEMBER_TABLES = "_parameters", "_buffers", "_modules"
+_BOOKKEEPING = frozenset(vars(torch.nn.Module())) - {*_MEMBER_TABLES, "training"}
+_SCALARS = (int, float, str, bytes, type(None), *SYMBOLIC_TYPES)
+_DEEPEST = 4  # how many lists, dicts and plain objects may lie between a module and its state
+_LONGEST = 4096  # Longer containers, such as vocabularies, are taken to be constant.
+_CASTS = aten.to, aten.type_as, aten.detach, aten.alias, aten._to_copy
+_MISSING = object()
+
+
+def _entries(container: Any) -> dict[Any, Any]:
+    return dict(container) if isinstance(container, dict) else dict(enumerate(container))
+
+
+def _referenced_modules(function: Any) -> dict[str, torch.nn.Module]:
+    found = {"self": getattr(function, "__self__", None)}
+    function = getattr(function, "__func__", function)
+    if inspect.isfunction(function):
+        found |= {name: function.__globals__.get(name) for name in function.__code__.co_names if name != "self"}
+        for name, cell in zip(function.__code__.co_freevars, function.__closure__ or ()):
+            if cell != type(cell)():  # An empty cell has no contents to read.
+                found[name] = cell.cell_contents
+    return {name: each for name, each in found.items() if isinstance(each, torch.nn.Module)}
+
+
+class _AttributeSnapshot:
+    """A shallow copy of each list and dict that a module can reach, its own attributes among them."""
+
+    def __init__(self, module: torch.nn.Module) -> None:
+        self._copies: list[tuple[str, Any, dict[Any, Any]]] = []
+        self._parameters = set(map(id, module.parameters()))
+        pending: deque[tuple[str, Any, int]] = deque([("", module, 0)])
+        visited = set()
+        while pending:
+            path, item, depth = pending.popleft()
+            depth = 0 if isinstance(item, torch.nn.Module) else depth
+            if id(item) in visited or depth > _DEEPEST or isinstance(item, type) or inspect.ismodule(item):
+                continue
+            visited.add(id(item))
+            if inspect.isroutine(item):
+                pending += [(name, each, 0) for name, each in _referenced_modules(item).items()]
+                continue
+            container = item if isinstance(item, dict | list | tuple | deque) else getattr(item, "__dict__", ())
+            if len(container) > _LONGEST:
+                continue
+            entries = _entries(container)
+            if not isinstance(container, tuple):
+                self._copies.append((path, container, entries))
+            for key, each in entries.items():
+                if not isinstance(each, (*_SCALARS, torch.Tensor)) and (depth or key not in _BOOKKEEPING):
+                    pending.append((path if key in _MEMBER_TABLES else _joined(path, key), each, depth + 1))
+
+    def restore(self) -> list[str]:
+        """Undoes every change, and returns the names of the attributes that held or now hold data."""
+        changed = []
+        for path, container, old in self._copies:
+            new = _entries(container)
+            keys = [key for key in old | new if old.get(key, _MISSING) is not new.get(key, _MISSING)]
+            changed += [_joined(path, key) for key in keys if self._is_state(old.get(key, _MISSING), new.get(key))]
+            if keys and isinstance(container, dict):
+                for key in new.keys() - old.keys():
+                    del container[key]
+                for key in old.keys() & keys:
+                    container[key] = old[key]
+            elif keys:
+                container.clear()
+                container.extend(old.values())
+        return changed
+
+    def _is_state(self, old: Any, new: Any) -> bool:
+        if isinstance(new, int | float | str) and type(old) is type(new):
+            return old != new
+        # A recurrent layer refreshes a list of its own parameters, and a list of weak references to them.
+        leaves = pytree.tree_leaves(new)
+        return not leaves or not all(id(each) in self._parameters or callable(each) for each in leaves)
+
+
+def _joined(path: str, key: Any) -> str:
+    return f"{path}.{key}" if path else str(key)
+
+
+@contextmanager
+def noting_changed_attributes(module: torch.nn.Module) -> Iterator[list[str]]:
+    """Lists the attributes that a call of `module` changes, and leaves them as they were."""
+    changed: list[str] = []
+    snapshots: list[_AttributeSnapshot] = []
+    with (
+        module.register_forward_pre_hook(lambda *_: snapshots.append(_AttributeSnapshot(module)), prepend=True),
+        module.register_forward_hook(lambda *_: changed.extend(snapshots.pop().restore()), always_call=True),
+    ):
+        yield changed
+
+
+@dataclass
+class _TracedCall:
+    given: dict[torch.fx.Node, Hashable]  # a label for each argument, and for each buffer that the graph keeps
+    results: list[Any] = field(default_factory=list)
+    nodes: set[torch.fx.Node] = field(default_factory=set)
+
+
+class _TracedBoth(Exception):
+    """Ends the export early, since only the raw trace is needed."""
+
+
+class _TwoCalls(torch.nn.Module):
+    def __init__(self, model: torch.nn.Module, kept_buffers: set[str]) -> None:
+        super().__init__()
+        self.model, self.kept_buffers = model, sorted(kept_buffers)
+
+    def forward(self, *calls: Any) -> None:
+        tracer: Any = get_proxy_mode().tracer  # type: ignore[union-attr]
+
+        def node(leaf: Any) -> Any:
+            slot = get_proxy_slot(leaf, tracer, None) if isinstance(leaf, torch.Tensor) else None
+            return leaf if slot is None else slot.proxy.node
+
+        def buffers() -> list[Any]:
+            return [self.model.get_buffer(name) for name in self.kept_buffers]
+
+        traced, snapshot = [], _AttributeSnapshot(self.model)
+        try:
+            for args, kwargs in calls:
+                given = [node(each) for each in pytree.tree_leaves((args, kwargs, buffers()))]
+                call = _TracedCall({each: n for n, each in enumerate(given) if isinstance(each, torch.fx.Node)})
+                before = set(tracer.graph.nodes)
+                call.results = [node(each) for each in pytree.tree_leaves((self.model(*args, **kwargs), buffers()))]
+                call.nodes = set(tracer.graph.nodes) - before
+                traced.append(call)
+        finally:
+            snapshot.restore()
+        raise _TracedBoth(tracer, *traced)
+
+
+def _contents(item: Any) -> Hashable:
+    if isinstance(item, torch.fx.GraphModule):
+        return item.code
+    if isinstance(item, torch.Tensor):
+        is_literal = not isinstance(item, FakeTensor) and item.numel() <= _LONGEST
+        return (item.dtype, repr(item.tolist())) if is_literal else id(item)
+    return repr(item) if isinstance(item, int | float | str | torch.dtype) else type(item).__name__
+
+
+def _value_numbers(tracer: Any, call: _TracedCall, table: dict[Hashable, int]) -> tuple[list[Any], set[int]]:
+    """The numbers of the call's results and of its writes. Equal numbers mean equal functions of what was given."""
+    numbers: dict[torch.fx.Node, int] = {}
+
+    def number(leaf: Any) -> Hashable:
+        return numbers[leaf] if isinstance(leaf, torch.fx.Node) else (_contents(leaf),)
+
+    for node in tracer.graph.nodes:
+        source: Any = node.args[0] if node.args else None
+        is_cast = getattr(node.target, "overloadpacket", None) in _CASTS
+        key: Hashable
+        if node in call.given:
+            key = "given", call.given[node]
+        elif node.op == "placeholder":
+            key = node
+        elif node.op == "get_attr":
+            key = "constant", _contents(operator.attrgetter(node.target)(tracer.root))
+        elif (is_cast and node.meta["val"].dtype == source.meta["val"].dtype) or (
+            # The graph does keep a write in place to a buffer or a parameter.
+            is_write(node) and node not in call.nodes and base_of(node).op != "call_function"
+        ):
+            numbers[node] = numbers[source]
+            continue
+        else:
+            key = node.target, *map(number, pytree.tree_leaves((node.args, node.kwargs)))
+        numbers[node] = table.setdefault(key, len(table))
+    return list(map(number, call.results)), {numbers[node] for node in call.nodes if is_write(node)}
+
+
+def _calls_agree(tracer: Any, first: _TracedCall, second: _TracedCall) -> bool:
+    table: dict[Hashable, int] = {}
+    (results, writes), (later_results, later_writes) = (_value_numbers(tracer, each, table) for each in (first, second))
+    written = {base_of(node) for node in second.nodes if is_write(node)} - second.given.keys()
+    writes_to_leftovers = any(node in first.nodes and node.op == "call_function" for node in written)
+    return results == later_results and later_writes <= writes and not writes_to_leftovers
+
+
+def _assigned_buffers(exported: ExportedProgram) -> set[str]:
+    """Export turns `self.buffer = value` into a copy at the end of the graph."""
+    names = exported.graph_signature.inputs_to_buffers
+    copies = exported.graph.find_nodes(op="call_function", target=aten.copy_.default)
+    return {names[base.name] for base in map(base_of, copies) if base.name in names}
+
+
+def refuse_python_state(
+    module: torch.nn.Module, exported: ExportedProgram, changed: list[str], fresh_inputs: Callable[[], Any]
+) -> None:
+    """`changed` names the attributes that tracing `module` changed, and `fresh_inputs` gives new (args, kwargs)."""
+    kept = _assigned_buffers(exported) & set(changed) if changed else set()
+    if not (dropped := [name for name in changed if name not in kept]):
+        return
+    message = (
+        f"The model changes {', '.join(dropped[:3])} when it is called, and its next call depends on that. A graph "
+        "keeps only changes to buffers: register the state with register_buffer, and update it with copy_."
+    )
+    try:
+        torch.export.export(_TwoCalls(module, kept), (fresh_inputs(), fresh_inputs()), strict=False)
+    except _TracedBoth as traced:
+        if not _calls_agree(*traced.args):
+            raise pu.UnsupportedError(message) from None
+    except Exception as problem:  # The model's own code ran, and may have raised anything.
+        raise pu.UnsupportedError(f"{message} Tracing a second call failed: {describe(problem)}") from problem

@@ -1,0 +1,125 @@
+"""Builds a graph's guards into its Program, which has no module to compile again and so must refuse the call."""
+
+from __future__ import annotations
+
+import warnings
+from dataclasses import replace
+from functools import reduce
+from typing import Any
+
+import pumice as pu
+import sympy  # type: ignore[import-untyped]
+from pumice.runtime.format.parts import ArgumentCheck, HostValue
+from torch.export import ExportedProgram
+
+from .importer.exporting import argument_names
+from .importer.graph import Graph, Symbolic, numbers_in, symbols_in
+from .importer.guards import SizeNames, at_least, at_most, holds
+from .importer.symbols import integer_form
+
+_FOLDS: dict[str, Any] = {
+    "Add": "add", "Mul": "mul", "FloorDiv": "div", "CleanDiv": "div", "Mod": "mod", "PythonMod": "mod", "Min": "min",
+    "Max": "max", "And": "min", "Or": "max", "Equality": "eq", "StrictLessThan": "lt", "Identity": "add",
+}  # fmt: skip
+
+
+def _conditions(exported: ExportedProgram, graph: Graph) -> list[Any]:
+    """Conditions on the sizes that are enough for the graph to be right.
+
+    A Program can't run the shape checks at each call, so they run now, with each size in turn at 0 and at 1. Incidental
+    guards are kept too, except for those of the form `a != b`, by which operators only choose strides and shortcuts.
+    """
+    guards, symbols = graph.guards, sorted(symbols_in(graph.inputs), key=str)
+    found = guards.required + [guard for guard in guards.incidental if not isinstance(guard, sympy.Ne)]
+    for expr in dict.fromkeys(n.expr for n in numbers_in(graph.inputs) if isinstance(n, Symbolic)):
+        if (limits := exported.range_constraints.get(expr)) is not None:
+            if limits.upper.is_Integer:
+                found.append(at_most(expr, limits.upper))
+            if limits.lower > 2:  # Export writes a lower limit of 2 where none was asked for.
+                found.append(at_least(expr, limits.lower))
+    examples = {symbol: graph.example_sizes.get(symbol.name, 2) for symbol in symbols}
+    for symbol in symbols:
+        own = [guard for guard in found if guard.free_symbols == {symbol}]
+        for size in 0, 1:
+            sizes = examples | {symbol: size}
+            if all(holds(guard, sizes) for guard in own) and guards.shape_checks.first_failure(sizes, symbol):
+                found.append(sympy.Ne(symbol, size, evaluate=False))
+    return list(dict.fromkeys(found))
+
+
+class _HostValues:
+    """Appends SymPy expressions to the values that a runtime computes before each call."""
+
+    def __init__(self, program: pu.Program) -> None:
+        self.values = list(program.values)
+        self.sizes = {size.name: position for position, size in enumerate(program.sizes)}
+
+    def _add(self, op: Any, *operands: int) -> Any:
+        self.values.append(HostValue(op, operands))
+        return len(self.values) - 1
+
+    def _negation(self, condition: int) -> Any:
+        return self._add("eq", condition, self._add("const", 0))
+
+    def add(self, expr: Any) -> Any:
+        if expr.is_Symbol:
+            return self._add("size", self.sizes[expr.name])
+        if expr.is_Integer:
+            return self._add("const", int(expr))
+        if (simpler := integer_form(expr)) is not None:
+            return self.add(simpler)
+        kind = type(expr).__name__
+        if kind in ("Pow", "PowByNatural") and expr.args[1].is_Integer and expr.args[1] > 0:
+            return reduce(lambda a, b: self._add("mul", a, b), [self.add(expr.args[0])] * int(expr.args[1]))
+        operands = [self.add(argument) for argument in expr.args]
+        match kind:
+            case "Not":
+                return self._negation(*operands)
+            case "Unequality":
+                return self._negation(self._add("eq", *operands))
+            case "StrictGreaterThan":
+                return self._add("lt", *reversed(operands))
+            case "LessThan":
+                return self._negation(self._add("lt", *reversed(operands)))
+            case "GreaterThan":
+                return self._negation(self._add("lt", *operands))
+        if kind not in _FOLDS:
+            raise pu.UnsupportedError("it is not integer arithmetic")
+        return reduce(lambda a, b: self._add(_FOLDS[kind], a, b), operands)
+
+
+def with_guards(program: pu.Program, exported: ExportedProgram, graph: Graph) -> pu.Program:
+    if not symbols_in(graph.inputs):
+        return program
+    names, host, checks = SizeNames(argument_names(exported), graph.inputs), _HostValues(program), []
+    for condition in _conditions(exported, graph):
+        # An integer argument that no kernel reads is no argument of the Program, so it keeps its example's value.
+        absent = {
+            each: graph.example_sizes.get(each.name) for each in condition.free_symbols if each.name not in host.sizes
+        }
+        if absent.keys() == condition.free_symbols:
+            continue
+        places, assumed = names.places(condition.free_symbols - absent.keys()), names.as_python(condition)
+        try:
+            tested = host.add(condition.xreplace(absent) if absent else condition)
+        except pu.UnsupportedError as problem:
+            raise pu.UnsupportedError(
+                f"The model was traced assuming {assumed}, and a Program can't test that, because {problem}. "
+                "Use nn.compile, or build it for fixed sizes."
+            ) from None
+        actual = " and ".join(f"{words} is {{{position}}}" for position, (words, _) in enumerate(places))
+        message = f"{actual}, but the model was traced assuming {assumed}; build it for these sizes"
+        checks.append(ArgumentCheck(tested, message, tuple(host.add(expr) for _, expr in places)))
+    checks += [replace(check, message=names.spell(check.message)) for check in program.checks]
+    return replace(program, values=tuple(host.values), checks=tuple(checks))
+
+
+def warn_of_unchecked_guards(exported: ExportedProgram, graph: Graph) -> None:
+    """A Pipeline has nowhere to keep the conditions under which the model would take another path."""
+    if graph.guards.required:
+        names = SizeNames(argument_names(exported), graph.inputs)
+        assumed = " and ".join(map(names.as_python, graph.guards.required))
+        warnings.warn(
+            f"The pipeline matches the model only if {assumed}, and doesn't test that. nn.compile and nn.build do.",
+            stacklevel=3,
+        )

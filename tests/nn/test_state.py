@@ -1,0 +1,115 @@
+"""What a model keeps from call to call is kept by the compiled model too, or the model is refused."""
+
+import pumice as pu
+import pytest
+from nn.support import nn, torch
+
+
+class Stateful(torch.nn.Module):
+    def __init__(self, statement):
+        super().__init__()
+        self.statement = statement
+        self.register_buffer("n", torch.ones(2))
+        self.register_buffer("wide", torch.ones(3, 2))
+        self.weight = torch.nn.Parameter(torch.ones(2))
+        self.plain, self.count, self.calls, self.lazy, self.history = torch.ones(2), 1, 0, None, []
+
+    def forward(self, x):
+        before = x if self.lazy is None else x + self.lazy
+        names = {"self": self, "x": x, "torch": torch, "before": before}
+        exec(self.statement, names)
+        return names.get("result", before) + self.n * 2 + self.weight + self.plain * self.count + sum(self.history)
+
+
+KEPT = [
+    "self.n = self.n + x",
+    "self.n.data += x",
+    "self.n.data[0] = x[0]",
+    "self.weight.data.add_(x)",
+    "old = self.n; self.n = old + x; result = old * 3",
+    "self.wide.copy_(x); result = self.wide",
+    "self.calls += 1",
+    "self.last_input = x; self.n += x",
+    "self.plain = self.plain.to(x.dtype)",
+    "self.table = self.table if hasattr(self, 'table') else torch.arange(2.0); result = x + self.table",
+]
+DROPPED = {
+    "self.n.data = self.n + x": r"\.data",
+    "self.weight.data = self.weight + x": r"\.data",
+    "x.data = x + 1": r"\.data",
+    "self._buffers['n'] = self.n + x": "changes n ",
+    "self.weight = torch.nn.Parameter(self.weight + x)": "changes weight ",
+    "self.plain = self.plain + x": "changes plain ",
+    "self.plain.add_(x)": "changes plain",
+    "self.count += 1": "changes count ",
+    "self.lazy = x * 2": "changes lazy ",
+    "self.history.append(x * 2)": "changes history",
+    "self.h = getattr(self, 'h', x * 0); self.h[0] += x[0]; result = self.h": "changes h ",
+}
+
+
+@pytest.mark.parametrize("statement", KEPT)
+@torch.no_grad()
+def test_state_that_is_kept(statement):
+    compiled, reference = nn.interpret(Stateful(statement), (torch.ones(2),)), Stateful(statement)
+    for x in torch.randn(3, 2):
+        torch.testing.assert_close(compiled(x), reference(x))
+
+
+@pytest.mark.parametrize("statement", DROPPED)
+def test_a_write_that_export_would_drop_is_refused(statement):
+    model = Stateful(statement)
+    with pytest.raises(pu.UnsupportedError, match=DROPPED[statement]):
+        nn.interpret(model, (torch.ones(2),))
+    assert (model.count, model.lazy, model.history, model.n.tolist()) == (1, None, [], [1, 1])
+
+
+def test_a_function_is_refused_the_state_of_a_module_that_it_calls():
+    model = Stateful("self.n = self.n + x")
+    with pytest.raises(pu.UnsupportedError, match=r"changes model\.n "):
+        nn.interpret(lambda x: model(x), (torch.ones(2),))
+    assert model.n.tolist() == [1, 1]
+
+
+def test_a_buffer_that_is_copied_to_keeps_its_shape():
+    class Copies(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("wide", torch.ones(3, 2))
+
+        def forward(self, x):
+            return self.wide.copy_(x)
+
+    x = torch.arange(2)
+    compiled = nn.interpret(Copies(), (x,))
+    torch.testing.assert_close((compiled(x), compiled.buffers["wide"]), (Copies()(x),) * 2)
+
+
+@torch.no_grad()
+def test_transformers_static_cache(tmp_path):
+    transformers = pytest.importorskip("transformers")
+    from transformers.integrations.executorch import TorchExportableModuleWithStaticCache
+
+    sizes = {"hidden_size": 16, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
+    llama = transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=50, initializer_range=0.5, **sizes))
+    llama.generation_config = transformers.GenerationConfig(use_cache=True, cache_implementation="static")
+    model = TorchExportableModuleWithStaticCache(llama.eval(), 1, 8)
+    steps = [{"input_ids": torch.tensor([[t]]), "cache_position": torch.tensor([n])} for n, t in enumerate([3, 9, 4])]
+    torch.export.save(torch.export.export(model, (), steps[0], strict=False), tmp_path / "llama.pt2")
+    compiled = [nn.interpret(model, steps[0], fallback=False), nn.interpret(tmp_path / "llama.pt2", fallback=False)]
+    for step in steps:
+        torch.testing.assert_close([each(**step) for each in compiled], [model(**step)] * 2, rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize("writes", [False, True])
+def test_a_branch_may_hold_a_tensor_literal(writes):
+    def model(x):
+        y = x * 2
+        if writes:
+            y[0] = 1
+        return torch.cond(y.sum() > 0, lambda y: y + torch.tensor([1.0, 2.0]), lambda y: y * torch.tensor(3.0), (y,))
+
+    with pytest.warns(nn.FallbackWarning, match="cond"):
+        compiled = nn.interpret(model, (torch.ones(2),))
+    for x, expected in (3.0, [2 if writes else 7, 8]), (-3.0, [3 if writes else -18, -18]):
+        assert compiled(torch.full((2,), x)).tolist() == expected
