@@ -13,17 +13,17 @@ _operators = torch.ops.quantized_decomposed
 
 
 @dataclass(frozen=True)
-class Grid:
+class QuantizationGrid:
     """Per-tensor int8: q stands for (q - zero) * scale."""
 
     scale: float
     zero: int
 
     @staticmethod
-    def covering(sample: torch.Tensor) -> Grid:
+    def covering(sample: torch.Tensor) -> QuantizationGrid:
         low, high = min(float(sample.min()), 0.0), max(float(sample.max()), 0.0)
         scale = (high - low) / 255
-        return Grid(scale, round(-128 - low / scale))
+        return QuantizationGrid(scale, round(-128 - low / scale))
 
     def quantize(self, x: torch.Tensor) -> Any:
         return _operators.quantize_per_tensor(x, self.scale, self.zero, -128, 127, torch.int8)
@@ -39,8 +39,10 @@ class QuantizedPredictor(nn.Module):
         super().__init__()
         self.embedding, self.layer_norm, self.bias = model.embedding, model.layer_norm, model.linear.bias
         table, weight = model.embedding.weight.detach(), model.linear.weight.detach()
-        self.grids = [Grid.covering(sample) for sample in (table, table.relu(), model.linear(table.relu()).detach())]
-        self.weight_grid = Grid(float(weight.abs().max()) / 127, 0)
+        self.grids = [
+            QuantizationGrid.covering(sample) for sample in (table, table.relu(), model.linear(table.relu()).detach())
+        ]
+        self.weight_grid = QuantizationGrid(float(weight.abs().max()) / 127, 0)
         self.weight = nn.Buffer(self.weight_grid.quantize(weight))
 
     def integers(self, tokens: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:

@@ -1,4 +1,4 @@
-"""Compiling a PyTorch model."""
+"""The functions that compile a PyTorch model."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from torch.export import ExportedProgram
 
 from .assembly import Options, chosen_device, loaded_graph, scheduling, translated
 from .importer.exporting import exported_program
-from .importer.graph import Graph
+from .importer.graph import ModelGraph
 from .importer.load import pure_graph
 from .importer.rewrites import rewrite
 from .model import CompiledModel
@@ -106,7 +106,7 @@ def _compiled(
     return CompiledModel(load(exported, graph), device, variants)
 
 
-def _imported(model: Any, example_inputs: Any, dynamic_shapes: Any) -> tuple[ExportedProgram, Graph]:
+def _imported(model: Any, example_inputs: Any, dynamic_shapes: Any) -> tuple[ExportedProgram, ModelGraph]:
     exported = exported_program(model, example_inputs, dynamic_shapes)
     with without_cycle_collection():
         graph = pure_graph(exported)

@@ -1,4 +1,4 @@
-"""From a graph to a model that can be called: translate it, report what is left on the CPU, and compile the rest."""
+"""Makes a graph callable: translates it, reports what is left on the CPU, and compiles the rest."""
 
 from __future__ import annotations
 
@@ -16,9 +16,9 @@ from torch.export import ExportedProgram
 
 from .calling import Interface
 from .importer.exporting import argument_names
-from .importer.graph import Graph
+from .importer.graph import ModelGraph
 from .importer.guards import SizeNames
-from .importer.translate import Part, Translator
+from .importer.translate import GraphTranslator, Part
 from .model import CompiledModel, LoadedGraph, LoadedPart
 from .weights import WeightCopies
 
@@ -46,10 +46,10 @@ def chosen_device(device: Any) -> pu.Device:
 
 @without_cycle_collection()
 def translated(
-    exported: ExportedProgram, graph: Graph, options: Options, target: pu.Target | None, weights: WeightCopies
-) -> Translator:
+    exported: ExportedProgram, graph: ModelGraph, options: Options, target: pu.Target | None, weights: WeightCopies
+) -> GraphTranslator:
     weights.detach(graph)
-    translator = Translator(graph, options.precision == "fp16", target)
+    translator = GraphTranslator(graph, options.precision == "fp16", target)
     graph.guards.finish(graph.inputs)
     spell = SizeNames(argument_names(exported), graph.inputs).spell
     left = [each for each in translator.fallbacks if each.reason]
@@ -74,8 +74,8 @@ def _users_stack_level() -> int:
     return next((level for level, (frame, _) in enumerate(frames) if not frame.f_code.co_filename.startswith(inner)), 1)
 
 
-def scheduling(pipeline: pu.Pipeline, graph: Graph, target: pu.Target, options: Options) -> dict[str, Any]:
-    """Keywords for a build. Left to choose the schedule, the compiler can use what it has tuned or cached."""
+def scheduling(pipeline: pu.Pipeline, graph: ModelGraph, target: pu.Target, options: Options) -> dict[str, Any]:
+    """The keywords for a build. They give a schedule only if they must, so that tuned and cached results are used."""
     estimates = {name: size for name, size in graph.example_sizes.items() if name in pipeline.sizes}
     if options.storage != "texture":
         return {"estimates": estimates}
@@ -85,13 +85,13 @@ def scheduling(pipeline: pu.Pipeline, graph: Graph, target: pu.Target, options: 
 @without_cycle_collection()
 def loaded_graph(
     exported: ExportedProgram,
-    graph: Graph,
+    graph: ModelGraph,
     name: str,
     options: Options,
     device: pu.Device | None,
     weights: WeightCopies,
 ) -> LoadedGraph:
-    """Without a device, the pipelines are interpreted."""
+    """Translates the graph and compiles its pipelines. Without a device, they are interpreted instead."""
 
     def loaded(part: Part) -> LoadedPart:
         if device is None:
@@ -104,7 +104,7 @@ def loaded_graph(
 
 
 def assembled(
-    exported: ExportedProgram, graph: Graph, name: str, options: Options, device: pu.Device | None
+    exported: ExportedProgram, graph: ModelGraph, name: str, options: Options, device: pu.Device | None
 ) -> CompiledModel:
     """A model of just this graph, which refuses any call that fails the graph's guards."""
     return CompiledModel(loaded_graph(exported, graph, name, options, device, WeightCopies()), device)

@@ -16,7 +16,7 @@ from torch.export import ExportedProgram
 from torch.utils import _pytree as pytree
 
 from .importer.exporting import argument_names, observations
-from .importer.graph import Graph, Symbolic, Value, plain
+from .importer.graph import ModelGraph, Symbolic, TensorValue, plain
 from .importer.guards import SizeNames, holds
 from .importer.symbols import evaluate
 from .importer.tensors import element_type, to_numpy
@@ -41,7 +41,7 @@ class GuardError(pu.ArgumentError):
 class Interface:
     """How a graph is called: the nesting of its arguments and results, and the conditions on its arguments."""
 
-    def __init__(self, exported: ExportedProgram, graph: Graph) -> None:
+    def __init__(self, exported: ExportedProgram, graph: ModelGraph) -> None:
         graph.guards.finish(graph.inputs)
         self._inputs, self._guards = graph.inputs, graph.guards
         self._argument_names = argument_names(exported)
@@ -57,7 +57,7 @@ class Interface:
         self._layouts = [
             (n, each)
             for n, each in enumerate(graph.inputs)
-            if isinstance(each, Value) and each in graph.guards.fixed_layouts
+            if isinstance(each, TensorValue) and each in graph.guards.fixed_layouts
         ]
         self._in_spec, self._out_spec = exported.call_spec
         positional, keywords = self._in_spec.child(0), self._in_spec.child(1)
@@ -117,7 +117,7 @@ class Interface:
     def _check(self, given: tuple[tuple[Any, Any], ...]) -> dict[Any, Any]:
         extents: list[tuple[str, bool, Any, Any]] = []  # its name, whether it is free, the traced and the actual size
         for position, (name, wanted, (kind, found)) in enumerate(zip(self._argument_names, self._inputs, given)):
-            if isinstance(wanted, Value):
+            if isinstance(wanted, TensorValue):
                 self._check_tensor(position, wanted, kind, found)
                 for axis, pair in enumerate(zip(wanted.shape, found)):
                     extents.append((f"Axis {axis} of '{name}'", (position, axis) in self._free_axes, *pair))
@@ -138,7 +138,7 @@ class Interface:
         self._check_guards(sizes)
         return sizes
 
-    def _check_tensor(self, position: int, wanted: Value, dtype: Any, shape: Any) -> None:
+    def _check_tensor(self, position: int, wanted: TensorValue, dtype: Any, shape: Any) -> None:
         name, traced = self._argument_names[position], self.names.spell(repr(wanted))
         if not isinstance(dtype, torch.dtype | np.dtype):
             raise pu.ArgumentError(f"Argument '{name}' is a {dtype.__name__}. Pass a tensor: {traced}.")
@@ -193,7 +193,7 @@ class Interface:
             problem, symbols = failure
             raise GuardError(f"{self.names.state(symbols, sizes)}, and {problem}")
 
-    def _check_layout(self, position: int, wanted: Value, given: Any, sizes: dict[Any, Any]) -> None:
+    def _check_layout(self, position: int, wanted: TensorValue, given: Any, sizes: dict[Any, Any]) -> None:
         def actual(traced: Any) -> Any:
             number = plain(traced)
             if not isinstance(number, Symbolic):
@@ -233,12 +233,12 @@ def _literal(argument: Any) -> tuple[type, Any]:
     return type(argument), argument if isinstance(argument, int | float | str | None) else type(argument).__name__
 
 
-def require_apart(written: Value, inputs: Sequence[Any], flat: Sequence[Any]) -> None:
-    """Writes are made after the call, so no other argument would see them as it does in PyTorch."""
+def require_apart(written: TensorValue, inputs: Sequence[Any], flat: Sequence[Any]) -> None:
+    """Refuses a written argument that overlaps another. We write after the call, so the other wouldn't see it."""
     arrays = {
         wanted: to_numpy(given) if isinstance(given, torch.Tensor) and given.is_cpu else given
         for wanted, given in zip(inputs, flat)
-        if isinstance(wanted, Value) and getattr(given, "layout", torch.strided) is torch.strided
+        if isinstance(wanted, TensorValue) and getattr(given, "layout", torch.strided) is torch.strided
     }
     target = arrays.pop(written, None)
     for wanted, other in arrays.items():

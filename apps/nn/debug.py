@@ -1,4 +1,4 @@
-"""Finds where a compiled model first parts from PyTorch."""
+"""Finds the first node at which a compiled model differs from PyTorch."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ import torch
 from .assembly import Options, assembled, chosen_device
 from .calling import Interface
 from .importer.exporting import exported_program, split_inputs
-from .importer.graph import Graph, Value
+from .importer.graph import ModelGraph, TensorValue
 from .importer.load import pure_graph
 from .importer.rewrites import rewrite
 from .model import run_in_pytorch
@@ -60,7 +60,7 @@ def relative_error(found: torch.Tensor, expected: torch.Tensor) -> float:
     return math.inf if math.isnan(gap) else gap / (size or 1.0)
 
 
-def _reference_values(graph: Graph, interface: Interface, inputs: Any) -> dict[Any, Any]:
+def _reference_values(graph: ModelGraph, interface: Interface, inputs: Any) -> dict[Any, Any]:
     flat = interface.flatten(*split_inputs(inputs))
     values = dict(zip(graph.inputs, flat)) | {value: start for value, (_, start) in graph.state.items()}
     sizes = interface.sizes(flat)
@@ -96,7 +96,7 @@ def compare(
     found = compiled.call_flat(interface.flatten(*split_inputs(inputs)))
     loosest = max([1e-2 if precision else 1e-4, *[_HALF_TOLERANCES.get(value.dtype, 0) for value in watched]])
 
-    def judged(value: Value, result: torch.Tensor) -> NodeError:
+    def judged(value: TensorValue, result: torch.Tensor) -> NodeError:
         allowed = tolerance if tolerance is not None else loosest if value.dtype.is_floating_point else 0
         origin = origins[value]
         return NodeError(value.name, origin.label, origin.where, relative_error(result, expected[value]), allowed)

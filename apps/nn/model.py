@@ -15,7 +15,7 @@ import torch
 from pumice import DeviceArray
 
 from .calling import GuardError, Interface, bind_size, require_apart
-from .importer.graph import Graph, Operation, Symbolic, Value, leaves, plain
+from .importer.graph import ModelGraph, Operation, Symbolic, TensorValue, leaves, plain
 from .importer.symbols import evaluate
 from .importer.tensors import to_numpy, to_torch
 from .importer.translate import Fallback, Part
@@ -24,11 +24,11 @@ _KEPT_VARIANTS = 32
 
 
 class BadIndexError(pu.ArgumentError, IndexError):
-    """Data that a model was given failed a check, as an index beyond its table does."""
+    """The data that a model was given failed a check, such as an index that lies beyond its table."""
 
 
 class LoadedPart:
-    """A Part with what runs it. Without a device, that is the interpreter."""
+    """A Part and the function that runs it: its compiled pipeline, or the interpreter if there is no device."""
 
     def __init__(self, part: Part, compiled: pu.Compiled | None) -> None:
         self.inputs, self.outputs, self.checks, self.compiled = part.inputs, part.outputs, part.checks, compiled
@@ -43,7 +43,7 @@ class LoadedPart:
 class LoadedGraph:
     """One trace of a model, ready to run: its steps in order, and what its arguments must satisfy."""
 
-    def __init__(self, interface: Interface, graph: Graph, steps: Sequence[LoadedPart | Fallback]) -> None:
+    def __init__(self, interface: Interface, graph: ModelGraph, steps: Sequence[LoadedPart | Fallback]) -> None:
         self.interface, self.steps = interface, steps
         self.inputs, self.outputs, self.updates = graph.inputs, graph.outputs, graph.updates
         self.buffer_names = {value: name for value, (name, _) in graph.state.items()}
@@ -82,7 +82,7 @@ class LoadedGraph:
         The importer drops copies, so a result that could share its elements with anything else is copied here.
         """
         output = self.outputs[position]
-        if not isinstance(output, Value):
+        if not isinstance(output, TensorValue):
             return evaluate(output.expr, sizes) if isinstance(output, Symbolic) else output
         found = values[output] if output.constant is None else output.constant
         if device is not None:
@@ -252,7 +252,7 @@ def _dense(tensor: torch.Tensor) -> torch.Tensor:
 def run_in_pytorch(operation: Operation, values: dict[Any, Any], sizes: dict[Any, Any]) -> dict[Any, Any]:
     """Adds the results to `values`, and returns `sizes` with those that the data decided."""
 
-    def resolve(leaf: Value | Symbolic) -> Any:
+    def resolve(leaf: TensorValue | Symbolic) -> Any:
         if isinstance(leaf, Symbolic):
             return evaluate(leaf.expr, sizes)
         return _dense(_as_torch(values[leaf]).cpu() if leaf.constant is None else leaf.constant)
@@ -262,10 +262,12 @@ def run_in_pytorch(operation: Operation, values: dict[Any, Any], sizes: dict[Any
     found = dict(sizes)
     for wanted, result in zip(leaves(operation.result), leaves(results)):
         values[wanted] = result
-        for number, actual in zip(wanted.shape, result.shape) if isinstance(wanted, Value) else [(wanted, result)]:
+        for number, actual in (
+            zip(wanted.shape, result.shape) if isinstance(wanted, TensorValue) else [(wanted, result)]
+        ):
             if isinstance(number, Symbolic):
                 bind_size(number, actual, found)
-        example = wanted.example if isinstance(wanted, Value) else None
+        example = wanted.example if isinstance(wanted, TensorValue) else None
         offset = plain(example.storage_offset()) if example is not None and example.layout is torch.strided else 0
         if isinstance(offset, Symbolic):  # the data may decide where a view starts, too
             bind_size(offset, result.storage_offset(), found)

@@ -13,7 +13,7 @@ from pumice.runtime.format.parts import ArgumentCheck, HostValue
 from torch.export import ExportedProgram
 
 from .importer.exporting import argument_names
-from .importer.graph import Graph, Symbolic, numbers_in, symbols_in
+from .importer.graph import ModelGraph, Symbolic, numbers_in, symbols_in
 from .importer.guards import SizeNames, at_least, at_most, holds
 from .importer.symbols import integer_form
 
@@ -23,7 +23,7 @@ _FOLDS: dict[str, Any] = {
 }  # fmt: skip
 
 
-def _conditions(exported: ExportedProgram, graph: Graph) -> list[Any]:
+def _conditions(exported: ExportedProgram, graph: ModelGraph) -> list[Any]:
     """Conditions on the sizes that are enough for the graph to be right.
 
     A Program can't run the shape checks at each call, so they run now, with each size in turn at 0 and at 1. Incidental
@@ -47,7 +47,7 @@ def _conditions(exported: ExportedProgram, graph: Graph) -> list[Any]:
     return list(dict.fromkeys(found))
 
 
-class _HostValues:
+class _ProgramValues:
     """Appends SymPy expressions to the values that a runtime computes before each call."""
 
     def __init__(self, program: pu.Program) -> None:
@@ -88,10 +88,10 @@ class _HostValues:
         return reduce(lambda a, b: self._add(_FOLDS[kind], a, b), operands)
 
 
-def with_guards(program: pu.Program, exported: ExportedProgram, graph: Graph) -> pu.Program:
+def with_guards(program: pu.Program, exported: ExportedProgram, graph: ModelGraph) -> pu.Program:
     if not symbols_in(graph.inputs):
         return program
-    names, host, checks = SizeNames(argument_names(exported), graph.inputs), _HostValues(program), []
+    names, host, checks = SizeNames(argument_names(exported), graph.inputs), _ProgramValues(program), []
     for condition in _conditions(exported, graph):
         # An integer argument that no kernel reads is no argument of the Program, so it keeps its example's value.
         absent = {
@@ -114,7 +114,7 @@ def with_guards(program: pu.Program, exported: ExportedProgram, graph: Graph) ->
     return replace(program, values=tuple(host.values), checks=tuple(checks))
 
 
-def warn_of_unchecked_guards(exported: ExportedProgram, graph: Graph) -> None:
+def warn_of_unchecked_guards(exported: ExportedProgram, graph: ModelGraph) -> None:
     """A Pipeline has nowhere to keep the conditions under which the model would take another path."""
     if graph.guards.required:
         names = SizeNames(argument_names(exported), graph.inputs)

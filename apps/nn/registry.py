@@ -1,8 +1,7 @@
-"""The table from PyTorch's operator names to their definitions."""
+"""The table from PyTorch's operator names to their definitions. Importing `ops` fills in the built-in ones."""
 
 from __future__ import annotations
 
-import importlib
 import inspect
 import keyword
 from collections.abc import Callable, Collection, Mapping
@@ -16,10 +15,14 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 
 @dataclass(frozen=True)
-class Definition:
+class OperatorDefinition:
     function: Callable[..., Any]
     fold: bool
     module: str  # the one whose import registered it
+
+    @property
+    def is_built_in(self) -> bool:
+        return self.module.startswith(f"{__package__}.ops.")
 
     @cached_property
     def parameters(self) -> list[inspect.Parameter]:
@@ -28,7 +31,7 @@ class Definition:
     def apply(self, arguments: Mapping[str, Any], defaulted: Collection[str] = ()) -> Any:
         """Passes the first argument by position and the rest by name.
 
-        One that the function doesn't take is refused, unless it is among those left at their default.
+        An argument that the function doesn't take is refused, unless `defaulted` says that it has its default.
         """
         (_, first), *rest = arguments.items()
         accepted = {parameter.name: parameter for parameter in self.parameters[1:]}
@@ -44,7 +47,7 @@ class Definition:
         return self.function(first, **keywords)
 
 
-_definitions: dict[str, Definition] = {}
+_definitions: dict[str, OperatorDefinition] = {}
 
 
 def operator(*names: object, fold: bool = True) -> Callable[[F], F]:
@@ -59,16 +62,18 @@ def operator(*names: object, fold: bool = True) -> Callable[[F], F]:
         raise pu.DefinitionError('nn.operator needs the names of operators, as in @nn.operator("mylib::swish")')
 
     def register(function: F) -> F:
-        _load_library()  # first, so that it can't replace a user's definition
-        for name in names:
-            _definitions[_qualified(name)] = Definition(function, fold, _running_module())
+        definition = OperatorDefinition(function, fold, _running_module())
+        for name in map(_qualified, names):
+            # The library may be imported after a user has defined an operator, and must not replace that.
+            if not definition.is_built_in or name not in _definitions or _definitions[name].is_built_in:
+                _definitions[name] = definition
         return function
 
     return register
 
 
 def _running_module() -> str:
-    """Helpers in one family's file register operators for others, so a function's own module won't do."""
+    """The module that is being imported. A definition's own module may differ, if a shared helper made it."""
     frame = inspect.currentframe()
     while frame is not None and frame.f_code.co_name != "<module>":
         frame = frame.f_back
@@ -81,16 +86,10 @@ def _qualified(name: object) -> str:
     return name if "::" in name else f"aten::{name}"
 
 
-def _load_library() -> None:
-    importlib.import_module(".ops", __package__)
-
-
-def lookup(name: str) -> Definition | None:
+def lookup(name: str) -> OperatorDefinition | None:
     """The definition of "library::op.overload"."""
-    _load_library()
     return _definitions.get(name) or _definitions.get(name.partition(".")[0])
 
 
-def definitions() -> dict[str, Definition]:
-    _load_library()
+def definitions() -> dict[str, OperatorDefinition]:
     return dict(_definitions)

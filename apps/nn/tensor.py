@@ -9,7 +9,7 @@ import numpy as np
 import pumice as pu
 from numpy.typing import NDArray
 
-from .scope import Check, current_scope
+from .scope import DataCheck, current_scope
 from .sizes import Extent, Shape, product, replaced, same
 
 Index: TypeAlias = tuple[Any, ...]
@@ -19,7 +19,7 @@ _FULLEST_BUFFER = 0.9  # the rest is room for a layout's padding
 
 
 class Tensor:
-    """Index it for an element. It never changes: operators return new ones.
+    """Indexing a Tensor gives an expression for that element. A Tensor never changes: operators return new ones.
 
     `data` holds the elements if they are known when compiling, and `splat` their one value if they are all alike.
     """
@@ -141,7 +141,7 @@ def require(shape: Sequence[Extent], holds: Callable[[Index], pu.Expr], message:
     failed = new_func((), "failed")
     # An empty maximum is the lowest integer, so the caller tests for a positive value.
     failed[()] = pu.max_over(failure, over) if over else failure
-    current_scope().checks.append(Check(failed, message))
+    current_scope().checks.append(DataCheck(failed, message))
 
 
 def checked_indices(indices: Tensor, extent: Extent, wrap: bool = False) -> Callable[[pu.Expr], pu.Expr]:

@@ -14,7 +14,7 @@ from torch.export import Dim, ExportedProgram
 
 from .calling import GuardError, Interface, memory_layout
 from .importer.exporting import observations, trace
-from .importer.graph import Graph, Value, describe
+from .importer.graph import ModelGraph, TensorValue, describe
 from .importer.load import pure_graph
 from .importer.rewrites import rewrite
 from .importer.tensors import storage_key
@@ -39,9 +39,9 @@ class VariantCompiler:
         self,
         model: Any,
         exported: ExportedProgram,
-        graph: Graph,
+        graph: ModelGraph,
         weights: WeightCopies,
-        load: Callable[[ExportedProgram, Graph], LoadedGraph],
+        load: Callable[[ExportedProgram, ModelGraph], LoadedGraph],
     ) -> None:
         self._inputs, self._weights, self._load = graph.inputs, weights, load
         self._buffers = {name for name, _ in graph.state.values()}
@@ -85,7 +85,7 @@ class VariantCompiler:
         ) from cause
 
     def _example(self, wanted: Any, given: Any) -> Any:
-        if not isinstance(wanted, Value):
+        if not isinstance(wanted, TensorValue):
             return given
         device = "cpu" if wanted.example is None else wanted.example.device
         strides, offset = memory_layout(given)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch
 from torch.multiprocessing.reductions import StorageWeakRef
 
-from .importer.graph import Graph
+from .importer.graph import ModelGraph
 from .importer.tensors import storage_key
 
 
@@ -32,7 +32,7 @@ class WeightCopies:
         view = torch.empty(0, dtype=tensor.dtype, device=tensor.device)
         return view.set_(self._storages[key], tensor.storage_offset(), tensor.shape, tensor.stride())
 
-    def detach(self, graph: Graph) -> None:
+    def detach(self, graph: ModelGraph) -> None:
         """Points the graph's constants away from the caller's memory. Those that folding computed are ours already."""
         for value in {*graph.roots, *[each for operation in graph.operations for each in operation.inputs]}:
             if value.constant is not None:

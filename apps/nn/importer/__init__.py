@@ -1,9 +1,12 @@
-"""From a PyTorch ExportedProgram to pipelines. Each step is a file, and `load` runs the first four:
+"""The importer: from a PyTorch model to pipelines. Each step is a file; `load` runs those from `reader` to `folding`.
 
-reader     the exported graph -> our own small Graph, whose sizes are expressions and whose arguments have names
-mutation   in-place operators -> pure ones
-strides    `as_strided` stops depending on how tensors are laid out
-folding    what doesn't depend on the inputs is computed now; repeated and dead work is dropped
-rewrites   patterns that have a faster form
-translate  operators -> Funcs, through `decompose` where there is no definition, and to the CPU as a last resort
+exporting  traces the model, while `watching` and `python_state` note what the trace leaves out
+reader     turns the exported graph into our own, whose sizes are expressions and whose arguments have names
+mutation   replaces in-place operators with pure ones
+strides    makes `as_strided` independent of how tensors are laid out
+folding    computes what doesn't depend on the inputs, and drops repeated and unused work
+rewrites   replaces patterns that have a faster form
+translate  turns operators into Funcs, through `decompose` if they have no definition, or else leaves them to the CPU
 """
+
+from .. import ops as ops  # Importing the operator library registers its definitions.

@@ -1,4 +1,9 @@
-"""Finds attention where a model spells it out: a product, scaling and masking, a softmax, and a product."""
+"""Attention fusion: finds attention where a model spells it out, so that it can become one kernel.
+
+It matches only if nothing else reads the scores or the weights, so they need never be stored.
+
+    softmax(q @ k.mT * scale + mask) @ v    becomes    attention(q, k, v, mask, scale)
+"""
 
 from __future__ import annotations
 
@@ -8,7 +13,7 @@ from typing import Any
 import torch
 
 from .editing import Editor, derived
-from .graph import Operation, Value
+from .graph import Operation, TensorValue
 
 aten = torch.ops.aten
 _PRODUCTS = ("matmul", "bmm", "mm")
@@ -28,12 +33,12 @@ _library.impl("attention", _spelled_out, "CompositeImplicitAutograd")  # type: i
 
 
 def _number(operand: Any) -> float | None:
-    if isinstance(operand, Value) and operand.constant is not None and not operand.shape:
+    if isinstance(operand, TensorValue) and operand.constant is not None and not operand.shape:
         return float(operand.constant)
     return float(operand) if isinstance(operand, int | float) else None
 
 
-def _before_casts(value: Value, editor: Editor) -> Value:
+def _before_casts(value: TensorValue, editor: Editor) -> TensorValue:
     while (cast := editor.private_producer(value, "to", "_to_copy", "type_as")) and cast.first.dtype.is_floating_point:
         if not value.dtype.is_floating_point:
             break
@@ -52,7 +57,9 @@ def _scaled_product(scores: Any, editor: Editor) -> tuple[Operation, float] | No
     return (product, scale) if product else None
 
 
-def _masked_product(scores: Value, editor: Editor) -> tuple[list[Value], float, Value | None, list[Operation]] | None:
+def _masked_product(
+    scores: TensorValue, editor: Editor
+) -> tuple[list[TensorValue], float, TensorValue | None, list[Operation]] | None:
     """The two factors, the scale, the mask, and any operations that make the mask."""
     if found := _scaled_product(scores, editor):
         return found[0].inputs, found[1], None, []
@@ -65,7 +72,7 @@ def _masked_product(scores: Value, editor: Editor) -> tuple[list[Value], float, 
         return (step.inputs[1:], scale, step.first, []) if given["beta"] == 1 and scale is not None else None
     if step.is_one_of("add"):
         for term, mask in ((step.first, given["other"]), (given["other"], step.first)):
-            is_bias = isinstance(mask, Value) and mask.dtype.is_floating_point and given["alpha"] == 1
+            is_bias = isinstance(mask, TensorValue) and mask.dtype.is_floating_point and given["alpha"] == 1
             if is_bias and (found := _scaled_product(term, editor)):
                 return found[0].inputs, found[1], mask, []
         return None
@@ -73,8 +80,8 @@ def _masked_product(scores: Value, editor: Editor) -> tuple[list[Value], float, 
         return None
     hidden = given["mask"]
     if hidden.constant is not None:
-        return found[0].inputs, found[1], Value.known(hidden.name, ~hidden.constant), []
-    seen = Value(f"{step.name}_seen", torch.bool, hidden.shape)
+        return found[0].inputs, found[1], TensorValue.known(hidden.name, ~hidden.constant), []
+    seen = TensorValue(f"{step.name}_seen", torch.bool, hidden.shape)
     return found[0].inputs, found[1], seen, [derived(step, aten.logical_not.default, [hidden], seen)]
 
 
@@ -94,7 +101,7 @@ def recognize_attention(operation: Operation, editor: Editor) -> list[Operation]
         return None
     if weights.shape[-2:] != (query.shape[-2], keys.shape[-1]):
         return None
-    key = Value(f"{operation.name}_key", keys.dtype, (*keys.shape[:-2], keys.shape[-1], keys.shape[-2]))
+    key = TensorValue(f"{operation.name}_key", keys.dtype, (*keys.shape[:-2], keys.shape[-1], keys.shape[-2]))
     steps.append(derived(operation, aten.transpose.int, [keys, -2, -1], key))
     arguments = [query, key, value, mask, scale]
     return [*steps, derived(operation, torch.ops.pumice.attention.default, arguments, operation.result)]

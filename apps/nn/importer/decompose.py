@@ -1,4 +1,9 @@
-"""Spells out one operator in simpler ones, by tracing PyTorch's own rule for it."""
+"""Decomposition: spells out one operator in simpler ones, by tracing PyTorch's own rule for it.
+
+The trace has the operator's operands and results. It is made on dense tensors, whatever the strides of the real ones.
+
+    addcmul(a, b, c, value=2)    becomes    add(a, mul(mul(b, 2), c))
+"""
 
 from __future__ import annotations
 
@@ -15,7 +20,7 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
-from .graph import Operation, Symbolic, Value, describe, leaves, numbers_in, signature, symbols_in
+from .graph import Operation, Symbolic, TensorValue, describe, leaves, numbers_in, signature, symbols_in
 from .lstm_states import tracing_states_rightly
 from .watching import watching_sizes
 
@@ -26,14 +31,17 @@ def _core_rules() -> dict[Any, Callable[..., Any]]:
 
 
 def rules_for(target: Any) -> list[Callable[..., Any]]:
-    """Best first: the first two kinds give ordinary operators, and the last may give primitives."""
+    """PyTorch's rules for an operator, best first.
+
+    A composite kernel or a core decomposition gives ordinary operators. The general table may give primitives.
+    """
     is_composite = target.has_kernel_for_dispatch_key(torch._C.DispatchKey.CompositeImplicitAutograd)
     rules = [target.decompose if is_composite else _core_rules().get(target), decomposition_table.get(target)]
     return list(dict.fromkeys(rule for rule in rules if rule is not None))
 
 
-def operands(operation: Operation) -> list[Value | Symbolic]:
-    return [leaf for leaf in leaves(operation.arguments) if isinstance(leaf, Value | Symbolic)]
+def operands(operation: Operation) -> list[TensorValue | Symbolic]:
+    return [leaf for leaf in leaves(operation.arguments) if isinstance(leaf, TensorValue | Symbolic)]
 
 
 def _fake_operands(operation: Operation) -> tuple[FakeTensorMode, list[Any]]:
@@ -44,13 +52,15 @@ def _fake_operands(operation: Operation) -> tuple[FakeTensorMode, list[Any]]:
     shapes = next((n.example.node.shape_env for n in numbers_in(given) if isinstance(n, Symbolic)), None)
     with FakeTensorMode(shape_env=shapes or ShapeEnv(), allow_non_fake_inputs=True) as mode:
         return mode, [
-            torch.empty([*map(example, each.shape)], dtype=each.dtype) if isinstance(each, Value) else each.example
+            torch.empty([*map(example, each.shape)], dtype=each.dtype)
+            if isinstance(each, TensorValue)
+            else each.example
             for each in given
         ]
 
 
 def result_dtype(operation: Operation) -> torch.dtype | None:
-    """None if PyTorch can't tell without the real operands."""
+    """The type of the operation's result, or None if PyTorch can't tell without the real operands."""
     mode, fakes = _fake_operands(operation)
     remaining = iter(fakes)
     with mode, suppress(RuntimeError):

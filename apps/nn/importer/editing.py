@@ -1,4 +1,4 @@
-"""What rewrites use to look around a graph and to change it."""
+"""The tools with which a rewrite looks around a graph and changes it."""
 
 from __future__ import annotations
 
@@ -9,40 +9,40 @@ from typing import Any
 import torch
 
 from .folding import drop_unused
-from .graph import Graph, Operation, Value
+from .graph import ModelGraph, Operation, TensorValue
 
 RESHAPES = ("view", "reshape", "_unsafe_view", "flatten", "unflatten", "squeeze", "unsqueeze", "view_as", "reshape_as")
 
 
 class Editor:
-    """Who makes and who reads each value, as things stood when a rewrite began."""
+    """Knows each value's producer and readers. The readers are those of the graph as it was when the rewrite began."""
 
-    def __init__(self, graph: Graph) -> None:
+    def __init__(self, graph: ModelGraph) -> None:
         self.producers = {value: operation for operation in graph.operations for value in operation.outputs}
-        self.readers: dict[Value, list[Operation]] = defaultdict(list)
+        self.readers: dict[TensorValue, list[Operation]] = defaultdict(list)
         self._roots = set(graph.roots)
-        self.replacements: dict[Value, Value] = {}
+        self.replacements: dict[TensorValue, TensorValue] = {}
         for operation in graph.operations:
             for value in operation.inputs:
                 self.readers[value].append(operation)
 
     def producer(self, value: Any, *names: str) -> Operation | None:
         """The operation that makes `value`, if it is one of these ATen operators."""
-        operation = self.producers.get(value) if isinstance(value, Value) else None
+        operation = self.producers.get(value) if isinstance(value, TensorValue) else None
         return operation if operation and operation.is_one_of(*names) else None
 
     def private_producer(self, value: Any, *names: str) -> Operation | None:
-        """The same, if only one reader needs the value."""
+        """Like `producer`, but only if the value has one reader and is no output, so that a rewrite may replace it."""
         operation = self.producer(value, *names)
         return operation if operation and len(self.readers[value]) == 1 and value not in self._roots else None
 
 
-def derived(origin: Operation, target: Any, args: list[Any], result: Value) -> Operation:
-    """A new operation that stands where `origin` did."""
+def derived(origin: Operation, target: Any, args: list[Any], result: TensorValue) -> Operation:
+    """A new operation with the source line of `origin`."""
     return Operation.of(result.name, target, args, {}, result, origin.where)
 
 
-def as_product(operation: Operation) -> tuple[Value, Value, Value | None] | None:
+def as_product(operation: Operation) -> tuple[TensorValue, TensorValue, TensorValue | None] | None:
     """The operands of `left @ right + bias`, if that is what it computes."""
     given, aten = operation.arguments, torch.ops.aten
     if operation.target is aten.addmm.default and given["alpha"] == given["beta"] == 1:
@@ -56,8 +56,8 @@ def as_product(operation: Operation) -> tuple[Value, Value, Value | None] | None
 Rule = Callable[[Operation, Editor], list[Operation] | None]
 
 
-def apply_rule(graph: Graph, rule: Rule) -> None:
-    """Puts what `rule` returns in place of each operation, unless that is None."""
+def apply_rule(graph: ModelGraph, rule: Rule) -> None:
+    """Replaces each operation with the list that `rule` returns for it. If the rule returns None, it stays."""
     editor = Editor(graph)
     rewritten: list[Operation] = []
     for operation in graph.operations:

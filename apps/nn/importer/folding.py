@@ -1,4 +1,10 @@
-"""Computes now what doesn't depend on the inputs, and drops repeated and unused work."""
+"""Constant folding, common subexpression elimination and dead code elimination.
+
+Afterwards no operation reads only constants, unless it is random, has dynamic sizes, or its definition asks to be kept.
+No two constants or pure operations are equal, and every operation is needed.
+
+    m = tril(ones(3, 3)); a = x * m; b = x * m; c = x + 1; return a + b    becomes    a = x * M; return a + a
+"""
 
 from __future__ import annotations
 
@@ -10,7 +16,7 @@ import pumice as pu
 import torch
 
 from ..registry import lookup
-from .graph import Graph, Operation, Value, argument_key, describe, leaves, map_leaves, symbols_in
+from .graph import ModelGraph, Operation, TensorValue, argument_key, describe, leaves, map_leaves, symbols_in
 from .tensors import has_element_type, to_numpy
 
 # These read only the shape and type of their tensor.
@@ -18,7 +24,7 @@ _SHAPE_READERS = "zeros_like", "ones_like", "empty_like", "full_like", "new_zero
 _UNINITIALIZED = "empty", "empty_like", "empty_strided", "empty_permuted", "new_empty", "new_empty_strided"
 
 
-def can_fold(operation: Operation, is_known: Callable[[Value], bool]) -> bool:
+def can_fold(operation: Operation, is_known: Callable[[TensorValue], bool]) -> bool:
     if not operation.has_schema:
         return False
     if not operation.is_one_of(*_SHAPE_READERS) and not all(map(is_known, operation.inputs)):
@@ -28,7 +34,7 @@ def can_fold(operation: Operation, is_known: Callable[[Value], bool]) -> bool:
     return not is_kept and not operation.is_random and not symbols_in([operation.arguments, operation.result])
 
 
-def _stand_in(value: Value) -> torch.Tensor:
+def _stand_in(value: TensorValue) -> torch.Tensor:
     return torch.zeros((), dtype=value.dtype).expand(value.shape) if value.constant is None else value.constant
 
 
@@ -41,7 +47,7 @@ def _computed(operation: Operation) -> Any:
         ) from problem
 
 
-def fold_constants(graph: Graph) -> None:
+def fold_constants(graph: ModelGraph) -> None:
     remaining = []
     with torch.no_grad():
         for operation in graph.operations:
@@ -49,7 +55,7 @@ def fold_constants(graph: Graph) -> None:
                 remaining.append(operation)
                 continue
             for value, computed in zip(leaves(operation.result), leaves(_computed(operation))):
-                if isinstance(value, Value):
+                if isinstance(value, TensorValue):
                     value.constant = computed.zero_() if operation.is_one_of(*_UNINITIALIZED) else computed
     graph.operations = remaining
 
@@ -76,14 +82,14 @@ def _constant_key(tensor: torch.Tensor) -> Hashable:
     return _Contents(tensor) if tensor.layout is torch.strided and has_element_type(tensor.dtype) else id(tensor)
 
 
-def merge_duplicates(graph: Graph) -> None:
-    """Equal constants, such as tied weights, become one; so do equal operations."""
-    constants: dict[Hashable, Value] = {}
+def merge_duplicates(graph: ModelGraph) -> None:
+    """Merges equal constants, such as tied weights, and equal operations."""
+    constants: dict[Hashable, TensorValue] = {}
     operations: dict[Hashable, Operation] = {}
-    chosen: dict[Value, Value] = {}
+    chosen: dict[TensorValue, TensorValue] = {}
 
     def representative(leaf: Any) -> Any:
-        if not isinstance(leaf, Value):
+        if not isinstance(leaf, TensorValue):
             return leaf
         if leaf.constant is not None and leaf not in chosen:
             chosen[leaf] = constants.setdefault(_constant_key(leaf.constant), leaf)
@@ -98,10 +104,11 @@ def merge_duplicates(graph: Graph) -> None:
     graph.outputs, graph.updates = map_leaves(representative, graph.outputs), map_leaves(representative, graph.updates)
 
 
-def drop_unused(graph: Graph) -> None:
-    """Operations that give no tensor are assertions or give a number, and stay.
+def drop_unused(graph: ModelGraph) -> None:
+    """Drops the operations whose results nothing reads.
 
-    So does an unused random one if another draws after it, since it moves the generator on.
+    One that gives no tensor stays, since it is an assertion or gives a number. An unused random operation also stays if
+    another follows it, since it advances the generator.
     """
     needed = set(graph.roots)
     kept, draws_later = [], False

@@ -33,7 +33,7 @@ def plain(number: Any) -> Any:
 
 
 @dataclass(eq=False)
-class Value:
+class TensorValue:
     """A tensor. `constant` holds its elements if they are known when compiling."""
 
     name: str
@@ -43,12 +43,12 @@ class Value:
     example: torch.Tensor | None = None  # as traced, with its strides
 
     @staticmethod
-    def traced(name: str, example: torch.Tensor) -> Value:
-        return Value(name, example.dtype, tuple(map(plain, example.shape)), example=example)
+    def traced(name: str, example: torch.Tensor) -> TensorValue:
+        return TensorValue(name, example.dtype, tuple(map(plain, example.shape)), example=example)
 
     @staticmethod
-    def known(name: str, constant: torch.Tensor) -> Value:
-        return Value(name, constant.dtype, tuple(constant.shape), constant.detach().cpu(), constant)
+    def known(name: str, constant: torch.Tensor) -> TensorValue:
+        return TensorValue(name, constant.dtype, tuple(constant.shape), constant.detach().cpu(), constant)
 
     @property
     def is_fixed(self) -> bool:
@@ -78,24 +78,24 @@ def map_leaves(function: Callable[[Any], Any], nested: Any) -> Any:
     return function(nested)
 
 
-def values_in(nested: Any) -> list[Value]:
-    return [leaf for leaf in leaves(nested) if isinstance(leaf, Value)]
+def values_in(nested: Any) -> list[TensorValue]:
+    return [leaf for leaf in leaves(nested) if isinstance(leaf, TensorValue)]
 
 
 def numbers_in(nested: Any) -> list[Any]:
     """The leaves, with each tensor replaced by its extents."""
-    return [n for leaf in leaves(nested) for n in (leaf.shape if isinstance(leaf, Value) else (leaf,))]
+    return [n for leaf in leaves(nested) for n in (leaf.shape if isinstance(leaf, TensorValue) else (leaf,))]
 
 
 def symbols_in(nested: Any) -> set[Any]:
     return {symbol for n in numbers_in(nested) if isinstance(n, Symbolic) for symbol in n.expr.free_symbols}
 
 
-def argument_key(nested: Any, of_value: Callable[[Value], Hashable] = id) -> Hashable:
+def argument_key(nested: Any, of_value: Callable[[TensorValue], Hashable] = id) -> Hashable:
     """A key that is equal only for arguments that mean the same: 1, 1.0 and True differ, as do 0.0 and -0.0."""
     if isinstance(nested, list | tuple | dict):
         return tuple(argument_key(item, of_value) for item in (nested.values() if isinstance(nested, dict) else nested))
-    if isinstance(nested, Value):
+    if isinstance(nested, TensorValue):
         return of_value(nested)
     return repr(nested) if isinstance(nested, int | float | complex) or not isinstance(nested, Hashable) else (nested,)
 
@@ -107,7 +107,7 @@ def describe(problem: BaseException, whole: bool = False) -> str:
 
 
 @dataclass(frozen=True)
-class Signature:
+class OperatorSchema:
     names: tuple[str, ...]
     positional: tuple[str, ...]
     defaults: dict[str, Any]
@@ -115,9 +115,9 @@ class Signature:
 
 
 @cache
-def signature(target: torch._ops.OpOverload) -> Signature:
+def signature(target: torch._ops.OpOverload) -> OperatorSchema:
     arguments = target._schema.arguments
-    return Signature(
+    return OperatorSchema(
         tuple(each.name for each in arguments),
         tuple(each.name for each in arguments if not each.kwarg_only),
         {each.name: each.default_value for each in arguments if each.has_default_value()},
@@ -132,7 +132,7 @@ class Operation:
     name: str
     target: Any
     arguments: dict[str, Any]
-    result: Any  # a Value, a Symbolic, None, or a list of them
+    result: Any  # a TensorValue, a Symbolic, None, or a list of them
     where: str
 
     @staticmethod
@@ -164,11 +164,11 @@ class Operation:
         return self.has_schema and self.target.namespace == "aten" and self.target._opname in names
 
     @property
-    def inputs(self) -> list[Value]:
+    def inputs(self) -> list[TensorValue]:
         return values_in(self.arguments)
 
     @property
-    def outputs(self) -> list[Value]:
+    def outputs(self) -> list[TensorValue]:
         return values_in(self.result)
 
     @property
@@ -190,8 +190,10 @@ class Operation:
         )
 
     def call(self, resolve: Callable[[Any], Any]) -> Any:
-        """Runs the target in PyTorch, on what `resolve` makes of each Value and Symbolic."""
-        given = map_leaves(lambda leaf: resolve(leaf) if isinstance(leaf, Value | Symbolic) else leaf, self.arguments)
+        """Runs the target in PyTorch, on what `resolve` makes of each TensorValue and Symbolic."""
+        given = map_leaves(
+            lambda leaf: resolve(leaf) if isinstance(leaf, TensorValue | Symbolic) else leaf, self.arguments
+        )
         if not self.has_schema:
             return self.target(*[tuple(a) if isinstance(a, list) else a for a in given["args"]], **given["kwargs"])
         # A tensor may be laid out otherwise than when it was traced, and then can't be viewed without a copy.
@@ -203,17 +205,19 @@ class Operation:
 
 
 @dataclass
-class Graph:
-    inputs: list[Any]  # for each flattened argument: a Value, a Symbolic, or the one value that it may have
+class ModelGraph:
+    inputs: list[Any]  # for each flattened argument: a TensorValue, a Symbolic, or the one value that it may have
     operations: list[Operation]
     outputs: list[Any]
-    state: dict[Value, tuple[str, torch.Tensor]] = field(default_factory=dict)  # buffers that change: name, start
-    updates: dict[Value, Value] = field(default_factory=dict)  # what an input or a buffer holds after a call
+    state: dict[TensorValue, tuple[str, torch.Tensor]] = field(default_factory=dict)  # buffers that change: name, start
+    updates: dict[TensorValue, TensorValue] = field(
+        default_factory=dict
+    )  # what an input or a buffer holds after a call
     guards: Any = None  # the Guards of a whole model; a decomposition's graph has none
     borrowed: set[int] = field(default_factory=set)  # the storages of constants that the caller can still change
 
     @property
-    def roots(self) -> list[Value]:
+    def roots(self) -> list[TensorValue]:
         return values_in([self.outputs, list(self.updates.values())])
 
     @property
@@ -222,9 +226,9 @@ class Graph:
         hints = {str(n): n.example.node.hint for n in numbers_in(self.inputs) if isinstance(n, Symbolic)}
         return {name: hint for name, hint in hints.items() if type(hint) is int and hint >= 0}
 
-    def substitute(self, replacements: dict[Value, Value]) -> None:
+    def substitute(self, replacements: dict[TensorValue, TensorValue]) -> None:
         def replace(leaf: Any) -> Any:
-            while isinstance(leaf, Value) and leaf in replacements:
+            while isinstance(leaf, TensorValue) and leaf in replacements:
                 leaf = replacements[leaf]
             return leaf
 

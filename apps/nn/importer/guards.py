@@ -26,7 +26,7 @@ from torch.export import ExportedProgram
 from torch.utils._sympy import functions
 from torch.utils._sympy.printers import PythonPrinter
 
-from .graph import Operation, Symbolic, Value, argument_key, describe, leaves, map_leaves, numbers_in, symbols_in
+from .graph import Operation, Symbolic, TensorValue, argument_key, describe, leaves, map_leaves, numbers_in, symbols_in
 from .symbols import evaluate
 
 
@@ -53,7 +53,7 @@ class ShapeChecks:
 
     def add(self, operation: Operation) -> None:
         def shape_only(leaf: Any) -> Any:
-            return Value(leaf.name, leaf.dtype, leaf.shape) if isinstance(leaf, Value) else leaf
+            return TensorValue(leaf.name, leaf.dtype, leaf.shape) if isinstance(leaf, TensorValue) else leaf
 
         key = operation.target, argument_key(operation.arguments, lambda value: (value.dtype, value.shape))
         if key not in self._operations:
@@ -68,7 +68,7 @@ class ShapeChecks:
             return evaluate(number.expr, sizes) if isinstance(number, Symbolic) else number
 
         def operand(leaf: Any) -> Any:
-            is_tensor = isinstance(leaf, Value)
+            is_tensor = isinstance(leaf, TensorValue)
             return torch.empty([*map(actual, leaf.shape)], dtype=leaf.dtype) if is_tensor else actual(leaf)
 
         mode = FakeTensorMode(allow_non_fake_inputs=True)
@@ -80,7 +80,7 @@ class ShapeChecks:
             try:
                 with mode, torch.no_grad(), _quiet_fake_tensors():
                     results = leaves(operation.call(operand))
-                pairs = [pair for pair in zip(leaves(operation.result), results) if isinstance(pair[0], Value)]
+                pairs = [pair for pair in zip(leaves(operation.result), results) if isinstance(pair[0], TensorValue)]
                 shapes = [([*map(actual, traced.shape)], [*found.shape]) for traced, found in pairs]
             except Exception as problem:  # Operators refuse shapes with errors of many kinds.
                 return f"{subject} fails there ({describe(problem).rstrip('.')})", symbols
@@ -106,7 +106,7 @@ class Guards:
     incidental: list[Any] = field(default_factory=list)
     shape_checks: ShapeChecks = field(default_factory=ShapeChecks)
     # The arguments whose strides must be the example's, since another layout could change the result.
-    fixed_layouts: set[Value] = field(default_factory=set)
+    fixed_layouts: set[TensorValue] = field(default_factory=set)
     fixes_offsets: bool = False  # whether they must also start where the example did in its storage
     _sorted_count: int = 0  # how many of PyTorch's own guards are in the lists
 
@@ -174,7 +174,7 @@ class SizeNames:
         for name, entry in zip(names, inputs):
             if isinstance(entry, Symbolic):
                 self._places.append((entry.expr, f"argument '{name}'", name))
-            for axis, extent in enumerate(entry.shape if isinstance(entry, Value) else ()):
+            for axis, extent in enumerate(entry.shape if isinstance(entry, TensorValue) else ()):
                 if isinstance(extent, Symbolic):
                     self._places.append((extent.expr, f"axis {axis} of '{name}'", f"{name}.shape[{axis}]"))
         self._spellings: dict[str, str] = {}

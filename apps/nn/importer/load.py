@@ -1,4 +1,4 @@
-"""The way from an ExportedProgram to a pure graph, which is ready to rewrite and translate."""
+"""Runs the passes that take an ExportedProgram to a pure graph, which is ready to rewrite and translate."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from torch.export.graph_signature import InputKind
 
 from .exporting import observations
 from .folding import drop_unused, fold_constants, merge_duplicates
-from .graph import Graph, Symbolic, describe, symbols_in, values_in
+from .graph import ModelGraph, Symbolic, describe, symbols_in, values_in
 from .guards import Guards, at_least
 from .lstm_states import refuse_misshapen_states, tracing_states_rightly
 from .mutation import base_of, is_write, may_hide_a_view, remove_mutation, written_possible_copies
@@ -29,7 +29,7 @@ aten = torch.ops.aten
 
 def pure_graph(
     exported: ExportedProgram, frozen: Mapping[int, torch.Tensor] | None = None, state: Collection[str] = ()
-) -> Graph:
+) -> ModelGraph:
     """The model's own operators, without mutation, constant subgraphs, or repeated and unused work.
 
     `frozen` gives inputs, by position, that become constants unless the model changes them. `state` names buffers
@@ -65,7 +65,7 @@ def pure_graph(
     return graph
 
 
-def _drop_guard_assertions(graph: Graph) -> None:
+def _drop_guard_assertions(graph: ModelGraph) -> None:
     """Assertions about the arguments' sizes are guards by now, and are tested before the graph runs."""
     if known := symbols_in(graph.inputs):
         assertions = {each for each in graph.operations if each.is_one_of("_assert_scalar")}

@@ -1,4 +1,4 @@
-"""PyTorch 2.11 traces an LSTM's final states with an axis too many, unless the batch is 1."""
+"""A workaround for PyTorch 2.11, which traces an LSTM's final states with an extra axis unless the batch is 1."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from typing import Any
 import pumice as pu
 from torch._decomp import decompositions
 
-from .graph import Graph
+from .graph import ModelGraph
 from .watching import replaced_attributes
 
 
@@ -26,8 +26,8 @@ def tracing_states_rightly() -> Iterator[None]:
         yield
 
 
-def refuse_misshapen_states(graph: Graph) -> None:
-    """Whatever reads such a state was traced for the wrong shape as well, so the graph can't be mended."""
+def refuse_misshapen_states(graph: ModelGraph) -> None:
+    """A graph that reads such a state can't be mended, because its readers were traced for the wrong shape too."""
     for operation in graph.operations:
         if operation.is_one_of("lstm"):
             pairs = zip(operation.arguments["hx"], operation.result[1:])

@@ -1,6 +1,11 @@
-"""Turns in-place operators into pure ones, where that is plainly safe.
+"""Functionalisation: turns in-place operators into pure ones, where no other tensor can see the write.
 
-PyTorch can do it for any graph, but only by tracing the whole model again, which takes longer than all the rest.
+When `remove_mutation` succeeds, no operation changes a tensor at run time, so later passes may reorder or drop any.
+
+    y = conv(x); relu_(y); return y    becomes    y = conv(x); z = relu(y); return z
+
+PyTorch can functionalise any graph, but only by tracing the whole model again, which takes longer than all our passes
+together. So it is asked only when this pass gives up.
 """
 
 from __future__ import annotations
@@ -15,7 +20,7 @@ import torch
 
 from .decompose import result_dtype
 from .folding import can_fold
-from .graph import Graph, Operation, Value, argument_key, map_leaves, signature, values_in
+from .graph import ModelGraph, Operation, TensorValue, argument_key, map_leaves, signature, values_in
 
 # An operator that is made of others may return a view without saying so. These never do.
 _FRESH_COMPOSITES = frozenset({
@@ -29,10 +34,10 @@ _VIEWS_IF_POSSIBLE = "contiguous", "reshape", "reshape_as", "flatten", "ravel"
 
 
 @dataclass(eq=False)
-class _Memory:
+class _AliasGroup:
     """Values that may share their elements."""
 
-    members: list[Value] = field(default_factory=list)
+    members: list[TensorValue] = field(default_factory=list)
     outlives_call: bool = False
     read_at_run_time: bool = False
 
@@ -51,7 +56,7 @@ def _may_alias(target: Any) -> bool:
     return may_hide_a_view(target) or "unsafe" in target._opname
 
 
-def _written(operation: Operation) -> list[Value]:
+def _written(operation: Operation) -> list[TensorValue]:
     if not operation.has_schema:
         return []
     # Norms change their running statistics in training without declaring it.
@@ -66,7 +71,7 @@ def _written(operation: Operation) -> list[Value]:
 @cache
 def _pure_form(target: Any) -> Any:
     def parameters(overload: Any) -> list[tuple[str, str]]:
-        """The first one is "self" or "input", so its name is left out."""
+        """The first parameter may be called either "self" or "input", so its name is left out."""
         return [(each.name if n else "", str(each.type)) for n, each in enumerate(overload._schema.arguments)]
 
     name = target._opname
@@ -77,13 +82,13 @@ def _pure_form(target: Any) -> Any:
 
 
 def _make_pure(operation: Operation, dtypes: dict[Hashable, torch.dtype | None]) -> bool:
-    """`dtypes` remembers what pure operators give, since finding out is slow."""
+    """Swaps an in-place operator for its pure form, if that gives the same type. `dtypes` caches that slow test."""
     pure = _pure_form(operation.target)
-    if pure is None or not isinstance(operation.result, Value):
+    if pure is None or not isinstance(operation.result, TensorValue):
         return False
     arguments = dict(zip(signature(pure).names, operation.arguments.values()))
     trial = Operation(operation.name, pure, arguments, operation.result, operation.where)
-    # In place, the type is kept, even by a comparison or a sum of narrow integers.
+    # An in-place operator keeps its type, where a pure comparison or sum of narrow integers would change it.
     key = pure, argument_key(arguments, lambda value: (value.dtype, not value.shape))
     if key not in dtypes:
         dtypes[key] = result_dtype(trial)
@@ -113,10 +118,10 @@ def base_of(node: Any) -> Any:
     return node
 
 
-def written_possible_copies(graph: Graph) -> list[Operation]:
+def written_possible_copies(graph: ModelGraph) -> list[Operation]:
     """The operations such as `reshape` for which it matters whether they copy, because a write follows."""
-    bases: dict[Value, Value] = {}
-    earlier: dict[Value, list[Operation]] = defaultdict(list)
+    bases: dict[TensorValue, TensorValue] = {}
+    earlier: dict[TensorValue, list[Operation]] = defaultdict(list)
     found: list[Operation] = []
     for operation in graph.operations:
         for value in _written(operation):
@@ -129,23 +134,25 @@ def written_possible_copies(graph: Graph) -> list[Operation]:
     return found
 
 
-def remove_mutation(graph: Graph) -> bool:
-    """Returns False, leaving the graph spoiled, if some write could be seen through another tensor.
+def remove_mutation(graph: ModelGraph) -> bool:
+    """Returns False if some write could be seen through another tensor. The graph is then half changed, and unusable.
 
-    Writes among constants stay, since folding runs them in PyTorch.
+    The pass walks the operations in order, and groups the values that may share memory. A write becomes pure if its
+    target is local to the call, and no other member of the group is read later. Writes among constants stay as they
+    are, since folding runs them in PyTorch.
     """
     last_use = {value: position for position, each in enumerate(graph.operations) for value in each.inputs}
     last_use |= dict.fromkeys(graph.roots, len(graph.operations))
-    memories: dict[Value, _Memory] = {}
-    foldable: set[Value] = set()
-    newest: dict[Value, Value] = {}
+    memories: dict[TensorValue, _AliasGroup] = {}
+    foldable: set[TensorValue] = set()
+    newest: dict[TensorValue, TensorValue] = {}
     dtypes: dict[Hashable, torch.dtype | None] = {}
 
-    def memory(value: Value) -> _Memory:
-        return memories.get(value) or memories.setdefault(value, _Memory([value], outlives_call=True))
+    def memory(value: TensorValue) -> _AliasGroup:
+        return memories.get(value) or memories.setdefault(value, _AliasGroup([value], outlives_call=True))
 
     def current(leaf: Any) -> Any:
-        while isinstance(leaf, Value) and leaf in newest:
+        while isinstance(leaf, TensorValue) and leaf in newest:
             leaf = newest[leaf]
         return leaf
 
@@ -165,7 +172,7 @@ def remove_mutation(graph: Graph) -> bool:
                 last_use[operation.result] = max(last_use.get(operation.result, 0), last_use.pop(written[0]))
             elif not folds or shared.read_at_run_time:
                 return False
-        joined = _Memory(operation.outputs)
+        joined = _AliasGroup(operation.outputs)
         if _may_alias(operation.target):
             is_view = operation.has_schema and all(each.alias_info for each in operation.target._schema.returns)
             for value in values_in(operation.first) if is_view and operation.arguments else operation.inputs:
@@ -180,7 +187,7 @@ def remove_mutation(graph: Graph) -> bool:
     return True
 
 
-def _merged(a: _Memory, b: _Memory, memories: dict[Value, _Memory]) -> _Memory:
+def _merged(a: _AliasGroup, b: _AliasGroup, memories: dict[TensorValue, _AliasGroup]) -> _AliasGroup:
     small, large = sorted((a, b), key=lambda each: len(each.members))
     if small is not large:
         large.members += small.members

@@ -1,4 +1,8 @@
-"""Finds the integer layers in a quantised graph, which spells each as dequantise, float operator, quantise.
+"""Quantise-dequantise (QDQ) fusion: finds the integer layers in a graph that spells them out in floats.
+
+A fused layer multiplies bytes and sums them in i32, and is used only where that sum can't overflow.
+
+    linear(dequantize(x), dequantize(w), b)    becomes    quantized_linear(x, w, b, their scales and zero points)
 
 Only products and a lone ReLU need a rewrite. An add, or a ReLU after a product, is elementwise work between a
 dequantise and a quantise, and so already fuses into a kernel that reads and writes integers.
@@ -14,7 +18,7 @@ import torch
 
 from .editing import RESHAPES, Editor, apply_rule, as_product, derived
 from .folding import fold_constants
-from .graph import Graph, Operation, Value
+from .graph import ModelGraph, Operation, TensorValue
 
 aten = torch.ops.aten
 _BYTES = (torch.int8, torch.uint8)
@@ -37,7 +41,8 @@ def _convolution(*given: Any) -> Any:
     bias, stride, padding, dilation, groups = given[6:]
     last_axis_first = [margin for pair in [*zip(padding[::2], padding[1::2])][::-1] for margin in pair]
     x, weight = aten.constant_pad_nd(_real(*given[:3]), last_axis_first), _real(*given[3:6])
-    return getattr(aten, f"conv{weight.ndim - 2}d")(x, weight, bias, stride, [0], dilation, groups)
+    convolve = {3: aten.conv1d, 4: aten.conv2d, 5: aten.conv3d}[weight.ndim]
+    return convolve(x, weight, bias, stride, [0], dilation, groups)
 
 
 def _relu(x: Any, in_scale: float, in_zero: int, out_scale: float, out_zero: int, *limits_and_type: Any) -> Any:
@@ -71,9 +76,9 @@ def _is_quantization(operation: Operation | None, *names: str) -> bool:
 class _Quantized:
     """The bytes behind a dequantised tensor. `axis` is None if one scale serves them all."""
 
-    values: Value
-    scale: Value
-    zero: Value
+    values: TensorValue
+    scale: TensorValue
+    zero: TensorValue
     axis: int | None
 
     @staticmethod
@@ -84,10 +89,12 @@ class _Quantized:
         values, scale, zero = list(operation.arguments.values())[:3]
         if values.dtype not in _BYTES or value.dtype is not torch.float32:
             return None
-        if not all(isinstance(each, Value | int | float | None) for each in (scale, zero)):
+        if not all(isinstance(each, TensorValue | int | float | None) for each in (scale, zero)):
             return None
         scale, zero = (
-            each if isinstance(each, Value) else Value.known(f"{value.name}_{role}", torch.tensor(each or 0))
+            each
+            if isinstance(each, TensorValue)
+            else TensorValue.known(f"{value.name}_{role}", torch.tensor(each or 0))
             for role, each in (("scale", scale), ("zero", zero))
         )
         limits = torch.iinfo(values.dtype)
@@ -99,12 +106,12 @@ class _Quantized:
         return _Quantized(values, scale, zero, None if axis is None else axis % len(values.shape))
 
     @property
-    def arguments(self) -> list[Value]:
+    def arguments(self) -> list[TensorValue]:
         return [self.values, self.scale, self.zero]
 
 
 def dequantize_after_views(operation: Operation, editor: Editor) -> list[Operation] | None:
-    """Rearranges the integers instead, so that a layer finds its dequantise right in front of it."""
+    """Moves a view in front of a dequantise, so that the dequantise is next to the layer that reads it."""
     if not operation.is_one_of(*_MOVES, *_PERMUTATIONS) or operation.result.dtype != operation.first.dtype:
         return None
     inner = editor.producers.get(operation.first)
@@ -117,7 +124,7 @@ def dequantize_after_views(operation: Operation, editor: Editor) -> list[Operati
         marked = [1] * len(result.shape)
         marked[inner.arguments["axis"]] = 2
         changed["axis"] = operation.call(lambda _: torch.empty(marked)).shape.index(2)
-    moved = Value(f"{result.name}_integers", inner.first.dtype, result.shape)
+    moved = TensorValue(f"{result.name}_integers", inner.first.dtype, result.shape)
     return [
         replace(
             operation, arguments=operation.arguments | {next(iter(operation.arguments)): inner.first}, result=moved
@@ -126,7 +133,7 @@ def dequantize_after_views(operation: Operation, editor: Editor) -> list[Operati
     ]
 
 
-def _can_multiply(x: _Quantized, weight: _Quantized, channel_axis: int, bias: Value | None) -> bool:
+def _can_multiply(x: _Quantized, weight: _Quantized, channel_axis: int, bias: TensorValue | None) -> bool:
     shape = weight.values.shape
     if x.axis is not None or weight.axis not in (None, channel_axis) or not weight.values.is_fixed:
         return False
@@ -147,7 +154,7 @@ def integer_linear(operation: Operation, editor: Editor) -> list[Operation] | No
         return None
     steps = []
     if channel_axis:
-        rows = Value(f"{weight.values.name}_transposed", weight.values.dtype, right.shape[::-1])
+        rows = TensorValue(f"{weight.values.name}_transposed", weight.values.dtype, right.shape[::-1])
         steps.append(derived(operation, aten.t.default, [weight.values], rows))
         weight.values = rows
     target = torch.ops.pumice.quantized_linear.default
@@ -189,7 +196,7 @@ def integer_relu(operation: Operation, editor: Editor) -> list[Operation] | None
     return [derived(operation, target, [x, *numbers, operation.result.dtype], operation.result)]
 
 
-def fuse_quantized(graph: Graph) -> None:
+def fuse_quantized(graph: ModelGraph) -> None:
     if any(_is_quantization(operation, *_DEQUANTIZE) for operation in graph.operations):
         for rule in (dequantize_after_views, integer_linear, integer_convolution, integer_relu):
             apply_rule(graph, rule)

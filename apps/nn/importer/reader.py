@@ -1,4 +1,10 @@
-"""Reads PyTorch's graphs into ours."""
+"""Graph import: reads PyTorch's FX graphs into ours.
+
+Afterwards each operation has every argument of its schema by name, weights are constants, and arithmetic on sizes is no
+longer a chain of nodes but an expression in the place that uses it.
+
+    n = sym_size(x, 0); m = n * 2; y = view(x, [m, 4])    becomes    y = view(self=x, size=[2*s0, 4])
+"""
 
 from __future__ import annotations
 
@@ -14,7 +20,7 @@ import torch
 from torch.export import ExportedProgram
 from torch.export.graph_signature import ConstantArgument, InputKind, OutputKind
 
-from .graph import SYMBOLIC_TYPES, Graph, Operation, Symbolic, Value, map_leaves, plain, values_in
+from .graph import SYMBOLIC_TYPES, ModelGraph, Operation, Symbolic, TensorValue, map_leaves, plain, values_in
 from .tensors import storage_key
 
 aten = torch.ops.aten
@@ -37,7 +43,7 @@ def _source_line(stack_trace: str) -> str:
 def _described(name: str, example: Any) -> Any:
     if isinstance(example, list | tuple):
         return [_described(f"{name}_{position}", item) for position, item in enumerate(example)]
-    return Value.traced(name, example) if isinstance(example, torch.Tensor) else plain(example)
+    return TensorValue.traced(name, example) if isinstance(example, torch.Tensor) else plain(example)
 
 
 def _inlined_body(node: torch.fx.Node) -> int | None:
@@ -71,7 +77,7 @@ def read_module(
             return args[0]
         elif node.op == "get_attr":
             attribute = operator.attrgetter(node.target)(module)
-            known[node] = Value.known(name, attribute) if isinstance(attribute, torch.Tensor) else attribute
+            known[node] = TensorValue.known(name, attribute) if isinstance(attribute, torch.Tensor) else attribute
         elif node.op == "call_module" or packet in _NOTES:
             known[node] = None
         elif node.target is operator.getitem and isinstance(args[0], list):
@@ -87,12 +93,12 @@ def read_module(
     raise pu.FormatError("The exported graph has no outputs. Export the model again.")
 
 
-def read_program(exported: ExportedProgram, state: Collection[str] = ()) -> Graph:
+def read_program(exported: ExportedProgram, state: Collection[str] = ()) -> ModelGraph:
     """The buffers named in `state` are read anew at each call, like those that the program itself changes."""
     specs = exported.graph_signature
     changed = {spec.target for spec in specs.output_specs if spec.kind not in _OF_ARGUMENTS} | {*state}
     stored = exported.state_dict | exported.constants
-    graph = Graph([], [], [])
+    graph = ModelGraph([], [], [])
     placeholders, arguments, buffers = [], {}, {}  # an argument and a buffer may have the same name
     for node, spec in zip(exported.graph.find_nodes(op="placeholder"), specs.input_specs):
         entry: Any
@@ -107,10 +113,10 @@ def read_program(exported: ExportedProgram, state: Collection[str] = ()) -> Grap
                 f"The model's {spec.target} is on the meta device, with no values. Load its weights."
             )
         elif spec.target in changed:
-            entry = buffers[spec.target] = Value.traced(node.name, node.meta["val"])
+            entry = buffers[spec.target] = TensorValue.traced(node.name, node.meta["val"])
             graph.state[entry] = spec.target, tensor.detach().cpu().clone()
         else:
-            entry = Value.known(node.name, tensor)
+            entry = TensorValue.known(node.name, tensor)
             graph.borrowed.add(storage_key(tensor))
         placeholders.append(entry)
     for result, spec_out in zip(read_module(exported.graph_module, placeholders, graph.operations), specs.output_specs):

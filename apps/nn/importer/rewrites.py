@@ -1,4 +1,10 @@
-"""Patterns that have a faster form. None changes a result by more than rounding."""
+"""Peephole optimisation: replaces patterns of operators with a faster form.
+
+No rewrite changes the graph's inputs or outputs, or a result by more than rounding. `REWRITES` lists them in order.
+
+    batch_norm(conv(x, w, b))       becomes    conv(x, w * scale, b * scale + shift)
+    linear(x, q), linear(x, k)      becomes    two slices of linear(x, cat([q, k]))
+"""
 
 from __future__ import annotations
 
@@ -10,7 +16,7 @@ import torch
 from .attention_pattern import recognize_attention
 from .editing import RESHAPES, Editor, Rule, apply_rule, as_product, derived
 from .folding import merge_duplicates
-from .graph import Graph, Operation, Value
+from .graph import ModelGraph, Operation, TensorValue
 from .quantization import fuse_quantized
 
 aten = torch.ops.aten
@@ -39,13 +45,13 @@ def join_reshapes(operation: Operation, editor: Editor) -> list[Operation] | Non
 
 
 def products_as_linear(operation: Operation, editor: Editor) -> list[Operation] | None:
-    """A product with a constant matrix is a linear layer, which the rules below know."""
+    """Writes a product with a constant matrix as a linear layer, which is the form that the later rewrites match."""
     if (operands := as_product(operation)) is None:
         return None
     x, weight, bias = operands
     if weight.constant is None or len(weight.shape) != 2 or (bias and bias.shape != weight.shape[1:]):
         return None
-    transposed = Value.known(weight.name, weight.constant.t())
+    transposed = TensorValue.known(weight.name, weight.constant.t())
     return [derived(operation, aten.linear.default, [x, transposed, bias], operation.result)]
 
 
@@ -58,7 +64,10 @@ def _is_plain_linear(operation: Operation) -> bool:
 
 
 def reshape_before_linear(operation: Operation, editor: Editor) -> list[Operation] | None:
-    """What follows a product can share its kernel only if no reshape lies between, while one in front costs nothing."""
+    """Moves a reshape from behind a linear layer to in front of it, where it costs nothing.
+
+    What follows a product can share the product's kernel only if no reshape lies between them.
+    """
     linear = editor.private_producer(operation.first, "linear") if _is_reshape(operation) else None
     result = operation.result
     if linear is None or not _is_plain_linear(linear) or result.shape[-1:] != linear.result.shape[-1:]:
@@ -66,14 +75,14 @@ def reshape_before_linear(operation: Operation, editor: Editor) -> list[Operatio
     x, weight, bias = linear.arguments.values()
     if 0 in weight.shape:
         return None
-    rows = Value(f"{linear.name}_rows", x.dtype, (*result.shape[:-1], x.shape[-1]))
+    rows = TensorValue(f"{linear.name}_rows", x.dtype, (*result.shape[:-1], x.shape[-1]))
     product = derived(linear, aten.linear.default, [rows, weight, bias], result)
     product.name = linear.name
     return [derived(linear, aten.reshape.default, [x, list(rows.shape)], rows), product]
 
 
 def fold_batch_norm(operation: Operation, editor: Editor) -> list[Operation] | None:
-    """With fixed statistics it scales and shifts each channel, which the layer before it can do instead."""
+    """With fixed statistics, batch norm only scales and shifts each channel. The layer before it can do that."""
     if not operation.is_one_of("batch_norm", "_native_batch_norm_legit_no_training"):
         return None
     given, (result, *statistics) = operation.arguments, operation.outputs
@@ -93,7 +102,10 @@ def fold_batch_norm(operation: Operation, editor: Editor) -> list[Operation] | N
     new_bias = (((0 if b is None else b) - mean) * scale + (0 if shift is None else shift)).to(weight.dtype)
     if not (new_weight.isfinite().all() and new_bias.isfinite().all()):
         return None
-    folded = {"weight": Value.known(weight.name, new_weight), "bias": Value.known(f"{layer.name}_bias", new_bias)}
+    folded = {
+        "weight": TensorValue.known(weight.name, new_weight),
+        "bias": TensorValue.known(f"{layer.name}_bias", new_bias),
+    }
     return [Operation(layer.name, layer.target, layer.arguments | folded, result, layer.where)]
 
 
@@ -113,9 +125,9 @@ def merge_sibling_linears(operation: Operation, editor: Editor) -> list[Operatio
     given = [each.arguments["bias"] for each in siblings]
     biases = [bias.constant if bias else weight.new_zeros(len(weight)) for bias, weight in zip(given, weights)]
     name = f"{operation.name}_merged"
-    weight = Value.known(f"{name}_weight", torch.cat(weights))
-    bias = Value.known(f"{name}_bias", torch.cat(biases)) if any(given) else None
-    wide = Value(name, x.dtype, (*x.shape[:-1], weight.shape[0]))
+    weight = TensorValue.known(f"{name}_weight", torch.cat(weights))
+    bias = TensorValue.known(f"{name}_bias", torch.cat(biases)) if any(given) else None
+    wide = TensorValue(name, x.dtype, (*x.shape[:-1], weight.shape[0]))
     merged, start = [derived(operation, aten.linear.default, [x, weight, bias], wide)], 0
     for sibling, part in zip(siblings, weights):
         merged.append(derived(sibling, aten.slice.Tensor, [wide, -1, start, start + len(part)], sibling.result))
@@ -123,11 +135,11 @@ def merge_sibling_linears(operation: Operation, editor: Editor) -> list[Operatio
     return merged
 
 
-def _rule(rule: Rule) -> Callable[[Graph], None]:
+def _rule(rule: Rule) -> Callable[[ModelGraph], None]:
     return partial(apply_rule, rule=rule)
 
 
-REWRITES: list[Callable[[Graph], None]] = [
+REWRITES: list[Callable[[ModelGraph], None]] = [
     _rule(drop_identities),
     fuse_quantized,
     _rule(products_as_linear),
@@ -141,6 +153,6 @@ REWRITES: list[Callable[[Graph], None]] = [
 ]
 
 
-def rewrite(graph: Graph) -> None:
+def rewrite(graph: ModelGraph) -> None:
     for each in REWRITES:
         each(graph)

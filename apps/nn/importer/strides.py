@@ -1,4 +1,10 @@
-"""`as_strided` reads a tensor's memory, not its elements. This makes it independent of how tensors are laid out."""
+"""Stride normalisation: makes `as_strided`, which reads a tensor's memory and not its elements, independent of layout.
+
+Afterwards the operand of each such operator is a tensor whose elements, in C order, are the memory that it meant. No
+other operator depends on strides, so later passes may ignore them.
+
+    as_strided(x[1:], size, stride)    becomes    as_strided(x, size, stride, storage_offset=x.stride(0))
+"""
 
 from __future__ import annotations
 
@@ -8,7 +14,7 @@ import pumice as pu
 import torch
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from .graph import Graph, Operation, Value, plain
+from .graph import ModelGraph, Operation, TensorValue, plain
 
 aten = torch.ops.aten
 _READERS = "as_strided", "as_strided_copy", "as_strided_scatter"
@@ -28,9 +34,9 @@ def _memory_order(example: torch.Tensor) -> list[int] | None:
     return [axis for axis in range(example.ndim) if axis not in order] + order[::-1]
 
 
-def settle_strides(graph: Graph) -> None:
+def settle_strides(graph: ModelGraph) -> None:
     """Points each such operator at a tensor whose C order is the memory that it meant."""
-    producers: dict[Value, Operation] = {}
+    producers: dict[TensorValue, Operation] = {}
     settled = []
     for operation in graph.operations:
         if operation.is_one_of(*_READERS):
@@ -40,7 +46,7 @@ def settle_strides(graph: Graph) -> None:
     graph.operations = settled
 
 
-def _settle(operation: Operation, producers: dict[Value, Operation]) -> list[Operation]:
+def _settle(operation: Operation, producers: dict[TensorValue, Operation]) -> list[Operation]:
     name, base = next(iter(operation.arguments.items()))
     if operation.arguments["storage_offset"] is None:
         operation.arguments["storage_offset"] = plain(base.example.storage_offset())
@@ -59,27 +65,29 @@ def _settle(operation: Operation, producers: dict[Value, Operation]) -> list[Ope
         )
     steps, dtype = [], operation.arguments[name].dtype
 
-    def append(target: Any, argument: Any, result: Value) -> Value:
+    def append(target: Any, argument: Any, result: TensorValue) -> TensorValue:
         steps.append(Operation.of(result.name, target, [base, argument], {}, result, operation.where))
         return result
 
     if not in_order:
         base = append(
-            aten.permute.default, order, Value(f"{base.name}_memory", base.dtype, (*[base.shape[a] for a in order],))
+            aten.permute.default,
+            order,
+            TensorValue(f"{base.name}_memory", base.dtype, (*[base.shape[a] for a in order],)),
         )
     if base.dtype != dtype:
-        base = append(aten.view.dtype, dtype, Value(f"{base.name}_bits", dtype, base.shape))
+        base = append(aten.view.dtype, dtype, TensorValue(f"{base.name}_bits", dtype, base.shape))
     operation.arguments[name] = base
     return steps
 
 
-def reads_memory(graph: Graph) -> bool:
+def reads_memory(graph: ModelGraph) -> bool:
     return any(operation.is_one_of(*_READERS) for operation in graph.operations)
 
 
 def is_view(operation: Operation) -> bool:
     """Whether the result shared its first operand's memory when it was traced."""
-    if not operation.target.is_view or not isinstance(operation.first, Value):
+    if not operation.target.is_view or not isinstance(operation.first, TensorValue):
         return False
     if not operation.target.has_kernel_for_dispatch_key(torch._C.DispatchKey.CompositeImplicitAutograd):
         return True

@@ -1,4 +1,4 @@
-"""Between PyTorch's tensors and types and NumPy's and ours."""
+"""Converts tensors and element types between PyTorch, NumPy and Pumice."""
 
 from __future__ import annotations
 

@@ -1,7 +1,9 @@
-"""Turns a graph into pipelines, with PyTorch operators between them only where there is no definition.
+"""Translation and graph partitioning: turns a graph into pipelines, with PyTorch operators between them where needed.
 
-Work is sorted into levels: even ones run on the CPU, and each odd one is a pipeline. Every operation takes the lowest
-level that its inputs allow, so a graph with full coverage is one pipeline.
+Operations are sorted into levels, which run in order. Even levels run on the CPU, and each odd level is one pipeline.
+Every operation takes the lowest level that its inputs allow, so a graph that needs no fallback is a single pipeline.
+
+    a = relu(x); b = rfft(a); c = exp(x); d = abs(b) + c    becomes    1: a, c    2: b, abs(b)    3: d
 """
 
 from __future__ import annotations
@@ -18,16 +20,16 @@ from pumice.toolkit import MAX_EXTENT
 from torch.utils._sympy.functions import FloorDiv, Max, Min, Mod, PythonMod
 
 from ..registry import lookup
-from ..scope import Scope, within
+from ..scope import DefinitionScope, within
 from ..sizes import is_fixed, same_shape
 from ..tensor import Tensor
 from .decompose import RuleTracer, operands, rules_for
 from .folding import drop_unused, fold_constants
 from .graph import (
-    Graph,
+    ModelGraph,
     Operation,
     Symbolic,
-    Value,
+    TensorValue,
     argument_key,
     leaves,
     map_leaves,
@@ -50,38 +52,40 @@ _MAX_DECOMPOSITION_DEPTH = 8
 
 @dataclass
 class Part:
-    """A pipeline from `inputs` to `outputs`, and then to one flag for each of `checks`, positive if it failed."""
+    """A pipeline that reads `inputs`. It returns `outputs`, then a flag for each of `checks`, positive on failure."""
 
     pipeline: pu.Pipeline
-    inputs: list[Value]
-    outputs: list[Value]
+    inputs: list[TensorValue]
+    outputs: list[TensorValue]
     checks: list[str]
 
 
 @dataclass
 class Fallback:
-    """An operation that PyTorch runs. `reason` is empty if it only handles numbers, and so is no loss."""
+    """An operation that PyTorch runs. `reason` is empty if it handles only numbers, which needs no warning."""
 
     operation: Operation
     reason: str
 
 
 @dataclass
-class _Level:
-    scope: Scope
-    tensors: dict[Value, Tensor] = field(default_factory=dict)
-    imported: dict[pu.Source, Value] = field(default_factory=dict)
+class _PartitionLevel:
+    scope: DefinitionScope
+    tensors: dict[TensorValue, Tensor] = field(default_factory=dict)
+    imported: dict[pu.Source, TensorValue] = field(default_factory=dict)
     fallbacks: list[Fallback] = field(default_factory=list)
 
 
-class Translator:
-    def __init__(self, graph: Graph, half_operands: bool = False, target: pu.Target | None = None) -> None:
+class GraphTranslator:
+    def __init__(self, graph: ModelGraph, half_operands: bool = False, target: pu.Target | None = None) -> None:
         self._graph, self._allow_f64 = graph, target is None or "float64" in target.features
-        limits = target or Scope().target
-        self._levels: dict[int, _Level] = defaultdict(lambda: _Level(Scope("t", half_operands, limits)))
-        self._level_of: dict[Any, int] = {}  # of Values and symbols; the graph's inputs have level 0
+        limits = target or DefinitionScope().target
+        self._levels: dict[int, _PartitionLevel] = defaultdict(
+            lambda: _PartitionLevel(DefinitionScope("t", half_operands, limits))
+        )
+        self._level_of: dict[Any, int] = {}  # of TensorValues and symbols; the graph's inputs have level 0
         self._sizes = _size_symbols(graph.inputs)
-        self._constants: dict[Value, Tensor] = {}
+        self._constants: dict[TensorValue, Tensor] = {}
         self._used = {*graph.roots, *[value for operation in graph.operations for value in operation.inputs]}
         self._extents: dict[Any, Any] = {}
         self._guards = graph.guards
@@ -152,14 +156,14 @@ class Translator:
                 del level.scope.checks[checks_before:]
                 raise pu.UnsupportedError(str(problem).removeprefix(f"{operation.where}: ")) from problem
 
-    def _record(self, operation: Operation, results: list[Any], level: _Level) -> None:
+    def _record(self, operation: Operation, results: list[Any], level: _PartitionLevel) -> None:
         expected = leaves(operation.result)
         if len(results) != len(expected):
             raise pu.UnsupportedError(f"its definition gives {len(results)} results, not {len(expected)}")
         for value, result in zip(expected, results):
             if value is None or (len(expected) > 1 and value not in self._used):
                 continue
-            if not isinstance(value, Value) or not isinstance(result, Tensor) or not _agree(value, result):
+            if not isinstance(value, TensorValue) or not isinstance(result, Tensor) or not _agree(value, result):
                 raise pu.UnsupportedError(f"its definition gives {result!r} where PyTorch gives {value!r}")
             # PyTorch's own spelling of a dynamic shape is simplified, and the same wherever it occurs.
             level.tensors[value] = Tensor(result.source, self._shape(value), result.data, result.splat)
@@ -192,7 +196,7 @@ class Translator:
         given, expected = operands(operation), leaves(operation.result)
         for pure in (False, True):
             module = self._tracer.trace(operation, rule, key, pure)
-            inner = Graph(given, [], [])
+            inner = ModelGraph(given, [], [])
             inner.outputs = read_module(module, given, inner.operations, inside=operation)
             if len(inner.outputs) != len(expected) and expected != [None]:
                 raise pu.UnsupportedError(
@@ -203,7 +207,7 @@ class Translator:
         else:
             raise pu.UnsupportedError("PyTorch's decomposition of it writes to a tensor in place")
         pairs = [(old, new) for old, new in zip(expected, inner.outputs) if old in self._used]
-        if not all(isinstance(new, Value) for _, new in pairs):
+        if not all(isinstance(new, TensorValue) for _, new in pairs):
             raise pu.UnsupportedError("PyTorch's decomposition of it gives a result that is no tensor")
         inner.outputs = [new for _, new in pairs]
         if symbols_in(given):
@@ -216,7 +220,7 @@ class Translator:
         self._used.update(value for step in (*inner.operations, *steps) for value in step.inputs)
         return inner.operations + steps
 
-    def _shape(self, value: Value) -> list[Any]:
+    def _shape(self, value: TensorValue) -> list[Any]:
         return [self._extent(extent.expr) if isinstance(extent, Symbolic) else extent for extent in value.shape]
 
     def _extent(self, expr: Any) -> Any:
@@ -235,7 +239,7 @@ class Translator:
                 self._guards.required.append(at_least(part, -int(dtype.max)))
 
     def _operand(self, operation: Operation, parameter: str, number: int, leaf: Any) -> Any:
-        if isinstance(leaf, Value):
+        if isinstance(leaf, TensorValue):
             return self._tensor(leaf, number)
         if isinstance(leaf, Symbolic):
             return self._dynamic_number(operation, parameter, leaf)
@@ -256,7 +260,7 @@ class Translator:
         self._require_fit(expr, integer)
         return as_expression(expr, integer, real)
 
-    def _tensor(self, value: Value, number: int) -> Tensor:
+    def _tensor(self, value: TensorValue, number: int) -> Tensor:
         if value.constant is not None:
             if value not in self._constants:
                 self._constants[value] = Tensor.constant(to_numpy(value.constant), _identifier(value.name))
@@ -272,7 +276,7 @@ class Translator:
         return [fallback for _, level in sorted(self._levels.items()) for fallback in level.fallbacks]
 
     def steps(self, name: str) -> list[Part | Fallback]:
-        """In the order in which they run. Each part gives just what later steps and the caller need."""
+        """The steps in the order in which they run. Each part returns only what later steps and the caller need."""
         needed = dict.fromkeys(self._graph.roots)
         steps: list[Part | Fallback] = []
         for number, level in sorted(self._levels.items(), reverse=True):
@@ -291,7 +295,9 @@ class Translator:
         graph = self._graph
         return self._part(name, 1, graph.roots, values_in([graph.inputs, list(graph.state)]))
 
-    def _part(self, name: str, number: int, outputs: list[Value], inputs: list[Value] | None = None) -> Part:
+    def _part(
+        self, name: str, number: int, outputs: list[TensorValue], inputs: list[TensorValue] | None = None
+    ) -> Part:
         level = self._levels[number]
         funcs: list[pu.Func] = []
         for position, value in enumerate(outputs):
@@ -313,10 +319,10 @@ def _as_output(tensor: Tensor, name: str, others: list[pu.Func]) -> pu.Func:
     return func
 
 
-def _settle_as_traced(inner: Graph, module: torch.fx.GraphModule) -> None:
-    """A rule's strides refer to the dense tensors that it was traced on."""
+def _settle_as_traced(inner: ModelGraph, module: torch.fx.GraphModule) -> None:
+    """Normalises the strides in a decomposition, which refer to the dense tensors that it was traced on."""
     pairs = zip(inner.inputs, module.graph.find_nodes(op="placeholder"))
-    traced = {value: node.meta["val"] for value, node in pairs if isinstance(value, Value)}
+    traced = {value: node.meta["val"] for value, node in pairs if isinstance(value, TensorValue)}
     real = {value: value.example for value in traced}
     try:
         for value, example in traced.items():
@@ -332,7 +338,7 @@ def _size_symbols(entries: list[Any]) -> set[Any]:
     return symbols_in(values_in(entries)) | {symbol for symbol in symbols_in(entries) if symbol.is_nonnegative}
 
 
-def _agree(value: Value, tensor: Tensor) -> bool:
+def _agree(value: TensorValue, tensor: Tensor) -> bool:
     pairs = [(a, b) for a, b in zip(value.shape, tensor.shape) if isinstance(a, int) and is_fixed(b)]
     same_rank = len(value.shape) == tensor.ndim
     return tensor.dtype is element_type(value.dtype) and same_rank and all(a == b for a, b in pairs)
