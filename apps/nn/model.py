@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import os
 import threading
+import weakref
 from collections import deque
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
@@ -106,10 +108,14 @@ class CompiledModel:
         self.device = device
         self._graph, self._compile_variant = graph, compile_variant
         self._variants: deque[LoadedGraph] = deque(maxlen=_KEPT_VARIANTS)
-        self._variants_lock = threading.Lock()
-        self._buffers_lock = threading.Lock() if graph.initial_buffers else nullcontext()
         self._buffers: dict[str, Any] = {}
+        self._make_locks()
         self.reset()
+        _live_models.add(self)
+
+    def _make_locks(self) -> None:
+        self._variants_lock = threading.Lock()
+        self._buffers_lock = threading.Lock() if self._graph.initial_buffers else nullcontext()
 
     @property
     def parts(self) -> list[pu.Compiled]:
@@ -218,6 +224,19 @@ class CompiledModel:
 
     def _kept(self, array: Any) -> Any:
         return _as_torch(array).clone() if self.device is None else _on_device(array, self.device)
+
+
+_live_models: weakref.WeakSet[CompiledModel] = weakref.WeakSet()
+
+
+def _replace_locks() -> None:
+    """A forked child lacks the threads that held the locks, and would wait for them for ever."""
+    for model in _live_models:
+        model._make_locks()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_replace_locks)
 
 
 def _only_part(graph: LoadedGraph) -> tuple[LoadedPart, pu.Compiled]:

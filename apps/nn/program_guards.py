@@ -9,7 +9,7 @@ from typing import Any
 
 import pumice as pu
 import sympy  # type: ignore[import-untyped]
-from pumice.runtime.format.parts import ArgumentCheck, HostValue
+from pumice.toolkit import ArgumentCheck, HostValue
 from torch.export import ExportedProgram
 
 from .importer.exporting import argument_names

@@ -1,5 +1,7 @@
 """What a model keeps from call to call is kept by the compiled model too, or the model is refused."""
 
+import os
+
 import pumice as pu
 import pytest
 from nn.support import nn, torch
@@ -113,3 +115,13 @@ def test_a_branch_may_hold_a_tensor_literal(writes):
         compiled = nn.interpret(model, (torch.ones(2),))
     for x, expected in (3.0, [2 if writes else 7, 8]), (-3.0, [3 if writes else -18, -18]):
         assert compiled(torch.full((2,), x)).tolist() == expected
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="This system can't fork")
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_a_child_forked_during_a_call_does_not_wait_for_it():
+    compiled = nn.interpret(Stateful("self.n += x"), (torch.ones(2),))
+    with compiled._buffers_lock:
+        if (child := os.fork()) == 0:
+            os._exit(compiled._buffers_lock.locked())
+    assert os.waitpid(child, 0)[1] == 0
