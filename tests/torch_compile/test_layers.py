@@ -51,7 +51,9 @@ def test_the_fast_path_of_multi_head_attention():
         {"attn_mask": CAUSAL},
         {"key_padding_mask": PADDING, "average_attn_weights": False},
     ]
-    assert_on_device(lambda x: [layer(x, x, x, **keywords) for keywords in calls], sequences)
+    compiled, x = jit(lambda x: [layer(x, x, x, **keywords) for keywords in calls], fullgraph=True), sequences()
+    with torch.no_grad():
+        torch.testing.assert_close(compiled(x), [layer(x, x, x, **keywords) for keywords in calls])
 
 
 def test_resizing_picks_eagers_pixels():

@@ -105,6 +105,19 @@ def test_layers_that_share_a_graph_keep_their_own_weights(compiled_models):
     assert len(compiled_models) == 3
 
 
+@pytest.mark.slow
+def test_a_tensor_at_a_fixed_address_is_watched_too():
+    table = torch.randn(3, 4)
+    torch._dynamo.mark_static_address(table, guard=True)
+
+    def scaled(x):
+        return x * table
+
+    compiled = assert_like_eager(scaled, lambda: torch.randn(4))
+    table.numpy()[1, 2] = 9
+    assert_like_eager(scaled, lambda: torch.randn(4), compiled=compiled)
+
+
 class Stateful(torch.nn.Module):
     def __init__(self, step):
         super().__init__()

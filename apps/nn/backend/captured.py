@@ -41,7 +41,7 @@ class CapturedGraph:
         had_dropout = remove_idle_dropouts(module)
         self._general = trace(self._interpret, examples, self._roles, settings)
         if had_dropout and torch.is_grad_enabled():  # Dynamo took each for a copy, so its run must be repeated
-            with torch.enable_grad(), detect_fake_mode(examples), enable_python_dispatcher():  # type: ignore[no-untyped-call, union-attr]
+            with torch.enable_grad(), detect_fake_mode(examples), enable_python_dispatcher():  # type: ignore[union-attr]
                 inputs, outputs = examples, self._interpret(*examples)
         self._barrier = GradientBarrier(histories, inputs, outputs)
         self._special: dict[Hashable, Trace] = {}
@@ -82,5 +82,5 @@ class CapturedGraph:
         return interpret(self._module, dict(zip(self._held, arguments[count:])), arguments[:count])
 
 
-def _examples(nodes: Sequence[Any]) -> list[Any]:
+def _examples(nodes: Any) -> list[Any]:
     return [node.meta.get("example_value") if isinstance(node, torch.fx.Node) else node for node in nodes]

@@ -26,13 +26,18 @@ _library.define(
 torch.library.register_fake("pumice::interpolate", functional.interpolate, lib=_library)
 WHOLE_INTERPOLATE = torch.ops.pumice.interpolate.default
 
+# Older PyTorch can't trace the encoder layer's fast path with dynamic sizes, and would leave it to eager mode.
+_ENCODER_LAYER = torch.ops.aten._transformer_encoder_layer_fwd.default
+if not _ENCODER_LAYER.has_kernel_for_dispatch_key(torch._C.DispatchKey.Meta):
+    torch.library.register_fake(_ENCODER_LAYER, lambda src, *_, **__: src.new_empty(src.shape))
+
 
 def remove_idle_dropouts(module: GraphModule) -> bool:
     """Dropout that is off returns its very input, but tracing makes it a copy. Returns whether there was any."""
 
     def is_idle(node: Node) -> bool:
-        given = dict(zip(("input", "p", "training"), node.args)) | node.kwargs
-        return given.get("training", given.get("train")) is False or given.get("p") == 0
+        given: dict[str, Any] = dict(zip(("input", "p", "training"), node.args)) | node.kwargs
+        return given.get("training", given.get("train")) is False or bool(given.get("p") == 0)
 
     idle = [node for node in module.graph.nodes if node.target in _DROPOUTS and is_idle(node)]
     for node in idle:
@@ -44,7 +49,7 @@ def remove_idle_dropouts(module: GraphModule) -> bool:
 def interpret(module: GraphModule, held: Mapping[str, torch.Tensor], arguments: Sequence[Any]) -> Any:
     """Runs the graph with `held` in place of the module's own parameters and buffers."""
     replacements = {f"module.{name}": tensor for name, tensor in held.items()}
-    return torch.func.functional_call(_Interpreted(module), replacements, tuple(arguments), tie_weights=False)
+    return torch.func.functional_call(_Interpreted(module), replacements, tuple(arguments))
 
 
 class _Interpreted(torch.nn.Module):
@@ -70,11 +75,11 @@ class _CorrectingInterpreter(PropagateUnbackedSymInts):
         return super().call_function(_interpolate_whole if target is functional.interpolate else target, args, kwargs)
 
     def run_node(self, n: Node) -> Any:
-        with nullcontext() if isinstance(n.target, torch._ops.HigherOrderOperator) else _KeepingStrides():
+        with nullcontext() if isinstance(n.target, torch._ops.HigherOrderOperator) else _KeepingStrides():  # type: ignore[no-untyped-call]
             return super().run_node(n)
 
 
-class _KeepingStrides(TorchDispatchMode):
+class _KeepingStrides(TorchDispatchMode):  # type: ignore[no-untyped-call]
     """Traces `t.op_()` as `t.copy_(t.clone().op_())`.
 
     A write never changes a tensor's strides, but tracing gives `t` those of the pure operator's result. After

@@ -32,7 +32,7 @@ def multi_head_attention(
     mask_type: int | None = None,
 ) -> tuple[Tensor, Tensor]:
     queries, keys, values = (
-        functional.linear(x, weight, bias).unflatten(-1, (num_head, embed_dim // num_head)).transpose(1, 2)
+        torch.unflatten(functional.linear(x, weight, bias), -1, (num_head, embed_dim // num_head)).transpose(1, 2)
         for x, weight, bias in zip((query, key, value), qkv_weight.chunk(3), qkv_bias.chunk(3))
     )
     scores = queries @ keys.transpose(-2, -1) * (embed_dim // num_head) ** -0.5

@@ -24,7 +24,7 @@ def refuse_tangents(arguments: Sequence[Any]) -> None:
     """Forward-mode derivatives would be dropped without a word."""
     if forward_ad._current_level >= 0:
         tensors = [each for each in arguments if isinstance(each, torch.Tensor)]
-        if any(forward_ad.unpack_dual(tensor).tangent is not None for tensor in tensors):
+        if any(forward_ad.unpack_dual(tensor).tangent is not None for tensor in tensors):  # type: ignore[no-untyped-call]
             refuse_backward()
 
 
@@ -35,7 +35,9 @@ class _ComputedFrom(torch.autograd.Function):
     def forward(context: Any, results: list[torch.Tensor], *sources: torch.Tensor) -> tuple[torch.Tensor, ...]:
         return tuple(result.detach() for result in results)
 
-    backward = staticmethod(refuse_backward)
+    @staticmethod
+    def backward(context: Any, *gradients: Any) -> NoReturn:
+        refuse_backward()
 
 
 class _OverwrittenFrom(torch.autograd.Function):
@@ -46,7 +48,9 @@ class _OverwrittenFrom(torch.autograd.Function):
         context.mark_dirty(argument)
         return argument
 
-    backward = staticmethod(refuse_backward)
+    @staticmethod
+    def backward(context: Any, *gradients: Any) -> NoReturn:
+        refuse_backward()
 
 
 @dataclass(frozen=True)
@@ -114,7 +118,7 @@ class GradientBarrier:
     def _join_to_sources(self, arguments: Sequence[Any], results: list[Any]) -> None:
         sources = [each for each in arguments if isinstance(each, torch.Tensor) and each.requires_grad]
         sources = sources or [torch.empty(0, requires_grad=True)]  # for a leaf that was made inside the graph
-        with torch.enable_grad():  # type: ignore[no-untyped-call]
+        with torch.enable_grad():
             if self._computed:
                 joined = _ComputedFrom.apply([results[position] for position in self._computed], *sources)  # type: ignore[no-untyped-call]
                 for position, result in zip(self._computed, joined):

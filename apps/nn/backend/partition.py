@@ -77,8 +77,9 @@ def partitioned(module: GraphModule, roles: Mapping[Node, Role], settings: Backe
     _copy_nodes(outer, [node for node in graph.nodes if node in views], copies)
     outer.call_function(torch._C._set_grad_enabled, (False,))
     for node in writes:
-        sources = values if node.target is aten.copy_.default else {}
-        copies[node] = outer.node_copy(node, lambda each: sources.get(each) or copies[each])  # noqa: B023
+        copies[node] = outer.node_copy(node, copies.__getitem__)
+        if node.target is aten.copy_.default:
+            copies[node].update_arg(1, values[node.args[1]])
     outer.node_copy(graph.output_node(), copies.__getitem__)
     forward = GraphModule(torch.nn.Module(), outer).forward
 
@@ -120,6 +121,10 @@ def _scalar_arithmetic(graph: Graph, roles: Mapping[Node, Role]) -> dict[Node, N
     """
     floats = {node for node, role in roles.items() if role is Role.FLOAT}
     found: dict[Node, None] = {}
+
+    def is_known_number(node: Node) -> bool:
+        return _is_number(node) and (node.op == "placeholder" or node in found)
+
     for node in graph.nodes:
         if node.op != "call_function":
             continue
@@ -128,9 +133,7 @@ def _scalar_arithmetic(graph: Graph, roles: Mapping[Node, Role]) -> dict[Node, N
             reads_data = node.target is aten._local_scalar_dense.default and operands[0] not in floats
             if not reads_data and all(each.op == "placeholder" or each in found for each in operands):
                 found[node] = None
-        elif _is_float_arithmetic(node) and all(
-            each in floats or each in found or (each.op == "placeholder" and _is_number(each)) for each in operands
-        ):
+        elif _is_float_arithmetic(node) and all(each in floats or is_known_number(each) for each in operands):
             floats.add(node)
             found[node] = None
     return found

@@ -79,7 +79,7 @@ def trace(
         _ForInference(function),  # type: ignore[arg-type]
         fakes,
         fw_compiler=compile_pure,  # type: ignore[arg-type]
-        bw_compiler=refuse_backward,
+        bw_compiler=refuse_backward,  # type: ignore[arg-type]
         keep_inference_input_mutations=True,
     )
     return Trace(run, frozenset(written), frozenset(addressed))

@@ -47,6 +47,9 @@ class _Variant:
     model: CompiledModel
     floats: dict[int, str]  # those that it takes as constants, by position
 
+    def changed_floats(self, arguments: Sequence[Any]) -> set[int]:
+        return {position for position, text in self.floats.items() if _exact_text(arguments[position]) != text}
+
 
 class _WeightSet:
     """The programs for one model's weights. It refers to those weakly, and `forget` is called when one is freed."""
@@ -76,9 +79,8 @@ class DeviceGraph:
         self, module: torch.fx.GraphModule, examples: Sequence[Any], roles: Sequence[Role], settings: BackendSettings
     ) -> None:
         self._module, self._roles, self._settings = module, roles, settings
-        self._is_empty = (
-            all(node.op != "call_function" for node in module.graph.nodes) and not module.graph.output_node().args[0]
-        )
+        has_operators = any(node.op == "call_function" for node in module.graph.nodes)
+        self._is_empty = not has_operators and not module.graph.output_node().args[0]
         self._dynamic_shapes = [_dynamic_axes(example) for example in examples]
         self._floats = {position for position, role in enumerate(roles) if role is Role.FLOAT}
         self._weights = [
@@ -101,18 +103,15 @@ class DeviceGraph:
     def _model_for(self, arguments: Sequence[Any]) -> CompiledModel:
         weights = self._weight_set_for(arguments)
         for variant in weights.variants:
-            changed = {
-                position for position, value in variant.floats.items() if repr(arguments[position].item()) != value
-            }
+            changed = variant.changed_floats(arguments)
             if not changed and variant.model.accepts(arguments):
                 return variant.model
             self._floats -= changed
         constants = {position: arguments[position] for position in (*weights.constants, *self._floats)}
         with compile_lock:  # tracing changes PyTorch's global state
             model = self._compile(arguments, constants)
-        weights.variants.append(
-            _Variant(model, {position: repr(arguments[position].item()) for position in self._floats})
-        )
+        floats = {position: _exact_text(arguments[position]) for position in self._floats}
+        weights.variants.append(_Variant(model, floats))
         return model
 
     def _weight_set_for(self, arguments: Sequence[Any]) -> _WeightSet:
@@ -150,6 +149,11 @@ class DeviceGraph:
         graph = pure_graph(exported, constants)
         rewrite(graph)
         return assembled(exported, graph, "model", self._settings.options, self._settings.device)
+
+
+def _exact_text(scalar: torch.Tensor) -> str:
+    """Unlike the number, its text tells 0.0 from -0.0, and is equal to itself for a NaN."""
+    return repr(scalar.item())
 
 
 def _dynamic_axes(example: Any) -> Any:
