@@ -370,9 +370,10 @@ def test_any_mapping_gives_keywords():
     assert nn.interpret(torch.nn.ReLU(), inputs)(**inputs).tolist() == [0, 2]
 
 
-def test_a_target_is_no_name():
-    with pytest.raises(pu.ArgumentError, match="target= takes"):
-        nn.build(torch.relu, (torch.ones(1),), target="nvidia")
+@pytest.mark.parametrize(("target", "message"), [("nvidia", "no target named 'nvidia'"), (3, "target= takes")])
+def test_an_unknown_target_is_refused(target, message):
+    with pytest.raises(pu.ArgumentError, match=message):
+        nn.build(torch.relu, (torch.ones(1),), target=target)
 
 
 def test_decomposing_works_with_global_flags_frozen(monkeypatch):

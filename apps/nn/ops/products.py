@@ -31,7 +31,8 @@ def operand(x: Tensor) -> Tensor:
         else:
             fits = not x.data.size or max(x.data.max(), -x.data.min()) <= np.finfo(np.float16).max
             scope.halved[x.source] = Tensor.constant(x.data.astype(np.float16), x.source.name) if fits else x
-    return scope.halved[x.source]
+    halved: Tensor = scope.halved[x.source]
+    return halved
 
 
 def multiplied(a: pu.Expr, b: pu.Expr) -> pu.Expr:
