@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
 
-.PHONY: setup demo test-tools test test-slow test-install conformance fuzz api lint clean
+.PHONY: setup demo test-tools test test-slow test-install test-drivers conformance fuzz api lint clean
 
 setup: $(READY)
 
@@ -30,6 +30,10 @@ test-slow: $(READY) test-tools
 # PYTHONS="python3.11 python3.12" tries several.
 test-install: test-tools
 	tests/install.sh $(or $(PYTHONS),$(PYTHON))
+
+# Other makers' compilers, from Mesa. SWEEP="--gpus dg2 'auto_*'" chooses, and SWEEP=--help lists the options.
+test-drivers: $(READY) test-tools
+	PYTHONPATH=tests $(BIN)/python -m drivers.sweep $(SWEEP)
 
 conformance: $(READY)
 	rm -f build/conformance.jsonl
