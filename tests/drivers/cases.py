@@ -88,15 +88,23 @@ def models():
 
 
 def _build_model(variant, target):
-    """This is `nn.build`, taken apart so that all the targets share one export and one import."""
-    from pumice.apps.nn.assembly import Options, translated
+    """Calls `nn.build`, but so that all the targets share one export and one import, and the schedule is kept."""
+    from pumice.apps.nn import api
 
-    pipeline = translated(_model_graph(*variant), Options(fallback=False), target).whole(variant[0]).pipeline
-    return _built(pipeline, None, target)
+    imported, build, results = _imported_model(*variant), pu.build, []
+
+    def noting(pipeline, target, estimates):
+        schedule = pu.autoschedule(pipeline, target=target, estimates=estimates)
+        results.append(Built(build(pipeline, schedule=schedule, target=target), pipeline, schedule))
+        return results[-1].program
+
+    with mock.patch.object(api, "_imported", lambda *_: imported), mock.patch.object(pu, "build", noting):
+        api.build(None, target=target, name=variant[0])
+    return results.pop()
 
 
 @functools.lru_cache(maxsize=1)
-def _model_graph(name, is_f16, batch):
+def _imported_model(name, is_f16, batch):
     import torch
     from pumice.apps.models import zoo
     from pumice.apps.nn.api import _imported
@@ -106,7 +114,7 @@ def _model_graph(name, is_f16, batch):
         inputs = (zoo.noise_images(batch, inputs[0].shape[-1]),)
     if is_f16:
         model, inputs = zoo.in_type(model, inputs, torch.float16)
-    return _imported(model, inputs, None)[1]
+    return _imported(model, inputs, None)
 
 
 def fuzzed(count):

@@ -1,6 +1,5 @@
 """Runs on one GPU's driver, and compiles the kernels that its parent sends, until one of them crashes it."""
 
-import logging
 import signal
 import sys
 import time
@@ -33,7 +32,6 @@ def compile_kernel(context, kernel):
 
 
 def serve(parent, limit_seconds):
-    logging.disable()  # The parent prints the validation messages.
     instance = shared_instance()
     (info,) = instance.devices
     context = DeviceContext(instance, info)
