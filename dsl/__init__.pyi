@@ -11,6 +11,7 @@ from .frontend.boundaries import mirror_image as mirror_image
 from .frontend.boundaries import mirror_interior as mirror_interior
 from .frontend.boundaries import repeat_edge as repeat_edge
 from .frontend.boundaries import repeat_image as repeat_image
+from .frontend.directives import StageSchedule as StageSchedule
 from .frontend.expr import Expr as Expr
 from .frontend.expr import bitcast as bitcast
 from .frontend.expr import cast as cast
@@ -81,12 +82,11 @@ from .frontend.reductions import min_over as min_over
 from .frontend.reductions import prod as prod
 from .frontend.reductions import sum as sum
 from .frontend.schedule import Schedule as Schedule
-from .frontend.schedule import StageSchedule as StageSchedule
 from .frontend.sources import Input as Input
 from .frontend.sources import Source as Source
 from .frontend.sources import constant as constant
-from .frontend.text import parse as parse
-from .frontend.text import to_text as to_text
+from .frontend.text.files import parse as parse
+from .frontend.text.files import to_text as to_text
 from .frontend.variables import Param as Param
 from .frontend.variables import RVar as RVar
 from .frontend.variables import Size as Size

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import functools
 import warnings
-from collections.abc import Callable, Mapping
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 from pumice.runtime.errors import ArgumentError, FormatError, ScheduleError
 from pumice.runtime.execution.device import Device, DeviceLike, get_device
 from pumice.runtime.execution.executable import Executable
-from pumice.runtime.format.program import Kernel, Program
+from pumice.runtime.format.program import Program
 from pumice.runtime.garbage import without_cycle_collection
 from pumice.runtime.spirv_tools import validation_enabled
 from pumice.runtime.target import Target, as_target
@@ -22,10 +22,10 @@ from .cache import cached_program
 from .codegen_spirv import emit_kernel
 from .frontend.pipeline import Outputs, Pipeline, as_pipeline, refusing_deep_nesting
 from .frontend.schedule import Schedule
-from .ir.statements import Buffer, KernelIR
-from .ir.verify import verify
-from .lower import lower
-from .lower.analysis.regions import infer_regions
+from .lower.analysis.bounds_inference import infer_bounds
+from .lower.describe.description import KernelDescription
+from .lower.driver import lower
+from .lower.dump import dump_folder
 from .progress import waiting_for
 from .report.explanation import Explanation
 from .report.facts import Facts
@@ -46,7 +46,7 @@ def build(
     Without a schedule, one is chosen for the `estimates` of Sizes and integer Params, from what was tuned if possible.
     """
     pipeline, target = as_pipeline(outputs), as_target(target)
-    return _build(pipeline, _scheduling(pipeline, schedule, target, estimates), target, checked)[0]
+    return _build(pipeline, _scheduling(pipeline, schedule, target, estimates), target, checked).program
 
 
 def _scheduling(pipeline: Pipeline, schedule: object, target: Target, estimates: object) -> Schedule | Tuned:
@@ -60,12 +60,20 @@ def _scheduling(pipeline: Pipeline, schedule: object, target: Target, estimates:
     return schedule.copy()
 
 
-def _build(pipeline: Pipeline, scheduling: Schedule | Tuned, target: Target, checked: bool) -> tuple[Program, Schedule]:
-    with without_cycle_collection(), refusing_deep_nesting(pipeline):
-        algorithm = infer_regions(pipeline)
+class Built(NamedTuple):
+    """A program, with what `explain` tells of how it was made."""
 
-        def lowered(chosen: Schedule) -> tuple[Program, Schedule]:
-            return lower(algorithm, chosen, target, _backend, checked), chosen
+    program: Program
+    kernels: Sequence[KernelDescription]
+    schedule: Schedule
+
+
+def _build(pipeline: Pipeline, scheduling: Schedule | Tuned, target: Target, checked: bool) -> Built:
+    with without_cycle_collection(), refusing_deep_nesting(pipeline):
+        algorithm = infer_bounds(pipeline)
+
+        def lowered(chosen: Schedule) -> Built:
+            return Built(*lower(algorithm, chosen.directives, target, emit_kernel, checked), chosen)
 
         if isinstance(scheduling, Schedule):
             return lowered(scheduling)
@@ -77,29 +85,23 @@ def _build(pipeline: Pipeline, scheduling: Schedule | Tuned, target: Target, che
         return lowered(choose_schedule(algorithm, target, dict(scheduling.sizes), Choices(dict(scheduling.choices))))
 
 
-def _backend(kernel: KernelIR, target: Target) -> tuple[Kernel, tuple[Buffer, ...]]:
-    if validation_enabled():
-        verify(kernel)
-    return emit_kernel(kernel, target)
-
-
 class Compiled(Executable):
     """A pipeline loaded on a device. Call it with its inputs, by position or keyword."""
 
-    def __init__(self, pipeline: Pipeline, schedule: Callable[[], Schedule], program: Program, device: Device) -> None:
+    def __init__(self, pipeline: Pipeline, built: Callable[[], Built], program: Program, device: Device) -> None:
         super().__init__(program, device)
-        self.pipeline, self._schedule = pipeline, schedule
+        self.pipeline, self._built = pipeline, built
 
     @property
     def schedule(self) -> Schedule:
         """The schedule that it was built with. For a program from the cache, finding it takes a build."""
-        return self._schedule()
+        return self._built().schedule
 
     def explain(self, /, *args: Any, **kwargs: Any) -> Explanation:
         """What the schedule became. Given a call's arguments, it also times each kernel, and changes no array."""
         profile = self.profile(*args, **kwargs) if args or kwargs else None
         roofs = roofs_of(self.device, compile) if profile else None
-        return Explanation(Facts(self.program, self.pipeline, self.schedule, profile, roofs))
+        return Explanation(Facts(self.program, self.pipeline, self.schedule, profile, roofs, self._built().kernels))
 
 
 def compile(
@@ -114,9 +116,12 @@ def compile(
     pipeline, device = as_pipeline(outputs), get_device(device)
     inputs = pipeline, _scheduling(pipeline, schedule, device.target, estimates), device.target, checked
     built = functools.cache(lambda: _build(*inputs))
-    program = cached_program(lambda: built()[0], *inputs, validation_enabled())
+    # A dump shows the passes, so they must run even if the program is in the cache.
+    program = (
+        built().program if dump_folder() else cached_program(lambda: built().program, *inputs, validation_enabled())
+    )
     with waiting_for(f"The driver is compiling the {len(program.kernels)} kernels of {pipeline.name}"):
-        return Compiled(pipeline, lambda: built()[1], program, device)
+        return Compiled(pipeline, built, program, device)
 
 
 def explain(
@@ -128,5 +133,5 @@ def explain(
 ) -> Explanation:
     """What `build` makes of a schedule. Needs no Vulkan."""
     pipeline, target = as_pipeline(outputs), as_target(target)
-    program, schedule = _build(pipeline, _scheduling(pipeline, schedule, target, estimates), target, False)
-    return Explanation(Facts(program, pipeline, schedule))
+    built = _build(pipeline, _scheduling(pipeline, schedule, target, estimates), target, False)
+    return Explanation(Facts(built.program, pipeline, built.schedule, descriptions=built.kernels))

@@ -15,9 +15,10 @@ from .frontend.expr import Expr
 from .frontend.pipeline import Pipeline
 from .frontend.schedule import Schedule
 from .frontend.sources import Constant, Source
-from .ir.node import Node
+from .ir.expressions import RVarRef
+from .ir.node import IndexType, Node
 
-_PLAIN = frozenset({type(None), bool, int, str, bytes, DType})
+_PLAIN = frozenset({type(None), bool, int, str, bytes, DType, IndexType})
 # It changes when some other pipeline uses a Func, and matters only to the front end.
 _IGNORED_FIELD = "_used_at"
 
@@ -73,8 +74,8 @@ class Digest:
         return [self._number(value)]
 
     def _record(self, item: Any) -> object:
-        if type(item) is Node:
-            return int(item.op), item.dtype, [self._number(arg) for arg in item.args], self._describe(item.value)
+        if isinstance(item, Node) and not isinstance(item, RVarRef):
+            return int(item.op), item.dtype, [self._number(arg) for arg in item.args], self._describe(item.payload)
         fields = self._fields(item)
         if isinstance(item, Constant):
             self.constants.append(item)
@@ -83,6 +84,8 @@ class Digest:
         return type(item).__name__, list(fields), self._describe(list(fields.values()))
 
     def _fields(self, item: Any) -> dict[str, Any]:
+        if isinstance(item, RVarRef):
+            return dict(zip(item.FIELDS, item.payload))
         if isinstance(item, Expr):
             return {"node": item.node}
         if isinstance(item, Source | Pipeline | Schedule):

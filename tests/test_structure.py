@@ -8,7 +8,6 @@ from pathlib import Path
 
 ROOT = Path(__file__).parents[1]
 PACKAGES = {"dsl": "pumice", "runtime": "pumice.runtime", "apps": "pumice.apps"}
-STILL_CYCLIC = ("pumice.frontend.", "pumice.ir.")
 
 
 @cache
@@ -52,7 +51,7 @@ def cycles_in(graph):
 
 def test_imports_form_no_cycle_even_when_deferred():
     graph = {name: sorted(set(imports_that_run(tree, package))) for name, (package, tree) in modules().items()}
-    assert [cycle for cycle in cycles_in(graph) if not cycle.startswith(STILL_CYCLIC)] == []
+    assert list(cycles_in(graph)) == []
 
 
 def test_a_cycle_through_a_function_is_found():

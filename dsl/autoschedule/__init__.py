@@ -26,8 +26,8 @@ from ..frontend.location import located
 from ..frontend.pipeline import Outputs, Pipeline, as_pipeline, refusing_deep_nesting
 from ..frontend.schedule import Schedule
 from ..frontend.variables import Param
-from ..lower.analysis.fields import Algorithm
-from ..lower.analysis.regions import infer_regions
+from ..lower.analysis.algorithm import Algorithm
+from ..lower.analysis.bounds_inference import infer_bounds
 from .analysis.epilogues import find_epilogues
 from .analysis.graph import FuncGraph
 from .analysis.loop_nests import build_nests
@@ -56,7 +56,7 @@ def autoschedule(
     pipeline, target = as_pipeline(outputs), as_target(target)
     sizes = checked_estimates(pipeline, estimates)
     with without_cycle_collection(), refusing_deep_nesting(pipeline):
-        schedule = choose_schedule(infer_regions(pipeline), target, sizes)
+        schedule = choose_schedule(infer_bounds(pipeline), target, sizes)
     if storage == "texture":
         prefer_textures(pipeline, schedule, target)
     return schedule

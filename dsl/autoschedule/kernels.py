@@ -16,7 +16,7 @@ from functools import partial
 from ..frontend.func import Func
 from ..frontend.schedule import Schedule
 from ..frontend.variables import Var
-from ..lower.analysis.fields import Field
+from ..lower.analysis.algorithm import Function
 from .analysis.graph import FuncGraph, is_external
 from .analysis.loop_nests import Dataflow, FusedNest
 from .layouts import StorageLayouts
@@ -37,7 +37,7 @@ _HEAVY_OPERATIONS = 32
 
 
 def write_schedule(
-    graph: FuncGraph, nests: list[FusedNest], stored: set[Field], attention_folds: list[AttentionFold]
+    graph: FuncGraph, nests: list[FusedNest], stored: set[Function], attention_folds: list[AttentionFold]
 ) -> Schedule:
     heavy = {nest.structure for nest in nests if not nest.contraction and nest.operations >= _HEAVY_OPERATIONS}
     context = SchedulingContext(graph, StorageLayouts(graph, nests), len(heavy))
@@ -54,7 +54,7 @@ def write_schedule(
         if nest.output not in placed and not is_external(nest.output):
             placed.add(nest.output)
             schedule[nest.output.source].compute_root()
-        if nest.output is not nest.stage.field:
+        if nest.output is not nest.stage.function:
             _declare_epilogue(schedule, nest)
         if nest in kernels:
             kernels[nest]()
@@ -63,7 +63,7 @@ def write_schedule(
 
 
 def _declare_epilogue(schedule: Schedule, nest: FusedNest) -> None:
-    reduction = nest.stage.field.source
+    reduction = nest.stage.function.source
     assert isinstance(reduction, Func)
     schedule[nest.output.source].epilogue_of(reduction)
     if reduction.parent is not None and not nest.pure_axes and nest.fused_into is None:

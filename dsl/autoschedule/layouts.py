@@ -16,8 +16,9 @@ from collections import Counter
 from collections.abc import Sequence
 
 from ..frontend.sources import Input
+from ..ir.expressions import Call, calls_in
 from ..ir.node import Node
-from ..lower.analysis.fields import Axis, Field, calls_in
+from ..lower.analysis.algorithm import Axis, Function
 from .analysis.contractions import Contraction
 from .analysis.graph import FuncGraph, is_accumulation, is_external
 from .analysis.loop_nests import FusedNest
@@ -35,13 +36,13 @@ _GATHER_VOTE = 64
 class StorageLayouts:
     def __init__(self, graph: FuncGraph, nests: Sequence[FusedNest]) -> None:
         self._sizes = graph.sizes
-        self._votes: dict[Field, Counter[int]] = {}
-        self._orders: dict[Field, list[int]] = {}
+        self._votes: dict[Function, Counter[int]] = {}
+        self._orders: dict[Function, list[int]] = {}
         for nest in reversed(nests):
             if nest.fused_into is None:
                 self._cast_votes(nest)
 
-    def order(self, func: Field) -> list[int]:
+    def order(self, func: Function) -> list[int]:
         """Its dimensions from the outermost to the contiguous one. Asking for the order closes the vote."""
         if func not in self._orders:
             shape = self._sizes.shape(func)
@@ -55,28 +56,30 @@ class StorageLayouts:
             self._orders[func] = order
         return self._orders[func]
 
-    def reordered(self) -> dict[Field, list[int]]:
+    def reordered(self) -> dict[Function, list[int]]:
         """The orders that differ from the written ones."""
         return {func: self.order(func) for func in self._votes if self.is_reordered(func)}
 
-    def is_reordered(self, func: Field) -> bool:
+    def is_reordered(self, func: Function) -> bool:
         shape = self._sizes.shape(func)
         order = [d for d in self.order(func) if shape[d] > 1]
         return order != sorted(order)
 
-    def is_contiguous(self, func: Field, indices: Sequence[Node], nest: FusedNest, axis: Axis) -> bool:
+    def is_contiguous(self, func: Function, indices: Sequence[Node], nest: FusedNest, axis: Axis) -> bool:
         """Whether one step along `axis` moves `func[indices]` to the next element in memory."""
         return bool(indices) and self._sizes.strides(indices, nest.axes, axis) == {self.order(func)[-1]: 1}
 
-    def contiguous_axis(self, call: Node, nest: FusedNest) -> Axis | None:
+    def contiguous_axis(self, call: Call[Function], nest: FusedNest) -> Axis | None:
         """The axis along which a read is contiguous. If there are several, it is the longest."""
-        producer = call.value[0]
+        producer = call.callee
         in_last_index = call.args[self.order(producer)[-1]].free if call.args else ()
         axes = [axis for axis in nest.axes if axis.var in in_last_index and self._sizes.extent(axis) > 1]
         axes = [axis for axis in axes if self.is_contiguous(producer, call.args, nest, axis)]
         return max(axes, key=self._sizes.extent, default=None)
 
-    def sort_by_stride(self, func: Field, indices: Sequence[Node], nest: FusedNest, axes: Sequence[Axis]) -> list[Axis]:
+    def sort_by_stride(
+        self, func: Function, indices: Sequence[Node], nest: FusedNest, axes: Sequence[Axis]
+    ) -> list[Axis]:
         """These axes, from the one with the largest stride through `func[indices]` to the one with the smallest."""
         order = self.order(func)
 
@@ -133,22 +136,22 @@ class StorageLayouts:
             if any(index is axis.var and self._sizes.extent(axis) >= _MIN_ROW for axis in along_rows):
                 self._votes.setdefault(nest.output, Counter())[d] += _GATHER_VOTE
 
-    def _is_matvec_matrix(self, call: Node, k: Axis) -> bool:
+    def _is_matvec_matrix(self, call: Call[Function], k: Axis) -> bool:
         """Whether this reads a given array all along a long reduction, as a matrix-vector product reads its weights."""
-        is_given = not call.value[0].stages
+        is_given = not call.callee.stages
         return is_given and self._sizes.extent(k) >= _LONG_REDUCTION and k.var in call.args
 
-    def _written_contiguous_axis(self, call: Node, nest: FusedNest) -> Axis | None:
+    def _written_contiguous_axis(self, call: Call[Function], nest: FusedNest) -> Axis | None:
         """The axis along which a read would be contiguous if its producer kept the order that it was written in."""
-        shape = self._sizes.shape(call.value[0])
+        shape = self._sizes.shape(call.callee)
         last = max([d for d, extent in enumerate(shape) if extent > 1], default=None)
         axes = [axis for axis in nest.axes if last is not None and axis.var in call.args[last].free]
         axes = [axis for axis in axes if self._sizes.strides(call.args, nest.axes, axis) == {last: 1}]
         return max(axes, key=self._sizes.extent, default=None)
 
-    def _vote(self, call: Node, nest: FusedNest, axes: Sequence[Axis], weight: int) -> None:
+    def _vote(self, call: Call[Function], nest: FusedNest, axes: Sequence[Axis], weight: int) -> None:
         """Votes for the dimension of the producer that each of these axes walks along, in steps of one or two."""
-        producer = call.value[0]
+        producer = call.callee
         if isinstance(producer.source, Input) or len(call.args) < 2:
             return
         for axis in axes:

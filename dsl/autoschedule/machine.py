@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from pumice.runtime.device_model import DeviceModel
 from pumice.runtime.target import Target
 
+from ..ir.expressions import Call, Const, MathCall
 from ..ir.node import Node, Op, index_type, walk
 from ..tiling.integers import floor_power
 
@@ -58,14 +59,13 @@ def count_operations(roots: Iterable[Node]) -> int:
 
 def node_operations(node: Node) -> int:
     """What one node costs, without its operands."""
-    if node.op is Op.CALL:
+    if isinstance(node, Call):
         return _GATHER_COST if any(index.is_opaque for index in node.args) else 0
     if node.op in _FREE or node.dtype is index_type:
         return 0
-    if node.op is Op.MATH and node.value == "power" and node.args[1].op is Op.CONST and node.args[1].value in (2, 3):
-        return 1
-    if node.op is Op.MATH:
-        return 1 if node.value in _CHEAP_MATH else 4 if node.value.startswith("fast") else 16
+    if isinstance(node, MathCall):
+        is_small_power = node.name == "power" and isinstance(node.args[1], Const) and node.args[1].value in (2, 3)
+        return 1 if is_small_power or node.name in _CHEAP_MATH else 4 if node.name.startswith("fast") else 16
     if node.op in (Op.DIV, Op.FLOOR_DIV, Op.MOD):
         return 3 if node.args[1].op is Op.CONST else 8
     return 1

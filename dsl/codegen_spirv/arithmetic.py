@@ -9,176 +9,177 @@ from collections.abc import Callable, Iterable
 
 from pumice.runtime.dtypes import bool_, f16, f32, u32
 
+from ..ir.expressions import Const, NativeCall
 from ..ir.node import Node, Op
 from .casts import bitcast, cast, convert_float, narrow
-from .function import Function
+from .function import FunctionBuilder
 from .module import Id
-from .spirv import GLSL, Code, Decoration
+from .spirv import GLSL, Decoration, Opcode
 
 # The instruction for floats, signed integers, unsigned integers and bools; 0 where there is none.
 _DIRECT = {
-    Op.ADD: (Code.FAdd, Code.IAdd, Code.IAdd, Code.LogicalOr),
-    Op.SUB: (Code.FSub, Code.ISub, Code.ISub, Code.LogicalNotEqual),
-    Op.MUL: (Code.FMul, Code.IMul, Code.IMul, Code.LogicalAnd),
-    Op.NEG: (Code.FNegate, Code.SNegate, Code.SNegate, 0),
-    Op.AND: (0, Code.BitwiseAnd, Code.BitwiseAnd, Code.LogicalAnd),
-    Op.OR: (0, Code.BitwiseOr, Code.BitwiseOr, Code.LogicalOr),
-    Op.XOR: (0, Code.BitwiseXor, Code.BitwiseXor, Code.LogicalNotEqual),
-    Op.NOT: (0, Code.Not, Code.Not, Code.LogicalNot),
-    Op.LT: (Code.FOrdLessThan, Code.SLessThan, Code.ULessThan, Code.LogicalAnd),
-    Op.LE: (Code.FOrdLessThanEqual, Code.SLessThanEqual, Code.ULessThanEqual, Code.LogicalOr),
-    Op.EQ: (Code.FOrdEqual, Code.IEqual, Code.IEqual, Code.LogicalEqual),
-    Op.NE: (Code.FUnordNotEqual, Code.INotEqual, Code.INotEqual, Code.LogicalNotEqual),
+    Op.ADD: (Opcode.FAdd, Opcode.IAdd, Opcode.IAdd, Opcode.LogicalOr),
+    Op.SUB: (Opcode.FSub, Opcode.ISub, Opcode.ISub, Opcode.LogicalNotEqual),
+    Op.MUL: (Opcode.FMul, Opcode.IMul, Opcode.IMul, Opcode.LogicalAnd),
+    Op.NEG: (Opcode.FNegate, Opcode.SNegate, Opcode.SNegate, 0),
+    Op.AND: (0, Opcode.BitwiseAnd, Opcode.BitwiseAnd, Opcode.LogicalAnd),
+    Op.OR: (0, Opcode.BitwiseOr, Opcode.BitwiseOr, Opcode.LogicalOr),
+    Op.XOR: (0, Opcode.BitwiseXor, Opcode.BitwiseXor, Opcode.LogicalNotEqual),
+    Op.NOT: (0, Opcode.Not, Opcode.Not, Opcode.LogicalNot),
+    Op.LT: (Opcode.FOrdLessThan, Opcode.SLessThan, Opcode.ULessThan, Opcode.LogicalAnd),
+    Op.LE: (Opcode.FOrdLessThanEqual, Opcode.SLessThanEqual, Opcode.ULessThanEqual, Opcode.LogicalOr),
+    Op.EQ: (Opcode.FOrdEqual, Opcode.IEqual, Opcode.IEqual, Opcode.LogicalEqual),
+    Op.NE: (Opcode.FUnordNotEqual, Opcode.INotEqual, Opcode.INotEqual, Opcode.LogicalNotEqual),
 }
 _COLUMN = {"float": 0, "int": 1, "uint": 2, "bool": 3}
 # Float arithmetic that a driver may neither reassociate nor merge with its neighbours.
-_STRICT = {"StrictAdd": Code.FAdd, "StrictSub": Code.FSub, "StrictMul": Code.FMul, "StrictFma": Code.ExtInst}
+_STRICT = {"StrictAdd": Opcode.FAdd, "StrictSub": Opcode.FSub, "StrictMul": Opcode.FMul, "StrictFma": Opcode.ExtInst}
 
 
-def _direct(code: Function, node: Node, *operands: Id) -> Id:
+def _direct(code: FunctionBuilder, node: Node, *operands: Id) -> Id:
     return code.pure(_DIRECT[node.op][_COLUMN[node.args[0].dtype.kind]], code.module.scalar(node.dtype), *operands)
 
 
-def _ordering(code: Function, node: Node, a: Id, b: Id) -> Id:
+def _ordering(code: FunctionBuilder, node: Node, a: Id, b: Id) -> Id:
     if node.args[0].dtype is bool_:
-        a = code.pure(Code.LogicalNot, code.bool, a)
+        a = code.pure(Opcode.LogicalNot, code.bool, a)
     return _direct(code, node, a, b)
 
 
-def _negate(code: Function, node: Node, a: Id) -> Id:
+def _negate(code: FunctionBuilder, node: Node, a: Id) -> Id:
     return a if node.dtype is bool_ else _direct(code, node, a)
 
 
-def _divide(code: Function, node: Node, a: Id, b: Id) -> Id:
+def _divide(code: FunctionBuilder, node: Node, a: Id, b: Id) -> Id:
     if node.dtype is not f16:
-        return code.pure(Code.FDiv, code.module.scalar(node.dtype), a, b)
+        return code.pure(Opcode.FDiv, code.module.scalar(node.dtype), a, b)
     # Half division may go by the reciprocal, which leaves the type's range long before the quotient does.
-    quotient = code.pure(Code.FDiv, code.module.scalar(f32), convert_float(code, f32, a), convert_float(code, f32, b))
+    quotient = code.pure(Opcode.FDiv, code.module.scalar(f32), convert_float(code, f32, a), convert_float(code, f32, b))
     return narrow(code, f16, quotient)
 
 
-def _extremum(code: Function, node: Node, a: Id, b: Id) -> Id:
+def _extremum(code: FunctionBuilder, node: Node, a: Id, b: Id) -> Id:
     dtype, is_min = node.dtype, node.op is Op.MIN
     if dtype is bool_:
-        return code.pure(Code.LogicalAnd if is_min else Code.LogicalOr, code.bool, a, b)
+        return code.pure(Opcode.LogicalAnd if is_min else Opcode.LogicalOr, code.bool, a, b)
     if dtype.is_integer and not dtype.is_signed:
         return code.glsl("UMin" if is_min else "UMax", dtype, a, b)
     if dtype.is_integer:
         # spirv-opt, which some drivers run, folds these by the sign of their type and not of the instruction.
         signed, name = code.module.declared_sign(dtype), "SMin" if is_min else "SMax"
-        operands = [code.pure(Code.Bitcast, signed, operand) for operand in (a, b)]
-        result = code.pure(Code.ExtInst, signed, code.module.glsl, GLSL[name], *operands)
-        return code.pure(Code.Bitcast, code.module.scalar(dtype), result)
+        operands = [code.pure(Opcode.Bitcast, signed, operand) for operand in (a, b)]
+        result = code.pure(Opcode.ExtInst, signed, code.module.glsl, GLSL[name], *operands)
+        return code.pure(Opcode.Bitcast, code.module.scalar(dtype), result)
     low, high = (a, b) if is_min else (b, a)
     # Unless it is told to keep NaNs, a driver turns a bare comparison and select into a minimum that drops them.
     keeps_nan = f"preserve_nan{dtype.bits}" in code.module.target.features
     a_is_number, b_is_number = map(_is_number, node.args)
     if b_is_number if keeps_nan else a_is_number:
-        wins, winner, loser = code.pure(Code.FOrdLessThanEqual, code.bool, high, low), b, a
+        wins, winner, loser = code.pure(Opcode.FOrdLessThanEqual, code.bool, high, low), b, a
     else:
-        wins, winner, loser = code.pure(Code.FOrdLessThan, code.bool, low, high), a, b
+        wins, winner, loser = code.pure(Opcode.FOrdLessThan, code.bool, low, high), a, b
     if not (keeps_nan and (a_is_number or b_is_number)):
-        wins = code.pure(Code.LogicalOr, code.bool, wins, code.pure(Code.IsNan, code.bool, winner))
+        wins = code.pure(Opcode.LogicalOr, code.bool, wins, code.pure(Opcode.IsNan, code.bool, winner))
     return code.select(dtype, wins, winner, loser)
 
 
 def _is_number(node: Node) -> bool:
-    return node.op is Op.CONST and bool(node.value == node.value)
+    return isinstance(node, Const) and node.value == node.value
 
 
-def _shift(code: Function, node: Node, a: Id, b: Id) -> Id:
+def _shift(code: FunctionBuilder, node: Node, a: Id, b: Id) -> Id:
     dtype, count, module = node.dtype, node.args[1], code.module
     type_ = module.scalar(dtype)
     in_range = count.lo >= 0 and count.hi < dtype.bits
     if node.op is Op.SHR and node.args[0].lo < 0:
         b = b if in_range else code.glsl("UMin", dtype, b, module.constant(dtype, dtype.bits - 1))
-        return code.pure(Code.ShiftRightArithmetic, type_, a, b)
-    shifted = code.pure(Code.ShiftLeftLogical if node.op is Op.SHL else Code.ShiftRightLogical, type_, a, b)
+        return code.pure(Opcode.ShiftRightArithmetic, type_, a, b)
+    shifted = code.pure(Opcode.ShiftLeftLogical if node.op is Op.SHL else Opcode.ShiftRightLogical, type_, a, b)
     if in_range:
         return shifted
-    fits = code.pure(Code.ULessThan, code.bool, b, module.constant(dtype, dtype.bits))
+    fits = code.pure(Opcode.ULessThan, code.bool, b, module.constant(dtype, dtype.bits))
     return code.select(dtype, fits, shifted, module.constant(dtype, 0))
 
 
-def _floor_divide(code: Function, node: Node, a: Id, b: Id) -> Id:
+def _floor_divide(code: FunctionBuilder, node: Node, a: Id, b: Id) -> Id:
     """FLOOR_DIV and MOD, from unsigned division alone: drivers disagree on the signed instructions."""
     dtype, (dividend, divisor), module = node.dtype, node.args, code.module
     type_ = module.scalar(dtype)
     if divisor.lo == divisor.hi > 0 and divisor.lo.bit_count() == 1:
         if node.op is Op.MOD:
-            return code.pure(Code.BitwiseAnd, type_, a, module.constant(dtype, divisor.lo - 1))
-        shift = Code.ShiftRightArithmetic if dividend.lo < 0 else Code.ShiftRightLogical
+            return code.pure(Opcode.BitwiseAnd, type_, a, module.constant(dtype, divisor.lo - 1))
+        shift = Opcode.ShiftRightArithmetic if dividend.lo < 0 else Opcode.ShiftRightLogical
         return code.pure(shift, type_, a, module.constant(dtype, divisor.lo.bit_length() - 1))
     by_zero = None
     if divisor.lo <= 0 <= divisor.hi:
-        by_zero = code.pure(Code.IEqual, code.bool, b, module.constant(dtype, 0))
+        by_zero = code.pure(Opcode.IEqual, code.bool, b, module.constant(dtype, 0))
         b = code.select(dtype, by_zero, module.constant(dtype, 1), b)
     if dividend.lo >= 0 and divisor.lo >= 0 and node.op is Op.MOD:
-        return code.pure(Code.UMod, type_, a, b)
+        return code.pure(Opcode.UMod, type_, a, b)
     quotient = _quotient(code, node, a, b)
     if node.op is Op.MOD:
-        return code.pure(Code.ISub, type_, a, code.pure(Code.IMul, type_, quotient, b))
+        return code.pure(Opcode.ISub, type_, a, code.pure(Opcode.IMul, type_, quotient, b))
     return code.select(dtype, by_zero, module.constant(dtype, 0), quotient) if by_zero else quotient
 
 
-def _quotient(code: Function, node: Node, a: Id, b: Id) -> Id:
+def _quotient(code: FunctionBuilder, node: Node, a: Id, b: Id) -> Id:
     """a // b for a nonzero b. A negative quotient is ~((|a| - 1) // |b|)."""
     dtype, (dividend, divisor), module = node.dtype, node.args, code.module
     type_ = module.scalar(dtype)
     if dividend.lo >= 0 and divisor.lo >= 0:
-        return code.pure(Code.UDiv, type_, a, b)
+        return code.pure(Opcode.UDiv, type_, a, b)
 
     def sign_mask(x: Id) -> Id:
-        return code.pure(Code.ShiftRightArithmetic, type_, x, module.constant(dtype, dtype.bits - 1))
+        return code.pure(Opcode.ShiftRightArithmetic, type_, x, module.constant(dtype, dtype.bits - 1))
 
     def flipped(x: Id, mask: Id) -> Id:
-        return code.pure(Code.BitwiseXor, type_, x, mask)
+        return code.pure(Opcode.BitwiseXor, type_, x, mask)
 
     def magnitude(x: Id) -> Id:
-        return code.pure(Code.ISub, type_, flipped(x, sign_mask(x)), sign_mask(x))
+        return code.pure(Opcode.ISub, type_, flipped(x, sign_mask(x)), sign_mask(x))
 
     if divisor.lo >= 0:
         negative = sign_mask(a)
-        return flipped(code.pure(Code.UDiv, type_, flipped(a, negative), b), negative)
+        return flipped(code.pure(Opcode.UDiv, type_, flipped(a, negative), b), negative)
     zero = module.constant(dtype, 0)
-    negative = code.select(dtype, code.pure(Code.IEqual, code.bool, a, zero), zero, sign_mask(flipped(a, b)))
-    reduced = code.pure(Code.IAdd, type_, magnitude(a), negative)
-    return flipped(code.pure(Code.UDiv, type_, reduced, magnitude(b)), negative)
+    negative = code.select(dtype, code.pure(Opcode.IEqual, code.bool, a, zero), zero, sign_mask(flipped(a, b)))
+    reduced = code.pure(Opcode.IAdd, type_, magnitude(a), negative)
+    return flipped(code.pure(Opcode.UDiv, type_, reduced, magnitude(b)), negative)
 
 
-def linear(code: Function, terms: Iterable[Id], coefficients: Iterable[int], constant: int) -> Id:
+def linear(code: FunctionBuilder, terms: Iterable[Id], coefficients: Iterable[int], constant: int) -> Id:
     """A sum of indices. The constant comes last, so unrolled copies share the rest and drivers see an offset."""
     word, type_, pure = code.module.word, code.module.scalar(u32), code.pure
     total = 0
     for term, coefficient in zip(terms, coefficients):
         if coefficient == -1:
-            total = pure(Code.ISub, type_, total or word(0), term)
+            total = pure(Opcode.ISub, type_, total or word(0), term)
         else:
-            scaled = term if coefficient == 1 else pure(Code.IMul, type_, term, word(coefficient))
-            total = pure(Code.IAdd, type_, total, scaled) if total else scaled
-    return pure(Code.IAdd, type_, total, word(constant)) if constant else total
+            scaled = term if coefficient == 1 else pure(Opcode.IMul, type_, term, word(coefficient))
+            total = pure(Opcode.IAdd, type_, total, scaled) if total else scaled
+    return pure(Opcode.IAdd, type_, total, word(constant)) if constant else total
 
 
-def _product(code: Function, node: Node, result: Id, *factors: Id) -> Id:
+def _product(code: FunctionBuilder, node: Node, result: Id, *factors: Id) -> Id:
     for factor in factors:
-        result = code.pure(Code.IMul, code.module.scalar(u32), result, factor)
+        result = code.pure(Opcode.IMul, code.module.scalar(u32), result, factor)
     return result
 
 
-def _native(code: Function, node: Node, *operands: Id) -> Id:
+def _native(code: FunctionBuilder, node: NativeCall, *operands: Id) -> Id:
     """GLSL.std.450, the two float tests, and a 64-bit value to and from its words."""
     if node.dtype is bool_:
-        return code.pure({"IsNan": Code.IsNan, "IsInf": Code.IsInf}[node.value], code.bool, *operands)
-    if node.value == "JoinWords":
-        words = code.pure(Code.CompositeConstruct, code.module.vector(u32, 2), *operands)
-        return code.pure(Code.Bitcast, code.module.scalar(node.dtype), words)
-    if node.value in ("LowWord", "HighWord"):
-        words = code.pure(Code.Bitcast, code.module.vector(u32, 2), *operands)
-        return code.pure(Code.CompositeExtract, code.module.scalar(u32), words, int(node.value == "HighWord"))
-    if node.value not in _STRICT:
-        return code.glsl(node.value, node.dtype, *operands)
-    extended = (code.module.glsl, GLSL["Fma"]) if node.value == "StrictFma" else ()
-    result = code.fresh(_STRICT[node.value], code.module.scalar(node.dtype), *extended, *operands)
+        return code.pure({"IsNan": Opcode.IsNan, "IsInf": Opcode.IsInf}[node.name], code.bool, *operands)
+    if node.name == "JoinWords":
+        words = code.pure(Opcode.CompositeConstruct, code.module.vector(u32, 2), *operands)
+        return code.pure(Opcode.Bitcast, code.module.scalar(node.dtype), words)
+    if node.name in ("LowWord", "HighWord"):
+        words = code.pure(Opcode.Bitcast, code.module.vector(u32, 2), *operands)
+        return code.pure(Opcode.CompositeExtract, code.module.scalar(u32), words, int(node.name == "HighWord"))
+    if node.name not in _STRICT:
+        return code.glsl(node.name, node.dtype, *operands)
+    extended = (code.module.glsl, GLSL["Fma"]) if node.name == "StrictFma" else ()
+    result = code.fresh(_STRICT[node.name], code.module.scalar(node.dtype), *extended, *operands)
     code.module.decorate(result, Decoration.NoContraction)
     return result
 
@@ -200,7 +201,7 @@ RULES: dict[Op, Callable[..., Id]] = {
     Op.CAST: cast,
     Op.BITCAST: bitcast,
     Op.NATIVE: _native,
-    Op.SUM: lambda code, node, *terms: linear(code, terms, *node.value),
+    Op.SUM: lambda code, node, *terms: linear(code, terms, node.coefficients, node.constant),
     Op.PRODUCT: _product,
-    Op.NONNEGATIVE: lambda code, _, x: code.pure(Code.SGreaterThanEqual, code.bool, x, code.module.word(0)),
+    Op.NONNEGATIVE: lambda code, _, x: code.pure(Opcode.SGreaterThanEqual, code.bool, x, code.module.word(0)),
 }

@@ -5,28 +5,29 @@ from __future__ import annotations
 from pumice.runtime.dtypes import u32
 
 from ..ir import build
+from ..ir.buffers import Space
 from ..ir.index import TRUE
 from ..ir.node import Op
-from ..ir.statements import Atomic, Space
+from ..ir.statements import Atomic
 from .cells import Cell, Packed, pack, signless, unpack
-from .function import Function
+from .function import FunctionBuilder
 from .module import Id
-from .spirv import Capability, Code, Scope
+from .spirv import Capability, ExecutionScope, Opcode
 from .values import Values
 
 # The instruction for unsigned and for signed integers.
 _INTEGER = {
-    Op.ADD: (Code.AtomicIAdd, Code.AtomicIAdd),
-    Op.MIN: (Code.AtomicUMin, Code.AtomicSMin),
-    Op.MAX: (Code.AtomicUMax, Code.AtomicSMax),
-    Op.AND: (Code.AtomicAnd, Code.AtomicAnd),
-    Op.OR: (Code.AtomicOr, Code.AtomicOr),
-    Op.XOR: (Code.AtomicXor, Code.AtomicXor),
+    Op.ADD: (Opcode.AtomicIAdd, Opcode.AtomicIAdd),
+    Op.MIN: (Opcode.AtomicUMin, Opcode.AtomicSMin),
+    Op.MAX: (Opcode.AtomicUMax, Opcode.AtomicSMax),
+    Op.AND: (Opcode.AtomicAnd, Opcode.AtomicAnd),
+    Op.OR: (Opcode.AtomicOr, Opcode.AtomicOr),
+    Op.XOR: (Opcode.AtomicXor, Opcode.AtomicXor),
 }
 _WORD = Cell(u32, 1)
 
 
-def emit_atomic(code: Function, values: Values, statement: Atomic) -> None:
+def emit_atomic(code: FunctionBuilder, values: Values, statement: Atomic) -> None:
     module, memory, buffer, dtype = code.module, values.memory, statement.buffer, statement.buffer.dtype
     loops = memory.storage.needs_exchange_loop(buffer, statement.op)
     unit = _WORD if loops else Cell(signless(dtype), 1)
@@ -34,30 +35,33 @@ def emit_atomic(code: Function, values: Values, statement: Atomic) -> None:
     pointer = memory.pointer(buffer, memory.storage.view(buffer, unit), unit, statement.index)
     if buffer.space is Space.GLOBAL and module.uses_vulkan_memory_model:
         module.enable(Capability.VulkanMemoryModelDeviceScope)
-    scope, relaxed = module.word(Scope.Device if buffer.space is Space.GLOBAL else Scope.Workgroup), module.word(0)
+    scope, relaxed = (
+        module.word(ExecutionScope.Device if buffer.space is Space.GLOBAL else ExecutionScope.Workgroup),
+        module.word(0),
+    )
     if loops:
         _exchange_until_unchanged(code, values, statement, (pointer, scope, relaxed), operand)
         return
     if dtype.is_float:
         module.require("atomic_float_add", Capability.AtomicFloat32AddEXT)
         module.extend("SPV_EXT_shader_atomic_float_add")
-    opcode = Code.AtomicFAddEXT if dtype.is_float else _INTEGER[statement.op][dtype.is_signed]
+    opcode = Opcode.AtomicFAddEXT if dtype.is_float else _INTEGER[statement.op][dtype.is_signed]
     code.fresh(opcode, module.scalar(dtype), pointer, scope, relaxed, operand)
 
 
 def _exchange_until_unchanged(
-    code: Function, values: Values, statement: Atomic, location: tuple[Id, Id, Id], operand: Id
+    code: FunctionBuilder, values: Values, statement: Atomic, location: tuple[Id, Id, Id], operand: Id
 ) -> None:
     dtype, word, relaxed = statement.buffer.dtype, code.module.scalar(u32), location[-1]
     current, change = build.local("current", dtype), build.local("change", dtype)
 
     def attempt(_: Id) -> Id:
-        expected = code.fresh(Code.AtomicLoad, word, *location)
+        expected = code.fresh(Opcode.AtomicLoad, word, *location)
         with values.scope():
             values.bind(current, unpack(code, Packed(_WORD, [expected]), dtype, 0))
             values.bind(change, operand)
             (desired,) = pack(code, _WORD, dtype, [values.scalar(build.binary(statement.op, current, change))]).ids
-        found = code.fresh(Code.AtomicCompareExchange, word, *location, relaxed, desired, expected)
-        return code.pure(Code.INotEqual, code.bool, found, expected)
+        found = code.fresh(Opcode.AtomicCompareExchange, word, *location, relaxed, desired, expected)
+        return code.pure(Opcode.INotEqual, code.bool, found, expected)
 
     code.loop(code.bool, values.scalar(TRUE), lambda failed: failed, attempt, 0)

@@ -5,17 +5,17 @@ from __future__ import annotations
 from pumice.runtime.dtypes import DType, bool_, f16, f32, integer_type, u32
 
 from ..ir.node import Node
-from .function import Function
+from .function import FunctionBuilder
 from .module import Id
-from .spirv import Code
+from .spirv import Opcode
 
 
-def cast(code: Function, node: Node, x: Id) -> Id:
+def cast(code: FunctionBuilder, node: Node, x: Id) -> Id:
     dtype, source, module = node.dtype, node.args[0].dtype, code.module
     if source is bool_:
         return code.select(dtype, x, module.constant(dtype, 1), module.constant(dtype, 0))
     if dtype is bool_:
-        differs = Code.FUnordNotEqual if source.is_float else Code.INotEqual
+        differs = Opcode.FUnordNotEqual if source.is_float else Opcode.INotEqual
         return code.pure(differs, code.bool, x, module.constant(source, 0))
     if not source.is_float:
         if not dtype.is_float:
@@ -30,59 +30,59 @@ def cast(code: Function, node: Node, x: Id) -> Id:
     return x if dtype is source else convert_float(code, dtype, x)
 
 
-def bitcast(code: Function, node: Node, x: Id) -> Id:
+def bitcast(code: FunctionBuilder, node: Node, x: Id) -> Id:
     source = node.args[0].dtype
     if bool_ in (node.dtype, source):
         return cast(code, node, x)
-    return x if node.dtype.is_float == source.is_float else code.pure(Code.Bitcast, code.module.scalar(node.dtype), x)
+    return x if node.dtype.is_float == source.is_float else code.pure(Opcode.Bitcast, code.module.scalar(node.dtype), x)
 
 
-def convert_float(code: Function, dtype: DType, x: Id) -> Id:
-    return code.pure(Code.FConvert, code.module.scalar(dtype), x)
+def convert_float(code: FunctionBuilder, dtype: DType, x: Id) -> Id:
+    return code.pure(Opcode.FConvert, code.module.scalar(dtype), x)
 
 
-def _resize(code: Function, dtype: DType, source: DType, x: Id, signed: bool) -> Id:
+def _resize(code: FunctionBuilder, dtype: DType, source: DType, x: Id, signed: bool) -> Id:
     if dtype.bits == source.bits:
         return x
-    return code.pure(Code.SConvert if signed else Code.UConvert, code.module.scalar(dtype), x)
+    return code.pure(Opcode.SConvert if signed else Opcode.UConvert, code.module.scalar(dtype), x)
 
 
-def _to_float(code: Function, dtype: DType, integer: Node, x: Id) -> Id:
+def _to_float(code: FunctionBuilder, dtype: DType, integer: Node, x: Id) -> Id:
     module, source, type_ = code.module, integer.dtype, code.module.scalar(dtype)
     if integer.lo < 0:  # spirv-opt, which some drivers run, folds this by the sign of the operand's type
-        x = code.pure(Code.Bitcast, module.declared_sign(source), x)
+        x = code.pure(Opcode.Bitcast, module.declared_sign(source), x)
     if source.is_signed or (source.bits >= 32 and integer.hi < 1 << source.bits - 1):
-        return code.pure(Code.ConvertSToF, type_, x)
+        return code.pure(Opcode.ConvertSToF, type_, x)
     if source is not u32 or dtype is not f32:
-        return code.pure(Code.ConvertUToF, type_, x)
+        return code.pure(Opcode.ConvertUToF, type_, x)
     # Some drivers round twice when the top bit is set. Each half converts exactly, and their sum rounds once.
-    halves = [code.pure(Code.BitwiseAnd, module.scalar(u32), x, module.word(mask)) for mask in (0xFFFF0000, 0xFFFF)]
-    return code.pure(Code.FAdd, type_, *[code.pure(Code.ConvertUToF, type_, half) for half in halves])
+    halves = [code.pure(Opcode.BitwiseAnd, module.scalar(u32), x, module.word(mask)) for mask in (0xFFFF0000, 0xFFFF)]
+    return code.pure(Opcode.FAdd, type_, *[code.pure(Opcode.ConvertUToF, type_, half) for half in halves])
 
 
-def narrow(code: Function, dtype: DType, x: Id) -> Id:
+def narrow(code: FunctionBuilder, dtype: DType, x: Id) -> Id:
     """Drivers drop a narrowing that is widened again, unless they believe that its bits change in between."""
     bits = integer_type(dtype.bits, False)
     type_ = code.module.scalar(bits)
-    rounded = code.pure(Code.Bitcast, type_, convert_float(code, dtype, x))
-    hidden = code.pure(Code.BitwiseXor, type_, rounded, code.opaque_zero(bits))
-    return code.pure(Code.Bitcast, code.module.scalar(dtype), hidden)
+    rounded = code.pure(Opcode.Bitcast, type_, convert_float(code, dtype, x))
+    hidden = code.pure(Opcode.BitwiseXor, type_, rounded, code.opaque_zero(bits))
+    return code.pure(Opcode.Bitcast, code.module.scalar(dtype), hidden)
 
 
-def _saturate(code: Function, dtype: DType, source: DType, x: Id) -> Id:
+def _saturate(code: FunctionBuilder, dtype: DType, source: DType, x: Id) -> Id:
     module = code.module
     precision = 24 if source is f32 else 53
     dropped = max(dtype.max.bit_length() - precision, 0)
     largest = dtype.max >> dropped << dropped  # of the floats that fit
     lowest = module.constant(source, dtype.min)
     # A comparison, unlike a clamp, treats NaN alike on every device.
-    clamped = code.select(source, code.pure(Code.FOrdLessThan, code.bool, lowest, x), x, lowest)
+    clamped = code.select(source, code.pure(Opcode.FOrdLessThan, code.bool, lowest, x), x, lowest)
     clamped = code.glsl("FMin", source, clamped, module.constant(source, largest))
     wide = dtype if dtype.bits >= 32 else integer_type(32, True)
-    result = code.pure(Code.ConvertFToS if wide.is_signed else Code.ConvertFToU, module.scalar(wide), clamped)
+    result = code.pure(Opcode.ConvertFToS if wide.is_signed else Opcode.ConvertFToU, module.scalar(wide), clamped)
     if dropped:
-        beyond = code.pure(Code.FOrdLessThan, code.bool, module.constant(source, largest), x)
+        beyond = code.pure(Opcode.FOrdLessThan, code.bool, module.constant(source, largest), x)
         result = code.select(wide, beyond, module.constant(wide, dtype.max), result)
     if dtype.is_signed:
-        result = code.select(wide, code.pure(Code.IsNan, code.bool, x), module.constant(wide, 0), result)
+        result = code.select(wide, code.pure(Opcode.IsNan, code.bool, x), module.constant(wide, 0), result)
     return _resize(code, dtype, wide, result, dtype.is_signed)

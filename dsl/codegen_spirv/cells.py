@@ -7,9 +7,9 @@ from typing import NamedTuple
 
 from pumice.runtime.dtypes import DType, integer_type, u32
 
-from .function import Function
+from .function import FunctionBuilder
 from .module import Id
-from .spirv import Code
+from .spirv import Opcode
 
 
 class Cell(NamedTuple):
@@ -39,30 +39,30 @@ def natural_cell(dtype: DType, lanes: int) -> Cell:
     return Cell(u32, nbytes // 4) if dtype.itemsize < 4 <= nbytes else Cell(signless(dtype), lanes)
 
 
-def unpack(code: Function, packed: Packed, dtype: DType, lane: int) -> Id:
+def unpack(code: FunctionBuilder, packed: Packed, dtype: DType, lane: int) -> Id:
     module, (scalar, components) = code.module, packed.cell
     per_scalar = scalar.itemsize // dtype.itemsize
     position, component = divmod(lane // per_scalar, components)
     result = packed.ids[position]
     if components > 1:
-        result = code.pure(Code.CompositeExtract, module.scalar(scalar), result, component)
+        result = code.pure(Opcode.CompositeExtract, module.scalar(scalar), result, component)
     if per_scalar > 1 or scalar.is_float != dtype.is_float:
-        result = code.pure(Code.Bitcast, module.vector(dtype, per_scalar), result)
+        result = code.pure(Opcode.Bitcast, module.vector(dtype, per_scalar), result)
     if per_scalar > 1:
-        result = code.pure(Code.CompositeExtract, module.scalar(dtype), result, lane % per_scalar)
+        result = code.pure(Opcode.CompositeExtract, module.scalar(dtype), result, lane % per_scalar)
     return result
 
 
-def pack(code: Function, cell: Cell, dtype: DType, elements: list[Id]) -> Packed:
+def pack(code: FunctionBuilder, cell: Cell, dtype: DType, elements: list[Id]) -> Packed:
     per_scalar = cell.scalar.itemsize // dtype.itemsize
     scalars = _vectors(code, dtype, per_scalar, elements)
     if per_scalar > 1 or cell.scalar.is_float != dtype.is_float:
-        scalars = [code.pure(Code.Bitcast, code.module.scalar(cell.scalar), group) for group in scalars]
+        scalars = [code.pure(Opcode.Bitcast, code.module.scalar(cell.scalar), group) for group in scalars]
     return Packed(cell, _vectors(code, cell.scalar, cell.components, scalars))
 
 
-def _vectors(code: Function, dtype: DType, count: int, scalars: list[Id]) -> list[Id]:
+def _vectors(code: FunctionBuilder, dtype: DType, count: int, scalars: list[Id]) -> list[Id]:
     if count == 1:
         return scalars
     type_ = code.module.vector(dtype, count)
-    return [code.pure(Code.CompositeConstruct, type_, *scalars[i : i + count]) for i in range(0, len(scalars), count)]
+    return [code.pure(Opcode.CompositeConstruct, type_, *scalars[i : i + count]) for i in range(0, len(scalars), count)]

@@ -9,12 +9,13 @@ from pumice.runtime.format.program import CHUNK_BYTES
 
 from ..ir import build
 from ..ir import index as ix
+from ..ir.buffers import Buffer, Space
 from ..ir.node import Node
-from ..ir.statements import Buffer, FragmentFill, FragmentMove, FragmentMultiply, Space
+from ..ir.statements import FragmentAdd, FragmentFill, FragmentMove, FragmentMultiply
 from .cells import Packed, natural_cell
-from .function import Function
+from .function import FunctionBuilder
 from .module import Id
-from .spirv import Capability, Code, Scope, StorageClass
+from .spirv import Capability, ExecutionScope, Opcode, StorageClass
 from .spirv import CooperativeMatrixLayout as Layout
 from .spirv import CooperativeMatrixOperands as Operands
 from .spirv import CooperativeMatrixUse as Use
@@ -24,7 +25,7 @@ _USES = {"a": Use.MatrixAKHR, "b": Use.MatrixBKHR, "accumulator": Use.MatrixAccu
 
 
 class Fragments:
-    def __init__(self, code: Function, values: Values) -> None:
+    def __init__(self, code: FunctionBuilder, values: Values) -> None:
         self._code, self._module, self._values = code, code.module, values
         self._arrays: dict[Buffer, Id] = {}
 
@@ -33,27 +34,30 @@ class Fragments:
         assert shape is not None
         module.require("cooperative_matrix", Capability.CooperativeMatrixKHR)
         module.extend("SPV_KHR_cooperative_matrix")
-        parameters = map(module.word, (Scope.Subgroup, shape.rows, shape.columns, _USES[shape.use]))
+        parameters = map(module.word, (ExecutionScope.Subgroup, shape.rows, shape.columns, _USES[shape.use]))
         component = module.declared_sign(dtype or fragments.dtype)
-        return module.declare_type(Code.TypeCooperativeMatrixKHR, component, *parameters)
+        return module.declare_type(Opcode.TypeCooperativeMatrixKHR, component, *parameters)
 
     def _slot(self, fragments: Buffer, slot: Node) -> Id:
         code, module, type_ = self._code, self._module, self._type(fragments)
         if fragments not in self._arrays:
-            self._arrays[fragments] = code.variable(module.array(type_, fragments.size.value))
+            self._arrays[fragments] = code.variable(module.array(type_, int(fragments.size)))
         pointer = module.pointer(StorageClass.Function, type_)
-        return code.pure(Code.AccessChain, pointer, self._arrays[fragments], self._values.scalar(slot))
+        position = self._values.scalar(slot)
+        return code.pure(
+            Opcode.AccessChain, pointer, self._arrays[fragments], code.hidden(position) if fragments.cold else position
+        )
 
     def _read(self, fragments: Buffer, slot: Node) -> Id:
-        return self._code.fresh(Code.Load, self._type(fragments), self._slot(fragments, slot))
+        return self._code.fresh(Opcode.Load, self._type(fragments), self._slot(fragments, slot))
 
     def fill(self, statement: FragmentFill) -> None:
         code, fragments, value = self._code, statement.fragments, self._values.scalar(statement.value)
         component = self._module.declared_sign(fragments.dtype)
         if component != self._module.scalar(statement.value.dtype):
-            value = code.pure(Code.FConvert if fragments.dtype.is_float else Code.Bitcast, component, value)
-        matrix = code.fresh(Code.CompositeConstruct, self._type(fragments), value)
-        code.effect(Code.Store, self._slot(fragments, statement.slot), matrix)
+            value = code.pure(Opcode.FConvert if fragments.dtype.is_float else Opcode.Bitcast, component, value)
+        matrix = code.fresh(Opcode.CompositeConstruct, self._type(fragments), value)
+        code.effect(Opcode.Store, self._slot(fragments, statement.slot), matrix)
 
     def move(self, statement: FragmentMove) -> None:
         """Between two float types, this converts. Otherwise the memory holds the fragment's bits."""
@@ -70,12 +74,12 @@ class Fragments:
         stored = self._type(fragments, buffer.dtype) if buffer.dtype.is_float else held
         if statement.store:
             matrix = self._read(fragments, statement.slot)
-            matrix = matrix if stored == held else code.fresh(Code.FConvert, stored, matrix)
-            code.effect(Code.CooperativeMatrixStoreKHR, pointer, matrix, order, stride, *view.access)
+            matrix = matrix if stored == held else code.fresh(Opcode.FConvert, stored, matrix)
+            code.effect(Opcode.CooperativeMatrixStoreKHR, pointer, matrix, order, stride, *view.access)
         else:
-            matrix = code.fresh(Code.CooperativeMatrixLoadKHR, stored, pointer, order, stride, *view.access)
-            matrix = matrix if stored == held else code.fresh(Code.FConvert, held, matrix)
-            code.effect(Code.Store, self._slot(fragments, statement.slot), matrix)
+            matrix = code.fresh(Opcode.CooperativeMatrixLoadKHR, stored, pointer, order, stride, *view.access)
+            matrix = matrix if stored == held else code.fresh(Opcode.FConvert, held, matrix)
+            code.effect(Opcode.Store, self._slot(fragments, statement.slot), matrix)
 
     def _put_together(self, statement: FragmentMove) -> None:
         code, fragments, type_ = self._code, statement.fragments, self._type(statement.fragments)
@@ -83,18 +87,18 @@ class Fragments:
         for number, position in enumerate(statement.held_positions()):
             element = self._values.scalar(build.load(statement.buffer, position))
             if component != self._module.scalar(fragments.dtype):
-                element = code.pure(Code.Bitcast, component, element)
-            matrix = code.fresh(Code.CompositeInsert, type_, element, matrix, number)
-        code.effect(Code.Store, self._slot(fragments, statement.slot), matrix)
+                element = code.pure(Opcode.Bitcast, component, element)
+            matrix = code.fresh(Opcode.CompositeInsert, type_, element, matrix, number)
+        code.effect(Opcode.Store, self._slot(fragments, statement.slot), matrix)
 
     def _take_apart(self, statement: FragmentMove) -> None:
         code, memory, dtype = self._code, self._values.memory, statement.fragments.dtype
         matrix, component = self._read(statement.fragments, statement.slot), self._module.declared_sign(dtype)
         view, cell = memory.route(statement.buffer, 1)
         for number, position in enumerate(statement.held_positions()):
-            element = code.fresh(Code.CompositeExtract, component, matrix, number)
+            element = code.fresh(Opcode.CompositeExtract, component, matrix, number)
             if component != self._module.scalar(dtype):
-                element = code.pure(Code.Bitcast, self._module.scalar(dtype), element)
+                element = code.pure(Opcode.Bitcast, self._module.scalar(dtype), element)
             memory.store(statement.buffer, view, position, Packed(cell, [element]))
 
     def multiply(self, statement: FragmentMultiply) -> None:
@@ -107,5 +111,11 @@ class Fragments:
             | accumulator.dtype.is_signed * Operands.MatrixResultSignedComponentsKHR
         )
         operands = (a, b, c, signs) if signs else (a, b, c)
-        result = self._code.fresh(Code.CooperativeMatrixMulAddKHR, self._type(accumulator), *operands)
-        self._code.effect(Code.Store, self._slot(accumulator, statement.slots[0]), result)
+        result = self._code.fresh(Opcode.CooperativeMatrixMulAddKHR, self._type(accumulator), *operands)
+        self._code.effect(Opcode.Store, self._slot(accumulator, statement.slots[0]), result)
+
+    def add(self, statement: FragmentAdd) -> None:
+        accumulator, slot = statement.accumulator, statement.slot
+        operands = self._read(accumulator, slot), self._read(statement.addend, slot)
+        result = self._code.fresh(Opcode.FAdd, self._type(accumulator), *operands)
+        self._code.effect(Opcode.Store, self._slot(accumulator, slot), result)

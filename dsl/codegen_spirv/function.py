@@ -7,12 +7,12 @@ from contextlib import contextmanager
 
 from pumice.runtime.dtypes import DType, bool_, u32
 
-from .module import Id, Module, instruction
-from .spirv import GLSL, BuiltIn, Code, Decoration, StorageClass
+from .module import Id, ModuleBuilder, instruction
+from .spirv import GLSL, BuiltIn, Decoration, Opcode, StorageClass
 
 
-class Function:
-    def __init__(self, module: Module) -> None:
+class FunctionBuilder:
+    def __init__(self, module: ModuleBuilder) -> None:
         self.module = module
         self.bool = module.scalar(bool_)
         self._entry = self.block = module.new_id()
@@ -54,32 +54,36 @@ class Function:
             type_, word = module.vector(u32, count), module.scalar(u32)
             variable = module.variable(StorageClass.Input, type_)
             module.decorate(variable, Decoration.BuiltIn, name)
-            components = [self.at_entry(Code.Load, type_, variable)]
+            components = [self.at_entry(Opcode.Load, type_, variable)]
             if count > 1:
-                components = [self.at_entry(Code.CompositeExtract, word, components[0], i) for i in range(count)]
+                components = [self.at_entry(Opcode.CompositeExtract, word, components[0], i) for i in range(count)]
             self._builtins[name] = components
         return self._builtins[name]
 
     def opaque_zero(self, dtype: DType) -> Id:
         """An integer zero that the driver can't see to be one."""
         group, groups = self.builtin(BuiltIn.WorkgroupId, 3)[0], self.builtin(BuiltIn.NumWorkgroups, 3)[0]
-        always = self.pure(Code.ULessThan, self.bool, group, groups)
+        always = self.pure(Opcode.ULessThan, self.bool, group, groups)
         return self.select(dtype, always, self.module.constant(dtype, 0), self.module.constant(dtype, 1))
 
+    def hidden(self, index: Id) -> Id:
+        """The same index, but not one that the driver can see. An array that it selects from must stay in memory."""
+        return self.pure(Opcode.IAdd, self.module.scalar(u32), index, self.opaque_zero(u32))
+
     def glsl(self, name: str, dtype: DType, *operands: Id) -> Id:
-        return self.pure(Code.ExtInst, self.module.scalar(dtype), self.module.glsl, GLSL[name], *operands)
+        return self.pure(Opcode.ExtInst, self.module.scalar(dtype), self.module.glsl, GLSL[name], *operands)
 
     def select(self, dtype: DType, condition: Id, a: Id, b: Id) -> Id:
-        return self.pure(Code.Select, self.module.scalar(dtype), condition, a, b)
+        return self.pure(Opcode.Select, self.module.scalar(dtype), condition, a, b)
 
     def variable(self, pointee: Id) -> Id:
         pointer, result = self.module.pointer(StorageClass.Function, pointee), self.module.new_id()
-        self._variables += instruction(Code.Variable, pointer, result, StorageClass.Function)
+        self._variables += instruction(Opcode.Variable, pointer, result, StorageClass.Function)
         return result
 
     def _start(self, label: Id) -> None:
         self.block = label
-        self.effect(Code.Label, label)
+        self.effect(Opcode.Label, label)
 
     @contextmanager
     def _nested(self, label: Id) -> Iterator[None]:
@@ -94,12 +98,12 @@ class Function:
         """Emits an if, and returns the block in which its last arm ended."""
         arms = [(self.module.new_id(), arm) for arm in (body, otherwise) if arm]
         merge = self.module.new_id()
-        self.effect(Code.SelectionMerge, merge, 0)
-        self.effect(Code.BranchConditional, condition, arms[0][0], arms[1][0] if otherwise else merge)
+        self.effect(Opcode.SelectionMerge, merge, 0)
+        self.effect(Opcode.BranchConditional, condition, arms[0][0], arms[1][0] if otherwise else merge)
         for label, arm in arms:
             with self._nested(label):
                 arm()
-                self.effect(Code.Branch, merge)
+                self.effect(Opcode.Branch, merge)
         last = self.block
         self._start(merge)
         return last
@@ -109,35 +113,35 @@ class Function:
         results: list[Id] = []
         before = self.block
         last = self.branch(condition, lambda: results.extend(compute()))
-        return [self.fresh(Code.Phi, type_, result, last, self.module.zero(type_), before) for result in results]
+        return [self.fresh(Opcode.Phi, type_, result, last, self.module.zero(type_), before) for result in results]
 
     def loop(self, type_: Id, initial: Id, test: Callable[[Id], Id], step: Callable[[Id], Id], control: int) -> None:
         """Emits `state = initial; while test(state): state = step(state)`. `test` may not branch."""
         before = self.block
         header, body, latch, merge = (self.module.new_id() for _ in range(4))
-        self.effect(Code.Branch, header)
+        self.effect(Opcode.Branch, header)
         self._start(header)
-        state = self.fresh(Code.Phi, type_, initial, before, 0, latch)
+        state = self.fresh(Opcode.Phi, type_, initial, before, 0, latch)
         next_state_position = len(self._words) - 2
         condition = test(state)
-        self.effect(Code.LoopMerge, merge, latch, control)
-        self.effect(Code.BranchConditional, condition, body, merge)
+        self.effect(Opcode.LoopMerge, merge, latch, control)
+        self.effect(Opcode.BranchConditional, condition, body, merge)
         with self._nested(body):
             self._words[next_state_position] = step(state)
-            self.effect(Code.Branch, latch)
+            self.effect(Opcode.Branch, latch)
         self._start(latch)
-        self.effect(Code.Branch, header)
+        self.effect(Opcode.Branch, header)
         self._start(merge)
 
     def finish(self) -> list[int]:
-        void = self.module.declare_type(Code.TypeVoid)
-        signature = self.module.declare_type(Code.TypeFunction, void)
+        void = self.module.declare_type(Opcode.TypeVoid)
+        signature = self.module.declare_type(Opcode.TypeFunction, void)
         return [
-            *instruction(Code.Function, void, self.module.entry_point, 0, signature),
-            *instruction(Code.Label, self._entry),
+            *instruction(Opcode.Function, void, self.module.entry_point, 0, signature),
+            *instruction(Opcode.Label, self._entry),
             *self._variables,
             *self._prologue,
             *self._words,
-            *instruction(Code.Return),
-            *instruction(Code.FunctionEnd),
+            *instruction(Opcode.Return),
+            *instruction(Opcode.FunctionEnd),
         ]

@@ -10,15 +10,17 @@ from pumice.runtime.target import Target
 
 from ..ir import build
 from ..ir import statements as st
+from ..ir.buffers import Buffer, BufferRead, Lane, Space
+from ..ir.expressions import IntConst
 from ..ir.index import TRUE
 from ..ir.node import Node, Op
 from .atomics import emit_atomic
 from .casts import convert_float
 from .cells import pack
 from .fragments import Fragments
-from .function import Function
-from .module import Id, Module
-from .spirv import Code, ExecutionMode, LoopControl, MemorySemantics, Scope
+from .function import FunctionBuilder
+from .module import Id, ModuleBuilder
+from .spirv import ExecutionMode, ExecutionScope, LoopControl, MemorySemantics, Opcode
 from .storage import Storage
 from .survey import Survey
 from .values import Values
@@ -26,18 +28,18 @@ from .values import Values
 _SHORT_LOOP = 8
 
 
-def emit_kernel(kernel: st.KernelIR, target: Target) -> tuple[Kernel, tuple[st.Buffer, ...]]:
+def emit_kernel(kernel: st.KernelIR, target: Target) -> tuple[Kernel, tuple[Buffer, ...]]:
     """The compiled kernel, and the buffers and textures that it binds from binding 1 on.
 
     The bytes depend on no name, so kernels that do the same work are equal.
     """
-    module, survey = Module(target), Survey(kernel.body)
+    module, survey = ModuleBuilder(target), Survey(kernel.body)
     module.execution_mode(ExecutionMode.LocalSize, *kernel.workgroup_size)
     if survey.has_fragments:
         module.use_vulkan_memory_model()
     if kernel.subgroup_size:
         module.require("subgroups")
-    code = Function(module)
+    code = FunctionBuilder(module)
     storage = Storage(code, survey)
     _Writer(code, Values(code, kernel, survey, storage), survey).body(kernel.body)
     storage.finish()
@@ -46,7 +48,7 @@ def emit_kernel(kernel: st.KernelIR, target: Target) -> tuple[Kernel, tuple[st.B
         spirv=module.assemble(code.finish()),
         workgroup_size=kernel.workgroup_size,
         bindings=tuple(_binding_kind(buffer, survey) for buffer in storage.bound),
-        uniform_words=kernel.uniform_words,
+        uniform_words=len(kernel.uniforms),
         offset_grid=kernel.offset_grid,
         subgroup_size=kernel.subgroup_size,
         shared_bytes=storage.shared_bytes,
@@ -55,8 +57,8 @@ def emit_kernel(kernel: st.KernelIR, target: Target) -> tuple[Kernel, tuple[st.B
     return compiled, tuple(storage.bound)
 
 
-def _binding_kind(buffer: st.Buffer, survey: Survey) -> BindingKind:
-    if buffer.space is st.Space.GLOBAL:
+def _binding_kind(buffer: Buffer, survey: Survey) -> BindingKind:
+    if buffer.space is Space.GLOBAL:
         return "buffer"
     return "storage_image" if survey.usage[buffer].written else "sampled_image"
 
@@ -66,7 +68,7 @@ def _runs_by_guard(body: st.Body) -> Iterator[tuple[Node, list[st.Statement]]]:
     run: list[st.Statement] = []
     guard = TRUE
     for statement in body:
-        next_guard = getattr(statement, "guard", TRUE)
+        next_guard = st.guard_of(statement)
         if run and (next_guard is not guard or (guard is not TRUE and st.written_buffer(run[-1]) in guard.free)):
             yield guard, run
             run = []
@@ -76,12 +78,12 @@ def _runs_by_guard(body: st.Body) -> Iterator[tuple[Node, list[st.Statement]]]:
 
 
 class _Writer:
-    def __init__(self, code: Function, values: Values, survey: Survey) -> None:
+    def __init__(self, code: FunctionBuilder, values: Values, survey: Survey) -> None:
         self._code, self._module, self._values, self._survey = code, code.module, values, survey
         self._fragments = Fragments(code, values)
         # What other invocations may have changed by the time a barrier is passed.
         self._communicating = [
-            buffer for buffer, usage in survey.usage.items() if usage.written and buffer.space is not st.Space.REGISTER
+            buffer for buffer, usage in survey.usage.items() if usage.written and buffer.space is not Space.REGISTER
         ]
 
     def body(self, body: st.Body) -> None:
@@ -115,7 +117,7 @@ class _Writer:
                 self._code.branch(values.scalar(statement.condition), lambda: self.body(statement.body), otherwise)
             case st.Barrier():
                 self._barrier(statement)
-            case st.Atomic(buffer=buffer, index=index) if buffer.space is st.Space.REGISTER:
+            case st.Atomic(buffer=buffer, index=index) if buffer.space is Space.REGISTER:
                 updated = build.binary(statement.op, build.load(buffer, index), statement.value)
                 self._store(st.Store(buffer, index, (updated,)))
             case st.Atomic():
@@ -129,13 +131,15 @@ class _Writer:
                 self._fragments.move(statement)
             case st.FragmentMultiply():
                 self._fragments.multiply(statement)
+            case st.FragmentAdd():
+                self._fragments.add(statement)
         if written := st.written_buffer(statement):
             values.forget((written,))
 
     def _store(self, store: st.Store) -> None:
         buffer, values = store.buffer, self._values
         if len(store.values) == 1 and (register := values.memory.registers.get((buffer, store.index))):
-            self._code.effect(Code.Store, register, values.scalar(store.values[0]))
+            self._code.effect(Opcode.Store, register, values.scalar(store.values[0]))
             return
         view, unit = values.memory.route(buffer, len(store.values))
         copied = _copied_load(store.values)
@@ -145,12 +149,12 @@ class _Writer:
             packed = pack(self._code, unit, buffer.dtype, elements)
         values.memory.store(buffer, view, store.index, packed)
 
-    def _is_for_others(self, buffer: st.Buffer) -> bool:
+    def _is_for_others(self, buffer: Buffer) -> bool:
         """Whether what is stored here passes a barrier or the kernel's end, or enters a fragment, before it is used."""
-        if buffer.space is st.Space.GLOBAL:
+        if buffer.space is Space.GLOBAL:
             return not self._survey.usage[buffer].loads
         feeds_fragments = self._survey.usage[buffer].fragment_alignment is not None
-        return buffer.packed or buffer.space is st.Space.SHARED or feeds_fragments
+        return buffer.packed or buffer.space is Space.SHARED or feeds_fragments
 
     def _value_for_others(self, node: Node) -> Id:
         """The driver never sees such a value widened again, so its narrowing needs no protection."""
@@ -171,16 +175,16 @@ class _Writer:
             with values.scope():
                 values.bind(loop.var, counter)
                 self.body(loop.body)
-            return code.pure(Code.IAdd, word, counter, self._module.word(1))
+            return code.pure(Opcode.IAdd, word, counter, self._module.word(1))
 
         def continues(counter: Id) -> Id:
-            return code.pure(Code.SLessThan, code.bool, counter, extent)
+            return code.pure(Opcode.SLessThan, code.bool, counter, extent)
 
         if loop.kind is not st.LoopKind.SERIAL:
             # Only a tile's rarely run edge copy is still a loop. CPU drivers take seconds to compile it unrolled.
             control = LoopControl.DontUnroll if self._module.target.is_cpu else LoopControl.Unroll
         else:
-            is_short = loop.extent.op is Op.CONST and loop.extent.value <= _SHORT_LOOP
+            is_short = isinstance(loop.extent, IntConst) and loop.extent.value <= _SHORT_LOOP
             control = LoopControl.DontUnroll if has_barrier and not is_short else 0
         code.loop(word, self._module.word(0), continues, iteration, control)
 
@@ -190,8 +194,8 @@ class _Writer:
             semantics |= MemorySemantics.UniformMemory
         if self._module.uses_vulkan_memory_model:
             semantics |= MemorySemantics.MakeAvailable | MemorySemantics.MakeVisible
-        scope = self._module.word(Scope.Subgroup if barrier.subgroup else Scope.Workgroup)
-        self._code.effect(Code.ControlBarrier, scope, scope, self._module.word(semantics))
+        scope = self._module.word(ExecutionScope.Subgroup if barrier.subgroup else ExecutionScope.Workgroup)
+        self._code.effect(Opcode.ControlBarrier, scope, scope, self._module.word(semantics))
         self._values.forget(self._communicating)
 
 
@@ -200,5 +204,7 @@ def _copied_load(values: tuple[Node, ...]) -> Node | None:
     if values[0].op is not Op.LANE:
         return None
     load = values[0].args[0]
-    in_order = all(node.op is Op.LANE and node.args[0] is load and node.value == i for i, node in enumerate(values))
-    return load if in_order and load.value[1] == len(values) else None
+    in_order = all(
+        isinstance(node, Lane) and node.args[0] is load and node.position == i for i, node in enumerate(values)
+    )
+    return load if in_order and isinstance(load, BufferRead) and load.lanes == len(values) else None

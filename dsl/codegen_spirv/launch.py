@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from pumice.runtime.dtypes import u32
 
-from ..ir.node import Builtin, HardwareId
+from ..ir.expressions import Builtin, HardwareId
 from ..ir.statements import KernelIR
-from .function import Function
+from .function import FunctionBuilder
 from .module import Id
-from .spirv import BuiltIn, Capability, Code, StorageClass
+from .spirv import BuiltIn, Capability, Opcode, StorageClass
 
 # Each builtin's SPIR-V name and components.
 _BUILTINS = {
@@ -22,7 +22,7 @@ _BUILTINS = {
 class LaunchValues:
     """Reads each value once, at the start of the kernel."""
 
-    def __init__(self, code: Function, kernel: KernelIR) -> None:
+    def __init__(self, code: FunctionBuilder, kernel: KernelIR) -> None:
         self._code, self._module, self._kernel = code, code.module, kernel
         self._builtins: dict[Builtin, list[Id]] = {}
         self._blocks: dict[int, Id] = {}
@@ -41,11 +41,11 @@ class LaunchValues:
             module.require("subgroups", Capability.GroupNonUniform)
         if kind is Builtin.WORKGROUP and self._kernel.offset_grid:
             offsets = [self._read_word(StorageClass.PushConstant, count, axis) for axis in range(count)]
-            return [code.at_entry(Code.IAdd, word, *pair) for pair in zip(components, offsets)]
+            return [code.at_entry(Opcode.IAdd, word, *pair) for pair in zip(components, offsets)]
         return components
 
     def uniform(self, position: int) -> Id:
-        return self._read_word(StorageClass.Uniform, self._kernel.uniform_words, position)
+        return self._read_word(StorageClass.Uniform, len(self._kernel.uniforms), position)
 
     def _read_word(self, storage: int, count: int, position: int) -> Id:
         code, module, word = self._code, self._module, self._module.scalar(u32)
@@ -54,6 +54,6 @@ class LaunchValues:
             self._blocks[storage] = module.variable(storage, block, 0 if storage == StorageClass.Uniform else None)
         if (storage, position) not in self._words:
             member = (self._blocks[storage], module.word(position))
-            pointer = code.at_entry(Code.AccessChain, module.pointer(storage, word), *member)
-            self._words[storage, position] = code.at_entry(Code.Load, word, pointer)
+            pointer = code.at_entry(Opcode.AccessChain, module.pointer(storage, word), *member)
+            self._words[storage, position] = code.at_entry(Opcode.Load, word, pointer)
         return self._words[storage, position]

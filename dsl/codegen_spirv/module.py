@@ -11,7 +11,7 @@ from pumice.runtime.errors import UnsupportedError
 from pumice.runtime.target import FEATURES, Target
 
 from . import spirv as spv
-from .spirv import Capability, Code, Decoration, StorageClass
+from .spirv import Capability, Decoration, Opcode, StorageClass
 
 Id = int
 
@@ -34,7 +34,7 @@ def _string(text: str) -> tuple[int, ...]:
     return struct.unpack(f"<{count}I", text.encode().ljust(4 * count, b"\0"))
 
 
-class Module:
+class ModuleBuilder:
     """Everything outside the entry point's body.
 
     Integer types are declared unsigned whatever their dtype: in SPIR-V it is the instruction that has a sign.
@@ -76,10 +76,10 @@ class Module:
             self._extensions.add(extension)
 
     def decorate(self, target: Id, decoration: int, *operands: int) -> None:
-        self._decorations += instruction(Code.Decorate, target, decoration, *operands)
+        self._decorations += instruction(Opcode.Decorate, target, decoration, *operands)
 
     def execution_mode(self, mode: int, *operands: int) -> None:
-        self._modes += instruction(Code.ExecutionMode, self.entry_point, mode, *operands)
+        self._modes += instruction(Opcode.ExecutionMode, self.entry_point, mode, *operands)
 
     def declare_type(self, opcode: int, *operands: int) -> Id:
         key = (opcode, *operands)
@@ -95,18 +95,18 @@ class Module:
 
     def _declare_scalar(self, dtype: DType) -> Id:
         if dtype is bool_:
-            return self.declare_type(Code.TypeBool)
+            return self.declare_type(Opcode.TypeBool)
         if dtype is bf16:
             self.require("bfloat16_matrix", Capability.BFloat16TypeKHR, Capability.BFloat16CooperativeMatrixKHR)
             self.extend("SPV_KHR_bfloat16")
-            return self.declare_type(Code.TypeFloat, 16, spv.FPEncoding.BFloat16KHR)
+            return self.declare_type(Opcode.TypeFloat, 16, spv.FPEncoding.BFloat16KHR)
         if dtype.bits != 32:
             feature, capability = _TYPE_FEATURES[dtype.is_float, dtype.bits]
             if feature == "int16" and feature not in self.target.features:
                 feature = "float16"  # which includes 16-bit integers
             self.require(feature, capability)
         if not dtype.is_float:
-            return self.declare_type(Code.TypeInt, dtype.bits, 0)
+            return self.declare_type(Opcode.TypeInt, dtype.bits, 0)
         for feature, capability, mode in (
             ("preserve_nan", Capability.SignedZeroInfNanPreserve, spv.ExecutionMode.SignedZeroInfNanPreserve),
             ("round_even", Capability.RoundingModeRTE, spv.ExecutionMode.RoundingModeRTE),
@@ -115,28 +115,28 @@ class Module:
                 self.require(f"{feature}{dtype.bits}", capability)
                 self.extend("SPV_KHR_float_controls", (1, 4))
                 self.execution_mode(mode, dtype.bits)
-        return self.declare_type(Code.TypeFloat, dtype.bits)
+        return self.declare_type(Opcode.TypeFloat, dtype.bits)
 
     def declared_sign(self, dtype: DType) -> Id:
         """The scalar type for where the declared sign matters, as in images and matrices."""
         unsigned = self.scalar(dtype)
-        return self.declare_type(Code.TypeInt, dtype.bits, 1) if dtype.is_signed else unsigned
+        return self.declare_type(Opcode.TypeInt, dtype.bits, 1) if dtype.is_signed else unsigned
 
     def vector(self, dtype: DType, count: int) -> Id:
         scalar = self.scalar(dtype)
-        return scalar if count == 1 else self.declare_type(Code.TypeVector, scalar, count)
+        return scalar if count == 1 else self.declare_type(Opcode.TypeVector, scalar, count)
 
     def pointer(self, storage: int, pointee: Id) -> Id:
-        return self.declare_type(Code.TypePointer, storage, pointee)
+        return self.declare_type(Opcode.TypePointer, storage, pointee)
 
     def array(self, element: Id, length: int | None, stride: int = 0) -> Id:
         """An array, open-ended without a length. Only arrays in a block have a stride."""
         key = ("array", element, length, stride)
         if key not in self._declared:
             if length is None:
-                self._new_type(key, Code.TypeRuntimeArray, element)
+                self._new_type(key, Opcode.TypeRuntimeArray, element)
             else:
-                self._new_type(key, Code.TypeArray, element, self.word(length))
+                self._new_type(key, Opcode.TypeArray, element, self.word(length))
             if stride:
                 self.decorate(self._declared[key], Decoration.ArrayStride, stride)
         return self._declared[key]
@@ -145,10 +145,10 @@ class Module:
         """A structure of (type, byte offset) members, laid out in memory."""
         key = ("block", members)
         if key not in self._declared:
-            result = self._new_type(key, Code.TypeStruct, *[member for member, _ in members])
+            result = self._new_type(key, Opcode.TypeStruct, *[member for member, _ in members])
             self.decorate(result, Decoration.Block)
             for position, (_, offset) in enumerate(members):
-                self._decorations += instruction(Code.MemberDecorate, result, position, Decoration.Offset, offset)
+                self._decorations += instruction(Opcode.MemberDecorate, result, position, Decoration.Offset, offset)
         return self._declared[key]
 
     def _declare_constant(self, opcode: int, type_: Id, *words: int) -> Id:
@@ -161,24 +161,24 @@ class Module:
 
     def constant(self, dtype: DType, value: float) -> Id:
         if dtype is bool_:
-            return self._declare_constant(Code.ConstantTrue if value else Code.ConstantFalse, self.scalar(dtype))
+            return self._declare_constant(Opcode.ConstantTrue if value else Opcode.ConstantFalse, self.scalar(dtype))
         if dtype.is_float:
             bits = int.from_bytes(np.array(value, dtype.numpy).tobytes(), "little")
         else:
             bits = int(value) & (1 << dtype.bits) - 1
         words = (bits & 0xFFFFFFFF, bits >> 32) if dtype.bits == 64 else (bits,)
-        return self._declare_constant(Code.Constant, self.scalar(dtype), *words)
+        return self._declare_constant(Opcode.Constant, self.scalar(dtype), *words)
 
     def word(self, value: int) -> Id:
         """A 32-bit integer constant."""
         return self._declared.get(value) or self._declared.setdefault(value, self.constant(u32, value))
 
     def zero(self, type_: Id) -> Id:
-        return self._declare_constant(Code.ConstantNull, type_)
+        return self._declare_constant(Opcode.ConstantNull, type_)
 
     def variable(self, storage: int, pointee: Id, binding: int | None = None) -> Id:
         pointer, result = self.pointer(storage, pointee), self.new_id()
-        self._declarations += instruction(Code.Variable, pointer, result, storage)
+        self._declarations += instruction(Opcode.Variable, pointer, result, storage)
         if storage == StorageClass.Input or self.version >= (1, 4):
             self._interface.append(result)
         if binding is not None:
@@ -194,13 +194,13 @@ class Module:
     def assemble(self, function: list[int]) -> bytes:
         words = [spv.MAGIC, self.version[0] << 16 | self.version[1] << 8, 0, self.last_id + 1, 0]
         for capability in sorted(self._capabilities):
-            words += instruction(Code.Capability, capability)
+            words += instruction(Opcode.Capability, capability)
         for extension in sorted(self._extensions):
-            words += instruction(Code.Extension, *_string(extension))
-        words += instruction(Code.ExtInstImport, self.glsl, *_string("GLSL.std.450"))
+            words += instruction(Opcode.Extension, *_string(extension))
+        words += instruction(Opcode.ExtInstImport, self.glsl, *_string("GLSL.std.450"))
         model = spv.MemoryModel.Vulkan if self.uses_vulkan_memory_model else spv.MemoryModel.GLSL450
-        words += instruction(Code.MemoryModel, spv.AddressingModel.Logical, model)
+        words += instruction(Opcode.MemoryModel, spv.AddressingModel.Logical, model)
         entry = (spv.ExecutionModel.GLCompute, self.entry_point, *_string("main"), *self._interface)
-        words += instruction(Code.EntryPoint, *entry)
+        words += instruction(Opcode.EntryPoint, *entry)
         words += self._modes + self._decorations + self._declarations + function
         return struct.pack(f"<{len(words)}I", *words)

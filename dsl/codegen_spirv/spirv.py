@@ -3,7 +3,7 @@
 MAGIC = 0x07230203
 
 
-class Code:
+class Opcode:
     Extension = 10
     ExtInstImport = 11
     ExtInst = 12
@@ -186,7 +186,7 @@ class ExecutionMode:
     RoundingModeRTE = 4462
 
 
-class Scope:
+class ExecutionScope:
     Device = 1
     Workgroup = 2
     Subgroup = 3

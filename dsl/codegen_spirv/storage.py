@@ -12,10 +12,10 @@ from math import gcd
 
 from pumice.runtime.dtypes import bool_, u32
 
+from ..ir.buffers import Buffer, Space, shared_offsets
 from ..ir.node import Op
-from ..ir.statements import Buffer, Space, shared_offsets
 from .cells import Cell, natural_cell, signless
-from .function import Function
+from .function import FunctionBuilder
 from .module import Id
 from .spirv import Capability, Decoration, MemoryAccess, StorageClass
 from .survey import Survey, Usage
@@ -38,7 +38,7 @@ def _widest(usage: Usage) -> int:
 
 
 class Storage:
-    def __init__(self, code: Function, survey: Survey) -> None:
+    def __init__(self, code: FunctionBuilder, survey: Survey) -> None:
         self._code, self._module, self._survey = code, code.module, survey
         self._views: dict[Buffer, dict[Cell, View]] = {buffer: {} for buffer in survey.usage}
         bound = [buffer for buffer in survey.usage if buffer.space in (Space.GLOBAL, Space.TEXTURE)]
@@ -85,7 +85,7 @@ class Storage:
         if buffer.space is Space.REGISTER:
             if usage.constant_indices:
                 return View(cell, StorageClass.Function, None)
-            length = max(-(-buffer.size.value * buffer.dtype.itemsize // cell.nbytes), 1)
+            length = max(-(-int(buffer.size) * buffer.dtype.itemsize // cell.nbytes), 1)
             return View(cell, StorageClass.Function, self._code.variable(module.array(element, length)))
         communicates = buffer.space is Space.SHARED or (usage.written and self._survey.has_global_barrier)
         access = (MemoryAccess.NonPrivatePointer,) if communicates and module.uses_vulkan_memory_model else ()

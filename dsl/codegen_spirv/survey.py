@@ -8,6 +8,7 @@ from math import gcd
 
 from ..ir import index as ix
 from ..ir import statements as st
+from ..ir.buffers import Buffer, BufferRead
 from ..ir.node import Node, Op, walk
 
 
@@ -23,12 +24,12 @@ class Usage:
 
 class Survey:
     def __init__(self, body: st.Body) -> None:
-        self.usage: defaultdict[st.Buffer, Usage] = defaultdict(Usage)  # in the order of `buffers_used`
+        self.usage: defaultdict[Buffer, Usage] = defaultdict(Usage)  # in the order of `buffers_used`
         self.has_fragments = self.has_global_barrier = False
         self.rebound: set[Node] = set()  # variables of more than one Let, as copies of a body have
         for node in walk(st.expressions(body)):
-            if node.op is Op.LOAD or node.op is Op.TEXEL:
-                self._access(node.value[0], node.args[0]).loads.add(node.value[1])
+            if isinstance(node, BufferRead):
+                self._access(node.buffer, node.args[0]).loads.add(node.lanes)
         bound: set[Node] = set()
         for statement in st.walk_statements(body):
             match statement:
@@ -45,12 +46,12 @@ class Survey:
                     alignments = ix.alignment(statement.index), ix.alignment(statement.stride)
                     usage.fragment_alignment = gcd(usage.fragment_alignment or 0, *alignments)
                     self.has_fragments = True
-                case st.FragmentFill() | st.FragmentMultiply():
+                case st.FragmentFill() | st.FragmentMultiply() | st.FragmentAdd():
                     self.has_fragments = True
             if written := st.written_buffer(statement):
                 self.usage[written].written = True
 
-    def _access(self, buffer: st.Buffer, index: Node) -> Usage:
+    def _access(self, buffer: Buffer, index: Node) -> Usage:
         usage = self.usage[buffer]
-        usage.constant_indices &= index.op is Op.CONST
+        usage.constant_indices &= index.op is Op.CONST and not buffer.cold
         return usage

@@ -7,33 +7,36 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
+from ..ir.buffers import Buffer, Lane, Load, Space, Texel
+from ..ir.expressions import ShuffleXor
 from ..ir.index import TRUE
 from ..ir.node import Node, Op
-from ..ir.statements import Buffer, KernelIR, Space
+from ..ir.statements import KernelIR
 from .arithmetic import RULES
 from .cells import Packed, unpack
-from .function import Function
+from .function import FunctionBuilder
 from .launch import LaunchValues
-from .memory import Memory
+from .memory import BufferAccess
 from .module import Id
-from .spirv import Capability, Code, Scope
+from .spirv import Capability, ExecutionScope, Opcode
 from .storage import Storage
 from .survey import Survey
-from .textures import Texture
+from .textures import ImageAccess
 
 
 class Values:
-    def __init__(self, code: Function, kernel: KernelIR, survey: Survey, storage: Storage) -> None:
+    def __init__(self, code: FunctionBuilder, kernel: KernelIR, survey: Survey, storage: Storage) -> None:
         self._code = code
-        self.memory = Memory(code, storage, self.scalar)
+        self.memory = BufferAccess(code, storage, self.scalar)
         self.textures = {
-            buffer: Texture(code, buffer, binding, survey.usage[buffer].written)
+            buffer: ImageAccess(code, buffer, binding, survey.usage[buffer].written)
             for buffer, binding in storage.bindings.items()
             if buffer.space is Space.TEXTURE
         }
         self._launch = LaunchValues(code, kernel)
         self._rules: dict[Op, Callable[..., Any]] = dict(RULES.items())
-        self._rules[Op.BUILTIN] = self._rules[Op.UNIFORM] = self._launch_value
+        self._rules[Op.BUILTIN] = lambda code, node: self._launch.builtin(node)
+        self._rules[Op.UNIFORM] = lambda code, node: self._launch.uniform(node.position)
         self._rules[Op.LOAD], self._rules[Op.TEXEL] = self._load, self._texel
         self._rules[Op.LANE], self._rules[Op.SHUFFLE_XOR] = _lane, _shuffle
         self._known: dict[Node, Any] = {}
@@ -90,22 +93,19 @@ class Values:
             self._known.pop(node, None)
         self._in_scope = outer
 
-    def _launch_value(self, code: Function, node: Node) -> Id:
-        return self._launch.builtin(node.value) if node.op is Op.BUILTIN else self._launch.uniform(node.value.position)
-
-    def _load(self, code: Function, node: Node, *operands: Id) -> Id | Packed:
+    def _load(self, code: FunctionBuilder, node: Load, *operands: Id) -> Id | Packed:
         return self.memory.load(node)
 
-    def _texel(self, code: Function, node: Node, *operands: Id) -> Packed:
-        return self.textures[node.value[0]].fetch(list(operands[:-1]), None if node.args[-1] is TRUE else operands[-1])
+    def _texel(self, code: FunctionBuilder, node: Texel, *operands: Id) -> Packed:
+        return self.textures[node.buffer].fetch(list(operands[:-1]), None if node.guard is TRUE else operands[-1])
 
 
-def _lane(code: Function, node: Node, vector: Packed) -> Id:
-    return unpack(code, vector, node.dtype, node.value)
+def _lane(code: FunctionBuilder, node: Lane, vector: Packed) -> Id:
+    return unpack(code, vector, node.dtype, node.position)
 
 
-def _shuffle(code: Function, node: Node, x: Id) -> Id:
+def _shuffle(code: FunctionBuilder, node: ShuffleXor, x: Id) -> Id:
     module = code.module
     module.require("subgroups", Capability.GroupNonUniform, Capability.GroupNonUniformShuffle)
-    scope, mask = module.word(Scope.Subgroup), module.word(node.value)
-    return code.fresh(Code.GroupNonUniformShuffleXor, module.scalar(node.dtype), scope, x, mask)
+    scope, mask = module.word(ExecutionScope.Subgroup), module.word(node.mask)
+    return code.fresh(Opcode.GroupNonUniformShuffleXor, module.scalar(node.dtype), scope, x, mask)

@@ -3,17 +3,20 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import partial, reduce
 from typing import Any, NoReturn, TypeAlias, overload
 
 import numpy as np
+from numpy.typing import NDArray
 from pumice.runtime.dtypes import DType, bool_, f32, from_numpy
 
 from ..ir.build import COMPARISONS, const
-from ..ir.node import Node, Op, make
-from ..ir.printer import INFIX
+from ..ir.expressions import MathCall
+from ..ir.node import INFIX, Node, Op, make
 from .location import definition_error
+from .misuse import ValueTuple, misuse
 from .promotion import Operand, common_type, converted, fits, promoted
 
 ExprLike: TypeAlias = "Expr | bool | int | float | np.generic"
@@ -65,7 +68,7 @@ def float_operands(*values: object) -> tuple[Node, ...]:
 
 
 def math_call(name: str, *args: Node, dtype: DType | None = None) -> Expr:
-    return Expr(make(Op.MATH, dtype or args[0].dtype, args, name))
+    return Expr(MathCall(name, dtype or args[0].dtype, args))
 
 
 def _binary(op: Op, left: object, right: object) -> Expr:
@@ -100,7 +103,6 @@ class Expr:
     """A typed value at one point of a Func."""
 
     __slots__ = ("node",)
-    __array_ufunc__ = None  # so that `np.float32(2) * expr` comes here
 
     def __init__(self, node: Node) -> None:
         self.node = node
@@ -146,19 +148,47 @@ class Expr:
         return Expr(make(Op.NOT, self.dtype, (self.node,)))
 
     def __abs__(self) -> Expr:
-        from . import math
-
-        return math.abs(self)
+        return math_call("abs", self.node) if self.dtype.is_float or self.dtype.is_signed else Expr(self.node)
 
     def __pow__(self, other: ExprLike) -> Expr:
-        from . import math
-
-        return math.power(self, other)
+        return raised(self, other)
 
     def __rpow__(self, other: ExprLike) -> Expr:
-        from . import math
+        return raised(other, self)
 
-        return math.power(other, self)
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
+        """NumPy comes here for `np.float32(2) * expr`, and for its functions, which can't take an expression."""
+        if method != "__call__" or options or ufunc not in _OPERATOR_UFUNCS:
+            name = _OWN_NAMES.get(ufunc.__name__, ufunc.__name__)
+            raise misuse(
+                f"np.{ufunc.__name__} works on arrays, not on expressions; use Pumice's own, such as pu.{name}"
+            )
+        return _OPERATOR_UFUNCS[ufunc](*[x[()] if isinstance(x, np.ndarray) and not x.ndim else x for x in inputs])
+
+    def __index__(self) -> NoReturn:
+        _failed_index.set(self)
+        raise self._index_error()
+
+    def __array__(self, dtype: Any = None, copy: Any = None) -> NDArray[Any]:
+        """NumPy hides the error from `__index__`, and then tries to make an array of indices. So it is raised again."""
+        if _failed_index.get() is self:
+            _failed_index.set(None)
+            raise self._index_error()
+        holder = np.empty((), object)
+        holder[()] = self
+        return holder
+
+    def _index_error(self) -> Exception:
+        return misuse(
+            f"{self!r} has no value until the pipeline runs, so it can't index a list or an array, or be a Python int; "
+            "look values up with pu.constant(table)[index], and loop with a pu.RVar"
+        )
+
+    def __float__(self) -> NoReturn:
+        raise misuse(
+            f"{self!r} has no value until the pipeline runs, so it can't be a Python float; "
+            "use pu.cast(pu.f32, ...) for float(...), and functions such as pu.sqrt for those of `math`"
+        )
 
     def __bool__(self) -> NoReturn:
         raise definition_error(
@@ -168,6 +198,27 @@ class Expr:
 
     def __repr__(self) -> str:
         return repr(self.node)
+
+
+def raised(base: object, exponent: object) -> Expr:
+    args = promoted([operand(base), operand(exponent)])
+    if args[0].dtype is bool_:
+        raise definition_error("the power of two bools is ambiguous; pu.cast one to a number")
+    return math_call("power", *args)
+
+
+_OPERATOR_UFUNCS: dict[np.ufunc, Callable[[Any, Any], Expr]] = {
+    np.add: partial(_binary, Op.ADD), np.subtract: partial(_binary, Op.SUB), np.multiply: partial(_binary, Op.MUL),
+    np.divide: partial(_binary, Op.DIV), np.floor_divide: partial(_binary, Op.FLOOR_DIV),
+    np.remainder: partial(_binary, Op.MOD), np.power: raised, np.bitwise_and: partial(_binary, Op.AND),
+    np.bitwise_or: partial(_binary, Op.OR), np.bitwise_xor: partial(_binary, Op.XOR),
+    np.left_shift: partial(_binary, Op.SHL), np.right_shift: partial(_binary, Op.SHR),
+    np.less: partial(_binary, Op.LT), np.less_equal: partial(_binary, Op.LE),
+    np.greater: lambda a, b: _binary(Op.LT, b, a), np.greater_equal: lambda a, b: _binary(Op.LE, b, a),
+    np.equal: lambda a, b: _binary(Op.EQ, b, a), np.not_equal: lambda a, b: _binary(Op.NE, b, a),
+}  # fmt: skip
+_OWN_NAMES = {"absolute": "abs", "fabs": "abs", "clip": "clamp", "fmin": "minimum", "fmax": "maximum"}
+_failed_index: ContextVar[Expr | None] = ContextVar("failed_index", default=None)
 
 
 def checked_dtype(dtype: object) -> DType:
@@ -211,7 +262,7 @@ def select(condition: ExprLike, if_true: tuple[ExprLike, ...], if_false: tuple[E
 def select(condition: ExprLike, if_true: Any, if_false: Any) -> Expr | tuple[Expr, ...]:
     """One of two values, or of two tuples. Under a condition on indices, the other needn't be in bounds."""
     if isinstance(if_true, tuple) and isinstance(if_false, tuple) and len(if_true) == len(if_false):
-        return tuple(select(condition, a, b) for a, b in zip(if_true, if_false))
+        return ValueTuple(select(condition, a, b) for a, b in zip(if_true, if_false))
     a, b = promoted([operand(if_true), operand(if_false)])
     return Expr(make(Op.SELECT, a.dtype, (condition_node(condition, "pu.select"), a, b)))
 

@@ -33,11 +33,11 @@ def fold(axis: RVar, init: Source | Sequence[Source], step: Callable[..., Any]) 
     token = open_fold.set(group)
     try:
         wants_axis = len(inspect.signature(step).parameters) == len(initial) + 1
-        results = step(*[axis] * wants_axis, *group.states)
+        results = step(axis, *group.states) if wants_axis else step(*group.states)
         results = [results] if isinstance(init, Source) or not isinstance(results, tuple | list) else results
         if len(results) != len(initial):
             raise definition_error(f"the fold has {len(initial)} states, but its step returns {len(results)} values")
-        group.following = [_following(group, state, result) for state, result in zip(group.states, results)]
+        group.next_values = [_next_value(group, state, result) for state, result in zip(group.states, results)]
     finally:
         open_fold.reset(token)
     return group.states[0] if isinstance(init, Source) else tuple(group.states)
@@ -49,19 +49,19 @@ def _indices(source: Source) -> tuple[Expr, ...]:
     return tuple(Var(f"d{axis}") for axis in range(source.ndim))
 
 
-def _following(group: Fold, state: Func, result: Any) -> Func:
+def _next_value(group: Fold, state: Func, result: Any) -> Func:
     """`result` as a Func of the body, so that it is complete before any state changes."""
     if isinstance(result, Func) and result in group.body:
-        following = result
+        next_value = result
     else:
-        following = Func(f"{state.name.removesuffix('_state')}_next")
-        following[_indices(state)] = result[_indices(state)] if isinstance(result, Source) else result
-        if following not in group.body:
-            following.fold = group
-            group.body.append(following)
-    if (following.ndim, following.dtypes) != (state.ndim, state.dtypes):
+        next_value = Func(f"{state.name.removesuffix('_state')}_next")
+        next_value[_indices(state)] = result[_indices(state)] if isinstance(result, Source) else result
+        if next_value not in group.body:
+            next_value.fold = group
+            group.body.append(next_value)
+    if (next_value.ndim, next_value.dtypes) != (state.ndim, state.dtypes):
         raise definition_error(
-            f"{state.name} has rank {state.ndim} and type {state.dtypes}, but its next value {following.name} has rank "
-            f"{following.ndim} and type {following.dtypes}; make them agree"
+            f"{state.name} has rank {state.ndim} and type {state.dtypes}, but its next value {next_value.name} has "
+            f"rank {next_value.ndim} and type {next_value.dtypes}; make them agree"
         )
-    return following
+    return next_value

@@ -8,9 +8,10 @@ from typing import Any
 
 from pumice.runtime.dtypes import DType
 
-from ..ir.build import Rewriter
+from ..ir.build import Rewriter, const, substitution_as_written
+from ..ir.expressions import Call, Reduce, RVarRef, VarRef
 from ..ir.index import TRUE
-from ..ir.node import Node, Op, make, walk
+from ..ir.node import Node, Op, walk
 from ..ir.reducers import initial_values, reduction_step
 from .expr import ExprLike, When, as_node, checked_dtype, condition_node, operand
 from .location import definition_error, here, serials
@@ -28,7 +29,7 @@ class Definition:
     indices: tuple[Node, ...]
     values: tuple[Node, ...]
     condition: Node
-    rvars: tuple[Node, ...]
+    rvars: tuple[RVarRef, ...]
     where: str
     serial: int = field(default_factory=serials.__next__, compare=False)
 
@@ -46,13 +47,13 @@ class Fold:
     """States that step together along `axis`.
 
     Each state's one definition is its initial value. At each step the `body` Funcs, which alone may use `axis`, read
-    the states' current values; then every state takes the values of its entry in `following`. Other Funcs read the
+    the states' current values; then every state takes the values of its entry in `next_values`. Other Funcs read the
     states' final values.
     """
 
-    axis: Node
+    axis: RVarRef
     states: list[Func] = field(default_factory=list)
-    following: list[Func] = field(default_factory=list)
+    next_values: list[Func] = field(default_factory=list)
     body: list[Func] = field(default_factory=list)
 
 
@@ -130,7 +131,7 @@ class Func(Source):
             return tuple(map(as_node, values))
         operands = list(map(operand, values))
         for given, dtype in zip(operands, self.dtypes):
-            if self.definitions and common_type([given, make(Op.CONST, dtype, (), 0)]) is not dtype:
+            if self.definitions and common_type([given, const(dtype, 0)]) is not dtype:
                 raise definition_error(
                     f"an update of {self.name} gives {common_type([given])}, which its type {dtype} can't hold; "
                     f"pu.cast the value, or declare the Func with a wider dtype="
@@ -140,7 +141,7 @@ class Func(Source):
     def _definition(self, indices: tuple[Node, ...], values: tuple[Node, ...], condition: Node) -> Definition:
         fold = open_fold.get()
         free = frozenset().union(*[node.free for node in (*indices, *values, condition)])
-        rvars = [item for item in _symbols(free, Op.RVAR) if fold is None or item is not fold.axis]
+        rvars = [item for item in _rvars(free) if fold is None or item is not fold.axis]
         return Definition(indices, values, condition, tuple(rvars), here())
 
     def _check_first(self, definition: Definition) -> None:
@@ -159,7 +160,7 @@ class Func(Source):
         self._check_vars_are_bound(definition)
 
     def _check_vars_are_bound(self, definition: Definition) -> None:
-        for var in _symbols(definition.free, Op.VAR):
+        for var in sorted((item for item in definition.free if isinstance(item, VarRef)), key=lambda var: var.name):
             if var not in definition.indices:
                 raise definition_error(
                     f"{self.name} uses the Var {var}, which is not one of its indices {list(definition.indices)}; "
@@ -173,12 +174,12 @@ class Func(Source):
                 "make all its updates first, or continue in a new Func"
             )
         self._check_vars_are_bound(definition)
-        names = [node.value.name for node in definition.rvars] + [i.value for i in definition.indices if i.op is Op.VAR]
+        names = [node.name for node in definition.rvars] + [i.name for i in definition.indices if isinstance(i, VarRef)]
         if len(set(names)) < len(names):
             raise definition_error(f"an update of {self.name} has two loops of one name among {names}; rename one")
         # Each value of a Var must touch its own slice, or the result would depend on the order of a pure loop.
         for node in walk(definition.expressions, lambda node: self in node.free):
-            if node.op is Op.CALL and node.value[0] is self:
+            if isinstance(node, Call) and node.callee is self:
                 for written, read in zip(definition.indices, node.args):
                     if written.op is Op.VAR and read is not written:
                         raise definition_error(
@@ -204,15 +205,15 @@ class Func(Source):
         reductions = _reductions(written)
         if not reductions:
             self.definitions.append(written)
-        elif not self.definitions and written.values[0].op is Op.REDUCE and _is_plain(written.values):
-            self._define_as_reduction(written.indices, written.values[0])
+        elif not self.definitions and (whole := _sole_reduction(written.values)):
+            self._define_as_reduction(written.indices, whole)
         else:
             lift = self._lifter(written.indices)
             indices, values = tuple(map(lift, written.indices)), tuple(map(lift, written.values))
             self.definitions.append(Definition(indices, values, lift(written.condition), written.rvars, written.where))
 
-    def _define_as_reduction(self, indices: tuple[Node, ...], reduction: Node) -> None:
-        kind, rvars = reduction.value[:2]
+    def _define_as_reduction(self, indices: tuple[Node, ...], reduction: Reduce) -> None:
+        kind, rvars = reduction.kind, reduction.rvars
         term = self._lifter(indices)(reduction.args[0])
         initial = initial_values(kind, term.dtype, rvars)
         self.ndim, self.dtypes = len(indices), tuple(node.dtype for node in initial)
@@ -227,22 +228,21 @@ class Func(Source):
         lifted: dict[tuple[Any, ...], tuple[Node, ...]] = {}
 
         def rule(node: Node, args: tuple[Node, ...]) -> Node:
-            if node.op is not Op.REDUCE:
-                return make(node.op, node.dtype, args, node.value)
-            key = (node.args, node.value[:2])
+            if not isinstance(node, Reduce):
+                return node.with_args(args)
+            key = (node.args, node.kind, node.rvars)
             if key not in lifted:
                 lifted[key] = self._lift(node, indices)
-            part: int = node.value[2]
-            return lifted[key][part]
+            return lifted[key][node.component]
 
         return Rewriter(rule, opaque=Op.REDUCE)
 
-    def _lift(self, reduction: Node, indices: tuple[Node, ...]) -> tuple[Node, ...]:
+    def _lift(self, reduction: Reduce, indices: tuple[Node, ...]) -> tuple[Node, ...]:
         outer_rvars = self._definition((), (reduction,), TRUE).rvars
         arguments = (*[index for index in indices if index.op is Op.VAR and index in reduction.free], *outer_rvars)
-        as_vars = {rvar: Var(rvar.value.name).node for rvar in outer_rvars}
-        rename = Rewriter(lambda node, args: make(node.op, node.dtype, args, node.value), known=as_vars)
-        helper = Func(f"{self.name}_{reduction.value[0]}")
+        as_vars: dict[Node, Node] = {rvar: Var(rvar.name).node for rvar in outer_rvars}
+        rename = substitution_as_written(as_vars)
+        helper = Func(f"{self.name}_{reduction.kind}")
         helper.parent, helper._lifted = self, self._lifted
         self._lifted[0] += 1
         if self._lifted[0] > MAX_INLINE_REDUCTIONS:
@@ -250,21 +250,24 @@ class Func(Source):
                 f"one Func has over {MAX_INLINE_REDUCTIONS:,} inline reductions, counting each use inside another; "
                 "give those that are used several times Funcs of their own"
             )
-        definition = Definition(tuple(map(rename, arguments)), (rename(reduction),), TRUE, (), here())
+        renamed = Reduce(
+            reduction.kind, rename(reduction.args[0]), reduction.rvars, reduction.dtype, reduction.component
+        )
+        definition = Definition(tuple(map(rename, arguments)), (renamed,), TRUE, (), here())
         helper._record_uses(definition)
-        helper._define_as_reduction(definition.indices, definition.values[0])
+        helper._define_as_reduction(definition.indices, renamed)
         return helper.calls(arguments)
 
 
-def _symbols(free: frozenset[Any], op: Op) -> list[Node]:
-    found = [item for item in free if isinstance(item, Node) and item.op is op]
-    return sorted(found, key=lambda node: node.value.serial if op is Op.RVAR else node.value)
+def _rvars(free: frozenset[Any]) -> list[RVarRef]:
+    return sorted((item for item in free if isinstance(item, RVarRef)), key=lambda rvar: rvar.serial)
 
 
 def _reductions(definition: Definition) -> list[Node]:
     return [node for node in walk(definition.expressions) if node.op is Op.REDUCE]
 
 
-def _is_plain(values: tuple[Node, ...]) -> bool:
-    """Whether the one value is all that its reduction carries: an argmax carries the maximum too."""
-    return len(values) == 1 and not values[0].value[0].startswith("arg")
+def _sole_reduction(values: tuple[Node, ...]) -> Reduce | None:
+    """The reduction that these values are, if they are all that it carries. An argmax carries the maximum too."""
+    (value, *others) = values
+    return value if isinstance(value, Reduce) and not others and not value.kind.startswith("arg") else None

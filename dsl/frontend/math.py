@@ -11,9 +11,7 @@ from pumice.runtime.dtypes import bool_
 
 from ..ir.index import FALSE, TRUE
 from ..ir.node import Node
-from .expr import Expr, ExprLike, as_node, float_operands, math_call, operand
-from .location import definition_error
-from .promotion import promoted
+from .expr import Expr, ExprLike, as_node, float_operands, math_call, raised
 
 Unary = Callable[[ExprLike], Expr]
 Binary = Callable[[ExprLike, ExprLike], Expr]
@@ -100,8 +98,7 @@ fast_power = _binary("fast_power", "`power` of a positive base, as fast_exp2(b *
 
 def abs(x: ExprLike) -> Expr:
     """The magnitude, in the type of x. The most negative integer wraps to itself."""
-    node = as_node(x)
-    return math_call("abs", node) if node.dtype.is_float or node.dtype.is_signed else Expr(node)
+    return Expr(as_node(x)).__abs__()
 
 
 def sign(x: ExprLike) -> Expr:
@@ -117,10 +114,7 @@ def signbit(x: ExprLike) -> Expr:
 
 def power(base: ExprLike, exponent: ExprLike) -> Expr:
     """base ** exponent. On two integers it wraps, and a negative exponent gives 0 unless the base is 1 or -1."""
-    args = promoted([operand(base), operand(exponent)])
-    if args[0].dtype is bool_:
-        raise definition_error("the power of two bools is ambiguous; pu.cast one to a number")
-    return math_call("power", *args)
+    return raised(base, exponent)
 
 
 def fma(a: ExprLike, b: ExprLike, c: ExprLike) -> Expr:

@@ -10,7 +10,8 @@ from typing import Any
 
 from pumice.runtime.errors import DefinitionError
 
-from ..ir.node import Dimension, Node, Op
+from ..ir.expressions import Dimension, Parameter, ParamRef, RVarRef, SizeRef
+from ..ir.node import Node
 from .func import Func
 from .location import checked_name, definition_error
 from .sources import Input, Source
@@ -26,7 +27,7 @@ def direct_uses(source: Source) -> list[Source]:
         return []
     used = {item for each in source.definitions for item in each.free if isinstance(item, Source)}
     if source.fold is not None and source in source.fold.states:
-        used.update(source.fold.states, source.fold.following)
+        used.update(source.fold.states, source.fold.next_values)
     return sorted(used - {source}, key=lambda item: item.serial)
 
 
@@ -57,7 +58,7 @@ def _fold_members(source: Source) -> list[Source]:
                 visit(used)
             members[func] = None
 
-    for func in (*source.fold.following, source):
+    for func in (*source.fold.next_values, source):
         visit(func)
     return list(members)
 
@@ -90,7 +91,7 @@ class Pipeline:
             raise definition_error(f"{name} has {count:,} definitions, {TOO_MANY_STAGES}")
         symbols = _symbols(self.sources)
         used: list[Input | Param] = [source for source in self.sources if isinstance(source, Input)]
-        used += [Param.of(node) for node in symbols if node.op is Op.PARAM]
+        used += [Param.of(node) for node in symbols if isinstance(node, ParamRef)]
         used.sort(key=lambda argument: _declaration(argument).serial)
         self.inputs = tuple(used) if inputs is None else _checked_inputs(inputs, used)
         symbols |= _symbols([argument for argument in self.inputs if isinstance(argument, Input)])
@@ -147,8 +148,8 @@ def refusing_deep_nesting(pipeline: Pipeline) -> Iterator[None]:
         ) from None
 
 
-def _declaration(argument: Input | Param) -> Any:
-    return argument if isinstance(argument, Input) else argument.node.value
+def _declaration(argument: Input | Param) -> Input | Parameter:
+    return argument if isinstance(argument, Input) else argument.node.parameter
 
 
 def _checked_outputs(outputs: object) -> tuple[Func, ...]:
@@ -186,14 +187,14 @@ def _symbols(sources: Iterable[Source]) -> set[Node]:
             free.update(*[definition.free.union(definition.rvars) for definition in source.definitions])
             free.update([source.fold.axis] if source.fold else [])
     symbols = {item for item in free if isinstance(item, Node)}
-    axes = [symbol.value for symbol in symbols if symbol.op is Op.RVAR]
+    axes = [symbol for symbol in symbols if isinstance(symbol, RVarRef)]
     return symbols.union(*[axis.start.free | axis.extent.free for axis in axes])
 
 
 def _merged_sizes(symbols: set[Node]) -> dict[str, Dimension]:
     """Sizes of one name are one size, which meets all their constraints."""
     sizes: dict[str, Dimension] = {}
-    for size in sorted((node.value for node in symbols if node.op is Op.SIZE), key=lambda size: size.name):
+    for size in sorted((node.dimension for node in symbols if isinstance(node, SizeRef)), key=lambda size: size.name):
         other = sizes.get(size.name, size)
         sizes[size.name] = replace(
             size, multiple_of=lcm(size.multiple_of, other.multiple_of), hi=min(size.hi, other.hi)

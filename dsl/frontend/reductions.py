@@ -7,26 +7,28 @@ from typing import Any
 
 from pumice.runtime.dtypes import DType, f32, i32, u32
 
-from ..ir.node import Node, Op, make
+from ..ir.expressions import Reduce, RVarRef
+from ..ir.node import Node
 from .expr import Expr, ExprLike, as_node
 from .location import definition_error
+from .misuse import ValueTuple
 from .promotion import converted
 from .variables import RVar
 
 Axes = RVar | Sequence[RVar]
 
 
-def _axes(over: tuple[Axes, ...]) -> list[Node]:
+def _axes(over: tuple[Axes, ...]) -> list[RVarRef]:
     given = [axis for item in over for axis in (item if isinstance(item, tuple | list) else (item,))]
     axes = [axis.node for axis in given if isinstance(axis, RVar)]
-    if not axes or len({axis.value.name for axis in axes}) < len(given):
+    if not axes or len({axis.name for axis in axes}) < len(given):
         raise definition_error(f"a reduction needs one or more RVars of distinct names to run over, not {given}")
     return axes
 
 
-def _reduction(kind: str, term: Node, axes: list[Node], dtype: DType, part: int = 0) -> Expr:
-    nested = tuple(sorted(axes, key=lambda axis: axis.value.serial))
-    return Expr(make(Op.REDUCE, dtype, (term,), (kind, nested, part)))
+def _reduction(kind: str, term: Node, axes: list[RVarRef], dtype: DType, part: int = 0) -> Expr:
+    nested = tuple(sorted(axes, key=lambda axis: axis.serial))
+    return Expr(Reduce(kind, term, nested, dtype, part))
 
 
 def _accumulate(kind: str, term: ExprLike, over: tuple[Axes, ...]) -> Expr:
@@ -58,9 +60,9 @@ def min_over(term: ExprLike, *over: Axes) -> Expr:
 
 def _search(kind: str, term: ExprLike, over: tuple[Axes, ...]) -> Any:
     axes = _axes(over)
-    nested = sorted(axes, key=lambda axis: axis.value.serial)
+    nested = sorted(axes, key=lambda axis: axis.serial)
     positions = tuple(_reduction(kind, as_node(term), axes, i32, 1 + nested.index(axis)) for axis in axes)
-    return positions[0] if len(positions) == 1 else positions
+    return positions[0] if len(positions) == 1 else ValueTuple(positions)
 
 
 def argmax(term: ExprLike, *over: Axes) -> Any:

@@ -13,10 +13,10 @@ from typing import Any
 
 import numpy as np
 
+from .directives import axis_names
 from .expr import Expr, as_node, maximum, minimum, select
 from .func import Func
 from .location import definition_error
-from .schedule import axis_names
 from .sources import Source
 from .variables import RVar, Var
 
@@ -37,7 +37,7 @@ def scan(source: Source, axis: int | Var = -1, op: Callable[[Any, Any], Any] = o
 
     `op(earlier, later)` must be associative. It takes and returns expressions of the source's type, or tuples of them.
     """
-    if not isinstance(source, Source) or not callable(op):
+    if not isinstance(source, Source) or not callable(op) or isinstance(op, Source):
         raise definition_error("pu.scan takes an Input or a Func, an axis, and a function of two values such as np.add")
     if isinstance(op, np.ufunc):
         if op not in _UFUNCS:

@@ -3,15 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 from pumice.runtime.dtypes import DType, f32, from_numpy, i32
 
-from ..ir.node import Node, Op, make
+from ..ir.expressions import Call
+from ..ir.node import Node
 from .expr import Expr, ExprLike, as_node, checked_dtype
 from .location import checked_name, definition_error, here, serials
+from .memory_pressure import note_allocation
+from .misuse import MissingAttributeError, ValueTuple, misuse
 from .variables import public_size, shape_nodes
 
 Shape = Sequence["ExprLike | str"]
@@ -66,15 +69,31 @@ class Source:
                 "give one for each axis"
             )
 
-    def calls(self, indices: tuple[Node, ...]) -> tuple[Node, ...]:
-        return tuple(make(Op.CALL, dtype, indices, (self, part)) for part, dtype in enumerate(self.dtypes))
+    def calls(self, indices: tuple[Node, ...]) -> tuple[Call[Source], ...]:
+        return tuple(Call(self, component, dtype, indices) for component, dtype in enumerate(self.dtypes))
 
     def __getitem__(self, key: Any) -> Any:
         """The value at a point: an Expr, or a tuple of them."""
         indices = self.index_nodes(key)
         self.check_rank(indices)
         values = tuple(map(Expr, self.calls(indices)))
-        return values[0] if len(values) == 1 else values
+        return values[0] if len(values) == 1 else ValueTuple(values)
+
+    if not TYPE_CHECKING:  # A type checker should still report these mistakes.
+
+        def __call__(self, *indices: object) -> NoReturn:
+            raise misuse(
+                f"{self.name} is indexed with square brackets, in NumPy's order: "
+                f"write {self.name}[y, x] for Halide's {self.name}(x, y)"
+            )
+
+        def __getattr__(self, name: str) -> NoReturn:
+            if name.startswith("_") or "name" not in vars(self):
+                raise AttributeError(name)
+            raise MissingAttributeError(
+                f"{here()}: {self.name} has no attribute {name!r}. Directives belong to a schedule, "
+                f"as in s = pu.Schedule(); s[{self.name}].{name}(...); pu.compile(..., schedule=s)"
+            )
 
     def __iter__(self) -> NoReturn:
         raise TypeError(f"{self.name} is not iterable")  # or Python would index it for ever
@@ -101,6 +120,7 @@ class Constant(Source):
     def __init__(self, name: str, dtype: DType, data: NDArray[Any]) -> None:
         super().__init__(name, (dtype,), data.shape)
         self.data = data
+        note_allocation(self, data.nbytes)
 
 
 def constant(values: ArrayLike, dtype: DType | None = None, *, name: str = "constant", copy: bool = True) -> Constant:

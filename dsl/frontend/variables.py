@@ -8,7 +8,8 @@ import numpy as np
 from pumice.runtime.dtypes import DType, bool_, i32, i64
 from pumice.runtime.format.program import MAX_EXTENT
 
-from ..ir.node import Dimension, Node, Op, Parameter, ReductionAxis, make, walk
+from ..ir.expressions import Const, Dimension, Parameter, ParamRef, RVarRef, SizeRef, VarRef
+from ..ir.node import Node, Op, walk
 from .expr import Expr, ExprLike, as_node, checked_dtype
 from .location import checked_name, definition_error, here, serials
 
@@ -24,10 +25,11 @@ class Var(Expr):
     """An index that a definition holds for all values of, or a loop's name in a schedule. Equal by name."""
 
     __slots__ = ("name",)
+    node: VarRef
 
     def __init__(self, name: str) -> None:
         self.name = checked_name(name, "pu.Var")
-        super().__init__(make(Op.VAR, i32, (), name))
+        super().__init__(VarRef(name))
 
 
 def vars(names: str) -> tuple[Var, ...]:
@@ -39,25 +41,27 @@ class RVar(Expr):
     """An index that a reduction or update steps through, upwards from `start`. Several nest in creation order."""
 
     __slots__ = ("name",)
+    node: RVarRef
 
     def __init__(self, name: str, extent: ExprLike | str, start: ExprLike = 0) -> None:
         self.name = checked_name(name, "pu.RVar")
         bounds = size_node(start, f"the start of {name}", signed=True), size_node(extent, f"the extent of {name}")
-        super().__init__(make(Op.RVAR, i32, (), ReductionAxis(name, *bounds, next(serials))))
+        super().__init__(RVarRef(name, *bounds, next(serials)))
 
     @property
     def start(self) -> Expr:
-        return Expr(self.node.value.start)
+        return Expr(self.node.start)
 
     @property
     def extent(self) -> Expr:
-        return Expr(self.node.value.extent)
+        return Expr(self.node.extent)
 
 
 class Size(Expr):
     """A size fixed at each call, by an input's shape or else by a keyword argument. Equal by name."""
 
     __slots__ = ("name",)
+    node: SizeRef
 
     def __init__(self, name: str, multiple_of: int = 1, max: int | None = None) -> None:
         self.name = checked_name(name, "pu.Size")
@@ -66,23 +70,24 @@ class Size(Expr):
         if max is not None and (not isinstance(max, int | np.integer) or not 0 <= max <= MAX_EXTENT):
             raise definition_error(f"max of size {name} must be an integer from 0 to {MAX_EXTENT}, not {max!r}")
         largest = MAX_EXTENT if max is None else int(max)
-        super().__init__(make(Op.SIZE, i32, (), Dimension(name, int(multiple_of), largest)))
+        super().__init__(SizeRef(i32, Dimension(name, int(multiple_of), largest)))
 
 
 class Param(Expr):
     """A number passed with each call. Changing it recompiles nothing."""
 
     __slots__ = ("name",)
+    node: ParamRef
 
     def __init__(self, name: str, dtype: DType) -> None:
         self.name = checked_name(name, "pu.Param")
-        super().__init__(make(Op.PARAM, checked_dtype(dtype), (), Parameter(name, dtype, here(), next(serials))))
+        super().__init__(ParamRef(checked_dtype(dtype), Parameter(name, dtype, here(), next(serials))))
 
     @staticmethod
-    def of(node: Node) -> Param:
+    def of(node: ParamRef) -> Param:
         """A handle on an existing Param."""
         param = Param.__new__(Param)
-        param.node, param.name = node, node.value.name
+        param.node, param.name = node, node.name
         return param
 
 
@@ -106,7 +111,7 @@ def size_node(size: object, what: str, signed: bool = False) -> Node:
             f"{what} is {node}, but must be built from integers, Sizes and integer Params with + - * // % "
             "pu.minimum, pu.maximum and pu.select, in i32 or i64"
         )
-    if node.op is Op.CONST and not (-MAX_EXTENT if signed else 0) <= node.value <= MAX_EXTENT:
+    if isinstance(node, Const) and not (-MAX_EXTENT if signed else 0) <= node.value <= MAX_EXTENT:
         raise definition_error(f"{what} is {node}, but must be between 0 and {MAX_EXTENT}")
     return node
 
@@ -119,4 +124,4 @@ def shape_nodes(shape: object, name: str) -> tuple[Node, ...]:
 
 def public_size(node: Node) -> int | Expr:
     """A fixed size is a plain int, so that Python code can branch on it."""
-    return int(node.value) if node.op is Op.CONST else Expr(node)
+    return int(node) if node.op is Op.CONST else Expr(node)

@@ -13,7 +13,7 @@ from pumice.runtime.format.program import MAX_EXTENT, Scalar, SizeSpec
 from ..frontend.pipeline import Pipeline
 from ..frontend.sources import Input
 from ..frontend.variables import Param
-from ..ir.node import Op
+from ..ir.expressions import SizeRef
 from .intervals import exact_value
 from .operations import Data
 
@@ -21,7 +21,7 @@ from .operations import Data
 def bind(pipeline: Pipeline, positional: Sequence[Any], keywords: Mapping[str, Any]) -> dict[str, Any]:
     """The argument for each input, and for each size that no input's shape gives."""
     arrays = [declared for declared in pipeline.inputs if isinstance(declared, Input)]
-    sourced = {extent.value.name for array in arrays for extent in array.extents or () if extent.op is Op.SIZE}
+    sourced = {extent.name for array in arrays for extent in array.extents or () if isinstance(extent, SizeRef)}
     inputs, sizes = [item.name for item in pipeline.inputs], [name for name in pipeline.sizes if name not in sourced]
     given = dict(zip(inputs, positional))
     if len(positional) > len(inputs):
@@ -40,7 +40,7 @@ def bind(pipeline: Pipeline, positional: Sequence[Any], keywords: Mapping[str, A
 
 
 def describe(declared: Input | Param, role: str = "Argument") -> str:
-    where = declared.where if isinstance(declared, Input) else declared.node.value.where
+    where = declared.where if isinstance(declared, Input) else declared.node.parameter.where
     return f"{role} '{declared.name}' (declared at {where})"
 
 
@@ -51,8 +51,8 @@ def checked(pipeline: Pipeline, given: Mapping[str, Any]) -> tuple[dict[Input, D
     sizes = {name: given[name] for name in pipeline.sizes if name in given}
     for declared, array in arrays.items():
         for extent, length in zip(declared.extents or (), array.shape):
-            if extent.op is Op.SIZE:
-                sizes.setdefault(extent.value.name, length)
+            if isinstance(extent, SizeRef):
+                sizes.setdefault(extent.name, length)
     for name, size in pipeline.sizes.items():
         length = integer_value(SizeSpec(name, None), sizes[name], 0, MAX_EXTENT)
         if length > size.hi or length % size.multiple_of:
@@ -81,7 +81,7 @@ def _array(declared: Input, value: object) -> Data:
 
 def _scalar(declared: Param, value: object) -> Data:
     dtype = declared.dtype
-    number = scalar_value(Scalar(declared.name, dtype, declared.node.value.where), value)
+    number = scalar_value(Scalar(declared.name, dtype, declared.node.parameter.where), value)
     return np.array(number, f"u{dtype.itemsize}").view(dtype.numpy) if dtype.is_float else np.array(number, dtype.numpy)
 
 

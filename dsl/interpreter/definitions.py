@@ -11,9 +11,10 @@ from pumice.runtime.errors import ArgumentError, DefinitionError
 from pumice.runtime.format.program import MAX_EXTENT
 
 from ..frontend.func import Definition, Func
+from ..ir.expressions import Call
 from ..ir.node import Node, Op, make, walk
-from .grid import Grid, chunks, coordinates, strided_view
-from .machine import Machine, Value, merged, unless_clear
+from .evaluator import ArrayEvaluator, PointValues, merged, unless_clear
+from .grid import ValueGrid, chunks, coordinates, strided_view
 from .operations import UFUNCS, Data
 from .regions import Box, volume
 
@@ -21,13 +22,13 @@ _ASSOCIATIVE = (Op.ADD, Op.MUL, Op.MIN, Op.MAX, Op.AND, Op.OR, Op.XOR)
 Point = dict[Node, Data]
 
 
-def realise(machine: Machine, func: Func, box: Box) -> Grid:
+def realise(machine: ArrayEvaluator, func: Func, box: Box) -> ValueGrid:
     if volume(box) > MAX_EXTENT:
         raise DefinitionError(
             f"{func.where}: {func.name} is needed at {volume(box):,} points; pu.clamp the indices that it is used at"
         )
     shape = tuple(map(len, box))
-    grid = Grid(box, [np.empty(shape, dtype.numpy) for dtype in func.dtypes], [None] * len(func.dtypes))
+    grid = ValueGrid(box, [np.empty(shape, dtype.numpy) for dtype in func.dtypes], [None] * len(func.dtypes))
     first = func.definitions[0]
     for chunk in chunks(box):
         key = (*[slice(part.start - axis.start, part.stop - axis.start) for part, axis in zip(chunk, box)], ...)
@@ -45,12 +46,12 @@ def realise(machine: Machine, func: Func, box: Box) -> Grid:
 
 
 class _Update:
-    def __init__(self, machine: Machine, func: Func, definition: Definition) -> None:
+    def __init__(self, machine: ArrayEvaluator, func: Func, definition: Definition) -> None:
         self.machine, self.func, self.definition = machine, func, definition
         self.grid = machine.grids[func]
         self.ranges = {index: axis for index, axis in zip(definition.indices, self.grid.box) if index.op is Op.VAR}
         self.ranges |= {rvar: machine.regions.steps(rvar) for rvar in definition.rvars}
-        reads = [node for node in walk(definition.expressions) if node.op is Op.CALL and node.value[0] is func]
+        reads = [node for node in walk(definition.expressions) if isinstance(node, Call) and node.callee is func]
         # Steps of a loop that each touch only their own slice can't affect each other.
         self.independent = list({
             index: None
@@ -79,7 +80,7 @@ class _Update:
         for chunk in chunks(tuple(self.ranges[loop] for loop in loops)):
             yield dict(zip(loops, coordinates(chunk))), tuple(map(len, chunk))
 
-    def _evaluate(self, roots: tuple[Node, ...], point: Point) -> tuple[list[Data], Data | None, list[Value]]:
+    def _evaluate(self, roots: tuple[Node, ...], point: Point) -> tuple[list[Data], Data | None, list[PointValues]]:
         """The offsets to write at, where writing happens (None for everywhere), and the values of `roots`."""
         nodes = self.definition.indices
         condition, *results = self.machine.evaluate((self.definition.condition, *nodes, *roots), point)

@@ -22,7 +22,7 @@ _FEW = 64
 
 
 @dataclass
-class Grid:
+class ValueGrid:
     """A source's values on `box`, an array for each part of a tuple.
 
     A box may hold points that nothing needs, so a read out of bounds is no error yet. It gives a value with a fault: a

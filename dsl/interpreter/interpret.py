@@ -14,8 +14,8 @@ from ..frontend.pipeline import Outputs, Pipeline, as_pipeline, direct_uses
 from ..frontend.sources import Constant, Input, Source
 from .arguments import bind, checked, describe, destination
 from .definitions import realise
-from .grid import Grid, coordinates
-from .machine import Machine
+from .evaluator import ArrayEvaluator
+from .grid import ValueGrid, coordinates
 from .regions import Box, volume
 
 
@@ -24,10 +24,10 @@ def interpret(outputs: Outputs, /, *args: Any, out: Any = None, **kwargs: Any) -
     pipeline = as_pipeline(outputs)
     given = bind(pipeline, args, kwargs)
     arrays, scalars = checked(pipeline, given)
-    machine = Machine(scalars, realise)
+    machine = ArrayEvaluator(scalars, realise)
     constants = {source: source.data for source in pipeline.sources if isinstance(source, Constant)}
     for source, array in (*arrays.items(), *constants.items()):
-        machine.grids[source] = Grid(tuple(map(range, array.shape)), [array], [None])
+        machine.grids[source] = ValueGrid(tuple(map(range, array.shape)), [array], [None])
     funcs = [source for source in pipeline.sources if isinstance(source, Func)]
     results = list(dict.fromkeys([*pipeline.outputs, *[func for func in funcs if func.in_place]]))
     groups = [list(group) for _, group in groupby(funcs, lambda func: func.fold or func)]
@@ -59,22 +59,22 @@ def _last_uses(groups: list[list[Func]], results: list[Func], deferred: set[Sour
     return dead[:-1]
 
 
-def _compute(machine: Machine, funcs: Sequence[Func]) -> None:
+def _compute(machine: ArrayEvaluator, funcs: Sequence[Func]) -> None:
     for func in funcs:
         if func in machine.regions.boxes and func not in machine.regions.deferred:
             machine.grids[func] = realise(machine, func, machine.regions.boxes[func])
 
 
-def _run_fold(machine: Machine, fold: Fold, body: Sequence[Func]) -> None:
+def _run_fold(machine: ArrayEvaluator, fold: Fold, body: Sequence[Func]) -> None:
     _compute(machine, fold.states)
-    pairs = [pair for pair in zip(fold.states, fold.following) if pair[0] in machine.grids]
+    pairs = [pair for pair in zip(fold.states, fold.next_values) if pair[0] in machine.grids]
     for step in machine.regions.steps(fold.axis):
         machine.fold_step[fold.axis] = np.int32(step)
         _compute(machine, body)
         machine.grids |= {state: _values_on(machine, after, machine.grids[state].box) for state, after in pairs}
 
 
-def _values_on(machine: Machine, func: Func, box: Box) -> Grid:
+def _values_on(machine: ArrayEvaluator, func: Func, box: Box) -> ValueGrid:
     if func in machine.grids and machine.grids[func].box == box:
         return machine.grids[func]
     if not volume(box):
@@ -82,10 +82,10 @@ def _values_on(machine: Machine, func: Func, box: Box) -> Grid:
     indices, shape = func.definitions[0].indices, tuple(map(len, box))
     values = machine.evaluate(func.calls(indices), dict(zip(indices, coordinates(box))))
     faults = [None if value.fault is None else np.broadcast_to(value.fault, shape) for value in values]
-    return Grid(box, [np.broadcast_to(value.data, shape).copy() for value in values], faults)
+    return ValueGrid(box, [np.broadcast_to(value.data, shape).copy() for value in values], faults)
 
 
-def _require_no_fault(machine: Machine, func: Func) -> None:
+def _require_no_fault(machine: ArrayEvaluator, func: Func) -> None:
     for faults in machine.grids[func].faults:
         if faults is not None and faults.any():
             point = np.unravel_index(np.argmax(faults != 0), faults.shape)

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 from pumice.runtime.dtypes import DType
 
+from ..ir.expressions import Call, Const, MathCall, Symbol
 from ..ir.node import Node, Op, walk
 from .operations import Data, apply
 
@@ -46,7 +47,7 @@ def exact_value(root: Node, scalars: Mapping[str, Data]) -> int:
         if node.args:
             values[node] = _EXACT[node.op](*[values[arg] for arg in node.args])
         else:
-            values[node] = int(node.value if node.op is Op.CONST else scalars[node.value.name])
+            values[node] = int(scalars[node.name]) if isinstance(node, Symbol) else int(node)
     return int(values[root])
 
 
@@ -62,9 +63,9 @@ def intervals(roots: Iterable[Node], leaf: Callable[[Node], Interval]) -> dict[N
     """An interval for each root. `leaf` gives those of symbols and calls."""
     known: dict[Node, Interval] = {}
     for node in walk(roots):
-        if node.op is Op.CONST:
+        if isinstance(node, Const):
             found: Interval | None = (node.value, node.value)
-        elif node.op is Op.CALL or not node.args:
+        elif isinstance(node, Call) or not node.args:
             found = leaf(node)
         else:
             found = _operation(node, [known[arg] for arg in node.args])
@@ -79,9 +80,9 @@ def _operation(node: Node, args: list[Interval]) -> Interval | None:
         return union(args[1], b)
     if node.dtype.kind == "bool":
         return None
-    if op is Op.MATH and node.value in ("abs", "absolute"):
+    if isinstance(node, MathCall) and node.name in ("abs", "absolute"):
         return max(a[0], -a[1], 0), max(-a[0], a[1])
-    if op is Op.MATH and node.value in ("sin", "cos"):
+    if isinstance(node, MathCall) and node.name in ("sin", "cos"):
         return -1.0, 1.0
     if node.dtype.is_float or node.args[0].dtype.is_float:
         return _float_operation(node, args)
@@ -107,7 +108,7 @@ def _operation(node: Node, args: list[Interval]) -> Interval | None:
 def _float_operation(node: Node, args: list[Interval]) -> Interval | None:
     """Rounding keeps order, so the operation itself, applied at the corners, gives the ends."""
     divides = node.op is Op.DIV and (args[1][0] > 0 or args[1][1] < 0)
-    increasing = node.op is Op.CAST or (node.op is Op.MATH and node.value in _INCREASING)
+    increasing = node.op is Op.CAST or (isinstance(node, MathCall) and node.name in _INCREASING)
     if not (divides or increasing or node.op in _EXTREME_AT_CORNERS):
         return None
     if node.op is not Op.CAST and all(ends == (-math.inf, math.inf) for ends in args):

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 from pumice.runtime.dtypes import DType, bf16, f16, f64, from_numpy
 
+from ..ir.expressions import MathCall
 from ..ir.node import Node, Op
 
 # An array or a NumPy scalar.
@@ -57,7 +58,7 @@ def apply(node: Node, operands: list[Data]) -> Data:
         return convert(operands[0], node.dtype)
     if node.op is Op.BITCAST:
         return np.asarray(operands[0]).view(node.dtype.numpy)
-    if node.op is Op.MATH:
+    if isinstance(node, MathCall):
         return _math(node, [np.asarray(operand) for operand in operands])
     if node.op in (Op.MIN, Op.MAX) and node.dtype.is_float:
         # Between 0.0 and -0.0 the second wins, as on a device. NumPy's choice varies with the type.
@@ -65,8 +66,8 @@ def apply(node: Node, operands: list[Data]) -> Data:
     return UFUNCS[node.op](*operands)
 
 
-def _math(node: Node, operands: list[Data]) -> Data:
-    name = node.value.removeprefix("fast_")
+def _math(node: MathCall, operands: list[Data]) -> Data:
+    name = node.name.removeprefix("fast_")
     function = _NOT_IN_NUMPY.get(name) or getattr(np, name)
     if not node.args[0].dtype.is_float:
         return _integer_power(*operands) if name == "power" else function(*operands)

@@ -11,6 +11,7 @@ from pumice.runtime.format.program import MAX_EXTENT
 
 from ..frontend.func import Definition, Fold, Func
 from ..frontend.sources import Source
+from ..ir.expressions import Call, ParamRef, RVarRef, SizeRef
 from ..ir.node import Node, Op, walk
 from .conditions import narrowed, tests_around
 from .intervals import Interval, exact_value, intervals, whole_range
@@ -55,9 +56,9 @@ class Regions:
             )
         return tuple(map(range, extents))
 
-    def steps(self, rvar: Node) -> range:
-        start = exact_value(rvar.value.start, self._scalars)
-        return range(start, start + exact_value(rvar.value.extent, self._scalars))
+    def steps(self, rvar: RVarRef) -> range:
+        start = exact_value(rvar.start, self._scalars)
+        return range(start, start + exact_value(rvar.extent, self._scalars))
 
     def infer(self, groups: Sequence[Sequence[Func]], results: Sequence[Func]) -> None:
         """`groups` run producers first. Each is one Func, or a fold's states and body."""
@@ -88,7 +89,7 @@ class Regions:
             if written is None or any(a.stop <= b.start or b.stop <= a.start for a, b in zip(written, needed)):
                 continue
             for call, box in list(self._calls(update, needed)):
-                if call.value[0] is func:
+                if call.callee is func:
                     axes = zip(call.args, update.indices, needed, box)
                     needed = hull(needed, tuple(old if read is written else new for read, written, old, new in axes))
         return needed
@@ -110,8 +111,8 @@ class Regions:
         for definition in func.definitions:
             steps = volume([self.steps(rvar) for rvar in definition.rvars])
             for call, read in self._calls(definition, box):
-                if call.value[0] is not func:
-                    self._request(call.value[0], read, (min(points, reads) if pure or huge else points) * steps)
+                if call.callee is not func:
+                    self._request(call.callee, read, (min(points, reads) if pure or huge else points) * steps)
 
     def _settle_fold(self, fold: Fold, body: Sequence[Func]) -> None:
         """A state that reads its neighbours needs a wider box for each step that is still to come."""
@@ -120,21 +121,23 @@ class Regions:
                 self._request(state, self.shape(state), 0)
         for _ in self.steps(fold.axis):
             before = [self.boxes.get(state) for state in fold.states]
-            for following, box in zip(fold.following, before):
+            for next_value, box in zip(fold.next_values, before):
                 if box is not None:
-                    self._request(following, box, volume(box))
+                    self._request(next_value, box, volume(box))
             for func in reversed(body):
                 self.deferred.discard(func)
                 self._visit(func)
             if before == [self.boxes.get(state) for state in fold.states]:
                 break
 
-    def _calls(self, definition: Definition, box: Box, only: Sequence[Node] = ()) -> Iterator[tuple[Node, Box]]:
+    def _calls(
+        self, definition: Definition, box: Box, only: Sequence[Call[Source]] = ()
+    ) -> Iterator[tuple[Call[Source], Box]]:
         """Each call of a Func in `definition`, or `only` these, with the box that it may read."""
         pure = {index: axis for index, axis in zip(definition.indices, box) if index.op is Op.VAR}
         if not volume([*pure.values(), *map(self.steps, definition.rvars)]):
             return
-        calls = only or [n for n in walk(definition.expressions) if n.op is Op.CALL and isinstance(n.value[0], Func)]
+        calls = only or [n for n in walk(definition.expressions) if isinstance(n, Call) and isinstance(n.callee, Func)]
         bound = {index: (axis.start, axis.stop - 1) for index, axis in pure.items()}
 
         def leaf(node: Node) -> Interval:
@@ -148,10 +151,12 @@ class Regions:
             yield call, tuple(range(lo, hi + 1) for lo, hi in ends)
 
     def _leaf(self, node: Node) -> Interval:
-        if node.op is Op.RVAR:
+        if isinstance(node, RVarRef):
             steps = self.steps(node)
             return steps.start, max(steps.start, steps.stop - 1)
-        if node.op in (Op.SIZE, Op.PARAM):
-            value = self._scalars[node.value.name].item()
+        if isinstance(node, SizeRef | ParamRef):
+            value = self._scalars[node.name].item()
             return value, value
-        return (self._values.get(node.value) if node.op is Op.CALL else None) or whole_range(node.dtype)
+        return (self._values.get((node.callee, node.component)) if isinstance(node, Call) else None) or whole_range(
+            node.dtype
+        )

@@ -4,17 +4,16 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterable, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from pumice.runtime.dtypes import DType, bool_
 
 from . import index as ix
-from .fold import FOLDABLE, Number, convert, fold
+from .buffers import Buffer, Lane, Load
+from .constant_folding import FOLDABLE, Number, convert, fold
+from .expressions import Const, Local, NativeCall, Sum
 from .index import FALSE, TRUE
-from .node import Node, Op, Variable, index_type, make
-
-if TYPE_CHECKING:
-    from .statements import Buffer
+from .node import Node, Op, index_type, make
 
 COMPARISONS = frozenset({Op.LT, Op.LE, Op.EQ, Op.NE})
 _INDEX_BINARY: dict[Op, Callable[[Node, Node], Node]] = {
@@ -32,18 +31,19 @@ _INDEX_BINARY: dict[Op, Callable[[Node, Node], Node]] = {
 }
 
 
-def const(dtype: DType, value: Number) -> Node:
-    return make(Op.CONST, dtype, (), convert(value, dtype))
+def const(dtype: DType, value: Number) -> Const:
+    return Const(dtype, convert(value, dtype))
 
 
-def local(name: str, dtype: DType) -> Node:
+def local(name: str, dtype: DType) -> Local:
     """A new variable for a Let to bind."""
-    return make(Op.LOCAL, dtype, (), Variable(name, dtype.min, dtype.max))
+    return Local(name, dtype, dtype.min, dtype.max)
 
 
 def _folded(op: Op, dtype: DType, args: tuple[Node, ...]) -> Node:
-    if op in FOLDABLE and args[0].op is Op.CONST and args[-1].op is Op.CONST:
-        return make(Op.CONST, dtype, (), fold(op, dtype, args[0].dtype, [arg.value for arg in args]))
+    first, last = args[0], args[-1]
+    if isinstance(first, Const) and isinstance(last, Const) and op in FOLDABLE:
+        return Const(dtype, fold(op, dtype, first.dtype, first.value, last.value))
     return make(op, dtype, args)
 
 
@@ -54,18 +54,18 @@ def binary(op: Op, a: Node, b: Node) -> Node:
         return _INDEX_BINARY[op](a, b)
     if dtype is bool_ and op in (Op.AND, Op.OR):
         return _junction(op, (a, b))
-    if b.op is Op.CONST and _is_right_identity(op, b):
+    if isinstance(b, Const) and _is_right_identity(op, b):
         return a
-    if op is Op.DIV and b.op is Op.CONST and b.value == 0:  # lavapipe leaves such a quotient undefined
+    if op is Op.DIV and isinstance(b, Const) and b.value == 0:  # lavapipe leaves such a quotient undefined
         return binary(Op.MUL, a, const(dtype, math.copysign(math.inf, b.value)))
-    if a.op is Op.CONST and op in (Op.ADD, Op.MUL, Op.OR, Op.XOR) and _is_right_identity(op, a):
+    if isinstance(a, Const) and op in (Op.ADD, Op.MUL, Op.OR, Op.XOR) and _is_right_identity(op, a):
         return b
     return _folded(op, bool_ if op in COMPARISONS else dtype, (a, b))
 
 
-def _is_right_identity(op: Op, operand: Node) -> bool:
+def _is_right_identity(op: Op, operand: Const) -> bool:
     if op in (Op.MUL, Op.DIV, Op.FLOOR_DIV):
-        return bool(operand.value == 1)
+        return operand.value == 1
     # Adding a float zero is no identity: it turns -0.0 into 0.0.
     return operand.dtype.is_integer and operand.value == 0 and op in (Op.ADD, Op.SUB, Op.OR, Op.XOR, Op.SHL, Op.SHR)
 
@@ -148,7 +148,7 @@ def select(condition: Node, a: Node, b: Node) -> Node:
 def _is_zero_unless(value: Node, condition: Node) -> bool:
     while value.op is Op.CAST and value.dtype is not index_type:
         value = value.args[0]
-    return value.op is Op.LOAD and all_of((value.args[1], condition)) is value.args[1]
+    return isinstance(value, Load) and all_of((value.guard, condition)) is value.guard
 
 
 def cast(dtype: DType, x: Node) -> Node:
@@ -173,28 +173,28 @@ def bitcast(dtype: DType, x: Node) -> Node:
         return x
     folded = _folded(Op.BITCAST, dtype, (x,))
     # A float constant can't hold a NaN's payload.
-    return make(Op.BITCAST, dtype, (x,)) if folded.value != folded.value else folded
+    return make(Op.BITCAST, dtype, (x,)) if isinstance(folded, Const) and folded.value != folded.value else folded
 
 
 def native(name: str, *args: Node) -> Node:
-    return make(Op.NATIVE, bool_ if name in ("IsNan", "IsInf") else args[0].dtype, args, name)
+    return NativeCall(name, bool_ if name in ("IsNan", "IsInf") else args[0].dtype, args)
 
 
 def load(buffer: Buffer, index: Node, guard: Node = TRUE, lanes: int = 1) -> Node:
-    return const(buffer.dtype, 0) if guard is FALSE else make(Op.LOAD, buffer.dtype, (index, guard), (buffer, lanes))
+    return const(buffer.dtype, 0) if guard is FALSE else Load(buffer, index, guard, lanes)
 
 
 def lane(vector: Node, position: int) -> Node:
-    return vector if vector.op is Op.CONST else make(Op.LANE, vector.dtype, (vector,), position)
+    return vector if vector.op is Op.CONST else Lane(vector, position)
 
 
 def rebuild(node: Node, args: tuple[Node, ...]) -> Node:
     """`node`'s operation on other operands, simplified."""
+    if isinstance(node, Sum):
+        return ix.linear(zip(args, node.coefficients), node.constant)
+    if isinstance(node, Load):
+        return load(node.buffer, args[0], args[1], node.lanes)
     op = node.op
-    if op is Op.SUM:
-        return ix.linear(zip(args, node.value[0]), node.value[1])
-    if op is Op.LOAD:
-        return load(node.value[0], args[0], args[1], node.value[1])
     if op is Op.CAST:
         return cast(node.dtype, args[0])
     if op is Op.NONNEGATIVE:
@@ -203,8 +203,8 @@ def rebuild(node: Node, args: tuple[Node, ...]) -> Node:
         return select(*args)
     if op is Op.PRODUCT:
         return ix.product(args)
-    if op is Op.LANE:
-        return lane(args[0], node.value)
+    if isinstance(node, Lane):
+        return lane(args[0], node.position)
     if op is Op.BITCAST:
         return bitcast(node.dtype, args[0])
     if op is Op.NOT:
@@ -213,7 +213,7 @@ def rebuild(node: Node, args: tuple[Node, ...]) -> Node:
         return negate(args[0])
     if op in FOLDABLE:
         return binary(op, *args)
-    return make(op, node.dtype, args, node.value)
+    return node.with_args(args)
 
 
 class Rewriter:
@@ -261,3 +261,8 @@ def substitution(replacements: Mapping[Node, Node]) -> Rewriter:
 
 def substitute(root: Node, replacements: Mapping[Node, Node]) -> Node:
     return substitution(replacements)(root)
+
+
+def substitution_as_written(replacements: Mapping[Node, Node]) -> Rewriter:
+    """Like `substitution`, but it simplifies nothing, so it suits the user's own expressions."""
+    return Rewriter(lambda node, args: node.with_args(args), known=replacements)

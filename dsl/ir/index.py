@@ -1,50 +1,65 @@
-"""Exact index arithmetic in one normal form: a constant plus sorted coefficient × atom terms.
+"""Index arithmetic: exact integers, always kept in one normal form.
 
-Atoms are variables, sizes, products of atoms, and divisions, remainders, minima, maxima and selects that ranges could
-not fold. Bounds, alignment, view fusion and tail removal all rest on equal indices being the same node.
+An index is a constant plus a sorted list of coefficient × atom terms. An atom is a variable, a size, a product of
+atoms, or a division, remainder, minimum, maximum or select that the ranges of its operands could not remove. Every
+comparison becomes `index >= 0`. For example, if `i` runs from 0 to 7:
+
+    (8*o + i) // 8    is  o
+    (8*o + i) % 8     is  i
+    8*o + i < 64      is  7 - o >= 0
+
+Nodes are interned, so equal indices are usually the same object. Bounds inference, alignment, the fusion of reshapes
+and the removal of guards all rest on that.
+
+Kernels compute indices in 32 bits. A sum or product may wrap on the way, since its low bits stay right, but what is
+divided or compared must be whole. Each call checks that of the indices that the user wrote, and this module keeps it
+true: **a simplified index never divides or compares a value that could leave 32 bits where the original's didn't.**
+`_divided` applies that test to the result of every rule, so no rule has to think about it.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable, Sequence
 from functools import reduce
 from math import gcd
 from operator import attrgetter
 
 from pumice.runtime.dtypes import bool_
 
-from .node import Node, Op, Variable, fits_index, index_type, make, needs_whole_operands, walk
+from .expressions import Builtin, Const, HardwareId, IntConst, Local, Sum
+from .node import Node, Op, fits_index, index_type, make, needs_whole_operands, walk
 
 Terms = dict[Node, int]
 Index = Node | int
 
-TRUE = make(Op.CONST, bool_, (), True)
-FALSE = make(Op.CONST, bool_, (), False)
-_small = {n: make(Op.CONST, index_type, (), n) for n in range(-16, 257)}
-ZERO, ONE = _small[0], _small[1]
+TRUE: Node = Const(bool_, True)
+FALSE: Node = Const(bool_, False)
+_SMALL: dict[int, Node] = {n: Const(index_type, n) for n in range(-16, 257)}
+ZERO, ONE = _SMALL[0], _SMALL[1]
 _order = attrgetter("order")
 
 
 def const(value: Index) -> Node:
     if isinstance(value, Node):
         return value
-    return _small.get(value) or make(Op.CONST, index_type, (), value)
+    return _SMALL.get(value) or Const(index_type, value)
 
 
-def variable(name: str, extent: Index, depth: int) -> Node:
+def variable(name: str, extent: Index, depth: int) -> Local:
     """A new variable that counts from 0 to below `extent`."""
     extent = const(extent)
-    limit = None if extent.op is Op.CONST else extent
-    return make(Op.LOCAL, index_type, (), Variable(name, 0, max(extent.hi - 1, 0), depth, limit))
+    return Local(name, index_type, 0, max(extent.hi - 1, 0), depth, None if isinstance(extent, Const) else extent)
 
 
 def split_terms(node: Node) -> tuple[Terms, int]:
-    if node.op is Op.SUM:
-        return dict(zip(node.args, node.value[0])), node.value[1]
-    return ({}, node.value) if node.op is Op.CONST else ({node: 1}, 0)
+    """The coefficient of each atom, and the constant."""
+    if isinstance(node, Sum):
+        return dict(zip(node.args, node.coefficients)), node.constant
+    return ({}, node.value) if isinstance(node, IntConst) else ({node: 1}, 0)
 
 
 def join_terms(terms: Terms, constant: int = 0) -> Node:
+    """The inverse of `split_terms`."""
     atoms = [atom for atom, coefficient in terms.items() if coefficient]
     if not atoms:
         return const(constant)
@@ -56,14 +71,17 @@ def join_terms(terms: Terms, constant: int = 0) -> Node:
             if atom.op is Op.MOD and (whole := _rejoin_digits(atom, terms, constant)) is not None:
                 return whole
         atoms.sort(key=_order)
-    return make(Op.SUM, index_type, tuple(atoms), (tuple([terms[atom] for atom in atoms]), constant))
+    return Sum(tuple(atoms), tuple([terms[atom] for atom in atoms]), constant)
 
 
 def _rejoin_digits(remainder: Node, terms: Terms, constant: int) -> Node | None:
-    """n * (x // n) + x % n is x, and n * (x // n % m) + x % n is x % (n * m)."""
+    """Undoes a split into digits, which is what lets one reshape cancel another.
+
+    `n * (x // n) + x % n` is `x`, and `n * (x // n % m) + x % n` is `x % (n * m)`.
+    """
     x, n = remainder.args
     weight = terms[remainder]
-    if n.lo < 0 or (n.op is Op.CONST and weight * n.value not in terms.values()):
+    if n.lo < 0 or (isinstance(n, IntConst) and weight * n.value not in terms.values()):
         return None
     quotient = floordiv(x, n)
     candidates = [(quotient, x)]
@@ -83,14 +101,14 @@ def linear(parts: Iterable[tuple[Index, int]], constant: int = 0) -> Node:
     """The sum of index × weight over `parts`, plus a constant."""
     terms: Terms = {}
     for part, weight in parts:
-        if isinstance(part, int):
-            constant += part * weight
-        elif part.op is Op.SUM:
-            constant += part.value[1] * weight
-            for atom, coefficient in zip(part.args, part.value[0]):
+        if isinstance(part, Sum):
+            constant += part.constant * weight
+            for atom, coefficient in zip(part.args, part.coefficients):
                 terms[atom] = terms.get(atom, 0) + coefficient * weight
-        elif part.op is Op.CONST:
+        elif isinstance(part, IntConst):
             constant += part.value * weight
+        elif isinstance(part, int):
+            constant += part * weight
         else:
             terms[part] = terms.get(part, 0) + weight
     return join_terms(terms, constant)
@@ -115,9 +133,9 @@ def _monomial(atoms: Iterable[Node]) -> Node:
 
 def mul(a: Index, b: Index) -> Node:
     a, b = const(a), const(b)
-    if a.op is Op.CONST:
+    if isinstance(a, IntConst):
         return linear(((b, a.value),))
-    if b.op is Op.CONST:
+    if isinstance(b, IntConst):
         return linear(((a, b.value),))
     (left, left_constant), (right, right_constant) = split_terms(a), split_terms(b)
     crossed = [(_monomial(factors(x) + factors(y)), c * d) for x, c in left.items() for y, d in right.items()]
@@ -128,6 +146,103 @@ def product(parts: Iterable[Index]) -> Node:
     return reduce(mul, map(const, parts), ONE)
 
 
+def floordiv(a: Index, d: Index) -> Node:
+    return _divided(Op.FLOOR_DIV, const(a), const(d))
+
+
+def mod(a: Index, d: Index) -> Node:
+    return _divided(Op.MOD, const(a), const(d))
+
+
+def ceildiv(a: Index, n: int) -> Node:
+    return floordiv(add(a, n - 1), n)
+
+
+def round_up(a: Index, n: int) -> Node:
+    return mul(ceildiv(a, n), n)
+
+
+def _divided(op: Op, a: Node, d: Node) -> Node:
+    """`a // d` or `a % d`: simplified, unless that could overflow where the plain form doesn't."""
+    if a is ZERO or d is ZERO:
+        return ZERO
+    if not isinstance(d, IntConst):
+        exact = _divide_by_size(a, d)  # It makes no new division, so it can't overflow.
+        return make(op, index_type, (a, d)) if exact is None else exact[0] if op is Op.FLOOR_DIV else exact[1]
+    n = d.value
+    if isinstance(a, IntConst):
+        return const(a.value // n if op is Op.FLOOR_DIV else a.value % n)
+    # The rules recurse into nested divisions, so without a memory a chain of reshapes would take exponential time.
+    if a.quotients is None:
+        a.quotients = {}
+    result = a.quotients.get((op, n))
+    if result is None:
+        result = _simplified_quotient(a, n) if op is Op.FLOOR_DIV else _simplified_remainder(a, n)
+        if result.may_overflow and adds_overflow(plain := make(op, index_type, (a, d)), result):
+            result = plain
+        a.quotients[op, n] = result
+    return result
+
+
+def wide_operands(root: Node) -> set[Node]:
+    """The indices that `root` divides or compares, and whose ranges don't fit 32 bits."""
+    ordering = filter(needs_whole_operands, walk((root,), lambda node: node.may_overflow))
+    return {arg for node in ordering for arg in node.args if not fits_index(arg)}
+
+
+def adds_overflow(original: Node, rewritten: Node) -> bool:
+    """Whether `rewritten` might divide or compare an index beyond 32 bits at a point where `original` doesn't."""
+    trusted = wide_operands(original)
+    return not all(any(_fits_whenever(new, old) for old in trusted) for new in wide_operands(rewritten) - trusted)
+
+
+def _fits_whenever(new: Node, old: Node) -> bool:
+    """Whether `new` stays within 32 bits for as long as `old` does, because it is at most a fraction of `old`."""
+    new_terms, old_terms = split_terms(new)[0], split_terms(old)[0]
+    scale = max([1, *[old_terms.get(atom, 0) // weight for atom, weight in new_terms.items()]])
+    gap = linear(((new, scale), (old, -1)))
+    below_max = new.hi <= index_type.max or gap.hi <= (scale - 1) * index_type.max
+    above_min = new.lo >= index_type.min or gap.lo >= (scale - 1) * index_type.min
+    return below_max and above_min
+
+
+def _simplified_quotient(a: Node, n: int) -> Node:
+    if n < 0:
+        return floordiv(mul(a, -1), -n)
+    quotient, rest = _divide_terms(a, n)
+    if rest.lo // n == rest.hi // n:
+        return add(quotient, rest.lo // n)
+    if split := _low_digits(rest, n):
+        radix, high, _ = split
+        return add(quotient, floordiv(high, n // radix))
+    terms, constant = split_terms(rest)
+    if len(terms) == 1:
+        ((atom, coefficient),) = terms.items()
+        if coefficient == 1 and atom.op in (Op.FLOOR_DIV, Op.MOD) and isinstance(atom.args[1], IntConst):
+            x, m = atom.args[0], atom.args[1].value
+            if atom.op is Op.FLOOR_DIV:  # (x // m + c) // n is (x + c * m) // (m * n).
+                return add(quotient, floordiv(add(x, constant * m), m * n))
+            if constant == 0 and m % n == 0:  # x % m // n is x // n % (m / n).
+                return add(quotient, mod(floordiv(x, n), m // n))
+    return add(quotient, make(Op.FLOOR_DIV, index_type, (rest, const(n))))
+
+
+def _simplified_remainder(a: Node, n: int) -> Node:
+    if n < 0:
+        return mul(mod(mul(a, -1), -n), -1)
+    rest = _divide_terms(a, n)[1]
+    if rest.lo // n == rest.hi // n:
+        return sub(rest, rest.lo // n * n)
+    if split := _low_digits(rest, n):
+        radix, high, low = split
+        return linear(((mod(high, n // radix), radix), (low, 1)))
+    for atom, coefficient in split_terms(rest)[0].items():
+        # Modulo n, c * (x % m) is c * x if n divides c * m.
+        if atom.op is Op.MOD and isinstance(atom.args[1], IntConst) and coefficient * atom.args[1].value % n == 0:
+            return mod(linear(((rest, 1), (atom, -coefficient), (atom.args[0], coefficient))), n)
+    return make(Op.MOD, index_type, (rest, const(n)))
+
+
 def _divide_terms(a: Node, n: int) -> tuple[Node, Node]:
     """(q, r) with a == n * q + r, where r has no term that n divides."""
     terms, constant = split_terms(a)
@@ -136,18 +251,18 @@ def _divide_terms(a: Node, n: int) -> tuple[Node, Node]:
 
 
 def _low_digits(a: Node, n: int) -> tuple[int, Node, Node] | None:
-    """(g, p, s) with a == g * p + s and 0 <= s < g, for some g > 1 that divides n."""
-    if a.op is Op.SUM:
-        for g in sorted({gcd(n, coefficient) for coefficient in a.value[0]} - {1}, reverse=True):
-            high, low = _divide_terms(a, g)
-            carry = low.lo // g
-            if carry == low.hi // g:
-                return g, add(high, carry), sub(low, carry * g)
+    """(radix, high, low) with a == radix * high + low and 0 <= low < radix, for some radix > 1 that divides n."""
+    if isinstance(a, Sum):
+        for radix in sorted({gcd(n, coefficient) for coefficient in a.coefficients} - {1}, reverse=True):
+            high, low = _divide_terms(a, radix)
+            carry = low.lo // radix
+            if carry == low.hi // radix:
+                return radix, add(high, carry), sub(low, carry * radix)
     return None
 
 
 def _divide_by_size(a: Node, d: Node) -> tuple[Node, Node] | None:
-    """(a // d, a % d) where `a` is visibly q * d + r with 0 <= r < d."""
+    """(a // d, a % d) where `a` is visibly q * d + r with 0 <= r < d, as `y * W + x` is for an `x` below `W`."""
     divisor, constant = split_terms(d)
     if d.lo < 0 or constant or len(divisor) != 1:
         return None
@@ -171,108 +286,10 @@ def _divide_by_size(a: Node, d: Node) -> tuple[Node, Node] | None:
 
 
 def largest(atom: Node) -> Node:
-    if atom.op is Op.LOCAL and atom.value.limit is not None:
-        return sub(atom.value.limit, 1)
+    """An upper bound on `atom` in terms of sizes, or else `atom` itself."""
+    if isinstance(atom, Local) and atom.limit is not None:
+        return sub(atom.limit, 1)
     return sub(atom.args[1], 1) if atom.op is Op.MOD and atom.args[1].lo >= 0 else atom
-
-
-def floordiv(a: Index, d: Index) -> Node:
-    a, d = const(a), const(d)
-    if a is ZERO or d is ZERO:
-        return ZERO
-    if d.op is not Op.CONST:
-        exact = _divide_by_size(a, d)
-        return exact[0] if exact else make(Op.FLOOR_DIV, index_type, (a, d))
-    return _divided(Op.FLOOR_DIV, a, d.value, _simplified_quotient)
-
-
-def _divided(op: Op, a: Node, n: int, simplify: Callable[[Node, int], Node]) -> Node:
-    """`a // n` or `a % n`: simplified, unless that could overflow where the plain form doesn't."""
-    if a.op is Op.CONST:
-        return const(a.value // n if op is Op.FLOOR_DIV else a.value % n)
-    if a.quotients is None:
-        a.quotients = {}
-    result = a.quotients.get((op, n))
-    if result is None:
-        result = simplify(a, n)
-        if result.may_overflow and adds_overflow(plain := make(op, index_type, (a, const(n))), result):
-            result = plain
-        a.quotients[op, n] = result
-    return result
-
-
-def wide_operands(root: Node) -> set[Node]:
-    """The indices that `root` divides or compares, and whose ranges don't fit 32 bits."""
-    ordering = filter(needs_whole_operands, walk((root,), lambda node: node.may_overflow))
-    return {arg for node in ordering for arg in node.args if not fits_index(arg)}
-
-
-def adds_overflow(original: Node, rewritten: Node) -> bool:
-    """Whether `rewritten` might divide or compare an index beyond 32 bits at a point where `original` doesn't."""
-    trusted = wide_operands(original)
-    return not all(any(_fits_whenever(new, old) for old in trusted) for new in wide_operands(rewritten) - trusted)
-
-
-def _fits_whenever(new: Node, old: Node) -> bool:
-    """Whether `new` stays within 32 bits as long as `old` does, because it is at most a fraction of `old`."""
-    new_terms, old_terms = split_terms(new)[0], split_terms(old)[0]
-    scale = max([1, *[old_terms.get(atom, 0) // weight for atom, weight in new_terms.items()]])
-    gap = linear(((new, scale), (old, -1)))
-    below_max = new.hi <= index_type.max or gap.hi <= (scale - 1) * index_type.max
-    above_min = new.lo >= index_type.min or gap.lo >= (scale - 1) * index_type.min
-    return below_max and above_min
-
-
-def _simplified_quotient(a: Node, n: int) -> Node:
-    if n < 0:
-        return floordiv(mul(a, -1), -n)
-    quotient, rest = _divide_terms(a, n)
-    if rest.lo // n == rest.hi // n:
-        return add(quotient, rest.lo // n)
-    if digits := _low_digits(rest, n):
-        return add(quotient, floordiv(digits[1], n // digits[0]))
-    terms, constant = split_terms(rest)
-    if len(terms) == 1:
-        ((atom, coefficient),) = terms.items()
-        if coefficient == 1 and atom.op in (Op.FLOOR_DIV, Op.MOD) and atom.args[1].op is Op.CONST:
-            x, m = atom.args[0], atom.args[1].value
-            if atom.op is Op.FLOOR_DIV:
-                return add(quotient, floordiv(add(x, constant * m), m * n))
-            if constant == 0 and m % n == 0:
-                return add(quotient, mod(floordiv(x, n), m // n))
-    return add(quotient, make(Op.FLOOR_DIV, index_type, (rest, const(n))))
-
-
-def ceildiv(a: Index, n: int) -> Node:
-    return floordiv(add(a, n - 1), n)
-
-
-def round_up(a: Index, n: int) -> Node:
-    return mul(ceildiv(a, n), n)
-
-
-def mod(a: Index, d: Index) -> Node:
-    a, d = const(a), const(d)
-    if a is ZERO or d is ZERO:
-        return ZERO
-    if d.op is not Op.CONST:
-        exact = _divide_by_size(a, d)
-        return exact[1] if exact else make(Op.MOD, index_type, (a, d))
-    return _divided(Op.MOD, a, d.value, _simplified_remainder)
-
-
-def _simplified_remainder(a: Node, n: int) -> Node:
-    if n < 0:
-        return mul(mod(mul(a, -1), -n), -1)
-    rest = _divide_terms(a, n)[1]
-    if rest.lo // n == rest.hi // n:
-        return sub(rest, rest.lo // n * n)
-    if digits := _low_digits(rest, n):
-        return linear(((mod(digits[1], n // digits[0]), digits[0]), (digits[2], 1)))
-    for atom, coefficient in split_terms(rest)[0].items():
-        if atom.op is Op.MOD and atom.args[1].op is Op.CONST and coefficient * atom.args[1].value % n == 0:
-            return mod(linear(((rest, 1), (atom, -coefficient), (atom.args[0], coefficient))), n)
-    return make(Op.MOD, index_type, (rest, const(n)))
 
 
 def _extremum(op: Op, a: Node, b: Node) -> Node:
@@ -308,12 +325,12 @@ def nonnegative(x: Node) -> Node:
         return TRUE
     if x.hi < 0:
         return FALSE
-    if x.op is Op.SUM:
-        common = gcd(*x.value[0])
+    if isinstance(x, Sum):
+        common = gcd(*x.coefficients)
         if common > 1:
             return nonnegative(_divide_terms(x, common)[0])
-        if digits := _low_digits(x, 0):
-            return nonnegative(digits[1])
+        if split := _low_digits(x, 0):
+            return nonnegative(split[1])
     return make(Op.NONNEGATIVE, bool_, (x,))
 
 
@@ -341,3 +358,24 @@ def coefficient_of(x: Node, var: Node) -> int | None:
     """How much `x` grows with each step of `var`, if that is a constant."""
     terms = split_terms(x)[0]
     return None if any(atom is not var and var in atom.free for atom in terms) else terms.get(var, 0)
+
+
+def digits(number: Node, radices: Sequence[Index]) -> list[Node]:
+    """`number` in a mixed radix, most significant digit first. The first digit is not wrapped."""
+    found = []
+    for radix in radices[:0:-1]:
+        found.append(mod(number, radix))
+        number = floordiv(number, radix)
+    return [number, *found[::-1]] if radices else []
+
+
+def linearised(counters: Sequence[Node], radices: Sequence[Index]) -> Node:
+    """The inverse of `digits`: a position in row-major order. The first radix doesn't matter."""
+    number = ZERO
+    for counter, radix in zip(counters, radices):
+        number = add(mul(number, radix), counter)
+    return number
+
+
+def hardware_id(kind: Builtin, axis: int, extent: int) -> Node:
+    return HardwareId(kind, axis, extent - 1) if extent > 1 else ZERO

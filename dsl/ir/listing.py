@@ -1,11 +1,20 @@
-"""Statements as text, for people."""
+"""Kernels and statements as text, for people."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator
 
 from . import statements as st
-from .printer import format_access, format_guard
+from .buffers import format_access, format_guard
+
+
+def format_kernel(kernel: st.KernelIR) -> str:
+    grid, threads = (", ".join(map(str, each)) for each in (kernel.grid, kernel.workgroup_size))
+    subgroups = f", subgroups of {kernel.subgroup_size}" if kernel.subgroup_size else ""
+    lines = [f"kernel {kernel.name}: grid ({grid}), workgroup ({threads}){subgroups}"]
+    lines += [f"  uniform[{position}] = {source.node}" for position, source in enumerate(kernel.uniforms)]
+    lines += [f"  {each.space.value} {each}: {each.dtype}[{each.size}]" for each in st.buffers_used(kernel.body)]
+    return "\n".join([*lines, *_lines(kernel.body, "  ")])
 
 
 def format_body(body: st.Body) -> str:
@@ -47,3 +56,5 @@ def _heading(s: st.Statement) -> str:
         case st.FragmentMultiply():
             c, a, b = (format_access(buffer, slot) for buffer, slot in zip((s.accumulator, s.a, s.b), s.slots))
             return f"{c} += {a} @ {b}"
+        case st.FragmentAdd():
+            return f"{format_access(s.accumulator, s.slot)} += {format_access(s.addend, s.slot)}"

@@ -1,7 +1,11 @@
-"""Expression nodes: immutable, interned, and compared by identity.
+"""The base of every expression: an immutable node that is interned, so that equal expressions are one object.
 
-One node class serves from the user's definitions down to SPIR-V. Every expression is pure and defined for every
-input, so it may be shared, moved or evaluated speculatively; only a store to a buffer that it reads changes its value.
+The same nodes serve from the user's definitions down to SPIR-V. An operation that needs nothing but its operands, such
+as ADD, is a plain `Node`. One that carries more, such as a call or a constant, is a subclass with typed fields, in
+`expressions.py` or `buffers.py`.
+
+Every expression is pure and defined for every input, so it may be shared, moved or evaluated speculatively. Only a
+store to a buffer that it reads changes its value.
 """
 
 from __future__ import annotations
@@ -9,41 +13,47 @@ from __future__ import annotations
 import os
 import threading
 import weakref
-import zlib
-from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from enum import IntEnum, auto
-from typing import Any
+from functools import reduce
+from typing import Any, ClassVar, TypeVar
 
 import numpy as np
 from pumice.runtime.dtypes import DType, bool_
 
-# Exact integer arithmetic on loop variables and sizes. Each call checks that it fits the 32 bits it runs in.
-index_type = DType("index", "int", 32, np.int32)
+
+class IndexType(DType):
+    """Exact integer arithmetic on loop variables and sizes. Kernels compute it in 32 bits, as `index.py` explains."""
+
+    def __reduce__(self) -> Any:
+        return "index_type"  # Pickle then refers to the one instance by this name.
+
+
+index_type: DType = IndexType("index", "int", 32, np.int32)
 
 
 class Op(IntEnum):
-    """What a node computes. Operands have the node's type unless noted; `value` is the node's payload."""
+    """What a node computes. Operands have the node's type unless noted.
 
-    CONST = auto()  # value: a bool, an int, or a float already rounded to the type
-    SIZE = auto()  # value: a Dimension
-    PARAM = auto()  # value: a Parameter
-    CALL = auto()  # indices; value: (the Source or lowering's Field, tuple component)
+    The numbers take part in sorting operands, so a new operation goes at the end.
+    """
 
-    # Only in the user's definitions.
-    VAR = auto()  # value: the name
-    RVAR = auto()  # value: a ReductionAxis
-    REDUCE = auto()  # (term,); value: (kind, RVAR nodes, which of the values that it carries)
-
-    # Only in lowered code.
-    LOCAL = auto()  # value: a Variable, bound by a loop or a Let
-    BUILTIN = auto()  # value: a HardwareId
-    UNIFORM = auto()  # value: a UniformWord
-    LOAD = auto()  # (index, guard); value: (Buffer, lanes). Zero where the guard fails; then no memory is touched
-    TEXEL = auto()  # (*coordinates, guard); value: (Buffer, 4). Like LOAD; the type is f32, i32 or u32
-    LANE = auto()  # (a LOAD of several lanes, or a TEXEL,); value: the lane
-    SHUFFLE_XOR = auto()  # (x,) from the subgroup lane whose id differs by the mask in value. Only as a Let's value
-    NATIVE = auto()  # value: an instruction's name, in GLSL.std.450 or the SPIR-V writer's; as accurate as the device
+    # Each of these has a subclass of Node, which describes it.
+    CONST = auto()
+    SIZE = auto()
+    PARAM = auto()
+    CALL = auto()
+    VAR = auto()
+    RVAR = auto()
+    REDUCE = auto()
+    LOCAL = auto()
+    BUILTIN = auto()
+    UNIFORM = auto()
+    LOAD = auto()
+    TEXEL = auto()
+    LANE = auto()
+    SHUFFLE_XOR = auto()
+    NATIVE = auto()
 
     # Integers wrap. FLOOR_DIV and MOD (integers only) floor, and give 0 for a zero divisor. DIV is for floats.
     ADD = auto()
@@ -68,267 +78,199 @@ class Op(IntEnum):
     SELECT = auto()  # (bool, if true, if false)
     CAST = auto()  # integers wrap; to a float rounds to even; float to integer truncates, saturates, NaN gives 0
     BITCAST = auto()  # between types of one width
-    MATH = auto()  # value: the function's name
+    MATH = auto()  # a MathCall
 
     # Index arithmetic has no ADD, SUB, MUL, NEG or comparisons, but these normal forms.
-    SUM = auto()  # value: (a coefficient for each operand, a constant)
+    SUM = auto()  # a Sum
     PRODUCT = auto()
     NONNEGATIVE = auto()  # (index,), giving bool
 
 
-@dataclass(frozen=True, eq=False, slots=True)
-class Variable:
-    """A lowered variable. An index variable lies in [lo, hi], and below `limit` where that is known."""
-
-    name: str
-    lo: int = 0
-    hi: int = 0
-    depth: int = 1  # sums list deeper variables last, so that their invariant parts are shared
-    limit: Node | None = None
-
-
-@dataclass(frozen=True, slots=True)
-class Dimension:
-    """A size fixed at each call."""
-
-    name: str
-    multiple_of: int
-    hi: int
-    lo: int = 0
-    depth: int = 0
-
-
-@dataclass(frozen=True, eq=False, slots=True)
-class Parameter:
-    name: str
-    dtype: DType
-    where: str
-    serial: int
-
-
-@dataclass(frozen=True, eq=False, slots=True)
-class ReductionAxis:
-    name: str
-    start: Node
-    extent: Node
-    serial: int
-
-
-class Builtin(IntEnum):
-    WORKGROUP = auto()  # includes the piece's offset in a kernel with `offset_grid`
-    INVOCATION = auto()
-    SUBGROUP = auto()
-    LANE = auto()
-
-
-@dataclass(frozen=True, slots=True)
-class HardwareId:
-    kind: Builtin
-    axis: int  # x is 0
-    hi: int
-    lo: int = 0
-    depth: int = 1
-
-
-@dataclass(frozen=True, slots=True)
-class UniformWord:
-    """A word of the kernel's uniform buffer, read as an index in [lo, hi] or as a u32."""
-
-    position: int
-    lo: int
-    hi: int
-    depth: int = 0
+INFIX = {
+    Op.ADD: "+", Op.SUB: "-", Op.MUL: "*", Op.DIV: "/", Op.FLOOR_DIV: "//", Op.MOD: "%", Op.AND: "&", Op.OR: "|",
+    Op.XOR: "^", Op.SHL: "<<", Op.SHR: ">>", Op.LT: "<", Op.LE: "<=", Op.EQ: "==", Op.NE: "!=", Op.PRODUCT: "*",
+}  # fmt: skip
+# Sums and products of indices may wrap, since their low 32 bits stay right. These operations need whole operands.
+ORDERING_OPS = frozenset({Op.FLOOR_DIV, Op.MOD, Op.MIN, Op.MAX, Op.NONNEGATIVE})
+# The depths in `Node.order` of what the host can evaluate, and of what depends on data. Loop variables lie between.
+HOST_DEPTH, OPAQUE_DEPTH = 0, 1 << 20
+_NEEDS_BRACKETS = frozenset({*INFIX, Op.SUM, Op.NONNEGATIVE})
+# A graph with shared nodes can be exponentially long when it is written as a tree.
+_LONGEST_TEXT = 400
+_INDEX_MIN, _INDEX_MAX = index_type.min, index_type.max
 
 
 class Node:
-    """An expression. Build nodes with `make`, or with the simplifying constructors in `index` and `build`.
+    """An expression. `make` and the subclasses build one as it is written; `index` and `build` also simplify it.
 
-    `free` holds the variables, sizes and parameters that it uses and the sources and buffers that it reads.
-    An integer or bool node's values lie in [lo, hi]. `order` sorts operands the same way in every process.
+    Besides its operation, type and operands, a node knows a few facts that every pass would otherwise recompute.
     """
 
-    __slots__ = (
-        "__weakref__",
-        "args",
-        "dtype",
-        "free",
-        "hi",
-        "lo",
-        "may_overflow",
-        "op",
-        "order",
-        "quotients",
-        "value",
-    )
+    __slots__ = ("__weakref__", "args", "dtype", "free", "hi", "lo", "may_overflow", "op", "order", "quotients")
+    FIELDS: ClassVar[tuple[str, ...]] = ()  # the names of a subclass's own fields
 
     op: Op
     dtype: DType
     args: tuple[Node, ...]
-    value: Any
-    free: frozenset[Any]
-    lo: int
+    free: frozenset[Any]  # the symbols that it uses, and the Funcs and buffers that it reads
+    lo: int  # an integer or bool node's values lie in [lo, hi]
     hi: int
-    order: tuple[int, int]
+    order: tuple[int, int]  # (the depth of its innermost variable, a hash): sorts operands alike in every process
     may_overflow: bool  # whether ranges allow an index that it divides or compares to leave 32 bits
-    quotients: dict[tuple[Op, int], Node] | None  # remembers its divisions and remainders by constants
+    quotients: dict[tuple[Op, int], Node] | None  # where `index` remembers its divisions by constants
 
     @property
     def is_opaque(self) -> bool:
         """Whether it involves data or typed arithmetic, rather than only index arithmetic and conditions on that."""
-        return self.order[0] >= _OPAQUE_DEPTH
+        return self.order[0] >= OPAQUE_DEPTH
 
     @property
     def is_host(self) -> bool:
         """Whether it is index arithmetic on sizes and Params alone, which the host can evaluate."""
-        return self.order[0] == 0
+        return self.order[0] == HOST_DEPTH
+
+    @property
+    def payload(self) -> tuple[object, ...]:
+        """The values of `FIELDS`, for code that treats all nodes alike, as hashing does."""
+        return ()
+
+    def with_args(self, args: tuple[Node, ...]) -> Node:
+        """The same operation on other operands, with no simplification."""
+        return self if args == self.args else interned(type(self), self.op, self.dtype, args, self.payload)
+
+    def __int__(self) -> int:
+        raise TypeError(f"{self} is not an integer constant")
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return interned, (type(self), self.op, self.dtype, self.args, self.payload)
 
     def __repr__(self) -> str:
-        from .printer import format_node
+        texts: dict[Node, str] = {}
+        for node in walk((self,)):
+            text = node.format([texts[arg] for arg in node.args])
+            texts[node] = text if len(text) <= _LONGEST_TEXT else text[:_LONGEST_TEXT] + "…"
+        return texts[self]
 
-        return format_node(self)
+    def format(self, operands: list[str]) -> str:
+        """Its text, given that of its operands."""
+        if self.op in INFIX:
+            return f" {INFIX[self.op]} ".join(self.bracketed(operands))
+        if self.op is Op.NONNEGATIVE:
+            return f"{operands[0]} >= 0"
+        return f"{self.dtype.name if self.op is Op.CAST else self.op.name.lower()}({', '.join(operands)})"
+
+    def bracketed(self, operands: list[str]) -> list[str]:
+        return [f"({text})" if arg.op in _NEEDS_BRACKETS else text for arg, text in zip(self.args, operands)]
+
+    @staticmethod
+    def key_of(payload: tuple[Any, ...]) -> Hashable | None:
+        """What tells its payload apart in the intern table, or None if every such node is a new one."""
+        return payload
+
+    def analyse(self) -> None:
+        """Derives `free`, `order`, the range and `may_overflow` from those of the operands."""
+        op, args, dtype = self.op, self.args, self.dtype
+        free, depth = args[0].free, HOST_DEPTH
+        for arg in args:
+            if arg.free is not free and not arg.free <= free:
+                free = free | arg.free
+            if arg.order[0] > depth:
+                depth = arg.order[0]
+            if arg.may_overflow:
+                self.may_overflow = True
+        if op is Op.CAST or (dtype is not index_type and dtype is not bool_):  # even a choice between typed constants
+            depth = OPAQUE_DEPTH
+        self.free, self.order = free, (depth, hash((op, self.sort_key(), *[arg.order[1] for arg in args])))
+        if op in ORDERING_OPS and needs_whole_operands(self) and not all(map(fits_index, args)):
+            self.may_overflow = True
+        if not dtype.is_integer:
+            self.lo, self.hi = 0, 1
+            return
+        lo, hi = self.exact_range()
+        may_wrap = dtype is not index_type and (lo < dtype.min or hi > dtype.max)
+        self.lo, self.hi = (dtype.min, dtype.max) if may_wrap else (lo, hi)
+
+    def sort_key(self) -> Hashable:
+        """The part of its payload that bears on `order`. It must hash alike in every process."""
+        return 0
+
+    def exact_range(self) -> tuple[int, int]:
+        """The range of an integer operation if nothing wraps."""
+        op, args = self.op, self.args
+        if op is Op.CAST:
+            source = args[0]
+            if not source.dtype.is_float and source.lo >= self.dtype.min and source.hi <= self.dtype.max:
+                return source.lo, source.hi
+        elif op is Op.SELECT:
+            return min(args[1].lo, args[2].lo), max(args[1].hi, args[2].hi)
+        elif op is Op.PRODUCT:
+            return reduce(_product_range, [(factor.lo, factor.hi) for factor in args])
+        elif len(args) == 2 and (known := binary_range(op, (args[0].lo, args[0].hi), (args[1].lo, args[1].hi))):
+            return known
+        return self.dtype.min, self.dtype.max
 
 
-SYMBOLS = frozenset({Op.SIZE, Op.PARAM, Op.VAR, Op.RVAR, Op.LOCAL, Op.BUILTIN, Op.UNIFORM})
-READS = frozenset({Op.CALL, Op.LOAD, Op.TEXEL})
-_RANGED_SYMBOLS = frozenset({Op.SIZE, Op.LOCAL, Op.BUILTIN, Op.UNIFORM})
-# Sums and products of indices may wrap, since their low 32 bits stay right. These operations need whole operands.
-ORDERING_OPS = frozenset({Op.FLOOR_DIV, Op.MOD, Op.MIN, Op.MAX, Op.NONNEGATIVE})
-_NOTHING: frozenset[Any] = frozenset()
-_OPAQUE_DEPTH = 1 << 20
+N = TypeVar("N", bound=Node)
 
 
-class _Entry(weakref.ref[Node]):
+class _Entry(weakref.ref[Any]):
     __slots__ = ("key",)
     key: tuple[Any, ...]
 
 
 # A WeakValueDictionary does the same, but its Python-level methods would take a tenth of a build's time.
-_interned: dict[tuple[Any, ...], _Entry] = {}
-_interning = threading.RLock()  # a node may die while its thread holds this
-if hasattr(os, "register_at_fork"):  # a worker process must not begin with it held by a thread that it lacks
-    os.register_at_fork(
-        before=_interning.acquire, after_in_parent=_interning.release, after_in_child=_interning.release
-    )
+_table: dict[tuple[Any, ...], _Entry] = {}
+_lock = threading.RLock()  # It is reentrant because a node may die while its thread holds it.
+if hasattr(os, "register_at_fork"):  # A worker process must not begin with the lock held by a thread that it lacks.
+    os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
 
 
-def _forget(entry: _Entry, table: dict[Any, _Entry] = _interned, lock: Any = _interning) -> None:
-    """The defaults keep what it needs alive while Python shuts down."""
+def _forget(entry: _Entry, table: dict[Any, _Entry] = _table, lock: Any = _lock) -> None:
+    """The default arguments keep what this needs alive while Python shuts down."""
     with lock:
         if table.get(entry.key) is entry:
             del table[entry.key]
 
 
-def make(op: Op, dtype: DType, args: tuple[Node, ...] = (), value: Any = None) -> Node:
-    """The one node with exactly these parts."""
-    key = (op, dtype, None if value is None else _payload_key(op, value), *map(id, args))
-    entry = _interned.get(key)
-    if entry is not None and (found := entry()) is not None:
+def interned(cls: type[N], op: Op, dtype: DType, args: tuple[Node, ...], payload: tuple[Any, ...] = ()) -> N:
+    """The one node with exactly these parts.
+
+    A key names operands, Funcs and buffers by their ids, which are valid for as long as the node holds them. Holding
+    the objects themselves would keep a Func alive for ever, since its updates hold nodes that call it.
+    """
+    identity = cls.key_of(payload) if payload else ()
+    key = (op, dtype, identity, *map(id, args))
+    entry = _table.get(key)
+    found: N | None = None if entry is None else entry()
+    if found is not None:
         return found
-    node = Node()
-    node.op, node.dtype, node.args, node.value = op, dtype, args, value
-    node.may_overflow, node.quotients = False, None
-    if args:
-        _describe_operation(node)
-    else:
-        _describe_leaf(node)
+    node = object.__new__(cls)
+    node.op, node.dtype, node.args, node.may_overflow, node.quotients = op, dtype, args, False, None
+    for name, value in zip(cls.FIELDS, payload):
+        setattr(node, name, value)
+    node.analyse()
+    if identity is None:
+        return node
     entry = _Entry(node, _forget)
     entry.key = key
-    with _interning:
-        if (found := _interned.setdefault(key, entry)()) is None:
-            _interned[key], found = entry, node
+    with _lock:
+        if (found := _table.setdefault(key, entry)()) is None:
+            _table[key], found = entry, node
     return found
 
 
-def _payload_key(op: Op, value: Any) -> Any:
-    """A key names objects by their ids, so that the table keeps no Func, and none of its constants, alive."""
-    if op in READS:
-        return id(value[0]), value[1]
-    if op is Op.LOCAL or op is Op.RVAR:
-        return id(value)
-    # Floats are keyed by their bits: 0.0 == -0.0, and NaN equals nothing.
-    return value.hex() if type(value) is float else value
+def make(op: Op, dtype: DType, args: tuple[Node, ...]) -> Node:
+    """An operation that has operands and nothing else, exactly as it is written."""
+    return interned(Node, op, dtype, args)
 
 
 def fits_index(node: Node) -> bool:
-    return index_type.min <= node.lo and node.hi <= index_type.max
+    return node.lo >= _INDEX_MIN and node.hi <= _INDEX_MAX
 
 
 def needs_whole_operands(node: Node) -> bool:
     """Whether a kernel gets this node wrong if an index among its operands has wrapped. The host never wraps."""
     return node.op in ORDERING_OPS and node.args[0].dtype is index_type and not node.is_host
-
-
-def _describe_leaf(node: Node) -> None:
-    op, value, dtype = node.op, node.value, node.dtype
-    node.free = frozenset((node,)) if op in SYMBOLS else frozenset((value[0],)) if op is Op.CALL else _NOTHING
-    if op is Op.CONST and not dtype.is_float:
-        node.lo = node.hi = int(value)
-        node.order = (0, node.lo)
-    elif op in _RANGED_SYMBOLS and (dtype is index_type or op is Op.SIZE):
-        node.lo, node.hi = value.lo, value.hi
-        label = zlib.crc32(value.name.encode()) if op is Op.SIZE else value.position if op is Op.UNIFORM else 0
-        hardware = (value.kind, value.axis) if op is Op.BUILTIN else ()
-        node.order = (value.depth, hash((op, label, hardware, node.lo, node.hi)))
-    else:
-        limits = value.dtype if op is Op.PARAM else dtype
-        node.lo, node.hi = limits.min, limits.max
-        depth = 0 if op is Op.CONST or dtype is index_type else _OPAQUE_DEPTH
-        node.order = (depth, zlib.crc32(value.name.encode()) if op is Op.PARAM else 0)
-
-
-def _describe_operation(node: Node) -> None:
-    op, args, dtype = node.op, node.args, node.dtype
-    free, depth = args[0].free, args[0].order[0]
-    for arg in args[1:]:
-        if not arg.free <= free:
-            free = free | arg.free
-        depth = max(depth, arg.order[0])
-    if op in READS:
-        free, depth = free | {node.value[0]}, _OPAQUE_DEPTH
-    elif op is Op.REDUCE:
-        free = free.difference(node.value[1])
-    if op is Op.CAST or (dtype is not index_type and dtype is not bool_):  # even a choice between typed constants
-        depth = _OPAQUE_DEPTH
-    node.free = free
-    payload = node.value if op is Op.SUM or op is Op.LANE else 0
-    node.order = (depth, hash((op, payload, *[arg.order[1] for arg in args])))
-    for arg in args:
-        if arg.may_overflow or (op in ORDERING_OPS and needs_whole_operands(node) and not fits_index(arg)):
-            node.may_overflow = True
-    if dtype.is_integer:
-        lo, hi = _integer_range(node)
-        if dtype is not index_type and (lo < dtype.min or hi > dtype.max):
-            lo, hi = dtype.min, dtype.max
-        node.lo, node.hi = lo, hi
-    else:
-        node.lo, node.hi = 0, 1
-
-
-def _integer_range(node: Node) -> tuple[int, int]:
-    """The node's range if nothing wraps."""
-    op, args = node.op, node.args
-    if op is Op.SUM:
-        lo = hi = node.value[1]
-        for atom, coefficient in zip(args, node.value[0]):
-            lo += coefficient * (atom.lo if coefficient > 0 else atom.hi)
-            hi += coefficient * (atom.hi if coefficient > 0 else atom.lo)
-        return lo, hi
-    if op is Op.CAST:
-        source = args[0]
-        if not source.dtype.is_float and source.lo >= node.dtype.min and source.hi <= node.dtype.max:
-            return source.lo, source.hi
-    elif op is Op.SELECT:
-        return min(args[1].lo, args[2].lo), max(args[1].hi, args[2].hi)
-    elif op is Op.PRODUCT:
-        span = (1, 1)
-        for factor in args:
-            span = _product_range(span, (factor.lo, factor.hi))
-        return span
-    elif len(args) == 2 and op not in READS:
-        known = binary_range(op, (args[0].lo, args[0].hi), (args[1].lo, args[1].hi))
-        if known is not None:
-            return known
-    return node.dtype.min, node.dtype.max
 
 
 def _product_range(a: tuple[int, int], b: tuple[int, int]) -> tuple[int, int]:

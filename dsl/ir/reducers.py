@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
 
 from pumice.runtime.dtypes import DType, bool_, i32
 
 from . import build
+from .expressions import Call, MathCall, RVarRef
 from .node import Node, Op, make
 
 Values = tuple[Node, ...]
@@ -28,8 +30,8 @@ def _operation(kind: str, dtype: DType) -> Op:
     return {Op.MIN: Op.AND, Op.MAX: Op.OR}[op] if dtype is bool_ else op
 
 
-def initial_values(kind: str, dtype: DType, rvars: Values) -> Values:
-    starts = [rvar.value.start for rvar in rvars] if kind.startswith("arg") else []
+def initial_values(kind: str, dtype: DType, rvars: Sequence[RVarRef]) -> Values:
+    starts = [rvar.start for rvar in rvars] if kind.startswith("arg") else []
     positions = [start if start.dtype is i32 else make(Op.CAST, i32, (start,)) for start in starts]
     return (identity(_operation(kind, dtype), dtype), *positions)
 
@@ -50,37 +52,84 @@ def _beats(op: Op, new: Node, old: Node, nan_wins: bool) -> Node:
 
 @dataclass(frozen=True)
 class Reducer:
-    """An update of the form current = absorb(current, terms), whose terms may be merged in any order and grouping."""
+    """An update that takes `terms` into its current values by an associative operation, so its steps may be regrouped.
+
+    If the values are independent, as in a sum, `ops` has the operation on each. Otherwise it is None, and this is an
+    ArgReducer.
+    """
 
     terms: Values
-    identity: Values
-    merge: Callable[[Values, Values], Values]
-    absorb: Callable[[Values, Values], Values]
-    ops: tuple[Op, ...] | None  # the operation on each value, if they are independent
+    ops: tuple[Op, ...] | None
+
+    @property
+    def identity(self) -> Values:
+        return tuple(identity(op, term.dtype) for op, term in zip(self.ops or (), self.terms))
+
+    def merge(self, a: Values, b: Values) -> Values:
+        """Combines two partial results, whichever steps they came from."""
+        return tuple(map(build.binary, self.ops or (), a, b))
+
+    def append(self, earlier: Values, later: Values) -> Values:
+        """Like `merge`, where all the steps of `earlier` come first."""
+        return self.merge(earlier, later)
+
+    def out_of_order(self) -> Reducer:
+        """This reducer, for an update whose steps no longer come in their defined order."""
+        return self
 
 
-def recognise(current: Values, values: Values, rvars: Values) -> Reducer | None:
+@dataclass(frozen=True)
+class ArgReducer(Reducer):
+    """An argmax or argmin, whose values are the best term so far and its position. Of equal terms, the first wins."""
+
+    op: Op  # MAX or MIN
+    nan_wins: bool
+    in_order: bool = True
+
+    @property
+    def identity(self) -> Values:
+        dtype = self.terms[0].dtype
+        worst = identity(_operation(self.op.name.lower(), dtype), dtype)
+        return worst, *[identity(Op.MIN, i32) for _ in self.terms[1:]]
+
+    def merge(self, a: Values, b: Values) -> Values:
+        b_is_earlier: Node = build.const(bool_, False)
+        for old, new in zip(a[:0:-1], b[:0:-1]):
+            b_is_earlier = build.select(build.binary(Op.EQ, new, old), b_is_earlier, build.binary(Op.LT, new, old))
+        tie = build.invert(_beats(self.op, a[0], b[0], True)) if self.nan_wins else build.binary(Op.EQ, a[0], b[0])
+        wins = build.any_of((_beats(self.op, b[0], a[0], self.nan_wins), build.all_of((tie, b_is_earlier))))
+        return _choose(wins, b, a)
+
+    def append(self, earlier: Values, later: Values) -> Values:
+        if not self.in_order:
+            return self.merge(earlier, later)
+        return _choose(_beats(self.op, later[0], earlier[0], self.nan_wins), later, earlier)
+
+    def out_of_order(self) -> Reducer:
+        return replace(self, in_order=False)
+
+
+def _choose(condition: Node, if_true: Values, if_false: Values) -> Values:
+    return tuple(build.select(condition, a, b) for a, b in zip(if_true, if_false))
+
+
+def recognise(current: Sequence[Call[Any]], values: Values, rvars: Values) -> Reducer | None:
     """The reduction that takes the calls `current` to `values`, if it is one. Works on the user's own expressions."""
-    func = current[0].value[0]
     parts = [_split_operation(old, new) for old, new in zip(current, values)]
     if all(parts):
         ops, terms = zip(*filter(None, parts))
-
-        def merge(a: Values, b: Values) -> Values:
-            return tuple(map(build.binary, ops, a, b))
-
-        found: Reducer | None = Reducer(terms, tuple(map(identity, ops, [t.dtype for t in terms])), merge, merge, ops)
+        found: Reducer | None = Reducer(terms, ops)
     else:
-        found = _recognise_search(current, values, rvars)
-    return found if found and not any(func in term.free for term in found.terms) else None
+        found = _recognise_search(tuple(current), values, rvars)
+    return found if found and not any(current[0].callee in term.free for term in found.terms) else None
 
 
-def _split_operation(current: Node, value: Node) -> tuple[Op, Node] | None:
+def _split_operation(current: Call[Any], value: Node) -> tuple[Op, Node] | None:
     """(op, term) with value == op(current, term), looking through chains such as current + a - b."""
-    if value.op is Op.MATH and value.value == "fma" and value.args[2] is current:
+    if isinstance(value, MathCall) and value.name == "fma" and value.args[2] is current:
         return Op.ADD, make(Op.MUL, value.dtype, value.args[:2])
     op = Op.ADD if value.op is Op.SUB else value.op
-    func, others = current.value[0], []
+    func, others = current.callee, []
     if op not in _ASSOCIATIVE:
         return None
     while value is not current:
@@ -105,23 +154,5 @@ def _recognise_search(current: Values, values: Values, rvars: Values) -> Reducer
     for op in (Op.MAX, Op.MIN):
         for nan_wins in (False, True):
             if terms[1:] == rvars and values[0].args[0] is _beats(op, terms[0], current[0], nan_wins):
-                return _search_reducer(op, nan_wins, terms)
+                return ArgReducer(terms, None, op, nan_wins)
     return None
-
-
-def _search_reducer(op: Op, nan_wins: bool, terms: Values) -> Reducer:
-    def choose(take_b: Node, a: Values, b: Values) -> Values:
-        return tuple(build.select(take_b, new, old) for old, new in zip(a, b))
-
-    def absorb(a: Values, b: Values) -> Values:
-        return choose(_beats(op, b[0], a[0], nan_wins), a, b)
-
-    def merge(a: Values, b: Values) -> Values:
-        earlier = build.const(bool_, False)
-        for old, new in zip(a[:0:-1], b[:0:-1]):
-            earlier = build.select(build.binary(Op.EQ, new, old), earlier, build.binary(Op.LT, new, old))
-        tie = build.invert(_beats(op, a[0], b[0], True)) if nan_wins else build.binary(Op.EQ, a[0], b[0])
-        return choose(build.any_of((_beats(op, b[0], a[0], nan_wins), build.all_of((tie, earlier)))), a, b)
-
-    worst = identity(_operation(op.name.lower(), terms[0].dtype), terms[0].dtype)
-    return Reducer(terms, (worst, *[identity(Op.MIN, i32)] * (len(terms) - 1)), merge, absorb, None)

@@ -1,81 +1,16 @@
-"""Statements, the memory that they use, and kernels."""
+"""The statements of lowered code, kernels, and the functions that walk and map them."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from enum import Enum
-from typing import Literal
+from typing import Literal, NamedTuple
 
-from pumice.runtime.dtypes import DType
-from pumice.runtime.format.program import CHUNK_BYTES
-
-from .index import FALSE, TRUE, add, mul
+from .buffers import Buffer, BufferRead
+from .expressions import Local, Symbol
+from .index import FALSE, ONE, TRUE, add, mul
 from .node import Node, Op, walk
-
-
-class Space(Enum):
-    GLOBAL = "buffer"
-    TEXTURE = "texture"
-    SHARED = "shared"
-    REGISTER = "register"
-    FRAGMENT = "fragment"
-
-
-@dataclass(frozen=True)
-class Fragment:
-    """A matrix that a subgroup holds in its registers, in a layout that only the driver knows."""
-
-    rows: int
-    columns: int
-    use: Literal["a", "b", "accumulator"]
-    # The layout that is expected: the rows and columns of lanes in a patch, and the neighbours that each lane has.
-    patch: tuple[int, int, int] | None = None
-
-    @property
-    def held(self) -> tuple[int, int]:
-        """The rows and columns of it that one lane has."""
-        assert self.patch is not None
-        return self.rows // self.patch[0], self.columns // self.patch[1]
-
-
-@dataclass(frozen=True, eq=False)
-class Buffer:
-    """A flat array of `size` elements, or of fragments. `size` is a constant unless the space is GLOBAL or TEXTURE.
-
-    Storage starts on a 16-byte chunk and is rounded up to one. An access of several lanes (2, 4, 8 or 16, within one
-    chunk) starts at a multiple of its width. A bool in GLOBAL memory takes a byte.
-    """
-
-    name: str
-    dtype: DType
-    space: Space
-    size: Node
-    texels: tuple[Node, ...] = ()  # a TEXTURE's width, height and perhaps depth
-    fragment: Fragment | None = None
-    # Registers that only carry data between memories, and so are best accessed in whole chunks too.
-    packed: bool = False
-    # A larger GLOBAL buffer whose binding this one shares. Indices count from the start of that.
-    within: Buffer | None = None
-    # Shared buffers of different phases are never in use between the same two barriers, so they may overlap.
-    phase: str | None = None
-
-    @property
-    def nbytes(self) -> Node:
-        return mul(self.size, self.dtype.itemsize)
-
-    @property
-    def shared_bytes(self) -> int:
-        """What it takes of shared memory: whole chunks, and at least one."""
-        return max(-(-int(self.nbytes.value) // CHUNK_BYTES), 1) * CHUNK_BYTES
-
-    @property
-    def is_on_device(self) -> bool:
-        """Whether it outlives a kernel."""
-        return self.space in (Space.GLOBAL, Space.TEXTURE)
-
-    def __repr__(self) -> str:
-        return self.name
 
 
 class LoopKind(Enum):
@@ -88,7 +23,7 @@ class LoopKind(Enum):
 class For:
     """Runs `body` with `var` from 0 to below `extent`, which may be zero or negative."""
 
-    var: Node
+    var: Local
     extent: Node
     body: Body
     kind: LoopKind = LoopKind.SERIAL
@@ -105,7 +40,7 @@ class If:
 class Let:
     """Evaluates `value` here, so that later stores can't change it. `var` lasts to the end of the enclosing body."""
 
-    var: Node
+    var: Local
     value: Node
 
 
@@ -185,8 +120,26 @@ class FragmentMultiply:
     slots: tuple[Node, ...]
 
 
-Statement = For | If | Let | Store | Atomic | StoreTexel | Barrier | FragmentFill | FragmentMove | FragmentMultiply
+@dataclass(frozen=True, eq=False, slots=True)
+class FragmentAdd:
+    """accumulator[slot] += addend[slot]"""
+
+    accumulator: Buffer
+    addend: Buffer
+    slot: Node
+
+
+FragmentStatement = FragmentFill | FragmentMove | FragmentMultiply | FragmentAdd
+GuardedWrite = Store | Atomic | StoreTexel
+Statement = For | If | Let | Barrier | GuardedWrite | FragmentStatement
 Body = tuple[Statement, ...]
+
+
+class UniformSource(NamedTuple):
+    """What the host puts in one word of a kernel's uniform buffer. The kinds are those of the Program's Uniform."""
+
+    kind: Literal["value", "param", "param_high", "counter"]
+    node: Node
 
 
 @dataclass(frozen=True, eq=False)
@@ -196,33 +149,45 @@ class KernelIR:
     name: str
     workgroup_size: tuple[int, int, int]
     body: Body
-    uniform_words: int = 0
-    offset_grid: bool = False
-    subgroup_size: int = 0
+    grid: tuple[Node, ...] = (ONE, ONE, ONE)  # workgroups along x, y and z
+    offset_grid: bool = False  # whether the grid may be dispatched in pieces
+    subgroup_size: int = 0  # nonzero if the kernel relies on subgroups of this size
+    host_counters: tuple[Local, ...] = ()  # of the loops that the host runs around it, outermost first
+    uniforms: tuple[UniformSource, ...] = ()
+
+    def with_body(self, body: Body) -> KernelIR:
+        return self if body is self.body else replace(self, body=body)
 
 
-# The fields of each statement that hold an expression or a tuple of them.
-_OPERANDS: dict[type, tuple[str, ...]] = {
-    For: ("extent",),
-    If: ("condition",),
-    Let: ("value",),
-    Store: ("index", "values", "guard"),
-    Atomic: ("index", "value", "guard"),
-    StoreTexel: ("coordinates", "values", "guard"),
-    Barrier: (),
-    FragmentFill: ("slot", "value"),
-    FragmentMove: ("slot", "index", "stride"),
-    FragmentMultiply: ("slots",),
-}
-
-
-def operands(statement: Statement) -> list[Node]:
+def operands(statement: Statement) -> tuple[Node, ...]:
     """The statement's own expressions, without those of its bodies."""
-    found: list[Node] = []
-    for name in _OPERANDS[type(statement)]:
-        field = getattr(statement, name)
-        found.extend(field if isinstance(field, tuple) else (field,))
-    return found
+    match statement:
+        case Store():
+            return statement.index, *statement.values, statement.guard
+        case For():
+            return (statement.extent,)
+        case If():
+            return (statement.condition,)
+        case Let():
+            return (statement.value,)
+        case Barrier():
+            return ()
+        case Atomic():
+            return statement.index, statement.value, statement.guard
+        case StoreTexel():
+            return *statement.coordinates, *statement.values, statement.guard
+        case FragmentFill():
+            return statement.slot, statement.value
+        case FragmentMove():
+            return statement.slot, statement.index, statement.stride
+        case FragmentMultiply():
+            return statement.slots
+        case FragmentAdd():
+            return (statement.slot,)
+
+
+def guard_of(statement: Statement) -> Node:
+    return statement.guard if isinstance(statement, GuardedWrite) else TRUE
 
 
 def walk_statements(body: Iterable[Statement]) -> Iterator[Statement]:
@@ -246,20 +211,40 @@ def map_bodies(statement: Statement, change: Callable[[Body], Body]) -> Statemen
     return statement
 
 
-def map_operands(statement: Statement, change: Callable[[Node], Node]) -> Statement:
-    if isinstance(statement, Store):  # by far the commonest, and `replace` is slow
-        values = tuple(map(change, statement.values))
-        return Store(statement.buffer, change(statement.index), values, change(statement.guard))
-    fields = {name: getattr(statement, name) for name in _OPERANDS[type(statement)]}
-    changed = {name: tuple(map(change, old)) if isinstance(old, tuple) else change(old) for name, old in fields.items()}
-    return replace(statement, **changed)  # type: ignore[arg-type]
+def map_operands(old: Statement, change: Callable[[Node], Node]) -> Statement:
+    """The statement with its own expressions changed, and its bodies as they were."""
+    match old:
+        case Store():
+            values = tuple(map(change, old.values))
+            return Store(old.buffer, change(old.index), values, change(old.guard))
+        case For():
+            return For(old.var, change(old.extent), old.body, old.kind)
+        case If():
+            return If(change(old.condition), old.body, old.otherwise)
+        case Let():
+            return Let(old.var, change(old.value))
+        case Barrier():
+            return old
+        case Atomic():
+            return Atomic(old.buffer, change(old.index), old.op, change(old.value), change(old.guard))
+        case StoreTexel():
+            coordinates, values = tuple(map(change, old.coordinates)), tuple(map(change, old.values))
+            return StoreTexel(old.buffer, coordinates, values, change(old.guard))
+        case FragmentFill():
+            return FragmentFill(old.fragments, change(old.slot), change(old.value))
+        case FragmentMove():
+            return replace(old, slot=change(old.slot), index=change(old.index), stride=change(old.stride))
+        case FragmentMultiply():
+            return FragmentMultiply(old.accumulator, old.a, old.b, tuple(map(change, old.slots)))
+        case FragmentAdd():
+            return FragmentAdd(old.accumulator, old.addend, change(old.slot))
 
 
 def map_expressions(body: Iterable[Statement], change: Callable[[Node], Node]) -> Body:
     """`body` with every expression changed, less the statements and branches that can then never run."""
     result: list[Statement] = []
     for old in body:
-        if getattr(old, "guard", TRUE) is not TRUE and change(old.guard) is FALSE:  # type: ignore[union-attr]
+        if (guard := guard_of(old)) is not TRUE and change(guard) is FALSE:
             continue
         new = map_operands(old, change)
         if isinstance(new, If) and new.condition.op is Op.CONST:
@@ -271,7 +256,7 @@ def map_expressions(body: Iterable[Statement], change: Callable[[Node], Node]) -
 
 def written_buffer(statement: Statement) -> Buffer | None:
     """The memory, other than fragments, that this statement itself writes."""
-    if isinstance(statement, Store | Atomic | StoreTexel) or (isinstance(statement, FragmentMove) and statement.store):
+    if isinstance(statement, GuardedWrite) or (isinstance(statement, FragmentMove) and statement.store):
         return statement.buffer
     return None
 
@@ -284,20 +269,16 @@ def read_buffers(statement: Statement) -> set[Buffer]:
     return found
 
 
-def shared_offsets(buffers: Iterable[Buffer]) -> tuple[dict[Buffer, int], int]:
-    """Where each shared buffer starts, and the bytes that they need in all. The phases lie over one another."""
-    offsets: dict[Buffer, int] = {}
-    ends: dict[str | None, int] = {None: 0}
-    for buffer in sorted((each for each in buffers if each.space is Space.SHARED), key=lambda each: bool(each.phase)):
-        offsets[buffer] = ends.get(buffer.phase, ends[None])
-        ends[buffer.phase] = offsets[buffer] + buffer.shared_bytes
-    return offsets, max(ends.values())
-
-
 def buffers_used(body: Body) -> list[Buffer]:
     """Every buffer that `body` reads or writes, other than fragments, in an order that depends only on `body`."""
-    found = dict.fromkeys(node.value[0] for node in walk(expressions(body)) if node.op in (Op.LOAD, Op.TEXEL))
+    found = dict.fromkeys(node.buffer for node in walk(expressions(body)) if isinstance(node, BufferRead))
     for statement in walk_statements(body):
-        if isinstance(statement, Store | Atomic | StoreTexel | FragmentMove):
+        if isinstance(statement, GuardedWrite | FragmentMove):
             found[statement.buffer] = None
     return list(found)
+
+
+def has_call_time_indices(kernel: KernelIR) -> bool:
+    """Whether any of its indices depend on a call's sizes or Params, or on the step of a loop that the host runs."""
+    symbols = frozenset().union(*[root.free for root in (*expressions(kernel.body), *kernel.grid)])
+    return any(isinstance(symbol, Symbol) and symbol.is_host for symbol in symbols)

@@ -1,4 +1,7 @@
-"""Checks that a lowered kernel is well typed and well scoped. A failure is a fault in the pass that made it."""
+"""The verifier: checks that a lowered kernel is well typed and well scoped, and that no index overflows.
+
+With PUMICE_VALIDATE=1 it runs after every pass, so a failure names the pass that is at fault.
+"""
 
 from __future__ import annotations
 
@@ -6,7 +9,9 @@ from pumice.runtime.dtypes import DType, bool_, f32, i32, u32
 from pumice.runtime.format.program import CHUNK_BYTES
 
 from . import statements as st
+from .buffers import Buffer, BufferRead, Lane, Load, Space, Texel
 from .build import COMPARISONS
+from .expressions import IntConst, Local, UniformWord
 from .listing import format_body
 from .node import Node, Op, index_type, walk
 
@@ -20,18 +25,28 @@ _UNLOWERED = frozenset({Op.CALL, Op.VAR, Op.RVAR, Op.REDUCE})
 _NOT_FOR_INDICES = frozenset({Op.ADD, Op.SUB, Op.MUL, Op.NEG, *COMPARISONS})
 _NOT_FOR_FLOATS = frozenset({Op.FLOOR_DIV, Op.MOD, Op.AND, Op.OR, Op.XOR, Op.NOT, Op.SHL, Op.SHR})
 _ATOMIC = frozenset({Op.ADD, Op.MUL, Op.MIN, Op.MAX, Op.AND, Op.OR, Op.XOR})
-_FLAT = (st.Space.GLOBAL, st.Space.SHARED, st.Space.REGISTER)
 
 
 class MalformedKernel(AssertionError):
     """The compiler, not the user, is at fault."""
 
 
-def verify(kernel: st.KernelIR) -> None:
+def verify(kernel: st.KernelIR, checked: set[Node] | None = None, after: str = "lowering") -> None:
+    """`checked` holds nodes that are known to be well typed, and gains this kernel's."""
     try:
-        _Verifier(kernel).body(kernel.body, frozenset())
+        _Verifier(kernel, set() if checked is None else checked).body(kernel.body, frozenset(kernel.host_counters))
     except MalformedKernel as error:
-        raise MalformedKernel(f"Kernel {kernel.name} is malformed: {error}") from None
+        raise MalformedKernel(f"After {after}, the kernel {kernel.name} is malformed: {error}") from None
+
+
+def verify_index_ranges(kernel: st.KernelIR) -> None:
+    """Checks that a finished kernel divides or compares no index that could leave 32 bits.
+
+    Where indices depend on a call's sizes, their ranges here are too wide to tell. The call's own checks cover those.
+    """
+    if not st.has_call_time_indices(kernel):
+        for root in st.expressions(kernel.body):
+            _require(not root.may_overflow, f"the kernel {kernel.name} has an index that can overflow", root)
 
 
 def _require(holds: object, rule: str, culprit: Node | st.Statement) -> None:
@@ -45,13 +60,12 @@ def _all_are(dtype: DType, nodes: tuple[Node, ...]) -> bool:
 
 
 def _is_vector(node: Node) -> bool:
-    return node.op in (Op.LOAD, Op.TEXEL) and node.value[1] > 1
+    return isinstance(node, BufferRead) and node.lanes > 1
 
 
 class _Verifier:
-    def __init__(self, kernel: st.KernelIR) -> None:
-        self._kernel = kernel
-        self._checked: set[Node] = set()
+    def __init__(self, kernel: st.KernelIR, checked: set[Node]) -> None:
+        self._kernel, self._checked = kernel, checked
 
     def body(self, body: st.Body, outer: frozenset[Node]) -> None:
         visible = set(outer)
@@ -73,12 +87,12 @@ class _Verifier:
         _require(not _is_vector(root), "several lanes are used as one value", statement)
         _require(root.op is not Op.SHUFFLE_XOR or isinstance(statement, st.Let), "a shuffle needs a Let", statement)
         for symbol in root.free:
-            if isinstance(symbol, Node) and symbol.op is Op.LOCAL:
+            if isinstance(symbol, Local):
                 _require(symbol in visible, f"{symbol} is not bound", statement)
         for node in walk((root,), lambda node: node not in self._checked):
             _check_node(node)
-            if node.op is Op.UNIFORM:
-                _require(node.value.position < self._kernel.uniform_words, "the kernel has no such word", node)
+            if isinstance(node, UniformWord):
+                _require(node.position < len(self._kernel.uniforms), "the kernel has no such word", node)
             self._checked.add(node)
 
 
@@ -91,14 +105,15 @@ def _check_node(node: Node) -> None:
     if not args:
         return
     operand = args[0].dtype
-    if op is Op.LOAD:
-        _check_access(node.value[0], args[0], node.value[1], node)
-        _require(dtype is node.value[0].dtype and args[1].dtype is bool_, "the type or the guard is wrong", node)
-    elif op is Op.TEXEL:
-        _check_texel(node.value[0], args[:-1], node)
-        _require(dtype in (f32, i32, u32) and args[-1].dtype is bool_, "the type or the guard is wrong", node)
-    elif op is Op.LANE:
-        _require(dtype is operand and 0 <= node.value < args[0].value[1], "there is no such lane", node)
+    if isinstance(node, Load):
+        _check_access(node.buffer, node.index, node.lanes, node)
+        _require(dtype is node.buffer.dtype and node.guard.dtype is bool_, "the type or the guard is wrong", node)
+    elif isinstance(node, Texel):
+        _check_texel(node.buffer, args[:-1], node)
+        _require(dtype in (f32, i32, u32) and node.guard.dtype is bool_, "the type or the guard is wrong", node)
+    elif isinstance(node, Lane):
+        exists = isinstance(args[0], BufferRead) and 0 <= node.position < args[0].lanes
+        _require(dtype is operand and exists, "there is no such lane", node)
     elif op is Op.SELECT:
         _require(operand is bool_ and _all_are(dtype, args[1:]), "SELECT takes a bool and two of its type", node)
     elif op is Op.BITCAST:
@@ -113,30 +128,30 @@ def _check_node(node: Node) -> None:
         _require(op not in barred and (operand.is_float or op is not Op.DIV), f"{operand} has no {op.name}", node)
 
 
-def _check_access(buffer: st.Buffer, index: Node, lanes: int, culprit: Node | st.Statement) -> None:
-    _require(buffer.space in _FLAT, f"a {buffer.space.value} has no flat accesses", culprit)
+def _check_access(buffer: Buffer, index: Node, lanes: int, culprit: Node | st.Statement) -> None:
+    _require(buffer.space is not Space.FRAGMENT, "fragments have no flat accesses", culprit)
     _require(index.dtype is index_type, "the position is no index", culprit)
-    _require(buffer.space is st.Space.GLOBAL or buffer.size.op is Op.CONST, "the size is no constant", culprit)
-    if buffer.space is not st.Space.REGISTER or buffer.packed:
+    _require(buffer.is_on_device or buffer.size.op is Op.CONST, "the size is no constant", culprit)
+    if buffer.space is not Space.REGISTER or buffer.packed:
         in_chunk = lanes.bit_count() == 1 and lanes * buffer.dtype.itemsize <= CHUNK_BYTES
         _require(in_chunk, f"{lanes} lanes are no part of one chunk", culprit)
-        _require(index.op is not Op.CONST or index.value % lanes == 0, "the access is not aligned", culprit)
+        _require(not isinstance(index, IntConst) or index.value % lanes == 0, "the access is not aligned", culprit)
 
 
-def _check_texel(buffer: st.Buffer, coordinates: tuple[Node, ...], culprit: Node | st.Statement) -> None:
-    _require(buffer.space is st.Space.TEXTURE, "only textures have texels", culprit)
+def _check_texel(buffer: Buffer, coordinates: tuple[Node, ...], culprit: Node | st.Statement) -> None:
+    _require(buffer.space is Space.TEXTURE, "only textures have texels", culprit)
     fits = len(coordinates) == len(buffer.texels) and _all_are(index_type, coordinates)
     _require(fits, "a texel has an index for each dimension", culprit)
 
 
-def _check_slot(fragments: st.Buffer, slot: Node, use: str | None, statement: st.Statement) -> None:
+def _check_slot(fragments: Buffer, slot: Node, use: str | None, statement: st.Statement) -> None:
     shape = fragments.fragment
     _require(shape and use in (None, shape.use), f"{fragments} holds no such fragments", statement)
     _require(slot.dtype is index_type, "the slot is no index", statement)
 
 
 def _check_statement(s: st.Statement) -> None:
-    if isinstance(s, st.Store | st.Atomic | st.StoreTexel):
+    if isinstance(s, st.GuardedWrite):
         _require(s.guard.dtype is bool_, "the guard is no bool", s)
     match s:
         case st.For():
@@ -162,7 +177,10 @@ def _check_statement(s: st.Statement) -> None:
             _check_slot(s.fragments, s.slot, None, s)
             _check_access(s.buffer, s.index, 1, s)
             is_held = s.fragments.fragment and s.fragments.fragment.patch and s.buffer.dtype is s.fragments.dtype
-            _require(is_held or s.buffer.space is not st.Space.REGISTER, "registers can't hold these fragments", s)
+            _require(is_held or s.buffer.space is not Space.REGISTER, "registers can't hold these fragments", s)
         case st.FragmentMultiply():
             for fragments, slot, use in zip((s.accumulator, s.a, s.b), s.slots, ("accumulator", "a", "b"), strict=True):
                 _check_slot(fragments, slot, use, s)
+        case st.FragmentAdd():
+            for fragments in (s.accumulator, s.addend):
+                _check_slot(fragments, s.slot, "accumulator", s)

@@ -5,9 +5,9 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 
-from .facts import Launch
+from .facts import DispatchFacts
 from .markup import Markup, shortened, svg, tag
-from .memory import Allocation
+from .memory import BufferFacts
 from .roofs import Roofs
 from .units import byte_count, scaled
 
@@ -15,7 +15,7 @@ _LEFT, _RIGHT, _TOP, _BOTTOM = 90, 770, 16, 330
 _LABELLED = 10
 
 
-def roofline(launches: Sequence[Launch], roofs: Roofs) -> Markup:
+def roofline(launches: Sequence[DispatchFacts], roofs: Roofs) -> Markup:
     """A kernel with no arithmetic has no place on it."""
     points = [
         (launch, launch.work.operations / launch.work.nbytes, launch.work.operations / launch.seconds, launch.seconds)
@@ -56,7 +56,7 @@ def _log_axis(values: list[float], start: float, end: float) -> tuple[list[float
     return ticks, lambda value: start + (end - start) * (math.log10(value) - low) / (high - low)
 
 
-def arena_map(allocations: Sequence[Allocation], nbytes: int) -> Markup:
+def arena_map(allocations: Sequence[BufferFacts], nbytes: int) -> Markup:
     """Time runs to the right, and addresses down."""
     waves, height = max((each.waves.stop for each in allocations), default=1), 200
     step, parts = (_RIGHT - _LEFT) / max(waves, 1), []

@@ -5,44 +5,49 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from math import prod
+from textwrap import indent
 
 from pumice.runtime.execution.profile import Profile
-from pumice.runtime.format.program import Dispatch, Kernel, Program
-from pumice.runtime.format.values import Amount, amounts, walk
+from pumice.runtime.format.program import Dispatch, Kernel, Program, Repeat, Step
+from pumice.runtime.format.values import Amount, amounts
 
 from ..frontend.pipeline import Pipeline
 from ..frontend.schedule import Schedule
 from ..ir import build
 from ..ir import index as ix
-from ..ir.node import Node, Op, index_type
-from .loops import loop_nest
-from .memory import Allocation, allocations
-from .outline import Outline, outlines
+from ..ir.expressions import ParamRef, SizeRef
+from ..ir.node import Node, index_type
+from ..lower.describe.description import KernelDescription
+from ..lower.describe.outline import format_loops
+from .kernels import fallbacks
+from .memory import BufferFacts, allocations
 from .roofs import Roofs
 from .units import byte_count, scaled
-from .work import Work, work_of
+from .work import KernelWork, work_of
 
 
 @dataclass(frozen=True)
-class Launch:
-    """One dispatch. A saved program has no outline or loops, and only a step that was timed has seconds and work."""
+class DispatchFacts:
+    """One dispatch. A saved program has no description or loops, and only a timed step has seconds and work."""
 
     number: int
     name: str
     kernel: Kernel
     grid: tuple[Amount, ...]
-    outline: Outline | None
+    description: KernelDescription | None
+    repeats: tuple[Amount, ...]  # the steps of each loop that the host runs around it
     loops: str
     notes: tuple[str, ...]
     seconds: float | None
-    work: Work | None
+    work: KernelWork | None
 
     @property
     def shape(self) -> str:
         grid, threads = (" × ".join(map(str, _trimmed(each))) for each in (self.grid, self.kernel.workgroup_size[::-1]))
         shared = f", {byte_count(self.kernel.shared_bytes)} shared" if self.kernel.shared_bytes else ""
         is_known = all(isinstance(extent, int) for extent in self.grid)
-        return f"{grid} " * is_known + f"workgroups of {threads}{shared}"
+        return f"{grid} workgroups of {threads}{shared}" if is_known else f"workgroups of {threads}{shared}"
 
     @property
     def rates(self) -> list[str]:
@@ -63,14 +68,10 @@ class Facts:
         schedule: Schedule | None = None,
         profile: Profile | None = None,
         roofs: Roofs | None = None,
+        descriptions: Sequence[KernelDescription] = (),
     ) -> None:
-        self.program, self.pipeline, self.schedule, self.profile, self.roofs = (
-            program,
-            pipeline,
-            schedule,
-            profile,
-            roofs,
-        )
+        self.program, self.pipeline, self.schedule = program, pipeline, schedule
+        self.profile, self.roofs = profile, roofs
         self._known = amounts(program, profile.values if profile else ())
         named = {"size": program.sizes, "param": program.inputs}
         self.sizes = {
@@ -78,54 +79,83 @@ class Facts:
             for value, number in zip(program.values, self._known)
             if value.op in named and isinstance(number, int)
         }
-        self.allocations: list[Allocation] = allocations(program, self._known)
+        self.allocations: list[BufferFacts] = allocations(program, self._known)
         self.arenas = [self._known[ref] for ref in program.arenas]
-        found = outlines(pipeline, schedule, program.target) if pipeline and schedule is not None else []
-        self.launches = list(self._launches(found))
+        self.launches = list(self._launches(descriptions))
 
     @property
     def summary(self) -> str:
-        counts = (
-            _counted(len(self.launches), "dispatch", "dispatches"),
-            _counted(len(self.program.kernels), "kernel", "kernels"),
-        )
-        text = f"{counts[0]} of {counts[1]} for {self.program.target.name}"
+        kernels = _counted(len(self.program.kernels), "kernel", "kernels")
+        text = f"{self._dispatch_count()} of {kernels} for {self.program.target.name}"
         if self.profile:
-            sizes = ", ".join(f"{name} = {number}" for name, number in self.sizes.items())
-            text += f"; {scaled(self.profile.total, 's')} in all" + f" at {sizes}" * bool(sizes)
+            text += f"; {scaled(self.profile.total, 's')} in all"
+            if self.sizes:
+                text += " at " + ", ".join(f"{name} = {number}" for name, number in self.sizes.items())
         return text
 
-    def _launches(self, found: Sequence[Outline]) -> Iterator[Launch]:
-        by_name: dict[str, list[Outline]] = {}
-        for each in found:
-            by_name.setdefault(each.kernel.name, []).append(each)
-        steps = [step for step in walk(self.program.steps) if isinstance(step, Dispatch)]
+    def _dispatch_count(self) -> str:
+        """A dispatch inside a loop counts once for each step, as a formula if their number isn't known."""
+        terms = Counter[tuple[str, ...]]({(): 0})
+        for launch in self.launches:
+            unknown = tuple(steps for steps in launch.repeats if isinstance(steps, str))
+            terms[unknown] += prod(steps for steps in launch.repeats if isinstance(steps, int))
+        if len(terms) == 1:
+            return _counted(terms[()], "dispatch", "dispatches")
+        return " + ".join(" × ".join([f"{count:,}", *unknown]) for unknown, count in terms.items()) + " dispatches"
+
+    def _dispatches(
+        self, steps: Sequence[Step], repeats: tuple[Amount, ...]
+    ) -> Iterator[tuple[Dispatch, tuple[Amount, ...]]]:
+        for step in steps:
+            if isinstance(step, Dispatch):
+                yield step, repeats
+            elif isinstance(step, Repeat):
+                yield from self._dispatches(step.steps, (*repeats, self._known[step.count]))
+
+    def _launches(self, descriptions: Sequence[KernelDescription]) -> Iterator[DispatchFacts]:
+        by_name: dict[str, list[KernelDescription]] = {}
+        for each in descriptions:
+            by_name.setdefault(each.name, []).append(each)
         times = {(time.name, time.kernel): time for time in self.profile.steps} if self.profile else {}
         at_sizes, seen = _substituting(self.sizes), Counter[str]()
-        for number, step in enumerate(steps):
+        for number, (step, repeats) in enumerate(self._dispatches(self.program.steps, ())):
             # The variants of a kernel share its name, and keep their order.
             variants = by_name.get(step.name, [])
-            outline = variants[seen[step.name]] if seen[step.name] < len(variants) else None
+            description = variants[seen[step.name]] if seen[step.name] < len(variants) else None
             seen[step.name] += 1
             grid = tuple(self._known[ref] for ref in step.grid)
             time = None if 0 in grid else times.get((step.name, step.kernel))
-            notes, work = list(outline.fallbacks()) if outline else [], None
-            if outline and len(variants) > 1:
-                notes.append(f"a variant that runs when {outline.condition}")
+            notes, work = list(fallbacks(description)) if description else [], None
+            if description and len(variants) > 1:
+                notes.append(f"a variant that runs when {description.runs}")
+            if repeats:
+                fold = description.root.function.fold if description else None
+                loop = f"the host's loop over {fold.axis.name}" if fold else "a loop that the host runs"
+                notes.append(f"dispatched {' × '.join(map(str, repeats))} times, in {loop}")
             if time and time.count > 1:
                 notes.append(f"runs {time.count} times; the time is their sum")
-            if outline and time:
-                work = Work(*(count * time.count for count in work_of(outline, at_sizes)))
-            # The only kernels that no schedule describes are those that fill textures.
-            loops = loop_nest(outline, at_sizes) if outline else "copy a buffer into the texture" * bool(found)
+            if description and time:
+                work = KernelWork(*(count * time.count for count in work_of(description, at_sizes)))
+            if description:
+                loops = _inside_host_loop(format_loops(description, at_sizes), description, repeats)
+            else:  # The only kernels that a schedule doesn't describe are those that fill textures.
+                loops = "copy a buffer into the texture" if descriptions else ""
             kernel, seconds = self.program.kernels[step.kernel], time.seconds if time else None
-            yield Launch(number, step.name, kernel, grid[::-1], outline, loops, tuple(notes), seconds, work)
+            yield DispatchFacts(
+                number, step.name, kernel, grid[::-1], description, repeats, loops, tuple(notes), seconds, work
+            )
+
+
+def _inside_host_loop(loops: str, description: KernelDescription, repeats: tuple[Amount, ...]) -> str:
+    fold = description.root.function.fold
+    return f"for {fold.axis.name} < {repeats[-1]}, on the host:\n{indent(loops, '  ')}" if fold and repeats else loops
 
 
 def _substituting(sizes: dict[str, int]) -> Callable[[Node], Node]:
     def rule(node: Node, args: tuple[Node, ...]) -> Node | None:
-        is_known = node.op in (Op.SIZE, Op.PARAM) and node.dtype is index_type and node.value.name in sizes
-        return ix.const(sizes[node.value.name]) if is_known else None
+        if isinstance(node, SizeRef | ParamRef) and node.dtype is index_type and node.name in sizes:
+            return ix.const(sizes[node.name])
+        return None
 
     return build.Rewriter(rule)
 
@@ -135,4 +165,4 @@ def _trimmed(extents: Sequence[Amount]) -> list[Amount]:
 
 
 def _counted(count: int, one: str, several: str) -> str:
-    return f"{count} {one if count == 1 else several}"
+    return f"{count:,} {one if count == 1 else several}"

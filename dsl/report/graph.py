@@ -7,9 +7,9 @@ from typing import NamedTuple
 
 from ..frontend.pipeline import Pipeline
 from ..frontend.sources import Constant, Input
-from .facts import Launch
+from .facts import DispatchFacts
+from .kernels import inlined_into, storage_of, stored_from
 from .markup import Markup, shortened, svg, tag
-from .outline import inlined_into
 from .units import scaled
 
 _ROW, _GAP, _LANE, _WIDTH, _BAR = 22, 10, 9, 760, 150
@@ -22,8 +22,10 @@ class _Edge(NamedTuple):
     label: str
 
 
-def stage_graph(pipeline: Pipeline, launches: list[Launch]) -> Markup:
-    stored = {field.source for launch in launches if launch.outline for field in launch.outline.reads}
+def stage_graph(pipeline: Pipeline, launches: list[DispatchFacts]) -> Markup:
+    stored = {
+        function.source for launch in launches if launch.description for function in stored_from(launch.description)
+    }
     slowest = max((launch.seconds or 0 for launch in launches), default=0)
     shapes, edges, rows, y = [], [], dict[str, float](), float(_ROW / 2)
     for given in pipeline.inputs:
@@ -31,21 +33,23 @@ def stage_graph(pipeline: Pipeline, launches: list[Launch]) -> Markup:
             shapes.append(_row(y, given.name, "input", ""))
             rows[given.name], y = y, y + _ROW
     for launch in launches:
-        if (outline := launch.outline) is None:
+        if (description := launch.description) is None:
             continue
         y += _GAP
-        shapes.append(_box(launch, y, len(outline.reads), slowest))
-        for field, sources in outline.reads.items():
+        shapes.append(_box(launch, y, len(stored_from(description)), slowest))
+        for function, sources in stored_from(description).items():
             y += _ROW
             parts = {
-                "inlines": inlined_into(field, stored, pipeline),
+                "inlines": inlined_into(function, stored, pipeline),
                 "reads": [each.name for each in sources if isinstance(each.source, Constant)],
             }
             detail = "; ".join(f"{verb} {', '.join(names)}" for verb, names in parts.items() if names)
-            shapes.append(_row(y, field.name, outline.storage(field), detail))
-            names = dict.fromkeys([*[each.name for each in sources], field.name])  # an update continues its own stage
-            edges += [_Edge(rows[name], y, f"{name} → {field.name}") for name in names if name in rows]
-            rows[field.name] = y
+            shapes.append(_row(y, function.name, storage_of(description, function), detail))
+            names = dict.fromkeys(
+                [*[each.name for each in sources], function.name]
+            )  # an update continues its own stage
+            edges += [_Edge(rows[name], y, f"{name} → {function.name}") for name in names if name in rows]
+            rows[function.name] = y
         y += _ROW + 4
     lanes = dict(_lanes(edges))
     gutter = 24 + _LANE * max(lanes.values(), default=0)
@@ -70,7 +74,7 @@ def _line(edge: _Edge, lane: int) -> Markup:
     return tag("path", tag("title", edge.label), d=path, class_="edge")
 
 
-def _box(launch: Launch, y: float, stages: int, slowest: float) -> Markup:
+def _box(launch: DispatchFacts, y: float, stages: int, slowest: float) -> Markup:
     title = tag("text", shortened(f"kernel {launch.name}", 64), x=12, y=y + 5, class_="title")
     parts = [
         tag("rect", x=0, y=y - _ROW / 2, width=_WIDTH, height=(stages + 1) * _ROW + 4, rx=6, class_="kernel"),

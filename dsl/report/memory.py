@@ -10,7 +10,7 @@ from pumice.runtime.format.values import Amount, walk
 
 
 @dataclass(frozen=True)
-class Allocation:
+class BufferFacts:
     name: str
     kind: str
     nbytes: Amount
@@ -19,7 +19,7 @@ class Allocation:
     offset: Amount = 0
 
 
-def allocations(program: Program, known: Sequence[Amount]) -> list[Allocation]:
+def allocations(program: Program, known: Sequence[Amount]) -> list[BufferFacts]:
     uses: dict[tuple[bool, int], list[int]] = {}
     wave = 0
     for step in program.steps:
@@ -37,12 +37,12 @@ def allocations(program: Program, known: Sequence[Amount]) -> list[Allocation]:
         kind = "output" if number in outputs else "input" if buffer.kind == "argument" else buffer.kind
         arena = buffer.source if buffer.kind == "temporary" else None
         offset = 0 if buffer.offset is None else known[buffer.offset]
-        found.append(Allocation(buffer.name, kind, known[buffer.nbytes], waves(False, number), arena, offset))
+        found.append(BufferFacts(buffer.name, kind, known[buffer.nbytes], waves(False, number), arena, offset))
     for number, image in enumerate(program.images):
         nbytes: Amount = 4 * image.dtype.itemsize
         for extent in (known[ref] for ref in image.extent):
             nbytes = nbytes * extent if isinstance(nbytes, int) and isinstance(extent, int) else f"{nbytes} * {extent}"
-        found.append(Allocation(image.name, "texture", nbytes, waves(True, number)))
+        found.append(BufferFacts(image.name, "texture", nbytes, waves(True, number)))
     return found
 
 

@@ -9,8 +9,9 @@ from pumice.runtime.errors import PumiceError
 from pumice.runtime.spirv_tools import disassemble
 
 from ..ir.listing import format_body
+from ..lower.emit.kernel import emit_statements
 from .charts import arena_map, roofline
-from .facts import Facts, Launch
+from .facts import DispatchFacts, Facts
 from .graph import stage_graph
 from .markup import Content, Markup, tag
 from .units import byte_count, scaled
@@ -79,10 +80,10 @@ def _schedule(facts: Facts) -> Iterator[Content]:
 
 
 def _kernels(facts: Facts) -> Iterator[Content]:
-    first_use: dict[bytes, Launch] = {}
+    first_use: dict[bytes, DispatchFacts] = {}
     lines = _LISTING_LINES // max(len(facts.launches) + len(facts.program.kernels), 1)
     for launch in facts.launches:
-        first, outline = first_use.setdefault(launch.kernel.spirv, launch), launch.outline
+        first, description = first_use.setdefault(launch.kernel.spirv, launch), launch.description
         parts: list[Content] = [tag("h3", launch.name), tag("p", "; ".join(filter(None, (launch.shape, launch.speed))))]
         parts += [tag("p", note, class_="note") for note in launch.notes]
         if launch.loops:
@@ -90,8 +91,10 @@ def _kernels(facts: Facts) -> Iterator[Content]:
         if first is not launch:
             parts.append(tag("p", "The same code as ", tag("a", first.name, href=f"#kernel-{first.number}")))
         else:
-            if outline:
-                parts.append(_listing("Statements, before unrolling", format_body(outline.kernel.body), lines))
+            if description:
+                parts.append(
+                    _listing("Statements, before unrolling", format_body(emit_statements(description).body), lines)
+                )
             title = f"SPIR-V, {byte_count(len(launch.kernel.spirv))}"
             parts.append(_listing(title, _disassembly(launch.kernel.spirv), lines))
         yield tag("article", parts, id=f"kernel-{launch.number}")

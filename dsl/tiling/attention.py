@@ -20,11 +20,12 @@ from pumice.runtime.dtypes import DType, f16
 from pumice.runtime.format.program import CHUNK_BYTES
 from pumice.runtime.target import Target
 
+from ..frontend.directives import StageSchedule
 from ..frontend.func import Func
-from ..frontend.schedule import Schedule, StageSchedule
+from ..frontend.schedule import Schedule
 from ..frontend.sources import Source
 from ..frontend.variables import RVar, Var
-from ..lower.nests.tile_shapes import matrix_unit
+from ..lower.describe.tile_shapes import matrix_unit
 from .integers import ceil_div, round_up
 from .matmul import TileResources, staged_bytes
 

@@ -15,9 +15,9 @@ from pumice.runtime.dtypes import DType, bf16, f16, i8, u8
 from pumice.runtime.format.program import CHUNK_BYTES
 from pumice.runtime.target import MatrixShape, Target
 
-from ..frontend.schedule import StageSchedule
+from ..frontend.directives import StageSchedule
 from ..frontend.variables import RVar, Var
-from ..lower.nests.tile_shapes import matrix_unit
+from ..lower.describe.tile_shapes import matrix_unit
 from .integers import ceil_div, ceil_power, round_up
 
 # Without matrix units, a rectangle of this many threads stands for each of a tile's subgroups.

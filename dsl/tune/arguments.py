@@ -11,7 +11,7 @@ from pumice.runtime.errors import ArgumentError
 
 from ..frontend.pipeline import Pipeline
 from ..frontend.sources import Input
-from ..ir.node import Op
+from ..ir.expressions import SizeRef
 
 
 def named_arguments(pipeline: Pipeline, arguments: object) -> dict[str, Any]:
@@ -32,6 +32,6 @@ def sizes_of(pipeline: Pipeline, arguments: Mapping[str, Any]) -> dict[str, int]
     for each in pipeline.inputs:
         if isinstance(each, Input):
             for extent, size in zip(each.extents or (), np.shape(arguments[each.name])):
-                if extent.op is Op.SIZE:
-                    sizes[extent.value.name] = size
+                if isinstance(extent, SizeRef):
+                    sizes[extent.name] = size
     return dict(sorted(sizes.items()))

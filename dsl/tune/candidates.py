@@ -18,7 +18,6 @@ from functools import lru_cache
 from typing import Any
 
 import numpy as np
-from pumice.runtime.dtypes import DTYPES, DType
 from pumice.runtime.errors import ScheduleError, UnsupportedError
 from pumice.runtime.format.program import Program
 from pumice.runtime.target import Target
@@ -30,9 +29,9 @@ from ..compiler import build
 from ..frontend.func import Func
 from ..frontend.pipeline import Pipeline
 from ..frontend.sources import Constant
-from ..ir.node import Node, index_type, make, walk
-from ..lower.analysis.fields import Algorithm
-from ..lower.analysis.regions import infer_regions
+from ..ir.node import walk
+from ..lower.analysis.algorithm import Algorithm
+from ..lower.analysis.bounds_inference import infer_bounds
 from ..lower.launch.workers import usable_cores
 from ..processes import WorkerPool
 
@@ -73,7 +72,7 @@ class _BuildJob:
 
 class CandidateBuilder:
     def __init__(self, pipeline: Pipeline, target: Target, sizes: Mapping[str, int], executor: Executor | None) -> None:
-        self._job, self._executor = _BuildJob(infer_regions(pipeline), target, sizes), executor
+        self._job, self._executor = _BuildJob(infer_bounds(pipeline), target, sizes), executor
         self._packed = b"" if executor is None else _pack(pipeline, target, sizes)
 
     def build(self, overrides: Mapping[Key, Any]) -> Candidate:
@@ -104,21 +103,13 @@ def executor_or_default(given: Executor | None) -> Iterator[Executor | None]:
 
 
 class _Pickler(pickle.Pickler):
-    """Interns nodes and types again when they are unpickled, and replaces each constant array with a stand-in."""
+    """Replaces each constant array with a stand-in."""
 
     def reducer_override(self, item: Any) -> Any:
-        if type(item) is Node:
-            return make, (item.op, item.dtype, item.args, item.value)
-        if isinstance(item, DType):
-            return _dtype, (item.name,)
         if isinstance(item, np.ndarray):
             ends = (item.min(), item.max()) if item.size and item.dtype.kind in "iu" else (0, 0)
             return _stand_in, (item.dtype, item.shape, *ends)
         return NotImplemented
-
-
-def _dtype(name: str) -> DType:
-    return DTYPES.get(name, index_type)
 
 
 def _stand_in(dtype: np.dtype[Any], shape: tuple[int, ...], low: int, high: int) -> Any:
@@ -146,7 +137,7 @@ def _pack(pipeline: Pipeline, target: Target, sizes: Mapping[str, int]) -> bytes
 @lru_cache(maxsize=1)
 def _unpack(packed: bytes) -> _BuildJob:
     _, pipeline, target, sizes = pickle.loads(packed)
-    return _BuildJob(infer_regions(pipeline), target, sizes)
+    return _BuildJob(infer_bounds(pipeline), target, sizes)
 
 
 def _build_packed(packed: bytes, overrides: Mapping[Key, Any]) -> Candidate:

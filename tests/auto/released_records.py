@@ -17,7 +17,7 @@ from pumice.apps.imaging import APPS
 from pumice.autoschedule import choose_schedule, records
 from pumice.autoschedule.choices import Choices
 from pumice.frontend.pipeline import as_pipeline
-from pumice.lower.analysis.regions import infer_regions
+from pumice.lower.analysis.bounds_inference import infer_bounds
 from pumice.runtime.profiles import find_target
 
 
@@ -52,7 +52,7 @@ PIPELINES = {
 def decisions(pipeline, target, overrides):
     """The schedule that these overrides lead to, and the option taken at each decision about a kernel."""
     choices = Choices(overrides)
-    schedule = choose_schedule(infer_regions(pipeline), target, {}, choices)
+    schedule = choose_schedule(infer_bounds(pipeline), target, {}, choices)
     kernels = set(choices.subjects.values())
     return schedule, {key: options for key, options in choices.options.items() if key[0] in kernels}
 

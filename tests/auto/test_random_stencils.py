@@ -9,7 +9,7 @@ import pytest
 from auto.catalogue import c, func, x, y
 from pumice.autoschedule import choose_schedule
 from pumice.autoschedule.choices import Choices
-from pumice.lower.analysis.regions import infer_regions
+from pumice.lower.analysis.bounds_inference import infer_bounds
 from pumice.runtime.profiles import PROFILES
 
 
@@ -54,7 +54,7 @@ def random_graph(draw):
 
 
 def scheduled(pipeline, target, draw):
-    algorithm, choices = infer_regions(pipeline), Choices()
+    algorithm, choices = infer_bounds(pipeline), Choices()
     for _ in range(draw.choice([1, 2])):
         choices = Choices({key: draw.choice(options) for key, options in choices.options.items()})
         schedule = choose_schedule(algorithm, target, choices=choices)

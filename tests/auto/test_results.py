@@ -10,7 +10,7 @@ from auto.catalogue import SMALL, arguments_for
 from pumice.apps.bench.registry import select
 from pumice.autoschedule import choose_schedule
 from pumice.autoschedule.choices import Choices
-from pumice.lower.analysis.regions import infer_regions
+from pumice.lower.analysis.bounds_inference import infer_bounds
 from pumice.runtime.profiles import PROFILES
 
 
@@ -63,7 +63,7 @@ def test_whole_pipelines_as_for_a_gpu(benchmark, device):
 def test_every_option_of_the_tuner(name, seed, driver, request):
     device, pipeline, draw = request.getfixturevalue(driver), pipeline_of(name), random.Random(seed)
     target = replace(device.target, is_cpu=False, compute_units=draw.choice([1, 8, 132]))
-    algorithm, choices = infer_regions(pipeline), Choices()
+    algorithm, choices = infer_bounds(pipeline), Choices()
     for _ in range(3):  # a choice can open others
         choices = Choices({key: draw.choice(options) for key, options in choices.options.items()})
         schedule = choose_schedule(algorithm, target, choices=choices)

@@ -4,9 +4,11 @@ import numpy as np
 from pumice.codegen_spirv import emit_kernel
 from pumice.ir import index as ix
 from pumice.ir import statements as st
-from pumice.ir.node import Builtin, HardwareId, Op, index_type, make
+from pumice.ir.buffers import Buffer, Space
+from pumice.ir.expressions import Builtin, HardwareId
 from pumice.ir.verify import verify
 from pumice.lower.emulate import emulate_types
+from pumice.lower.kernel.context import KernelContext
 from pumice.runtime.dtypes import from_numpy
 from pumice.runtime.execution.executable import Executable
 from pumice.runtime.format import program as pr
@@ -14,26 +16,26 @@ from pumice.runtime.spirv_tools import validate
 
 
 def hardware(kind, count, axis=0):
-    return make(Op.BUILTIN, index_type, (), HardwareId(kind, axis, count - 1))
+    return HardwareId(kind, axis, count - 1)
 
 
 def thread(count):
     return hardware(Builtin.INVOCATION, count)
 
 
-def buffer(dtype, size, space=st.Space.GLOBAL, **options):
-    return st.Buffer("memory", dtype, space, ix.const(size), **options)
+def buffer(dtype, size, space=Space.GLOBAL, **options):
+    return Buffer("memory", dtype, space, ix.const(size), **options)
 
 
 def lower(body, target, threads, **options):
     """The compiled kernel, and the original buffers in binding order."""
     kernel = st.KernelIR("test", (threads, 1, 1), tuple(body), **options)
     verify(kernel)
-    kernel, originals = emulate_types(kernel, target)
+    kernel = emulate_types(kernel, KernelContext(target))
     verify(kernel)
     compiled, bound = emit_kernel(kernel, target)
     validate(compiled.spirv, target.vulkan_version)
-    return compiled, [originals.get(each, each) for each in bound]
+    return compiled, list(bound)
 
 
 def run(device, target, body, arrays, threads, groups=1, **options):

@@ -1,7 +1,7 @@
 """Awkward and random values of every type."""
 
 import numpy as np
-from pumice.ir.fold import convert
+from pumice.ir.constant_folding import convert
 from pumice.runtime.dtypes import bf16, f16, f64
 
 _POWERS = (7, 8, 15, 16, 24, 31, 32, 53, 63, 64)

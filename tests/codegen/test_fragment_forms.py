@@ -6,6 +6,7 @@ from kernel_harness import buffer, lower, run, thread
 from pumice.ir import build
 from pumice.ir import index as ix
 from pumice.ir import statements as st
+from pumice.ir.buffers import Fragment, Space
 from pumice.runtime.dtypes import bf16, f16, f32
 from pumice.runtime.execution.device import Device
 from pumice.runtime.target import MatrixShape, Target
@@ -16,10 +17,10 @@ def product_kernel(shape, threads):
     m, n, k, dtype = shape.rows, shape.columns, shape.depth, shape.operand
     lanes = min(16 // dtype.itemsize, k)
     a, b, c = buffer(dtype, m * k), buffer(dtype, n * k), buffer(shape.accumulator, m * n)
-    staged = buffer(dtype, m * (k + lanes), st.Space.SHARED)
-    left = buffer(dtype, 1, st.Space.FRAGMENT, fragment=st.Fragment(m, k, "a"))
-    right = buffer(dtype, 1, st.Space.FRAGMENT, fragment=st.Fragment(k, n, "b"))
-    total = buffer(shape.accumulator, 2, st.Space.FRAGMENT, fragment=st.Fragment(m, n, "accumulator"))
+    staged = buffer(dtype, m * (k + lanes), Space.SHARED)
+    left = buffer(dtype, 1, Space.FRAGMENT, fragment=Fragment(m, k, "a"))
+    right = buffer(dtype, 1, Space.FRAGMENT, fragment=Fragment(k, n, "b"))
+    total = buffer(shape.accumulator, 2, Space.FRAGMENT, fragment=Fragment(m, n, "accumulator"))
     row, is_row = thread(threads), ix.less(thread(threads), m)
     body = []
     for column in range(0, k, lanes):

@@ -9,7 +9,9 @@ from operands import differences, random_values
 from pumice.ir import build
 from pumice.ir import index as ix
 from pumice.ir import statements as st
-from pumice.ir.node import Builtin, Op, make
+from pumice.ir.buffers import Space
+from pumice.ir.expressions import Builtin, ShuffleXor
+from pumice.ir.node import Op
 from pumice.runtime.dtypes import DTYPES, bf16, bool_, f16, f32, f64, i8, i32, i64, u8, u32
 from pumice.runtime.spirv_tools import disassemble
 from pumice.runtime.target import Target
@@ -39,8 +41,8 @@ def check_every_width(device, target, dtype):
     source, result = buffer(dtype, size), buffer(dtype, size * len(routes))
     body = []
     for i, (write, read) in enumerate(routes):
-        shared = buffer(dtype, size, st.Space.SHARED)
-        registers = buffer(dtype, chunk, st.Space.REGISTER, packed=i % 3 > 0)
+        shared = buffer(dtype, size, Space.SHARED)
+        registers = buffer(dtype, chunk, Space.REGISTER, packed=i % 3 > 0)
         body += copy(shared, source, mine, mine, chunk, write) + [st.Barrier()]
         body += copy(registers, shared, 0, mirrored, chunk, read)
         body += copy(result, registers, ix.add(mine, i * size), 0, chunk, write)
@@ -64,7 +66,7 @@ def test_shared_memory_without_aliasing(device, dtype):
 def test_parts_of_a_shared_chunk_at_computed_positions(machine, dtype):
     chunk = 16 // dtype.itemsize
     source, result = buffer(dtype, 32), buffer(dtype, 64)
-    wide, narrow = buffer(dtype, 32, st.Space.SHARED), buffer(dtype, 32, st.Space.SHARED)
+    wide, narrow = buffer(dtype, 32, Space.SHARED), buffer(dtype, 32, Space.SHARED)
     t = thread(32)
     first, is_first = ix.mul(t, chunk), ix.less(t, 32 // chunk)
     body = [
@@ -111,7 +113,7 @@ def test_atomics(machine, dtype):
     data = np.array([3, -1, 5, 7, -3, 1, 9, 11]).astype(dtype.numpy)
     value, one, body, arrays = build.load(source, T), build.const(dtype, 1), [], {source: data}
     for op in ops:
-        result, shared = buffer(dtype, 8), buffer(dtype, 4, st.Space.SHARED)
+        result, shared = buffer(dtype, 8), buffer(dtype, 4, Space.SHARED)
         arrays[result] = np.ones(8, dtype.numpy)
         body += [st.Store(shared, ix.ZERO, (one,) * 4, ix.less(T, 1)), st.Barrier()]
         body += [st.Atomic(memory, ix.mod(T, 2), op, value) for memory in (result, shared)] + [st.Barrier()]
@@ -132,7 +134,7 @@ def test_shuffles_of_every_type(request, name):
         if dtype is not f64 or "float64" in device.target.features:
             data, swapped = buffer(dtype, 2 * size), build.local("swapped", dtype)
             arrays[data] = random_values(dtype, 2 * size, rng)
-            body += [st.Let(swapped, make(Op.SHUFFLE_XOR, dtype, (build.load(data, index),), 3))]
+            body += [st.Let(swapped, ShuffleXor(build.load(data, index), 3))]
             body += [st.Store(data, index, (swapped,))]
     for data, found in run(device, device.target, body, arrays, 2 * size, subgroup_size=size).items():
         assert not differences(found, arrays[data][np.arange(2 * size) ^ 3]).any(), data.dtype
@@ -143,7 +145,7 @@ def test_a_chunk_is_copied_whole(dtype):
     target = Target(features=frozenset({"int8", "int16", "float16", "round_even16"}))
     chunk = 16 // dtype.itemsize
     source, result = buffer(dtype, THREADS * chunk), buffer(dtype, THREADS * chunk)
-    registers, shared = buffer(dtype, chunk, st.Space.REGISTER, packed=True), buffer(dtype, 128, st.Space.SHARED)
+    registers, shared = buffer(dtype, chunk, Space.REGISTER, packed=True), buffer(dtype, 128, Space.SHARED)
     mine = ix.mul(T, chunk)
     body = copy(registers, source, 0, mine, chunk, chunk) + copy(shared, registers, mine, 0, chunk, chunk)
     kernel, _ = lower([*body, st.Barrier(), *copy(result, shared, mine, 0, chunk, chunk)], target, THREADS)
@@ -154,7 +156,7 @@ def test_a_chunk_is_copied_whole(dtype):
 
 @pytest.mark.parametrize("dtype", [bool_, u8, f16, bf16, i64], ids=str)
 def test_emulated_shared_memory_is_no_larger(dtype):
-    shared, result = buffer(dtype, 64, st.Space.SHARED), buffer(dtype, THREADS)
+    shared, result = buffer(dtype, 64, Space.SHARED), buffer(dtype, THREADS)
     body = [st.Store(shared, T, (build.const(dtype, 1),)), st.Barrier(), *copy(result, shared, T, T, 1, 1)]
     kernel, _ = lower(body, Target.portable(), THREADS)
     assert kernel.shared_bytes == 64 * dtype.itemsize

@@ -7,7 +7,7 @@ from operands import differences, random_values
 from pumice.ir import build
 from pumice.ir import index as ix
 from pumice.ir import statements as st
-from pumice.ir.node import Op, make
+from pumice.ir.buffers import Buffer, Space, Texel
 from pumice.runtime.dtypes import f16, f32, i8, i16, i32, u8, u16, u32
 from pumice.runtime.execution.executable import Executable
 from pumice.runtime.format import program as pr
@@ -21,11 +21,11 @@ from pumice.runtime.format import program as pr
 def test_round_trip(machine, dtype, extent):
     device, target = machine
     t, wide = thread(8), f32 if dtype.is_float else i32 if dtype.is_signed else u32
-    texture = st.Buffer("texture", dtype, st.Space.TEXTURE, ix.const(24), tuple(map(ix.const, extent)))
+    texture = Buffer("texture", dtype, Space.TEXTURE, ix.const(24), tuple(map(ix.const, extent)))
     source, result, inside = buffer(dtype, 32), buffer(dtype, 32), ix.less(t, 6)
     position = (ix.mod(t, extent[0]), *[ix.ZERO] * (len(extent) - 2), ix.floordiv(t, extent[0]))
     values = tuple(build.cast(wide, build.load(source, ix.add(ix.mul(t, 4), i))) for i in range(4))
-    texel = make(Op.TEXEL, wide, (*position, inside), (texture, 4))
+    texel = Texel(texture, wide, tuple(position), inside)
     fetched = tuple(build.cast(dtype, build.lane(texel, i)) for i in range(4))
     write, _ = lower([st.StoreTexel(texture, position, values, inside)], target, 8)
     read, _ = lower([st.Store(result, ix.mul(t, 4), fetched)], target, 8)

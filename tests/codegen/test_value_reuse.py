@@ -6,6 +6,7 @@ from kernel_harness import buffer, lower, run, thread
 from pumice.ir import build
 from pumice.ir import index as ix
 from pumice.ir import statements as st
+from pumice.ir.buffers import Space
 from pumice.ir.node import Op, make
 from pumice.ir.verify import MalformedKernel, verify
 from pumice.runtime.dtypes import f32, i32
@@ -20,7 +21,7 @@ DOUBLE = st.Store(DATA, T, (DOUBLED,))
 REPORT = st.Store(RESULT, T, (DOUBLED,))
 KEPT = build.local("kept", i32)
 IS_SMALL = build.binary(Op.LT, MINE, build.const(i32, 3))
-SHARED = buffer(i32, 4, st.Space.SHARED)
+SHARED = buffer(i32, 4, Space.SHARED)
 OTHERS = st.Store(DATA, T, (build.load(SHARED, ix.sub(3, T)),))
 EXCHANGE = (st.Store(SHARED, T, (DOUBLED,)), st.Barrier(), OTHERS, st.Barrier())
 

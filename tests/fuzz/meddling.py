@@ -2,7 +2,7 @@
 
 import re
 
-from pumice.frontend.schedule import axis_names
+from pumice.frontend.directives import axis_names
 
 FORMS = (
     "split({0}, {0}, v.extra, 3)", "split({0}, v.extra, {0}, 2, 'round')", "split({0}, {0}, v.extra, 4, 'shift')",
@@ -20,7 +20,7 @@ def meddled(choose, scheduler):
     loops = {}
     for source in pipeline.sources:
         definitions = getattr(source, "definitions", [])
-        names = [*axis_names(source), *[rvar.value.name for each in definitions for rvar in each.rvars]]
+        names = [*axis_names(source), *[rvar.name for each in definitions for rvar in each.rvars]]
         made = re.findall(r"\bv\.(\w+)", "".join(line for line in lines if line.startswith(scheduler.handle(source))))
         loops[source] = [f"v.{name}" for name in (*names, *made[-6:])] or ["v.x"]
     for _ in range(choose.between(1, 2)):

@@ -4,8 +4,9 @@ import math
 from dataclasses import dataclass, field
 
 import pumice as pu
+from pumice.frontend.directives import axis_names
 from pumice.frontend.pipeline import direct_uses, upstream
-from pumice.frontend.schedule import axis_names
+from pumice.ir.expressions import Call
 from pumice.ir.node import Op, walk
 from pumice.ir.reducers import recognise
 
@@ -71,8 +72,8 @@ class Scheduler:
             extents = func.extents or [None] * func.ndim
             pairs = [(index, extent) for index, extent in zip(definition.indices, extents) if index.op is Op.VAR]
             whole = func in self.pipeline.outputs
-            loops = [Loop(index.value, fixed(extent) if whole else None) for index, extent in pairs]
-            loops += [Loop(rvar.value.name, fixed(rvar.value.extent), True) for rvar in definition.rvars]
+            loops = [Loop(index.name, fixed(extent) if whole else None) for index, extent in pairs]
+            loops += [Loop(rvar.name, fixed(rvar.extent), True) for rvar in definition.rvars]
             reducer = number and recognise(func.calls(definition.indices), definition.values, definition.rvars)
             subject = self.handle(func) + (f".update({number - 1})" if number else "")
             is_product = bool(reducer) and reducer.terms[0].op is Op.MUL and func.dtypes == (pu.f32,)
@@ -137,10 +138,10 @@ class Scheduler:
     def fuse(self, func):
         """Makes `func` the epilogue of a reduction that it alone reads, point by point."""
         (definition,) = func.definitions
-        calls = [node for node in walk(definition.values) if node.op is Op.CALL]
+        calls = [node for node in walk(definition.values) if isinstance(node, Call)]
         for source in direct_uses(func):
             private = self.readers[source] == [func] and source not in self.pipeline.outputs
-            pointwise = all(call.args == definition.indices for call in calls if call.value[0] is source)
+            pointwise = all(call.args == definition.indices for call in calls if call.callee is source)
             reduces = isinstance(source, pu.Func) and len(source.definitions) == 2 and not source.in_place
             if private and pointwise and reduces and source.definitions[1].indices == definition.indices:
                 self.lines.append(f"{self.handle(func)}.epilogue_of({self.handle(source)[2:-1]})")
@@ -403,7 +404,7 @@ class Scheduler:
 
 
 def fixed(extent):
-    return extent.value if extent is not None and extent.op is Op.CONST else None
+    return int(extent) if extent is not None and extent.op is Op.CONST else None
 
 
 def names(loops):

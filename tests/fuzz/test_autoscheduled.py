@@ -15,7 +15,7 @@ from hypothesis import HealthCheck, Phase, given, note, seed, settings
 from hypothesis import strategies as st
 from pumice.autoschedule import choose_schedule
 from pumice.autoschedule.choices import Choices as Decisions
-from pumice.lower.analysis.regions import infer_regions
+from pumice.lower.analysis.bounds_inference import infer_bounds
 from pumice.runtime.profiles import PROFILES
 
 
@@ -27,7 +27,7 @@ def check(entropy, device):
     pipeline, arguments = names["pipeline"], names["arguments"]
     estimates = {name: choose.pick([1024, 3, 20, 100, 50_000]) for name in pipeline.sizes}
     hints = {"is_cpu": choose.chance(15), "compute_units": choose.pick([1, 4, 132])}
-    algorithm, decisions, target = infer_regions(pipeline), Decisions(), replace(device.target, **hints)
+    algorithm, decisions, target = infer_bounds(pipeline), Decisions(), replace(device.target, **hints)
     for _ in range(choose.pick([1, 2])):
         decisions = Decisions({key: choose.pick(options) for key, options in decisions.options.items()})
         schedule = choose_schedule(algorithm, target, estimates, decisions)

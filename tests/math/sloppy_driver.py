@@ -3,6 +3,7 @@
 import numpy as np
 import pumice as pu
 from pumice.ir.build import Rewriter
+from pumice.ir.expressions import Intrinsic
 from pumice.ir.node import Op, walk
 from pumice.lower.math import expand_math
 
@@ -41,7 +42,9 @@ class SloppyDriver:
             return args[0].astype(dtype)
         if node.op is Op.SELECT:
             return np.where(*args)
-        return self.flushed(self.arithmetic(node.value or node.op, dtype, *map(self.flushed, args)))
+        return self.flushed(
+            self.arithmetic(node.name if isinstance(node, Intrinsic) else node.op, dtype, *map(self.flushed, args))
+        )
 
     def arithmetic(self, name, dtype, *args):
         if name in ("Floor", "Ceil", "Trunc", "RoundEven") and dtype.itemsize == 8:  # as lavapipe without AVX-512

@@ -35,14 +35,14 @@ def structure(outputs, schedule):
 
     def payload(node):
         if node.op is Op.RVAR:
-            return node.value.name, axes.setdefault(node, len(axes)), plain((node.value.start, node.value.extent))
-        return node.value.name if node.op in (Op.SIZE, Op.PARAM) else plain(node.value)
+            return node.name, axes.setdefault(node, len(axes)), plain((node.start, node.extent))
+        return node.name if node.op in (Op.SIZE, Op.PARAM) else plain(node.payload)
 
     def described(source):
         definitions = [(each.expressions, each.rvars) for each in getattr(source, "definitions", ())]
         fold = getattr(source, "fold", None)
         data = source.data.tobytes() if hasattr(source, "data") else None
-        links = [getattr(source, "in_place", None), fold and (fold.axis, fold.states, fold.following)]
+        links = [getattr(source, "in_place", None), fold and (fold.axis, fold.states, fold.next_values)]
         return plain([source, source.dtypes, source.extents, definitions, links, data])
 
     made = sorted((each for each in pipeline.sources if not isinstance(each, pu.Input)), key=lambda each: each.serial)

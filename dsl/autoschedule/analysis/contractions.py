@@ -16,8 +16,8 @@ from dataclasses import dataclass
 
 from ...ir import index as ix
 from ...ir.node import Node, Op, walk
+from ...lower.analysis.algorithm import Axis, Stage
 from ...lower.analysis.factors import two_factors
-from ...lower.analysis.fields import Axis, Stage
 from ...tiling.integers import ceil_div
 from .estimates import SizeEstimates
 from .graph import accumulates
@@ -81,4 +81,4 @@ def _group_size(axis: Axis, factor: Node, other: Node) -> int | None:
         return None
     users = [node for node in walk((other,), lambda node: axis.var in node.free) if axis.var in node.args]
     is_divided = len(users) == 1 and users[0].op is Op.FLOOR_DIV and users[0].args[1].op is Op.CONST
-    return int(users[0].args[1].value) if is_divided else None
+    return int(users[0].args[1]) if is_divided else None

@@ -15,9 +15,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from ...ir import build
+from ...ir.expressions import Call
 from ...ir.node import Node
-from ...lower.analysis.fields import Field
-from ...lower.plan.reshaped import inverse_of_read
+from ...lower.analysis.algorithm import Function
+from ...lower.plan.inverse_reads import inverse_of_read
 from .graph import FuncGraph, is_accumulation, is_external, is_loop_carried, is_view
 
 _MAX_CHAIN = 64  # The most Funcs between a reduction and its epilogue.
@@ -25,21 +26,21 @@ _MAX_CHAIN = 64  # The most Funcs between a reduction and its epilogue.
 
 @dataclass(frozen=True)
 class Epilogue:
-    reduction: Field
-    between: tuple[Field, ...]  # These must be inlined.
+    reduction: Function
+    between: tuple[Function, ...]  # These must be inlined.
 
 
-def find_epilogues(graph: FuncGraph) -> dict[Field, Epilogue]:
+def find_epilogues(graph: FuncGraph) -> dict[Function, Epilogue]:
     """The longest epilogue of each reduction, keyed by its last Func, which is the one that is stored.
 
     Where a Func reads two reductions, it goes to the later one, by when the earlier is in memory.
     """
-    found: dict[Field, Epilogue] = {}
+    found: dict[Function, Epilogue] = {}
     taken = set(graph.reserved)
     for reduction in reversed(graph.funcs):
         if not is_accumulation(reduction) or is_external(reduction) or reduction in graph.reserved:
             continue
-        chain: tuple[Field, ...] = ()
+        chain: tuple[Function, ...] = ()
         for longer in _chains(graph, reduction, taken):
             # Views at the end of a chain are left to their readers, into which they are inlined at no cost.
             if longer[-1].is_output or not all(map(is_view, longer[len(chain) :])):
@@ -50,7 +51,7 @@ def find_epilogues(graph: FuncGraph) -> dict[Field, Epilogue]:
     return found
 
 
-def _chains(graph: FuncGraph, reduction: Field, taken: set[Field]) -> Iterator[tuple[Field, ...]]:
+def _chains(graph: FuncGraph, reduction: Function, taken: set[Function]) -> Iterator[tuple[Function, ...]]:
     """Yields each legal epilogue as its Funcs in order, from the shortest to the longest.
 
     The reduction's consumers are visited in topological order. A Func can end an epilogue when no other is waiting to
@@ -63,7 +64,7 @@ def _chains(graph: FuncGraph, reduction: Field, taken: set[Field]) -> Iterator[t
         func = graph.funcs[heapq.heappop(waiting)]
         if func in taken or len(func.stages) > 1 or func.fold is not reduction.fold or is_loop_carried(func):
             return
-        points = {_source_point(call, sources) for call in func.stages[0].calls if call.value[0] in sources}
+        points = {_source_point(call, sources) for call in func.stages[0].calls if call.callee in sources}
         if len(points) != 1 or graph.sizes.points(func) != graph.sizes.points(reduction):
             return
         (sources[func],) = points
@@ -75,6 +76,6 @@ def _chains(graph: FuncGraph, reduction: Field, taken: set[Field]) -> Iterator[t
             heapq.heappush(waiting, position)
 
 
-def _source_point(call: Node, sources: dict[Field, tuple[Node, ...]]) -> tuple[Node, ...]:
-    producer = call.value[0]
+def _source_point(call: Call[Function], sources: dict[Function, tuple[Node, ...]]) -> tuple[Node, ...]:
+    producer = call.callee
     return tuple(map(build.substitution(dict(zip(producer.stages[0].indices, call.args))), sources[producer]))

@@ -20,8 +20,9 @@ from typing import Any
 import numpy as np
 
 from ...frontend.sources import Source
+from ...ir.expressions import Const, ParamRef, SizeRef, Sum
 from ...ir.node import Node, Op, index_type
-from ...lower.analysis.fields import Algorithm, Axis, Field
+from ...lower.analysis.algorithm import Algorithm, Axis, Function
 
 DEFAULT_SIZE = 1024
 DEFAULT_PARAM = 8
@@ -46,7 +47,7 @@ class IndexSampler:
         self._sizes, self._variables, self._known = sizes, variables, dict(variables)
 
     def __call__(self, node: Node) -> Any:
-        if node.op is Op.CONST:
+        if isinstance(node, Const):
             return int(node.value)
         if node not in self._known:
             self._known[node] = self._evaluate(node)
@@ -54,12 +55,12 @@ class IndexSampler:
 
     def _evaluate(self, node: Node) -> Any:
         op = node.op
-        if op is Op.SIZE:
-            return self._sizes.get(node.value.name, min(DEFAULT_SIZE, node.hi))
-        if op is Op.PARAM:
-            return self._sizes.get(node.value.name, min(DEFAULT_PARAM, node.hi))
-        if op is Op.SUM:
-            return sum(self(atom) * weight for atom, weight in zip(node.args, node.value[0])) + node.value[1]
+        if isinstance(node, SizeRef):
+            return self._sizes.get(node.name, min(DEFAULT_SIZE, node.hi))
+        if isinstance(node, ParamRef):
+            return self._sizes.get(node.name, min(DEFAULT_PARAM, node.hi))
+        if isinstance(node, Sum):
+            return sum(self(atom) * weight for atom, weight in zip(node.args, node.coefficients)) + node.constant
         if node.is_opaque:
             # The data is unknown, so it is modelled as a hash of the variables that it depends on.
             values = (value for var, value in self._variables.items() if var in node.free)
@@ -85,12 +86,12 @@ def typical_sizes(algorithm: Algorithm, known: Mapping[str, int]) -> dict[str, i
     for array in (*pipeline.inputs, *pipeline.outputs):
         extents = (array.extents or ()) if isinstance(array, Source) else ()
         unknown_axes = [names for names in map(_size_names, extents) if not names <= known.keys()]
-        elements = prod(extent.value if extent.op is Op.CONST else known.get(str(extent), 1) for extent in extents)
+        elements = prod(int(extent) if extent.op is Op.CONST else known.get(str(extent), 1) for extent in extents)
         for name in set().union(*unknown_axes):
             side = max((TYPICAL_ELEMENTS / max(elements, 1)) ** (1 / len(unknown_axes)), 8)
             unit = 1 << int(log2(side)) - 2  # A round number lets tiles divide it, as they would a real size.
             guesses[name] = min(round(side / unit) * unit, pipeline.sizes[name].hi, guesses.get(name, TYPICAL_ELEMENTS))
-    updates = [stage for func in algorithm.fields.values() for stage in func.stages[1:]] if guesses else []
+    updates = [stage for func in algorithm.functions.values() for stage in func.stages[1:]] if guesses else []
     for update in updates:
         names = {name for axis in update.axes for name in _size_names(axis.span.extent)} & guesses.keys() - known.keys()
         while (
@@ -102,7 +103,7 @@ def typical_sizes(algorithm: Algorithm, known: Mapping[str, int]) -> dict[str, i
 
 
 def _size_names(extent: Node) -> set[str]:
-    return {each.value.name for each in extent.free if each.op is Op.SIZE}
+    return {each.name for each in extent.free if each.op is Op.SIZE}
 
 
 class SizeEstimates:
@@ -111,7 +112,7 @@ class SizeEstimates:
     def __init__(self, estimates: Mapping[str, int]) -> None:
         self._estimates = estimates
         self._evaluate = IndexSampler(estimates, {})
-        self._counts: dict[Axis | Field, int] = {}
+        self._counts: dict[Axis | Function, int] = {}
         self._neighbours: dict[Axis, list[IndexSampler]] = {}  # The middle of a stage, and one step along the axis.
 
     def extent(self, axis: Axis) -> int:
@@ -123,15 +124,15 @@ class SizeEstimates:
         """The iterations of a loop nest over these axes."""
         return prod(map(self.extent, axes))
 
-    def shape(self, func: Field) -> list[int]:
+    def shape(self, func: Function) -> list[int]:
         return [max(self._evaluate(span.hi) - self._evaluate(span.lo) + 1, 1) for span in func.region]
 
-    def points(self, func: Field) -> int:
+    def points(self, func: Function) -> int:
         if func not in self._counts:
             self._counts[func] = prod(self.shape(func))
         return self._counts[func]
 
-    def bytes(self, func: Field) -> int:
+    def bytes(self, func: Function) -> int:
         return self.points(func) * point_bytes(func)
 
     def strides(self, indices: Sequence[Node], axes: Sequence[Axis], along: Axis) -> dict[int, int]:
@@ -170,8 +171,8 @@ class SizeEstimates:
 def fixed_extent(axis: Axis) -> int | None:
     """The extent if it is a constant, and so no estimate."""
     extent = axis.span.extent
-    return extent.value if extent.op is Op.CONST else None
+    return int(extent) if extent.op is Op.CONST else None
 
 
-def point_bytes(func: Field) -> int:
+def point_bytes(func: Function) -> int:
     return sum(dtype.itemsize for dtype in func.dtypes)

@@ -13,8 +13,9 @@ from collections.abc import Mapping
 from pumice.runtime.target import Target
 
 from ...frontend.func import Func
+from ...ir.expressions import Call
 from ...ir.node import Op
-from ...lower.analysis.fields import Algorithm, Field, FoldGroup, Stage
+from ...lower.analysis.algorithm import Algorithm, FoldLoop, Function, Stage
 from ..choices import Choices
 from ..machine import MachineParams
 from .estimates import SizeEstimates, typical_sizes
@@ -26,39 +27,39 @@ class FuncGraph:
     def __init__(self, algorithm: Algorithm, target: Target, estimates: Mapping[str, int], choices: Choices) -> None:
         self.target, self.machine, self.choices = target, MachineParams.of(target), choices
         self.sizes = SizeEstimates(typical_sizes(algorithm, estimates))
-        self.funcs = [func for func in algorithm.fields.values() if func.stages]  # Producers come first.
+        self.funcs = [func for func in algorithm.functions.values() if func.stages]  # Producers come first.
         self.position = {func: position for position, func in enumerate(self.funcs)}
         # The Funcs that the attention template will place itself, so that fusion must leave them alone. Each has a
         # factor on the cost of whatever is inlined into it.
-        self.reserved: dict[Field, int] = {}
-        self.consumers: dict[Field, dict[Field, None]] = {func: {} for func in algorithm.fields.values()}
-        self.fold_members: dict[FoldGroup | None, list[Field]] = {}
+        self.reserved: dict[Function, int] = {}
+        self.consumers: dict[Function, dict[Function, None]] = {func: {} for func in algorithm.functions.values()}
+        self.fold_members: dict[FoldLoop | None, list[Function]] = {}
         for func in self.funcs:
             self.fold_members.setdefault(func.fold, []).append(func)
             for stage in func.stages:
                 for call in stage.calls:
-                    if call.value[0] is not func:
-                        self.consumers[call.value[0]][func] = None
+                    if call.callee is not func:
+                        self.consumers[call.callee][func] = None
 
-    def must_store(self, func: Field) -> bool:
+    def must_store(self, func: Function) -> bool:
         return len(func.stages) != 1 or is_external(func) or is_loop_carried(func) or func in self.reserved
 
 
-def updates_in_place(func: Field) -> bool:
+def updates_in_place(func: Function) -> bool:
     return isinstance(func.source, Func) and func.source.in_place is not None
 
 
-def is_external(func: Field) -> bool:
+def is_external(func: Function) -> bool:
     """Whether it is written to one of the caller's arrays: an output, or an input that is updated in place."""
     return func.is_output or updates_in_place(func)
 
 
-def is_loop_carried(func: Field) -> bool:
+def is_loop_carried(func: Function) -> bool:
     """Whether it is the state of a fold, or the next value of such a state."""
-    return func.fold is not None and (func.is_state or func in func.fold.following.values())
+    return func.fold is not None and (func.is_state or func in func.fold.next_values.values())
 
 
-def is_view(func: Field) -> bool:
+def is_view(func: Function) -> bool:
     """Whether it only moves, pads, concatenates or widens what it reads."""
     if len(func.stages) != 1:
         return False
@@ -69,17 +70,17 @@ def is_view(func: Field) -> bool:
             pending += node.args[1:]
         elif node.op is Op.CAST and node.dtype.bits >= node.args[0].dtype.bits:
             pending += node.args
-        elif node.is_opaque and (node.op is not Op.CALL or any(index.is_opaque for index in node.args)):
+        elif node.is_opaque and (not isinstance(node, Call) or any(index.is_opaque for index in node.args)):
             return False
     return True
 
 
 def accumulates(stage: Stage) -> bool:
     """Whether this is an update that reduces into each point of its Func, so that the point can stay in a register."""
-    return stage.number > 0 and stage.is_pointwise and stage.accumulates and not stage.field.is_state
+    return stage.number > 0 and stage.is_pointwise and stage.accumulates and not stage.function.is_state
 
 
-def is_accumulation(func: Field) -> bool:
+def is_accumulation(func: Function) -> bool:
     """Whether it is an initial value followed by one update that accumulates."""
     has_one_update = len(func.stages) == 2 and accumulates(func.stages[1])
     return has_one_update and not updates_in_place(func) and not is_loop_carried(func)

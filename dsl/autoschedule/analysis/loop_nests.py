@@ -16,10 +16,11 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from ...ir import build
-from ...ir.node import Node, Op, walk
-from ...lower.analysis.fields import Axis, Field, Stage, calls_in
+from ...ir.expressions import Call, IntConst, Intrinsic, Sum, calls_in
+from ...ir.node import Node, walk
+from ...lower.analysis.algorithm import Axis, Function, Stage
 from ...lower.plan.inline import Inliner
-from ...lower.plan.reshaped import inverse_of_read
+from ...lower.plan.inverse_reads import inverse_of_read
 from ..machine import count_operations
 from .contractions import Contraction, as_contraction
 from .epilogues import Epilogue
@@ -31,7 +32,7 @@ class FusedNest:
     """One loop nest over the axes of `stage`, which stores to `output[indices]`."""
 
     stage: Stage
-    output: Field
+    output: Function
     indices: tuple[Node, ...]
     # What is computed once for each result, outside the reduction's loops.
     init_and_epilogue: tuple[Node, ...] = ()
@@ -63,29 +64,32 @@ class FusedNest:
         return (*self.stage.expressions, *self.nested_values)
 
     @cached_property
-    def loop_reads(self) -> list[Node]:
+    def loop_reads(self) -> list[Call[Function]]:
         """Its reads of other Funcs in the innermost loop."""
         return self._from_memory(calls_in(self.expressions) if self.nested_values else self.stage.calls)
 
     @cached_property
-    def epilogue_reads(self) -> list[Node]:
+    def epilogue_reads(self) -> list[Call[Function]]:
         """Its reads of other Funcs in the initial value and the epilogue."""
         return self._from_memory(calls_in(self.init_and_epilogue))
 
     @property
-    def reads(self) -> list[Node]:
+    def reads(self) -> list[Call[Function]]:
         return self.loop_reads + self.epilogue_reads
 
     @property
-    def producers(self) -> list[Field]:
-        return list(dict.fromkeys(call.value[0] for call in self.reads))
+    def producers(self) -> list[Function]:
+        return list(dict.fromkeys(call.callee for call in self.reads))
 
-    def reads_of(self, producer: Field) -> list[Node]:
-        return [call for call in self.reads if call.value[0] is producer]
+    def reads_of(self, producer: Function) -> list[Call[Function]]:
+        return [call for call in self.reads if call.callee is producer]
 
-    def _from_memory(self, calls: list[Node]) -> list[Node]:
-        in_registers = {self.stage.field, *[func for each in self.nested for func in (each.output, each.stage.field)]}
-        return [call for call in calls if call.value[0] not in in_registers]
+    def _from_memory(self, calls: list[Call[Function]]) -> list[Call[Function]]:
+        in_registers = {
+            self.stage.function,
+            *[func for each in self.nested for func in (each.output, each.stage.function)],
+        }
+        return [call for call in calls if call.callee not in in_registers]
 
     @cached_property
     def operations(self) -> int:
@@ -107,12 +111,17 @@ class FusedNest:
         parts: list[object] = [(str(axis.span.extent), axis.reduction) for axis in self.axes]
         for node in walk((*self.expressions, *self.indices, *self.init_and_epilogue)):
             if node not in numbers:
-                label = node.value
-                if node.op is Op.CALL:
-                    is_new = label[0] not in numbers
-                    label = numbers.setdefault(label[0], len(numbers)), label[1], is_new and str(label[0].region)
-                elif node.op in (Op.SIZE, Op.PARAM, Op.LOCAL) or (node.dtype.is_float and node.op is Op.CONST):
-                    label = None
+                label: object = None
+                match node:
+                    case Call(callee=callee):
+                        is_new = callee not in numbers
+                        label = numbers.setdefault(callee, len(numbers)), node.component, is_new and str(callee.region)
+                    case Sum():
+                        label = node.coefficients, node.constant
+                    case IntConst():
+                        label = node.value
+                    case Intrinsic():
+                        label = node.name
                 numbers[node] = len(numbers)
                 parts.append((node.op.name, node.dtype.name, label, [numbers[arg] for arg in node.args]))
         return hashlib.sha256(repr(parts).encode()).hexdigest()[:16]
@@ -122,8 +131,8 @@ class Dataflow:
     """Which of these nests write each Func, and which read it."""
 
     def __init__(self, nests: Iterable[FusedNest]) -> None:
-        self.writers: dict[Field, list[FusedNest]] = {}
-        self.readers: dict[Field, list[FusedNest]] = {}
+        self.writers: dict[Function, list[FusedNest]] = {}
+        self.readers: dict[Function, list[FusedNest]] = {}
         for nest in nests:
             self.writers.setdefault(nest.output, []).append(nest)
             for producer in nest.producers:
@@ -132,11 +141,11 @@ class Dataflow:
         self.fusable = {func: each[0] for func, each in self.writers.items() if len(each) == 1 and not each[0].nested}
 
 
-def build_nests(graph: FuncGraph, stored: set[Field], epilogues: dict[Field, Epilogue]) -> list[FusedNest]:
+def build_nests(graph: FuncGraph, stored: set[Function], epilogues: dict[Function, Epilogue]) -> list[FusedNest]:
     """The nests of the stored Funcs, with producers first. A Func that nothing reads after inlining is dropped."""
     bodies = {func: func.stages[0] for func in graph.funcs if func not in stored}
 
-    def after_inlining(func: Field) -> list[Stage]:
+    def after_inlining(func: Function) -> list[Stage]:
         return [stage.mapped(Inliner(bodies, {}, stage)) for stage in func.stages]
 
     needed = {func for func in graph.funcs if is_external(func) or is_loop_carried(func)}
@@ -159,8 +168,8 @@ def build_nests(graph: FuncGraph, stored: set[Field], epilogues: dict[Field, Epi
 
 def _nests_of(stages: list[Stage]) -> list[FusedNest]:
     """A nest for each definition of a Func. An accumulating update takes in the initial value before it."""
-    nests = [FusedNest(stage, stage.field, stage.indices) for stage in stages]
-    if updates_in_place(stages[0].field):
+    nests = [FusedNest(stage, stage.function, stage.indices) for stage in stages]
+    if updates_in_place(stages[0].function):
         return nests[1:]
     if len(stages) > 1 and accumulates(stages[1]):
         rename = build.substitution(dict(zip(stages[0].indices, stages[1].indices)))
@@ -171,11 +180,11 @@ def _nests_of(stages: list[Stage]) -> list[FusedNest]:
 
 def _attach_epilogue(nest: FusedNest, epilogue: Stage) -> bool:
     """Rewrites the epilogue in terms of the reduction's axes. Returns False if its read can't be inverted."""
-    points = {call.args for call in epilogue.calls if call.value[0] is nest.output}
+    points = {call.args for call in epilogue.calls if call.callee is nest.output}
     inverse = inverse_of_read(epilogue, points.pop(), nest.stage) if len(points) == 1 else None
     if inverse is None:
         return False
     rename = build.substitution(inverse)
-    nest.output, nest.indices = epilogue.field, tuple(map(rename, epilogue.indices))
+    nest.output, nest.indices = epilogue.function, tuple(map(rename, epilogue.indices))
     nest.init_and_epilogue += tuple(map(rename, epilogue.values))
     return True

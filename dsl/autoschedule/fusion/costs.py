@@ -17,7 +17,7 @@ from dataclasses import dataclass
 from math import prod
 
 from ...ir.node import Node, Op, walk
-from ...lower.analysis.fields import Axis, Field, Stage
+from ...lower.analysis.algorithm import Axis, Function, Stage
 from ..analysis.contractions import as_contraction
 from ..analysis.epilogues import Epilogue
 from ..analysis.graph import FuncGraph, is_accumulation, is_view
@@ -43,11 +43,11 @@ class PointCost:
     operations: int
     loads: int
     # The reads of each producer as they are written, and how many are left after neighbouring points share theirs.
-    written_reads: dict[Field, int]
-    distinct_reads: dict[Field, float]
+    written_reads: dict[Function, int]
+    distinct_reads: dict[Function, float]
     has_boundary_condition: bool
     # The reductions along its rows that it reads, such as a softmax's maximum. They could run in its kernel.
-    row_statistics: set[Field]
+    row_statistics: set[Function]
 
     @property
     def code_size(self) -> int:
@@ -55,17 +55,17 @@ class PointCost:
 
 
 class FusionCosts:
-    def __init__(self, graph: FuncGraph, stored: Collection[Field], epilogues: Mapping[Field, Epilogue]) -> None:
+    def __init__(self, graph: FuncGraph, stored: Collection[Function], epilogues: Mapping[Function, Epilogue]) -> None:
         self._graph, self._epilogues = graph, epilogues
-        self.point_costs: dict[Field, PointCost] = {}
-        self._computing_once: dict[Field, float] = {}
+        self.point_costs: dict[Function, PointCost] = {}
+        self._computing_once: dict[Function, float] = {}
         for func in graph.funcs:
             if func not in stored:
                 self.point_costs[func] = self._point_cost(func)
                 count = self.points(func) * self.underuse(func.stages[0])
                 self._computing_once[func] = self.evaluating(func, count)
 
-    def evaluating(self, func: Field, count: float, depth: int = _LOOKAHEAD) -> float:
+    def evaluating(self, func: Function, count: float, depth: int = _LOOKAHEAD) -> float:
         """The cost of evaluating `func` this many times, if each of its producers gets its cheapest placement."""
         point = self.point_costs[func]
         cost = count * point.operations
@@ -80,7 +80,7 @@ class FusionCosts:
             cost += loading
         return cost
 
-    def storing(self, func: Field) -> float:
+    def storing(self, func: Function) -> float:
         """The cost of computing it in a kernel of its own, writing it to device memory, and reading it back."""
         machine = self._graph.machine
         added_dispatches = 1 - len(self.point_costs[func].row_statistics)  # Its kernel would absorb theirs.
@@ -88,17 +88,17 @@ class FusionCosts:
         overhead = traffic + machine.dispatch_cost * added_dispatches
         return self._computing_once[func] + overhead * self._fold_steps(func)
 
-    def sharing(self, func: Field) -> float:
+    def sharing(self, func: Function) -> float:
         """The cost of computing it in shared memory, with a halo around each tile of its consumer."""
         return _HALO_FACTOR * self._computing_once[func] + _BARRIER_COST * self.points(func)
 
-    def points(self, func: Field) -> int:
+    def points(self, func: Function) -> int:
         return self._graph.sizes.points(func) * self._fold_steps(func)
 
     def iterations(self, stage: Stage) -> float:
         """How often a stored stage evaluates its own expression."""
-        count = self._graph.sizes.count(stage.axes) * self._fold_steps(stage.field)
-        return count * self._graph.reserved.get(stage.field, 1)
+        count = self._graph.sizes.count(stage.axes) * self._fold_steps(stage.function)
+        return count * self._graph.reserved.get(stage.function, 1)
 
     def underuse(self, stage: Stage) -> float:
         """A factor on a stage's cost. One with too few points to fill the device takes as long as one with enough."""
@@ -114,7 +114,7 @@ class FusionCosts:
         tile_reuse = _MATMUL_REUSE if self._graph.machine.model.has_cheap_barriers else _THREAD_TILE
         return iterations * len(reads) * max(1 / tile_reuse, 1.5 / possible_reuse)
 
-    def border_reads(self, func: Field, count: int) -> float:
+    def border_reads(self, func: Function, count: int) -> float:
         """The extra evaluations of `func`, averaged over the points of a stage that inlines it `count` times.
 
         Inside an image, a thread's neighbouring points share their reads. Near a border each index is clamped on its
@@ -125,14 +125,14 @@ class FusionCosts:
         share_near_border = _BORDER_POINTS / max(self._graph.sizes.shape(func), default=1)
         return count * min(max(share_near_border, 0.1), 0.6)
 
-    def _fold_steps(self, func: Field) -> int:
+    def _fold_steps(self, func: Function) -> int:
         return self._graph.sizes.extent(func.fold.axis) if func.fold else 1
 
-    def _point_cost(self, func: Field) -> PointCost:
+    def _point_cost(self, func: Function) -> PointCost:
         stage = func.stages[0]
-        reads_of: dict[Field, list[Indices]] = {}
+        reads_of: dict[Function, list[Indices]] = {}
         for call in stage.calls:
-            reads_of.setdefault(call.value[0], []).append(call.args)
+            reads_of.setdefault(call.callee, []).append(call.args)
         indices = [index for call in stage.calls for index in call.args if not index.is_opaque]
         is_clamped = any(node.op in (Op.MIN, Op.MAX, Op.SELECT) for node in walk(indices))
         statistics = {producer for producer in reads_of if self._is_row_statistic(producer, func)}
@@ -180,7 +180,7 @@ class FusionCosts:
         is_unrolled = 1 < iterations <= _MAX_UNROLLED_ITERATIONS and self._graph.machine.model.unrolls_reductions
         return sizes.footprint(reads, stage.axes, window) / iterations if is_unrolled and len(reads) == 1 else 1
 
-    def _is_row_statistic(self, producer: Field, consumer: Field) -> bool:
+    def _is_row_statistic(self, producer: Function, consumer: Function) -> bool:
         """Whether `producer` reduces over as many points as `consumer` has, as a softmax's maximum does."""
         sizes = self._graph.sizes
         reduction = self._epilogues[producer].reduction if producer in self._epilogues else producer

@@ -14,7 +14,7 @@ from __future__ import annotations
 from ...ir import build
 from ...ir import index as ix
 from ...ir.node import Op
-from ...lower.analysis.fields import Field, Stage
+from ...lower.analysis.algorithm import Function, Stage
 from ..analysis.contractions import as_contraction
 from ..analysis.epilogues import Epilogue
 from ..analysis.graph import FuncGraph, is_view
@@ -31,28 +31,28 @@ _CLAMP_COST = 6  # For each read near a border.
 _TUNING_RANGE = 4  # The tuner may reverse a decision if the two costs are within this factor of each other.
 
 
-def choose_stored(graph: FuncGraph, epilogues: dict[Field, Epilogue]) -> set[Field]:
+def choose_stored(graph: FuncGraph, epilogues: dict[Function, Epilogue]) -> set[Function]:
     """The Funcs that are not inlined. Whether one goes to shared or to device memory is settled by the templates."""
     stored = {func for func in graph.funcs if graph.must_store(func) or func in epilogues}
     inside_epilogues = {func for epilogue in epilogues.values() for func in epilogue.between}
     costs = FusionCosts(graph, stored, epilogues)
-    undecided: dict[Field, Uses] = {func: {} for func in graph.funcs if func not in stored}
+    undecided: dict[Function, Uses] = {func: {} for func in graph.funcs if func not in stored}
     shared_by: dict[Stage, Stage] = {}
 
     def record_reads(stage: Stage) -> None:
         for call in stage.calls:
-            if call.value[0] in undecided:
-                undecided[call.value[0]].setdefault(stage, {})[call.args] = None
+            if call.callee in undecided:
+                undecided[call.callee].setdefault(stage, {})[call.args] = None
 
     def pass_reads_on(definition: Stage, uses: Uses) -> None:
-        calls = [call for call in definition.calls if call.value[0] in undecided]
+        calls = [call for call in definition.calls if call.callee in undecided]
         if not calls:
             return
         for consumer, points in uses.items():
             for point in points:
                 at_point = build.substitution(dict(zip(definition.indices, point)))
                 for call in calls:
-                    undecided[call.value[0]].setdefault(consumer, {})[tuple(map(at_point, call.args))] = None
+                    undecided[call.callee].setdefault(consumer, {})[tuple(map(at_point, call.args))] = None
 
     for stage in [stage for func in graph.funcs if func in stored for stage in func.stages]:
         record_reads(stage)
@@ -69,7 +69,7 @@ def choose_stored(graph: FuncGraph, epilogues: dict[Field, Epilogue]) -> set[Fie
 
 
 def _is_worth_storing(
-    graph: FuncGraph, costs: FusionCosts, func: Field, uses: Uses, shared_by: dict[Stage, Stage]
+    graph: FuncGraph, costs: FusionCosts, func: Function, uses: Uses, shared_by: dict[Stage, Stage]
 ) -> bool:
     """Settles the clear cases by rule, and the rest by comparing costs.
 
@@ -111,7 +111,7 @@ def _is_worth_storing(
     return graph.choices.choose(func.name, Decision.STORE, is_too_large or stored < inlined, options)
 
 
-def _is_interleaved_operand(graph: FuncGraph, view: Field, uses: Uses) -> bool:
+def _is_interleaved_operand(graph: FuncGraph, view: Function, uses: Uses) -> bool:
     """Whether a view interleaves its last axis, as space-to-depth does, for a product that reads it many times.
 
     Inlined, it would make the product gather single elements. Stored, it can be read in vectors.

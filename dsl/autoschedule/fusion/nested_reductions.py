@@ -13,7 +13,8 @@ from __future__ import annotations
 from dataclasses import replace
 from math import prod
 
-from ...frontend.schedule import Schedule, StageSchedule
+from ...frontend.directives import StageSchedule
+from ...frontend.schedule import Schedule
 from ...frontend.variables import Var
 from ...ir import build
 from ...ir.node import Node, Op
@@ -43,7 +44,11 @@ def _is_short(graph: FuncGraph, producer: FusedNest) -> bool:
     output = producer.output
     if is_external(output) or output.fold or output in graph.reserved or producer.contraction:
         return False
-    if not is_accumulation(producer.stage.field) or producer.indices != producer.stage.indices or not producer.indices:
+    if (
+        not is_accumulation(producer.stage.function)
+        or producer.indices != producer.stage.indices
+        or not producer.indices
+    ):
         return False
     iterations = prod(fixed_extent(axis) or _MAX_ITERATIONS + 1 for axis in producer.reduction_axes)
     return iterations <= _MAX_ITERATIONS and iterations * producer.operations <= _MAX_OPERATIONS
@@ -53,7 +58,7 @@ def _can_nest(graph: FuncGraph, consumer: FusedNest, producer: FusedNest) -> boo
     """Whether each thread of the consumer works alone, and no two threads would compute the same point."""
     sizes, output = graph.sizes, consumer.output
     is_pure = len(output.stages) == 1 and not consumer.stage.number
-    if not (is_pure or (consumer.is_reduction and is_accumulation(consumer.stage.field))) or not consumer.pure_axes:
+    if not (is_pure or (consumer.is_reduction and is_accumulation(consumer.stage.function))) or not consumer.pure_axes:
         return False
     if consumer.fused_into or consumer.contraction or output.fold or output in graph.reserved:
         return False
@@ -77,7 +82,7 @@ def _can_nest(graph: FuncGraph, consumer: FusedNest, producer: FusedNest) -> boo
 
 def _is_read_in_reduction(consumer: FusedNest, producer: FusedNest) -> bool:
     """Whether the consumer reads a different point of the producer at each iteration of its own reduction."""
-    calls = [call for call in consumer.stage.calls if call.value[0] is producer.output]
+    calls = [call for call in consumer.stage.calls if call.callee is producer.output]
     return any(axis.var in call.free for call in calls for axis in consumer.reduction_axes)
 
 
@@ -104,7 +109,7 @@ def schedule_nested(
             level = reduction_loop
         schedule[producer.output.source].compute_at(stage, level).store_in("register")
         loops = [Var(axis.name) for axis in (*producer.reduction_axes, *producer.pure_axes)]
-        update = schedule[producer.stage.field.source].update(0).reorder(*loops)
+        update = schedule[producer.stage.function.source].update(0).reorder(*loops)
         for loop in loops[:-1]:
             update.unroll(loop)
         update.vectorize(loops[-1])

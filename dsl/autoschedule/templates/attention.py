@@ -18,9 +18,10 @@ from math import prod
 from ...frontend.func import Func
 from ...frontend.variables import Var
 from ...ir import index as ix
-from ...ir.node import Node, Op
-from ...lower.analysis.fields import Axis, Field, FoldGroup, Stage
-from ...lower.nests.tile_shapes import before_widening
+from ...ir.expressions import Call, Const
+from ...ir.node import Node
+from ...lower.analysis.algorithm import Axis, FoldLoop, Function, Stage
+from ...lower.describe.tile_shapes import before_widening
 from ...tiling.attention import AttentionSchedule, AttentionShape, AttentionTile, attention_resources
 from ...tiling.integers import ceil_div
 from ..analysis.contractions import is_sum_of_products
@@ -45,16 +46,16 @@ _MAX_UNDERUSE = 32
 
 @dataclass
 class AttentionFold:
-    fold: FoldGroup
-    output: Field  # The one reader of the fold's states.
+    fold: FoldLoop
+    output: Function  # The one reader of the fold's states.
     row_rank: int  # The rank of a Func that has one value for each row.
     # In attention, these are: the states, the scores and the probabilities; K and V; and Q.
-    per_row: list[Field] = field(default_factory=list)
-    matrices: list[Field] = field(default_factory=list)
-    queries: list[Field] = field(default_factory=list)
+    per_row: list[Function] = field(default_factory=list)
+    matrices: list[Function] = field(default_factory=list)
+    queries: list[Function] = field(default_factory=list)
 
     @property
-    def producers(self) -> list[Field]:
+    def producers(self) -> list[Function]:
         return [*self.per_row, *self.matrices, *self.queries]
 
 
@@ -75,9 +76,9 @@ def reserve_attention_folds(graph: FuncGraph) -> list[AttentionFold]:
     return matches
 
 
-def _match(graph: FuncGraph, fold: FoldGroup, members: list[Field]) -> AttentionFold | None:
+def _match(graph: FuncGraph, fold: FoldLoop, members: list[Function]) -> AttentionFold | None:
     readers = {reader for each in members for reader in graph.consumers[each] if reader.fold is not fold}
-    rank = min(len(state.region) for state in fold.following)
+    rank = min(len(state.region) for state in fold.next_values)
     if len(readers) != 1 or not rank or any(map(is_external, members)):
         return None
     output, products = readers.pop(), [each.stages[-1] for each in members if _is_product(each.stages[-1])]
@@ -86,10 +87,10 @@ def _match(graph: FuncGraph, fold: FoldGroup, members: list[Field]) -> Attention
     found = AttentionFold(fold, output, rank)
     for product in products:
         left, right = _operands(product)
-        if right.op is not Op.CALL or right.value[0] not in members or not _is_loaded_matrix(graph, product, right):
+        if not isinstance(right, Call) or right.callee not in members or not _is_loaded_matrix(graph, product, right):
             return None
-        found.matrices.append(right.value[0])
-        query = left.value[0] if left.op is Op.CALL else None
+        found.matrices.append(right.callee)
+        query = left.callee if isinstance(left, Call) else None
         if query and _is_only_read_by(graph, query, product) and not query.fold and not is_external(query):
             found.queries.append(query)
     found.per_row = [each for each in members if each not in found.matrices]
@@ -108,31 +109,33 @@ def _operands(product: Stage) -> list[Node]:
     return [before_widening(factor) for factor in product.reducer.terms[0].args]
 
 
-def _is_only_read_by(graph: FuncGraph, func: Field, product: Stage) -> bool:
-    return len(func.stages) == 1 and list(graph.consumers[func]) == [product.field]
+def _is_only_read_by(graph: FuncGraph, func: Function, product: Stage) -> bool:
+    return len(func.stages) == 1 and list(graph.consumers[func]) == [product.function]
 
 
-def _is_loaded_matrix(graph: FuncGraph, product: Stage, call: Node) -> bool:
+def _is_loaded_matrix(graph: FuncGraph, product: Stage, call: Call[Function]) -> bool:
     """Whether this reads a matrix that depends on no state, at the product's batch, column and summed index."""
-    matrix = call.value[0]
-    if not _is_only_read_by(graph, matrix, product) or any(read.value[0].fold for read in matrix.stages[0].calls):
+    matrix = call.callee
+    if not _is_only_read_by(graph, matrix, product) or any(read.callee.fold for read in matrix.stages[0].calls):
         return False
     has_same_batch = len(call.args) == len(product.indices) and call.args[:-2] == product.indices[:-2]
     return has_same_batch and set(call.args[-2:]) == {product.indices[-1], product.axes[-1].var}
 
 
-def _has_short_rows(func: Field, output: Field, rank: int) -> bool:
+def _has_short_rows(func: Function, output: Function, rank: int) -> bool:
     """Whether it has the output's rows, and in each either one value or a line that fits in registers."""
     if func.region[:rank] != output.region[:rank] or len(func.region) > rank + 1 or len(func.stages) > 2:
         return False
     lines = func.region[rank:]
-    return all(span.lo is ix.ZERO and span.hi.op is Op.CONST and 0 <= span.hi.value < _MAX_COLUMNS for span in lines)
+    return all(
+        span.lo is ix.ZERO and isinstance(span.hi, Const) and 0 <= span.hi.value < _MAX_COLUMNS for span in lines
+    )
 
 
-def _reads_own_row(stage: Stage, by_rows: list[Field], rank: int) -> bool:
+def _reads_own_row(stage: Stage, by_rows: list[Function], rank: int) -> bool:
     """Whether it reads only its own row, either at its own column or along the one axis that it reduces."""
     reduction = [axis for axis in stage.axes if axis.reduction]
-    reads = [call for call in stage.calls if call.value[0] in by_rows]
+    reads = [call for call in stage.calls if call.callee in by_rows]
     if not stage.is_pointwise or len(reduction) > 1 or any(call.args[:rank] != stage.indices[:rank] for call in reads):
         return False
     if not reduction:
@@ -140,7 +143,7 @@ def _reads_own_row(stage: Stage, by_rows: list[Field], rank: int) -> bool:
     (k,) = reduction
     if stage.reducer is None or not accumulates(stage) or not fixed_extent(k) or k.span.lo is not ix.ZERO:
         return False
-    reads_along_k = all(call.args[rank:] in ((), (k.var,)) for call in reads if call.value[0] is not stage.field)
+    reads_along_k = all(call.args[rank:] in ((), (k.var,)) for call in reads if call.callee is not stage.function)
     return reads_along_k and (_is_product(stage) or len(stage.indices) == rank)
 
 
@@ -150,9 +153,9 @@ def _shape_of(graph: FuncGraph, found: AttentionFold, product: Stage) -> Attenti
         left.dtype,
         right.dtype,
         depth=graph.sizes.extent(k),
-        columns=graph.sizes.shape(product.field)[-1],
+        columns=graph.sizes.shape(product.function)[-1],
         is_transposed=right.args[-1] is k.var,
-        is_left_kept=left.op is Op.CALL and left.value[0] in found.queries,
+        is_left_kept=isinstance(left, Call) and left.callee in found.queries,
     )
 
 
@@ -170,7 +173,7 @@ def _fitting_tiles(graph: FuncGraph, found: AttentionFold) -> dict[AttentionTile
 
 
 def schedule_attention(context: SchedulingContext, found: AttentionFold, tuning_key: str) -> None:
-    graph, state = context.graph, next(iter(found.fold.following)).source
+    graph, state = context.graph, next(iter(found.fold.next_values)).source
     assert isinstance(state, Func)
     kernel = AttentionSchedule(
         context.schedule,

@@ -8,8 +8,8 @@ from typing import TypeVar
 from pumice.runtime.format.program import CHUNK_BYTES
 
 from ...frontend.schedule import Schedule
-from ...ir.node import Node
-from ...lower.analysis.fields import Axis
+from ...ir.expressions import Call
+from ...lower.analysis.algorithm import Axis, Function
 from ..analysis.estimates import fixed_extent
 from ..analysis.graph import FuncGraph
 from ..analysis.loop_nests import FusedNest
@@ -39,12 +39,12 @@ class SchedulingContext:
         """Kernels with the same structure and the same likely extents are tuned together."""
         return "x".join([nest.structure, *[str(self.sizes.extent(axis)) for axis in nest.axes]])
 
-    def largest_read(self, nest: FusedNest, reads: list[Node] | None = None) -> Node | None:
+    def largest_read(self, nest: FusedNest, reads: list[Call[Function]] | None = None) -> Call[Function] | None:
         """The read that brings in the most bytes, of `reads` or else of all those in the innermost loop."""
 
-        def traffic(call: Node) -> int:
+        def traffic(call: Call[Function]) -> int:
             visited = self.sizes.count(axis for axis in nest.axes if axis.var in call.free)
-            return min(visited, self.sizes.points(call.value[0])) * call.dtype.itemsize
+            return min(visited, self.sizes.points(call.callee)) * call.dtype.itemsize
 
         return max(nest.loop_reads if reads is None else reads, key=traffic, default=None)
 
@@ -58,7 +58,7 @@ class SchedulingContext:
         read = self.largest_read(nest)
         if read is None:
             return nest.reduction_axes
-        return self.layouts.sort_by_stride(read.value[0], read.args, nest, nest.reduction_axes)
+        return self.layouts.sort_by_stride(read.callee, read.args, nest, nest.reduction_axes)
 
     def vector_width(self, nest: FusedNest, axis: Axis) -> int:
         """The most neighbours along `axis` that are worth taking as one vector.

@@ -14,7 +14,7 @@ from math import prod
 
 from ...frontend.variables import Var
 from ...ir.node import Node
-from ...lower.analysis.fields import Axis, Field, FoldGroup
+from ...lower.analysis.algorithm import Axis, FoldLoop, Function
 from ...tiling.integers import round_up
 from ..analysis.estimates import fixed_extent
 from ..analysis.graph import is_external
@@ -23,7 +23,7 @@ from .context import SchedulingContext
 from .loops import trip_count
 
 # For each dimension of each Func in a fold, the consumer's independent axis that indexes it, or None if it is mixed.
-AxisMap = dict[tuple[Field, int], Axis | None]
+AxisMap = dict[tuple[Function, int], Axis | None]
 
 _MAX_VALUES_PER_THREAD = 48
 # If a step has more operations than this, and there are few workgroups, a dispatch for each step is quicker.
@@ -73,7 +73,7 @@ def match_fold(context: SchedulingContext, consumer: FusedNest, flow: Dataflow) 
     return kernel
 
 
-def _suits_shared_memory(context: SchedulingContext, kernel: FoldKernel, values: dict[Field, int]) -> bool:
+def _suits_shared_memory(context: SchedulingContext, kernel: FoldKernel, values: dict[Function, int]) -> bool:
     sizes, workgroups = context.sizes, context.sizes.count(kernel.independent_axes)
     size = sum(round_up(count * dtype.itemsize, 16) for func, count in values.items() for dtype in func.dtypes)
     step_operations = sum(sizes.count(nest.axes) * (nest.operations + 1) for nest in kernel.members) / workgroups
@@ -82,7 +82,7 @@ def _suits_shared_memory(context: SchedulingContext, kernel: FoldKernel, values:
 
 
 def _map_axes(
-    fold: FoldGroup, consumer: FusedNest, members: list[FusedNest], independent: list[Axis]
+    fold: FoldLoop, consumer: FusedNest, members: list[FusedNest], independent: list[Axis]
 ) -> AxisMap | set[Axis]:
     """Follows the consumer's `independent` axes through every read in the fold, to the dimensions that they index.
 
@@ -100,10 +100,10 @@ def _map_axes(
             if {axis.var for axis in nest.axes if axis.dimension is not None} != set(nest.indices):
                 return set()
             axis_of = {index: axis for d, index in enumerate(nest.indices) if (axis := axis_map[nest.output, d])}
-        pure, own = {axis.var for axis in nest.pure_axes}, nest.stage.field
-        self_reads = [call for call in nest.stage.calls if call.value[0] is own and call.args != nest.stage.indices]
+        pure, own = {axis.var for axis in nest.pure_axes}, nest.stage.function
+        self_reads = [call for call in nest.stage.calls if call.callee is own and call.args != nest.stage.indices]
         for call in (*nest.reads, *self_reads):
-            func = nest.output if call.value[0] is own else call.value[0]
+            func = nest.output if call.callee is own else call.callee
             if func.fold is not fold:
                 continue
             for d, index in enumerate(call.args):

@@ -14,10 +14,11 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from math import prod
 
+from ...frontend.directives import axis_names
 from ...frontend.func import Func
 from ...frontend.schedule import Schedule
 from ...frontend.variables import Var
-from ...lower.analysis.fields import Axis
+from ...lower.analysis.algorithm import Axis
 from ...tiling.integers import ceil_div, ceil_power
 from ..analysis.estimates import SizeEstimates, fixed_extent
 from ..analysis.loop_nests import FusedNest
@@ -50,11 +51,11 @@ class StageLoops:
         self.current = list(loops)
         self._partial_name = partial_name
         self._needs_reorder = False
-        self._names = {loop.name for loop in self.current} | {index.value for index in source.definitions[0].indices}
+        self._names = {loop.name for loop in self.current} | set(axis_names(source))
 
     @staticmethod
     def of(schedule: Schedule, nest: FusedNest, sizes: SizeEstimates) -> StageLoops:
-        source = nest.stage.field.source
+        source = nest.stage.function.source
         assert isinstance(source, Func)
         loops = [
             LoopVar(axis.name, sizes.extent(axis), fixed_extent(axis) == sizes.extent(axis), axis.reduction)
@@ -172,7 +173,7 @@ class StageLoops:
 
 def partial_results_name(nest: FusedNest) -> str:
     """The name for the Func of partial results, in case this nest's reduction is factored."""
-    return f"{nest.stage.field.name}_partial{nest.stage.number - 1 or ''}"
+    return f"{nest.stage.function.name}_partial{nest.stage.number - 1 or ''}"
 
 
 def trip_count(loops: Iterable[LoopVar]) -> int:

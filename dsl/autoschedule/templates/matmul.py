@@ -9,9 +9,9 @@ The axes of each kind are fused into one loop, and `tiling.cost_model` picks the
 
 from __future__ import annotations
 
-from ...ir.node import Node
-from ...lower.analysis.fields import Axis, calls_in
-from ...lower.nests.tile_shapes import before_widening, matrix_unit
+from ...ir.expressions import Call, calls_in
+from ...lower.analysis.algorithm import Axis, Function
+from ...lower.describe.tile_shapes import before_widening, matrix_unit
 from ...tiling.candidates import MatmulConfig
 from ...tiling.cost_model import MatmulProblem, ranked_configs
 from ...tiling.integers import ceil_div, ceil_power, round_up
@@ -69,23 +69,23 @@ def schedule_matmul(context: SchedulingContext, nest: FusedNest) -> None:
 
 
 def _describe_operands(
-    context: SchedulingContext, nest: FusedNest, product: Contraction, reads: list[Node | None]
+    context: SchedulingContext, nest: FusedNest, product: Contraction, reads: list[Call[Function] | None]
 ) -> MatmulOperands:
     a, b = (before_widening(factor).dtype for factor in product.factors)
     unit = matrix_unit(a, b, context.target)
-    if unit is not None and unit.accumulator is not nest.stage.field.dtypes[0]:
+    if unit is not None and unit.accumulator is not nest.stage.function.dtypes[0]:
         unit = None
     left, right = (read is None or context.layouts.contiguous_axis(read, nest) in product.depth for read in reads)
     return MatmulOperands((a.itemsize, b.itemsize), unit, (left, right))
 
 
 def _order_k_axes(
-    context: SchedulingContext, nest: FusedNest, product: Contraction, reads: list[Node | None]
+    context: SchedulingContext, nest: FusedNest, product: Contraction, reads: list[Call[Function] | None]
 ) -> list[Axis]:
     """The reduction axes, in the order in which the operands lie in memory. A K-major operand has the last word."""
     layouts, axes = context.layouts, list(product.depth)
     for read in sorted(filter(None, reads), key=lambda read: layouts.contiguous_axis(read, nest) in product.depth):
-        axes = layouts.sort_by_stride(read.value[0], read.args, nest, axes)
+        axes = layouts.sort_by_stride(read.callee, read.args, nest, axes)
     return axes
 
 

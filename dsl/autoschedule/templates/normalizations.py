@@ -16,8 +16,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+from ...ir.expressions import Call
 from ...ir.node import Node
-from ...lower.analysis.fields import Axis
+from ...lower.analysis.algorithm import Axis, Function
 from ..analysis.estimates import fixed_extent
 from ..analysis.graph import is_accumulation, is_external
 from ..analysis.loop_nests import Dataflow, FusedNest
@@ -45,7 +46,7 @@ def match_normalization(context: SchedulingContext, consumer: FusedNest, flow: D
     pending = [consumer]
     while pending:
         for call in pending.pop().reads:
-            producer = flow.fusable.get(call.value[0])
+            producer = flow.fusable.get(call.callee)
             if producer is None or not _is_row_statistic(context, producer):
                 continue
             candidate = kernel or _start_kernel(context, consumer, call)
@@ -61,10 +62,10 @@ def _is_row_statistic(context: SchedulingContext, nest: FusedNest) -> bool:
     if nest.fused_into is not None or is_external(nest.output) or nest.output.fold or nest.contraction:
         return False
     only_permutes = set(nest.indices) == set(nest.stage.indices) and len(nest.indices) == len(nest.stage.indices)
-    return only_permutes and is_accumulation(nest.stage.field) and row_reduction_axis(context, nest) is not None
+    return only_permutes and is_accumulation(nest.stage.function) and row_reduction_axis(context, nest) is not None
 
 
-def _start_kernel(context: SchedulingContext, consumer: FusedNest, call: Node) -> NormalizationKernel | None:
+def _start_kernel(context: SchedulingContext, consumer: FusedNest, call: Call[Function]) -> NormalizationKernel | None:
     """The first statistic that the consumer reads shows which of its axes count rows: those that index it."""
     axes = context.layouts.output_axes(consumer)
     rows = [axis for axis in axes if axis.var in call.args and fixed_extent(axis) != 1]
@@ -88,9 +89,9 @@ def _rows_read_by(kernel: NormalizationKernel, producer: FusedNest, flow: Datafl
     return found.pop() if len(found) == 1 else None
 
 
-def _matching_axes(producer: FusedNest, call: Node, rows: Sequence[Axis]) -> tuple[Axis, ...] | None:
+def _matching_axes(producer: FusedNest, call: Call[Function], rows: Sequence[Axis]) -> tuple[Axis, ...] | None:
     """The producer's axis that a read indexes with each of `rows`. Its other axes must have only one element."""
-    axis_of = {axis.var: axis for axis in producer.pure_axes}
+    axis_of: dict[Node, Axis] = {axis.var: axis for axis in producer.pure_axes}
     indexed = [(index, axis_of[var]) for index, var in zip(call.args, producer.indices)]
     long = {index: axis for index, axis in indexed if fixed_extent(axis) != 1}
     single = [index for index, axis in indexed if fixed_extent(axis) == 1]

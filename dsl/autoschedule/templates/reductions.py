@@ -10,7 +10,7 @@ second kernel merges their partial results.
 
 from __future__ import annotations
 
-from ...lower.analysis.fields import Axis
+from ...lower.analysis.algorithm import Axis
 from ..analysis.loop_nests import FusedNest
 from ..choices import Decision
 from .column_reductions import schedule_column_reduction, schedule_without_barriers

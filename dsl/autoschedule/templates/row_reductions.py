@@ -15,7 +15,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from ...lower.analysis.fields import Axis
+from ...lower.analysis.algorithm import Axis
 from ...tiling.integers import ceil_div, ceil_power, floor_power
 from ..analysis.loop_nests import FusedNest
 from ..choices import Decision

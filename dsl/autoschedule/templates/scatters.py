@@ -22,7 +22,7 @@ _MAX_PRIVATE_POINTS = 1 << 22  # In all private copies together.
 
 
 def schedule_scatter(context: SchedulingContext, nest: FusedNest) -> None:
-    sizes, func, reducer = context.sizes, nest.stage.field, nest.stage.reducer
+    sizes, func, reducer = context.sizes, nest.stage.function, nest.stage.reducer
     iterations = sizes.count(nest.reduction_axes)
     is_associative = reducer is not None and reducer.ops is not None
     if (
@@ -47,7 +47,7 @@ def schedule_scatter(context: SchedulingContext, nest: FusedNest) -> None:
 
 def _bin_loops(nest: FusedNest) -> list[LoopVar] | None:
     """The loops over the scattered dimensions that `rfactor` would give the merge, or None if it can't be used."""
-    func, pure_dimensions = nest.stage.field, {axis.dimension for axis in nest.pure_axes}
+    func, pure_dimensions = nest.stage.function, {axis.dimension for axis in nest.pure_axes}
     scattered = {d: span.extent for d, span in enumerate(func.region) if d not in pure_dimensions}
     names = [axis.name for axis in nest.pure_axes] + [func.axis_names[d] for d in scattered]
     if None in pure_dimensions or len(set(names)) < len(names) or func.fold:

@@ -19,9 +19,10 @@ from math import prod
 from pumice.runtime.format.program import CHUNK_BYTES
 
 from ...ir import index as ix
-from ...ir.bounds import Bounds, Interval, union, upper_bound
+from ...ir.bounds import Bounds, Interval, union
 from ...ir.node import Node
-from ...lower.analysis.fields import Field
+from ...ir.prover import upper_bound
+from ...lower.analysis.algorithm import Function
 from ...tiling.integers import ceil_div
 from ..analysis.estimates import point_bytes
 from ..analysis.graph import is_accumulation, is_external
@@ -81,7 +82,7 @@ def _is_pointwise(context: SchedulingContext, nest: FusedNest) -> bool:
     return nest.is_reduction and not nest.contraction and not row_reduction_axis(context, nest)
 
 
-def _largest_thread_tile(producers: Sequence[Field]) -> tuple[int, int]:
+def _largest_thread_tile(producers: Sequence[Function]) -> tuple[int, int]:
     """The most rows and lanes for a thread of the consumer.
 
     Wide values get fewer rows, to leave shared memory for other workgroups. More lanes than one vector holds would
@@ -100,7 +101,7 @@ def _can_be_staged(context: SchedulingContext, nest: FusedNest | None) -> bool:
     if not nest.stage.number:
         return True
     is_short = context.sizes.count(nest.reduction_axes) * nest.operations <= _MAX_WINDOW_OPERATIONS
-    return is_short and nest.is_reduction and not nest.contraction and is_accumulation(nest.stage.field)
+    return is_short and nest.is_reduction and not nest.contraction and is_accumulation(nest.stage.function)
 
 
 def _add_producers(context: SchedulingContext, consumer: FusedNest, kernel: StencilKernel, flow: Dataflow) -> None:
@@ -121,7 +122,7 @@ def _add_producers(context: SchedulingContext, consumer: FusedNest, kernel: Sten
             producer, readers = flow.fusable.get(func), flow.readers[func]
             if producer is None or not _can_be_staged(context, producer) or any(each not in ranges for each in readers):
                 continue
-            if kernel.is_inside_reduction and any(call.value[0] is func for call in consumer.epilogue_reads):
+            if kernel.is_inside_reduction and any(call.callee is func for call in consumer.epilogue_reads):
                 continue
             region = _required_region(func, {reader: ranges[reader] for reader in readers})
             if not region:
@@ -146,7 +147,7 @@ def _tile_ranges(consumer: FusedNest, kernel: StencilKernel) -> VariableRanges:
     return ranges | {axis.var: axis.span for axis in whole}
 
 
-def _required_region(func: Field, readers: Mapping[FusedNest, VariableRanges]) -> list[Interval] | None:
+def _required_region(func: Function, readers: Mapping[FusedNest, VariableRanges]) -> list[Interval] | None:
     """Returns None unless every index is affine, because only then is lowering sure to find bounds as tight."""
     spans: list[list[Interval]] = [[] for _ in func.region]
     for reader, ranges in readers.items():

@@ -17,7 +17,7 @@ from math import gcd, prod
 from pumice.runtime.format.program import CHUNK_BYTES
 
 from ...ir.node import Node, Op, walk
-from ...lower.analysis.fields import Axis, Field
+from ...lower.analysis.algorithm import Axis, Function
 from ..analysis.estimates import fixed_extent
 from ..analysis.loop_nests import FusedNest
 from ..choices import Decision
@@ -67,9 +67,9 @@ class ThreadCost:
 
     def __init__(self, context: SchedulingContext, nest: FusedNest) -> None:
         self._sizes, self._nest = context.sizes, nest
-        self._reads: dict[Field, list[tuple[Node, ...]]] = {}
+        self._reads: dict[Function, list[tuple[Node, ...]]] = {}
         for call in nest.loop_reads:
-            self._reads.setdefault(call.value[0], []).append(call.args)
+            self._reads.setdefault(call.callee, []).append(call.args)
         unrolled = nest.nested_axes + (nest.reduction_axes if is_unrolled_window(nest) else [])
         self._unrolled = {axis: context.sizes.extent(axis) for axis in unrolled}
         self._epilogue_size = count_operations(nest.init_and_epilogue) + LOAD_COST * len(nest.epilogue_reads)

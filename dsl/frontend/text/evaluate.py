@@ -29,7 +29,7 @@ def _explodes(symbol: str, left: float, right: float) -> bool:
     return grows and isinstance(left, int) and isinstance(right, int) and right > _MAX_INTEGER_BITS
 
 
-class Evaluator:
+class SyntaxEvaluator:
     """The part of reading that pipelines and schedules share."""
 
     error_kind: type[PumiceError] = DefinitionError

@@ -15,7 +15,7 @@ from ..sources import Input, Source
 from ..variables import Param, RVar, Size, Var, shape_nodes
 from .arrays import read_constant
 from .document import Document, Token
-from .evaluate import Evaluator
+from .evaluate import SyntaxEvaluator
 from .syntax import Chain, Declaration, Items, PipelineSyntax, Statement, Syntax, Trailer, name_of, names_in, start_of
 from .vocabulary import directives
 
@@ -45,7 +45,7 @@ def _sole_call(syntax: Syntax) -> tuple[str, Trailer] | tuple[None, None]:
     return None, None
 
 
-class PipelineReader(Evaluator):
+class PipelineReader(SyntaxEvaluator):
     unknown_name_hint = "define it first, or if it is a Var, use it as an index on the left"
 
     def __init__(self, document: Document, syntax: PipelineSyntax) -> None:

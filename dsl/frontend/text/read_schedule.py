@@ -5,33 +5,48 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
-from pumice.runtime.errors import ScheduleError
+from pumice.runtime.errors import FormatError, ScheduleError
 
+from ..directives import DirectiveList, StageSchedule
 from ..pipeline import Pipeline
-from ..schedule import Schedule, StageSchedule
 from ..sources import Source
 from ..variables import Param, Size
-from .document import Document, Token, suggestion
-from .evaluate import Evaluator
-from .syntax import Chain, Statement, Trailer
+from .document import Document, Text, Token, suggestion
+from .evaluate import SyntaxEvaluator
+from .syntax import Chain, ScheduleSyntax, Statement, Trailer
 from .vocabulary import directives
 
 
-class ScheduleReader(Evaluator):
+def read_schedule_text(text: Text, pipeline: Pipeline, schedule: DirectiveList) -> None:
+    """Reads bare directives, a text's one schedule block, or of several the one that has the pipeline's name."""
+    from .grammar import parse_document  # It imports lark, which only reading needs.
+
+    document = Document(text)
+    blocks = [block for block in parse_document(document, bare_directives=True) if isinstance(block, ScheduleSyntax)]
+    if len(blocks) > 1:
+        blocks = [block for block in blocks if block.name and block.name.value == pipeline.name]
+    if len(blocks) != 1:
+        raise FormatError(f"{document.filename} needs exactly one block `schedule {pipeline.name} {{ ... }}`.")
+    ScheduleReader(document, pipeline, {}, schedule).read(blocks[0].body)
+
+
+class ScheduleReader(SyntaxEvaluator):
     error_kind = ScheduleError
     unknown_name_hint = "a schedule knows its pipeline's Funcs, inputs and sizes"
 
-    def __init__(self, document: Document, pipeline: Pipeline, written: Mapping[str, Any]) -> None:
+    def __init__(
+        self, document: Document, pipeline: Pipeline, written: Mapping[str, Any], schedule: DirectiveList
+    ) -> None:
         """`written` is the scope of the pipeline's text, if it came from text."""
         super().__init__(document)
         self.scope |= {name: Size(name) for name in pipeline.sizes}
         self.scope |= {argument.name: argument for argument in pipeline.inputs if isinstance(argument, Param)}
         self.scope |= {name: source for source, name in pipeline.names.items()}
         self.scope |= {name: value for name, value in written.items() if isinstance(value, Source)}
-        self._schedule = Schedule()
+        self._schedule = schedule
         self._new_name: dict[str, str] = {}
 
-    def read(self, statements: list[Statement]) -> Schedule:
+    def read(self, statements: list[Statement]) -> None:
         for statement in statements:
             if statement.kind == "yield" or statement.block is not None:
                 raise self.error(statement.value, "a fold belongs in the pipeline, not in its schedule")
@@ -44,11 +59,10 @@ class ScheduleReader(Evaluator):
                 result = self.value(statement.value)
                 if not isinstance(statement.value, Chain) or not isinstance(result, Source | StageSchedule):
                     raise self.error(statement.value, "this does nothing; write a directive such as f.compute_root()")
-        return self._schedule
 
     def call_function(self, name: Token, call: Trailer) -> Any:
         if name.value == "stage":
-            return self.call(name, Schedule.stage, call, self._schedule, **self._new_name)
+            return self.call(name, DirectiveList.stage, call, self._schedule, **self._new_name)
         if name.value in directives():
             raise self.error(name, f"{name.value} needs a Func to act on, as in f.{name.value}(...)")
         result = super().call_function(name, call)

@@ -19,8 +19,8 @@ import pumice
 
 from ... import frontend
 from ...ir.node import Op
+from ..directives import StageSchedule
 from ..expr import maximum, minimum
-from ..schedule import StageSchedule
 
 
 @dataclass(frozen=True)
@@ -67,7 +67,7 @@ _NOT_FUNCTIONS = ("located", "vars", "fold", "interpret")
 
 
 @dataclass(frozen=True)
-class Signature:
+class ParameterKinds:
     parameters: tuple[inspect.Parameter, ...]
     kinds: dict[str, Kind]
     python: inspect.Signature
@@ -82,11 +82,11 @@ class Signature:
 
 
 @cache
-def signature(function: Callable[..., Any]) -> Signature:
+def signature(function: Callable[..., Any]) -> ParameterKinds:
     whole = inspect.signature(function)
     parameters = tuple(parameter for parameter in whole.parameters.values() if parameter.name != "self")
     kinds = {parameter.name: _kind(str(parameter.annotation)) for parameter in parameters}
-    return Signature(parameters, kinds, whole.replace(parameters=parameters))
+    return ParameterKinds(parameters, kinds, whole.replace(parameters=parameters))
 
 
 def _kind(annotation: str) -> Kind:

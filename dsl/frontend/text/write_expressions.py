@@ -11,7 +11,8 @@ import numpy as np
 from pumice.runtime.dtypes import DType, bool_, f32, i32
 from pumice.runtime.errors import UnsupportedError
 
-from ...ir.fold import convert
+from ...ir.constant_folding import convert
+from ...ir.expressions import Call, Const, MathCall, Reduce, Symbol
 from ...ir.node import Node, Op, walk
 from ..sources import Source
 from .vocabulary import ATOM, COMPARISON, OPERATORS, PREFIX, Namer, spelling
@@ -67,7 +68,7 @@ class ExpressionWriter:
         return [self._text(root, root.dtype in (i32, f32)).text for root in roots]
 
     def _text(self, node: Node, weak: bool = False) -> _Text:
-        if weak and node.op is Op.CONST:
+        if weak and isinstance(node, Const):
             text = number(node.value, node.dtype)
             return _Text(text, PREFIX if text[0] == "-" else ATOM)
         return self._named.get(node) or self._texts[node]
@@ -78,31 +79,35 @@ class ExpressionWriter:
         return [self._text(operand, weak) for operand in operands]
 
     def _format(self, node: Node) -> _Text:
-        op, args, value = node.op, node.args, node.value
-        if op is Op.CONST:
-            text = number(value, node.dtype)
+        op, args = node.op, node.args
+        if isinstance(node, Const):
+            text = number(node.value, node.dtype)
             return _Text(text if node.dtype is bool_ else f"{node.dtype}({text})")
-        if op in (Op.VAR, Op.RVAR, Op.SIZE, Op.PARAM):
-            return _Text(spelling(self._symbols.get(node) or value.name))
-        if op is Op.CALL:
-            source, part = value
+        if isinstance(node, Symbol):
+            return _Text(spelling(self._symbols.get(node) or node.name))
+        if isinstance(node, Call):
             indices = [self._text(arg, arg.dtype is i32) for arg in args]
-            return _enclosed(f"{spelling(self._sources[source])}[", indices, f"][{part}]" if source.dtypes[1:] else "]")
-        if op in _SYMBOLS or (op is Op.MATH and value in _MATH_SYMBOLS):
-            return self._infix(_SYMBOLS.get(op) or _MATH_SYMBOLS[value], *args)
+            closing = f"][{node.component}]" if node.callee.dtypes[1:] else "]"
+            return _enclosed(f"{spelling(self._sources[node.callee])}[", indices, closing)
+        if isinstance(node, MathCall):
+            if node.name in _MATH_SYMBOLS:
+                return self._infix(_MATH_SYMBOLS[node.name], *args)
+            return _enclosed(f"{node.name}(", self._promoted(args))
+        if op in _SYMBOLS:
+            return self._infix(_SYMBOLS[op], *args)
         if op in (Op.NEG, Op.NOT):
             operand = _grouped(self._text(args[0]), ATOM)
             return _Text(("-" if op is Op.NEG else "~") + operand.text, PREFIX, operand.depth + 1)
         if op is Op.MAX and args[0].op is Op.MIN and args[0] in self._texts:
             return _enclosed("clamp(", self._promoted((args[0].args[0], args[1], args[0].args[1])))
-        if op in _FUNCTIONS or op is Op.MATH:
-            return _enclosed(f"{_FUNCTIONS.get(op, value)}(", self._promoted(args))
+        if op in _FUNCTIONS:
+            return _enclosed(f"{_FUNCTIONS[op]}(", self._promoted(args))
         if op is Op.SELECT:
             return _enclosed("select(", [self._text(args[0]), *self._promoted(args[1:])])
         if op in (Op.CAST, Op.BITCAST):
             return _enclosed(f"{node.dtype}(" if op is Op.CAST else f"bitcast({node.dtype}, ", [self._text(args[0])])
-        if op is Op.REDUCE:
-            kind, axes, part = value
+        if isinstance(node, Reduce):
+            kind, axes, part = node.kind, node.rvars, node.component
             parts = [*self._promoted(args), *map(self._format, axes)]
             return _enclosed(f"{_REDUCTIONS.get(kind, kind)}(", parts, f")[{part - 1}]" if part and axes[1:] else ")")
         raise UnsupportedError(f"{node} is not an expression of the language, so it has no text.")

@@ -7,6 +7,7 @@ from functools import partial
 
 from pumice.runtime.format.program import MAX_EXTENT
 
+from ...ir.expressions import RVarRef, VarRef, calls_in
 from ...ir.index import TRUE
 from ...ir.node import Node, Op
 from ..func import Definition, Fold, Func
@@ -32,11 +33,13 @@ class _PipelineWriter:
         self._outputs = set(pipeline.outputs)
         self._folds = list(dict.fromkeys(func.fold for func in self._funcs if func.fold))
         axes = {axis for func in self._funcs for definition in func.definitions for axis in definition.rvars}
-        self._axes = sorted(axes | {fold.axis for fold in self._folds}, key=lambda axis: axis.value.serial)
+        self._axes = sorted(axes | {fold.axis for fold in self._folds}, key=lambda axis: axis.serial)
         indices = [index for func in self._funcs for definition in func.written for index in definition.indices]
         namer = Namer([*self._names.values(), *pipeline.sizes, *[argument.name for argument in pipeline.inputs]])
-        self._symbols = {var: namer.fresh(var.value) for var in dict.fromkeys(indices) if var.op is Op.VAR}
-        self._symbols |= {axis: namer.fresh(axis.value.name) for axis in self._axes}
+        self._symbols: dict[Node, str] = {
+            var: namer.fresh(var.name) for var in dict.fromkeys(indices) if isinstance(var, VarRef)
+        }
+        self._symbols |= {axis: namer.fresh(axis.name) for axis in self._axes}
         self._lines: list[str] = []
         self._expressions = ExpressionWriter(self._lines, namer, self._names, self._symbols)
         # Funcs that exist but have no line yet. Most need no declaration: their first definition serves.
@@ -47,8 +50,8 @@ class _PipelineWriter:
         inputs, outputs = ", ".join(map(self._input, pipeline.inputs)), list(map(self._output, pipeline.outputs))
         sizes = list(self._size_declarations())
         for var, name in self._symbols.items():
-            if var.op is Op.VAR and name != var.value:
-                self._add(f"{spelling(name)} = Var({literal(var.value)})")
+            if isinstance(var, VarRef) and name != var.name:
+                self._add(f"{spelling(name)} = Var({literal(var.name)})")
         for _, write in sorted(self._events(), key=lambda event: event[0]):
             write()
         self._declare_waiting()
@@ -71,10 +74,11 @@ class _PipelineWriter:
     def _size_declarations(self) -> Iterator[str]:
         arrays = [each for each in (*self._pipeline.inputs, *self._outputs) if not isinstance(each, Param)]
         visible = [node for array in arrays for node in array.extents or () if node.op is Op.SIZE or not self._lines]
-        implicit = {symbol.value.name for extent in visible for symbol in extent.free}
+        implicit = {symbol.name for extent in visible for symbol in extent.free}
         for name, size in self._pipeline.sizes.items():
-            limits = [f"multiple_of={size.multiple_of}"] * (size.multiple_of > 1)
-            limits += [f"max={size.hi}"] * (size.hi < MAX_EXTENT)
+            limits = [f"multiple_of={size.multiple_of}"] if size.multiple_of > 1 else []
+            if size.hi < MAX_EXTENT:
+                limits.append(f"max={size.hi}")
             if limits or name not in implicit:
                 yield f"    {spelling(name)} = Size({', '.join(limits)})"
 
@@ -84,7 +88,7 @@ class _PipelineWriter:
             if isinstance(source, Constant):
                 yield source.serial, partial(self._constant, source)
         for axis in self._axes:
-            yield axis.value.serial, partial(self._axis, axis)
+            yield axis.serial, partial(self._axis, axis)
         for func in self._funcs:
             # Reading makes lifted reductions and a fold's states anew.
             if func.parent is None and not (func.fold and func in func.fold.states):
@@ -101,11 +105,11 @@ class _PipelineWriter:
         self._declare_waiting()
         self._add(f"{spelling(self._names[source])} = {self._spell_constant(source)}")
 
-    def _axis(self, axis: Node) -> None:
-        name, (extent, start) = self._symbols[axis], self._expressions.write((axis.value.extent, axis.value.start))
-        arguments = (
-            [literal(axis.value.name)] * (name != axis.value.name) + [extent] + [f"start={start}"] * (start != "0")
-        )
+    def _axis(self, axis: RVarRef) -> None:
+        name, (extent, start) = self._symbols[axis], self._expressions.write((axis.extent, axis.start))
+        arguments = [extent] if name == axis.name else [literal(axis.name), extent]
+        if start != "0":
+            arguments.append(f"start={start}")
         self._add(f"{spelling(name)} = RVar({', '.join(arguments)})")
 
     def _declare_waiting(self, until: Func | None = None) -> None:
@@ -115,7 +119,7 @@ class _PipelineWriter:
             del self._undeclared[func]
             name = self._names[func]
             # Lifted reductions are named after their Func's own name.
-            arguments = [literal(func.name)] * (name != func.name and func in self._parents)
+            arguments = [literal(func.name)] if name != func.name and func in self._parents else []
             if func.in_place:
                 arguments.append(f"updates={spelling(func.in_place.name)}")
             elif func.extents is not None and func not in self._outputs:
@@ -142,13 +146,13 @@ class _PipelineWriter:
     def _open_fold(self, fold: Fold) -> None:
         self._declare_waiting()
         states = ", ".join(spelling(self._names[state]) for state in fold.states)
-        initial = [spelling(self._names[state.written[0].values[0].value[0]]) for state in fold.states]
+        initial = [spelling(self._names[calls_in(state.written[0].values)[0].callee]) for state in fold.states]
         init = listing(initial) if initial[1:] else initial[0]
         self._add(f"{states} = fold({spelling(self._symbols[fold.axis])}, init={init}) {{")
         self._expressions.indent *= 2
 
     def _close_fold(self, fold: Fold) -> None:
         self._declare_waiting()
-        self._add(f"yield {', '.join(spelling(self._names[func]) for func in fold.following)}")
+        self._add(f"yield {', '.join(spelling(self._names[func]) for func in fold.next_values)}")
         self._expressions.indent = "    "
         self._add("}")

@@ -8,21 +8,21 @@ from typing import Any
 from pumice.runtime.errors import ScheduleError
 
 from ...ir.node import Node
+from ..directives import Directive, DirectiveList
 from ..pipeline import Pipeline, unique_names, upstream
-from ..schedule import Directive, Schedule
 from ..sources import Source
 from .vocabulary import Kind, Namer, directives, listing, literal, signature, spelling
 from .write_expressions import ExpressionWriter
 
-Stage = tuple[Source, int, tuple[Node, ...]]  # a Func, one of its definitions, and a specialization of that
+StageVariant = tuple[Source, int, tuple[Node, ...]]  # a Func, one of its definitions, and a specialization of that
 
 
-def write_schedule(schedule: Schedule, pipeline: Pipeline | None) -> str:
+def write_schedule(schedule: DirectiveList, pipeline: Pipeline | None) -> str:
     lines = _ScheduleWriter(schedule, pipeline).lines
     return "\n".join([f"schedule {spelling(pipeline.name)} {{" if pipeline else "schedule {", *lines, "}\n"])
 
 
-def _mentioned(schedule: Schedule) -> set[Source]:
+def _mentioned(schedule: DirectiveList) -> set[Source]:
     found = set()
     for directive in schedule.directives:
         found.add(directive.subject)
@@ -33,7 +33,7 @@ def _mentioned(schedule: Schedule) -> set[Source]:
     return found
 
 
-def _refuse_strangers(schedule: Schedule, pipeline: Pipeline, mentioned: set[Source]) -> None:
+def _refuse_strangers(schedule: DirectiveList, pipeline: Pipeline, mentioned: set[Source]) -> None:
     """The pipeline's text has only what its outputs use, so nothing else could be read back."""
     derived = {each.subject for each in schedule.directives if each.name == "stage"}
     derived |= {each.args[-1] for each in schedule.directives if each.name == "rfactor"}
@@ -46,12 +46,12 @@ def _refuse_strangers(schedule: Schedule, pipeline: Pipeline, mentioned: set[Sou
 
 
 class _ScheduleWriter:
-    def __init__(self, schedule: Schedule, pipeline: Pipeline | None) -> None:
+    def __init__(self, schedule: DirectiveList, pipeline: Pipeline | None) -> None:
         mentioned = _mentioned(schedule)
         if pipeline is None:
             self._names = unique_names(upstream(mentioned))
             conditions = [arg for each in schedule.directives for arg in each.args if isinstance(arg, Node)]
-            scalars = [symbol.value.name for condition in conditions for symbol in condition.free]
+            scalars = [symbol.name for condition in conditions for symbol in condition.free]
         else:
             _refuse_strangers(schedule, pipeline, mentioned)
             scalars = [*pipeline.sizes, *[argument.name for argument in pipeline.inputs]]
@@ -60,15 +60,15 @@ class _ScheduleWriter:
         self.lines: list[str] = []
         self._namer = Namer([*self._names.values(), *scalars])
         self._expressions = ExpressionWriter(self.lines, self._namer, {}, {})
-        self._variants: dict[Stage, str] = {}
-        self._open: Stage | None = None  # the stage that the last line's chain ends in
+        self._variants: dict[StageVariant, str] = {}
+        self._open: StageVariant | None = None  # the stage that the last line's chain ends in
         for directive in schedule.directives:
             self._write(directive)
 
     def _write(self, directive: Directive) -> None:
         stage, args = (directive.subject, directive.definition, directive.variant), directive.args
         if directive.name == "stage":
-            call = self._call("stage", Schedule.stage, (args[0], args[1] or None, args[2]))
+            call = self._call("stage", DirectiveList.stage, (args[0], args[1] or None, args[2]))
             self._bind(self._names[directive.subject], call)
         elif directive.name == "rfactor":
             self._bind(self._names[args[-1]], self._stage(stage) + self._method("rfactor", args[:-1]))
@@ -86,7 +86,7 @@ class _ScheduleWriter:
         self.lines.append(f"    {spelling(name)} = {value}")
         self._open = None
 
-    def _stage(self, stage: Stage) -> str:
+    def _stage(self, stage: StageVariant) -> str:
         source, definition, variant = stage
         if stage in self._variants:
             return spelling(self._variants[stage])
@@ -107,12 +107,12 @@ class _ScheduleWriter:
                 remaining = []
             elif kind == "level":
                 source, definition, *remaining = remaining
-                parts.append(self._stage((source, definition or 0, ())) + ".first" * (definition == 0))
+                parts.append(self._stage((source, definition or 0, ())) + (".first" if definition == 0 else ""))
             elif remaining and (value := remaining.pop(0)) != parameter.default:
                 if isinstance(value, tuple) and len(value) == 1 and " | " in parameter.annotation:
                     (value,) = value  # it takes one or several
                 by_keyword |= parameter.default is not parameter.empty and type(value) is not int
-                parts.append(f"{parameter.name}=" * by_keyword + self._argument(value, kind))
+                parts.append((f"{parameter.name}=" if by_keyword else "") + self._argument(value, kind))
             else:
                 by_keyword = True
         return f"{name}({', '.join(parts)})"

@@ -6,13 +6,17 @@ from functools import partial, reduce
 
 from ...ir import build
 from ...ir.node import Node, Op
-from .fields import Stage
+from .algorithm import Stage
 
 _MOST_FACTORS = 16
 
 
 def two_factors(stage: Stage, product: Node) -> tuple[Node, Node]:
-    """As written, unless only regrouping gives each operand an axis of its own, as in a[i, k] * b[k, j] * w[k]."""
+    """The two operands of `product`, each of which should have an axis that the other lacks.
+
+    They are the two that were written, unless only another grouping achieves that. `a[i, k] * b[k, j] * w[k]` is
+    written as `(a * b) * w`, and becomes `(a * w) * b`.
+    """
     pure = frozenset(axis.var for axis in stage.axes if not axis.reduction)
 
     def are_separate(a: Node, b: Node) -> bool:

@@ -1,7 +1,13 @@
-"""The user's expressions in lowering's terms.
+"""Translates the user's expressions into lowering's, and decides which integers are indices.
 
-Integer arithmetic wraps where it makes a value, and is exact where it makes an index or compares indices. This module
-tells the two apart, and notes which exact expressions each call must check for overflow.
+The user writes everything in i32, but integer arithmetic has two meanings. Where it makes a value, it wraps. Where it
+makes an index, or compares indices, it is exact, and a call in which it would overflow is refused. Only the exact kind
+can go into the normal form of `ir/index.py`:
+
+    f[x] = a[2*x + 1] + x * 1000003    becomes    a[2*x + 1] + i32(x) * 1000003
+
+An index that comes from data is clamped to the range that its expression is known to have, so that bounds inference
+can see that range.
 """
 
 from __future__ import annotations
@@ -17,10 +23,12 @@ from ...frontend.promotion import converted
 from ...frontend.sources import Source
 from ...ir import build
 from ...ir import index as ix
-from ...ir.node import Dimension, Node, Op, fits_index, index_type, make
-from .fields import Field
-from .gathers import clamp_in_selects
-from .ranges import Ranges
+from ...ir.bounds import ValueBounds
+from ...ir.expressions import Call, Dimension, IntConst, Local, ParamRef, SizeRef
+from ...ir.node import Node, Op, fits_index, index_type, walk
+from .algorithm import Function
+from .tested_indices import clamp_in_selects
+from .user_values import bounds_of_user_values
 
 _RING = (Op.ADD, Op.SUB, Op.MUL, Op.NEG)
 _ORDERED = (Op.FLOOR_DIV, Op.MOD, Op.MIN, Op.MAX)
@@ -29,22 +37,33 @@ _LARGEST_STRIDE = 1 << 20
 MOST_FACTORS = 4096
 
 
-def _is_unbounded(node: Node) -> bool:
-    """Whether data can take it as far below zero as its type goes."""
-    pending, seen = [node], {node}
-    while pending:
-        part = pending.pop()
-        if part.op is Op.CAST and part.lo < -(2**30):
-            return True
-        if part.op is Op.SUM or part.op is Op.PRODUCT or (part.lo < -(2**30) and not _has_floor(part)):
-            operands = part.args[1:] if part.op in (Op.SELECT, Op.MOD) else part.args
-            pending += [operand for operand in operands if operand.is_opaque and operand not in seen]
-            seen.update(operands)
-    return False
+def _is_unbounded(index: Node) -> bool:
+    """Whether `index` has data in it that nothing limits from below, so that it could have any value."""
+    lacks_floor: set[Node] = set()
+    for node in walk((index,), lambda node: node.is_opaque and node.dtype is index_type):
+        operands = [arg in lacks_floor for arg in node.args]
+        match node.op:
+            case Op.CAST:
+                is_unlimited = node.lo == index_type.min
+            case Op.MAX:
+                is_unlimited = all(operands)
+            case Op.MOD:
+                is_unlimited = operands[1]
+            case Op.FLOOR_DIV:  # Dividing by 2 or more leaves a range that is narrower than the type's.
+                is_unlimited = any(operands) and node.args[1].lo <= 1 and node.args[1].hi >= -1
+            case _:
+                is_unlimited = any(operands)
+        if is_unlimited:
+            lacks_floor.add(node)
+    return index in lacks_floor
 
 
-def _has_floor(node: Node) -> bool:
-    return node.op is Op.MAX and not all(arg.is_opaque for arg in node.args)
+def _has_no_ceiling(node: Node) -> bool:
+    if node.op is Op.MIN:
+        return all(map(_has_no_ceiling, node.args))
+    if node.op in (Op.MAX, Op.SELECT):
+        return any(map(_has_no_ceiling, node.args[-2:]))
+    return node.op is Op.CAST and node.hi == index_type.max
 
 
 def _data_overflows(op: Op, parts: list[Node]) -> bool:
@@ -54,32 +73,29 @@ def _data_overflows(op: Op, parts: list[Node]) -> bool:
     return op in _RING and any(map(_has_no_ceiling, parts))
 
 
-def _has_no_ceiling(node: Node) -> bool:
-    if node.op is Op.MIN:
-        return all(map(_has_no_ceiling, node.args))
-    if node.op in (Op.MAX, Op.SELECT):
-        return any(map(_has_no_ceiling, node.args[node.op is Op.SELECT :]))
-    return node.op is Op.CAST and node.hi >= i32.max
-
-
 class Translator:
-    """Translates expressions over one set of Vars and RVars, given as index nodes in `variables`."""
+    """Translates expressions over one set of Vars and RVars, given as index nodes in `variables`.
+
+    Without `value_bounds`, it translates shapes and the like, which the host evaluates exactly at any size. Afterwards,
+    `must_fit` has the indices that each call must check for overflow.
+    """
 
     def __init__(
         self,
-        fields: Mapping[Source, Field],
+        functions: Mapping[Source, Function],
         sizes: Mapping[str, Dimension],
         variables: Mapping[Node, Node],
-        ranges: Ranges | None = None,
+        value_bounds: ValueBounds | None = None,
         context: str = "",
     ) -> None:
-        self._fields, self._sizes, self._context = fields, sizes, context
-        self._ranges = ranges or Ranges(self.index)
-        self._on_host = ranges is None  # shapes and the like, all of whose arithmetic is exact
-        self._plain = dict(variables)  # the exact form of each expression of nothing but indices
-        self._exact: dict[Node, Node] = {}
+        self._functions, self._sizes, self._context = functions, sizes, context
+        self._value_bounds = value_bounds or bounds_of_user_values(self.index)
+        self._on_host = value_bounds is None
         self._rewrite = build.Rewriter(self._rule)
-        self._inner: dict[Node, list[Node]] = {}
+        # Each of these is keyed by a node of the user's.
+        self._data_free = dict(variables)  # the index that an expression is, if it reads no data
+        self._used_as_index: dict[Node, Node] = {}  # the index for each expression that is used as one
+        self._divided_parts: dict[Node, list[Node]] = {}  # the parts that must be exact for an expression to be
         self.must_fit: dict[Node, None] = {}
 
     def value(self, node: Node) -> Node:
@@ -90,72 +106,76 @@ class Translator:
         value = self._rewrite(node)
         if node.dtype is bool_:
             return value
-        if node not in self._exact:
-            self._exact[node] = self._plain.get(node) or self._derive_index(node, value)
+        if node not in self._used_as_index:
+            self._used_as_index[node] = self._data_free.get(node) or self._derive_index(node, value)
         self._require_exact(node)
-        return self._exact[node]
+        return self._used_as_index[node]
 
     def _require_exact(self, node: Node) -> None:
         """Sums and products may wrap on the way, but what is divided or compared may not."""
         pending = [node]
         while pending:
             part = pending.pop()
-            exact = self._plain.get(part) or self._exact[part]
+            exact = self._data_free.get(part) or self._used_as_index[part]
             if exact not in self.must_fit:
                 self.must_fit[exact] = None
-                pending += self._inner.get(part, ())
+                pending += self._divided_parts.get(part, ())
 
     def _rule(self, node: Node, args: tuple[Node, ...]) -> Node:
         op, dtype = node.op, node.dtype
-        if op is Op.CALL:
-            source, part = node.value
+        if isinstance(node, Call):
+            source = node.callee
             # A Func that exists everywhere, such as a boundary, may bound the index itself. It could never be stored.
             is_stray = any(_is_unbounded(self.index(index)) for index in node.args)
             if is_stray and source.extents is None and (inlined := _inlined(node)) is not None:
                 return self._rewrite(clamp_in_selects(inlined))
             indices = tuple(self.bounded_index(index, source.name) for index in node.args)
-            return make(Op.CALL, dtype, indices, (self._fields[source], part))
-        if op is Op.SIZE:
-            size = self._sizes[node.value.name]
-            whole = make(Op.SIZE, index_type, (), size)
-            self._plain[node] = ix.mul(ix.floordiv(whole, size.multiple_of), size.multiple_of)
+            return Call(self._functions[source], node.component, dtype, indices)
+        if isinstance(node, SizeRef):
+            size = self._sizes[node.name]
+            whole = SizeRef(index_type, size)
+            self._data_free[node] = ix.mul(ix.floordiv(whole, size.multiple_of), size.multiple_of)
             return build.cast(dtype, whole)
         if op is Op.VAR or op is Op.RVAR:
-            return build.cast(dtype, self._plain[node])
-        if op is Op.PARAM and dtype is bool_:
-            return ix.less(0, make(Op.PARAM, index_type, (), node.value))
+            return build.cast(dtype, self._data_free[node])
+        if isinstance(node, ParamRef) and dtype is bool_:
+            return ix.less(0, ParamRef(index_type, node.parameter))
         if op in build.COMPARISONS and (compared := self._compare(node)) is not None:
             return compared
-        if dtype.is_integer and (plain := self._plain_form(node, args)) is not None:
-            self._plain[node] = plain
-            operands = [arg for arg in node.args if arg in self._plain]
+        if dtype.is_integer and (plain := self._data_free_index(node, args)) is not None:
+            self._data_free[node] = plain
+            operands = [arg for arg in node.args if arg in self._data_free]
             carried = op in _RING or op is Op.SELECT
-            self._inner[node] = [n for arg in operands for n in self._inner.get(arg, ())] if carried else operands
-            self._inner[node] = list(dict.fromkeys(self._inner[node]))
+            self._divided_parts[node] = (
+                [n for arg in operands for n in self._divided_parts.get(arg, ())] if carried else operands
+            )
+            self._divided_parts[node] = list(dict.fromkeys(self._divided_parts[node]))
         return build.rebuild(node, args) if args else node
 
     def _compare(self, node: Node) -> Node | None:
-        a, b = map(self._plain.get, node.args)
+        """The comparison as a condition on indices, which bounds inference can use, if it reads no data."""
+        a, b = map(self._data_free.get, node.args)
         if a is None or b is None:
             return None
         sides = (a, b, ix.sub(a, b))
-        varies_by_call = any(s.op in (Op.SIZE, Op.PARAM) or s.value.limit for s in a.free | b.free)
+        varies_by_call = any(not isinstance(s, Local) or s.limit for s in a.free | b.free)
         if not (all(map(fits_index, sides)) or varies_by_call or self._on_host):
-            return None  # it does overflow, so let it wrap as values do
+            return None  # It overflows in every call, so let it wrap as values do.
         for side in node.args:
             self._require_exact(side)
         return build.binary(node.op, a, b)
 
-    def _plain_form(self, node: Node, values: tuple[Node, ...]) -> Node | None:
+    def _data_free_index(self, node: Node, values: tuple[Node, ...]) -> Node | None:
         op = node.op
-        if op is Op.CONST:
+        if isinstance(node, IntConst):
             return ix.const(node.value) if fits_index(node) or self._on_host else None
-        if op is Op.PARAM:
-            return make(Op.PARAM, index_type, (), node.value) if fits_index(node) or self._on_host else None
+        if isinstance(node, ParamRef):
+            return ParamRef(index_type, node.parameter) if fits_index(node) or self._on_host else None
         if op is Op.CAST and node.args[0].dtype is bool_:
             return None if values[0].is_opaque else build.select(values[0], ix.ONE, ix.ZERO)
-        parts = [self._plain[arg] for arg in node.args[op is Op.SELECT :] if arg in self._plain]
-        if not (node.dtype in (i32, i64) or self._on_host) or len(parts) + (op is Op.SELECT) < len(node.args):
+        operands = node.args[1:] if op is Op.SELECT else node.args
+        parts = [self._data_free[arg] for arg in operands if arg in self._data_free]
+        if not (node.dtype in (i32, i64) or self._on_host) or len(parts) < len(operands):
             return None
         if op is Op.SELECT:
             return None if values[0].is_opaque else build.select(values[0], *parts)
@@ -173,10 +193,14 @@ class Translator:
         return index
 
     def _derive_index(self, node: Node, value: Node) -> Node:
+        """The index for an expression that reads data. `value` is the same expression as a value that wraps.
+
+        Arithmetic on the outside stays exact for as far in as it can. What is left is cast, and clamped to its range.
+        """
         op = node.op
-        if op is Op.PARAM:
-            return make(Op.PARAM, index_type, (), node.value)
-        if op is Op.CALL and _reads_no_data(node.value[0]) and (formula := _inlined(node)) is not None:
+        if isinstance(node, ParamRef):
+            return ParamRef(index_type, node.parameter)
+        if isinstance(node, Call) and _reads_no_data(node.callee) and (formula := _inlined(node)) is not None:
             return self.index(formula)
         if op is Op.SELECT and node.dtype.bits <= 32 and node.dtype.max <= i32.max:
             return build.select(self.value(node.args[0]), *map(self.index, node.args[1:]))
@@ -193,20 +217,18 @@ class Translator:
                 exact = parts[0] if widens else _index_operation(op, parts) or value
                 if widens or fits_index(exact) or not _data_overflows(op, parts):
                     return exact
-        known = self._ranges(node)
-        lo, hi = known.end(upper=False), known.end(upper=True)
-        index = build.cast(index_type, value)
-        return ix.clamp(index, lo, hi) if lo and hi else index
+        index, known = build.cast(index_type, value), self._value_bounds(node).as_index
+        return index if known is None else ix.clamp(index, *known)
 
 
 def _is_too_long(*multiplied: Node) -> bool:
-    """Whether the product, multiplied out, would be."""
+    """Whether the product of these indices has too many factors when it is multiplied out."""
     return prod(sum(len(ix.factors(atom)) for atom in ix.split_terms(each)[0]) for each in multiplied) > MOST_FACTORS
 
 
 def _is_stride(factor: Node) -> bool:
-    if factor.op is Op.CONST:
-        return bool(abs(factor.value) <= _LARGEST_STRIDE)
+    if isinstance(factor, IntConst):
+        return abs(factor.value) <= _LARGEST_STRIDE
     return factor.is_host and all(symbol.op is Op.SIZE for symbol in factor.free)
 
 
@@ -215,7 +237,7 @@ def _index_operation(op: Op, parts: list[Node]) -> Node | None:
         return ix.mul(parts[0], -1)
     if op in _RING or op in _ORDERED:
         return build.binary(op, *parts)
-    count = parts[-1].value if parts and parts[-1].op is Op.CONST else -1
+    count = parts[-1].value if parts and isinstance(parts[-1], IntConst) else -1
     if op in (Op.SHL, Op.SHR) and 0 <= count <= 20:
         return (ix.mul if op is Op.SHL else ix.floordiv)(parts[0], 1 << count)
     if op is Op.AND and count >= 0 and count & (count + 1) == 0 and count < _LARGEST_STRIDE:
@@ -228,13 +250,13 @@ def _reads_no_data(source: Source) -> bool:
     return isinstance(source, Func) and not any(isinstance(item, Source) for item in source.definitions[0].free)
 
 
-def _inlined(call: Node) -> Node | None:
+def _inlined(call: Call[Source]) -> Node | None:
     """The value of a call to a Func without updates."""
-    func, part = call.value
+    func = call.callee
     if not isinstance(func, Func) or len(func.definitions) > 1 or func.fold is not None:
         return None
     definition = func.definitions[0]
     if any(arg.dtype.max > i32.max for arg in call.args):
         return None
     arguments = {var: converted(arg, i32) for var, arg in zip(definition.indices, call.args)}
-    return build.Rewriter(lambda n, args: make(n.op, n.dtype, args, n.value), known=arguments)(definition.values[part])
+    return build.substitution_as_written(arguments)(definition.values[call.component])

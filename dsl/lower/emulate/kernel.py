@@ -1,4 +1,9 @@
-"""The pass: rewrites a kernel to use only the types that its target has."""
+"""Type emulation: rewrites a kernel to use only the types that its target has.
+
+    a[i] + 1,  on u8    becomes    ((words[i // 4] >> 8 * (i % 4) & 255) + 1) & 255,  on u32
+
+Also, bools in memory become bytes, shuffles move 32 bits, and casts to f16 and bf16 round exactly once.
+"""
 
 from __future__ import annotations
 
@@ -6,25 +11,24 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
-from pumice.runtime.dtypes import bool_, f16, f64, u32
+from pumice.runtime.dtypes import bool_, f16, f64
 from pumice.runtime.errors import UnsupportedError
-from pumice.runtime.target import Target
 
 from ...ir import build
 from ...ir import statements as st
+from ...ir.buffers import Lane, Load
+from ...ir.expressions import Const, Local, ShuffleXor
 from ...ir.index import TRUE
-from ...ir.node import Node, Op, make, walk
-from .memory import Memory
+from ...ir.node import Node, Op, walk
+from ..kernel.context import KernelContext
+from .memory import EmulatedMemory
 from .pairs import Pair
 from .values import Held, Representation, single
 from .words import Word
 
 
-def emulate_types(kernel: st.KernelIR, target: Target) -> tuple[st.KernelIR, dict[st.Buffer, st.Buffer]]:
-    """The new kernel, and for each GLOBAL buffer that it introduces, the original whose bytes that one views.
-
-    Bools in memory become bytes, shuffles move 32 bits, and casts to f16 and bf16 round exactly once.
-    """
+def emulate_types(kernel: st.KernelIR, context: KernelContext) -> st.KernelIR:
+    target = context.target
     nodes = list(walk(st.expressions(kernel.body)))
     dtypes = {node.dtype for node in nodes}
     if f64 in dtypes and "float64" not in target.features:
@@ -37,14 +41,10 @@ def emulate_types(kernel: st.KernelIR, target: Target) -> tuple[st.KernelIR, dic
     needed = (
         not dtypes.isdisjoint(held.missing)
         or (f16 in dtypes and (f64 in dtypes or not held.rounds_f16))
-        or any(_is_unusual_shuffle(node) or (node.op is Op.LOAD and node.dtype is bool_) for node in nodes)
+        or any(_is_unusual_shuffle(node) or (isinstance(node, Load) and node.dtype is bool_) for node in nodes)
         or any(emulator.retypes(statement) for statement in st.walk_statements(kernel.body))
     )
-    if not needed:
-        return kernel, {}
-    body = emulator.body(kernel.body)
-    originals = {new: old for old, new in emulator.memory.replacements.items() if old.space is st.Space.GLOBAL}
-    return replace(kernel, body=body), originals
+    return kernel.with_body(emulator.body(kernel.body)) if needed else kernel
 
 
 def _is_unusual_shuffle(node: Node) -> bool:
@@ -54,9 +54,9 @@ def _is_unusual_shuffle(node: Node) -> bool:
 class _Emulator:
     def __init__(self, held: Representation) -> None:
         self._held = held
-        self.memory = Memory(held)
+        self.memory = EmulatedMemory(held)
         self._done: dict[Node, Any] = {}  # a held value, or a list of them for a wide load
-        self._parts: dict[Node, list[Node]] = {}  # the variables that stand for one
+        self._parts: dict[Node, list[Local]] = {}  # the variables that stand for one
 
     def retypes(self, statement: st.Statement) -> bool:
         if not isinstance(statement, st.Store | st.FragmentMove):
@@ -75,13 +75,13 @@ class _Emulator:
         return single(self._value(root))
 
     def _rewrite(self, node: Node, args: list[Any]) -> Held | list[Held]:
-        if node.op is Op.CONST:
+        if isinstance(node, Const):
             return self._held.constant(node.dtype, node.value) if node.dtype in self._held.missing else node
-        if node.op is Op.LOAD:
-            lanes = self.memory.load(node.value[0], args[0], args[1], node.value[1])
+        if isinstance(node, Load):
+            lanes = self.memory.load(node.buffer, args[0], args[1], node.lanes)
             return lanes if len(lanes) > 1 else lanes[0]
-        if node.op is Op.LANE and node.args[0].op is Op.LOAD:
-            lane: Held = args[0][node.value]
+        if isinstance(node, Lane) and node.args[0].op is Op.LOAD:
+            lane: Held = args[0][node.position]
             return lane
         return self._held.operate(node, args) if args else node
 
@@ -92,7 +92,7 @@ class _Emulator:
         if isinstance(s, st.Store):
             new = self.memory.store(s.buffer, self._node(s.index), [*map(self._value, s.values)], self._node(s.guard))
             yield from new.body if isinstance(new, st.If) and new.condition is TRUE else (new,)
-        elif isinstance(s, st.Let) and _is_unusual_shuffle(s.value):
+        elif isinstance(s, st.Let) and isinstance(s.value, ShuffleXor) and _is_unusual_shuffle(s.value):
             yield from self._shuffle(s.var, s.value)
         elif isinstance(s, st.Let) and s.var.dtype in self._held.missing:
             yield from self._let(s.var, self._value(s.value))
@@ -102,22 +102,22 @@ class _Emulator:
                     f"The target can't move {s.fragments.dtype} matrices to or from {s.buffer}, which holds "
                     f"{s.buffer.dtype}. Remove `tensorize`, or use another type."
                 )
-            yield st.map_operands(replace(s, buffer=self.memory.replace(s.buffer)), self._node)
+            yield st.map_operands(replace(s, buffer=self.memory.retyped(s.buffer)), self._node)
         else:
             yield st.map_bodies(st.map_operands(s, self._node), self.body)
 
-    def _bind_parts(self, variable: Node, values: list[Node]) -> list[st.Let]:
+    def _bind_parts(self, variable: Local, values: list[Node]) -> list[st.Let]:
         if variable not in self._parts:
-            self._parts[variable] = [build.local(variable.value.name, value.dtype) for value in values]
+            self._parts[variable] = [build.local(variable.name, value.dtype) for value in values]
         return list(map(st.Let, self._parts[variable], values))
 
-    def _let(self, variable: Node, value: Held) -> list[st.Let]:
+    def _let(self, variable: Local, value: Held) -> list[st.Let]:
         lets = self._bind_parts(variable, [value.low.node, value.high.node] if isinstance(value, Pair) else [value])
         self._done[variable] = Pair(Word(lets[0].var), Word(lets[1].var)) if isinstance(value, Pair) else lets[0].var
         return lets
 
-    def _shuffle(self, variable: Node, shuffle: Node) -> list[st.Let]:
+    def _shuffle(self, variable: Local, shuffle: ShuffleXor) -> list[st.Let]:
         words = self._held.to_words(variable.dtype, self._value(shuffle.args[0]))
-        lets = self._bind_parts(variable, [make(Op.SHUFFLE_XOR, u32, (word.node,), shuffle.value) for word in words])
+        lets = self._bind_parts(variable, [ShuffleXor(word.node, shuffle.mask) for word in words])
         self._done[variable] = self._held.from_words(variable.dtype, [Word(let.var) for let in lets])
         return lets

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from functools import reduce
 from operator import or_
 
@@ -10,46 +11,47 @@ from pumice.runtime.dtypes import DType, bool_, integer_type, u32
 from ...ir import build
 from ...ir import index as ix
 from ...ir import statements as st
+from ...ir.buffers import Buffer, Space
 from ...ir.node import Node, Op, index_type
 from .values import Held, Representation, single
 from .words import Word
 
 
-class Memory:
+class EmulatedMemory:
     def __init__(self, held: Representation) -> None:
         self._held = held
-        self.replacements: dict[st.Buffer, st.Buffer] = {}
+        self._replacements: dict[Buffer, Buffer] = {}
 
-    def stored_type(self, buffer: st.Buffer) -> DType:
+    def stored_type(self, buffer: Buffer) -> DType:
         dtype, held = buffer.dtype, self._held
-        if buffer.space in (st.Space.TEXTURE, st.Space.FRAGMENT) or not (dtype in held.missing or dtype is bool_):
+        if buffer.space in (Space.TEXTURE, Space.FRAGMENT) or not (dtype in held.missing or dtype is bool_):
             return dtype
         bits = integer_type(dtype.bits, False)
-        if buffer.space is st.Space.REGISTER and (not buffer.packed or bits in held.missing):
+        if buffer.space is Space.REGISTER and (not buffer.packed or bits in held.missing):
             return held.holder(dtype)
         return u32 if bits in held.missing else bits
 
-    def _keeps_values(self, buffer: st.Buffer) -> bool:
+    def _keeps_values(self, buffer: Buffer) -> bool:
         """Whether each element is one held node, rather than bits."""
         stored = self.stored_type(buffer)
-        widened = buffer.space is st.Space.REGISTER and stored.bits > buffer.dtype.bits
+        widened = buffer.space is Space.REGISTER and stored.bits > buffer.dtype.bits
         return stored is buffer.dtype or widened
 
-    def replace(self, buffer: st.Buffer) -> st.Buffer:
+    def retyped(self, buffer: Buffer) -> Buffer:
         stored = self.stored_type(buffer)
         if stored is buffer.dtype:
             return buffer
-        if buffer not in self.replacements:
+        if buffer not in self._replacements:
             size, packed = buffer.size, False
             if not self._keeps_values(buffer):
                 size, packed = ix.ceildiv(ix.mul(size, buffer.dtype.itemsize), stored.itemsize), buffer.packed
-            self.replacements[buffer] = st.Buffer(
-                buffer.name, stored, buffer.space, size, packed=packed, within=buffer.within, phase=buffer.phase
-            )
-        return self.replacements[buffer]
+            # In device memory, the new buffer is another view of the same bytes.
+            within = (buffer.within or buffer) if buffer.space is Space.GLOBAL else None
+            self._replacements[buffer] = replace(buffer, dtype=stored, size=size, packed=packed, within=within)
+        return self._replacements[buffer]
 
-    def load(self, buffer: st.Buffer, index: Node, guard: Node, lanes: int) -> list[Held]:
-        new, dtype, held = self.replace(buffer), buffer.dtype, self._held
+    def load(self, buffer: Buffer, index: Node, guard: Node, lanes: int) -> list[Held]:
+        new, dtype, held = self.retyped(buffer), buffer.dtype, self._held
         if self._keeps_values(buffer):
             return [*_load_lanes(new, index, guard, lanes)]
         if dtype.bits == 64:
@@ -61,8 +63,8 @@ class Memory:
             units = [units[0] >> _first_bit(index, dtype)]
         return [held.from_words(dtype, [units[i // per_unit] >> i % per_unit * dtype.bits]) for i in range(lanes)]
 
-    def store(self, buffer: st.Buffer, index: Node, values: list[Held], guard: Node) -> st.Statement:
-        new, dtype = self.replace(buffer), buffer.dtype
+    def store(self, buffer: Buffer, index: Node, values: list[Held], guard: Node) -> st.Statement:
+        new, dtype = self.retyped(buffer), buffer.dtype
         if self._keeps_values(buffer):
             return st.Store(new, index, tuple(map(single, values)), guard)
         words = [word for value in values for word in self._held.to_words(dtype, value)]
@@ -76,7 +78,7 @@ class Memory:
         return st.If(guard, _store_part_of_word(new, index, dtype, units[0], len(values)))
 
 
-def _load_lanes(buffer: st.Buffer, index: Node, guard: Node, lanes: int) -> list[Node]:
+def _load_lanes(buffer: Buffer, index: Node, guard: Node, lanes: int) -> list[Node]:
     loaded = build.load(buffer, index, guard, lanes)
     return [loaded] if lanes == 1 else [build.lane(loaded, i) for i in range(lanes)]
 
@@ -85,7 +87,7 @@ def _first_bit(index: Node, dtype: DType) -> Word:
     return Word(ix.mul(ix.mod(index, 32 // dtype.bits), dtype.bits))
 
 
-def _store_part_of_word(buffer: st.Buffer, index: Node, dtype: DType, bits: Word, lanes: int) -> st.Body:
+def _store_part_of_word(buffer: Buffer, index: Node, dtype: DType, bits: Word, lanes: int) -> st.Body:
     """Clears and then sets the bits atomically, as other invocations may be writing the rest of the word."""
     field = build.local("field", u32)
     lets = [st.Let(field, bits.node)]  # the value may read what is about to be cleared, and so may the index

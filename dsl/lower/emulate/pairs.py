@@ -7,7 +7,8 @@ from dataclasses import dataclass
 from pumice.runtime.dtypes import DType, f64, i32, u32
 
 from ...ir import build
-from ...ir.node import Node, Op, make
+from ...ir.expressions import NativeCall
+from ...ir.node import Node, Op
 from .words import Word, choose
 
 
@@ -30,10 +31,10 @@ class Pair:
     @staticmethod
     def split(x: Node) -> Pair:
         """The bits of a 64-bit value of a type that the device has."""
-        return Pair(*[Word(make(Op.NATIVE, u32, (x,), half)) for half in ("LowWord", "HighWord")])
+        return Pair(*[Word(NativeCall(half, u32, (x,))) for half in ("LowWord", "HighWord")])
 
     def join(self, dtype: DType) -> Node:
-        return make(Op.NATIVE, dtype, (self.low.node, self.high.node), "JoinWords")
+        return NativeCall("JoinWords", dtype, (self.low.node, self.high.node))
 
     def __add__(self, other: Pair) -> Pair:
         low = self.low + other.low

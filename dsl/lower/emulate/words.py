@@ -5,7 +5,8 @@ from __future__ import annotations
 from pumice.runtime.dtypes import DType, f32, i32, u32
 
 from ...ir import build
-from ...ir.node import Node, Op, make
+from ...ir.expressions import NativeCall
+from ...ir.node import Node, Op
 
 
 class Word:
@@ -84,7 +85,7 @@ class Word:
         return Word(0) if self.node.hi >> 31 == 0 else Word(build.binary(Op.SHR, self.to(i32), build.const(i32, 31)))
 
     def leading_zeros(self) -> Word:
-        return Word(31) - Word(make(Op.NATIVE, u32, (self.node,), "FindUMsb"))
+        return Word(31) - Word(NativeCall("FindUMsb", u32, (self.node,)))
 
 
 def choose(condition: Node, a: Word | int, b: Word | int) -> Word:

@@ -1,1 +1,1 @@
-"""Passes over the statements of one kernel."""
+"""Passes over the statements of one kernel. `lower/passes.py` lists them in order."""

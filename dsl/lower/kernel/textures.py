@@ -1,4 +1,7 @@
-"""Textures hold the same flat elements as buffers, four to a texel. These passes turn accesses into texel ones."""
+"""Texture accesses. A texture holds a buffer's flat elements, four to a texel, so earlier passes treat it as one.
+
+t[i]    becomes    lane i % 4 of the texel at (i // 4 % width, i // 4 // width)
+"""
 
 from __future__ import annotations
 
@@ -11,12 +14,14 @@ from pumice.runtime.target import Target
 from ...ir import build
 from ...ir import index as ix
 from ...ir import statements as st
-from ...ir.node import Builtin, Node, Op, make
-from ..nests.storage import Layout
-from ..nests.teams import digits, hardware_id
-from ..plan.defaults import DEFAULT_THREADS, TEXEL_LANES
+from ...ir.buffers import TEXEL_LANES, Buffer, Load, Space, Texel
+from ...ir.expressions import Builtin, IntConst
+from ...ir.node import Node
+from ..describe.layouts import Layout
+from ..plan.gpu_mapping import DEFAULT_THREADS
+from .context import KernelContext
 
-_FEWEST_GROUPS = 65535  # that a device may limit a grid to
+_FEWEST_GROUPS = 65535  # Every device allows a grid of this many workgroups.
 
 
 def texel_extents(layout: Layout, order: tuple[int, ...], target: Target) -> tuple[Node, ...]:
@@ -24,7 +29,7 @@ def texel_extents(layout: Layout, order: tuple[int, ...], target: Target) -> tup
     strides = [layout.size, *[layout.strides[d] for d in order]]
     count = ix.ceildiv(layout.size, TEXEL_LANES)
     row = ix.ceildiv(strides[-2] if order else 1, TEXEL_LANES)
-    if len(order) > 2 and count.op is Op.CONST and count.value:
+    if len(order) > 2 and isinstance(count, IntConst) and count.value:
         natural = (row, ix.floordiv(strides[-3], strides[-2]), ix.floordiv(layout.size, strides[-3]))
         if all(extent.hi <= target.max_image_3d for extent in natural):
             return natural
@@ -35,45 +40,46 @@ def texel_extents(layout: Layout, order: tuple[int, ...], target: Target) -> tup
 
 
 def _carrier(dtype: DType) -> DType:
+    """The 32-bit type in which a shader reads and writes an image of this type."""
     return f32 if dtype.is_float and dtype is not bf16 else i32 if dtype.is_signed else u32
 
 
-def _coordinates(texture: st.Buffer, index: Node) -> tuple[Node, ...]:
-    return tuple(digits(ix.floordiv(index, TEXEL_LANES), texture.texels[::-1])[::-1])
+def _coordinates(texture: Buffer, index: Node) -> tuple[Node, ...]:
+    return tuple(ix.digits(ix.floordiv(index, TEXEL_LANES), texture.texels[::-1])[::-1])
 
 
-def fetch_texels(body: st.Body) -> st.Body:
-    textures = frozenset(buffer for buffer in st.buffers_used(body) if buffer.space is st.Space.TEXTURE)
+def fetch_texels(kernel: st.KernelIR, context: KernelContext) -> st.KernelIR:
+    textures = frozenset(buffer for buffer in st.buffers_used(kernel.body) if buffer.space is Space.TEXTURE)
 
     def rule(node: Node, args: tuple[Node, ...]) -> Node | None:
-        if node.op is not Op.LOAD or node.value[0] not in textures:
+        if not isinstance(node, Load) or node.buffer not in textures:
             return None
-        texture, (index, guard) = node.value[0], args
-        texel = make(Op.TEXEL, _carrier(node.dtype), (*_coordinates(texture, index), guard), (texture, TEXEL_LANES))
+        texture, (index, guard) = node.buffer, args
+        texel = Texel(texture, _carrier(node.dtype), _coordinates(texture, index), guard)
         value = build.lane(texel, TEXEL_LANES - 1)
         for lane in reversed(range(TEXEL_LANES - 1)):
             value = build.select(ix.less_equal(ix.mod(index, TEXEL_LANES), lane), build.lane(texel, lane), value)
         return build.bitcast(bf16, build.cast(u16, value)) if node.dtype is bf16 else build.cast(node.dtype, value)
 
-    return st.map_expressions(body, build.Rewriter(rule, textures)) if textures else body
+    return kernel.with_body(st.map_expressions(kernel.body, build.Rewriter(rule, textures))) if textures else kernel
 
 
-def texture_filler(source: st.Buffer, texture: st.Buffer) -> tuple[st.KernelIR, tuple[Node, ...]]:
-    """A kernel that copies a buffer into a texture, and its grid. Vulkan's own copy takes NVIDIA's driver 170 µs."""
+def texture_filler(source: Buffer, texture: Buffer) -> st.KernelIR:
+    """A kernel that copies a buffer into a texture. Vulkan's own copy takes NVIDIA's driver 170 µs."""
     count = ix.product(texture.texels)
     groups = ix.ceildiv(count, DEFAULT_THREADS)
-    group = hardware_id(Builtin.WORKGROUP, 0, min(groups.hi, 2**31 // (DEFAULT_THREADS * TEXEL_LANES)))
-    texel = ix.add(ix.mul(group, DEFAULT_THREADS), hardware_id(Builtin.INVOCATION, 0, DEFAULT_THREADS))
+    group = ix.hardware_id(Builtin.WORKGROUP, 0, min(groups.hi, 2**31 // (DEFAULT_THREADS * TEXEL_LANES)))
+    texel = ix.add(ix.mul(group, DEFAULT_THREADS), ix.hardware_id(Builtin.INVOCATION, 0, DEFAULT_THREADS))
     lane, inside = ix.variable("lane", TEXEL_LANES, 2), ix.less(texel, count)
     index, stand_in = ix.add(ix.mul(texel, TEXEL_LANES), lane), replace(source)
     copy = st.Store(stand_in, index, (build.load(source, index, inside),), inside)
     body = store_texels((st.For(lane, ix.const(TEXEL_LANES), (copy,), st.LoopKind.VECTORIZED),), {stand_in: texture})
     assert body is not None
-    kernel = st.KernelIR(f"{texture.name}.texels", (DEFAULT_THREADS, 1, 1), body, 0, groups.hi > _FEWEST_GROUPS)
-    return kernel, (groups, ix.ONE, ix.ONE)
+    grid = groups, ix.ONE, ix.ONE
+    return st.KernelIR(f"{texture.name}.texels", (DEFAULT_THREADS, 1, 1), body, grid, groups.hi > _FEWEST_GROUPS)
 
 
-def store_texels(body: st.Body, textures: Mapping[st.Buffer, st.Buffer]) -> st.Body | None:
+def store_texels(body: st.Body, textures: Mapping[Buffer, Buffer]) -> st.Body | None:
     """`body` writing each of these buffers' texture instead, or None unless its vector loops write whole texels."""
 
     def convert(body: st.Body) -> st.Body:
@@ -88,13 +94,13 @@ def store_texels(body: st.Body, textures: Mapping[st.Buffer, st.Buffer]) -> st.B
     return converted if textures.keys().isdisjoint(st.buffers_used(converted)) else None
 
 
-def _texel_loop(loop: st.For, textures: Mapping[st.Buffer, st.Buffer]) -> st.For | None:
-    if loop.kind is not st.LoopKind.VECTORIZED or loop.extent.value % TEXEL_LANES:
+def _texel_loop(loop: st.For, textures: Mapping[Buffer, Buffer]) -> st.For | None:
+    if loop.kind is not st.LoopKind.VECTORIZED or int(loop.extent) % TEXEL_LANES:
         return None
-    count = loop.extent.value // TEXEL_LANES
+    count = int(loop.extent) // TEXEL_LANES
     group, lane = (
-        ix.variable("texel", count, loop.var.value.depth),
-        ix.variable("lane", TEXEL_LANES, loop.var.value.depth + 1),
+        ix.variable("texel", count, loop.var.depth),
+        ix.variable("lane", TEXEL_LANES, loop.var.depth + 1),
     )
     per_lane: list[st.Statement] = []
     per_texel: list[st.Statement] = []
@@ -111,7 +117,7 @@ def _texel_loop(loop: st.For, textures: Mapping[st.Buffer, st.Buffer]) -> st.For
         ):
             return None
         value = build.bitcast(u16, each.values[0]) if texture.dtype is bf16 else each.values[0]
-        held = st.Buffer("texel", _carrier(texture.dtype), st.Space.REGISTER, ix.const(TEXEL_LANES))
+        held = Buffer("texel", _carrier(texture.dtype), Space.REGISTER, ix.const(TEXEL_LANES))
         per_lane.append(st.Store(held, lane, (build.cast(held.dtype, value),)))
         values = tuple(build.load(held, ix.const(n)) for n in range(TEXEL_LANES))
         per_texel.append(st.StoreTexel(texture, _coordinates(texture, start), values, each.guard))

@@ -1,58 +1,67 @@
-"""Moves all that depends only on a call's sizes and Params to the host, which passes it in the uniform buffer."""
+"""Uniform hoisting: the host computes all that depends only on a call's sizes and Params, and passes it to the kernel.
+
+    a[y * ((W + 3) // 4) + x] * gain    becomes    a[y * uniform[0] + x] * bitcast(uniform[1])
+
+Afterwards a kernel has no sizes, Params or counters of the host's loops, so a new size needs no new code. The pass runs
+before unrolling, while there is only one copy of each expression.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from dataclasses import replace
 
 from pumice.runtime.dtypes import bool_, integer_type, u32, u64
-from pumice.runtime.format.program import Ref, Uniform
 
 from ...ir import build
 from ...ir import index as ix
-from ...ir import statements as st
-from ...ir.node import Node, Op, Parameter, UniformWord, index_type, make, walk
+from ...ir.expressions import ParamRef, SizeRef, UniformWord
+from ...ir.node import Node, Op, index_type, walk
+from ...ir.statements import KernelIR, UniformSource, expressions, map_expressions
+from .context import KernelContext
 
 
-def hoist_uniforms(
-    body: st.Body,
-    uniforms: list[Uniform],
-    counters: Mapping[Node, int],
-    host: Callable[[Node], Ref],
-    positions: Mapping[Parameter, int],
-) -> st.Body:
-    """Adds to `uniforms`. `counters` gives the depth of each loop that the host runs."""
-    replacements: dict[Node, Node] = {}
-    roots = st.expressions(body)
+def hoist_uniforms(kernel: KernelIR, context: KernelContext) -> KernelIR:
+    roots = expressions(kernel.body)
     symbols = {
         item
         for item in frozenset().union(*[root.free for root in roots])
-        if isinstance(item, Node) and (item.op in (Op.SIZE, Op.PARAM) or item in counters)
+        if isinstance(item, SizeRef | ParamRef) or item in kernel.host_counters
     }
+    if not symbols:
+        return kernel
+    uniforms = list(kernel.uniforms)
+    replacements: dict[Node, Node] = {}
 
-    def word(source: Uniform, like: Node | None = None) -> Node:
+    def index_word(source: UniformSource) -> Node:
         uniforms.append(source)
-        lo, hi = (max(like.lo, index_type.min), min(like.hi, index_type.max)) if like else (u32.min, u32.max)
-        return make(Op.UNIFORM, index_type if like else u32, (), UniformWord(len(uniforms) - 1, min(lo, hi), hi))
+        lo, hi = max(source.node.lo, index_type.min), min(source.node.hi, index_type.max)
+        return UniformWord(index_type, len(uniforms) - 1, min(lo, hi), hi)
+
+    def raw_word(source: UniformSource) -> Node:
+        uniforms.append(source)
+        return UniformWord(u32, len(uniforms) - 1, u32.min, u32.max)
 
     def parameter(node: Node) -> Node:
-        bits = word(Uniform("param", positions[node.value]))
+        bits = raw_word(UniformSource("param", node))
         if node.dtype.bits == 64:
-            high = build.cast(u64, word(Uniform("param_high", positions[node.value])))
+            high = build.cast(u64, raw_word(UniformSource("param_high", node)))
             bits = build.binary(Op.OR, build.cast(u64, bits), build.binary(Op.SHL, high, build.const(u64, 32)))
         return build.bitcast(node.dtype, build.cast(integer_type(node.dtype.bits, False), bits))
 
     def look_inside(node: Node) -> bool:
         if symbols.isdisjoint(node.free):
             return False
-        if node in counters:
-            replacements[node] = word(Uniform("counter", counters[node]), node)
+        if node in kernel.host_counters:
+            replacements[node] = index_word(UniformSource("counter", node))
         elif node.op is Op.PARAM and node.dtype is not index_type:
             replacements[node] = parameter(node)
-        elif node.is_host and node.free <= symbols and node.op is not Op.SUM:  # coefficients still tell of alignment
-            value = word(Uniform("value", host(node)), node)
+        # A sum stays in the kernel, because its coefficients tell later passes how it is aligned.
+        elif node.is_host and node.free <= symbols and node.op is not Op.SUM:
+            value = index_word(UniformSource("value", node))
             replacements[node] = ix.less(0, value) if node.dtype is bool_ else value
         return node not in replacements
 
     for _ in walk(roots, look_inside):
         pass
-    return st.map_expressions(body, build.substitution(replacements)) if symbols else body
+    body = map_expressions(kernel.body, build.substitution(replacements))
+    return replace(kernel, body=body, uniforms=tuple(uniforms))

@@ -1,4 +1,8 @@
-"""Unrolls loops. Equal expressions are one node, so the copies share their loads and arithmetic at once."""
+"""Loop unrolling. Equal expressions are one node, so the copies share their loads and arithmetic with no further pass.
+
+unrolled i in 2: out[x + i] = a[x + i] + a[x + i + 1]    becomes    out[x] = a[x] + a[x + 1]
+                                                                    out[x + 1] = a[x + 1] + a[x + 2]
+"""
 
 from __future__ import annotations
 
@@ -9,8 +13,10 @@ from pumice.runtime.errors import ScheduleError
 from ...ir import build
 from ...ir import index as ix
 from ...ir import statements as st
+from ...ir.expressions import Local
 from ...ir.node import Node, walk
-from .interior import unrolls_whole
+from .context import KernelContext
+from .partition_loops import unrolls_whole
 
 MOST_UNROLLED_STATEMENTS = 1 << 16
 MOST_UNROLLED_OPERATIONS = 1 << 20
@@ -18,7 +24,7 @@ MOST_UNROLLED_OPERATIONS = 1 << 20
 _LARGEST_EDGE_TILE = 400
 
 
-def unroll(kernel: st.KernelIR, edges_too: bool = False) -> st.Body:
+def unroll_loops(kernel: st.KernelIR, context: KernelContext) -> st.KernelIR:
     sizes = {
         "statements": (_statements_after_unrolling(kernel.body), MOST_UNROLLED_STATEMENTS),
         "operations": (_operations_after_unrolling(kernel.body), MOST_UNROLLED_OPERATIONS),
@@ -29,13 +35,14 @@ def unroll(kernel: st.KernelIR, edges_too: bool = False) -> st.Body:
                 f"{kernel.name} would unroll to {count} {unit}, and the limit is {limit}; "
                 "split its loops, and unroll or vectorize only the inner parts"
             )
-    return _unrolled(kernel.body, edges_too)
+    # A driver that cuts loops short counts the iterations of all of them, so it gets as few loops as possible.
+    return kernel.with_body(_unrolled(kernel.body, edges_too="short_loops" in context.target.quirks))
 
 
 def _operations_after_unrolling(body: st.Body) -> int:
     """Each node has a copy for each setting of the unrolled variables that it uses."""
     loops = [each for each in st.walk_statements(body) if isinstance(each, st.For)]
-    copies = {loop.var: loop.extent.value for loop in loops if loop.kind is not st.LoopKind.SERIAL}
+    copies = {loop.var: int(loop.extent) for loop in loops if loop.kind is not st.LoopKind.SERIAL}
     varying = walk(st.expressions(body), lambda node: not node.free.isdisjoint(copies)) if copies else ()
     return sum(prod(copies.get(item, 1) for item in node.free) for node in varying)
 
@@ -45,7 +52,7 @@ def _statements_after_unrolling(body: st.Body) -> int:
     for each in body:
         if isinstance(each, st.For):
             count += _statements_after_unrolling(each.body) * (
-                1 if each.kind is st.LoopKind.SERIAL else each.extent.value
+                1 if each.kind is st.LoopKind.SERIAL else int(each.extent)
             )
         else:
             count += _statements_after_unrolling(each.body) if isinstance(each, st.If) else 1
@@ -60,9 +67,11 @@ def _unrolled(body: st.Body, edges_too: bool) -> st.Body:
         elif isinstance(each, st.For) and each.kind is not st.LoopKind.SERIAL:
             inner = _unrolled(each.body, edges_too)
             lets = [let.var for let in st.walk_statements(inner) if isinstance(let, st.Let)]
-            for step in range(each.extent.value):
-                fresh = {var: build.local(var.value.name, var.dtype) for var in lets}
-                copy = st.map_expressions(inner, build.substitution({each.var: ix.const(step), **fresh}))
+            for step in range(int(each.extent)):
+                fresh = {var: build.local(var.name, var.dtype) for var in lets}
+                copy = st.map_expressions(
+                    inner, build.substitution(dict[Node, Node]([(each.var, ix.const(step)), *fresh.items()]))
+                )
                 result += _rebound(copy, fresh) if fresh else copy
         else:
             result.append(st.map_bodies(each, lambda inner: _unrolled(inner, edges_too)))
@@ -75,7 +84,7 @@ def _is_large_tile(body: st.Body) -> bool:
     return all(map(unrolls_whole, body)) and copies * sum(1 for _ in walk(st.expressions(body))) > _LARGEST_EDGE_TILE
 
 
-def _rebound(body: st.Body, fresh: dict[Node, Node]) -> st.Body:
+def _rebound(body: st.Body, fresh: dict[Local, Local]) -> st.Body:
     return tuple(
         st.Let(fresh[each.var], each.value)
         if isinstance(each, st.Let)

@@ -8,11 +8,12 @@ from math import gcd
 from pumice.runtime.format.program import ARENA_ALIGNMENT
 
 from ...ir import index as ix
+from ...ir.buffers import Buffer
 from ...ir.node import Node, Op
-from ...ir.statements import Buffer
 
 # Vulkan guarantees no larger allocation.
 _LARGEST_ARENA = 1 << 30
+# Fewer buffers than this, whose sizes are multiples of one unknown, are not worth packing together.
 _LEAST_FAMILY = 16
 
 Places = dict[Buffer, tuple[int, Node]]  # the arena, and the offset in it
@@ -35,7 +36,7 @@ def plan_arenas(lifetimes: Mapping[Buffer, range]) -> tuple[Places, list[Node]]:
             grain = min(1 << (max(counts.values()) // 128).bit_length(), ARENA_ALIGNMENT)
             whole = ix.round_up(ix.maximum(unit, 1), ARENA_ALIGNMENT // grain)
             _pack(_rounded(counts, grain), whole, lifetimes, places, arenas)
-    # Others can't be put side by side, but each can take over a whole arena.
+    # The sizes of the others can't be compared, so they can't lie side by side, but each can take over a whole arena.
     free_from: dict[int, int] = {}
     for buffer in sorted((b for b in lifetimes if b not in places), key=lambda b: lifetimes[b].start):
         free = [arena for arena, wave in free_from.items() if wave <= lifetimes[buffer].start]

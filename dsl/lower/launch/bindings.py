@@ -1,4 +1,7 @@
-"""A kernel that uses more buffers than the target can bind gets the smallest of them copied into one."""
+"""Binding limits: a kernel that uses more buffers than the target can bind gets the smallest of them copied into one.
+
+Launch(a, b, c, d, out),  with a limit of 4    becomes    Transfer(a, b -> packed); Launch(packed, c, d, out)
+"""
 
 from __future__ import annotations
 
@@ -12,13 +15,22 @@ from pumice.runtime.target import Target
 from ...ir import build
 from ...ir import index as ix
 from ...ir import statements as st
-from ...ir.node import Node, Op
-from .tasks import Launch, Transfer
+from ...ir.buffers import Buffer, Load, Space
+from ...ir.node import Node
+from .program_ir import ProgramIR
+from .tasks import CopiedRange, Launch, Transfer, map_launches
 
 
-def within_binding_limits(launch: Launch, target: Target) -> list[Launch | Transfer]:
+def limit_bindings(program: ProgramIR) -> None:
+    trap, target = program.context.trap, program.context.target
+    program.tasks = map_launches(
+        program.tasks, lambda launch: _within_limits(replace(launch, also_writes=(trap,)) if trap else launch, target)
+    )
+
+
+def _within_limits(launch: Launch, target: Target) -> list[Launch | Transfer]:
     _check_images(launch, target)
-    buffers = [buffer for buffer in launch.touched if buffer.space is st.Space.GLOBAL]
+    buffers = [buffer for buffer in launch.touched if buffer.space is Space.GLOBAL]
     excess = len(buffers) - target.max_storage_buffers
     if excess <= 0:
         return [launch]
@@ -31,20 +43,19 @@ def within_binding_limits(launch: Launch, target: Target) -> list[Launch | Trans
             end,
             ix.add(end, ix.mul(ix.maximum(ix.ceildiv(buffer.nbytes, CHUNK_BYTES), 1), CHUNK_BYTES)),
         )
-    pack = st.Buffer("packed", u8, st.Space.GLOBAL, end)
+    pack = Buffer("packed", u8, Space.GLOBAL, end)
     starts = {buffer: ix.floordiv(offset, buffer.dtype.itemsize) for buffer, offset in offsets.items()}
     views = {buffer: replace(buffer, size=ix.add(starts[buffer], buffer.size), within=pack) for buffer in moved}
-    variants = tuple(
-        (replace(kernel, body=_through(kernel.body, views, starts)), grid) for kernel, grid in launch.variants
-    )
-    before = Transfer(tuple((buffer, ix.ZERO, pack, offsets[buffer], buffer.nbytes) for buffer in moved))
-    after = Transfer(tuple((pack, offsets[b], b, ix.ZERO, b.nbytes) for b in moved if b in launch.written))
-    return [before, replace(launch, variants=variants), *[after] * bool(after.copies)]
+    kernels = tuple(kernel.with_body(_through(kernel.body, views, starts)) for kernel in launch.kernels)
+    before = Transfer(tuple(CopiedRange(buffer, ix.ZERO, pack, offsets[buffer], buffer.nbytes) for buffer in moved))
+    after = Transfer(tuple(CopiedRange(pack, offsets[b], b, ix.ZERO, b.nbytes) for b in moved if b in launch.written))
+    tasks: list[Launch | Transfer] = [before, replace(launch, kernels=kernels)]
+    return [*tasks, after] if after.copies else tasks
 
 
-def _through(body: st.Body, views: dict[st.Buffer, st.Buffer], starts: dict[st.Buffer, Node]) -> st.Body:
+def _through(body: st.Body, views: dict[Buffer, Buffer], starts: dict[Buffer, Node]) -> st.Body:
     def load(node: Node, args: tuple[Node, ...]) -> Node | None:
-        if node.op is not Op.LOAD or (buffer := node.value[0]) not in views:
+        if not isinstance(node, Load) or (buffer := node.buffer) not in views:
             return None
         return build.load(views[buffer], ix.add(args[0], starts[buffer]), args[1])
 
@@ -61,9 +72,9 @@ def _through(body: st.Body, views: dict[st.Buffer, st.Buffer], starts: dict[st.B
 
 def _check_images(launch: Launch, target: Target) -> None:
     for is_written, limit in ((False, target.max_sampled_images), (True, target.max_storage_images)):
-        names = [b.name for b in launch.touched if b.space is st.Space.TEXTURE and (b in launch.written) == is_written]
+        names = [b.name for b in launch.touched if b.space is Space.TEXTURE and (b in launch.written) == is_written]
         if len(names) > limit:
             raise ScheduleError(
-                f"{launch.variants[0][0].name} {'writes' if is_written else 'reads'} {len(names)} textures "
+                f"{launch.kernels[0].name} {'writes' if is_written else 'reads'} {len(names)} textures "
                 f'({", ".join(names)}), but the limit on {target.name} is {limit}; give some of them store_in("buffer")'
             )

@@ -1,38 +1,45 @@
-"""The work of one call, before memory is planned, and the order that lets it share the fewest barriers."""
+"""The tasks of one call, before memory is planned, and the order that lets them share the fewest barriers."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property
+from typing import NamedTuple
 
+from ...ir.buffers import Buffer
 from ...ir.node import Node
-from ...ir.statements import Buffer, KernelIR, buffers_used, walk_statements, written_buffer
+from ...ir.statements import KernelIR, buffers_used, walk_statements, written_buffer
+from ..describe.description import KernelDescription
 
 
 @dataclass(frozen=True, eq=False)
 class Launch:
-    """One kernel, or the variants of one, each with its grid. At most one of the grids is not empty."""
+    """One kernel, or the variants of one, of which each call runs at most one.
 
-    variants: tuple[tuple[KernelIR, tuple[Node, ...]], ...]
+    It starts with only `descriptions`, and emission adds `kernels`. One that no schedule describes has only those.
+    """
+
+    descriptions: tuple[KernelDescription, ...] = ()
+    kernels: tuple[KernelIR, ...] = ()
     also_writes: tuple[Buffer, ...] = ()
+    # The buffers that it writes in place of textures, each with its texture. `store_textures` resolves these.
+    textures: Mapping[Buffer, Buffer] = field(default_factory=dict)
+    may_write_texels: bool = False  # whether it alone writes them, and each point once
 
     @cached_property
     def touched(self) -> list[Buffer]:
-        used = [buffer.within or buffer for kernel, _ in self.variants for buffer in buffers_used(kernel.body)]
+        used = [buffer.within or buffer for kernel in self.kernels for buffer in buffers_used(kernel.body)]
         return list(dict.fromkeys(buffer for buffer in (*used, *self.also_writes) if buffer.is_on_device))
 
     @cached_property
     def written(self) -> set[Buffer]:
-        statements = [each for kernel, _ in self.variants for each in walk_statements(kernel.body)]
-        stored = {
-            buffer.within or buffer for buffer in map(written_buffer, statements) if buffer and buffer.is_on_device
-        }
-        return stored.union(self.also_writes)
+        stored = [written_buffer(each) for kernel in self.kernels for each in walk_statements(kernel.body)]
+        return {buffer.within or buffer for buffer in stored if buffer and buffer.is_on_device}.union(self.also_writes)
 
 
 @dataclass(frozen=True, eq=False)
-class Twin:
+class Relaunch:
     """Another launch's kernels, run with each of its buffers replaced."""
 
     name: str
@@ -48,24 +55,33 @@ class Twin:
         return {self.buffers[buffer] for buffer in self.original.written}
 
 
+class CopiedRange(NamedTuple):
+    source: Buffer
+    source_offset: Node
+    destination: Buffer
+    destination_offset: Node
+    nbytes: Node
+
+
 @dataclass(frozen=True, eq=False)
 class Transfer:
-    """Copies of (source, offset, destination, offset, bytes) that don't overlap."""
+    """Copies between buffers that don't overlap."""
 
-    copies: tuple[tuple[Buffer, Node, Buffer, Node, Node], ...]
+    copies: tuple[CopiedRange, ...]
 
     @property
     def touched(self) -> list[Buffer]:
-        return list(dict.fromkeys(buffer for copy in self.copies for buffer in (copy[0], copy[2])))
+        return list(dict.fromkeys(buffer for copy in self.copies for buffer in (copy.source, copy.destination)))
 
     @property
     def written(self) -> set[Buffer]:
-        return {copy[2] for copy in self.copies}
+        return {copy.destination for copy in self.copies}
 
 
 @dataclass(frozen=True, eq=False)
 class HostLoop:
-    counter: Node
+    """The steps of a fold at the root, which the host repeats."""
+
     count: Node
     tasks: tuple[Task, ...]
 
@@ -78,22 +94,59 @@ class HostLoop:
         return set().union(*[task.written for task in self.tasks])
 
 
-Task = Launch | Twin | Transfer | HostLoop
+Task = Launch | Relaunch | Transfer | HostLoop
 
 
-def twins_of(tasks: Sequence[Launch | Transfer], name: str, buffers: Mapping[Buffer, Buffer]) -> list[Task]:
-    """These tasks on other buffers. Those without a replacement are their scratch memory, and get new ones."""
-    new = {old: buffers.get(old) or replace(old) for task in tasks for old in task.touched}
-    return [
-        Twin(name, task, new)
-        if isinstance(task, Launch)
-        else Transfer(tuple((new[source], a, new[target], b, n) for source, a, target, b, n in task.copies))
-        for task in tasks
-    ]
+def launches_in(tasks: Iterable[Task]) -> Iterator[Launch]:
+    for task in tasks:
+        if isinstance(task, Launch):
+            yield task
+        elif isinstance(task, HostLoop):
+            yield from launches_in(task.tasks)
+
+
+def map_launches(
+    tasks: Sequence[Task], change: Callable[[Launch], Sequence[Launch | Transfer | Relaunch]]
+) -> list[Task]:
+    """Replaces each launch with the tasks that `change` gives. Its relaunches become the same, on their own buffers."""
+    results: dict[Launch, Sequence[Launch | Transfer | Relaunch]] = {}
+
+    def mapped(tasks: Sequence[Task]) -> Iterator[Task]:
+        for task in tasks:
+            match task:
+                case Launch():
+                    results[task] = change(task)
+                    yield from results[task]
+                case Relaunch():
+                    yield from _on_other_buffers(results[task.original], task)
+                case HostLoop():
+                    yield HostLoop(task.count, tuple(mapped(task.tasks)))
+                case Transfer():
+                    yield task
+
+    return list(mapped(tasks))
+
+
+def _on_other_buffers(tasks: Sequence[Launch | Transfer | Relaunch], relaunch: Relaunch) -> Iterator[Task]:
+    """A buffer that the relaunch has no replacement for is the tasks' scratch memory, and gets a new one."""
+    new = dict(relaunch.buffers)
+    for task in tasks:
+        shared = task.also_writes if isinstance(task, Launch) else ()
+        new |= {old: old if old in shared else replace(old) for old in task.touched if old not in new}
+    for task in tasks:
+        if isinstance(task, Transfer):
+            yield Transfer(tuple(c._replace(source=new[c.source], destination=new[c.destination]) for c in task.copies))
+        else:
+            assert isinstance(task, Launch)
+            yield Relaunch(relaunch.name, task, new)
 
 
 def in_waves(tasks: Sequence[Task]) -> list[list[Task]]:
-    """Groups of tasks that may run together. Each task is as late as its consumers allow, to shorten lifetimes."""
+    """Groups of tasks that may run together, so that a barrier is needed only between one group and the next.
+
+    A first sweep puts each task in the earliest wave after those that it depends on, which gives the fewest waves. A
+    second, backwards, moves each as late as its consumers allow, which shortens the lifetimes of its buffers.
+    """
     last_writer: dict[Buffer, int] = {}
     readers: dict[Buffer, list[int]] = {}
     earlier: list[set[int]] = []

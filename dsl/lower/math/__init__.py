@@ -11,16 +11,17 @@ from functools import partial
 
 from pumice.runtime.dtypes import f32, f64, i32
 
+from ...ir.expressions import MathCall
 from ...ir.node import Node, index_type
 from . import exponential, floats, logarithm, powers, remainders, rounding, trigonometry
 from .coefficients import LN2
 from .exponential import LOG2_E
-from .value import Value, at_most, fma, native, select, strict_fma
+from .terms import Term, at_most, fma, native, select, strict_fma
 
-Formulas = dict[str, Callable[..., Value]]
+Formulas = dict[str, Callable[..., Term]]
 
 
-def _by_name(*functions: Callable[..., Value]) -> Formulas:
+def _by_name(*functions: Callable[..., Term]) -> Formulas:
     return {function.__name__: function for function in functions}
 
 
@@ -61,15 +62,15 @@ _FAST: Formulas = {
 _FAST_ENOUGH_FOR_16_BITS = frozenset({"exp", "exp2", "sigmoid"})
 
 
-def expand_math(node: Node, args: tuple[Node, ...]) -> Node:
+def expand_math(node: MathCall, args: tuple[Node, ...]) -> Node:
     """The MATH `node` on the operands `args`. Every target gets the same formulas, and so the same bounds."""
-    name, dtype = node.value.removeprefix("fast_"), args[0].dtype
+    name, dtype = node.name.removeprefix("fast_"), args[0].dtype
     if not dtype.is_float:
-        integers = [Value(arg).cast(i32 if arg.dtype is index_type else arg.dtype) for arg in args]
+        integers = [Term(arg).cast(i32 if arg.dtype is index_type else arg.dtype) for arg in args]
         return _ON_INTEGERS[name](*integers).node
-    operands = [Value(arg).cast(f64 if dtype is f64 else f32) for arg in args]
-    if dtype.bits == 16 and node.value in _FAST_ENOUGH_FOR_16_BITS:
+    operands = [Term(arg).cast(f64 if dtype is f64 else f32) for arg in args]
+    if dtype.bits == 16 and node.name in _FAST_ENOUGH_FOR_16_BITS:
         result = floats.keeping_nan(operands[0], _FAST[name](*operands))
     else:
-        result = (_FAST if name != node.value and dtype is not f64 else _ON_FLOATS)[name](*operands)
+        result = (_FAST if name != node.name and dtype is not f64 else _ON_FLOATS)[name](*operands)
     return result.cast(node.dtype).node

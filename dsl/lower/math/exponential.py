@@ -21,7 +21,7 @@ from .floats import (
     polynomial,
     times_power_of_two,
 )
-from .value import Value, at_most, fma, native, select, strict_add, strict_fma, strict_sub
+from .terms import Term, at_most, fma, native, select, strict_add, strict_fma, strict_sub
 
 LOG2_E = float(1 / LN2)
 # Where each function changes from its series at zero to its form for large arguments.
@@ -29,44 +29,44 @@ SINH_SERIES_END, TANH_SERIES_END, ERF_SERIES_END, ERFC_SERIES_END = 1.0, 0.625, 
 ERFC_PIVOT = 3.0
 
 
-def ln2_pieces(x: Value) -> list[float]:
+def ln2_pieces(x: Term) -> list[float]:
     """ln 2 in two parts, the first of which any exponent of x's type multiplies exactly."""
     layout = format_of(x)
     return pieces(LN2, layout.fraction_bits - layout.bias.bit_length(), 2)
 
 
-def _minus_multiple_of_ln2(x: Value, count: Value, tail: Value | None = None) -> Value:
+def _minus_multiple_of_ln2(x: Term, count: Term, tail: Term | None = None) -> Term:
     high, low = ln2_pieces(x)
     rest = strict_fma(count, -high, x)
     return strict_fma(count, -low, rest) if tail is None else strict_add(rest, fma(count, -low, tail))
 
 
-def _expm1_near_zero(r: Value) -> Value:
+def _expm1_near_zero(r: Term) -> Term:
     return fma(r * r, polynomial("expm1", r), r)
 
 
-def saturation(x: Value) -> float:
+def saturation(x: Term) -> float:
     """A magnitude beyond which exp is 0 or infinite, with room to spare."""
     layout = format_of(x)
     return (layout.bias + layout.fraction_bits + 4) * float(LN2)
 
 
-def exp_of_sum(x: Value, tail: Value | None = None, doublings: int = 0) -> Value:
+def exp_of_sum(x: Term, tail: Term | None = None, doublings: int = 0) -> Term:
     """exp(x + tail) * 2**doublings from arithmetic alone, for |x| up to `saturation`."""
     count, exponent = nearest_integer(x if tail is None else x + tail, LOG2_E)
     near_one = strict_add(_expm1_near_zero(_minus_multiple_of_ln2(x, count, tail)), 1)
     return times_power_of_two(near_one, exponent + doublings)
 
 
-def _clamped(x: Value, limit: float) -> Value:
+def _clamped(x: Term, limit: float) -> Term:
     return x.minimum(limit).maximum(-limit)
 
 
-def _scaled_exp2(x: Value, exponent: Value) -> Value:
+def _scaled_exp2(x: Term, exponent: Term) -> Term:
     return native("Exp2", x) * (exponent + 127 << 23).bitcast(f32)
 
 
-def exp(x: Value) -> Value:
+def exp(x: Term) -> Term:
     if x.dtype is not f32:
         return exp_of_sum(_clamped(x, saturation(x)))
     # Only the power of two is clamped. What that leaves over overflows or underflows in Exp2.
@@ -74,7 +74,7 @@ def exp(x: Value) -> Value:
     return keeping_nan(x, _scaled_exp2(_minus_multiple_of_ln2(x, count) * LOG2_E, exponent))
 
 
-def exp2(x: Value) -> Value:
+def exp2(x: Term) -> Term:
     if x.dtype is f32:
         count, exponent = nearest_integer(native("FClamp", x, -126, 127), 1)
         return keeping_nan(x, _scaled_exp2(strict_sub(x, count), exponent))
@@ -83,7 +83,7 @@ def exp2(x: Value) -> Value:
     return times_power_of_two(strict_add(_expm1_near_zero(strict_sub(x, count) * float(LN2)), 1), exponent)
 
 
-def expm1(x: Value) -> Value:
+def expm1(x: Term) -> Term:
     layout = format_of(x)
     bounded = x.minimum((layout.bias + 1.25) * float(LN2)).maximum(-2 * layout.fraction_bits)
     count, exponent = nearest_integer(bounded, LOG2_E)
@@ -94,37 +94,37 @@ def expm1(x: Value) -> Value:
     return copysign(select(count.equals(0), small, strict_add(halved, halved)), x)
 
 
-def sigmoid(x: Value) -> Value:
+def sigmoid(x: Term) -> Term:
     return 1 / (1 + exp(-x))
 
 
-def _half_exponentials(x: Value) -> tuple[Value, Value]:
+def _half_exponentials(x: Term) -> tuple[Term, Term]:
     """exp(|x|) / 2 and exp(-|x|) / 2."""
     growing = exp_of_sum(abs(x).minimum(saturation(x)), doublings=-1)
     return growing, 0.25 / at_most(growing, 2.0**100)
 
 
-def sinh(x: Value) -> Value:
+def sinh(x: Term) -> Term:
     growing, fading = _half_exponentials(x)
     return select(abs(x) > SINH_SERIES_END, copysign(growing - fading, x), odd_series("sinh", x))
 
 
-def cosh(x: Value) -> Value:
+def cosh(x: Term) -> Term:
     growing, fading = _half_exponentials(x)
     return growing + fading
 
 
-def tanh(x: Value) -> Value:
+def tanh(x: Term) -> Term:
     size = at_most(abs(x), 20)
     growth = native("Exp2", size * (2 * LOG2_E)) if x.dtype is f32 else exp_of_sum(size * 2)
     return select(abs(x) > TANH_SERIES_END, copysign(fma(1 / (growth + 1), -2, 1), x), odd_series("tanh", x))
 
 
-def _erf_near_zero(x: Value) -> Value:
+def _erf_near_zero(x: Term) -> Term:
     return x * polynomial("erf", x * x)
 
 
-def _erfc_of_large(size: Value) -> Value:
+def _erfc_of_large(size: Term) -> Term:
     """exp(-size**2) times a smooth factor. The square is kept in two parts, as exp magnifies its rounding."""
     size = at_most(size, math.sqrt(saturation(size)))
     high, low = halves(size)
@@ -132,12 +132,12 @@ def _erfc_of_large(size: Value) -> Value:
     return exp_of_sum(-high * high, -low * (size + high)) * factor
 
 
-def erf(x: Value) -> Value:
+def erf(x: Term) -> Term:
     size = abs(x)
     rest = native("Exp2", polynomial("log2_erfc", at_most(size, 4))) if x.dtype is f32 else _erfc_of_large(size)
     return select(size > ERF_SERIES_END, copysign(1 - rest, x), _erf_near_zero(x))
 
 
-def erfc(x: Value) -> Value:
+def erfc(x: Term) -> Term:
     rest = _erfc_of_large(abs(x))
     return select(abs(x) > ERFC_SERIES_END, select(x < 0, 2 - rest, rest), 1 - _erf_near_zero(x))

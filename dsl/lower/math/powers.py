@@ -8,48 +8,48 @@ from .exponential import exp, exp_of_sum, saturation
 from .floats import copysign, format_of, halves, isfinite, isinf, isnan, normalized, signbit
 from .logarithm import log, wide_log
 from .rounding import floor
-from .value import Value, fma, native, select, strict_mul
+from .terms import Term, fma, native, select, strict_mul
 
 # Beyond these, the roundings of repeated multiplication add up to more than the general method's error.
 _MULTIPLIED_EXPONENTS = range(-2, 9)
 
 
-def sqrt(x: Value) -> Value:
+def sqrt(x: Term) -> Term:
     return select(x < 0, math.nan, native("Sqrt", x))
 
 
-def rsqrt(x: Value) -> Value:
+def rsqrt(x: Term) -> Term:
     special = select(x.equals(0), copysign(x.like(math.inf), x), math.nan)
     return select(x > 0, native("InverseSqrt", x), special)
 
 
-def cbrt(x: Value) -> Value:
+def cbrt(x: Term) -> Term:
     size = abs(x)
     guess = exp(log(size) * (1 / 3))
     refined = fma(size / (guess * guess) - guess, 1 / 3, guess)
     return copysign(select(normalized(size).equals(0), 0, select(isfinite(x), refined, x)), x)
 
 
-def hypot(a: Value, b: Value) -> Value:
+def hypot(a: Term, b: Term) -> Term:
     bias = format_of(a).bias
     limit, step = 2.0 ** (bias // 3), 2.0 ** (bias * 3 // 4)
     larger = native("FMax", abs(a), abs(b))
 
-    def factor(if_large: float) -> Value:
+    def factor(if_large: float) -> Term:
         return select(larger > limit, if_large, select(larger < 1 / limit, 1 / if_large, a.like(1)))
 
     x, y = strict_mul(a, factor(1 / step)), strict_mul(b, factor(1 / step))
     return select(isinf(a) | isinf(b), math.inf, strict_mul(native("Sqrt", fma(x, x, y * y)), factor(step)))
 
 
-def _multiplied(base: Value, count: int) -> Value:
+def _multiplied(base: Term, count: int) -> Term:
     result = base if count else base.like(1)
     for digit in f"{count:b}"[1:]:
         result = result * result * base if digit == "1" else result * result
     return result
 
 
-def integer_power(base: Value, exponent: Value) -> Value:
+def integer_power(base: Term, exponent: Term) -> Term:
     if exponent.constant is not None and exponent.constant >= 0:
         return _multiplied(base, int(exponent.constant))
     result, square = base.like(1), base
@@ -61,7 +61,7 @@ def integer_power(base: Value, exponent: Value) -> Value:
     return select(exponent < 0, select(base.equals(1) | base.equals(-1), of_unit, 0), result)
 
 
-def _power_of_magnitude(size: Value, exponent: Value) -> Value:
+def _power_of_magnitude(size: Term, exponent: Term) -> Term:
     # Past this limit even the neighbours of 1 overflow or vanish.
     limit = 2.0 ** (format_of(size).fraction_bits + 13)
     y = native("FClamp", exponent, -limit, limit)
@@ -72,7 +72,7 @@ def _power_of_magnitude(size: Value, exponent: Value) -> Value:
     return select(in_range, exp_of_sum(high, low), extreme)
 
 
-def power(base: Value, exponent: Value) -> Value:
+def power(base: Term, exponent: Term) -> Term:
     known = exponent.constant
     if known is not None and known in _MULTIPLIED_EXPONENTS:
         return _multiplied(base if known >= 0 else 1 / base, abs(int(known)))

@@ -6,10 +6,10 @@ import math
 
 from .floats import bits, copysign, decompose, flip_sign, format_of, isfinite, normalized, times_power_of_two
 from .rounding import rint, trunc
-from .value import Value, select, strict_mul, strict_sub
+from .terms import Term, select, strict_mul, strict_sub
 
 
-def _by_modular_arithmetic(dividend: Value, divisor: Value) -> Value:
+def _by_modular_arithmetic(dividend: Term, divisor: Term) -> Term:
     """With both as integers times powers of two, the remainder is (n * 2**gap) mod m, found by repeated squaring."""
     dtype, layout = dividend.dtype, format_of(dividend)
     one = 1 << layout.fraction_bits
@@ -17,10 +17,10 @@ def _by_modular_arithmetic(dividend: Value, divisor: Value) -> Value:
     n, m, gap = bits(n) & one - 1 | one, bits(m) & one - 1 | one, n_exponent - m_exponent
     reciprocal = 1 / m.cast(dtype)
 
-    def minus_multiple(exact: Value, estimate: Value) -> Value:
+    def minus_multiple(exact: Term, estimate: Term) -> Term:
         return exact - rint(estimate * reciprocal).cast(m.dtype) * m
 
-    def product(a: Value, b: Value) -> Value:
+    def product(a: Term, b: Term) -> Term:
         # The integers wrap, but the float estimate of the quotient is close enough for the difference to fit.
         rough = minus_multiple(a * b, a.cast(dtype) * b.cast(dtype))
         return minus_multiple(rough, rough.cast(dtype))
@@ -33,7 +33,7 @@ def _by_modular_arithmetic(dividend: Value, divisor: Value) -> Value:
     return times_power_of_two(select(residue < 0, residue + m, residue).cast(dtype), m_exponent - layout.fraction_bits)
 
 
-def fmod(a: Value, b: Value) -> Value:
+def fmod(a: Term, b: Term) -> Term:
     dividend, divisor, known = abs(a), abs(b), b.constant
     if known is not None and abs(math.frexp(known)[0]) == 0.5 and 2.0**-60 < abs(known) < 2.0**60:
         whole = strict_mul(trunc(dividend * (1 / abs(known))), abs(known))
@@ -43,17 +43,17 @@ def fmod(a: Value, b: Value) -> Value:
     return select(isfinite(a) & (normalized(divisor) > 0), copysign(rest, a), math.nan)
 
 
-def _wraps(rest: Value, b: Value) -> Value:
+def _wraps(rest: Term, b: Term) -> Term:
     """Whether flooring and truncating the quotient differ."""
     return rest.differs(0) & (bits(rest) ^ bits(b) < 0)
 
 
-def remainder(a: Value, b: Value) -> Value:
+def remainder(a: Term, b: Term) -> Term:
     rest = fmod(a, b)
     return copysign(select(_wraps(rest, b), rest + b, select(rest.equals(0), 0, rest)), b)
 
 
-def floor_divide(a: Value, b: Value) -> Value:
+def floor_divide(a: Term, b: Term) -> Term:
     # A tiny divisor leaves a subnormal remainder, which the device may flush.
     growth = 2.0 ** format_of(a).fraction_bits
     limit = format_of(a).smallest_normal * growth

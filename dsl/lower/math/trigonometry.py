@@ -20,13 +20,13 @@ from .floats import (
     polynomial,
     signbit,
 )
-from .value import Value, fma, native, select, strict_add, strict_fma, strict_mul, strict_sub
+from .terms import Term, fma, native, select, strict_add, strict_fma, strict_mul, strict_sub
 
 # Angles below 2**n lose their quarter turns by subtraction, with pi / 2 in so many pieces.
 _SUBTRACTION = {f32: (15, 5), f64: (26, 4)}
 
 
-def _reduced_by_subtraction(size: Value) -> tuple[Value, Value]:
+def _reduced_by_subtraction(size: Term) -> tuple[Term, Term]:
     """Cody and Waite's method."""
     reach, count = _SUBTRACTION[size.dtype]
     quarters, quadrant = nearest_integer(size, float(2 / PI))
@@ -35,7 +35,7 @@ def _reduced_by_subtraction(size: Value) -> tuple[Value, Value]:
     return size, quadrant
 
 
-def _two_words_at(position: Value, stream: int, length: int) -> list[Value]:
+def _two_words_at(position: Term, stream: int, length: int) -> list[Term]:
     """The two words that start `position` bits from the top of a constant of `length` words."""
     width = position.dtype.bits
     words = [position.like(stream >> width * index) for index in reversed(range(length))]
@@ -47,7 +47,7 @@ def _two_words_at(position: Value, stream: int, length: int) -> list[Value]:
     return [word << shift | following >> 1 >> (width - 1 - shift) for word, following in pairwise(words)]
 
 
-def _reduced_by_multiplication(size: Value) -> tuple[Value, Value]:
+def _reduced_by_multiplication(size: Term) -> tuple[Term, Term]:
     """Payne and Hanek's method: the significand times those bits of 1 / 2pi that give a fraction of a turn.
 
     That fraction is held in one integer word, whose wrapping drops the whole turns.
@@ -65,7 +65,7 @@ def _reduced_by_multiplication(size: Value) -> tuple[Value, Value]:
     return rest * float(2 * PI / 2**width), quadrant
 
 
-def _quadrant_parts(x: Value) -> tuple[Value, Value, Value]:
+def _quadrant_parts(x: Term) -> tuple[Term, Term, Term]:
     """sin(r), cos(r) and the integer q, where |x| = r + q * pi / 2 and r is small."""
     size = abs(x)
     is_large = (size >= 2.0 ** _SUBTRACTION[x.dtype][0]) & (size < math.inf)
@@ -74,26 +74,26 @@ def _quadrant_parts(x: Value) -> tuple[Value, Value, Value]:
     return odd_series("sin", r), fma(r * r, polynomial("cos", r * r), 1), quadrant
 
 
-def _in_quadrant(sine: Value, cosine: Value, quadrant: Value) -> Value:
+def _in_quadrant(sine: Term, cosine: Term, quadrant: Term) -> Term:
     return flip_sign(select((quadrant & 1).differs(0), cosine, sine), quadrant << sine.dtype.bits - 2)
 
 
-def sin(x: Value) -> Value:
+def sin(x: Term) -> Term:
     return flip_sign(_in_quadrant(*_quadrant_parts(x)), bits(x))
 
 
-def cos(x: Value) -> Value:
+def cos(x: Term) -> Term:
     sine, cosine, quadrant = _quadrant_parts(x)
     return _in_quadrant(sine, cosine, quadrant + 1)
 
 
-def tan(x: Value) -> Value:
+def tan(x: Term) -> Term:
     sine, cosine, quadrant = _quadrant_parts(x)
     is_odd = (quadrant & 1).differs(0)
     return flip_sign(select(is_odd, -cosine, sine) / select(is_odd, sine, cosine), bits(x))
 
 
-def _arcsin_parts(x: Value) -> tuple[Value, Value]:
+def _arcsin_parts(x: Term) -> tuple[Term, Term]:
     """Whether |x| is above 1/2, and then arccos|x|; otherwise arcsin(x)."""
     size = abs(x)
     is_steep = size > 0.5
@@ -101,23 +101,23 @@ def _arcsin_parts(x: Value) -> tuple[Value, Value]:
     return is_steep, select(size > 1, math.nan, select(is_steep, strict_add(angle, angle), angle))
 
 
-def arcsin(x: Value) -> Value:
+def arcsin(x: Term) -> Term:
     is_steep, angle = _arcsin_parts(x)
     return select(is_steep, copysign(math.pi / 2 - angle, x), angle)
 
 
-def arccos(x: Value) -> Value:
+def arccos(x: Term) -> Term:
     is_steep, angle = _arcsin_parts(x)
     return select(is_steep, select(x < 0, math.pi - angle, angle), math.pi / 2 - angle)
 
 
-def arctan(x: Value) -> Value:
+def arctan(x: Term) -> Term:
     size = abs(x)
     angle = odd_series("arctan", select(size > 1, 1 / native("FMin", size, 2.0**100), size))
     return copysign(select(size > 1, math.pi / 2 - angle, angle), x)
 
 
-def arctan2(y: Value, x: Value) -> Value:
+def arctan2(y: Term, x: Term) -> Term:
     is_steep = abs(y) > abs(x)
     small, large = select(is_steep, abs(x), abs(y)), select(is_steep, abs(y), abs(x))
     # Division is accurate only while the divisor's reciprocal is a normal number.

@@ -1,1 +1,1 @@
-"""What a schedule says, checked and completed: the loops of every stage, and where each Func is computed and kept."""
+"""Planning: what a schedule means for each Func. The passes here change a `Plan` in place, and infer no bounds."""

@@ -1,126 +1,142 @@
-"""Reads a schedule into a plan, one directive at a time."""
+"""Applies a schedule's directives to a plan, in the order that they were written.
+
+A directive on loops changes its stage's LoopNest at once. One that names another Func's loop is only recorded, since
+later directives may still make that loop; `levels.py` resolves it.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Iterable
-from dataclasses import replace
-
 from pumice.runtime.errors import ScheduleError
 
+from ...frontend.directives import Directive
 from ...frontend.func import Func
 from ...frontend.pipeline import direct_uses
-from ...frontend.schedule import Directive
-from ...frontend.sources import Constant, Input, Source
-from ...ir.statements import Space
-from ..analysis.fields import Algorithm, Field, copy_stage
+from ...frontend.sources import Input, Source
+from ...ir.buffers import Space
+from ..analysis.algorithm import Function, copy_stage
 from .errors import schedule_error
-from .loops import Nest
-from .model import Placement, Plan
-from .reshape import LOOP_DIRECTIVES, Reshaper
+from .loop_directives import LOOP_DIRECTIVES, LoopEditor
+from .loops import LoopNest
+from .placements import ComputeRequest, EpilogueRequest, NamedLoop, Placement, Plan, PrefetchRequest
 from .rfactor import rfactor
 
-_COMPUTE = ("compute_inline", "compute_root", "compute_at")
-_LAYOUT = ("store_in", "reorder_storage", "pad_storage")
+_LAYOUT_DIRECTIVES = ("store_in", "reorder_storage", "pad_storage")
 
 
-def read_directives(algorithm: Algorithm, directives: Iterable[Directive]) -> Plan:
-    placements = {field: Placement(field, list(map(Nest, field.stages))) for field in algorithm.fields.values()}
-    plan = Plan(algorithm, dict(algorithm.fields), placements)
-    for directive in directives:
+def apply_directives(plan: Plan) -> None:
+    for directive in plan.directives:
         if directive.name == "stage":
-            _stage(plan, directive, directive.subject, *directive.args)
-            continue
-        placement = plan.placement(directive.subject, directive)
-        if not placement.nests and directive.name not in _LAYOUT:
-            name = placement.field.name
-            raise schedule_error(
-                directive, f"{name} is given, not computed", None, [f"s.stage({name}), to schedule a copy"]
-            )
-        if directive.definition == 1:
-            placement = _owner_of_first_update(plan, placement, directive)
-        if directive.name in LOOP_DIRECTIVES:
-            Reshaper(nest_of(placement, directive.definition, directive), directive).apply()
-        elif directive.name == "rfactor":
-            rfactor(plan, placement, nest_of(placement, directive.definition, directive), directive)
-        elif directive.name == "specialize":
-            nest_of(placement, directive.definition, directive)
-            placement.said["specialize"] = directive  # so that no variant inlines it
+            _add_staged_copy(plan, directive, directive.subject, *directive.args)
         else:
-            _place(placement, directive)
+            _apply(plan, _subject_of(plan, directive), directive)
     for placement in list(plan.placements.values()):
-        if isinstance(placement.field.source, Input) and placement.space is Space.TEXTURE:
+        if isinstance(placement.function.source, Input) and placement.space is Space.TEXTURE:
             _stage_as_texture(plan, placement)
-    return plan
 
 
-def _owner_of_first_update(plan: Plan, placement: Placement, directive: Directive) -> Placement:
-    """In a Func that is one expression around one inline reduction, such as an argmax, update 0 is that reduction's."""
-    source = placement.field.source
-    parts = [each for each in direct_uses(source) if isinstance(each, Func) and each.parent is source]
-    if len(placement.nests) > 1 or len(parts) != 1:
-        return placement
-    placement.said.setdefault("epilogue_of", replace(directive, name="update", args=(parts[0],)))
-    is_of_loops = directive.name in LOOP_DIRECTIVES or directive.name in ("rfactor", "specialize")
-    return plan.placement(parts[0], directive) if is_of_loops else placement
-
-
-def nest_of(placement: Placement, definition: int, directive: Directive) -> Nest:
-    if definition >= len(placement.nests):
-        name = placement.field.name
-        choices = [f"s[{name}]", *[f"s[{name}].update({n})" for n in range(len(placement.nests) - 1)]]
-        raise schedule_error(directive, f"{name} has no update {definition - 1}", None, choices)
-    return placement.nests[definition]
+def _apply(plan: Plan, placement: Placement, directive: Directive) -> None:
+    match directive.name, directive.args:
+        case name, _ if name in LOOP_DIRECTIVES:
+            LoopEditor(_nest_of(placement, directive), directive).apply()
+        case "rfactor", (loop, var, handle):
+            rfactor(plan, placement, _nest_of(placement, directive), directive, loop, var, handle)
+        case "specialize", _:
+            _nest_of(placement, directive)
+            placement.is_placed = True  # All its variants must store it, so none may inline it.
+        case name, _ if directive.variant:
+            choice = f"s[{placement.function.name}].{name}(...)"
+            raise schedule_error(directive, "a specialization may change only loops", None, [choice])
+        case _:
+            _place(placement, directive)
 
 
 def _place(placement: Placement, directive: Directive) -> None:
-    name, field = directive.name, placement.field
-    if directive.variant:
-        raise schedule_error(
-            directive, "a specialization may change only loops", None, [f"s[{field.name}].{name}(...)"]
-        )
-    placement.said["compute" if name in _COMPUTE else name] = directive
-    if name == "store_in":
-        placement.space = {space.value: space for space in Space}[directive.args[0]]
-    elif name == "reorder_storage":
-        dimensions = [_dimension(field, axis, directive) for axis in directive.args]
-        if len(set(dimensions)) < len(dimensions):
-            raise schedule_error(directive, "an axis is named twice", None, field.axis_names)
-        replacements = iter(dimensions)
-        placement.order = tuple(next(replacements) if d in dimensions else d for d in placement.order)
-    elif name == "pad_storage":
-        placement.padding[_dimension(field, directive.args[0], directive)] = directive.args[1]
-    if name in _LAYOUT:
+    function, placement.is_placed = placement.function, True
+    match directive.name, directive.args:
+        case "compute_inline", ():
+            placement.compute = ComputeRequest("inline", directive)
+        case "compute_root", ():
+            placement.compute = ComputeRequest("root", directive)
+        case "compute_at", (consumer, definition, loop):
+            placement.compute = ComputeRequest(NamedLoop(consumer, definition, loop, directive), directive)
+        case "store_at", (consumer, definition, loop):
+            placement.store_at = NamedLoop(consumer, definition, loop, directive)
+        case "compute_with", (sibling, definition, loop):
+            placement.compute_with = NamedLoop(sibling, definition, loop, directive)
+        case "epilogue_of", (reduction,):
+            placement.epilogue_of = EpilogueRequest(reduction, directive)
+        case "pipeline", (buffers,):
+            placement.prefetch = PrefetchRequest(int(buffers), directive)
+        case "store_in", (space,):
+            placement.space, placement.store_in = Space(space), directive
+        case "reorder_storage", axes:
+            dimensions = [_dimension(function, axis, directive) for axis in axes]
+            if len(set(dimensions)) < len(dimensions):
+                raise schedule_error(directive, "an axis is named twice", None, function.axis_names)
+            replacements = iter(dimensions)
+            placement.order = tuple(next(replacements) if d in dimensions else d for d in placement.order)
+        case "pad_storage", (axis, count):
+            placement.padding[_dimension(function, axis, directive)], placement.pad_storage = count, directive
+        case _:
+            raise AssertionError(f"lowering doesn't know the directive {directive.name}")
+    if directive.name in _LAYOUT_DIRECTIVES:
         _check_layout(placement, directive)
 
 
-def _dimension(field: Field, name: str, directive: Directive) -> int:
-    if name not in field.axis_names:
-        raise schedule_error(directive, f"{field.name} has no axis {name}", None, field.axis_names)
-    return field.axis_names.index(name)
+def _subject_of(plan: Plan, directive: Directive) -> Placement:
+    """The placement that a directive acts on.
+
+    A Func such as `f[x] = 2 * pu.sum(...)` has no update of its own, as the front end lifted the sum into another Func.
+    The user can't name that one, so `s[f].update(0)` stands for its update, and `f` becomes its epilogue.
+    """
+    placement = plan.placement(directive.subject, directive)
+    name, source = placement.function.name, placement.function.source
+    if not placement.nests and directive.name not in _LAYOUT_DIRECTIVES:
+        raise schedule_error(
+            directive, f"{name} is given, not computed", None, [f"s.stage({name}), to schedule a copy"]
+        )
+    if directive.definition != 1 or len(placement.nests) > 1:
+        return placement
+    lifted = [each for each in direct_uses(source) if isinstance(each, Func) and each.parent is source]
+    if len(lifted) != 1:
+        return placement
+    placement.epilogue_of = placement.epilogue_of or EpilogueRequest(lifted[0], directive, is_implied=True)
+    placement.is_placed = True
+    is_of_loops = directive.name in LOOP_DIRECTIVES or directive.name in ("rfactor", "specialize")
+    return plan.placement(lifted[0], directive) if is_of_loops else placement
+
+
+def _nest_of(placement: Placement, directive: Directive) -> LoopNest:
+    if directive.definition >= len(placement.nests):
+        name = placement.function.name
+        choices = [f"s[{name}]", *[f"s[{name}].update({n})" for n in range(len(placement.nests) - 1)]]
+        raise schedule_error(directive, f"{name} has no update {directive.definition - 1}", None, choices)
+    return placement.nests[directive.definition]
+
+
+def _dimension(function: Function, name: str, directive: Directive) -> int:
+    if name not in function.axis_names:
+        raise schedule_error(directive, f"{function.name} has no axis {name}", None, function.axis_names)
+    return function.axis_names.index(name)
 
 
 def _check_layout(placement: Placement, directive: Directive) -> None:
-    field, space = placement.field, placement.space
-    is_callers = field.is_output or isinstance(field.source, Input) or getattr(field.source, "in_place", None)
-    allowed = [Space.GLOBAL] + [Space.TEXTURE] * isinstance(field.source, Input | Constant)
-    if (is_callers and directive.name != "store_in") or (
-        (is_callers or not field.stages) and space not in (None, *allowed)
-    ):
-        raise schedule_error(
-            directive,
-            f"{field.name} is {'the caller’s array' if is_callers else 'a constant'}, so it can't be kept like that",
-            None,
-            [
-                f"schedule a copy, s.stage({field.name})"
-                if not field.stages
-                else "schedule a Func that the output copies"
-            ],
+    """The caller's arrays have a fixed layout, and they and constants must outlive a kernel."""
+    function, space = placement.function, placement.space
+    is_given = not function.stages
+    is_callers = function.is_output or isinstance(function.source, Input) or function.updated_input is not None
+    allowed = (None, Space.GLOBAL, Space.TEXTURE) if is_given else (None, Space.GLOBAL)
+    if (is_callers and directive.name != "store_in") or ((is_callers or is_given) and space not in allowed):
+        problem = (
+            f"{function.name} is {'the caller’s array' if is_callers else 'a constant'}, so it can't be kept like that"
         )
-    if space is Space.TEXTURE and (wide := [dtype for dtype in field.dtypes if dtype.bits == 64]):
+        choice = f"schedule a copy, s.stage({function.name})" if is_given else "schedule a Func that the output copies"
+        raise schedule_error(directive, problem, None, [choice])
+    if space is Space.TEXTURE and (wide := [dtype for dtype in function.dtypes if dtype.bits == 64]):
         raise schedule_error(directive, f"no image format holds {wide[0]}", None, ['store_in("buffer")'])
 
 
-def _stage(
+def _add_staged_copy(
     plan: Plan,
     directive: Directive,
     handle: Source,
@@ -128,26 +144,26 @@ def _stage(
     consumers: tuple[Source, ...],
     names: tuple[str, ...],
 ) -> Placement:
-    original = plan.placement(source, directive).field
+    """Adds a Function that copies `source`, as Halide's `in` does. The consumers, or else everyone, will read it."""
+    original = plan.placement(source, directive).function
     readers = [plan.placement(consumer, directive) for consumer in consumers]
     for reader in list(readers):
-        readers += [each for each in plan.placements.values() if _is_part_of(each.field.source, reader.field.source)]
-    copy = Field(handle, handle.name, original.dtypes, names, original.region, original.active)
+        whole = reader.function.source
+        readers += [each for each in plan.placements.values() if _is_part_of(each.function.source, whole)]
+    copy = Function(handle, handle.name, original.dtypes, names, original.region, original.is_needed)
     copy.stages = [copy_stage(copy, original, 0, directive.where)]
-    everyone = [each for each in plan.placements.values() if each.field is not original]
+    everyone = [each for each in plan.placements.values() if each.function is not original]
     if original.fold is not None:
         # A copy of a state holds either its current value or its final one.
-        inside = any(each.field.fold is original.fold for each in readers) or not original.is_state
+        inside = any(each.function.fold is original.fold for each in readers) or not original.is_state
         copy.fold = original.fold if inside else None
         readers, everyone = (
-            [r for r in group if (r.field.fold is original.fold) == inside] for group in (readers, everyone)
+            [r for r in group if (r.function.fold is original.fold) == inside] for group in (readers, everyone)
         )
     for reader in readers if consumers else everyone:
-        if reader.field is not original:
+        if reader.function is not original:
             reader.redirects.setdefault(original, copy)
-    placement = plan.add(copy)
-    placement.said["stage"] = directive
-    return placement
+    return plan.add(copy)
 
 
 def _is_part_of(source: Source, whole: Source) -> bool:
@@ -160,8 +176,10 @@ def _is_part_of(source: Source, whole: Source) -> bool:
 
 
 def _stage_as_texture(plan: Plan, given: Placement) -> None:
-    field, directive = given.field, given.said["store_in"]
-    if any(getattr(each.source, "in_place", None) is field.source for each in plan.placements):
-        raise ScheduleError(f'{directive.where}: {field.name} is updated in place, so it must be store_in("buffer")')
-    copy = _stage(plan, directive, Func(f"{field.name}_texture"), field.source, (), field.axis_names)
-    copy.said["store_in"], copy.space, given.space = directive, Space.TEXTURE, None
+    """The caller passes a buffer, so an Input that is to be read as a texture is first copied into one."""
+    function, directive = given.function, given.store_in
+    assert directive is not None
+    if any(each.updated_input is function.source for each in plan.placements):
+        raise ScheduleError(f'{directive.where}: {function.name} is updated in place, so it must be store_in("buffer")')
+    copy = _add_staged_copy(plan, directive, Func(f"{function.name}_texture"), function.source, (), function.axis_names)
+    copy.is_placed, copy.store_in, copy.space, given.space = True, directive, Space.TEXTURE, None

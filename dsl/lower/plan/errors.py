@@ -7,9 +7,9 @@ from textwrap import indent
 
 from pumice.runtime.errors import ScheduleError
 
-from ...frontend.schedule import Directive
+from ...frontend.directives import Directive
 from ...frontend.sources import Source
-from .loops import Nest
+from .loops import LoopNest
 
 
 def _argument(value: object) -> str:
@@ -18,7 +18,7 @@ def _argument(value: object) -> str:
     return value.name if isinstance(value, Source) else str(value)
 
 
-def describe(directive: Directive) -> str:
+def format_directive(directive: Directive) -> str:
     update = f".update({directive.definition - 1})" if directive.definition else ""
     args = directive.args
     if directive.name in ("compute_at", "store_at", "compute_with"):
@@ -28,14 +28,14 @@ def describe(directive: Directive) -> str:
 
 
 def schedule_error(
-    directive: Directive | None, problem: str, nest: Nest | None = None, choices: Iterable[str] = ()
+    directive: Directive | None, problem: str, nest: LoopNest | None = None, choices: Iterable[str] = ()
 ) -> ScheduleError:
     if directive is not None:
-        message = f"{directive.where}: {describe(directive)}: {problem}"
+        message = f"{directive.where}: {format_directive(directive)}: {problem}"
     else:
         message = f"{nest.stage.where}: {problem}" if nest else problem
     if nest is not None:
-        message += "\nThe loop nest:\n" + indent(nest.describe(), "  ")
+        message += "\nThe loop nest:\n" + indent(nest.format(), "  ")
     if listed := list(dict.fromkeys(choices)):
         message += "\nLegal choices:\n" + indent("\n".join(listed), "  ")
     return ScheduleError(message)

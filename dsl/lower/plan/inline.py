@@ -1,4 +1,11 @@
-"""Decides which Funcs are inlined, inlines them, and puts the rest in order."""
+"""Inlining: replaces each call to a Func that isn't stored by that Func's definition.
+
+    rows[x] = a[x] + a[x + 1]
+    out[x] = rows[x] * rows[x + 1]    becomes    out[x] = (a[x] + a[x + 1]) * (a[x + 1] + a[x + 2])
+
+A Func is inlined if it has one definition and the schedule doesn't mention it. Afterwards the plan has only the
+Functions that are stored, producers first, and their stages call nothing else.
+"""
 
 from __future__ import annotations
 
@@ -8,75 +15,70 @@ from pumice.runtime.errors import ScheduleError
 
 from ...frontend.func import Func
 from ...ir import build
-from ...ir.node import Node, Op, make
-from ..analysis.fields import Field, Stage
+from ...ir.expressions import Call
+from ...ir.node import Node
+from ..analysis.algorithm import Function, Stage
 from .errors import schedule_error
-from .model import Placement, Plan
 from .order import producers_first
+from .placements import NamedLoop, Placement, Plan
 
 # Calls that one stage may expand. A stencil chain, inlined whole, would run to millions.
 MOST_INLINED_CALLS = 50_000
 
 
-def inline_and_order(plan: Plan) -> None:
-    hosts = {
-        plan.fields.get(directive.args[0])
+def inline_functions(plan: Plan) -> None:
+    with_producers_inside = {
+        plan.functions.get(asked.source)
         for placement in plan.placements.values()
-        for kind, directive in placement.said.items()
-        if kind in ("store_at", "compute_with") or directive.name == "compute_at"
+        for asked in (placement.compute_at, placement.store_at, placement.compute_with)
+        if asked is not None
     }
     for placement in plan.placements.values():
-        placement.inline = _is_inlined(plan, placement, placement.field in hosts)
+        placement.inline = _is_inlined(plan, placement, placement.function in with_producers_inside)
         for nest in placement.nests if placement.redirects else ():
             nest.stage = nest.stage.mapped(_redirection(placement.redirects))
-    bodies = {field: each.nests[0].stage for field, each in plan.placements.items() if each.inline}
+    bodies = {function: each.nests[0].stage for function, each in plan.placements.items() if each.inline}
 
     def expand(placement: Placement) -> None:
         for nest in placement.nests:
             inliner = Inliner(bodies, placement.redirects, nest.stage)
             nest.stage = nest.stage.mapped(inliner)
-            nest.target_indices = nest.stage.indices
+            nest.destination_indices = nest.stage.indices
 
-    roots = [each for field, each in plan.placements.items() if field.is_output or _is_in_place(field)]
-    plan.placements = {each.field: each for each in producers_first(plan, roots, expand)}
-
-
-def _is_in_place(field: Field) -> bool:
-    return isinstance(field.source, Func) and field.source.in_place is not None
+    roots = [each for function, each in plan.placements.items() if function.is_output or function.updated_input]
+    plan.placements = {each.function: each for each in producers_first(plan, roots, expand)}
 
 
-def _is_inlined(plan: Plan, placement: Placement, hosts_others: bool) -> bool:
-    field, compute = placement.field, placement.said.get("compute")
-    is_pure = len(placement.nests) == 1
-    if field.is_output or _is_in_place(field):
-        if compute and compute.name != "compute_root":
-            raise schedule_error(
-                compute, f"{field.name} is the caller's array, so all of it is computed", None, ["compute_root()"]
-            )
+def _is_inlined(plan: Plan, placement: Placement, has_producers_inside: bool) -> bool:
+    function, compute = placement.function, placement.compute
+    if function.is_output or function.updated_input:
+        if compute and compute.level != "root":
+            problem = f"{function.name} is the caller's array, so all of it is computed"
+            raise schedule_error(compute.directive, problem, None, ["compute_root()"])
         return False
-    if not is_pure or (field.fold is not None and field in field.fold.following.values()):
+    if len(placement.nests) != 1 or (function.fold is not None and function in function.fold.next_values.values()):
         return False
-    if compute and compute.name == "compute_inline":
+    if compute and compute.level == "inline":
         return True
-    if compute and compute.name == "compute_at" and _feeds_a_tile(plan, placement):
+    if placement.compute_at and _feeds_a_tile(plan, placement.compute_at):
         return True
-    mentioned = placement.nests[0].scheduled or hosts_others or placement.said.keys() - {"stage"}
-    source = field.source
-    return not mentioned and not (isinstance(source, Func) and source.definitions != source.written and source.written)
+    source = function.source
+    has_inline_reductions = isinstance(source, Func) and source.written and source.definitions != source.written
+    return not (placement.is_placed or placement.nests[0].scheduled or has_producers_inside or has_inline_reductions)
 
 
-def _feeds_a_tile(plan: Plan, placement: Placement) -> bool:
+def _feeds_a_tile(plan: Plan, site: NamedLoop) -> bool:
     """A tensorized update stages its own operands, in the layout that its matrix units want."""
-    consumer, _, name = placement.said["compute"].args
-    host = plan.placements.get(plan.fields.get(consumer))  # type: ignore[arg-type]
-    loops = [nest.named(name) for nest in host.nests if nest.tile] if host else []
+    function = plan.functions.get(site.source)
+    consumer = plan.placements.get(function) if function else None
+    loops = [nest.named(site.name) for nest in consumer.nests if nest.tile] if consumer else []
     return any(loop is not None and loop.reduction for loop in loops)
 
 
-def _redirection(redirects: Mapping[Field, Field]) -> build.Rewriter:
+def _redirection(redirects: Mapping[Function, Function]) -> build.Rewriter:
     def rule(node: Node, args: tuple[Node, ...]) -> Node | None:
-        if node.op is Op.CALL and node.value[0] in redirects:
-            return make(Op.CALL, node.dtype, args, (redirects[node.value[0]], node.value[1]))
+        if isinstance(node, Call) and node.callee in redirects:
+            return Call(redirects[node.callee], node.component, node.dtype, args)
         return None
 
     return build.Rewriter(rule, frozenset(redirects))
@@ -85,7 +87,9 @@ def _redirection(redirects: Mapping[Field, Field]) -> build.Rewriter:
 class Inliner:
     """Expands calls from the top down, so that a chain of any length costs one visit to each distinct call."""
 
-    def __init__(self, bodies: Mapping[Field, Stage], redirects: Mapping[Field, Field], consumer: Stage) -> None:
+    def __init__(
+        self, bodies: Mapping[Function, Stage], redirects: Mapping[Function, Function], consumer: Stage
+    ) -> None:
         self._bodies, self._consumer = bodies, consumer
         # Reads through inlined Funcs are redirected too, except by an inlined copy, which would call itself.
         self._redirects = {old: new for old, new in redirects.items() if new not in bodies}
@@ -112,20 +116,20 @@ class Inliner:
         return done[root]
 
     def _expansion(self, node: Node, args: tuple[Node, ...]) -> Node | None:
-        if node.op is not Op.CALL:
+        if not isinstance(node, Call):
             return None
-        field, part = node.value
-        if field in self._redirects:
-            return self._redirects[field].calls(args)[int(part)]
-        if field not in self._bodies:
+        function: Function = node.callee
+        if function in self._redirects:
+            return self._redirects[function].calls(args)[node.component]
+        if function not in self._bodies:
             return None
-        call = make(Op.CALL, node.dtype, args, node.value)
+        call = node.with_args(args)
         if call not in self._expansions:
             if len(self._expansions) > MOST_INLINED_CALLS:
                 raise ScheduleError(
                     f"{self._consumer.where}: inlining into {self._consumer.name} expands over {MOST_INLINED_CALLS} "
-                    f"calls; give some of its producers, such as {field.name}, compute_root() or compute_at(...)"
+                    f"calls; give some of its producers, such as {function.name}, compute_root() or compute_at(...)"
                 )
-            body = self._bodies[field]
-            self._expansions[call] = build.substitute(body.values[part], dict(zip(body.indices, args)))
+            body = self._bodies[function]
+            self._expansions[call] = build.substitute(body.values[node.component], dict(zip(body.indices, args)))
         return self._expansions[call]

@@ -1,4 +1,9 @@
-"""specialize: the alternative schedules for a kernel, each with the host condition that selects it."""
+"""Specialization: the alternative schedules of a kernel, each with the host condition that selects it.
+
+    s[f].specialize(W % 4 == 0).vectorize(x, 4)
+
+gives `f` two kernels. Both are in the program, and at each call one of them has an empty grid.
+"""
 
 from __future__ import annotations
 
@@ -6,50 +11,50 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from itertools import islice, product
 from math import prod
 
-from ...frontend.schedule import Directive
+from ...frontend.directives import Directive
 from ...frontend.sources import Source
 from ...ir import build
 from ...ir import index as ix
-from ...ir.bounds import facts_of
 from ...ir.node import Node, Op
+from ...ir.prover import facts_of
 from .errors import schedule_error
-from .reshape import LOOP_DIRECTIVES
+from .loop_directives import LOOP_DIRECTIVES
 
-Path = tuple[Node, ...]
+Branch = tuple[Node, ...]  # the conditions of nested calls of `specialize`, outermost first
 StageKey = tuple[Source, int]
 MOST_VARIANTS = 64
 
 
 def variants(
     directives: Sequence[Directive], sources: Iterable[Source], host_index: Callable[[Node], Node]
-) -> Iterator[tuple[Node, dict[StageKey, Path]]]:
+) -> Iterator[tuple[Node, dict[StageKey, Branch]]]:
     """Every combination of the specializations of these Funcs. Exactly one condition holds at each call."""
     wanted = set(sources)
-    forks: dict[StageKey, list[Directive]] = {}
+    by_stage: dict[StageKey, list[Directive]] = {}
     for directive in directives:
         if directive.name == "specialize" and directive.subject in wanted:
-            forks.setdefault((directive.subject, directive.definition), []).append(directive)
+            by_stage.setdefault((directive.subject, directive.definition), []).append(directive)
 
-    def leaves(group: list[Directive], path: Path, reached: Node) -> Iterator[tuple[Node, Path]]:
+    def leaves(group: list[Directive], path: Branch, reached: Node) -> Iterator[tuple[Node, Branch]]:
         for condition in dict.fromkeys(each.args[0] for each in group if each.variant == path):
             yield from leaves(group, (*path, condition), build.all_of((reached, host_index(condition))))
             reached = build.all_of((reached, build.invert(host_index(condition))))
         yield reached, path
 
-    options = [list(islice(leaves(group, (), ix.TRUE), MOST_VARIANTS + 1)) for group in forks.values()]
+    options = [list(islice(leaves(group, (), ix.TRUE), MOST_VARIANTS + 1)) for group in by_stage.values()]
     if prod(map(len, options)) > MOST_VARIANTS:
         problem = f"one kernel would have over {MOST_VARIANTS} variants"
-        raise schedule_error(next(iter(forks.values()))[0], problem, None, ["specialize fewer of its stages"])
+        raise schedule_error(next(iter(by_stage.values()))[0], problem, None, ["specialize fewer of its stages"])
     for choice in product(*options):
         condition = build.all_of(reached for reached, _ in choice)
         if condition is not ix.FALSE:
-            yield condition, {key: path for key, (_, path) in zip(forks, choice) if path}
+            yield condition, {key: path for key, (_, path) in zip(by_stage, choice) if path}
 
 
-def select_directives(directives: Iterable[Directive], chosen: Mapping[StageKey, Path]) -> list[Directive]:
+def select_directives(directives: Iterable[Directive], chosen: Mapping[StageKey, Branch]) -> list[Directive]:
     """The schedule of one variant. A specialization copies only the loop directives made before it."""
     kept = []
-    left: set[tuple[StageKey, Path]] = set()
+    left: set[tuple[StageKey, Branch]] = set()
     for directive in directives:
         key, variant = (directive.subject, directive.definition), directive.variant
         path = chosen.get(key, ())

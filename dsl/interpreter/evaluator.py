@@ -1,0 +1,137 @@
+"""Evaluating expressions at many points at once."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from functools import reduce
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ..frontend.func import Func
+from ..frontend.sources import Source
+from ..ir.expressions import Call, Const, ParamRef, SizeRef
+from ..ir.node import Node, Op, walk
+from .grid import ValueGrid, gather
+from .operations import Data, apply
+from .regions import Box, Regions, volume
+
+_SMALL_BOX = 1 << 10
+
+
+class PointValues(NamedTuple):
+    data: Data
+    fault: Data | None  # see ValueGrid
+
+
+def merged(faults: Sequence[Data | None]) -> Data | None:
+    present = [fault for fault in faults if fault is not None]
+    return reduce(np.maximum, present) if present else None
+
+
+def unless_clear(fault: Data | None) -> Data | None:
+    return fault if fault is not None and fault.any() else None
+
+
+class ArrayEvaluator:
+    """The state of one call. `realise` evaluates a Func on a box."""
+
+    def __init__(self, scalars: Mapping[str, Data], realise: Callable[[ArrayEvaluator, Func, Box], ValueGrid]) -> None:
+        self.regions = Regions(scalars)
+        self.grids: dict[Source, ValueGrid] = {}
+        self.fold_step: dict[Node, Data] = {}
+        self.realise = realise
+        self.strays: dict[Source, int] = {}  # the fault that reading each source out of bounds gives
+        self._scalars = scalars
+        self._converted_nan = False
+        self._orders: dict[tuple[Node, ...], list[tuple[Node, list[Node]]]] = {}
+
+    def evaluate(self, roots: tuple[Node, ...], point: Mapping[Node, Data]) -> list[PointValues]:
+        values: dict[Node, PointValues] = {}
+        for node, dead in self._order(roots):
+            if isinstance(node, Call):
+                values[node] = self._call(node, [values[arg] for arg in node.args])
+            elif node.args:
+                values[node] = self._operate(node, [values[arg] for arg in node.args])
+            elif isinstance(node, Const):
+                values[node] = PointValues(node.dtype.numpy.type(node.value), None)
+            elif isinstance(node, SizeRef | ParamRef):
+                values[node] = PointValues(self._scalars[node.name], None)
+            else:
+                values[node] = PointValues(point[node] if node in point else self.fold_step[node], None)
+            for arg in dead:
+                del values[arg]
+        return [values[root] for root in roots]
+
+    def locate(self, grid: ValueGrid, nodes: Sequence[Node], indices: Sequence[Data]) -> tuple[list[Data], Data | None]:
+        """Offsets into `grid`, and where they are outside it. An index that may come from a NaN is only clamped."""
+        offsets, strays = grid.offsets(indices)
+        if self._converted_nan and grid.arrays[0].size:
+            strays = [None if stray is None or _depends_on_data(node) else stray for node, stray in zip(nodes, strays)]
+        return offsets, merged(strays)
+
+    def fault_for(self, source: Source) -> Data:
+        return np.int32(self.strays.setdefault(source, len(self.strays) + 1))
+
+    def _order(self, roots: tuple[Node, ...]) -> list[tuple[Node, list[Node]]]:
+        """Each node, operands first, with the operands that nothing needs after it."""
+        if roots not in self._orders:
+            dead: dict[Node, list[Node]] = {node: [] for node in walk(roots)}
+            for arg, last_user in {arg: node for node in dead for arg in node.args if arg not in roots}.items():
+                dead[last_user].append(arg)
+            self._orders[roots] = list(dead.items())
+        return self._orders[roots]
+
+    def _operate(self, node: Node, args: list[PointValues]) -> PointValues:
+        data = apply(node, [arg.data for arg in args])
+        if node.op is Op.CAST and node.dtype.is_integer and node.args[0].dtype.is_float:
+            self._converted_nan |= bool(np.isnan(args[0].data).any())
+        faults = [arg.fault for arg in args]
+        if node.op is Op.SELECT and (faults[1] is not None or faults[2] is not None):
+            arms = [np.int32(0) if fault is None else fault for fault in faults[1:]]
+            faults[1:] = [unless_clear(np.where(args[0].data, *arms))]
+        return PointValues(data, merged(faults))
+
+    def _call(self, node: Call[Any], args: list[PointValues]) -> PointValues:
+        source, part = node.callee, node.component
+        indices, faults = [arg.data for arg in args], [arg.fault for arg in args]
+        grid = self.grids.get(source)
+        if grid is None and len(source.definitions) == 1:
+            definition = source.definitions[0]
+            point = {var: index.astype(np.int32) for var, index in zip(definition.indices, indices)}
+            data, fault = self.evaluate((definition.values[part],), point)[0]
+            shape = self.regions.shape(source)
+            outside = merged([(index < 0) | (index >= len(axis)) for index, axis in zip(indices, shape)])
+        elif grid is None:
+            (data, fault), outside = self._in_clusters(source, part, indices), None
+        else:
+            offsets, outside = self.locate(grid, node.args, indices)
+            data = gather(grid.arrays[part], offsets)
+            fault = None if grid.faults[part] is None else unless_clear(gather(grid.faults[part], offsets))
+        if outside is not None:
+            faults.append(unless_clear(outside * self.fault_for(source)))
+        return PointValues(data, merged([*faults, fault]))
+
+    def _in_clusters(self, func: Func, part: int, indices: Sequence[Data]) -> PointValues:
+        """A Func with updates, at points that may be far apart: a small box is evaluated around each cluster."""
+        shape = np.broadcast_shapes(*[index.shape for index in indices])
+        points = np.stack([np.broadcast_to(index, shape).ravel() for index in indices]).astype(np.int64)
+        data, fault = np.empty(points.shape[1], func.dtypes[part].numpy), np.zeros(points.shape[1], np.int32)
+        pending = [np.arange(points.shape[1])]
+        while pending:
+            members = pending.pop()
+            box = tuple(range(int(axis.min()), int(axis.max()) + 1) for axis in points[:, members])
+            if volume(box) > max(8 * len(members), _SMALL_BOX):
+                widest = max(range(len(box)), key=lambda axis: len(box[axis]))
+                is_low = points[widest, members] < box[widest][len(box[widest]) // 2]
+                pending += [members[is_low], members[~is_low]]
+                continue
+            grid = self.realise(self, func, self.regions.working_box(func, box))
+            offsets = grid.offsets(list(points[:, members]))[0]
+            data[members] = gather(grid.arrays[part], offsets)
+            fault[members] = 0 if (faults := grid.faults[part]) is None else gather(faults, offsets)
+        return PointValues(data.reshape(shape), unless_clear(fault.reshape(shape)))
+
+
+def _depends_on_data(index: Node) -> bool:
+    return any(isinstance(node, Call) or node.dtype.is_float for node in walk((index,)))

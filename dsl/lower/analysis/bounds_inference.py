@@ -1,0 +1,221 @@
+"""Bounds inference for whole Funcs: from the outputs' shapes back to what each input must hold.
+
+A Func with a shape covers exactly that. Any other covers what its consumers read and its own updates touch. So Funcs
+are visited consumers first, and each passes its required regions on to its producers:
+
+    rows[y, x] = img[y, x] + img[y, x + 1]           out  covers [0, H - 1] × [0, W - 1], its shape
+    out[y, x] = rows[y - 1, x] + rows[y + 1, x]      rows covers [-1, H]    × [0, W - 1]
+                                                     img  must hold [-1, H] × [0, W], so no call can pass
+
+What is required of an Input, or of a Func with a shape, becomes a check on each call. No schedule is involved, so which
+calls are refused never depends on one. `describe/compute_regions.py` repeats the analysis inside a kernel's loops.
+"""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from itertools import groupby
+
+from pumice.runtime.errors import DefinitionError
+from pumice.runtime.format.program import MAX_EXTENT
+
+from ...frontend.directives import axis_names
+from ...frontend.func import Definition, Fold, Func
+from ...frontend.pipeline import Pipeline
+from ...frontend.sources import Input, Source
+from ...ir import build
+from ...ir import index as ix
+from ...ir.bounds import Box, Interval, covers, merge_boxes, nonempty
+from ...ir.expressions import RVarRef, VarRef
+from ...ir.node import Node, Op, make
+from ...ir.reducers import recognise
+from .algorithm import Algorithm, Axis, FoldLoop, Function, Stage, copy_stage, escaped
+from .required_regions import RequiredRegion, bounding_region, required_regions
+from .requirements import Requirements
+from .tested_indices import with_tested_indices_clamped
+from .translate import Translator
+from .user_values import bounds_of_user_values
+
+
+def infer_bounds(pipeline: Pipeline) -> Algorithm:
+    return _Inference(pipeline).run()
+
+
+class _Inference:
+    def __init__(self, pipeline: Pipeline) -> None:
+        self.pipeline = pipeline
+        unused = [item for item in pipeline.inputs if isinstance(item, Input)]
+        self.functions = {
+            source: Function(source, pipeline.names[source], source.dtypes, axis_names(source))
+            for source in (*unused, *pipeline.sources)
+        }
+        self.host = Translator(self.functions, pipeline.sizes, {})
+        self.value_bounds = bounds_of_user_values(self.host.index)
+        self.required: dict[Function, list[RequiredRegion]] = {function: [] for function in self.functions.values()}
+        self.requirements = Requirements()
+        self.live = _needed_sources(pipeline)
+        self.absorbed: set[tuple[Function, Box]] = set()
+        self.folds: dict[Fold, FoldLoop] = {}
+
+    def run(self) -> Algorithm:
+        for output in self.pipeline.outputs:
+            self.functions[output].is_output = True
+        for function in self.functions.values():
+            self._declare(function)
+        for _, group in groupby(reversed(self.functions.values()), lambda function: function.fold or function):
+            self._infer(list(group))
+        self.requirements.add_fit(list(self.host.must_fit), {}, ix.TRUE, f"a size in {self.pipeline.name}")
+        return Algorithm(self.pipeline, self.functions, list(self.requirements.by_condition.values()), self.host.index)
+
+    def _declare(self, function: Function) -> None:
+        source = function.source
+        if _has_fixed_region(function):
+            extents = [self.host.index(extent) for extent in source.extents or ()]
+            function.region = tuple(Interval.sized(0, extent) for extent in extents)
+            function.is_needed = nonempty(function.region)
+            for axis, extent in enumerate(extents):
+                message = f"{source.where}: axis {axis} of {function.name} would have the size "
+                valid = build.all_of((ix.nonnegative(extent), ix.less_equal(extent, MAX_EXTENT)))
+                self.requirements.add(ix.TRUE, valid, escaped(message) + "{0}; pass sizes that make it valid", extent)
+        if isinstance(source, Func) and source.fold is not None:
+            if source.fold not in self.folds:
+                self.folds[source.fold] = FoldLoop(self._reduction_axis(source.fold.axis))
+            function.fold = self.folds[source.fold]
+            if source in source.fold.states and source in self.live:
+                function.fold.next_values[function] = self.functions[
+                    source.fold.next_values[source.fold.states.index(source)]
+                ]
+
+    def _reduction_axis(self, rvar: RVarRef) -> Axis:
+        span = Interval.sized(self.host.index(rvar.start), self.host.index(rvar.extent))
+        return Axis.over(rvar.name, span, reduction=True)
+
+    def _infer(self, group: list[Function]) -> None:
+        """Infers one Func, or a whole fold. Either may read itself outside its region, so repeat to a fixed point."""
+        ordered = sorted(group, key=lambda function: not function.is_state)
+        for _ in range(len(group) + 3):
+            pending = {function: len(self.required[function]) for function in group}
+            for function in ordered:
+                self._set_region(function)
+                pending[function] = len(self.required[function])
+                self._translate(function)
+            growing = [function for function in ordered if self._grows(function, pending[function])]
+            if not growing:
+                return
+        raise DefinitionError(
+            f"{growing[0].source.where}: {growing[0].name} needs ever more of itself; declare its shape, "
+            "and keep the indices of its updates inside that"
+        )
+
+    def _set_region(self, function: Function) -> None:
+        if self.required[function]:
+            function.region, function.is_needed = bounding_region(self.required[function])
+        elif not _has_fixed_region(function):
+            function.region = (Interval.sized(0, 0),) * function.source.ndim
+
+    def _grows(self, function: Function, count: int) -> bool:
+        """Whether its region must grow to hold what was required of it after the first `count` regions."""
+        late = [region for region in self.required[function][count:] if (function, region.box) not in self.absorbed]
+        del self.required[function][count:]
+        if not late or (count and all(covers(function.region, region.box) for region in late)):
+            return False
+        if count:
+            self.absorbed.update((function, region.box) for region in late)
+            self.required[function] = [
+                RequiredRegion(merge_boxes([function.region, *[region.box for region in late]]), function.is_needed)
+            ]
+        else:
+            self.required[function] = [bounding_region(late)]
+        return True
+
+    def _translate(self, function: Function) -> None:
+        """Makes its stages, over its region as it now stands, and records what they require of others."""
+        source = function.source
+        if not isinstance(source, Func):
+            return
+        function.stages = [self._stage(function, number, each) for number, each in enumerate(source.definitions)]
+        if function.fold is not None and function.is_state:
+            function.stages.append(copy_stage(function, function.fold.next_values[function], 1, source.where))
+        for stage in function.stages:
+            ranges, runs = self._domain(stage.function, stage.axes, stepping=function.fold is not None)
+            if function.is_state and stage.number == 0:
+                runs = function.is_needed
+            for producer, regions in required_regions(stage, ranges, runs).items():
+                if not _has_fixed_region(producer):
+                    self.required[producer] += regions
+                else:
+                    for region in regions:
+                        self.requirements.add_within(producer, region, stage)
+
+    def _domain(self, function: Function, axes: tuple[Axis, ...], stepping: bool) -> tuple[dict[Node, Interval], Node]:
+        """The range of each variable of a stage, and the host condition under which it runs at all."""
+        axes += (function.fold.axis,) if function.fold and stepping else ()
+        has_steps = nonempty(axis.span for axis in axes if axis.dimension is None)
+        return {axis.var: axis.span for axis in axes}, build.all_of((function.is_needed, has_steps))
+
+    def _stage(self, function: Function, number: int, definition: Definition) -> Stage:
+        definition = with_tested_indices_clamped(function.source, _as_search(function.source, definition))
+        pure: dict[Node, Axis] = {
+            index: Axis.over(index.name, function.region[d], d)
+            for d, index in enumerate(definition.indices)
+            if isinstance(index, VarRef)
+        }
+        named = pure | {rvar: self._reduction_axis(rvar) for rvar in definition.rvars}
+        variables: dict[Node, Node] = {node: axis.var for node, axis in named.items()}
+        func = function.source
+        if isinstance(func, Func) and func.fold and function.fold:
+            variables[func.fold.axis] = function.fold.axis.var
+        context = f"{definition.where}: {function.name}"
+        translator = Translator(self.functions, self.pipeline.sizes, variables, self.value_bounds, context)
+        indices = tuple(translator.bounded_index(index, function.name) for index in definition.indices)
+        values = tuple(map(translator.value, definition.values))
+        reducer = recognise(func.calls(definition.indices), definition.values, definition.rvars) if number else None
+        if reducer and not any(func in node.free for node in (definition.condition, *definition.indices)):
+            reducer = replace(reducer, terms=tuple(map(translator.value, reducer.terms)))
+        else:
+            reducer = None
+        axes, condition = tuple(named.values()), translator.value(definition.condition)
+        stage = Stage(function, number, axes, indices, values, definition.where, condition, reducer)
+        self.requirements.add_fit(
+            [*translator.must_fit, condition, *values], *self._domain(function, axes, True), context
+        )
+        return replace(stage, axes=tuple(_marked_if_parallel(stage, axis) for axis in axes)) if number else stage
+
+
+def _needed_sources(pipeline: Pipeline) -> set[Source]:
+    """All but the states of folds that no result depends on."""
+    pending: list[Source] = [*pipeline.outputs, *[f for f in pipeline.sources if isinstance(f, Func) and f.in_place]]
+    found: set[Source] = set()
+    while pending:
+        if (source := pending.pop()) not in found and isinstance(source, Func):
+            found.add(source)
+            pending += [item for each in source.definitions for item in each.free if isinstance(item, Source)]
+            if source.fold is not None and source in source.fold.states:
+                pending.append(source.fold.next_values[source.fold.states.index(source)])
+    return found
+
+
+def _has_fixed_region(function: Function) -> bool:
+    return function.source.extents is not None or (function.is_output and function.source.ndim == 0)
+
+
+def _as_search(func: Source, definition: Definition) -> Definition:
+    """If the update is an argmax written as `pu.when(new > best, (new, r))`, the same update written with selects."""
+    if func not in definition.condition.free or any(index.op is not Op.VAR for index in definition.indices):
+        return definition
+    current = func.calls(definition.indices)
+    pairs = zip(definition.values, current)
+    values = tuple(make(Op.SELECT, old.dtype, (definition.condition, new, old)) for new, old in pairs)
+    is_search = recognise(current, values, definition.rvars) is not None
+    return replace(definition, values=values, condition=ix.TRUE) if is_search else definition
+
+
+def _marked_if_parallel(stage: Stage, axis: Axis) -> Axis:
+    """An RVar whose every step touches its own slice, as in f[start + r] = ..., may run in parallel like a Var."""
+    others = {other.var for other in stage.axes if other is not axis}
+    own_reads = [call for call in stage.calls if call.callee is stage.function]
+    for d, index in enumerate(stage.indices):
+        alone = ix.coefficient_of(index, axis.var) and others.isdisjoint(index.free) and not index.is_opaque
+        if alone and all(call.args[d] is index for call in own_reads):
+            return replace(axis, reduction=False)
+    return axis

@@ -1,0 +1,66 @@
+"""Structural equality of kernel descriptions, which is what lets a network's repeated layers be compiled once.
+
+Two descriptions are equivalent if they differ only in names and in which Functions, loops, variables and buffers they
+speak of. So the key numbers each such object as it is met, and lists its fields. It takes every field of a dataclass
+that isn't marked `compare=False`, so one that is added later can't be forgotten.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Hashable
+from functools import cache
+from types import MappingProxyType
+from typing import Any, cast
+
+from pumice.runtime.dtypes import DType
+
+from ...ir.buffers import Buffer, Space
+from ...ir.expressions import Const, HardwareId, IntConst, Local, ParamRef, SizeRef
+from ...ir.node import IndexType, Node, Op
+from ..plan.loops import Role
+from .description import KernelDescription
+
+# These mean the same in every kernel of a program, so they stand for themselves.
+_PLAIN_TYPES = frozenset(
+    {type(None), bool, int, str, DType, IndexType, Const, IntConst, SizeRef, ParamRef, HardwareId, Op, Role, Space}
+)
+
+
+class StructuralKey:
+    """Descriptions with equal `key`s give the same code, and their `buffers` correspond one to one."""
+
+    def __init__(self, descriptions: tuple[KernelDescription, ...]) -> None:
+        self._numbers: dict[int, tuple[type, int]] = {}
+        self._objects: list[Any] = []
+        records = [self._reference(descriptions)]
+        for item in self._objects:  # The list grows meanwhile, so deep expressions need no recursion.
+            records.append(self._record(item))
+        self.key = tuple(records)
+        self.buffers = [item for item in self._objects if type(item) is Buffer]
+
+    def _reference(self, value: Any) -> Hashable:
+        if type(value) in _PLAIN_TYPES:
+            return cast(Hashable, value)
+        if (known := self._numbers.get(id(value))) is not None:
+            return known
+        if isinstance(value, tuple):
+            return tuple(map(self._reference, value))
+        if isinstance(value, dict | MappingProxyType):
+            return tuple(map(self._reference, value.keys())), tuple(map(self._reference, value.values()))
+        if isinstance(value, Node) and value.is_host:
+            return value
+        self._objects.append(value)
+        return self._numbers.setdefault(id(value), (type(value), len(self._objects)))
+
+    def _record(self, item: Any) -> Hashable:
+        if isinstance(item, Local):
+            return item.dtype, item.lo, item.hi, item.depth, self._reference(item.limit)
+        if isinstance(item, Node):
+            return item.op, item.dtype, *map(self._reference, item.args), *map(self._reference, item.payload)
+        return tuple([self._reference(getattr(item, name)) for name in _compared_fields(item.__class__)])
+
+
+@cache
+def _compared_fields(kind: type) -> list[str]:
+    return [each.name for each in dataclasses.fields(kind) if each.compare]

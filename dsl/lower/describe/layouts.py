@@ -1,0 +1,87 @@
+"""Storage flattening: how the points of a box are laid out in a flat buffer."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from math import lcm
+
+from pumice.runtime.format.program import CHUNK_BYTES
+
+from ...ir import index as ix
+from ...ir.bounds import Box, Interval, mapped_box
+from ...ir.buffers import TEXEL_LANES, Buffer, Space
+from ...ir.node import Node
+from ..plan.loops import LoopNest, Role, Split
+from ..plan.placements import Placement
+
+
+@dataclass(frozen=True)
+class Layout:
+    """A box laid out densely: the points that it holds, how far apart they are, and the elements in all."""
+
+    box: Box
+    strides: tuple[Node, ...]
+    size: Node
+
+    def mapped(self, change: Callable[[Node], Node]) -> Layout:
+        return Layout(mapped_box(self.box, change), tuple(map(change, self.strides)), self.size)
+
+
+@dataclass(frozen=True)
+class DenseStorage:
+    buffers: tuple[Buffer, ...]  # one for each value of a tuple
+    layout: Layout
+    base: Node = ix.ZERO
+
+    def address(self, indices: Sequence[Node]) -> tuple[Node, list[Node]]:
+        """An element's position, and the conditions under which there is one."""
+        offsets = [ix.sub(index, span.lo) for index, span in zip(indices, self.layout.box)]
+        return ix.add(self.base, *map(ix.mul, offsets, self.layout.strides)), inside_box(offsets, self.layout.box)
+
+
+def inside_box(offsets: Sequence[Node], box: Box) -> list[Node]:
+    return [test for at, span in zip(offsets, box) for test in (ix.nonnegative(at), ix.less(at, span.extent))]
+
+
+def dense_layout(placement: Placement, box: Box, is_callers: bool = False) -> Layout:
+    """The caller's arrays are exactly in C order. Others follow the schedule's order, padding and vector widths."""
+    box = box if is_callers else tuple(_rounded(placement, d, span) for d, span in enumerate(box))
+    strides, size = [ix.ZERO for _ in box], ix.ONE
+    for d in reversed(placement.order):
+        strides[d] = size
+        extent = ix.add(box[d].extent, placement.padding.get(d, 0))
+        if d == placement.order[-1] and len(box) > 1 and not is_callers:
+            extent = ix.round_up(extent, _row_multiple(placement, d))
+        size = ix.mul(size, extent)
+    return Layout(box, tuple(strides), size)
+
+
+def vector_width(nest: LoopNest, dimension: int) -> int:
+    """How many neighbours along this dimension of its destination a nest computes as one vector."""
+    for split in nest.splits:
+        if not isinstance(split, Split) or nest.role(split.inner) is not Role.VECTORIZED:
+            continue
+        if {axis.var for axis in nest.axes_of(split.inner)} == {nest.destination_indices[dimension]}:
+            return split.factor
+    return 1
+
+
+def _rounded(placement: Placement, dimension: int, span: Interval) -> Interval:
+    """Leaves room for the whole tiles of `tail="round"`, and for whole texels."""
+    factors = [TEXEL_LANES] if placement.space is Space.TEXTURE and dimension == placement.order[-1] else []
+    for nest in placement.nests:
+        index = nest.destination_indices[dimension]
+        root = next((loop for axis, loop in nest.roots.items() if axis.var is index), None)
+        factors += [s.factor for s in nest.splits if isinstance(s, Split) and s.parent is root and s.tail == "round"]
+    return Interval.sized(span.lo, ix.round_up(span.extent, lcm(*factors)))
+
+
+def _row_multiple(placement: Placement, dimension: int) -> int:
+    """Rows start on whole vectors of their producer's, unless the schedule pads them itself."""
+    if placement.space is Space.TEXTURE:
+        return TEXEL_LANES
+    if not placement.nests or dimension in placement.padding:
+        return 1
+    width = vector_width(placement.nests[0], dimension)
+    return min(width & -width, CHUNK_BYTES // min(dtype.itemsize for dtype in placement.function.dtypes))

@@ -1,0 +1,87 @@
+"""Runs the passes of lowering, and lets the verifier and the dump look at the result of each."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import partial
+from typing import NamedTuple
+
+from pumice.runtime.dtypes import u32
+from pumice.runtime.format.program import Program
+from pumice.runtime.spirv_tools import validation_enabled
+from pumice.runtime.target import Target
+
+from ..frontend.directives import Directive
+from ..frontend.sources import Input
+from ..ir import index as ix
+from ..ir.buffers import Buffer, Space
+from ..ir.listing import format_kernel
+from ..ir.node import Node
+from ..ir.statements import KernelIR
+from ..ir.verify import verify, verify_index_ranges
+from .analysis.algorithm import Algorithm
+from .describe.description import KernelDescription
+from .dump import Dump, format_algorithm, format_plan, format_tasks
+from .kernel.context import KernelContext
+from .launch.assemble import assemble
+from .launch.compile_kernels import Backend, KernelCompiler
+from .launch.device_memory import DeviceMemory
+from .launch.host_values import HostValues
+from .launch.program_ir import ProgramIR
+from .launch.tasks import launches_in
+from .passes import PASSES, KernelPass, PlanPass, ProgramPass
+from .plan.placements import Plan
+from .plan.variants import select_directives
+
+
+class Lowered(NamedTuple):
+    program: Program
+    kernels: Sequence[KernelDescription]  # one for each dispatch that the schedule describes, in the plan's order
+
+
+def lower(
+    algorithm: Algorithm, directives: Sequence[Directive], target: Target, backend: Backend, checked: bool
+) -> Lowered:
+    pipeline, dump = algorithm.pipeline, Dump.if_asked(algorithm.pipeline.name)
+    if dump:
+        dump.write(0, "infer_bounds", format_algorithm(algorithm))
+    plan = make_plan(algorithm, target, select_directives(directives, {}), dump)
+    context = KernelContext(target, Buffer("trap", u32, Space.GLOBAL, ix.ONE) if checked else None)
+    replan = partial(make_plan, algorithm, target)
+    program = ProgramIR(plan, directives, replan, DeviceMemory(plan), context, list(algorithm.requirements))
+    for number, each in enumerate(PASSES, 1):
+        if isinstance(each, ProgramPass):
+            each.run(program)
+            if validation_enabled():
+                for kernel in (kernel for launch in launches_in(program.tasks) for kernel in launch.kernels):
+                    verify(kernel, after=each.run.__name__)
+            if dump:
+                dump.write(number, each.run.__name__, format_tasks(program.tasks))
+    parameters = {item.node.parameter: n for n, item in enumerate(pipeline.inputs) if not isinstance(item, Input)}
+    compiler = KernelCompiler(partial(run_kernel_passes, dump=dump), backend, context, list(pipeline.sizes), parameters)
+    code = compiler.compile_all(program.tasks, pipeline.name, in_one_process=dump is not None)
+    return Lowered(assemble(program, code, HostValues(compiler.sizes, parameters)), program.descriptions)
+
+
+def make_plan(algorithm: Algorithm, target: Target, directives: Sequence[Directive], dump: Dump | None = None) -> Plan:
+    plan = Plan(algorithm, directives, target)
+    for number, each in enumerate(PASSES, 1):
+        if isinstance(each, PlanPass):
+            each.run(plan)
+            if dump:
+                dump.write(number, each.run.__name__, format_plan(plan))
+    return plan
+
+
+def run_kernel_passes(kernel: KernelIR, context: KernelContext, dump: Dump | None = None) -> KernelIR:
+    verified: set[Node] | None = set() if validation_enabled() else None
+    for number, each in enumerate(PASSES, 1):
+        if isinstance(each, KernelPass):
+            before, kernel = kernel, each.run(kernel, context)
+            if dump:
+                dump.write(number, each.run.__name__, format_kernel(kernel))
+            if verified is not None and kernel is not before:
+                verify(kernel, verified, after=each.run.__name__)
+    if verified is not None:
+        verify_index_ranges(kernel)
+    return kernel

@@ -1,0 +1,1 @@
+"""Emission: from a KernelDescription to statements, with guards, barriers, accumulators and tiles."""

@@ -1,0 +1,97 @@
+"""All-reduce: merges the partial results of a reduction over threads, so that each of them has the total.
+
+Lanes of one subgroup merge by a butterfly of shuffles. What is left between subgroups goes through shared memory, as a
+tree. Every thread merges in the same order, so all get the same bits, and so does every run.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import reduce
+from math import prod
+
+from ...ir import build
+from ...ir import index as ix
+from ...ir.buffers import Buffer, Space
+from ...ir.expressions import ShuffleXor
+from ...ir.node import Node
+from ...ir.reducers import Reducer, Values
+from ...ir.statements import Barrier, Body, For, Let, LoopKind, Statement
+from ..describe.description import StageInstance
+from .loops import assignment
+
+# With this many partial results left, each thread merges them all itself, which saves the last rounds of barriers.
+_READ_BY_ALL = 16
+
+
+def allreduce(
+    instance: StageInstance,
+    reducer: Reducer,
+    partials: tuple[Buffer, ...],
+    subgroup_size: int,
+    on_device: Callable[[Node], Node],
+) -> Body:
+    """`partials` are this thread's accumulators: a buffer for each value of a tuple, with a slot for each point."""
+    group, threads = instance.group, instance.threads
+    reducing = [loop for loop in threads if loop.reduction]
+    pure = [loop for loop in threads if not loop.reduction]
+    masks = _shuffle_masks(instance, subgroup_size)
+    slot = ix.variable("slot", partials[0].size, len(instance.path) + 2)
+
+    def each_slot(*body: Statement) -> Body:
+        return (For(slot, partials[0].size, body, LoopKind.UNROLLED),)
+
+    mine = tuple(build.load(buffer, slot) for buffer in partials)
+    body: Body = ()
+    for mask in masks:
+        lets = [Let(build.local("other", value.dtype), ShuffleXor(value, mask)) for value in mine]
+        body += each_slot(*lets, *assignment(partials, slot, reducer.merge(mine, tuple(let.var for let in lets))))
+
+    count = prod(int(loop.extent) for loop in reducing) >> len(masks)  # the partial results that remain of each total
+    if count <= 1:
+        return body
+    step = ix.linearised([on_device(loop.var) for loop in reducing], [loop.extent for loop in reducing])
+    total = ix.linearised([group.number, *[on_device(loop.var) for loop in pure]], [1, *[loop.extent for loop in pure]])
+    totals = group.count * prod(int(loop.extent) for loop in pure)
+    name = f"{instance.nest.stage.function.name}.partial"
+    scratch = [Buffer(name, each.dtype, Space.SHARED, ix.mul(each.size, totals * count)) for each in partials]
+    place = ix.floordiv(step, 1 << len(masks))
+    is_working = ix.less(group.rank, prod(int(loop.extent) for loop in threads))
+    is_writer = build.all_of((is_working, ix.less(ix.mod(step, 1 << len(masks)), 1)))
+
+    def position(place: ix.Index) -> Node:
+        # Neighbouring threads write neighbouring words, whichever kind of loop is hardware x.
+        if threads[-1].reduction:
+            return ix.linearised((slot, total, ix.const(place)), (1, totals, count))
+        return ix.linearised((slot, ix.const(place), total), (1, count, totals))
+
+    def shared(place: ix.Index, guard: Node = ix.TRUE) -> Values:
+        return tuple(build.load(buffer, position(place), guard) for buffer in scratch)
+
+    if any(loop.repeats for loop in instance.path[: len(instance.outer) + instance.reduction_start]):
+        body += (Barrier(),)  # Slower threads may still be reading the results of the last iteration.
+    body += (*each_slot(*assignment(scratch, position(place), mine, is_writer)), Barrier())
+    left = count
+    while left > _READ_BY_ALL:
+        half = -(-left // 2)
+        merges = build.all_of((is_writer, ix.less(place, left - half)))
+        merged = reducer.merge(shared(place, merges), shared(ix.add(place, half), merges))
+        body += (*each_slot(*assignment(scratch, position(place), merged, merges)), Barrier())
+        left = half
+    return body + each_slot(*assignment(partials, slot, reduce(reducer.merge, map(shared, range(left)))))
+
+
+def _shuffle_masks(instance: StageInstance, subgroup_size: int) -> list[int]:
+    """The bits of a lane's number that are the lowest bits of its place among the threads that reduce together."""
+    masks: list[int] = []
+    stride = 1
+    for loop in reversed(instance.threads):
+        extent, bit = int(loop.extent), 1
+        while loop.reduction and bit < extent:
+            mask = stride * bit
+            if extent % (2 * bit) or mask & (mask - 1) or 2 * mask > subgroup_size or instance.group.size % (2 * mask):
+                return masks
+            masks.append(mask)
+            bit *= 2
+        stride *= extent
+    return masks

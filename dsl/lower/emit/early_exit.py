@@ -1,0 +1,45 @@
+"""Loop trimming for folds: ends the loop at the step from which it would leave all of a workgroup's states alone.
+
+    for t in T: state = select(32*t <= last_row, new, state)    becomes    for t in min(T, last_row // 32 + 1): ...
+
+This is how causal attention skips the keys that its mask hides.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from ...ir import index as ix
+from ...ir.node import Node, Op
+from ..analysis.algorithm import FoldLoop
+from ..describe.description import KernelLoop
+from .access import Iteration
+
+
+def useful_steps(fold: FoldLoop, loop: KernelLoop, next_values: Sequence[Iteration]) -> tuple[Node, Node]:
+    """How many steps are needed, and a condition that holds in all of them.
+
+    There are fewer than all if each next value is `select(condition, new, old)` with the same condition, which bounds
+    the step in terms of what all the threads of a workgroup agree on.
+    """
+    conditions = {_condition_of_change(fold, each) for each in next_values}
+    if len(conditions) != 1 or len(next_values) != len(fold.next_values) or not loop.repeats:
+        return loop.extent, ix.TRUE
+    (condition,) = conditions
+    if condition.op is not Op.NONNEGATIVE or condition.is_opaque:
+        return loop.extent, ix.TRUE
+    slope = ix.split_terms(condition.args[0])[0].get(loop.var, 0)
+    margin, path = ix.sub(condition.args[0], ix.mul(loop.var, slope)), next_values[0].instance.outer
+    outer_vars = {each.var for each in path[: path.index(loop)]}
+    if slope >= 0 or not all(symbol.is_host or symbol in outer_vars for symbol in margin.free):
+        return loop.extent, ix.TRUE
+    return ix.minimum(loop.extent, ix.add(ix.floordiv(margin, -slope), 1)), condition
+
+
+def _condition_of_change(fold: FoldLoop, at: Iteration) -> Node:
+    stage = at.instance.nest.stage
+    state = next((state for state, next_value in fold.next_values.items() if next_value is stage.function), None)
+    (value, *others) = stage.values
+    if state is None or others or stage.number or value.op is not Op.SELECT:
+        return ix.TRUE
+    return at.lower(value.args[0]) if (value.args[2],) == state.calls(stage.indices) else ix.TRUE

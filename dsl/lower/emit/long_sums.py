@@ -1,0 +1,154 @@
+"""Blocked, compensated summation: keeps the rounding error of an f32 sum bounded, however many terms a thread adds.
+
+One accumulator's error grows with every addition, and a sum of ones stops growing altogether at 2²⁴. A schedule may
+give a thread any number of terms, and with sizes that vary nobody knows how many. So past LONGEST_CHAIN additions, the
+accumulator is emptied into a second one after each block of them:
+
+    for k in n:                 total = 0
+        acc += a[k]       ->    for block in ceil(n / 1024):
+                                    for k in min(1024, n - 1024*block): acc += a[1024*block + k]
+                                    total, acc = total + acc, the rounding error of that addition
+                                acc += total
+
+If the number of terms depends on the call, the new statements run only in calls where it is too large.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+from pumice.runtime.dtypes import f32
+
+from ...ir import build
+from ...ir import index as ix
+from ...ir.buffers import Buffer, Space
+from ...ir.node import Node, Op
+from ...ir.statements import (
+    Body,
+    For,
+    FragmentAdd,
+    FragmentFill,
+    FragmentMultiply,
+    If,
+    Let,
+    Statement,
+    Store,
+    map_bodies,
+    map_expressions,
+    walk_statements,
+)
+from ..analysis.algorithm import Stage
+from .loops import counter, unrolled
+
+LONGEST_CHAIN = 1 << 13
+_BLOCK = 1 << 10
+# More second accumulators than this are kept in memory, so that the inner loop has as many registers as before.
+_MOST_IN_REGISTERS = 16
+
+
+def summed_in_f32(stage: Stage, buffers: Sequence[Buffer]) -> list[Buffer]:
+    """Of the buffers for a stage's values, those that it only adds f32 terms to."""
+    ops = stage.reducer.ops if stage.reducer else None
+    return [buffer for buffer, op in zip(buffers, ops or ()) if op is Op.ADD and buffer.dtype is f32]
+
+
+def is_long_sum(loops: Body, accumulator: Buffer) -> Node:
+    """The host condition under which `loops` add to one element of `accumulator` too many times."""
+    return ix.less(LONGEST_CHAIN, _additions(loops, accumulator))
+
+
+def with_bounded_error(loops: Body, accumulators: Sequence[Buffer]) -> Body:
+    """`loops` must do nothing to these registers, or fragments, but add to them."""
+    is_long = is_long_sum(loops, accumulators[0]) if accumulators else ix.FALSE
+    if is_long is ix.FALSE:
+        return loops
+    start, flush, finish = (
+        _only_if(is_long, tuple(statement for part in parts for statement in part))
+        for parts in zip(*map(_second_accumulator, accumulators))
+    )
+    # Fragments keep no rounding errors, so their two levels of sum are made about equally long instead.
+    block = LONGEST_CHAIN if accumulators[0].space is Space.FRAGMENT else _BLOCK
+    return (*start, *_in_blocks(loops, accumulators[0], block, flush), *finish)
+
+
+def _only_if(condition: Node, body: Body) -> Body:
+    return body if condition is ix.TRUE else (If(condition, body),)
+
+
+def _second_accumulator(partial: Buffer) -> tuple[Body, Body, Body]:
+    """The code that clears a second accumulator, that empties `partial` into it, and that adds it back at the end."""
+    size, zero = int(partial.size), build.const(f32, 0)
+    is_fragment = partial.space is Space.FRAGMENT
+    total = replace(partial, name=f"{partial.name}.total", cold=is_fragment or size > _MOST_IN_REGISTERS)
+    slot = counter("slot", size)
+    if is_fragment:
+        start: Body = (FragmentFill(total, slot, zero),)
+        flush: Body = (FragmentAdd(total, partial, slot), FragmentFill(partial, slot, zero))
+        finish: Body = (FragmentAdd(partial, total, slot),)
+    else:
+        high, low, rounded = build.load(total, slot), build.load(partial, slot), build.local("rounded", f32)
+        # This is Dekker's Fast2Sum. Its error term would be NaN for an infinite sum, which has none.
+        error = build.native("StrictAdd", build.native("StrictSub", high, rounded), low)
+        is_finite = build.binary(
+            Op.LE, build.native("FAbs", rounded), build.const(f32, float(np.finfo(np.float32).max))
+        )
+        start = (Store(total, slot, (zero,)),)
+        flush = (
+            Let(rounded, build.native("StrictAdd", high, low)),
+            Store(partial, slot, (build.select(is_finite, error, zero),)),
+            Store(total, slot, (rounded,)),
+        )
+        finish = (Store(partial, slot, (build.native("StrictAdd", high, low),)),)
+    return unrolled(slot, start), unrolled(slot, flush), unrolled(slot, finish)
+
+
+def _in_blocks(body: Body, accumulator: Buffer, block: int, flush: Body) -> Body:
+    """Strip-mines the innermost loops that add over `block` times, and runs `flush` after each strip."""
+    result: list[Statement] = []
+    for each in body:
+        if _additions((each,), accumulator).hi <= block:
+            result.append(each)
+        elif isinstance(each, For) and not any(_additions((s,), accumulator).hi > block for s in each.body):
+            result.append(_strip_mined(each, max(block // _additions(each.body, accumulator).hi, 1), flush))
+        else:
+            result.append(map_bodies(each, lambda inner: _in_blocks(inner, accumulator, block, flush)))
+    return tuple(result)
+
+
+def _strip_mined(loop: For, steps: int, flush: Body) -> For:
+    var, strips = loop.var, ix.ceildiv(loop.extent, steps)
+    outer, inner = ix.variable(f"{var.name}.block", strips, var.depth), ix.variable(var.name, steps, var.depth)
+    body = map_expressions(loop.body, build.substitution({var: ix.add(ix.mul(outer, steps), inner)}))
+    length = ix.minimum(steps, ix.sub(loop.extent, ix.mul(outer, steps)))
+    return For(outer, strips, (For(inner, length, body), *flush))
+
+
+def _additions(body: Body, accumulator: Buffer) -> Node:
+    """An upper bound, which the host can evaluate, on how often `body` adds to any one element."""
+    counts = []
+    for each in body:
+        if isinstance(each, For):
+            inner = _additions(each.body, accumulator)
+            steps = ix.maximum(each.extent if each.extent.is_host else each.extent.hi, 0)
+            counts.append(inner if inner is ix.ZERO or _selects_element(each, accumulator) else ix.mul(steps, inner))
+        elif isinstance(each, If):
+            counts.append(ix.maximum(_additions(each.body, accumulator), _additions(each.otherwise, accumulator)))
+        elif _element_added_to(each, accumulator) is not None:
+            counts.append(ix.ONE)
+    return ix.add(*counts)
+
+
+def _selects_element(loop: For, accumulator: Buffer) -> bool:
+    """Whether each iteration adds to elements of its own."""
+    elements = filter(None, (_element_added_to(each, accumulator) for each in walk_statements(loop.body)))
+    return all(ix.coefficient_of(element, loop.var) for element in elements)
+
+
+def _element_added_to(statement: Statement, accumulator: Buffer) -> Node | None:
+    if isinstance(statement, Store) and statement.buffer is accumulator:
+        return statement.index
+    if isinstance(statement, FragmentMultiply) and statement.accumulator is accumulator:
+        return statement.slots[0]
+    return None

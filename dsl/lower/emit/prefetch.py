@@ -1,0 +1,54 @@
+"""Software pipelining: the next tile of data is loaded into registers while the current one is used.
+
+    for k:                               fetch(0)
+        shared = a[k]                    for k:
+        barrier                  ->          shared = registers; barrier
+        use(shared)                          fetch(k + 1): registers = a[k + 1]
+        barrier                              use(shared); barrier
+
+The loads are then in flight during `use`, which hides their latency.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Container
+from dataclasses import replace
+
+from ...ir import build
+from ...ir import index as ix
+from ...ir.buffers import Buffer, Space
+from ...ir.node import Node
+from ...ir.statements import Body, For, If, LoopKind, Statement, Store, map_expressions
+
+
+def split_fill(fill: Body, targets: Container[Buffer], loops: tuple[For, ...] = ()) -> tuple[Body, Body]:
+    """Splits code that fills `targets` into a fetch into registers, and a commit from those to the targets.
+
+    Its loops must have constant extents, since each iteration gets a register of its own.
+    """
+    fetch: list[Statement] = []
+    commit: list[Statement] = []
+    for statement in fill:
+        if isinstance(statement, For):
+            inner_fetch, inner_commit = split_fill(statement.body, targets, (*loops, statement))
+            kind = LoopKind.UNROLLED if inner_commit and statement.kind is LoopKind.SERIAL else statement.kind
+            fetch.append(replace(statement, body=inner_fetch, kind=kind))
+            if inner_commit:
+                commit.append(replace(statement, body=inner_commit, kind=kind))
+        elif isinstance(statement, Store) and statement.buffer in targets:
+            extents = [loop.extent for loop in loops]
+            name, dtype = f"{statement.buffer.name}.next", statement.buffer.dtype
+            held = Buffer(name, dtype, Space.REGISTER, ix.product(extents), packed=True)
+            slot = ix.linearised([loop.var for loop in loops], extents)
+            fetch.append(Store(held, slot, statement.values))
+            commit.append(replace(statement, values=(build.load(held, slot),)))
+        else:
+            fetch.append(statement)
+    return tuple(fetch), tuple(commit)
+
+
+def fetch_for(step: Node, fetch: Body, var: Node, extent: Node) -> Body:
+    """`fetch`, for this step of the loop over `var`, if there is such a step."""
+    moved = map_expressions(fetch, build.substitution({} if var is ix.ZERO else {var: step}))
+    exists = ix.less(step, extent)
+    return moved if exists is ix.TRUE else () if exists is ix.FALSE else (If(exists, moved),)

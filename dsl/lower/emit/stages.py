@@ -1,0 +1,131 @@
+"""The statements of one stage: its loops, and for a reduction the accumulators that outlive them.
+
+A reduction whose steps all meet at one point sums in registers and stores once:
+
+    for x: for k: f[x] += a[x, k]    becomes    for x: acc = f[x]; (for k: acc += a[x, k]); f[x] = acc
+
+Pure loops inside the reduction's loops each get accumulators of their own. Any other update, such as a scatter, reads
+and writes the Function's storage at every step.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from ...ir import build
+from ...ir import index as ix
+from ...ir.buffers import Buffer, Space
+from ...ir.node import Node
+from ...ir.reducers import ArgReducer
+from ...ir.statements import Body, If
+from ..describe.description import KernelLoop, LoopPath, Realization
+from ..plan.errors import schedule_error
+from ..plan.loops import SEQUENTIAL_ROLES
+from .access import Iteration
+from .allreduce import allreduce
+from .long_sums import is_long_sum, summed_in_f32, with_bounded_error
+from .loops import assignment, loops_around
+
+# More accumulators than this are not worth keeping in one thread's registers.
+MOST_ACCUMULATORS = 1024
+
+# Puts a body inside some loops, together with whatever else is computed at each of them.
+Enclose = Callable[[Sequence[KernelLoop], Body], Body]
+
+
+@dataclass(frozen=True)
+class StageEmitter:
+    at: Iteration
+    enclose: Enclose
+    on_device: Callable[[Node], Node]
+    subgroup_size: int
+    is_new: Node  # false at the points that an earlier iteration of a sliding window has already stored
+    producers_inside: Sequence[Realization]  # what is computed inside the reduction's loops
+
+    def body(self) -> Body:
+        instance = self.at.instance
+        outer, inner = instance.loops[: instance.reduction_start], instance.loops[instance.reduction_start :]
+        is_reduction = inner or instance.nest.initial is not None
+        return self.enclose(outer, self._reduction(inner) if is_reduction else self._step_in_place())
+
+    def _reduction(self, loops: LoopPath) -> Body:
+        instance, memory = self.at.instance, self.at.memory
+        nest, stage = instance.nest, instance.nest.stage
+        pure = tuple(loop for loop in loops if not loop.reduction and loop.role in SEQUENTIAL_ROLES)
+        count = ix.product(loop.extent for loop in pure)
+        # If a Func that says which point is updated is computed inside the loops, that point isn't known outside them.
+        index_reads = frozenset().union(*[index.free for index in stage.indices])
+        late_index = next((each for each in self.producers_inside if each.function in index_reads), None)
+        accumulates = stage.accumulates and late_index is None
+        across_threads = any(loop.reduction for loop in instance.threads) and (accumulates or not self.at.is_atomic)
+        # Partial results start from the identity, and are merged with each other and the starting value at the end.
+        needs_partials = across_threads or (nest.reordered and isinstance(stage.reducer, ArgReducer))
+        fits_registers = accumulates and count.lo == count.hi <= MOST_ACCUMULATORS
+        if needs_partials and not stage.accumulates:
+            problem = f"each thread would do only a part of {stage.name} on its own copy of {stage.function.name}"
+            raise schedule_error(instance.storage_directive, problem, nest, ['store_in("shared")'])
+        if needs_partials and late_index is not None:
+            problem = f"{late_index.function.name} says where {stage.name} merges its parts, after its reduction loops"
+            choices = ["compute_at a loop outside them", "compute_root()"]
+            raise schedule_error(late_index.storage_directive, problem, nest, choices)
+        if not fits_registers and (needs_partials or nest.epilogue is not None):
+            problem = (
+                f"{stage.name} would need {count} accumulators in each thread, and the limit is {MOST_ACCUMULATORS}"
+            )
+            raise schedule_error(None, problem, nest, ["reorder its pure loops outside its reduction loops"])
+        in_registers = nest.epilogue is None and memory.space_of(stage.function) is Space.REGISTER
+        if needs_partials or (fits_registers and not in_registers):
+            return self._accumulated(loops, pure, needs_partials or self.at.is_atomic, self.enclose)
+        return self._updated_in_place(loops, pure)
+
+    def _accumulated(self, loops: LoopPath, pure: LoopPath, from_identity: bool, enclose: Enclose) -> Body:
+        """The reduction over `loops`, with an accumulator for each iteration of those among them that are `pure`."""
+        at, nest = self.at, self.at.instance.nest
+        stage, extents = nest.stage, [loop.extent for loop in pure]
+        name, own = f"{stage.function.name}.sum", stage.function.calls(stage.indices)
+        registers = tuple(Buffer(name, dtype, Space.REGISTER, ix.product(extents)) for dtype in stage.function.dtypes)
+        slot = ix.linearised([loop.var for loop in pure], extents)
+        totals = tuple(build.load(buffer, slot) for buffer in registers)
+        lower = at.lowering(dict(zip(own, totals)))
+        if from_identity:
+            assert stage.reducer is not None
+            first, step = stage.reducer.identity, stage.reducer.merge(totals, tuple(map(lower, stage.reducer.terms)))
+        else:
+            first, step = tuple(map(at.lower, nest.initial or own)), tuple(map(lower, stage.values))
+        body = loops_around(pure, assignment(registers, slot, first))
+        update = assignment(registers, slot, step, build.all_of((at.in_reduction, lower(stage.condition))))
+        body += with_bounded_error(enclose(loops, update), summed_in_f32(stage, registers))
+        if any(loop.reduction for loop in at.instance.threads):
+            assert stage.reducer is not None
+            body += allreduce(at.instance, stage.reducer, registers, self.subgroup_size, self.on_device)
+        return body + loops_around(pure, at.store_totals(totals, self.is_new, from_identity))
+
+    def _updated_in_place(self, loops: LoopPath, pure: LoopPath) -> Body:
+        at, nest = self.at, self.at.instance.nest
+        stage, start = nest.stage, Body()
+        if nest.initial is not None:
+            guard = build.all_of((at.in_tile, at.is_writer(stage.function), self.is_new))
+            start = loops_around(
+                pure, at.store(stage.function, stage.indices, tuple(map(at.lower, nest.initial)), guard)
+            )
+        steps = self.enclose(loops, self._step_in_place())
+        sums = summed_in_f32(stage, at.memory.storage[stage.function].buffers)
+        if sums and sums[0].space is Space.REGISTER:
+            return start + with_bounded_error(steps, sums)
+        can_interchange = sums and stage.accumulates and not self.producers_inside
+        if not can_interchange or (is_long := is_long_sum(steps, sums[0])) is ix.FALSE:
+            return start + steps
+        # Memory has no second accumulator, so a long sum takes its points one at a time, each in a register.
+        reductions = tuple(loop for loop in loops if loop not in pure)
+        interchanged = loops_around(pure, self._accumulated(reductions, (), False, loops_around))
+        return interchanged if is_long is ix.TRUE else (If(is_long, interchanged, start + steps),)
+
+    def _step_in_place(self) -> Body:
+        """One step, straight on the Function's storage."""
+        at, stage = self.at, self.at.instance.nest.stage
+        is_writer, condition = at.is_writer(stage.function), at.lower(stage.condition)
+        guard = build.all_of((at.in_tile, at.in_reduction, is_writer, condition, self.is_new))
+        if stage.reducer is not None and at.is_atomic:
+            return at.store_atomically(tuple(map(at.lower, stage.reducer.terms)), guard)
+        return at.store(stage.function, stage.indices, tuple(map(at.lower, stage.values)), guard)

@@ -1,0 +1,78 @@
+"""The epilogue of a product on matrix units, which passes its results through shared memory.
+
+Only the driver knows which lane holds which element of a fragment, but an epilogue needs each element's row and column.
+So fragments are stored to a staging buffer in shared memory, and read back by ordinary threads, in vectors that suit
+the output. The whole tile may not fit, so this is done a strip at a time.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial, reduce
+from math import gcd
+
+from ...ir import build
+from ...ir import index as ix
+from ...ir.buffers import Buffer, Space
+from ...ir.expressions import Local
+from ...ir.node import Node, Op
+from ...ir.statements import Barrier, Body, For, FragmentMove, If
+from ..describe.thread_groups import ThreadGroup
+from .loops import cooperatively, counter, unrolled
+from .tile_products import MatrixProduct
+
+_PADDING = 8  # With this many spare elements in each line, a fragment's rows start in different banks.
+
+
+def staged_epilogue(
+    product: MatrixProduct,
+    group: ThreadGroup,
+    room: int,
+    phase: str | None,
+    vector: int,
+    finish: Callable[[Node, Node, Node, Node], Body],
+) -> Body:
+    """Runs finish(row, column, total, guard) over the tile, on `vector` neighbours at once, within `room` bytes."""
+    layout, unit, dtype = product.shape.layout, product.unit, product.totals.dtype
+    down, across = layout.rows.parts, layout.columns.parts
+
+    def elements(strip: tuple[int, int]) -> int:
+        return layout.depth_parts * down * strip[0] * unit.rows * (across * strip[1] * unit.columns + _PADDING)
+
+    # A strip is the same few fragments of each subgroup: a part of one row of them, or several whole rows.
+    strips = [(1, n) for n in range(1, product.wide + 1) if product.wide % n == 0]
+    strips += [(n, product.wide) for n in range(2, product.high + 1) if product.high % n == 0]
+    high, wide = strip = max([(1, 1), *[each for each in strips if elements(each) * dtype.itemsize <= room]])
+    height, width = high * unit.rows, wide * unit.columns
+    counts, stride = (product.high // high, product.wide // wide), across * width + _PADDING
+    staging = Buffer(f"{product.totals.name}.staging", dtype, Space.SHARED, ix.const(elements(strip)), phase=phase)
+    current, i, j = counter("strip", counts[0] * counts[1]), counter("i", high, 1), counter("j", wide, 2)
+    depth_part, row_part, column_part, *_ = layout.position_of(group.rank)
+    top = ix.linearised((depth_part, row_part, i, ix.ZERO), (1, down, high, unit.rows))
+    corner = ix.add(ix.mul(top, stride), ix.linearised((column_part, j, ix.ZERO), (1, wide, unit.columns)))
+
+    def store_strip(number: int) -> Body:
+        """Each strip has code of its own, since fragments in registers can be selected only by constants."""
+        strip_row, strip_column = map(ix.const, divmod(number, counts[1]))
+        slot = ix.linearised((strip_row, i, strip_column, j), (1, high, counts[1], wide))
+        move = FragmentMove(product.accumulator, slot, staging, corner, ix.const(stride), store=True)
+        # Subgroups beyond the layout have only repeated its work.
+        wanted = build.all_of((build.binary(Op.EQ, current, ix.const(number)), ix.less(group.rank, layout.threads)))
+        moves = unrolled(i, unrolled(j, (move,)))
+        return moves if wanted is ix.TRUE else (If(wanted, moves),)
+
+    def read_back(line: Node, position: Node, guard: Node) -> Body:
+        (part_row, row), (part_column, column) = ix.digits(line, (down, height)), ix.digits(position, (across, width))
+        strip_row, strip_column = ix.digits(current, counts)
+        at = ix.add(ix.mul(line, stride), position)
+        shares = [build.load(staging, ix.add(at, n * down * height * stride)) for n in range(layout.depth_parts)]
+        return finish(
+            ix.linearised((part_row, strip_row, row), (1, counts[0], height)),
+            ix.linearised((part_column, strip_column, column), (1, counts[1], width)),
+            reduce(partial(build.binary, Op.ADD), shares),
+            guard,
+        )
+
+    stores = [each for number in range(counts[0] * counts[1]) for each in store_strip(number)]
+    body = (*stores, Barrier(), *cooperatively(group, down * height, across * width, gcd(vector, width), read_back))
+    return (For(current, ix.const(current.hi + 1), (*body, Barrier())),) if isinstance(current, Local) else body

@@ -1,0 +1,197 @@
+"""How a tile comes by each operand: where it already is, or else staged through shared memory, a K-tile at a time.
+
+Operands are arbitrary expressions, so prologues such as im2col or dequantisation are simply evaluated while staging.
+Everything outside the reduction's range is staged as zero, which makes any size right.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from math import gcd
+from typing import NamedTuple
+
+from pumice.runtime.dtypes import f16
+from pumice.runtime.format.program import CHUNK_BYTES
+
+from ...ir import build
+from ...ir import index as ix
+from ...ir.buffers import Buffer, Load, Space
+from ...ir.expressions import calls_in
+from ...ir.node import Node, Op, walk
+from ...ir.statements import Body, Store
+from ..describe.description import KernelLoop, LoopPath, StageInstance
+from ..describe.tile_shapes import TileShape, tile_factors
+from ..plan.errors import schedule_error
+from .access import Iteration
+from .allocation import KernelMemory
+from .distributed import DistributedStorage
+from .loops import INNERMOST, cooperatively, for_each_held
+from .tile_products import TileOperand
+
+
+class TileLoops(NamedTuple):
+    """The loops of a tensorized stage, as `shape_tile` leaves them."""
+
+    outer: LoopPath  # the pure loops around the tile
+    k_tiles: KernelLoop  # all the reduction loops outside the tile, fused into one
+    row: KernelLoop
+    column: KernelLoop
+    depth: KernelLoop
+
+    @staticmethod
+    def of(instance: StageInstance) -> TileLoops:
+        return TileLoops(instance.loops[:-4], *instance.loops[-4:])
+
+
+@dataclass(frozen=True)
+class PlacedTile:
+    """A tensorized stage in its kernel, whose expressions can be lowered at any row, column and depth."""
+
+    instance: StageInstance
+    memory: KernelMemory
+    on_device: Callable[[Node], Node]
+    can_overlap: bool  # whether shared memory can be used again in another type
+
+    def at(self, counters: Mapping[KernelLoop, Node]) -> Iteration:
+        put = build.substitution({loop.var: value for loop, value in counters.items() if loop.var is not ix.ZERO})
+        return Iteration(self.instance, self.memory, lambda node: self.on_device(put(node)))
+
+    def contiguous_loads(self, expression: Callable[[Iteration], Node], loop: KernelLoop) -> int:
+        """How many of the loads in an expression move to the next element with each step of `loop`."""
+        lanes = gcd(int(loop.extent), 4)
+        lane = ix.variable("lane", lanes, INNERMOST)
+        vector = ix.variable("vector", int(loop.extent) // lanes, INNERMOST)
+        lowered = expression(self.at({loop: ix.add(ix.mul(vector, lanes), lane)}))
+        return sum(isinstance(node, Load) and ix.coefficient_of(node.index, lane) == 1 for node in walk((lowered,)))
+
+    def reads_registers(self, *values: Node) -> bool:
+        """Whether these expressions read a Function that is spread over threads, so that only one can evaluate them."""
+        functions = {call.callee for call in calls_in(values)} - {self.instance.nest.stage.function}
+        return any(isinstance(self.memory.storage[function], DistributedStorage) for function in functions)
+
+
+def left_and_right_factors(instance: StageInstance) -> tuple[Node, Node]:
+    """The factor that doesn't use the column, and the one that doesn't use the row, in terms of the loops."""
+    nest, (_, _, row, column, _) = instance.nest, TileLoops.of(instance)
+    assert nest.tile is not None
+    written = tile_factors(nest)
+    a, b, condition = map(instance.inside_guards, (*written, nest.stage.condition))
+    if not condition.free.isdisjoint((row.var, column.var)):
+        problem = f"the update's `when` uses {row.name} or {column.name}"
+        raise schedule_error(nest.tile.directive, problem, nest, ["a pu.select inside one operand"])
+    for first, second in ((a, b), (b, a)):
+        if column.var not in first.free and row.var not in second.free:
+            return first, second
+    culprit = next((text for text, each in zip(written, (a, b)) if {row.var, column.var} <= each.free), None)
+    shared = row if row.var in a.free & b.free else column
+    problem = (
+        f"the operand {culprit} uses both {row.name} and {column.name}"
+        if culprit
+        else f"both operands, {written[0]} and {written[1]}, use {shared.name}"
+    )
+    choices = ["a row that only one operand uses, and a column that only the other does"]
+    raise schedule_error(nest.tile.directive, problem, nest, choices)
+
+
+@dataclass(frozen=True)
+class LoadedOperand:
+    operand: TileOperand
+    fill: Body = ()  # the code that must run for each K-tile before the operand is read
+    is_staged: bool = False  # whether `fill` writes shared memory
+
+
+@dataclass(frozen=True)
+class OperandLoader:
+    """Finds the cheapest way to get one factor of a tile. `outer` is the tile's row loop or its column loop."""
+
+    tile: PlacedTile
+    shape: TileShape
+    factor: Node
+    outer: KernelLoop
+    is_left: bool
+
+    def load(self, buffers: int) -> LoadedOperand:
+        if self.tile.reads_registers(self.factor):
+            return self._kept_in_registers() or self._staged(buffers, from_registers=True)
+        return self._already_shared() or self._staged(buffers, from_registers=False)
+
+    @property
+    def _name(self) -> str:
+        return f"{self.tile.instance.nest.stage.function.name}.operand"
+
+    @property
+    def _depth(self) -> KernelLoop:
+        return TileLoops.of(self.tile.instance).depth
+
+    def _value(self, outer: Node, depth: Node) -> Node:
+        at, instance = self.tile.at({self.outer: outer, self._depth: depth}), self.tile.instance
+        counts = build.all_of((at.in_reduction, at.lower(instance.inside_guards(instance.nest.stage.condition))))
+        return build.select(counts, at.lower(self.factor), build.const(self.factor.dtype, 0))
+
+    def _kept_in_registers(self) -> LoadedOperand | None:
+        """A left operand is laid over a subgroup as a result is, so attention's weights needn't leave registers."""
+        shape, layout, unit = self.shape, self.shape.layout, self.shape.unit
+        if not (self.is_left and unit and self.factor.dtype is f16):
+            return None
+        if unit.depth != unit.columns or layout.columns.parts * layout.depth_parts > 1:
+            return None
+        length = layout.columns.held(shape.depth)
+        held = Buffer(self._name, f16, Space.REGISTER, ix.const(layout.rows.held(shape.rows) * length))
+
+        def fill(row: Node, depth: Node, slot: Node) -> Body:
+            return (Store(held, slot, (self._value(row, depth),)),)
+
+        rank = self.tile.instance.group.rank
+        return LoadedOperand(
+            TileOperand(held, ix.ZERO, length, 1), for_each_held(layout, rank, shape.rows, shape.depth, fill)
+        )
+
+    def _already_shared(self) -> LoadedOperand | None:
+        """An operand that the schedule keeps in shared memory is used where it is, if its lines are aligned."""
+        if self.factor.op is not Op.CALL:
+            return None
+        outer, depth = (ix.variable("at", loop.extent, INNERMOST) for loop in (self.outer, self._depth))
+        load = self._value(outer, depth)
+        if not isinstance(load, Load) or load.buffer.space is not Space.SHARED or load.guard is not ix.TRUE:
+            return None
+        outer_stride, depth_stride = (ix.split_terms(load.index)[0].get(var, 0) for var in (outer, depth))
+        base = ix.linear(((load.index, 1), (outer, -outer_stride), (depth, -depth_stride)))
+        step, line = sorted((outer_stride, depth_stride))
+        is_aligned = step == 1 and gcd(line, ix.alignment(base)) * load.dtype.itemsize % CHUNK_BYTES == 0
+        if not is_aligned or not base.free.isdisjoint((outer, depth)):
+            return None
+        return LoadedOperand(TileOperand(load.buffer, base, outer_stride, depth_stride))
+
+    def _staged(self, buffers: int, from_registers: bool) -> LoadedOperand:
+        """Shared storage for a K-tile, which the thread group fills together, along the axis that memory favours."""
+        tile, dtype, group, layout = self.tile, self.factor.dtype, self.tile.instance.group, self.shape.layout
+        outer, depth = int(self.outer.extent), int(self._depth.extent)
+        reads_along_depth = self.is_left
+        if not from_registers:
+            runs = [tile.contiguous_loads(lambda at: at.lower(self.factor), loop) for loop in (self._depth, self.outer)]
+            reads_along_depth = runs[0] >= runs[1]
+        # Fragments load either way round. Threads read neighbouring rows or columns as one vector.
+        for_fragments, chunk = self.shape.unit is not None, CHUNK_BYTES // dtype.itemsize
+        depth_is_contiguous = reads_along_depth and for_fragments
+        lines, length = (outer, depth) if depth_is_contiguous else (depth, outer)
+        padding = chunk if for_fragments or reads_along_depth else 0  # It spreads a column's elements over the banks.
+        stride = -(-length // chunk) * chunk + padding
+        size, phase = ix.const(group.count * buffers * lines * stride), "operands" if tile.can_overlap else None
+        buffer = Buffer(self._name, dtype, Space.SHARED, size, phase=phase)
+        half = ix.mod(TileLoops.of(tile.instance).k_tiles.var, buffers)
+        base = ix.mul(ix.linearised((group.number, half), (group.count, buffers)), lines * stride)
+        operand = TileOperand(buffer, base, *((stride, 1) if depth_is_contiguous else (1, stride)))
+        slow, fast = (outer, depth) if reads_along_depth else (depth, outer)
+
+        def fill(line: Node, position: Node, guard: Node) -> Body:
+            point = (line, position) if reads_along_depth else (position, line)
+            return (Store(buffer, operand.position(*point), (self._value(*point),), guard),)
+
+        def fill_held(line: Node, position: Node, slot: Node) -> Body:
+            is_first = ix.less(group.rank, layout.threads // layout.depth_parts)
+            return fill(line, position, build.all_of((ix.less(line, slow), ix.less(position, fast), is_first)))
+
+        if from_registers:
+            return LoadedOperand(operand, for_each_held(layout, group.rank, slow, fast, fill_held), is_staged=True)
+        return LoadedOperand(operand, cooperatively(group, slow, fast, chunk, fill, for_fragments), is_staged=True)

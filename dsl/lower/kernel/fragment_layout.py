@@ -1,0 +1,102 @@
+"""Lets a kernel move fragments straight to and from registers, though Vulkan leaves their layout to the driver.
+
+Drivers have changed that layout between versions, so it is never trusted. The kernel first passes a numbered matrix
+through a fragment. If each lane gets what was expected, it runs as written; if not, a second copy of it runs, in which
+these moves go through shared memory.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import TypeGuard
+
+from pumice.runtime.dtypes import DType, u32
+
+from ...ir import build
+from ...ir import index as ix
+from ...ir import statements as st
+from ...ir.buffers import Buffer, Fragment, Space
+from ...ir.expressions import Builtin
+from ...ir.node import Node, Op
+from .context import KernelContext
+
+_WAIT = st.Barrier(subgroup=True)
+
+
+def guard_fragment_layout(kernel: st.KernelIR, context: KernelContext) -> st.KernelIR:
+    return kernel.with_body(with_layout_test(kernel, always_fail="hidden_fragments" in context.target.quirks))
+
+
+def with_layout_test(kernel: st.KernelIR, always_fail: bool) -> st.Body:
+    moves = [each for each in st.walk_statements(kernel.body) if _moves_registers(each)]
+    if not moves:
+        return kernel.body
+    fallback = _MovesThroughShared(kernel)
+    wrong = Buffer("layout.wrong", u32, Space.SHARED, ix.ONE)
+    test: list[st.Statement] = [
+        st.Store(wrong, ix.ZERO, (build.const(u32, always_fail),), fallback.is_first),
+        st.Barrier(),
+    ]
+    kinds = {(each.fragments.fragment, each.fragments.dtype): each for each in moves}
+    for move in kinds.values():
+        test += fallback.test(replace(move.fragments, name="layout.sample", size=ix.ONE), wrong)
+    agrees = build.binary(Op.EQ, build.load(wrong, ix.ZERO), build.const(u32, 0))
+    return (*test, st.Barrier(), st.If(agrees, kernel.body, fallback.body(kernel.body)))
+
+
+def _moves_registers(statement: st.Statement) -> TypeGuard[st.FragmentMove]:
+    return isinstance(statement, st.FragmentMove) and statement.buffer.space is Space.REGISTER
+
+
+class _MovesThroughShared:
+    def __init__(self, kernel: st.KernelIR) -> None:
+        self._subgroups = kernel.workgroup_size[0] // kernel.subgroup_size
+        self._subgroup = ix.hardware_id(Builtin.SUBGROUP, 0, self._subgroups)
+        self._lane = ix.hardware_id(Builtin.LANE, 0, kernel.subgroup_size)
+        self._staging: dict[tuple[DType, int], Buffer] = {}
+        self.is_first = ix.less(ix.add(self._subgroup, self._lane), 1)
+
+    def body(self, body: st.Body) -> st.Body:
+        result: list[st.Statement] = []
+        for each in body:
+            result += self._move(each) if _moves_registers(each) else (st.map_bodies(each, self.body),)
+        return tuple(result)
+
+    def _move(self, move: st.FragmentMove) -> st.Body:
+        kind, registers = move.fragments.fragment, move.buffer
+        assert kind is not None
+        size = kind.rows * kind.columns
+        staging = Buffer("layout.staging", registers.dtype, Space.SHARED, ix.const(self._subgroups * size))
+        staging, base = self._staging.setdefault((registers.dtype, size), staging), ix.mul(self._subgroup, size)
+        whole = replace(move, buffer=staging, index=base, stride=ix.const(kind.columns))
+        pairs = zip(move.held_positions(), [ix.add(base, at) for at in self._expected_positions(kind)])
+        if move.store:
+            copies = [st.Store(registers, own, (build.load(staging, at),)) for own, at in pairs]
+            return (_WAIT, whole, _WAIT, *copies)
+        copies = [st.Store(staging, at, (build.load(registers, own),)) for own, at in pairs]
+        return (_WAIT, *copies, _WAIT, whole)
+
+    def _expected_positions(self, kind: Fragment) -> Iterator[Node]:
+        assert kind.patch is not None
+        (row_lanes, column_lanes, vector), (rows, columns) = kind.patch, kind.held
+        row_lane, column_lane = ix.digits(self._lane, (row_lanes, column_lanes))
+        for row in range(rows):
+            for repeat, element in (divmod(column, vector) for column in range(columns)):
+                place = (ix.const(row), row_lane, ix.const(repeat), column_lane, ix.const(element))
+                yield ix.linearised(place, (rows, row_lanes, columns // vector, column_lanes, vector))
+
+    def test(self, sample: Buffer, wrong: Buffer) -> st.Body:
+        """Fills `sample` with each element's own position, and sets `wrong` if a lane gets others than expected."""
+        assert sample.fragment is not None
+        numbers = [build.cast(sample.dtype, at) for at in self._expected_positions(sample.fragment)]
+        seen = Buffer("layout.seen", sample.dtype, Space.REGISTER, ix.const(len(numbers)))
+        move = st.FragmentMove(sample, ix.ZERO, seen, ix.ZERO, ix.const(sample.fragment.held[1]))
+        pairs = list(zip(move.held_positions(), numbers))
+        differs = build.any_of(build.binary(Op.NE, build.load(seen, own), number) for own, number in pairs)
+        return (
+            *[st.Store(seen, own, (number,)) for own, number in pairs],
+            *self._move(move),
+            replace(move, store=True),
+            st.Atomic(wrong, ix.ZERO, Op.OR, build.const(u32, 1), differs),
+        )

@@ -1,0 +1,162 @@
+"""Assembles the Program: the signature, buffers at their offsets, compiled kernels, and steps with barriers."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+
+from pumice.runtime.format import program as pm
+
+from ...frontend.func import Func
+from ...frontend.sources import Input
+from ...ir import index as ix
+from ...ir.buffers import Buffer, Space
+from ...ir.expressions import SizeRef
+from ...ir.node import Node
+from ...ir.statements import KernelIR
+from ..analysis.algorithm import Function, Requirement, escaped
+from .arenas import plan_arenas
+from .compile_kernels import CompiledKernel
+from .host_values import HostValues
+from .program_ir import ProgramIR
+from .tasks import Launch, Relaunch, Task, Transfer, in_waves
+
+
+def assemble(program: ProgramIR, code: Mapping[KernelIR, CompiledKernel], host: HostValues) -> pm.Program:
+    return _Assembler(program, code, host).program()
+
+
+class _Assembler:
+    def __init__(self, program: ProgramIR, code: Mapping[KernelIR, CompiledKernel], host: HostValues) -> None:
+        self._lowered, self._code, self._host = program, code, host
+        self._algorithm, self._memory, self._trap = program.plan.algorithm, program.memory, program.context.trap
+        # These give each buffer, image and distinct kernel its position in the Program.
+        self._buffers: dict[Buffer, int] = {}
+        self._images: dict[Buffer, int] = {}
+        self._kernels: dict[bytes, tuple[int, pm.Kernel]] = {}
+
+    def program(self) -> pm.Program:
+        pipeline, functions, host = self._algorithm.pipeline, self._algorithm.functions, self._host
+        inputs = tuple(
+            self._arrays(functions[item])[0]
+            if isinstance(item, Input)
+            else pm.Scalar(item.name, item.dtype, item.node.parameter.where)
+            for item in pipeline.inputs
+        )
+        outputs = [array for func in pipeline.outputs for array in self._arrays(functions[func])]
+        updated = [f for f in pipeline.sources if isinstance(f, Func) and f.in_place and f not in pipeline.outputs]
+        hidden = [array for func in updated for array in self._arrays(functions[func])]
+        arguments = set(self._buffers)
+        waves = in_waves(self._lowered.tasks)
+        steps = self._steps(waves)
+        constants = [buffer for buffer in (*self._buffers, *self._images) if buffer in self._memory.constants]
+        numbers = {buffer: number for number, buffer in enumerate(constants)}
+        temporaries = {b for b in self._buffers if b not in arguments and b not in numbers and b is not self._trap}
+        places, arenas = plan_arenas(_lifetimes(waves, temporaries))
+
+        def describe(buffer: Buffer) -> pm.BufferSpec:
+            nbytes = host(buffer.nbytes)
+            if buffer in places:
+                return pm.BufferSpec(buffer.name, "temporary", nbytes, places[buffer][0], host(places[buffer][1]))
+            if buffer in numbers:
+                return pm.BufferSpec(buffer.name, "constant", nbytes, numbers[buffer])
+            return pm.BufferSpec(buffer.name, "trap" if buffer is self._trap else "argument", nbytes)
+
+        requirements = [*self._lowered.requirements, *[_addressable(buffer) for buffer in places]]
+        checks = {
+            host(each.condition): pm.ArgumentCheck(host(each.condition), each.message, tuple(map(host, each.details)))
+            for each in requirements
+            if each.condition is not ix.TRUE
+        }
+        buffers, arena_sizes = tuple(map(describe, self._buffers)), tuple(map(host, arenas))
+        images = tuple(pm.Image(b.name, b.dtype, tuple(map(host, b.texels)), numbers.get(b)) for b in self._images)
+        return pm.Program(
+            name=pipeline.name,
+            target=self._lowered.plan.target,
+            inputs=inputs,
+            outputs=(*outputs, *hidden),
+            returns_tuple=pipeline.returns_tuple or len(outputs) > 1,
+            sizes=self._sizes(),
+            values=tuple(host.table),
+            checks=tuple(checks.values()),
+            buffers=buffers,
+            arenas=arena_sizes,
+            images=images,
+            constants=tuple(self._memory.constants[buffer] for buffer in constants),
+            kernels=tuple(kernel for _, kernel in self._kernels.values()),
+            steps=steps,
+            traps=tuple(self._lowered.context.trap_messages),
+            hidden_outputs=len(hidden),
+        )
+
+    def _arrays(self, function: Function) -> list[pm.Array]:
+        """One for each value of a tuple."""
+        buffers = self._memory.argument(function)
+        shape = tuple(self._host(span.extent) for span in function.region)
+        names = [f"{function.name}_{n}" for n in range(len(buffers))] if len(buffers) > 1 else [function.name]
+        return [
+            pm.Array(name, b.dtype, shape, self._number(b), function.source.where) for name, b in zip(names, buffers)
+        ]
+
+    def _sizes(self) -> tuple[pm.SizeSpec, ...]:
+        pipeline, sources = self._algorithm.pipeline, dict[str, tuple[int, int]]()
+        for position, item in enumerate(pipeline.inputs):
+            for axis, extent in enumerate(item.extents or () if isinstance(item, Input) else ()):
+                if isinstance(extent, SizeRef):
+                    sources.setdefault(extent.name, (position, axis))
+        return tuple(
+            pm.SizeSpec(name, sources.get(name), size.multiple_of, size.hi) for name, size in pipeline.sizes.items()
+        )
+
+    def _number(self, buffer: Buffer) -> int:
+        table = self._images if buffer.space is Space.TEXTURE else self._buffers
+        return table.setdefault(buffer.within or buffer, len(table))
+
+    def _steps(self, waves: list[list[Task]]) -> tuple[pm.Step, ...]:
+        steps: list[pm.Step] = []
+        for wave in waves:
+            for task in wave:
+                for buffer in task.touched:
+                    self._number(buffer)
+                if isinstance(task, Launch | Relaunch):
+                    steps += self._dispatches(task)
+                elif isinstance(task, Transfer):
+                    steps += [self._copy(*copy) for copy in task.copies]
+                else:
+                    steps.append(
+                        pm.Repeat(self._host(task.count), (*self._steps(in_waves(task.tasks)), pm.BarrierStep()))
+                    )
+            steps.append(pm.BarrierStep())
+        return tuple(steps[:-1])
+
+    def _copy(self, source: Buffer, start: Node, destination: Buffer, offset: Node, nbytes: Node) -> pm.Step:
+        host = self._host
+        return pm.Copy(self._number(source), host(start), self._number(destination), host(offset), host(nbytes))
+
+    def _dispatches(self, task: Launch | Relaunch) -> Iterator[pm.Dispatch]:
+        for kernel in (task.original if isinstance(task, Relaunch) else task).kernels:
+            code = self._code[kernel]
+            number, _ = self._kernels.setdefault(code.kernel.spirv, (len(self._kernels), code.kernel))
+            refs = self._host.adopt(code.values)
+            uniforms = tuple(replace(u, index=refs[u.index]) if u.kind == "value" else u for u in code.uniforms)
+            x, y, z = map(self._host, kernel.grid)
+            bound = tuple(self._number(task.touched[position]) for position in code.bound)
+            name = task.name if isinstance(task, Relaunch) else kernel.name
+            yield pm.Dispatch(name, number, (x, y, z), bound, uniforms, None if code.work is None else refs[code.work])
+
+
+def _lifetimes(waves: list[list[Task]], wanted: set[Buffer]) -> dict[Buffer, range]:
+    lifetimes: dict[Buffer, range] = {}
+    for number, wave in enumerate(waves):
+        for buffer in (buffer for task in wave for buffer in task.touched if buffer in wanted):
+            lifetimes[buffer] = range(lifetimes[buffer].start if buffer in lifetimes else number, number + 1)
+    return lifetimes
+
+
+def _addressable(buffer: Buffer) -> Requirement:
+    message = escaped(f"{buffer.name} would hold ") + f"{{0}} elements, and the limit is {pm.MAX_EXTENT}; "
+    return Requirement(
+        ix.less_equal(buffer.size, pm.MAX_EXTENT),
+        message + "compute it in tiles, or pass smaller arrays",
+        (buffer.size,),
+    )

@@ -1,0 +1,128 @@
+"""Turns a plan into tasks: a launch for each nest at the root, with the description of its kernel.
+
+blur_x.compute_root()                 Launch(blur_x)
+a fold at the root            ->      Launch(initial state); HostLoop(Launch(body), Launch(next state))
+out.specialize(W % 4 == 0)            Launch(out if W % 4 == 0, out otherwise)
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+from itertools import groupby
+
+from ...frontend.sources import Input
+from ...ir import build
+from ...ir import index as ix
+from ...ir.buffers import Buffer, Space
+from ...progress import with_progress
+from ..analysis.algorithm import FoldLoop
+from ..describe.description import KernelDescription
+from ..describe.realize import describe_kernel
+from ..kernel.textures import texture_filler
+from ..plan.errors import schedule_error
+from ..plan.placements import Placement, Plan
+from ..plan.variants import assumptions, select_directives, variants
+from .program_ir import ProgramIR
+from .tasks import CopiedRange, HostLoop, Launch, Task, Transfer, launches_in
+
+
+def describe_kernels(program: ProgramIR) -> None:
+    program.tasks = _TaskMaker(program).tasks()
+    program.descriptions = [each for launch in launches_in(program.tasks) for each in launch.descriptions]
+
+
+class _TaskMaker:
+    def __init__(self, program: ProgramIR) -> None:
+        self._program, self._plan, self._memory = program, program.plan, program.memory
+        self._specializations = [directive for directive in program.directives if directive.name == "specialize"]
+
+    def tasks(self) -> list[Task]:
+        roots = [each for each in self._plan.placements.values() if not (each.compute_level or each.fused_with)]
+        tasks: list[Task] = []
+        shown = with_progress(roots, len(roots), f"Lowering {self._plan.algorithm.pipeline.name}")
+        for key, group in groupby(shown, lambda placement: placement.function.fold or placement):
+            if isinstance(key, FoldLoop):
+                tasks += self._host_loop(key, list(group))
+                continue
+            if key.function.updated_input:
+                tasks += self._snapshot(key.function.updated_input, roots[roots.index(key) :])
+            tasks += self._tasks_of(key, range(len(key.nests)))
+        return tasks
+
+    def _host_loop(self, fold: FoldLoop, placements: list[Placement]) -> list[Task]:
+        states = [each for each in placements if each.function.is_state]
+        others = [each for each in placements if not each.function.is_state]
+        start = [task for state in states for task in self._tasks_of(state, [0])]
+        body = [task for each in others for task in self._tasks_of(each, range(len(each.nests)))]
+        copies = [task for state in states for task in self._tasks_of(state, [1])]
+        return [*start, HostLoop(ix.maximum(fold.axis.span.extent, 0), (*body, *copies))]
+
+    def _snapshot(self, updated: Input, later: list[Placement]) -> list[Task]:
+        """Stages that read an Input once its update in place has begun must see a copy from before."""
+        function = self._plan.functions[updated]
+        computed = {each for root in later for nest in root.nests for each in self._plan.computed_by(root, nest)}
+        if not any(function in nest.producers() for each in computed for nest in each.nests):
+            return []
+        (live,) = self._memory[function].buffers
+        before = replace(live, name=f"{live.name}.before")
+        self._memory[function] = replace(self._memory[function], buffers=(before,))
+        return [Transfer((CopiedRange(live, ix.ZERO, before, ix.ZERO, live.nbytes),))]
+
+    def _tasks_of(self, placement: Placement, positions: Sequence[int]) -> list[Task]:
+        """The launches of some of its nests. Those that compute a texture are described as writing a buffer."""
+        stored = {each.function: self._memory[each.function] for each in (placement, *placement.siblings) if each.nests}
+        textures = {function: each for function, each in stored.items() if each.buffers[0].space is Space.TEXTURE}
+        if textures and (source := self._input_in_texel_order(placement)):
+            return [Launch(kernels=(texture_filler(source, self._memory[placement.function].buffers[0]),))]
+        stand_ins: dict[Buffer, Buffer] = {}
+        for function, storage in textures.items():
+            buffers = tuple(replace(buffer, space=Space.GLOBAL, texels=()) for buffer in storage.buffers)
+            stand_ins |= zip(buffers, storage.buffers)
+            self._memory[function] = replace(storage, buffers=buffers)
+        launches = [Launch(self._variants(placement, position)) for position in positions]
+        for function, storage in textures.items():
+            self._memory[function] = storage
+        if textures and launches:
+            is_whole = len(launches) == 1 and placement.nests[positions[0]].stage.is_pointwise
+            launches[-1] = replace(launches[-1], textures=stand_ins, may_write_texels=is_whole)
+        return [launch for launch in launches if launch.descriptions or launch.textures]
+
+    def _input_in_texel_order(self, placement: Placement) -> Buffer | None:
+        """The caller's buffer, if `placement` only copies all of it, in the same order."""
+        if len(placement.nests) != 1 or placement.siblings:
+            return None
+        stage = placement.nests[0].stage
+        if len(stage.calls) != 1 or stage.values != (call := stage.calls[0],):
+            return None
+        if call.args != stage.indices or not isinstance(call.callee.source, Input):
+            return None
+        given, texture = self._memory[call.callee], self._memory[placement.function]
+        is_whole = given.layout == texture.layout and given.buffers[0].size is texture.buffers[0].size
+        return given.buffers[0] if is_whole else None
+
+    def _variants(self, placement: Placement, position: int) -> tuple[KernelDescription, ...]:
+        """The kernel of one nest, under each combination of the specializations of what it computes."""
+        program, nest, name = self._program, placement.nests[position], placement.function.name
+        nests = [each for computed in self._plan.computed_by(placement, nest) for each in computed.nests]
+        sources = [function.source for each in nests for function in (each.destination, each.stage.function)]
+        found = []
+        for condition, chosen in variants(self._specializations, sources, self._plan.algorithm.host_index):
+            plan, root = self._plan, placement
+            if chosen:
+                plan = program.replan(select_directives(program.directives, chosen))
+                roots = _roots_by_name(plan)
+                if roots.keys() != _roots_by_name(self._plan).keys() or len(roots[name].nests) != len(root.nests):
+                    problem = "its variants would need different numbers of kernels"
+                    choices = ["atomic() and block loops over RVars in all or none"]
+                    raise schedule_error(self._specializations[0], problem, nest, choices)
+                root = roots[name]
+            runs = build.all_of((condition, build.any_of(each.function.is_needed for each in (root, *root.siblings))))
+            if runs is not ix.FALSE:
+                storage = self._memory.__getitem__
+                found.append(describe_kernel(plan, root, root.nests[position], storage, runs, assumptions(condition)))
+        return tuple(found)
+
+
+def _roots_by_name(plan: Plan) -> dict[str, Placement]:
+    return {function.name: each for function, each in plan.placements.items() if each.compute_level is None}

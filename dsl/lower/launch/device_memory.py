@@ -1,0 +1,68 @@
+"""The device memory of inputs, constants and root Funcs."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import Any
+
+from numpy.typing import NDArray
+
+from ...frontend.sources import Constant, Input
+from ...ir import build
+from ...ir import index as ix
+from ...ir.bounds import nonempty
+from ...ir.buffers import TEXEL_LANES, Buffer, Space
+from ...ir.node import Node
+from ..analysis.algorithm import Function
+from ..describe.layouts import DenseStorage, dense_layout
+from ..kernel.textures import texel_extents
+from ..plan.errors import schedule_error
+from ..plan.placements import Placement, Plan
+from .prepack import prepacked
+
+
+class DeviceMemory:
+    """Storage by Function name, which the plans of all a schedule's variants share."""
+
+    def __init__(self, plan: Plan) -> None:
+        self._target = plan.target
+        self._storage: dict[str, DenseStorage] = {}
+        self.constants: dict[Buffer, NDArray[Any]] = {}
+        for source, function in plan.algorithm.functions.items():
+            if isinstance(source, Input):
+                self._allocate(Placement(function, []))
+        for function, placement in plan.placements.items():
+            if function.updated_input:
+                self._storage[function.name] = self._storage[function.updated_input.name]
+            elif placement.compute_level is None and function.name not in self._storage:
+                self._allocate(placement)
+        self._original = dict(self._storage)
+
+    def argument(self, function: Function) -> tuple[Buffer, ...]:
+        """The caller's arrays for an input or output, even if later stages read a copy."""
+        return self._original[function.name].buffers
+
+    def __getitem__(self, function: Function) -> DenseStorage:
+        return self._storage[function.name]
+
+    def __setitem__(self, function: Function, storage: DenseStorage) -> None:
+        self._storage[function.name] = storage
+
+    def _allocate(self, placement: Placement) -> None:
+        function = placement.function
+        is_callers = function.is_output or isinstance(function.source, Input)
+        layout = dense_layout(placement, function.region, is_callers)
+        # Even a region that this call doesn't need is there, since the untaken arm of a select may load from it.
+        size = layout.size if is_callers else build.select(nonempty(function.region), layout.size, ix.ZERO)
+        space = placement.space or Space.GLOBAL
+        texels: tuple[Node, ...] = ()
+        if space is Space.TEXTURE:
+            texels = texel_extents(replace(layout, size=size), placement.order, self._target)
+            size = ix.product((*texels, TEXEL_LANES))
+        buffers = tuple(Buffer(function.name, dtype, space, size, texels) for dtype in function.dtypes)
+        self._storage[function.name] = DenseStorage(buffers, layout)
+        if isinstance(function.source, Constant):
+            if placement.padding and (need := int(buffers[0].nbytes)) > (limit := self._target.max_buffer_bytes):
+                problem = f"{function.name} would take {need} bytes, but the limit on {self._target.name} is {limit}"
+                raise schedule_error(placement.pad_storage, problem, None, ["less padding"])
+            self.constants[buffers[0]] = prepacked(function.source, list(map(int, layout.strides)), int(size))

@@ -1,0 +1,74 @@
+"""The passes of lowering, in order. Each one's own module says what it does, with an example.
+
+PUMICE_DUMP=DIR writes the IR after each pass to a file in DIR. PUMICE_VALIDATE=1 verifies the kernels after each.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from ..ir.statements import KernelIR
+from .emulate import emulate_types
+from .kernel.bounds_checks import insert_bounds_checks
+from .kernel.context import KernelContext
+from .kernel.expand_math import expand_math_calls
+from .kernel.fragment_layout import guard_fragment_layout
+from .kernel.partition_loops import partition_loops
+from .kernel.textures import fetch_texels
+from .kernel.uniforms import hoist_uniforms
+from .kernel.unroll import unroll_loops
+from .kernel.vectorize import vectorize_accesses
+from .kernel.widen_indices import widen_indices
+from .launch.bindings import limit_bindings
+from .launch.deduplicate import deduplicate_kernels
+from .launch.describe_tasks import describe_kernels
+from .launch.emit_tasks import emit_kernels, store_textures
+from .launch.program_ir import ProgramIR
+from .plan.directives import apply_directives
+from .plan.epilogues import fuse_epilogues
+from .plan.gpu_mapping import map_to_gpu
+from .plan.inline import inline_functions
+from .plan.kernels import assign_kernels
+from .plan.levels import resolve_levels
+from .plan.placements import Plan
+
+
+class PlanPass(NamedTuple):
+    run: Callable[[Plan], None]
+
+
+class ProgramPass(NamedTuple):
+    run: Callable[[ProgramIR], None]
+
+
+class KernelPass(NamedTuple):
+    run: Callable[[KernelIR, KernelContext], KernelIR]
+
+
+PASSES = (
+    # From the algorithm and the schedule to a Plan: each stage's loops, and where it is computed.
+    PlanPass(apply_directives),
+    PlanPass(inline_functions),
+    PlanPass(resolve_levels),
+    PlanPass(fuse_epilogues),
+    PlanPass(map_to_gpu),
+    PlanPass(assign_kernels),
+    # From the Plan to a description of each kernel, and from that to statements.
+    ProgramPass(describe_kernels),
+    ProgramPass(deduplicate_kernels),
+    ProgramPass(emit_kernels),
+    ProgramPass(store_textures),
+    ProgramPass(limit_bindings),
+    # From one kernel's statements to those that the SPIR-V writer accepts.
+    KernelPass(expand_math_calls),
+    KernelPass(partition_loops),
+    KernelPass(fetch_texels),
+    KernelPass(hoist_uniforms),
+    KernelPass(unroll_loops),
+    KernelPass(guard_fragment_layout),
+    KernelPass(vectorize_accesses),
+    KernelPass(insert_bounds_checks),
+    KernelPass(widen_indices),
+    KernelPass(emulate_types),
+)
