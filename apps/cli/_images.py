@@ -64,7 +64,7 @@ def _decode_with_pillow(data: bytes, path: Path) -> NDArray[Any]:
     try:
         image = ImageOps.exif_transpose(Image.open(io.BytesIO(data)))
         mode = "L" if image.mode in ("1", "L", "LA") else "RGB"
-        return np.atleast_3d(image.convert(mode + "A" if image.has_transparency_data else mode))
+        return np.atleast_3d(np.asarray(image.convert(mode + "A" if image.has_transparency_data else mode)))
     except (OSError, ValueError, SyntaxError, EOFError, IndexError, Image.DecompressionBombError) as error:
         raise _unreadable(path, str(error)) from None
 
