@@ -172,7 +172,9 @@ static pumice_status read_properties(pumice_device *device, const bool *availabl
         !(subgroups.supportedOperations & VK_SUBGROUP_FEATURE_SHUFFLE_BIT))
         device->features &= ~(uint32_t)PUMICE_FEATURE_SUBGROUPS;
     device->compute_units = PUMICE_MAX(nvidia.shaderSMCount, amd.activeComputeUnitCount);
-    if (!device->compute_units) device->compute_units = 16;
+    /* Other drivers don't say. A guess that is too high would make the smallest submission too long for a phone. */
+    bool is_integrated = head.properties.deviceType == VK_PHYSICAL_DEVICE_TYPE_INTEGRATED_GPU;
+    if (!device->compute_units) device->compute_units = is_integrated ? 4 : 16;
     device->min_subgroup_size = sizes.minSubgroupSize;
     device->max_subgroup_size = sizes.maxSubgroupSize;
     device->max_allocation = PUMICE_MIN(allocations.maxMemoryAllocationSize, UINT64_C(1) << 62);
@@ -180,7 +182,7 @@ static pumice_status read_properties(pumice_device *device, const bool *availabl
     read_limits(device, sizes.maxComputeWorkgroupSubgroups);
 
     uint32_t traits = 0;
-    if (head.properties.deviceType == VK_PHYSICAL_DEVICE_TYPE_INTEGRATED_GPU) traits |= PUMICE_TRAIT_INTEGRATED;
+    if (is_integrated) traits |= PUMICE_TRAIT_INTEGRATED;
     if (sizes.minSubgroupSize < 16) traits |= PUMICE_TRAIT_NARROW_SUBGROUPS;
     if (!dot_products.integerDotProduct4x8BitPackedMixedSignednessAccelerated) traits |= PUMICE_TRAIT_SLOW_MIXED_DOT;
     PUMICE_TRY(pumice_find_quirks(device, (uint32_t)driver.driverID, traits));

@@ -15,7 +15,7 @@ from ..format.program import INVOCATION_OPERATIONS, SUBMISSION_WORK, WORK_OPERAT
 MAX_DISPATCHES = 256
 INVOCATIONS_PER_WORK = WORK_OPERATIONS // INVOCATION_OPERATIONS
 MAX_INVOCATIONS_PER_UNIT = SUBMISSION_WORK * INVOCATIONS_PER_WORK
-FIRST_INVOCATIONS = 1 << 20  # That is about 9 billion operations, which a phone does in a tenth of a second.
+FIRST_INVOCATIONS = 1 << 18  # That is 2 billion operations, so a GPU needs only 5 billion a second to pass on Mali.
 MIN_INVOCATIONS = 1 << 14
 TARGET_SECONDS = 0.1
 MAX_GROWTH = 4

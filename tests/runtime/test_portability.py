@@ -155,17 +155,19 @@ def test_submissions_are_sized_by_their_measured_time(small_device, monkeypatch,
     total = 8 * budget.FIRST_INVOCATIONS
     run = pu.Executable(fixed_grid(small_device.target, total // budget.INVOCATIONS_PER_WORK), small_device)
     real, a, counts = small_device._context.time, random_floats(*GRID_SHAPE), []
+    timed_runs = set()
 
     def pretended(submission):
         real(submission)
+        timed_runs.add(len(counts))
         return seconds_for_all * min(run._budget.invocations / total, 1)
 
     monkeypatch.setattr(small_device._context, "time", pretended)
-    for _ in range(5):
+    for _ in range(6):
         before = small_device._context.submitted
         np.testing.assert_array_equal(run(a := a + 1), a + 1)
         counts.append(small_device._context.submitted - before)
-    assert (counts[0], counts[-1], run._budget.measurements_left) == (8, last_count, 0)
+    assert (counts[0], counts[-1]) == (8, last_count) and 0 in timed_runs and 5 not in timed_runs
 
 
 def test_a_kernel_that_reads_the_number_of_workgroups_is_not_cut_along_x(small_device, monkeypatch):
