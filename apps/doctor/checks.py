@@ -62,6 +62,14 @@ def _basics(target: pu.Target) -> Iterator[KernelCheck]:
     yield KernelCheck("a long loop", total, (_random(pu.i32, length),), schedule)
 
 
+def _long_runs(target: pu.Target) -> Iterator[KernelCheck]:
+    """On an integrated GPU this grid is cut into several submissions, and the driver adds each piece's origin."""
+    source, result, schedule = pu.Input("a", pu.i32, (1024, 1024)), pu.Func("result", (1024, 1024)), pu.Schedule()
+    result[y, x] = source[y, x] ^ (y * 1024 + x)
+    schedule[result].gpu_tile((y, x), (yo, xo), (yi, xi), (2, 64))
+    yield KernelCheck("a large grid", result, (_random(pu.i32, 1024, 1024),), schedule)
+
+
 def _floats(target: pu.Target) -> Iterator[KernelCheck]:
     values = np.linspace(-9, 9, 1001, dtype=np.float32)
     yield _pointwise("math functions", values, lambda a: pu.sin(a) + pu.tanh(a) + pu.log(1 + pu.exp(a)), 1e-5)
@@ -133,6 +141,7 @@ def _matrix_units(target: pu.Target) -> Iterator[KernelCheck]:
 
 GROUPS = {
     "basics": CheckGroup(_basics, switches=("staged_transfers", "short_loops")),
+    "long runs": CheckGroup(_long_runs, switches=("-short_submissions",)),
     "floats": CheckGroup(_floats),
     "shared memory": CheckGroup(_shared_memory, switches=("no_subgroups",)),
     "atomics": CheckGroup(partial(_histogram, pu.i32)),

@@ -4,7 +4,10 @@ import numpy as np
 import pumice as pu
 import pytest
 from pumice.apps.doctor import __main__ as checking
+from pumice.apps.doctor import checks
 from pumice.apps.doctor.checks import GROUPS
+from pumice.apps.doctor.isolation import with_switch
+from pumice.runtime.vulkan.vk import vk
 
 # Python imports this at startup, which makes each of the doctor's processes meet a driver that crashes on f16.
 FAULTY_DRIVER = """
@@ -31,6 +34,18 @@ def test_the_checks_pass_and_use_every_feature_of_the_device(device, monkeypatch
     for name in GROUPS:
         checking.main(name)
     assert device.target.features - used == set()
+
+
+def test_a_driver_that_ignores_the_origin_of_a_piece_is_caught(monkeypatch, capsys):
+    monkeypatch.setenv("PUMICE_QUIRKS", "short_submissions")
+    # With its usual data, the right result might still lie in memory from another test.
+    monkeypatch.setattr(checks, "_random", lambda dtype, *shape: np.full(shape, -12345, dtype.numpy))
+    monkeypatch.setattr(vk, "vkCmdDispatchBase", lambda commands, *box: vk.vkCmdDispatch(commands, *box[3:]))
+    with pytest.raises(SystemExit):
+        checking.main("long runs")
+    assert "values are wrong" in capsys.readouterr().out
+    monkeypatch.setenv("PUMICE_QUIRKS", with_switch(*GROUPS["long runs"].switches))
+    checking.main("long runs")
 
 
 def test_a_wrong_value_is_reported(monkeypatch, capsys):
