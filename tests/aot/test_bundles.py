@@ -22,7 +22,7 @@ def comparisons(report):
     return [line for line in str(report).splitlines() if line.startswith("example")]
 
 
-def test_both_runners_accept_a_good_bundle_and_profile_it(toolchain, c_environment, device, tmp_path):
+def test_both_runners_accept_a_good_bundle_and_profile_it(toolchain, c_environment, device, tmp_path, monkeypatch):
     report = pu.aot.verify(VERSION_1, device=device)
     assert report.ok and len(report.comparisons) == 6 and "accumulate" in str(report.profile)
     executable = runner(toolchain, *pu.aot.read(VERSION_1), tmp_path, embed_weights=False)
@@ -31,6 +31,10 @@ def test_both_runners_accept_a_good_bundle_and_profile_it(toolchain, c_environme
     times = {name: float(time) for time, name in (line.split(None, 1) for line in printed.splitlines()[-7:])}
     assert times.keys() == {"total", *(step.name for step in report.profile.steps)}
     assert 0 < times["accumulate"] < times["total"]
+
+    monkeypatch.setenv("PUMICE_QUIRKS", "no_timestamps")
+    untimed = run(executable, tmp_path).stdout
+    assert comparisons(untimed) == comparisons(report) and "has no timestamps" in untimed
 
     data = tmp_path / "everything.examples"
     data.write_bytes(b"\0" + data.read_bytes()[1:])

@@ -35,6 +35,8 @@ from pumice.runtime.target import FEATURES, MatrixShape
 from pumice.runtime.vulkan.vk import vk
 from runtime_support import GRID_POINTS, GRID_SHAPE, costly, fixed_grid, limit_address_space, overstated
 
+SWITCHES = "no_matrix_units", "no_subgroups", "no_subgroups,no_float16,-no_subgroups"
+
 
 def assert_right(loaded, **options):
     arguments = everything.arguments(**options)
@@ -210,7 +212,7 @@ def test_every_unmet_need_is_listed_at_once(c_device, device):
 
 @pytest.mark.parametrize(
     ("name", "quirks"),
-    [("0", ""), ("swiftshader", ""), ("0", "no_matrix_units"), ("0", "no_subgroups,no_float16,-no_subgroups")],
+    [("0", ""), ("swiftshader", ""), *(("0", quirks) for quirks in SWITCHES)],
 )
 def test_both_runtimes_find_the_same_features(open_c, monkeypatch, name, quirks):
     monkeypatch.setenv("PUMICE_QUIRKS", quirks)

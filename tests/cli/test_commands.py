@@ -12,6 +12,7 @@ from PIL import Image
 from pumice.apps.cli import main
 from pumice.runtime import driver
 from pumice.runtime.profiles import find_target
+from runtime_support import Spy
 from scipy import ndimage
 
 DATA = np.random.default_rng(0).random((19, 33), np.float32)
@@ -172,6 +173,13 @@ def test_demo_marks_a_squares_corners(pumice, device):
     marks, count = ndimage.label((corners == (0, 255, 0)).all(axis=2))
     centres = ndimage.center_of_mass(marks > 0, marks, range(1, count + 1))
     np.testing.assert_allclose(centres, [(20, 30), (20, 59), (39, 30), (39, 59)], atol=1.5)
+
+
+def test_demo_needs_no_timestamps(pumice, monkeypatch):
+    monkeypatch.setenv("PUMICE_QUIRKS", "no_timestamps")
+    stamps = Spy(monkeypatch, "vkCmdWriteTimestamp")
+    Image.fromarray(np.uint8(DATA * 255)).save("photo.png")
+    assert pumice("demo photo.png").output.count("runs in") == 2 and not stamps.calls
 
 
 def test_demo_has_a_default_photo(pumice, monkeypatch):

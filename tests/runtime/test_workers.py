@@ -5,7 +5,10 @@ import signal
 import time
 from pathlib import Path
 
+import pumice as pu
 import pytest
+from pumice import processes
+from pumice.apps.imaging import APPS
 from pumice.lower.launch import workers
 from runtime_support import start_python
 
@@ -77,3 +80,22 @@ def test_a_killed_worker_costs_only_time(eager_workers):
 def test_a_failure_that_only_workers_meet_is_named(eager_workers):
     with pytest.warns(UserWarning, match="pickle"):
         assert [each() for each in workers.map_in_workers(lambda n: lambda: n, range(4))] == [0, 1, 2, 3]
+
+
+@pytest.mark.filterwarnings("error")  # A warning would say that the workers failed, and that the caller took over.
+@pytest.mark.parametrize("name", ["bilateral_grid", "hist"])
+def test_workers_that_are_not_forked_build_the_same_program(eager_workers, monkeypatch, name):
+    target = pu.Target.named("amd-rdna3")
+    pipeline, schedule = APPS[name].build(target)
+    monkeypatch.setattr(processes, "CAN_FORK", False)
+    monkeypatch.delattr(os, "fork")
+    spawned, spawn = [], processes._SpawnedWorker
+    monkeypatch.setattr(processes, "_SpawnedWorker", lambda: spawned.append(spawn()) or spawned[-1])
+    shared = pu.build(pipeline, schedule=schedule, target=target)
+    monkeypatch.setenv("PUMICE_JOBS", "1")
+    alone = pu.build(pipeline, schedule=schedule, target=target)
+    assert len(spawned) == 2 and (shared.kernels, shared.steps, shared.values) == (
+        alone.kernels,
+        alone.steps,
+        alone.values,
+    )
