@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
 
-.PHONY: setup demo test-tools test test-slow test-install test-drivers conformance fuzz api lint clean
+.PHONY: setup demo test-tools test test-slow test-install test-drivers-quick test-drivers sweep-drivers conformance fuzz api lint clean
 
 setup: $(READY)
 
@@ -31,8 +31,16 @@ test-slow: $(READY) test-tools
 test-install: test-tools
 	tests/install.sh $(or $(PYTHONS),$(PYTHON))
 
-# Other makers' compilers, from Mesa. SWEEP="--gpus dg2 'auto_*'" chooses, and SWEEP=--help lists the options.
+# These use Mesa's compilers for other makers' GPUs, which they fetch the first time.
+test-drivers-quick: $(READY) test-tools
+	$(BIN)/pytest -n 2 tests/drivers
+
 test-drivers: $(READY) test-tools
+	$(BIN)/pytest -n 2 tests/drivers -m "slow or not slow"
+	$(MAKE) sweep-drivers
+
+# SWEEP="--gpus dg2 'auto_*'" chooses what to compile, and SWEEP=--help lists the options.
+sweep-drivers: $(READY) test-tools
 	PYTHONPATH=tests $(BIN)/python -m drivers.sweep $(SWEEP)
 
 conformance: $(READY)

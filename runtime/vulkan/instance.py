@@ -91,7 +91,7 @@ class VulkanInstance:
 
     def _on_message(self, severity: int, kind: int, data: Handle, _user: Handle) -> int:
         message = text(data.pMessage)
-        if _is_false_hazard(message):
+        if _is_false_hazard(message) or _is_about_unused_limit(message):
             return 0
         if kind != vk.DEBUG_UTILS_MESSAGE_TYPE_GENERAL_BIT_EXT:
             validation_messages.append(message)
@@ -128,6 +128,12 @@ def _is_false_hazard(message: str) -> bool:
     """The layer overlooks matrix fragments' loads and stores, and takes a buffer that has no others to be changing its
     layout, which only images have."""
     return "hazard detected" in message and "writes to VkBuffer" in message and "layout transition" in message
+
+
+def _is_about_unused_limit(message: str) -> bool:
+    """PowerVR has no descriptors that can be updated after binding, so its limits on them are zero. Pumice uses none,
+    but the layer holds every descriptor to those limits."""
+    return "vkCreatePipelineLayout" in message and "UpdateAfterBind" in message and "limit (0)" in message
 
 
 def _version(properties: Handle) -> tuple[int, int]:

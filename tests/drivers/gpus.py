@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import pumice
+from pumice.runtime import driver
 
 from . import mesa
 
@@ -86,6 +87,7 @@ def python_on(gpu, scratch):
         "PYTHONHOME": str(root / "usr"),
         "PYTHONPATH": os.pathsep.join([str(scratch), str(root / "site-packages")]),
         "XDG_DATA_HOME": str(scratch),  # This hides `pumice driver install`'s libraries, which are for the host.
+        "PATH": os.pathsep.join([str(driver.location() / "bin"), os.environ["PATH"]]),  # The host's spirv-val will do.
         "VK_ADD_LAYER_PATH": str(root / "usr/share/vulkan/explicit_layer.d"),
     }
     emulator = [root / "host/usr/bin/qemu-aarch64", "-cpu", "cortex-a72", "-L", root]
