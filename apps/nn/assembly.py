@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import pumice as pu
+import torch
 from pumice.toolkit import without_cycle_collection
 from torch.export import ExportedProgram
 
@@ -18,6 +19,7 @@ from .calling import Interface
 from .importer.exporting import argument_names
 from .importer.graph import ModelGraph
 from .importer.guards import SizeNames
+from .importer.reader import GENERATED_FILE
 from .importer.translate import GraphTranslator, Part
 from .model import CompiledModel, LoadedGraph, LoadedPart
 from .weights import WeightCopies
@@ -68,8 +70,8 @@ def translated(
 
 
 def _users_stack_level() -> int:
-    """How far the first caller outside this package is from the function that asks."""
-    inner = os.path.dirname(__file__), contextlib.__file__
+    """How far the first caller outside this package and PyTorch is from the function that asks."""
+    inner = os.path.dirname(__file__), os.path.dirname(torch.__file__) + os.sep, contextlib.__file__, GENERATED_FILE
     frames = traceback.walk_stack(inspect.currentframe())
     return next((level for level, (frame, _) in enumerate(frames) if not frame.f_code.co_filename.startswith(inner)), 1)
 

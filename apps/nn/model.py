@@ -18,6 +18,7 @@ from pumice import DeviceArray
 
 from .calling import GuardError, Interface, bind_size, require_apart
 from .importer.graph import ModelGraph, Operation, Symbolic, TensorValue, leaves, plain
+from .importer.modes import plain_inference
 from .importer.symbols import evaluate
 from .importer.tensors import to_numpy, to_torch
 from .importer.translate import Fallback, Part
@@ -276,7 +277,7 @@ def run_in_pytorch(operation: Operation, values: dict[Any, Any], sizes: dict[Any
             return evaluate(leaf.expr, sizes)
         return _dense(_as_torch(values[leaf]).cpu() if leaf.constant is None else leaf.constant)
 
-    with torch.no_grad():
+    with plain_inference():
         results = operation.call(resolve)
     found = dict(sizes)
     for wanted, result in zip(leaves(operation.result), leaves(results)):

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Sequence
+from fractions import Fraction
 from typing import Any, TypeAlias
 
 import pumice as pu
@@ -14,6 +15,7 @@ import pumice as pu
 # An int or a pu.Expr. Checkers can't follow arithmetic on that union, so it is left open.
 Extent: TypeAlias = Any
 Shape: TypeAlias = tuple[Extent, ...]
+_LARGEST_TERM = 1024  # of a fraction that scales a size; a larger one could make the product overflow
 
 
 def same(a: Extent, b: Extent) -> bool:
@@ -62,6 +64,18 @@ def product(extents: Iterable[Extent]) -> Extent:
         if not is_fixed(extent) and not same(total, 0):
             total = extent if same(total, 1) else total * extent
     return total
+
+
+def exact_ratio(factor: float) -> tuple[int, int] | None:
+    """Small integers (p, q) such that `int(n * factor)` is `n * p // q` for every size `n`, if there are any.
+
+    A float such as 0.3 lies just beside the fraction that it stands for. That can matter only where the true product
+    is a whole number, and only if the float is so far below the fraction that the product doesn't round back up.
+    0.3 is near enough, but 0.7 is not: `int(90 * 0.7)` is 62.
+    """
+    ratio = Fraction(factor).limit_denominator(_LARGEST_TERM)
+    is_near = ratio > 0 and -(2.0**-54) <= Fraction(factor) / ratio - 1 <= 2.0**-52
+    return ratio.as_integer_ratio() if is_near and ratio.numerator <= _LARGEST_TERM else None
 
 
 def axis_of(dim: int, rank: int) -> int:

@@ -16,6 +16,7 @@ from .calling import GuardError, Interface, memory_layout
 from .importer.exporting import observations, trace
 from .importer.graph import ModelGraph, TensorValue, describe
 from .importer.load import pure_graph
+from .importer.modes import current_autocast
 from .importer.rewrites import rewrite
 from .importer.tensors import storage_key
 from .model import LoadedGraph
@@ -45,6 +46,7 @@ class VariantCompiler:
     ) -> None:
         self._inputs, self._weights, self._load = graph.inputs, weights, load
         self._buffers = {name for name, _ in graph.state.values()}
+        self._autocast = current_autocast()
         seen = observations(exported)
         self._dynamic_axes = seen.dynamic_axes if seen else {}
         self._outside = [weights.copy_of(tensor) for tensor in _outside_tensors(exported)]
@@ -107,7 +109,7 @@ class VariantCompiler:
             raise pu.UnsupportedError("It uses a weight that the model didn't use when it was compiled.")
 
     def _compile(self, args: tuple[Any, ...], kwargs: dict[str, Any], dynamic_shapes: Any) -> LoadedGraph:
-        exported = trace(self._model, args, kwargs, dynamic_shapes)
+        exported = trace(self._model, args, kwargs, dynamic_shapes, self._autocast)
         self._restore_weights(exported)
         graph = pure_graph(exported, state=self._buffers)
         if others := sorted({name for name, _ in graph.state.values()} - self._buffers):

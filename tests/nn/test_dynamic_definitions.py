@@ -15,6 +15,7 @@ torch = pytest.importorskip("torch")
 import pumice as pu  # noqa: E402
 from pumice.apps import nn  # noqa: E402
 from pumice.apps.nn.registry import lookup  # noqa: E402
+from pumice.apps.nn.sizes import exact_ratio  # noqa: E402
 
 aten = torch.ops.aten
 
@@ -85,6 +86,26 @@ def test_nearest_resizing_of_a_model():
     compiled = nn.compile(function, (torch.randn(1, 1, 8, 12),), dynamic_shapes=(axes,), fallback=False)
     rows = torch.arange(3.0)[:, None].repeat(1, 1, 1, 8)
     assert compiled(rows)[0, 0, :, 0].tolist() == [0, 1, 2]
+
+
+def test_a_decimal_factor_is_taken_for_a_fraction_only_if_no_size_can_tell():
+    sizes = np.concatenate([np.arange(5000), np.random.default_rng(0).integers(0, 2**31 // 300, 5000) * 300])
+    ratios = {factor: exact_ratio(factor) for factor in [*(n / 100 for n in range(1, 400)), 1 / 3, 2 / 3]}
+    assert (ratios[0.3], ratios[1 / 3], ratios[1.1], ratios[0.7]) == ((3, 10), (1, 3), (11, 10), None)
+    for factor, ratio in ratios.items():
+        if ratio:
+            np.testing.assert_array_equal(sizes * ratio[0] // ratio[1], (sizes * factor).astype(np.int64))
+
+
+@pytest.mark.parametrize("mode", ["nearest", "bilinear"])
+def test_resizing_a_model_by_decimal_factors(mode):
+    def function(x):
+        return torch.nn.functional.interpolate(x, scale_factor=(0.6, 1.1), mode=mode)
+
+    axes = dict.fromkeys((2, 3), torch.export.Dim.AUTO)
+    compiled = nn.interpret(function, (torch.randn(1, 1, 8, 12),), dynamic_shapes=(axes,), fallback=False)
+    for x in map(torch.randn, [(1, 1, 5, 3), (1, 1, 90, 10), (1, 1, 35, 170)]):
+        torch.testing.assert_close(compiled(x), function(x), rtol=1e-4, atol=1e-4)
 
 
 @pytest.mark.parametrize("ceil_mode", [False, True])

@@ -50,7 +50,7 @@ SIZE_DEPENDENT = {
     "last two": lambda x: x[:, -2:] * 2,
     "second row": lambda x: x[1] * 2,
     "largest": lambda x: x.amax(1),
-    "convolved": lambda x: CONV(x[:, None]).softmax(0),
+    "convolved": lambda x: (v := CONV(x[:, None])).flatten().softmax(0).reshape(v.shape),
     "copied unless one row": lambda x: (y := x * 2).t().contiguous().relu_().t() + y,
 }
 SHAPES = [(1, 6), (3, 1), (1, 1), (0, 6), (3, 0), (2, 2), (2, 3), (5, 8)]

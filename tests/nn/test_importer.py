@@ -406,3 +406,18 @@ def test_a_saved_model_loads_without_the_class_of_its_result(tmp_path):
     result = nn.interpret(tmp_path / "model.pt2")(x)
     assert (result.doubled.tolist(), result["total"]) == ([2, 2], 2)
     assert len(nn.build(tmp_path / "model.pt2").outputs) == 2
+
+
+def test_a_decomposition_is_given_lists_as_lists():
+    assert_like_pytorch(lambda x: F.fold(x, (4, 6), 2, padding=1, stride=2), torch.randn(12, 12))
+
+
+def test_an_embedding_shortens_the_rows_that_it_looks_up():
+    model, rows = torch.nn.Embedding(10, 4, max_norm=1.5), torch.tensor([[3, 7, 3], [0, 9, 1]])
+    compiled = assert_like_pytorch(model, rows)
+    torch.testing.assert_close(compiled.buffers["weight"], model.weight.detach())
+
+
+def test_a_model_in_training_is_told_to_call_eval():
+    with pytest.raises(pu.UnsupportedError, match=r"call \.eval\(\)"):
+        nn.interpret(torch.nn.Dropout(), (torch.ones(2),), fallback=False)

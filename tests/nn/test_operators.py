@@ -87,6 +87,7 @@ def test_products():
             torch.baddbmm(a[0, 0, :, :1], a[0].expand(5, 3, 4), b), a.long() @ b.long(), m[:, :0] @ m[:0],
             torch.einsum("bxik,hkj->bhji", a, b), torch.einsum("...k,k", a, v), torch.einsum("ii", m[:, :3]),
             torch.einsum("ik,k,hkj,i->hj", m, v, b, m[:, 0]), torch.einsum("i,j->ij", v, v),
+            torch._int_mm((m * 60).to(torch.int8), (b[0] * 30).to(torch.int8)),
         )  # fmt: skip
 
     assert_like_pytorch(model, rand(2, 1, 3, 4) * 2, rand(5, 4, 2) * 2, rand(4), rand(3, 4), rtol=1e-4, atol=1e-4)

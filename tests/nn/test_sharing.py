@@ -198,3 +198,9 @@ def test_an_exported_program_refuses_a_layout_that_could_matter():
 
 def test_as_strided_reads_the_bits_of_a_view_of_another_type():
     assert_like_pytorch(lambda x: (x + 1).view(torch.int32).as_strided((2, 2), (1, 2)), torch.randn(2, 3))
+
+
+def test_a_lazily_negated_view_has_its_own_values(device):
+    negated = torch.tensor([1 + 2j, 3 - 4j]).conj().imag
+    compiled = nn.compile(lambda x: x + negated * 10, (torch.ones(2),), fallback=False, device=device)
+    assert compiled(negated).tolist() == [-22, 44]

@@ -125,3 +125,12 @@ def test_a_child_forked_during_a_call_does_not_wait_for_it():
         if (child := os.fork()) == 0:
             os._exit(compiled._buffers_lock.locked())
     assert os.waitpid(child, 0)[1] == 0
+
+
+def test_a_branch_whose_literal_export_has_lost_is_refused():
+    def chosen(x):
+        return torch.cond(x.sum() > 0, lambda x: x + torch.tensor([1.0, 2.0]), lambda x: x * 2, (x,))
+
+    traced = torch.fx.experimental.proxy_tensor.make_fx(chosen)(torch.ones(2))
+    with pytest.raises(pu.UnsupportedError, match="lost the values"):
+        nn.interpret(traced, (torch.ones(2),))

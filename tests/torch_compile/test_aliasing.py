@@ -117,6 +117,16 @@ def test_results_have_eagers_strides():
     assert_like_eager(layouts, image, lambda: image().contiguous())
 
 
+@pytest.mark.parametrize("dynamic", [False, *slow(True)])
+def test_strides_are_eagers_where_pytorchs_fake_operators_give_others(dynamic):
+    norm = torch.nn.BatchNorm1d(3).eval()
+
+    def layouts(x, rows):
+        return x.roll(1, 2), F.channel_shuffle(x, 3), F.logsigmoid(x), norm(rows.transpose(1, 2))
+
+    assert_like_eager(layouts, lambda: (image(), torch.randn(2, 5, 3)), dynamic=dynamic)
+
+
 @pytest.mark.slow
 def test_a_copy_that_depends_on_the_layout_is_made_only_when_eager_makes_it():
     assert_like_eager(lambda x: x.contiguous().relu_() + x, lambda: torch.randn(4, 4), lambda: torch.randn(4, 4).t())

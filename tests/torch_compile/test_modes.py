@@ -55,6 +55,15 @@ def test_weights_quantised_by_torchao(bits):
 
 
 @pytest.mark.slow
+def test_activations_quantised_by_torchao():
+    quantization = pytest.importorskip("torchao.quantization")
+    model = torch.nn.Sequential(torch.nn.Linear(32, 64)).eval()
+    quantization.quantize_(model, quantization.Int8DynamicActivationInt8WeightConfig())
+    with torch.no_grad():
+        assert_like_eager(model, matrix)
+
+
+@pytest.mark.slow
 def test_a_subclass_may_be_an_argument_and_a_result():
     from torch.testing._internal.two_tensor import TwoTensor
 
@@ -81,3 +90,13 @@ def test_a_fallback_names_the_users_line():
 
     with pytest.warns(UserWarning, match=rf"rand_like.*test_modes.py:{noisy.__code__.co_firstlineno + 1}"):
         assert_like_eager(noisy, matrix, fallback=True)
+
+
+def test_a_branch_may_hold_a_tensor_literal():
+    def chosen(x):
+        return torch.cond(x.sum() > 0, lambda x: x + torch.tensor([1.0, 2.0]), lambda x: x * torch.tensor(3.0), (x,))
+
+    compiled = jit(chosen, fallback=True)
+    with pytest.warns(UserWarning, match="cond"):
+        assert compiled(torch.ones(2)).tolist() == [2, 3]
+    assert compiled(-torch.ones(2)).tolist() == [-3, -3]

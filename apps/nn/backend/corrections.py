@@ -8,6 +8,7 @@ from functools import cache
 from typing import Any
 
 import torch
+from torch._prims_common import suggest_memory_format
 from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.fx import GraphModule, Node
 from torch.fx.experimental.symbolic_shapes import PropagateUnbackedSymInts, statically_known_true, sym_eq
@@ -15,6 +16,16 @@ from torch.nn import functional
 from torch.utils._python_dispatch import TorchDispatchMode, is_traceable_wrapper_subclass
 
 _DROPOUTS = (functional.dropout, torch.dropout, torch.ops.aten.dropout, torch.ops.aten.dropout.default)
+# These give a channels-last result for a channels-last operand, and a contiguous one for any other.
+_KEEP_MEMORY_FORMAT = (
+    "roll",
+    "channel_shuffle",
+    "max_unpool2d",
+    "native_batch_norm",
+    "_native_batch_norm_legit",
+    "_native_batch_norm_legit_no_training",
+)
+_ALWAYS_CONTIGUOUS = ("log_sigmoid_forward",)
 
 # AOTAutograd would spell `interpolate` as gathers, which are slower than its definition and at some scales pick other
 # pixels than eager does. This operator carries the call through whole.
@@ -92,11 +103,22 @@ class _KeepingStrides(TorchDispatchMode):  # type: ignore[no-untyped-call]
         name = _written_argument(func)
         written = None if name is None else kwargs[name] if name in kwargs else args[0]
         if not isinstance(written, FunctionalTensor):
-            return func(*args, **kwargs)
+            return _with_eager_layout(func, args, func(*args, **kwargs))
         scratch = written.clone()
         result = func(*args, **kwargs | {name: scratch}) if name in kwargs else func(scratch, *args[1:], **kwargs)
         is_resized = not statically_known_true(sym_eq(tuple(result.shape), tuple(written.shape)))
         return func(*args, **kwargs) if is_resized else written.copy_(result)
+
+
+def _with_eager_layout(operator: Any, args: Any, results: Any) -> Any:
+    """A few operators' kernels for the CPU lay their result out otherwise than their fake versions say."""
+    name = operator._opname if operator.namespace == "aten" else ""
+    if name not in _KEEP_MEMORY_FORMAT + _ALWAYS_CONTIGUOUS or not args[0].is_cpu or args[0].is_contiguous():
+        return results
+    layout = suggest_memory_format(args[0]) if name in _KEEP_MEMORY_FORMAT else torch.contiguous_format
+    if isinstance(results, torch.Tensor):
+        return results.contiguous(memory_format=layout)
+    return results[0].contiguous(memory_format=layout), *results[1:]
 
 
 @cache

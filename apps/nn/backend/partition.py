@@ -20,6 +20,7 @@ import torch
 from torch.fx import Graph, GraphModule, Node
 from torch.utils._python_dispatch import _disable_current_modes
 
+from ..importer.branches import without_literals
 from .composites import VIEW_OPERATORS, restore_composites
 from .layouts import ResultLayout, SymbolTable
 from .settings import BackendSettings
@@ -200,7 +201,10 @@ def _device_module(
         if node.target in VIEW_OPERATORS:
             node.target = aten.reshape.default
         node.meta = {"stack_trace": node.meta["stack_trace"]} if node.meta.get("stack_trace") else {}
-    return inputs, GraphModule(module, pure)
+    device_module = GraphModule(module, pure)
+    for name, branch in list(device_module.named_children()):
+        setattr(device_module, name, without_literals(branch))
+    return inputs, device_module
 
 
 def _copy_nodes(graph: Graph, nodes: Iterable[Node], copies: dict[Node, Node]) -> None:

@@ -20,14 +20,21 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
-from .graph import Operation, Symbolic, TensorValue, describe, leaves, numbers_in, signature, symbols_in
+from .graph import Operation, Symbolic, TensorValue, describe, leaves, map_leaves, numbers_in, signature, symbols_in
 from .lstm_states import tracing_states_rightly
+from .modes import plain_inference
 from .watching import watching_sizes
+
+
+def _embedding_renorm(weight: torch.Tensor, indices: torch.Tensor, max_norm: float, norm_type: float) -> torch.Tensor:
+    """`Embedding(max_norm=...)` shortens the rows that it looks up, and PyTorch has no rule for that."""
+    rows = indices.flatten()
+    return weight.index_put([rows], weight[rows].renorm(norm_type, 0, max_norm))
 
 
 @cache
 def _core_rules() -> dict[Any, Callable[..., Any]]:
-    return dict(core_aten_decompositions())
+    return dict(core_aten_decompositions()) | {torch.ops.aten.embedding_renorm.default: _embedding_renorm}
 
 
 def rules_for(target: Any) -> list[Callable[..., Any]]:
@@ -63,14 +70,14 @@ def result_dtype(operation: Operation) -> torch.dtype | None:
     """The type of the operation's result, or None if PyTorch can't tell without the real operands."""
     mode, fakes = _fake_operands(operation)
     remaining = iter(fakes)
-    with mode, suppress(RuntimeError):
+    with mode, plain_inference(), suppress(RuntimeError):
         dtype: torch.dtype = operation.call(lambda _: next(remaining)).dtype
         return dtype
     return None
 
 
 class _AsRule:
-    """Stands in for an operator, so that `Operation.call` passes its arguments to a rule."""
+    """Calls a rule with an operation's arguments, given a stand-in for each of its tensors and dynamic numbers."""
 
     def __init__(self, operation: Operation, rule: Callable[..., Any]) -> None:
         self.operation, self.rule = operation, rule
@@ -88,8 +95,10 @@ class _AsRule:
             for name, value in arguments.items()
             if name not in schema.positional and schema.defaults.get(name, ...) != value
         }
-        call = Operation("", self.rule, {"args": positional, "kwargs": keywords}, None, "")
-        results = call.call(lambda _: next(remaining))
+        args, kwargs = map_leaves(
+            lambda leaf: next(remaining) if isinstance(leaf, TensorValue | Symbolic) else leaf, [positional, keywords]
+        )
+        results = self.rule(*args, **kwargs)
         if results is NotImplemented:
             raise NotImplementedError("it doesn't handle these arguments")
         return leaves(results)
@@ -130,7 +139,7 @@ class RuleTracer:
         mode, fakes = _fake_operands(operation)
         body = _AsRule(operation, rule)
         function = torch.func.functionalize(body) if pure else body
-        with mode, torch.no_grad(), _without_onednn(), tracing_states_rightly(), ExitStack() as dynamic:
+        with mode, plain_inference(), _without_onednn(), tracing_states_rightly(), ExitStack() as dynamic:
             if symbols_in(operation.arguments):
                 dynamic.enter_context(enable_python_dispatcher())  # Many C++ kernels can't take symbolic sizes.
                 dynamic.enter_context(watching_sizes(self._decisions))

@@ -21,6 +21,7 @@ from torch.utils import _pytree as pytree
 
 from .graph import describe
 from .lstm_states import tracing_states_rightly
+from .modes import calls_under_autocast, current_autocast, plain_inference
 from .python_state import noting_changed_attributes, refuse_python_state
 from .tensors import storage_key
 from .watching import Observations, replaced_attributes, watching
@@ -37,16 +38,20 @@ def exported_program(model: Any, example_inputs: Any = None, dynamic_shapes: Any
         raise pu.ArgumentError(f"{model!r:.60} is no model. Pass a torch.nn.Module, an ExportedProgram or a .pt2 path.")
     if example_inputs is None:
         raise pu.ArgumentError("A module needs example_inputs to be exported, as in nn.compile(model, (x,)).")
-    return trace(model, *split_inputs(example_inputs), dynamic_shapes)
+    if isinstance(model, torch.jit.ScriptModule):
+        raise pu.UnsupportedError("torch.export can't trace TorchScript. Pass the module that it was made from.")
+    return trace(model, *split_inputs(example_inputs), dynamic_shapes, current_autocast())
 
 
-def trace(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any], dynamic_shapes: Any) -> ExportedProgram:
+def trace(
+    model: Any, args: tuple[Any, ...], kwargs: dict[str, Any], dynamic_shapes: Any, autocast: dict[str, torch.dtype]
+) -> ExportedProgram:
     """Exports a module or a function, and notes what `observations` returns."""
     args, kwargs = _unshared((args, kwargs))
     module = model if isinstance(model, torch.nn.Module) else _FunctionModule(model, len(args), list(kwargs))
     if isinstance(module, _FunctionModule):
         dynamic_shapes = module.shapes_by_position(dynamic_shapes)
-    with torch.no_grad(), tracing_states_rightly():
+    with plain_inference(), calls_under_autocast(module, autocast), tracing_states_rightly():
         try:
             with watching() as seen, noting_changed_attributes(module) as changed:
                 exported = torch.export.export(module, args, kwargs, dynamic_shapes=dynamic_shapes, strict=False)

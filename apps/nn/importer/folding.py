@@ -17,6 +17,7 @@ import torch
 
 from ..registry import lookup
 from .graph import ModelGraph, Operation, TensorValue, argument_key, describe, leaves, map_leaves, symbols_in
+from .modes import plain_inference
 from .tensors import has_element_type, to_numpy
 
 # These read only the shape and type of their tensor.
@@ -49,7 +50,7 @@ def _computed(operation: Operation) -> Any:
 
 def fold_constants(graph: ModelGraph) -> None:
     remaining = []
-    with torch.no_grad():
+    with plain_inference():
         for operation in graph.operations:
             if not can_fold(operation, lambda value: value.constant is not None):
                 remaining.append(operation)

@@ -27,6 +27,7 @@ from torch.utils._sympy import functions
 from torch.utils._sympy.printers import PythonPrinter
 
 from .graph import Operation, Symbolic, TensorValue, argument_key, describe, leaves, map_leaves, numbers_in, symbols_in
+from .modes import plain_inference
 from .symbols import evaluate
 
 
@@ -78,7 +79,7 @@ class ShapeChecks:
                 continue
             subject = f"{operation.label} at {operation.where}"
             try:
-                with mode, torch.no_grad(), _quiet_fake_tensors():
+                with mode, plain_inference(), _quiet_fake_tensors():
                     results = leaves(operation.call(operand))
                 pairs = [pair for pair in zip(leaves(operation.result), results) if isinstance(pair[0], TensorValue)]
                 shapes = [([*map(actual, traced.shape)], [*found.shape]) for traced, found in pairs]

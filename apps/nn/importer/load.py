@@ -13,11 +13,13 @@ import torch
 from torch.export import ExportedProgram, exported_program
 from torch.export.graph_signature import InputKind
 
+from .branches import without_literals
 from .exporting import observations
 from .folding import drop_unused, fold_constants, merge_duplicates
 from .graph import ModelGraph, Symbolic, describe, symbols_in, values_in
 from .guards import Guards, at_least
 from .lstm_states import refuse_misshapen_states, tracing_states_rightly
+from .modes import plain_inference
 from .mutation import base_of, is_write, may_hide_a_view, remove_mutation, written_possible_copies
 from .reader import read_program
 from .strides import is_view, reads_memory, settle_strides
@@ -84,7 +86,13 @@ def _functionalized(exported: ExportedProgram) -> ExportedProgram:
         # That pass replaces `buffer.copy_(x)` with `x`, even if the copy broadcasts or converts.
         (exported_program, "_remove_unnecessary_copy_op_pass", lambda module, signature: (module, signature)),
     ]
-    with ExitStack() as undo, warnings.catch_warnings(), tracing_states_rightly(), replaced_attributes(settings):
+    with (
+        ExitStack() as undo,
+        plain_inference(),
+        warnings.catch_warnings(),
+        tracing_states_rightly(),
+        replaced_attributes(settings),
+    ):
         warnings.simplefilter("ignore", FutureWarning)  # PyTorch warns of its own use of what it has deprecated.
         _make_traceable(exported, undo)
         _merge_identical_tensors(exported, undo)
@@ -110,14 +118,6 @@ def _advice_on_writes(exported: ExportedProgram) -> str:
     return "Write them without changing tensors in place."
 
 
-@torch.library.custom_op("pumice::literal", mutates_args=())
-def _literal(bits: list[int], shape: list[int], dtype: torch.dtype) -> torch.Tensor:
-    return torch.tensor(bits, dtype=torch.uint8).view(dtype).reshape(shape)
-
-
-_literal.register_fake(lambda bits, shape, dtype: torch.empty(shape, dtype=dtype))
-
-
 def _make_traceable(exported: ExportedProgram, undo: ExitStack) -> None:
     # Dropout that is off returns its very input, but tracing would make that a copy and lose any write through it.
     for node in exported.graph.find_nodes(op="call_function", target=aten.dropout.default):
@@ -127,25 +127,7 @@ def _make_traceable(exported: ExportedProgram, undo: ExitStack) -> None:
             node.target, node.args = aten.alias.default, node.args[:1]
     for name, branch in list(exported.graph_module.named_children()):
         undo.callback(setattr, exported.graph_module, name, branch)
-        setattr(exported.graph_module, name, _without_literals(branch))
-
-
-def _without_literals(branch: torch.nn.Module) -> torch.nn.Module:
-    """PyTorch can't functionalize a tensor literal in a branch of `torch.cond`, so an operator makes it instead."""
-    if not any(True for _ in branch.buffers()):
-        return branch
-    copied = copy.deepcopy(branch)
-    for module in [each for each in copied.modules() if isinstance(each, torch.fx.GraphModule)]:
-        for name, tensor in list(module.named_buffers(recurse=False)):
-            for node in [each for each in module.graph.find_nodes(op="get_attr") if each.target == name]:
-                bits = tensor.flatten().view(torch.uint8).tolist()
-                with module.graph.inserting_after(node):
-                    made = module.graph.call_function(_literal._opoverload, (bits, list(tensor.shape), tensor.dtype))
-                node.replace_all_uses_with(made, propagate_meta=True)
-                module.graph.erase_node(node)
-            delattr(module, name)
-        module.recompile()
-    return copied
+        setattr(exported.graph_module, name, without_literals(branch))
 
 
 def _merge_identical_tensors(exported: ExportedProgram, undo: ExitStack) -> None:

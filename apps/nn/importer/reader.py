@@ -17,6 +17,7 @@ from typing import Any
 
 import pumice as pu
 import torch
+from torch._subclasses.fake_tensor import is_fake
 from torch.export import ExportedProgram
 from torch.export.graph_signature import ConstantArgument, InputKind, OutputKind
 
@@ -25,6 +26,7 @@ from .tensors import storage_key
 
 aten = torch.ops.aten
 _FRAME = re.compile(r'File "([^"]+)", line (\d+)')
+GENERATED_FILE = "<eval_with_key>"  # FX gives this name to the code that it writes for a graph.
 _TORCH_FOLDER = f"{os.sep}torch{os.sep}"
 # These say what tracing assumed, and the checks on a call's arguments cover that.
 _NOTES = {aten._assert_tensor_metadata, aten.sym_constrain_range, aten.sym_constrain_range_for_size}
@@ -35,7 +37,7 @@ _SHAPE_QUERIES = {aten.sym_size, aten.sym_numel, aten.sym_stride, aten.sym_stora
 @lru_cache(maxsize=4096)
 def _source_line(stack_trace: str) -> str:
     """The innermost frame outside PyTorch's own layers."""
-    frames = _FRAME.findall(stack_trace)
+    frames = [frame for frame in _FRAME.findall(stack_trace) if not frame[0].startswith(GENERATED_FILE)]
     frames = [frame for frame in frames if _TORCH_FOLDER not in frame[0]] or frames
     return f"{os.path.basename(frames[-1][0])}:{frames[-1][1]}" if frames else ""
 
@@ -77,6 +79,11 @@ def read_module(
             return args[0]
         elif node.op == "get_attr":
             attribute = operator.attrgetter(node.target)(module)
+            if isinstance(attribute, torch.nn.Module) and any(map(is_fake, attribute.buffers())):
+                raise pu.UnsupportedError(
+                    f"Export lost the values of a tensor in the branch {name}. Pass the tensor to the branch as an "
+                    "operand, or compile the original model and not a graph that was traced from it."
+                )
             known[node] = TensorValue.known(name, attribute) if isinstance(attribute, torch.Tensor) else attribute
         elif node.op == "call_module" or packet in _NOTES:
             known[node] = None

@@ -12,6 +12,8 @@ import pumice as pu
 from pumice.toolkit import MAX_EXTENT
 from torch.utils._sympy.functions import FloorDiv
 
+from ..sizes import exact_ratio
+
 
 def _variadic(function: Callable[[Any, Any], Any]) -> Callable[..., Any]:
     return lambda *args: reduce(function, args)
@@ -97,11 +99,13 @@ def integer_form(expr: Any) -> Any:
     if kind not in ("FloorToInt", "CeilToInt", "TruncToInt"):
         return None
     factor, rest = expr.args[0].as_coeff_Mul()
-    numerator, denominator = float(factor).as_integer_ratio()
     if type(rest).__name__ == "IntTrueDiv" and factor == 1:
         numerator, denominator = rest.args
-    elif type(rest).__name__ == "ToFloat" and 0 < numerator < 1024 and denominator <= 1024:
-        numerator *= rest.args[0]
+    elif type(rest).__name__ == "ToFloat" and (ratio := exact_ratio(float(factor))):
+        numerator, denominator = ratio[0] * rest.args[0], ratio[1]
+        # A float that only nearly equals the fraction is safe only for rounding a size down.
+        if ratio != float(factor).as_integer_ratio() and (kind == "CeilToInt" or not numerator.is_nonnegative):
+            return None
     else:
         return None
     if kind == "CeilToInt":

@@ -120,7 +120,10 @@ class GraphTranslator:
         if not operation.has_schema:
             raise pu.UnsupportedError("it has no definition")
         if operation.is_random:
-            raise pu.UnsupportedError("it is random")
+            is_training = operation.arguments.get("train") or operation.arguments.get("training")
+            raise pu.UnsupportedError(
+                "it is random in training; call .eval() on the model" if is_training else "it is random"
+            )
         if symbols_in([operation.arguments, operation.result]) - self._sizes:
             raise pu.UnsupportedError("a size or a number in it depends on the data")
         for value in (*operation.inputs, *operation.outputs):

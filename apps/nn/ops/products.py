@@ -80,6 +80,7 @@ def matmul(x: Tensor, other: Tensor) -> Tensor:
 
 
 operator("mm.default", "bmm.default")(lambda x, mat2: matmul(x, mat2))
+operator("_int_mm")(lambda x, mat2: matrix_product(x, mat2))
 operator("mv")(lambda x, vec: matmul(x, vec))
 operator("dot")(lambda x, tensor: matmul(x, tensor))
 

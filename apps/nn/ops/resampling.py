@@ -12,7 +12,7 @@ import pumice as pu
 
 from ..promotion import compute_type, convert, to_dtype, widen
 from ..registry import operator
-from ..sizes import Extent, is_fixed, larger, same
+from ..sizes import Extent, exact_ratio, is_fixed, larger, same
 from ..tensor import Index, Tensor, define
 from .filtering import CUBIC, LINEAR, resize_by_tables
 
@@ -158,9 +158,9 @@ def _resize_cubic(x: Tensor, counts: Sequence[Extent], scales: Scales, align_cor
 def _scaled_extent(extent: Extent, scale: float) -> Extent:
     if is_fixed(extent):
         return int(extent * scale)
-    numerator, denominator = scale.as_integer_ratio()
-    if max(numerator, denominator) > 1024:
+    if (ratio := exact_ratio(scale)) is None:
         raise pu.UnsupportedError(f"a dynamic axis can't be scaled by {scale}; give the size instead")
+    numerator, denominator = ratio
     return extent * numerator // denominator
 
 
