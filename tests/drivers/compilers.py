@@ -35,11 +35,11 @@ class Compilation:
 
     @property
     def scratch_bytes(self):
-        return self._figure("Scratch size", "Scratch Memory Size", "Scratch", "Stack size") or 0
+        return self._figure("Scratch size", "Scratch Memory Size", "Scratch") or 0
 
     @property
     def registers(self):
-        return self._figure("VGPRs", "Max live registers", "Registers used", "GPRs", "Work registers")
+        return self._figure("VGPRs", "Max live registers", "Registers used", "GPRs")
 
     @property
     def instructions(self):

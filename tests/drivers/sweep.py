@@ -61,6 +61,8 @@ def findings(result, is_tuned, is_emulated):
         yield f"INVALID: {message}"
     if is_tuned and result.spills:
         yield f"{result.spills} spills"
+    elif is_tuned and result.scratch_bytes:  # An array that is indexed at run time can't stay in registers.
+        yield f"{result.scratch_bytes} bytes of scratch memory"
     if is_tuned and result.seconds > SLOW_SECONDS and not is_emulated:
         yield f"slow: {result.seconds:.1f} s to compile"
 

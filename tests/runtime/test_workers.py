@@ -34,6 +34,13 @@ def is_running(pid):
         return False
 
 
+def wait_until_ended(pids):
+    deadline = time.monotonic() + 60
+    while any(map(is_running, pids)):
+        assert time.monotonic() < deadline
+        time.sleep(0.01)
+
+
 @pytest.fixture
 def eager_workers(monkeypatch):
     monkeypatch.setenv("PUMICE_JOBS", "2")
@@ -52,10 +59,19 @@ def test_a_signal_ends_a_build_and_its_workers(send, number):
     _, errors = process.communicate(timeout=60)  # The workers hold these pipes open too.
     assert process.returncode == -number
     assert errors.count("Traceback") == (number == signal.SIGINT)
-    deadline = time.monotonic() + 60
-    while any(map(is_running, pids)):
-        assert time.monotonic() < deadline
-        time.sleep(0.01)
+    wait_until_ended(pids)
+
+
+def test_a_busy_worker_that_was_not_forked_ends_with_its_parent():
+    code = """
+from pumice import processes
+processes.CAN_FORK = False
+processes.WorkerPool(1).submit(exec, "import os, time; print(os.getpid(), flush=True); time.sleep(600)").result()
+"""
+    with start_python(code) as process:
+        pid = int(process.stderr.readline())
+        process.kill()
+    wait_until_ended([pid])
 
 
 def test_an_interrupt_while_forking_is_not_lost():
