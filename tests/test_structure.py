@@ -1,6 +1,7 @@
 """Rules about the shape of the source that the linters can't express."""
 
 import ast
+from collections import defaultdict
 from functools import cache
 from graphlib import CycleError, TopologicalSorter
 from importlib.util import resolve_name
@@ -58,3 +59,12 @@ def test_a_cycle_through_a_function_is_found():
     deferred = ast.parse("def save():\n    from pumice.second import write")
     graph = {"pumice.first": list(imports_that_run(deferred, "pumice")), "pumice.second": ["pumice.first"]}
     assert len(list(cycles_in(graph))) == 1
+
+
+def test_no_two_classes_share_a_name():
+    homes = defaultdict(list)
+    for name, (_, tree) in modules().items():
+        for node in tree.body:
+            if isinstance(node, ast.ClassDef):
+                homes[node.name.lstrip("_")].append(name)
+    assert {name: found for name, found in homes.items() if len(found) > 1} == {}

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 
-class _Stage(NamedTuple):
+class _BlockConfig(NamedTuple):
     kernel: int
     expanded: int
     channels: int
@@ -18,17 +18,17 @@ class _Stage(NamedTuple):
 
 
 _STAGES = (
-    _Stage(3, 16, 16, 8, nn.ReLU, 2),
-    _Stage(3, 72, 24, 0, nn.ReLU, 2),
-    _Stage(3, 88, 24, 0, nn.ReLU, 1),
-    _Stage(5, 96, 40, 24, nn.Hardswish, 2),
-    _Stage(5, 240, 40, 64, nn.Hardswish, 1),
-    _Stage(5, 240, 40, 64, nn.Hardswish, 1),
-    _Stage(5, 120, 48, 32, nn.Hardswish, 1),
-    _Stage(5, 144, 48, 40, nn.Hardswish, 1),
-    _Stage(5, 288, 96, 72, nn.Hardswish, 2),
-    _Stage(5, 576, 96, 144, nn.Hardswish, 1),
-    _Stage(5, 576, 96, 144, nn.Hardswish, 1),
+    _BlockConfig(3, 16, 16, 8, nn.ReLU, 2),
+    _BlockConfig(3, 72, 24, 0, nn.ReLU, 2),
+    _BlockConfig(3, 88, 24, 0, nn.ReLU, 1),
+    _BlockConfig(5, 96, 40, 24, nn.Hardswish, 2),
+    _BlockConfig(5, 240, 40, 64, nn.Hardswish, 1),
+    _BlockConfig(5, 240, 40, 64, nn.Hardswish, 1),
+    _BlockConfig(5, 120, 48, 32, nn.Hardswish, 1),
+    _BlockConfig(5, 144, 48, 40, nn.Hardswish, 1),
+    _BlockConfig(5, 288, 96, 72, nn.Hardswish, 2),
+    _BlockConfig(5, 576, 96, 144, nn.Hardswish, 1),
+    _BlockConfig(5, 576, 96, 144, nn.Hardswish, 1),
 )
 
 
@@ -56,7 +56,7 @@ class _Gate(nn.Module):
 
 
 class _Bottleneck(nn.Module):
-    def __init__(self, inputs: int, stage: _Stage) -> None:
+    def __init__(self, inputs: int, stage: _BlockConfig) -> None:
         super().__init__()
         wide, layers = stage.expanded, []
         if wide != inputs:

@@ -25,9 +25,9 @@ from .dump import Dump, format_algorithm, format_plan, format_tasks
 from .kernel.context import KernelContext
 from .launch.assemble import assemble
 from .launch.compile_kernels import Backend, KernelCompiler
-from .launch.device_memory import DeviceMemory
 from .launch.host_values import HostValues
 from .launch.program_ir import ProgramIR
+from .launch.program_memory import ProgramMemory
 from .launch.tasks import launches_in
 from .passes import PASSES, KernelPass, PlanPass, ProgramPass
 from .plan.placements import Plan
@@ -48,7 +48,7 @@ def lower(
     plan = make_plan(algorithm, target, select_directives(directives, {}), dump)
     context = KernelContext(target, Buffer("trap", u32, Space.GLOBAL, ix.ONE) if checked else None)
     replan = partial(make_plan, algorithm, target)
-    program = ProgramIR(plan, directives, replan, DeviceMemory(plan), context, list(algorithm.requirements))
+    program = ProgramIR(plan, directives, replan, ProgramMemory(plan), context, list(algorithm.requirements))
     for number, each in enumerate(PASSES, 1):
         if isinstance(each, ProgramPass):
             each.run(program)

@@ -170,3 +170,26 @@ def test_a_browser_draws_it_and_names_stay_text(device, tmp_path):
 )
 def test_quantities(number, text):
     assert scaled(number, "s") == text
+
+
+def test_a_workgroup_smaller_than_a_subgroup_is_given_as_the_reason():
+    a, k, out, s = pu.Input("a", pu.f32, (8, 64)), pu.RVar("k", 64), pu.Func("out", (8,)), pu.Schedule()
+    out[y] = pu.sum(a[y, k], k)
+    s[out].update(0).split(k, ko, ki, 16).gpu_blocks(y).gpu_threads(ki)
+    text = str(pu.explain(out, schedule=s, target="nvidia-hopper"))
+    assert "16 threads is not a whole number of subgroups of 32" in text
+    assert "aren't usable" not in text
+
+
+def test_a_fold_that_the_host_runs_is_shown_as_a_loop_with_all_its_dispatches():
+    a, out = pu.Input("a", pu.f32, (512,)), pu.Func("out", (512,))
+
+    def step(state):
+        following = pu.Func("following", (512,))
+        following[x] = state[(x + 1) % 512] + 1
+        return following
+
+    out[x] = pu.fold(pu.RVar("t", 100), a, step)[x]
+    text = str(pu.explain(out, schedule=pu.Schedule()))
+    assert text.startswith("out: 202 dispatches")
+    assert text.count("for t < 100, on the host:") == 2

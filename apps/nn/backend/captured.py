@@ -16,7 +16,7 @@ from .gradients import GradientBarrier, history_of, refuse_tangents
 from .settings import BackendSettings
 from .storages import FlatStorages, needing_their_storage
 from .tracing import Trace, as_dynamo_saw, role_of, trace
-from .variants import Role
+from .variants import ArgumentRole
 
 _KEPT_TRACES = 32
 
@@ -33,7 +33,7 @@ class CapturedGraph:
         self._held = dict(module.named_parameters()) | dict(module.named_buffers())
         placeholders = module.graph.find_nodes(op="placeholder")
         self._roles = [role_of(node, example) for node, example in zip(placeholders, example_inputs)]
-        self._roles += [Role.PARAMETER] * len(self._held)
+        self._roles += [ArgumentRole.PARAMETER] * len(self._held)
         examples = as_dynamo_saw([*example_inputs, *self._held.values()])
         histories = [history_of(example) for example in examples]
         # Dynamo has run the graph on fake tensors with autograd on, so its examples show what eager would give.

@@ -24,7 +24,7 @@ from ..importer.branches import without_literals
 from .composites import VIEW_OPERATORS, restore_composites
 from .layouts import ResultLayout, SymbolTable
 from .settings import BackendSettings
-from .variants import DeviceGraph, Role
+from .variants import ArgumentRole, DeviceGraph
 
 aten = torch.ops.aten
 _NUMBERS = (torch.SymInt, torch.SymFloat, torch.SymBool, int, float)
@@ -42,7 +42,9 @@ def addressed_inputs(graph: Graph) -> set[Node]:
     return inputs if inputs == owners else inputs | written_inputs(graph)
 
 
-def partitioned(module: GraphModule, roles: Mapping[Node, Role], settings: BackendSettings) -> Callable[..., Any]:
+def partitioned(
+    module: GraphModule, roles: Mapping[Node, ArgumentRole], settings: BackendSettings
+) -> Callable[..., Any]:
     """A function that takes the graph's inputs as one list, which is how AOTAutograd calls it."""
     graph = module.graph
     restore_composites(graph)
@@ -59,7 +61,7 @@ def partitioned(module: GraphModule, roles: Mapping[Node, Role], settings: Backe
     layouts = [ResultLayout(node.meta.get("val")) for node in owners] + [ResultLayout(None)] * len(stored_in)
 
     inputs, pure = _device_module(module, before, writes, results, layouts)
-    input_roles = [Role.FLOAT if node in scalars else roles.get(node, Role.DATA) for node in inputs]
+    input_roles = [ArgumentRole.FLOAT if node in scalars else roles.get(node, ArgumentRole.DATA) for node in inputs]
     on_device = DeviceGraph(pure, [node.meta["val"] for node in inputs], input_roles, settings)
     symbols = SymbolTable([node.meta.get("val") for node in placeholders])
 
@@ -115,12 +117,12 @@ def _is_number(node: Node) -> bool:
     return isinstance(node.meta.get("val"), _NUMBERS)
 
 
-def _scalar_arithmetic(graph: Graph, roles: Mapping[Node, Role]) -> dict[Node, None]:
+def _scalar_arithmetic(graph: Graph, roles: Mapping[Node, ArgumentRole]) -> dict[Node, None]:
     """The nodes that stand for Python's own arithmetic on the function's ints, floats and sizes, in order.
 
     AOTAutograd spells arithmetic on floats with 0-d tensors of f64, which many devices lack.
     """
-    floats = {node for node, role in roles.items() if role is Role.FLOAT}
+    floats = {node for node, role in roles.items() if role is ArgumentRole.FLOAT}
     found: dict[Node, None] = {}
 
     def is_known_number(node: Node) -> bool:

@@ -16,7 +16,7 @@ import pumice as pu
 import torch
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
-from .variants import Role
+from .variants import ArgumentRole
 
 
 def plain_tensors(argument: Any) -> list[torch.Tensor]:
@@ -81,15 +81,15 @@ def _require_one_storage(a: torch.Tensor, b: torch.Tensor) -> None:
 
 
 @dataclass(frozen=True)
-class _Layout:
+class _StridedView:
     dtype: torch.dtype
     shape: tuple[int, ...]
     strides: tuple[int, ...]
     offset: int
 
     @staticmethod
-    def of(tensor: torch.Tensor) -> _Layout:
-        return _Layout(tensor.dtype, tuple(tensor.shape), tensor.stride(), int(tensor.storage_offset()))
+    def of(tensor: torch.Tensor) -> _StridedView:
+        return _StridedView(tensor.dtype, tuple(tensor.shape), tensor.stride(), int(tensor.storage_offset()))
 
 
 class FlatStorages:
@@ -98,17 +98,17 @@ class FlatStorages:
     That trace takes one flat tensor for each group, and then the tensors that are in no group.
     """
 
-    def __init__(self, arguments: Sequence[Any], roles: Sequence[Role], groups: list[list[int]]) -> None:
+    def __init__(self, arguments: Sequence[Any], roles: Sequence[ArgumentRole], groups: list[list[int]]) -> None:
         self._groups = groups
-        self._views = {position: _Layout.of(arguments[position]) for group in groups for position in group}
+        self._views = {position: _StridedView.of(arguments[position]) for group in groups for position in group}
         # A NumPy scalar has the `item` method that the graph calls on a wrapped float.
         self._numbers = {
-            position: np.float64(each.item()) if roles[position] is Role.FLOAT else each
+            position: np.float64(each.item()) if roles[position] is ArgumentRole.FLOAT else each
             for position, each in enumerate(arguments)
-            if roles[position] is Role.FLOAT or not isinstance(each, torch.Tensor)
+            if roles[position] is ArgumentRole.FLOAT or not isinstance(each, torch.Tensor)
         }
         self._others = [p for p in range(len(arguments)) if p not in self._views and p not in self._numbers]
-        self.roles = [Role.DATA] * len(groups) + [roles[position] for position in self._others]
+        self.roles = [ArgumentRole.DATA] * len(groups) + [roles[position] for position in self._others]
         self.key: Hashable = (
             tuple(map(tuple, groups)),
             tuple(self._views.values()),

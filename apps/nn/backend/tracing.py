@@ -19,7 +19,7 @@ from .gradients import refuse_backward
 from .partition import addressed_inputs, partitioned, written_inputs
 from .settings import BackendSettings
 from .storages import plain_tensors
-from .variants import Role
+from .variants import ArgumentRole
 
 
 @dataclass(frozen=True)
@@ -29,14 +29,18 @@ class Trace:
     addressed: frozenset[int]  # of those whose memory it reads by address, as `as_strided` does
 
 
-def role_of(placeholder: torch.fx.Node, example: Any) -> Role:
+def role_of(placeholder: torch.fx.Node, example: Any) -> ArgumentRole:
     if isinstance(example, torch.nn.Parameter):
-        return Role.PARAMETER
+        return ArgumentRole.PARAMETER
     if getattr(example, "_dynamo_static_input_type", None):
-        return Role.BUFFER
+        return ArgumentRole.BUFFER
     # Dynamo wraps a Python float that may change in a tensor. With `dynamic=True`, even a norm's `eps` is one.
     is_double = isinstance(example, torch.Tensor) and example.dtype is torch.float64 and example.ndim == 0
-    return Role.FLOAT if is_double and all(user.target == "item" for user in placeholder.users) else Role.DATA
+    return (
+        ArgumentRole.FLOAT
+        if is_double and all(user.target == "item" for user in placeholder.users)
+        else ArgumentRole.DATA
+    )
 
 
 def as_dynamo_saw(arguments: Sequence[Any]) -> list[Any]:
@@ -54,11 +58,11 @@ def as_dynamo_saw(arguments: Sequence[Any]) -> list[Any]:
 
 
 def trace(
-    function: Callable[..., Any], examples: Sequence[Any], roles: Sequence[Role], settings: BackendSettings
+    function: Callable[..., Any], examples: Sequence[Any], roles: Sequence[ArgumentRole], settings: BackendSettings
 ) -> Trace:
     """Traces for inference, on arguments that share no memory and need no gradient, whatever the examples do."""
     fakes = [
-        _unrelated(example) if isinstance(example, torch.Tensor) and role is not Role.FLOAT else example
+        _unrelated(example) if isinstance(example, torch.Tensor) and role is not ArgumentRole.FLOAT else example
         for example, role in zip(examples, roles)
     ]
     # AOTAutograd replaces a subclass with the tensors inside it, so its inputs are told apart by their storage.

@@ -33,7 +33,7 @@ _KEPT_VARIANTS = 64  # for each set of weights
 _RECOMPILED_CHANGES = 1  # a weight that changes more often is sent with every call
 
 
-class Role(enum.Enum):
+class ArgumentRole(enum.Enum):
     """What an argument is to the model, which says whether it is worth making a constant."""
 
     DATA = enum.auto()
@@ -76,17 +76,21 @@ class _WeightSet:
 
 class DeviceGraph:
     def __init__(
-        self, module: torch.fx.GraphModule, examples: Sequence[Any], roles: Sequence[Role], settings: BackendSettings
+        self,
+        module: torch.fx.GraphModule,
+        examples: Sequence[Any],
+        roles: Sequence[ArgumentRole],
+        settings: BackendSettings,
     ) -> None:
         self._module, self._roles, self._settings = module, roles, settings
         has_operators = any(node.op == "call_function" for node in module.graph.nodes)
         self._is_empty = not has_operators and not module.graph.output_node().args[0]
         self._dynamic_shapes = [_dynamic_axes(example) for example in examples]
-        self._floats = {position for position, role in enumerate(roles) if role is Role.FLOAT}
+        self._floats = {position for position, role in enumerate(roles) if role is ArgumentRole.FLOAT}
         self._weights = [
             position
             for position, (role, example) in enumerate(zip(roles, examples))
-            if settings.freeze and role in (Role.PARAMETER, Role.BUFFER)
+            if settings.freeze and role in (ArgumentRole.PARAMETER, ArgumentRole.BUFFER)
             if can_watch(example) and not self._dynamic_shapes[position]
         ]
         self._weight_sets: dict[tuple[int, ...], _WeightSet] = {}
@@ -121,7 +125,7 @@ class DeviceGraph:
             return found
         # Buffers that are replaced while the parameters stay are a model's state, as after `self.n = self.n + 1`.
         replaced = [position for position, old, new in zip(self._weights, self._newest_key, key) if old != new]
-        if replaced and all(self._roles[position] is Role.BUFFER for position in replaced):
+        if replaced and all(self._roles[position] is ArgumentRole.BUFFER for position in replaced):
             self._weights = [position for position in self._weights if position not in replaced]
             self._weight_sets.clear()
             key = tuple(id(arguments[position]) for position in self._weights)

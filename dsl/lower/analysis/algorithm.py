@@ -89,6 +89,7 @@ class Stage:
     where: str = field(compare=False)
     condition: Node = ix.TRUE
     reducer: Reducer | None = None
+    only_guards_tail: bool = False  # whether `condition` is no user's, and merely ends a split that doesn't divide
 
     @property
     def name(self) -> str:

@@ -72,7 +72,9 @@ class Iteration:
     def _tested_by_selects(self) -> frozenset[Any]:
         nest = self.instance.nest
         nodes = walk((*nest.stage.expressions, *(nest.initial or ()), *(nest.epilogue or ())), lambda n: n.is_opaque)
-        tests = [nest.stage.condition, *[node.args[0] for node in nodes if node.op is Op.SELECT]]
+        tests = [node.args[0] for node in nodes if node.op is Op.SELECT]
+        if not nest.stage.only_guards_tail:
+            tests.append(nest.stage.condition)
         parts = [node for node in walk(tests) if node.op is Op.NONNEGATIVE and not node.is_opaque]
         return frozenset().union(*[part.free for part in parts])
 

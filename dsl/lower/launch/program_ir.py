@@ -10,7 +10,7 @@ from ..analysis.algorithm import Requirement
 from ..describe.description import KernelDescription
 from ..kernel.context import KernelContext
 from ..plan.placements import Plan
-from .device_memory import DeviceMemory
+from .program_memory import ProgramMemory
 from .tasks import Task
 
 
@@ -21,7 +21,7 @@ class ProgramIR:
     plan: Plan  # with none of the schedule's specializations taken
     directives: Sequence[Directive]  # all of the schedule's
     replan: Callable[[Sequence[Directive]], Plan]  # makes the plan of another variant
-    memory: DeviceMemory
+    memory: ProgramMemory
     context: KernelContext
     requirements: list[Requirement]
     tasks: list[Task] = field(default_factory=list)

@@ -53,10 +53,10 @@ def rfactor(
     axes = (kept, *pure.values(), *[axis for axis in new_axes.values() if axis is not kept])
     condition = build.all_of((moved(stage.condition), *in_range))
     values = reducer.merge(partial.calls(indices), reducer.terms)
-    first_axes = partial.new_axes()
+    first_axes, only_guards_tail = partial.new_axes(), stage.condition is ix.TRUE or stage.only_guards_tail
     partial.stages = [
         Stage(partial, 0, first_axes, tuple(axis.var for axis in first_axes), reducer.identity, directive.where),
-        Stage(partial, 1, axes, indices, values, directive.where, condition, reducer),
+        Stage(partial, 1, axes, indices, values, directive.where, condition, reducer, only_guards_tail),
     ]
     derived = plan.add(partial)
     derived.redirects = placement.redirects

@@ -21,7 +21,7 @@ from ..plan.placements import Placement, Plan
 from .prepack import prepacked
 
 
-class DeviceMemory:
+class ProgramMemory:
     """Storage by Function name, which the plans of all a schedule's variants share."""
 
     def __init__(self, plan: Plan) -> None:
