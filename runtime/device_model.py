@@ -59,8 +59,15 @@ class DeviceModel:
     registers_per_subgroup: int
     # How many of a thread's registers a tiled product must leave free, for addresses and the driver's own needs.
     reserved_registers: int
-    # How many lanes hold a copy of each element of a matrix unit's operand.
+    # By how many registers a tile's estimate may exceed the limit, where spilling costs less than a smaller tile would.
+    tolerated_spills: int
+    # The registers that the driver's compiler spends on each sum in a product's loop: in general, and for an integer
+    # sum without matrix units.
+    accumulator_copies: int
+    integer_accumulator_copies: int
+    # How many lanes hold each element of a matrix unit's operand, and how many steps' operands are loaded at once.
     fragment_copies: int
+    fragment_steps_in_flight: int
     # The most distinct loads in one thread's unrolled code. Drivers issue loads early, so more would spill.
     max_loads_per_thread: int
 
@@ -80,6 +87,8 @@ class DeviceModel:
     byte_cost: float
     # The most operations in one thread's straight-line code. More would take the driver too long to compile.
     max_unrolled_operations: int
+    # The deepest K-tile of a product without matrix units. It is unrolled, and some drivers issue all its loads early.
+    max_unrolled_depth: int
     # A kernel with fewer loop iterations than this is not unrolled, since compiling that would cost more than it saves.
     min_tiled_iterations: int
 
@@ -92,6 +101,9 @@ class DeviceModel:
 
     matrix_unit_rates: MatmulRates
     scalar_rates: MatmulRates
+
+    def matmul_rates(self, on_matrix_units: bool) -> MatmulRates:
+        return self.matrix_unit_rates if on_matrix_units else self.scalar_rates
 
     def registers(self, subgroup_size: int = 0) -> int:
         """One thread's registers, in a kernel that is pinned to this subgroup size, or with 0 in one that isn't."""

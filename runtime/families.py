@@ -18,7 +18,11 @@ NVIDIA = DeviceModel(
     registers_per_thread=255,
     registers_per_subgroup=255 * 32,
     reserved_registers=0,
+    tolerated_spills=128,
+    accumulator_copies=1,
+    integer_accumulator_copies=1,
     fragment_copies=1,
+    fragment_steps_in_flight=1,
     max_loads_per_thread=512,
     registers_per_unit=65536,
     shared_bytes_per_unit=0,
@@ -29,6 +33,7 @@ NVIDIA = DeviceModel(
     dispatch_cost_per_unit=4e5,
     byte_cost=6.0,
     max_unrolled_operations=2400,
+    max_unrolled_depth=256,
     min_tiled_iterations=0,
     has_fast_shared_memory=True,
     has_cheap_barriers=True,
@@ -102,10 +107,12 @@ PORTABLE = with_speeds(
         registers_per_thread=64,
         registers_per_subgroup=64 * 128,
         reserved_registers=24,
+        tolerated_spills=0,
         max_loads_per_thread=40,
         registers_per_unit=32768,
         max_workgroup_threads=256,
         max_unrolled_operations=600,
+        max_unrolled_depth=16,
     ),
     operations=100,
     memory_bytes=10,
@@ -118,12 +125,14 @@ def _gpu(family: str, speeds: tuple[float, ...], base: DeviceModel = PORTABLE, *
 
 
 _GCN = _gpu(
-    "amd-gcn", (80, 7, 3000), registers_per_thread=256, registers_per_subgroup=256 * 64, reserved_registers=48,
+    "amd-gcn", (80, 7, 3000), registers_per_thread=256, registers_per_subgroup=256 * 64, reserved_registers=32,
+    integer_accumulator_copies=3,
     max_loads_per_thread=256, registers_per_unit=65536, shared_bytes_per_unit=65536, workgroup_threads=256,
     max_workgroup_threads=1024, max_unrolled_operations=2400,
 )  # fmt: skip
 _XE_LP = _gpu(
-    "intel-xe-lp", (160, 11, 5000), registers_per_thread=128, registers_per_subgroup=1024, reserved_registers=24,
+    "intel-xe-lp", (160, 11, 5000), registers_per_thread=128, registers_per_subgroup=1024,
+    accumulator_copies=2, integer_accumulator_copies=2, fragment_steps_in_flight=2,
     max_loads_per_thread=96, registers_per_unit=112 * 1024, shared_bytes_per_unit=65536, max_workgroup_threads=512,
     max_unrolled_operations=1200,
 )  # fmt: skip
@@ -145,7 +154,7 @@ FAMILIES = {
             shared_bytes_per_unit=131072,
         ),
         _gpu(
-            "adreno", (170, 11, 8000), registers_per_thread=128, registers_per_subgroup=128 * 128,
+            "adreno", (170, 11, 8000), registers_per_thread=192, registers_per_subgroup=192 * 64, reserved_registers=48,
             max_loads_per_thread=96, registers_per_unit=49152, busy_threads_per_unit=1024, max_unrolled_operations=1200,
         ),
         _gpu(
@@ -204,3 +213,8 @@ TYPICAL_COMPUTE_UNITS = {
 }  # fmt: skip
 # Where these drivers' default subgroups are widest, each thread has the fewest registers. So kernels ask for these.
 PREFERRED_SUBGROUP_SIZES = {"intel-xe-lp": 16, "intel-xe-hpg": 16, "intel-xe2": 16, "adreno": 64}
+
+
+def has_counted_units(family: str) -> bool:
+    """Whether this family's drivers say how many compute units a device has. Calibration counts those of the others."""
+    return family == "nvidia" or family.startswith("amd-")

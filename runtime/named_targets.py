@@ -36,7 +36,6 @@ _INTEL = _LARGE | _descriptors(1 << 25) | _images(16384, 2048) | {
     "features": _USUAL - {"float64"}, "max_workgroups": (2**31 - 1, 65535, 65535), "max_shared_bytes": 49152,
     "max_buffer_bytes": 1 << 31, "subgroup_size": 16, "max_subgroups": 128,
 }  # fmt: skip
-_INTEL_MATRIX = {"cooperative_matrix", "bfloat16_matrix"}
 
 NAMED_TARGETS: dict[str, dict[str, Any]] = {
     "portable": {},
@@ -77,14 +76,10 @@ NAMED_TARGETS: dict[str, dict[str, Any]] = {
     "intel-xe-lp": _INTEL | _descriptors(201326592) | {
         "family": "intel-xe-lp", "compute_units": 6, "max_subgroups": 64,
     },
-    # An Arc A770M.
-    "intel-arc": _INTEL | {
-        "family": "intel-xe-hpg", "compute_units": 32, "features": _INTEL["features"] | _INTEL_MATRIX,
-        "max_buffer_bytes": 2**32 - 1,
-        "matrix_shapes": [(8, 8, 16, f16, f32), (8, 8, 16, bf16, f32), (8, 8, 32, i8, i32), (8, 8, 32, u8, u32)],
-    },
+    # An Arc A770M. It reports matrix units too, but Pumice doesn't use them on this generation.
+    "intel-arc": _INTEL | {"family": "intel-xe-hpg", "compute_units": 32, "max_buffer_bytes": 2**32 - 1},
     "intel-lunar-lake": _INTEL | {
-        "family": "intel-xe2", "compute_units": 8, "features": _USUAL | _INTEL_MATRIX,
+        "family": "intel-xe2", "compute_units": 8, "features": _USUAL | {"cooperative_matrix", "bfloat16_matrix"},
         "matrix_shapes": [
             *[(8, 16, 16, operand, total) for operand in (f16, bf16) for total in (operand, f32)],
             (8, 16, 32, i8, i32),

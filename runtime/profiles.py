@@ -16,7 +16,13 @@ from .named_targets import NAMED_TARGETS
 from .target import FEATURES, MatrixShape, Target
 
 PROFILES = {name: Target.named(name) for name in NAMED_TARGETS}
-_MAY_BE_ZERO = {"subgroup_size", "reserved_registers", "shared_bytes_per_unit", "min_tiled_iterations"}
+_MAY_BE_ZERO = {
+    "subgroup_size",
+    "reserved_registers",
+    "tolerated_spills",
+    "shared_bytes_per_unit",
+    "min_tiled_iterations",
+}
 
 
 def target_to_json(target: Target) -> dict[str, Any]:

@@ -15,10 +15,18 @@ The result is acc / row_sum. Here that loop is a `pu.fold`, and `pumice.tiling` 
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 
 import numpy as np
 import pumice as pu
-from pumice.tiling import AttentionSchedule, AttentionShape, AttentionTile, attention_resources
+from pumice.tiling import (
+    AttentionForm,
+    AttentionSchedule,
+    AttentionShape,
+    AttentionTile,
+    attention_resources,
+    sliced_tiles,
+)
 
 from .common import (
     batch_vars,
@@ -32,7 +40,7 @@ from .common import (
 
 i, j, e = pu.vars("i j e")  # A query, a key within its block, and an element of a head.
 _LOG2_E = math.log2(math.e)
-_MAX_REGISTERS = 160  # In each thread, for its queries, scores and accumulators.
+_SUBGROUP_REGISTERS = 32 * 160  # The most that a subgroup spends on its queries, scores and accumulators.
 
 
 class Attention:
@@ -145,12 +153,15 @@ class Attention:
         return pu.select(is_seen, logit, -math.inf)
 
     def schedule(self, target: pu.Target, subgroups: int = 4, buffers: int = 1) -> pu.Schedule:
-        """Each subgroup keeps its rows of the scores and the result in registers. Keys and values are shared."""
+        """Each subgroup keeps its rows of the scores and the result in registers. Keys and values are shared.
+
+        On a GPU that lacks the registers or the shared memory for that, `subgroups` and `buffers` have no effect.
+        """
         s, f, (row_max, row_sum, acc) = pu.Schedule(), self._funcs, self._states
-        tile, on_matrix_units = self._choose_tile(target, subgroups, buffers), self._value.dtype.bits == 16
-        kernel = AttentionSchedule(s, self.out, (*self._batch, i, e), (row_max, self._step), tile)
-        for func in (f["queries"], acc):
-            kernel.keep_across_steps(func).gpu_matrix(i, e)
+        (tile, form), on_matrix_units = self._choose_tile(target, subgroups, buffers), self._value.dtype.bits == 16
+        kernel = AttentionSchedule(s, self.out, (*self._batch, i, e), (row_max, self._step), tile, form)
+        kernel.load_queries(f["queries"], i, e)
+        kernel.keep_across_steps(acc).gpu_matrix(i, e)
         for func in (row_max, row_sum):
             kernel.keep_across_steps(func).gpu_matrix(i)
         for name in ("keys", "values"):
@@ -158,7 +169,7 @@ class Attention:
 
         kernel.multiply(s[f["scores"]].update(0), (i, j, self._d), self._block_keys, self._head_dim, on_matrix_units)
         kernel.compute_each_step(f["logits"]).epilogue_of(f["scores"])
-        kernel.compute_each_step(f["probabilities"]).gpu_matrix(i, j)
+        kernel.compute_each_step(f["probabilities"], operand_column=j).gpu_matrix(i, j)
         for name in ("new_max", "new_sum"):
             kernel.compute_each_step(f[name]).update(0).gpu_matrix(i, self._r)
         new_acc = kernel.compute_each_step(f["new_acc"]).update(0)
@@ -168,32 +179,46 @@ class Attention:
                 kernel.compute_each_step(f[name]).gpu_matrix(i, column)
         return s
 
-    def _choose_tile(self, target: pu.Target, subgroups: int, buffers: int) -> AttentionTile:
-        """As many of a block's queries as a workgroup has room for, and the subgroups that they can keep busy."""
+    def _choose_tile(self, target: pu.Target, subgroups: int, buffers: int) -> tuple[AttentionTile, AttentionForm]:
+        """The first form that fits the target, with as many of a block's queries as a workgroup has room for."""
         dtype = self._value.dtype
         products = (
             AttentionShape(dtype, dtype, self._head_dim, self._block_keys, is_transposed=True, is_left_kept=True),
             AttentionShape(dtype, dtype, self._block_keys, self._value_dim, is_transposed=False),
         )
+        if tile := self._tile_in_registers(target, products, subgroups, buffers):
+            return tile, AttentionForm.REGISTERS
+        for form in (AttentionForm.SHARED, AttentionForm.STREAMED):
+            # A workgroup's queries must lie within one block, or causal attention couldn't end its loop early.
+            tiles = [tile for tile in sliced_tiles(products, target, form) if self._block_queries % tile.rows == 0]
+            if tiles:
+                return tiles[0], form
+        return AttentionTile(1, min(self._block_queries, 4)), AttentionForm.STREAMED
+
+    def _tile_in_registers(
+        self, target: pu.Target, products: Sequence[AttentionShape], subgroups: int, buffers: int
+    ) -> AttentionTile | None:
+        if not all(product.can_be_unrolled(target) for product in products):
+            return None
+        dtype = self._value.dtype
         unit_rows = max([shape.rows for shape in target.matrix_shapes if shape.operand is dtype], default=0)
         min_rows = max(unit_rows, 4)
-
-        def fits(rows: int) -> bool:
-            needs = attention_resources(AttentionTile(subgroups, rows), products, target, buffers)
-            if needs.accumulators + needs.operand_registers > _MAX_REGISTERS:
-                return False
+        rows = self._block_queries
+        while True:
+            tile = AttentionTile(min(subgroups, max(rows // min_rows, 1)), rows)
+            needs = attention_resources(tile, products, target, buffers)
+            held = (needs.accumulators + needs.operand_registers) * needs.threads
             # Except for f16 on matrix units, the queries and probabilities pass through shared memory. They are
             # allowed about half of what the keys and values leave.
-            if unit_rows and dtype is pu.f16:
-                return True
-            left_operands = (rows + 8) * (self._head_dim + self._block_keys + 16) * dtype.itemsize
-            keys_and_values = buffers * sum(each.matrix_bytes for each in products)
-            return keys_and_values + 2 * left_operands <= target.max_shared_bytes
-
-        rows = self._block_queries
-        while rows > min_rows and not fits(rows):
+            shared_bytes = buffers * sum(product.matrix_bytes for product in products)
+            if not (unit_rows and dtype is pu.f16):
+                shared_bytes += 2 * (rows + 8) * (self._head_dim + self._block_keys + 16) * dtype.itemsize
+            has_registers = held <= subgroups * _SUBGROUP_REGISTERS and needs.registers <= needs.available_registers
+            if has_registers and shared_bytes <= target.max_shared_bytes:
+                return tile
+            if rows <= min_rows:
+                return tile if needs.fits(target) else None
             rows //= 2
-        return AttentionTile(min(subgroups, max(rows // min_rows, 1)), rows)
 
 
 def _check_shapes(query: pu.Source, key: pu.Source, value: pu.Source, mask: pu.Source | None) -> None:

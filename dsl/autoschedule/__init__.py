@@ -1,6 +1,6 @@
 """The autoscheduler: chooses a Schedule from a pipeline's definitions, a Target and estimates of its sizes.
 
-It is greedy and driven by a cost model, and it runs nothing. `choose_schedule` lists its steps. For a dense layer,
+It is greedy and driven by a cost model, and it runs nothing. `_run_steps` lists its steps. For a dense layer,
 
     total[i, j] = sum(x[i, k] * w[j, k], k)
     biased[i, j] = total[i, j] + bias[j]
@@ -30,7 +30,7 @@ from ..lower.analysis.algorithm import Algorithm
 from ..lower.analysis.bounds_inference import infer_bounds
 from .analysis.epilogues import find_epilogues
 from .analysis.graph import FuncGraph
-from .analysis.loop_nests import build_nests
+from .analysis.loop_nests import FusedNest, build_nests
 from .choices import Choices
 from .fusion.inlining import choose_stored
 from .fusion.nested_reductions import nest_reductions
@@ -66,13 +66,25 @@ def choose_schedule(
     algorithm: Algorithm, target: Target, estimates: Mapping[str, int] | None = None, choices: Choices | None = None
 ) -> Schedule:
     """`choices` can override any close decision, and afterwards holds the options that each one had."""
-    graph = FuncGraph(algorithm, target, estimates or {}, choices or Choices())
+    choices = choices or Choices()
+    graph = FuncGraph(algorithm, target, estimates or {}, choices)
+    schedule, nests = _run_steps(graph)
+    if any(nest.output in graph.must_share and nest.fused_into is None for nest in nests):
+        # A Func that fits no buffer didn't end up in shared memory after all, so it has to be inlined.
+        choices.options, choices.subjects = {}, {}
+        graph = FuncGraph(algorithm, target, estimates or {}, choices)
+        graph.may_rely_on_shared_memory = False
+        schedule, _ = _run_steps(graph)
+    return schedule
+
+
+def _run_steps(graph: FuncGraph) -> tuple[Schedule, list[FusedNest]]:
     attention_folds = reserve_attention_folds(graph)
     epilogues = find_epilogues(graph)
     stored = choose_stored(graph, epilogues)
     nests = nest_reductions(graph, build_nests(graph, stored, epilogues))
     with located("autoschedule"):
-        return write_schedule(graph, nests, stored, attention_folds)
+        return write_schedule(graph, nests, stored, attention_folds), nests
 
 
 def checked_estimates(pipeline: Pipeline, estimates: object) -> dict[str, int]:

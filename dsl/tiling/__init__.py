@@ -7,10 +7,19 @@ The autoscheduler and `pumice.apps.linalg` both schedule with these, and so can 
     s[total].update(0).gpu_blocks(pu.Var("row_block"), pu.Var("column_block"))
 """
 
-from .attention import AttentionSchedule, AttentionShape, AttentionTile, attention_resources
-from .matmul import MatmulOperands, MatmulTile, TileResources, tile_resources
+from .attention import (
+    AttentionForm,
+    AttentionSchedule,
+    AttentionShape,
+    AttentionTile,
+    attention_resources,
+    sliced_tiles,
+)
+from .matmul import MatmulTile
+from .resources import MatmulOperands, TileResources, tile_resources
 
 __all__ = [
+    "AttentionForm",
     "AttentionSchedule",
     "AttentionShape",
     "AttentionTile",
@@ -18,5 +27,6 @@ __all__ = [
     "MatmulTile",
     "TileResources",
     "attention_resources",
+    "sliced_tiles",
     "tile_resources",
 ]

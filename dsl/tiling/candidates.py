@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from functools import lru_cache
+from functools import cache, lru_cache
 from itertools import product
 from math import prod
 from typing import NamedTuple
@@ -16,7 +16,7 @@ import numpy as np
 from numpy.typing import NDArray
 from pumice.runtime.target import MatrixShape, Target
 
-from .matmul import THREAD_PATCH, MatmulOperands, MatmulTile, subgroup_threads, tile_resources
+from .resources import THREAD_PATCH, MatmulOperands, subgroup_threads, tile_resources
 
 _SPLITS = (1, 2, 3, 4, 6, 8, 16, 32, 64, 128)
 _MAX_SUBGROUPS = 8
@@ -50,34 +50,49 @@ class ConfigTable:
     shared_bytes: NDArray[np.int64]
     splits: NDArray[np.int64]
 
+    @staticmethod
+    def of(configs: list[MatmulConfig], operands: MatmulOperands, target: Target) -> ConfigTable:
+        @cache
+        def properties(tile: MatmulConfig) -> tuple[int, ...]:
+            needs, grid = tile_resources(tile, operands, target), (*tile.subgroups[:2], prod(tile.subgroups[2:]))
+            return tile.rows, tile.columns, tile.depth, tile.buffers, *grid, needs.threads, needs.shared_bytes
+
+        rows = [(*properties(config._replace(splits=1)), config.splits) for config in configs]
+        return ConfigTable(configs, *np.array(rows, np.int64).reshape(-1, 10).T)
+
 
 @lru_cache(maxsize=32)
 def fitting_configs(operands: MatmulOperands, target: Target) -> ConfigTable:
-    unit = operands.unit
+    unit, max_depth = operands.unit, target.model.max_unrolled_depth
     sides = (16, 32, 48, 64, 96, 128, 256) if unit else (16, 32, 64, 128, 256)
-    depths = (16, 32, 64, 128, 256) if unit else (8, 16, 32, 64)
-    configs, properties = list[MatmulConfig](), list[tuple[int, ...]]()
+    depths = (16, 32, 64, 128, 256) if unit else [n for n in (8, 16, 32, 64) if n <= max_depth]
+    configs: list[MatmulConfig] = []
     for rows, columns, depth, buffers in product(sides, sides, depths, (1,) if unit else (1, 2)):
         if (rows * operands.itemsizes[0] + columns * operands.itemsizes[1]) * depth > target.max_shared_bytes:
             continue
         for subgroups in _subgroup_grids(rows, columns, depth, unit, target):
-            tile = MatmulTile(rows, columns, depth, subgroups, buffers)
+            tile = MatmulConfig(rows, columns, depth, subgroups, buffers, 1)
             if _fits(tile, operands, target):
-                needs, grid = tile_resources(tile, operands, target), (*subgroups[:2], prod(subgroups[2:]))
-                for splits in _SPLITS:
-                    configs.append(MatmulConfig(rows, columns, depth, subgroups, buffers, splits))
-                    properties.append((rows, columns, depth, buffers, *grid, needs.threads, needs.shared_bytes, splits))
-    return ConfigTable(configs, *np.array(properties, np.int64).reshape(-1, 10).T)
+                configs += [tile._replace(splits=splits) for splits in _SPLITS]
+    return ConfigTable.of(configs, operands, target)
 
 
-def _fits(tile: MatmulTile, operands: MatmulOperands, target: Target) -> bool:
+def _fits(tile: MatmulConfig, operands: MatmulOperands, target: Target) -> bool:
     # The operands' layouts are only a guess, so the tile must fit with either.
     needs = tile_resources(tile, replace(operands, is_k_major=None), target)
     # Without matrix units a thread also holds its rows and columns, so the largest tiles leave less for prefetching.
     prefetch_limit = 16 if needs.accumulators > 64 and not operands.unit else 48
     sum_limit = 128 if operands.unit else min(128, 512 // max(operands.itemsizes))
     has_registers = needs.accumulators <= sum_limit and needs.operand_registers <= prefetch_limit
-    return has_registers and needs.shared_bytes <= target.max_shared_bytes
+    return has_registers and needs.fits(target)
+
+
+def max_tile_subgroups(on_matrix_units: bool, target: Target) -> int:
+    """Eight, or more if a compute unit can hold more without taking any registers from each thread."""
+    model, lanes = target.model, subgroup_threads(on_matrix_units, target)
+    wanted = max(_MAX_SUBGROUPS, model.registers_per_unit // (model.registers_per_thread * lanes))
+    max_threads = min(target.max_invocations, target.max_workgroup_size[0], model.max_workgroup_threads)
+    return min(wanted, target.max_subgroups, max_threads // lanes)
 
 
 def _subgroup_grids(
@@ -87,8 +102,7 @@ def _subgroup_grids(
 
     A small tile may also be shared along K, which CUTLASS calls sliced-K. The slices must be added up afterwards.
     """
-    max_threads = min(target.max_invocations, target.max_workgroup_size[0])
-    most = min(target.max_subgroups, max_threads // subgroup_threads(unit is not None, target), _MAX_SUBGROUPS)
+    most = max_tile_subgroups(unit is not None, target)
     high, wide, deep = (unit.rows, unit.columns, unit.depth) if unit else (2 * THREAD_PATCH[0], 2 * THREAD_PATCH[1], 1)
     fragments = rows // high * (columns // wide)
     fewest = 1 if fragments <= 4 or most <= 2 else 3

@@ -25,7 +25,7 @@ from pumice.runtime.device_model import MatmulRates
 from pumice.runtime.target import Target
 
 from .candidates import ConfigTable, MatmulConfig, fitting_configs
-from .matmul import MatmulOperands
+from .resources import MatmulOperands
 
 
 @dataclass(frozen=True)
@@ -40,11 +40,17 @@ class MatmulProblem:
 
 
 @lru_cache(maxsize=1024)
-def ranked_configs(problem: MatmulProblem, target: Target, count: int) -> list[MatmulConfig]:
+def ranked_configs(problem: MatmulProblem, target: Target, count: int, may_split: bool = True) -> list[MatmulConfig]:
     """The `count` most promising, with the best first. There are none if the target is too small for any tile."""
+    rates = target.model.matmul_rates(problem.operands.unit is not None)
+    return rank_by_rates(problem, target, rates, count, may_split)
+
+
+def rank_by_rates(
+    problem: MatmulProblem, target: Target, rates: MatmulRates, count: int, may_split: bool = True
+) -> list[MatmulConfig]:
     table = fitting_configs(problem.operands, target)
-    is_useful = (table.splits == 1) | (problem.depth >= 2 * table.splits * table.depth)
-    rates = target.model.scalar_rates if problem.operands.unit is None else target.model.matrix_unit_rates
+    is_useful = (table.splits == 1) | (may_split & (problem.depth >= 2 * table.splits * table.depth))
     times = np.where(is_useful, estimate_nanoseconds(problem, table, target, rates), np.inf)
     return [table.configs[n] for n in np.argsort(times, kind="stable")[:count] if is_useful[n]]
 
@@ -88,7 +94,7 @@ def estimate_nanoseconds(
 
     registers = rates.spare_registers + (results + global_bytes / 4 + shared_bytes / 8) / tile.threads
     by_registers = model.registers_per_unit // (np.minimum(registers, model.registers_per_thread) * tile.threads)
-    by_shared_memory = target.max_shared_bytes // tile.shared_bytes
+    by_shared_memory = max(model.shared_bytes_per_unit, target.max_shared_bytes) // tile.shared_bytes
     occupancy = np.clip(np.minimum(by_registers, by_shared_memory), 1, model.workgroups_per_unit)
     full_waves, last_wave = np.divmod(np.ceil(workgroups / units), occupancy)
 

@@ -32,6 +32,10 @@ class FuncGraph:
         # The Funcs that the attention template will place itself, so that fusion must leave them alone. Each has a
         # factor on the cost of whatever is inlined into it.
         self.reserved: dict[Function, int] = {}
+        # A Func that is too large for a buffer is normally inlined. If that would spill registers, it may be stored on
+        # the assumption that the stencil template will keep it in shared memory.
+        self.may_rely_on_shared_memory = True
+        self.must_share: set[Function] = set()
         self.consumers: dict[Function, dict[Function, None]] = {func: {} for func in algorithm.functions.values()}
         self.fold_members: dict[FoldLoop | None, list[Function]] = {}
         for func in self.funcs:
@@ -40,6 +44,9 @@ class FuncGraph:
                 for call in stage.calls:
                     if call.callee is not func:
                         self.consumers[call.callee][func] = None
+
+    def exceeds_buffer(self, func: Function) -> bool:
+        return self.sizes.bytes(func) > self.target.max_buffer_bytes
 
     def must_store(self, func: Function) -> bool:
         return len(func.stages) != 1 or is_external(func) or is_loop_carried(func) or func in self.reserved

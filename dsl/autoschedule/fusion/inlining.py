@@ -77,21 +77,27 @@ def _is_worth_storing(
     This function adds to it, so that a chain of stencils is seen to end up in one kernel.
     """
     point, copies, most_copies = costs.point_costs[func], sum(map(len, uses.values())), max(map(len, uses.values()))
-    if graph.sizes.bytes(func) > graph.target.max_buffer_bytes and most_copies <= _MAX_COPIES:
-        return False
+    kernel, *other_kernels = {shared_by.get(stage, stage) for stage in uses}
+    can_share = not other_kernels and not func.fold and copies > 1 and _is_read_as_stencil(graph, kernel, uses)
+    max_loads = graph.machine.model.max_loads_per_thread
+    would_spill = most_copies > 1 and point.loads > 1 and most_copies * point.loads > max_loads
+    if graph.exceeds_buffer(func) and most_copies <= _MAX_COPIES:
+        if not (would_spill and can_share and graph.may_rely_on_shared_memory):
+            return False
+        graph.must_share.add(func)
+        shared_by[func.stages[0]] = kernel
+        return True
     if is_view(func) and _is_interleaved_operand(graph, func, uses):
         return True
 
     # If anything behind a plain view is stored, it is better stored in its own shape, where its kernel can fuse.
     is_plain_view = is_view(func) and (point.operations <= 1 or len(func.stages[0].calls) == 1)
     is_plain_view = is_plain_view and most_copies <= 8 * _MAX_COPIES
-    kernel, *other_kernels = {shared_by.get(stage, stage) for stage in uses}
-    can_share = not other_kernels and not func.fold and copies > 1 and _is_read_as_stencil(graph, kernel, uses)
     if (is_plain_view and not (can_share and point.has_boundary_condition)) or not point.code_size:
         return False
 
     code_growth = (copies - 1) * point.code_size
-    is_too_large = point.loads > 1 and (most_copies > _MAX_COPIES or code_growth > _MAX_CODE_GROWTH)
+    is_too_large = would_spill or (point.loads > 1 and (most_copies > _MAX_COPIES or code_growth > _MAX_CODE_GROWTH))
     counts = {stage: costs.evaluations(stage, list(points)) for stage, points in uses.items()}
     if sum(counts.values()) <= costs.points(func) and not is_too_large:
         return False  # Inlining recomputes nothing.

@@ -20,9 +20,16 @@ from ...frontend.variables import Var
 from ...ir import index as ix
 from ...ir.expressions import Call, Const
 from ...ir.node import Node
-from ...lower.analysis.algorithm import Axis, FoldLoop, Function, Stage
+from ...lower.analysis.algorithm import Axis, Function, FoldLoop, Stage, calls_in
 from ...lower.describe.tile_shapes import before_widening
-from ...tiling.attention import AttentionSchedule, AttentionShape, AttentionTile, attention_resources
+from ...tiling.attention import (
+    AttentionForm,
+    AttentionSchedule,
+    AttentionShape,
+    AttentionTile,
+    attention_resources,
+    sliced_tiles,
+)
 from ...tiling.integers import ceil_div
 from ..analysis.contractions import is_sum_of_products
 from ..analysis.estimates import fixed_extent
@@ -65,7 +72,7 @@ def reserve_attention_folds(graph: FuncGraph) -> list[AttentionFold]:
         return []
     matches = [found for fold, funcs in graph.fold_members.items() if fold and (found := _match(graph, fold, funcs))]
     folds_read_by = Counter(each.output for each in matches)
-    matches = [each for each in matches if folds_read_by[each.output] == 1 and _fitting_tiles(graph, each)]
+    matches = [each for each in matches if folds_read_by[each.output] == 1 and _fitting_tiles(graph, each)[1]]
     for each in matches:
         *batch, rows, _ = graph.sizes.shape(each.output)
         # The kernel has too few threads to hide latency, so whatever is inlined into it costs more than elsewhere.
@@ -159,39 +166,57 @@ def _shape_of(graph: FuncGraph, found: AttentionFold, product: Stage) -> Attenti
     )
 
 
-def _fitting_tiles(graph: FuncGraph, found: AttentionFold) -> dict[AttentionTile, int]:
-    target = graph.target
-    products = [_shape_of(graph, found, each.stages[-1]) for each in found.per_row if _is_product(each.stages[-1])]
-
-    def fits(tile: AttentionTile) -> bool:
+def _fitting_tiles(graph: FuncGraph, found: AttentionFold) -> tuple[AttentionForm, dict[AttentionTile, int]]:
+    """The form, and its tiles from the largest down, each with the rows that it wants on each compute unit."""
+    target, stages = graph.target, [each.stages[-1] for each in found.per_row if _is_product(each.stages[-1])]
+    products = [_shape_of(graph, found, stage) for stage in stages]
+    on_units = all(product.uses_matrix_units(target) for product in products)
+    legal, fitting = dict[AttentionTile, int](), dict[AttentionTile, int]()
+    for tile, rows in (_MATRIX_UNIT_TILES if on_units else _SCALAR_TILES).items():
         needs = attention_resources(tile, products, target)
-        has_room = needs.shared_bytes <= target.max_shared_bytes and needs.accumulators <= _MAX_ACCUMULATORS
-        return has_room and needs.threads <= graph.machine.max_threads
+        if needs.is_legal(target) and needs.accumulators <= _MAX_ACCUMULATORS:
+            legal[tile] = rows
+            if needs.fits(target):
+                fitting[tile] = rows
+    can_be_unrolled = all(product.can_be_unrolled(target) for product in products)
+    if can_be_unrolled and (fitting or not legal):
+        return AttentionForm.REGISTERS, fitting
+    can_share = all(len(func.stages) == 1 for func in _left_operands(found))
+    if can_share and (tiles := sliced_tiles(products, target, AttentionForm.SHARED)):
+        return AttentionForm.SHARED, {tile: 4 * tile.rows if tile.rows > 16 else 0 for tile in tiles}
+    return AttentionForm.REGISTERS, dict(list(legal.items())[-1:])  # Even a kernel that spills beats one for each step.
 
-    tiles = _MATRIX_UNIT_TILES if all(each.uses_matrix_units(target) for each in products) else _SCALAR_TILES
-    return {tile: rows for tile, rows in tiles.items() if fits(tile)}
+
+def _left_operands(found: AttentionFold) -> list[Function]:
+    """The Funcs with a line for each row that a step computes and then multiplies, as it does the probabilities."""
+    lefts = [_operands(each.stages[-1])[0] for each in found.per_row if _is_product(each.stages[-1])]
+    read = {call.callee for call in calls_in(lefts)}
+    return [func for func in found.per_row if func in read and len(func.region) > found.row_rank]
 
 
 def schedule_attention(context: SchedulingContext, found: AttentionFold, tuning_key: str) -> None:
     graph, state = context.graph, next(iter(found.fold.next_values)).source
     assert isinstance(state, Func)
+    form, tiles = _fitting_tiles(graph, found)
+    tile = graph.choices.choose(tuning_key, Decision.ATTENTION_TILE, _best_tile(graph, found, tiles), tiles)
+    output_loops, key_loop = _vars(found.output.stages[0].axes), (state, Var(found.fold.axis.name))
     kernel = AttentionSchedule(
-        context.schedule,
-        found.output.source,
-        _vars(found.output.stages[0].axes),
-        (state, Var(found.fold.axis.name)),
-        _choose_tile(graph, found, tuning_key),
-        _loop_suffix(found),
+        context.schedule, found.output.source, output_loops, key_loop, tile, form, _loop_suffix(found)
     )
     for matrix in found.matrices:
         key, column = _vars(matrix.stages[0].axes[-2:])
         kernel.load_each_step(matrix.source, key, column)
-    for func in (*found.queries, *found.per_row):
-        is_kept = func.is_state or func in found.queries
-        placed = kernel.keep_across_steps(func.source) if is_kept else kernel.compute_each_step(func.source)
+    for query in found.queries:
+        kernel.load_queries(query.source, *_vars(query.stages[0].axes[found.row_rank - 1 :]))
+    left_operands = _left_operands(found)
+    for func in found.per_row:
         stage = func.stages[0 if func.is_state else -1]
-        own = placed.update(stage.number - 1) if stage.number else placed
         loops = _vars(stage.axes[found.row_rank - 1 :])
+        if func.is_state:
+            placed = kernel.keep_across_steps(func.source)
+        else:
+            placed = kernel.compute_each_step(func.source, loops[1] if func in left_operands else None)
+        own = placed.update(stage.number - 1) if stage.number else placed
         if _is_product(stage):
             shape = _shape_of(graph, found, stage)
             on_units = shape.uses_matrix_units(graph.target)
@@ -200,13 +225,12 @@ def schedule_attention(context: SchedulingContext, found: AttentionFold, tuning_
             own.gpu_matrix(*loops)
 
 
-def _choose_tile(graph: FuncGraph, found: AttentionFold, tuning_key: str) -> AttentionTile:
+def _best_tile(graph: FuncGraph, found: AttentionFold, tiles: dict[AttentionTile, int]) -> AttentionTile:
     """The largest tile that is more than half full, and that leaves every compute unit enough work."""
-    tiles = _fitting_tiles(graph, found)
     *batch, rows, _ = graph.sizes.shape(found.output)
     rows_per_unit = prod(batch) * rows / graph.machine.compute_units
     suitable = (tile for tile, needed in tiles.items() if tile.rows < 2 * rows and needed <= rows_per_unit)
-    return graph.choices.choose(tuning_key, Decision.ATTENTION_TILE, next(suitable, list(tiles)[-1]), tiles)
+    return next(suitable, list(tiles)[-1])
 
 
 def _vars(axes: tuple[Axis, ...]) -> list[Var]:

@@ -15,7 +15,7 @@ from ...lower.describe.tile_shapes import before_widening, matrix_unit
 from ...tiling.candidates import MatmulConfig
 from ...tiling.cost_model import MatmulProblem, ranked_configs
 from ...tiling.integers import ceil_div, ceil_power, round_up
-from ...tiling.matmul import MatmulOperands
+from ...tiling.resources import MatmulOperands
 from ..analysis.contractions import Contraction
 from ..analysis.estimates import fixed_extent
 from ..analysis.loop_nests import FusedNest
@@ -76,7 +76,7 @@ def _describe_operands(
     if unit is not None and unit.accumulator is not nest.stage.function.dtypes[0]:
         unit = None
     left, right = (read is None or context.layouts.contiguous_axis(read, nest) in product.depth for read in reads)
-    return MatmulOperands((a.itemsize, b.itemsize), unit, (left, right))
+    return MatmulOperands((a.itemsize, b.itemsize), unit, not a.is_float, (left, right))
 
 
 def _order_k_axes(

@@ -166,6 +166,8 @@ def _pays(context: SchedulingContext, producer: FusedNest, computed_points: int,
     workgroups fit on a compute unit to hide each other's waiting.
     """
     sizes, points = context.sizes, context.sizes.points(producer.output)
+    if producer.output in context.graph.must_share:
+        return True
     if computed_points > _MAX_REDUNDANCY * points:
         return False
     iterations = sizes.count(producer.reduction_axes)

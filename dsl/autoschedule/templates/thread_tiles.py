@@ -29,7 +29,6 @@ ThreadTile = dict[Axis, int]  # How many points a thread takes along each axis. 
 _MAX_CHANNELS = 4
 _MAX_WINDOW = 32  # The most iterations of a reduction that is unrolled completely.
 _MAX_POINTS = 32
-_MAX_LOADS = 512  # More would spill registers.
 # The unrolled operations in a whole pipeline, beyond which extra rows cost more to compile than they save.
 _PIPELINE_CODE_BUDGET = 10_000
 _WORTHWHILE_REUSE = 0.85  # Extra rows must cut the loads for each point to this fraction.
@@ -129,8 +128,9 @@ class _ThreadTiler:
         points = prod(tile.values())
         if points > _MAX_POINTS or self._context.sizes.count(self._nest.pure_axes) < points * min_threads:
             return False
-        is_compact = self._cost.code_size(tile) <= self._context.model.max_unrolled_operations
-        return is_compact and self._cost.loads(tile) <= _MAX_LOADS
+        model = self._context.model
+        is_compact = self._cost.code_size(tile) <= model.max_unrolled_operations
+        return is_compact and self._cost.loads(tile) <= model.max_loads_per_thread
 
     def _add_short_axes(self) -> None:
         """Takes all of a short axis, such as an image's colour planes, if its points share reads."""

@@ -1,0 +1,140 @@
+"""What a tile of a matrix product needs of a device: threads, shared memory and registers.
+
+The shared memory follows lowering's layout. The registers are an estimate, since only the driver's compiler decides
+them. For 128 × 128 × 8 in f32 on 256 threads, it is 64 accumulators, 8 registers of the next K-tiles, and 8 + 8 for the
+rows and columns that a thread is multiplying. The device model adds what a particular compiler is known to need.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from math import prod
+from typing import NamedTuple, Protocol
+
+from pumice.runtime.dtypes import DType
+from pumice.runtime.format.program import CHUNK_BYTES
+from pumice.runtime.target import MatrixShape, Target
+
+from ..lower.describe.tile_shapes import matrix_unit
+from .integers import ceil_div, round_up
+
+# Without matrix units, a rectangle of this many threads stands for each of a tile's subgroups.
+THREAD_PATCH = (4, 8)
+_WINDOW_PADDING = 8
+
+
+class TileDimensions(Protocol):
+    """The fields of a MatmulTile."""
+
+    @property
+    def rows(self) -> int: ...
+    @property
+    def columns(self) -> int: ...
+    @property
+    def depth(self) -> int: ...
+    @property
+    def subgroups(self) -> tuple[int, ...] | None: ...
+    @property
+    def buffers(self) -> int: ...
+
+
+@dataclass(frozen=True)
+class MatmulOperands:
+    """What a tile's needs depend on, besides its shape."""
+
+    itemsizes: tuple[int, int]
+    unit: MatrixShape | None  # The matrix unit that multiplies them, if there is one.
+    is_integer: bool = False
+    # Whether each is contiguous along K, which decides how it is laid out in shared memory. None if it isn't known.
+    is_k_major: tuple[bool, bool] | None = None
+
+    @staticmethod
+    def of(target: Target, a: DType, b: DType) -> MatmulOperands:
+        return MatmulOperands((a.itemsize, b.itemsize), matrix_unit(a, b, target), not a.is_float)
+
+
+class TileResources(NamedTuple):
+    threads: int
+    shared_bytes: int
+    # In each thread: the sums that it holds, and the registers for the operands that it holds from step to step.
+    accumulators: int
+    operand_registers: int
+    # An estimate of all the registers that a thread needs for data, and how many the device leaves it for that.
+    registers: int
+    available_registers: int
+
+    def is_legal(self, target: Target) -> bool:
+        max_threads = min(target.max_invocations, target.max_workgroup_size[0])
+        return self.threads <= max_threads and self.shared_bytes <= target.max_shared_bytes
+
+    def fits(self, target: Target) -> bool:
+        """Whether the tile is legal on the target, and also unlikely to spill."""
+        return self.is_legal(target) and self.registers <= self.available_registers
+
+
+def tile_resources(tile: TileDimensions, operands: MatmulOperands, target: Target) -> TileResources:
+    """What a workgroup needs for a MatmulTile. If the operands' layouts are unknown, it is an upper bound."""
+    unit, subgroups = operands.unit, tile.subgroups or _default_subgroups(tile, operands, target)
+    (down, across, *along_k), threads = subgroups, prod(subgroups) * subgroup_threads(unit is not None, target)
+    shared_bytes = loaded_bytes = 0
+    for n, (side, itemsize) in enumerate(zip((tile.rows, tile.columns), operands.itemsizes)):
+        k_major, k_minor = staged_bytes(itemsize, side, tile.depth), staged_bytes(itemsize, tile.depth, side)
+        if operands.is_k_major is None:
+            shared_bytes += tile.buffers * max(k_major, k_minor)
+        else:  # Matrix units load either layout. Threads need their rows or columns side by side.
+            shared_bytes += tile.buffers * (k_major if unit and operands.is_k_major[n] else k_minor)
+        loaded_bytes += side * tile.depth * itemsize
+    if unit is not None:
+        # The sums leave their fragments through shared memory, at least one fragment of each subgroup at a time.
+        padding = _WINDOW_PADDING * prod(along_k) * max(down * unit.rows, across * unit.columns)
+        window = 4 * (prod(subgroups) * unit.rows * unit.columns + padding)
+        shared_bytes = max(shared_bytes, window) if target.can_alias_shared else shared_bytes + window
+
+    accumulators, prefetched = tile.rows * tile.columns * prod(along_k) // threads, ceil_div(loaded_bytes, 4 * threads)
+    part = tile.rows // down, tile.columns // across, tile.depth // prod(along_k)
+    registers = accumulators * accumulator_registers(operands, target) + prefetched
+    registers += multiplying_registers(*part, operands, target)
+    available = available_registers(threads, unit is not None, target)
+    return TileResources(threads, shared_bytes, accumulators, prefetched, registers, available)
+
+
+def _default_subgroups(tile: TileDimensions, operands: MatmulOperands, target: Target) -> tuple[int, int]:
+    """About what lowering picks: at least four subgroups, and enough that a thread has at most 128 sums, or 64."""
+    most_sums = subgroup_threads(operands.unit is not None, target) * (128 if operands.unit else 64)
+    down = across = 2
+    while tile.rows * tile.columns > most_sums * down * across:
+        down, across = (2 * down, across) if tile.rows * across >= tile.columns * down else (down, 2 * across)
+    return down, across
+
+
+def subgroup_threads(on_matrix_units: bool, target: Target) -> int:
+    return target.subgroup_size if on_matrix_units else prod(THREAD_PATCH)
+
+
+def staged_bytes(itemsize: int, lines: int, length: int) -> int:
+    """The shared memory for a matrix of `lines` × `length`. Each line is padded by a vector, against bank conflicts."""
+    return lines * (round_up(length * itemsize, CHUNK_BYTES) + CHUNK_BYTES)
+
+
+def accumulator_registers(operands: MatmulOperands, target: Target) -> int:
+    """The registers that each of a thread's sums takes."""
+    model, is_scalar_integer = target.model, operands.is_integer and operands.unit is None
+    copies = model.integer_accumulator_copies if is_scalar_integer else model.accumulator_copies
+    return copies * ceil_div(max(operands.itemsizes), 4)
+
+
+def multiplying_registers(rows: int, columns: int, depth: int, operands: MatmulOperands, target: Target) -> int:
+    """A thread's registers for the operands that it is multiplying, if its subgroup has this part of a tile."""
+    unit, model, (a_size, b_size) = operands.unit, target.model, operands.itemsizes
+    if unit is None:
+        values = ceil_div(rows, THREAD_PATCH[0]) + ceil_div(columns, THREAD_PATCH[1])
+        return values * ceil_div(max(a_size, b_size), 4)
+    fragment_bytes = (rows * a_size + columns * b_size) * min(depth, unit.depth * model.fragment_steps_in_flight)
+    return ceil_div(fragment_bytes * model.fragment_copies, 4 * target.subgroup_size)
+
+
+def available_registers(threads: int, is_pinned: bool, target: Target) -> int:
+    """A whole workgroup must fit on one compute unit, so a large one leaves each thread fewer registers."""
+    model = target.model
+    limit = min(model.registers(target.subgroup_size if is_pinned else 0), model.registers_per_unit // threads)
+    return limit - model.reserved_registers + model.tolerated_spills
