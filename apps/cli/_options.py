@@ -21,7 +21,7 @@ device_option = click.option(
 def target_option(remark: str) -> Callable[[F], F]:
     from pumice.toolkit import PROFILES
 
-    choices = f"{', '.join(PROFILES)}, or a file from `pumice devices --json`"
+    choices = f"{', '.join(PROFILES)}, or a file from `pumice devices --json` or `pumice calibrate`"
     return click.option("--target", "-t", metavar="TARGET", help=f"{choices}. {remark}")
 
 

@@ -5,6 +5,8 @@
 The search space is the autoscheduler's own decisions (`autoschedule.choices`), so every candidate is a legal schedule.
 `local_search` proposes other options, `candidates` builds them, `measurement` times and checks them, and `session` runs
 that loop and saves each winner.
+
+`calibrate` measures the device itself instead, which improves the first choice for every pipeline.
 """
 
 from __future__ import annotations
@@ -21,11 +23,12 @@ from tqdm import tqdm
 from ..frontend.pipeline import Outputs, as_pipeline
 from ..frontend.schedule import Schedule
 from .arguments import named_arguments, sizes_of
+from .calibration import Calibration, calibrate
 from .candidates import executor_or_default
 from .measurement import Measurer, OutputCheck
 from .session import TuningOutcome, TuningSession
 
-__all__ = ["search", "tune"]
+__all__ = ["Calibration", "calibrate", "search", "tune"]
 
 
 def tune(
