@@ -88,7 +88,7 @@ class Target:
             return CPU
         columns = [shape.columns for shape in self.matrix_shapes]
         family = self.family or identify_family(self.name, self.features, columns)
-        return FAMILIES["nvidia" if family == "portable" else family]
+        return FAMILIES[family]
 
     @property
     def can_alias_shared(self) -> bool:
