@@ -150,11 +150,11 @@ FAMILIES = {
         _XE_LP,
         _gpu("intel-xe-hpg", (270, 17, 5000, 2000), _XE_LP, registers_per_unit=131072, shared_bytes_per_unit=131072),
         _gpu(
-            "intel-xe2", (250, 17, 4000, 2000), _XE_LP, registers_per_subgroup=2048, registers_per_unit=131072,
-            shared_bytes_per_unit=131072,
+            "intel-xe2", (250, 17, 4000, 2000), _XE_LP, registers_per_subgroup=2048, reserved_registers=28,
+            registers_per_unit=131072, shared_bytes_per_unit=131072,
         ),
         _gpu(
-            "adreno", (170, 11, 8000), registers_per_thread=192, registers_per_subgroup=192 * 64, reserved_registers=48,
+            "adreno", (170, 11, 8000), registers_per_thread=192, registers_per_subgroup=192 * 64, reserved_registers=80,
             max_loads_per_thread=96, registers_per_unit=49152, busy_threads_per_unit=1024, max_unrolled_operations=1200,
         ),
         _gpu(

@@ -13,9 +13,10 @@ from .dtypes import bf16, f16, f32, i8, i32, u8, u32
 _PRESERVE_NAN = frozenset({"preserve_nan16", "preserve_nan32", "preserve_nan64"})
 # What all of these have, unless it is taken out below.
 _USUAL = _PRESERVE_NAN | {
-    "int8", "int16", "int64", "float16", "float64", "round_even16", "shared_aliasing", "subgroups"
+    "int8", "int16", "int64", "float16", "float64", "round_even16", "round_even32", "round_even64", "shared_aliasing",
+    "subgroups",
 }  # fmt: skip
-_WITHOUT_F64 = _USUAL - {"float64", "preserve_nan64"}
+_WITHOUT_F64 = _USUAL - {"float64", "preserve_nan64", "round_even64"}
 
 
 def _descriptors(count: int) -> dict[str, int]:
@@ -33,8 +34,8 @@ _AMD = _LARGE | _descriptors(8388606) | _images(16384, 8192) | {
 }  # fmt: skip
 _AMD_INTEGER_SHAPES = [(16, 16, 16, operand, total) for operand in (u8, i8) for total in (u32, i32)]
 _INTEL = _LARGE | _descriptors(1 << 25) | _images(16384, 2048) | {
-    "features": _USUAL - {"float64"}, "max_workgroups": (2**31 - 1, 65535, 65535), "max_shared_bytes": 49152,
-    "max_buffer_bytes": 1 << 31, "subgroup_size": 16, "max_subgroups": 128,
+    "features": _USUAL - {"float64", "round_even64"}, "max_workgroups": (2**31 - 1, 65535, 65535),
+    "max_shared_bytes": 49152, "max_buffer_bytes": 1 << 31, "subgroup_size": 16, "max_subgroups": 128,
 }  # fmt: skip
 
 NAMED_TARGETS: dict[str, dict[str, Any]] = {
@@ -42,7 +43,8 @@ NAMED_TARGETS: dict[str, dict[str, Any]] = {
     # An H200, with driver 580.
     "nvidia-hopper": _LARGE | _descriptors(1 << 20) | _images(32768, 16384) | {
         "family": "nvidia", "compute_units": 132,
-        "features": _USUAL | {"atomic_float_add", "cooperative_matrix", "bfloat16_matrix"},
+        "features": _USUAL - {"round_even32", "round_even64"}
+        | {"atomic_float_add", "cooperative_matrix", "bfloat16_matrix"},
         "max_workgroup_size": (1024, 1024, 64), "max_workgroups": (2**31 - 1, 65535, 65535), "max_shared_bytes": 49152,
         "max_buffer_bytes": 2**32 - 1, "subgroup_size": 32,
         "matrix_shapes": [
@@ -53,8 +55,7 @@ NAMED_TARGETS: dict[str, dict[str, Any]] = {
     },
     # A Radeon RX 580.
     "amd-gcn": _AMD | _images(16384, 2048) | {
-        "family": "amd-gcn", "compute_units": 36, "subgroup_size": 0,
-        "features": _USUAL - {"float16", "preserve_nan16", "round_even16", "subgroups"},
+        "family": "amd-gcn", "compute_units": 36, "features": _USUAL - {"float16", "preserve_nan16", "round_even16"},
     },
     # A Radeon RX 6800.
     "amd-rdna2": _AMD | {"family": "amd-rdna2", "compute_units": 60},
@@ -91,7 +92,7 @@ NAMED_TARGETS: dict[str, dict[str, Any]] = {
         "max_shared_bytes": 32768, "subgroup_size": 64, "max_subgroups": 16,
     },
     "apple-m1": _LARGE | _descriptors(1 << 20) | _images(16384, 16384) | {
-        "family": "apple", "compute_units": 8, "features": _WITHOUT_F64 - {"subgroups"},
+        "family": "apple", "compute_units": 8, "features": _WITHOUT_F64, "subgroup_size": 32,
         "max_workgroup_size": (1024, 1024, 64), "max_workgroups": (2**31 - 1, 65535, 65535), "max_shared_bytes": 32768,
         "max_buffer_bytes": 2**31 - 1,
     },
@@ -101,7 +102,7 @@ NAMED_TARGETS: dict[str, dict[str, Any]] = {
     },
     # A BXS-4-64, which offers little more than Vulkan's minimum.
     "powervr": {
-        "family": "powervr", "compute_units": 1, "vulkan_version": (1, 2), "features": _PRESERVE_NAN | {"round_even16"},
+        "family": "powervr", "compute_units": 1, "vulkan_version": (1, 2), "features": _PRESERVE_NAN | {"round_even32"},
         "max_storage_buffers": 8,
     },
     # Mesa 26, on a processor with 256-bit vectors.

@@ -1,8 +1,9 @@
 """What a tile of a matrix product needs of a device: threads, shared memory and registers.
 
 The shared memory follows lowering's layout. The registers are an estimate, since only the driver's compiler decides
-them. For 128 × 128 × 8 in f32 on 256 threads, it is 64 accumulators, 8 registers of the next K-tiles, and 8 + 8 for the
-rows and columns that a thread is multiplying. The device model adds what a particular compiler is known to need.
+them. For 128 × 128 × 8 in f32 on 256 threads, it is 64 accumulators, 8 + 8 for the rows and columns that a thread is
+multiplying, and 8 for the next K-tiles with as many again for their addresses and guards. The device model adds what a
+particular compiler is known to need.
 """
 
 from __future__ import annotations
@@ -21,6 +22,7 @@ from .integers import ceil_div, round_up
 # Without matrix units, a rectangle of this many threads stands for each of a tile's subgroups.
 THREAD_PATCH = (4, 8)
 _WINDOW_PADDING = 8
+_PREFETCH_REGISTERS = 8  # For one vector: four for its data, and as many for its address and its guards.
 
 
 class TileDimensions(Protocol):
@@ -76,7 +78,7 @@ def tile_resources(tile: TileDimensions, operands: MatmulOperands, target: Targe
     """What a workgroup needs for a MatmulTile. If the operands' layouts are unknown, it is an upper bound."""
     unit, subgroups = operands.unit, tile.subgroups or _default_subgroups(tile, operands, target)
     (down, across, *along_k), threads = subgroups, prod(subgroups) * subgroup_threads(unit is not None, target)
-    shared_bytes = loaded_bytes = 0
+    shared_bytes = loaded_bytes = loaded_vectors = 0
     for n, (side, itemsize) in enumerate(zip((tile.rows, tile.columns), operands.itemsizes)):
         k_major, k_minor = staged_bytes(itemsize, side, tile.depth), staged_bytes(itemsize, tile.depth, side)
         if operands.is_k_major is None:
@@ -84,6 +86,7 @@ def tile_resources(tile: TileDimensions, operands: MatmulOperands, target: Targe
         else:  # Matrix units load either layout. Threads need their rows or columns side by side.
             shared_bytes += tile.buffers * (k_major if unit and operands.is_k_major[n] else k_minor)
         loaded_bytes += side * tile.depth * itemsize
+        loaded_vectors += ceil_div(side * tile.depth * itemsize, CHUNK_BYTES * threads)
     if unit is not None:
         # The sums leave their fragments through shared memory, at least one fragment of each subgroup at a time.
         padding = _WINDOW_PADDING * prod(along_k) * max(down * unit.rows, across * unit.columns)
@@ -92,7 +95,7 @@ def tile_resources(tile: TileDimensions, operands: MatmulOperands, target: Targe
 
     accumulators, prefetched = tile.rows * tile.columns * prod(along_k) // threads, ceil_div(loaded_bytes, 4 * threads)
     part = tile.rows // down, tile.columns // across, tile.depth // prod(along_k)
-    registers = accumulators * accumulator_registers(operands, target) + prefetched
+    registers = accumulators * accumulator_registers(operands, target) + loaded_vectors * _PREFETCH_REGISTERS
     registers += multiplying_registers(*part, operands, target)
     available = available_registers(threads, unit is not None, target)
     return TileResources(threads, shared_bytes, accumulators, prefetched, registers, available)
