@@ -1,4 +1,4 @@
-"""The device model: how fast a device is, as data. Schedules are chosen by it, and nothing else depends on it.
+"""The device model: how fast a device is, as data. It guides the choice of schedules, and of unrolling.
 
 A Target says what is legal on a device, and its `model` says what is wise. A wrong model makes a program slow, but
 never wrong. `families.py` has a model for each family of GPUs, and `pumice calibrate` measures one for a given device.
@@ -89,6 +89,8 @@ class DeviceModel:
     max_unrolled_operations: int
     # The deepest K-tile of a product without matrix units. It is unrolled, and some drivers issue all its loads early.
     max_unrolled_depth: int
+    # The most steps of a loop with a barrier that the driver may unroll. Some then hold all steps' loads at once.
+    max_unrolled_steps: int
     # A kernel with fewer loop iterations than this is not unrolled, since compiling that would cost more than it saves.
     min_tiled_iterations: int
 

@@ -37,9 +37,16 @@ class PixelTile(NamedTuple):
     rows: int = 1
     lanes: int = 1
 
-    def fitted(self, target: pu.Target, shared_bytes: int = 0, halo: int = 0) -> PixelTile:
-        """This tile, halved until the target has its threads, and `shared_bytes` for each pixel of it and its halo."""
+    def fitted(self, target: pu.Target, shared_bytes: int = 0, halo: int = 0, loads: int = 0) -> PixelTile:
+        """This tile, halved until it fits the target.
+
+        The target must have its threads, and `shared_bytes` for each pixel of the tile and its halo. A thread does
+        about `loads` loads for each of its pixels, and gets no more pixels than it has the registers for.
+        """
         height, width, rows, lanes = self
+        if rows * lanes > 1 and rows * lanes * loads > target.model.max_loads_per_thread:
+            fewer = self._replace(rows=rows // 2) if rows > 1 else self._replace(lanes=lanes // 2)
+            return fewer.fitted(target, shared_bytes, halo, loads)
         fits = height * width <= target.max_invocations and width <= target.max_workgroup_size[0]
         fits &= (height * rows + halo) * (width * lanes + halo) * shared_bytes <= target.max_shared_bytes
         if fits or height == width == 1:

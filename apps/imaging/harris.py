@@ -41,7 +41,7 @@ def schedule(
     A thread stages `gray_rows` rows of it at once: enough for one pass, so that memory is waited for only once.
     """
     s, f = pu.Schedule(), funcs_of(pipeline)
-    tile = tile.fitted(target, shared_bytes=4 * share_gray, halo=2 * (2 + tile.lanes))
+    tile = tile.fitted(target, shared_bytes=4 if share_gray else 0, halo=2 * (2 + tile.lanes), loads=6)
     tile_over_gpu(s[f["response"]], tile)
     if share_gray:
         spread_over_workgroup(s[f["gray"]].compute_at(f["response"], xo), gray_rows, tile.lanes)

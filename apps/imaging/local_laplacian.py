@@ -88,7 +88,7 @@ def schedule(
         # The smallest levels need all the threads that they can get.
         each = (coarse_tile if level < 3 else PixelTile(4, 32)).fitted(target)
         if level == 1:
-            tile_over_gpu(s[f["versions1"]].compute_root(), first_tile.fitted(target), unrolled=[k])
+            tile_over_gpu(s[f["versions1"]].compute_root(), first_tile.fitted(target, loads=128), unrolled=[k])
         else:
             tile_over_gpu(s[f[f"versions{level}"]].compute_root(), each, planes=[k])
         tile_over_gpu(s[f[f"guide{level}"]].compute_root(), each)

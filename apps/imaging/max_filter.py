@@ -45,5 +45,6 @@ def schedule(
     for name, func in f.items():
         if name.startswith("run") and int(name.removeprefix("run")) >= shortest_stored:
             tile_over_gpu(s[func].compute_root(), run_tile.fitted(target), planes=[c])
-    tile_over_gpu(s[f["dilated"]], tile.fitted(target), planes=[c])
+    longest_run = 2 ** sum(name.startswith("run") for name in f)  # The disc has at most twice as many columns.
+    tile_over_gpu(s[f["dilated"]], tile.fitted(target, loads=4 * longest_run), planes=[c])
     return s

@@ -32,7 +32,7 @@ def schedule(
 ) -> pu.Schedule:
     """One kernel. With `share_gray`, a workgroup first puts the luma of its tile in shared memory."""
     s, f = pu.Schedule(), funcs_of(pipeline)
-    tile = tile.fitted(target, shared_bytes=4 * share_gray, halo=2 * (RADIUS + tile.lanes))
+    tile = tile.fitted(target, shared_bytes=4 if share_gray else 0, halo=2 * (RADIUS + tile.lanes), loads=12)
     tile_over_gpu(s[f["sharpened"]], tile, unrolled=[c])
     if share_gray:
         spread_over_workgroup(s[f["gray"]].compute_at(f["sharpened"], xo), lanes=tile.lanes)

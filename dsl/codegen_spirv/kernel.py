@@ -25,8 +25,6 @@ from .storage import Storage
 from .survey import Survey
 from .values import Values
 
-_SHORT_LOOP = 8
-
 
 def emit_kernel(kernel: st.KernelIR, target: Target) -> tuple[Kernel, tuple[Buffer, ...]]:
     """The compiled kernel, and the buffers and textures that it binds from binding 1 on.
@@ -184,7 +182,8 @@ class _Writer:
             # Only a tile's rarely run edge copy is still a loop. CPU drivers take seconds to compile it unrolled.
             control = LoopControl.DontUnroll if self._module.target.is_cpu else LoopControl.Unroll
         else:
-            is_short = isinstance(loop.extent, IntConst) and loop.extent.value <= _SHORT_LOOP
+            most_steps = self._module.target.model.max_unrolled_steps
+            is_short = isinstance(loop.extent, IntConst) and loop.extent.value <= most_steps
             control = LoopControl.DontUnroll if has_barrier and not is_short else 0
         code.loop(word, self._module.word(0), continues, iteration, control)
 

@@ -19,6 +19,7 @@ from .integers import ceil_div, ceil_power
 from .resources import MatmulOperands, tile_resources
 
 _TYPICAL_DEPTH = 1024
+_LARGE_SIDE = 4096
 _MATRIX_TYPES = (f16, bf16, i8, u8)
 
 
@@ -37,12 +38,21 @@ class MatmulTile(NamedTuple):
     @staticmethod
     def suiting(target: Target, dtype: DType, rows: int, columns: int, batch: int = 1) -> MatmulTile:
         """The largest tile that fits the target's registers, and leaves a workgroup for each of its compute units."""
+        large = _large_tile(target, dtype, rows, columns, batch)
+        return large._or_cheapest(target, dtype, batch, max(rows, 1), max(columns, 1))
+
+    def fitted(self, target: Target, dtype: DType) -> MatmulTile:
+        """This tile if it suits the target, and otherwise the best that does for a large product."""
+        return self._or_cheapest(target, dtype, 1, _LARGE_SIDE, _LARGE_SIDE)
+
+    def _or_cheapest(self, target: Target, dtype: DType, batch: int, rows: int, columns: int) -> MatmulTile:
         if not target.model.has_cheap_barriers:
             return _SMALL_TILE
-        operands, large = MatmulOperands.of(target, dtype, dtype), _large_tile(target, dtype, rows, columns, batch)
-        if tile_resources(large, operands, target).fits(target):
-            return large
-        problem = MatmulProblem(batch, max(rows, 1), max(columns, 1), _TYPICAL_DEPTH, _TYPICAL_DEPTH, operands)
+        operands = MatmulOperands.of(target, dtype, dtype)
+        is_unrollable = operands.unit is not None or self.depth <= target.model.max_unrolled_depth
+        if is_unrollable and tile_resources(self, operands, target).fits(target):
+            return self
+        problem = MatmulProblem(batch, rows, columns, _TYPICAL_DEPTH, _TYPICAL_DEPTH, operands)
         best = ranked_configs(problem, target, 1, may_split=False)
         return MatmulTile(*best[0][:5]) if best else _SMALL_TILE
 

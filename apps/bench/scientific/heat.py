@@ -32,8 +32,8 @@ def schedule(
 ) -> pu.Schedule:
     """One kernel, in which a thread takes a small box. Its first step is inlined, or `held` in registers."""
     s, f = pu.Schedule(), funcs_of(pipeline)
-    plane = pu.Var("plane")
-    tile_over_gpu(s[f["later"]].split(z, z, plane, planes), tile.fitted(target), planes=[z], unrolled=[plane])
+    plane, tile = pu.Var("plane"), tile.fitted(target, loads=8 * planes)
+    tile_over_gpu(s[f["later"]].split(z, z, plane, planes), tile, planes=[z], unrolled=[plane])
     if held:
         s[f["halfway"]].compute_at(f["later"], xi).unroll(z).unroll(y).unroll(x)
     return s

@@ -29,7 +29,7 @@ def schedule(
 ) -> pu.Schedule:
     """Both views wait in shared memory, and a thread's pixels share the sums of their rows."""
     s, f = pu.Schedule(), funcs_of(pipeline)
-    tile = tile.fitted(target, shared_bytes=12, halo=2 * REACH)
+    tile = tile.fitted(target, shared_bytes=12, halo=2 * REACH, loads=6 * burst)
     s[f["depth"]].epilogue_of(f["depth_argmin"])
     search = s[f["depth_argmin"]].update(0)
     search.tile((y, x), (y, x), (row, lane), tile[2:]).tile((y, x), (yo, xo), (yi, xi), tile[:2])

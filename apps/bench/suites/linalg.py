@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import pumice as pu
 from numpy.typing import NDArray
+from pumice.tiling import MatmulTile
 
 from ... import linalg
 from ..registry import Case, benchmark, sampled_rows
@@ -47,13 +48,15 @@ def _case(
 
 def _matrix_rate(target: pu.Target, dtype: pu.DType, total: pu.DType) -> Case:
     """Every workgroup multiplies the same operands over and over, so nothing waits for memory."""
-    side, depth = (16, 16) if target.is_cpu or target.max_shared_bytes < 1 << 15 else (128, 64 // dtype.itemsize)
+    side, depth = 128, 64 // dtype.itemsize
+    if (tile := MatmulTile(side, side, depth).fitted(target, dtype)) != MatmulTile(side, side, depth):
+        side, depth = min(tile.rows, tile.columns), tile.depth
     copies, repeats = 4 * target.compute_units, 16 if target.is_cpu else 1024
     array = np.random.default_rng(0).integers(-3, 4, (side, depth)).astype(dtype.numpy)  # so that every sum is exact
     source, k, repeat = pu.Input("source", dtype, array.shape), pu.RVar("k", depth), pu.RVar("repeat", repeats)
     (copy, i, j), out, s = pu.vars("copy i j"), pu.Func("out", (copies, side, side)), pu.Schedule()
     out[copy, i, j] = pu.sum(pu.cast(total, source[i, k]) * pu.cast(total, source[j, k]), repeat, k)
-    s[out].update(0).gpu_blocks(copy).tensorize(i, j, k)
+    s[out].update(0).gpu_blocks(copy).tensorize(i, j, k, subgroups=tile.subgroups)
     s[s.stage(source, vars=(i, j))].compute_at(out, copy).store_in("shared").pad_storage(j, 16 // dtype.itemsize)
 
     def check(result: Array) -> None:

@@ -48,7 +48,7 @@ def schedule(
     s[f["covariance"]].epilogue_of(f["products"])
     merge = s[f["products"]].update(0).split(k, block, k, share)
     product = s[merge.rfactor(block, part)].update(0)
-    (MatmulTile(16, 32, 16) if target.is_cpu else tile).apply(product, pu.f16, i, j, k)
+    tile.fitted(target, pu.f16).apply(product, pu.f16, i, j, k)
     product.gpu_blocks(part, row_block, column_block)
     merge.fuse(i, j, j).gpu_tile(j, j, thread, 128).reorder(j, thread, block).unroll(block, 8)
     return s

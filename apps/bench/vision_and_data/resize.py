@@ -49,7 +49,8 @@ def schedule(
             tap, xi
         )
         s[f[f"{name}_mass"]].compute_at(f[f"{name}_weights"], xo).update(0).reorder(kx, x).gpu_threads(kx, x)
-    for name, taps, tile in (("shorter", ky, first.fitted(target)), ("smaller", kx, second.fitted(target))):
+    first, second = first.fitted(target, loads=2 * _TAPS), second.fitted(target)
+    for name, taps, tile in (("shorter", ky, first), ("smaller", kx, second)):
         stage = s[f[name]].compute_root().update(0)
         stage.tile((y, x), (y, x), (row, lane), tile[2:]).tile((y, x), (yo, xo), (yi, xi), tile[:2])
         if name == "shorter":

@@ -18,9 +18,9 @@ from math import prod
 from ...frontend.func import Func
 from ...frontend.variables import Var
 from ...ir import index as ix
-from ...ir.expressions import Call, Const
+from ...ir.expressions import Call, Const, calls_in
 from ...ir.node import Node
-from ...lower.analysis.algorithm import Axis, Function, FoldLoop, Stage, calls_in
+from ...lower.analysis.algorithm import Axis, FoldLoop, Function, Stage
 from ...lower.describe.tile_shapes import before_widening
 from ...tiling.attention import (
     AttentionForm,

@@ -30,7 +30,7 @@ from ...frontend.func import Func
 from ...frontend.pipeline import Pipeline
 from ...frontend.sources import Input
 from ...frontend.variables import RVar, vars
-from ...lower.analysis.regions import infer_regions
+from ...lower.analysis.bounds_inference import infer_bounds
 from ...tiling.candidates import MatmulConfig
 from ...tiling.cost_model import MatmulProblem, rank_by_rates
 from ...tiling.resources import MatmulOperands
@@ -127,7 +127,7 @@ def _build_product(target: Target, job: tuple[ProductShape, MatmulConfig]) -> by
     total[i, j] += cast(f32, a[i, k]) * cast(f32, b[j, k] if shape.is_transposed else b[k, j])
     out[i, j] = cast(a.dtype, total[i, j])
     pipeline = Pipeline("product", [a, b], out)
-    schedule = choose_schedule(infer_regions(pipeline), target, {}, _ForcedTile(config))
+    schedule = choose_schedule(infer_bounds(pipeline), target, {}, _ForcedTile(config))
     code = encode_program(build(pipeline, schedule=schedule, target=target), ())
     assert code is not None
     return code
