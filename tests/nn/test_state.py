@@ -25,6 +25,9 @@ class Stateful(torch.nn.Module):
 
 KEPT = [
     "self.n = self.n + x",
+    "self._buffers['n'] = self.n + x",
+    "self.n, self.wide = self.wide[0], self.n + self.wide * x",
+    "self.wide = self.wide.double(); result = self.wide[0] + x",
     "self.n.data += x",
     "self.n.data[0] = x[0]",
     "self.weight.data.add_(x)",
@@ -39,7 +42,6 @@ DROPPED = {
     "self.n.data = self.n + x": r"\.data",
     "self.weight.data = self.weight + x": r"\.data",
     "x.data = x + 1": r"\.data",
-    "self._buffers['n'] = self.n + x": "changes n ",
     "self.weight = torch.nn.Parameter(self.weight + x)": "changes weight ",
     "self.plain = self.plain + x": "changes plain ",
     "self.plain.add_(x)": "changes plain",
@@ -64,6 +66,50 @@ def test_a_write_that_export_would_drop_is_refused(statement):
     with pytest.raises(pu.UnsupportedError, match=DROPPED[statement]):
         nn.interpret(model, (torch.ones(2),))
     assert (model.count, model.lazy, model.history, model.n.tolist()) == (1, None, [], [1, 1])
+
+
+def test_an_assignment_to_a_tied_buffer_is_refused():
+    model = Stateful("self.n = self.n + x")
+    model.plain = model.n
+    with pytest.raises(pu.UnsupportedError, match="share no memory"):
+        nn.interpret(model, (torch.ones(2),))
+
+
+SWAP = "self.n, self.wide = self.wide[0], self.n + self.wide * x"
+
+
+@pytest.mark.parametrize("statement", ["self.n = self.n + x", "self.n.copy_(x + self.n); self.n = self.n * 2", SWAP])
+@torch.no_grad()
+def test_a_submodule_may_assign_to_its_buffers(statement):
+    model, reference = (torch.nn.Sequential(Stateful(statement), Stateful(statement)) for _ in range(2))
+    compiled = nn.interpret(model, (torch.ones(2),))
+    for x in torch.randn(3, 2):
+        torch.testing.assert_close(compiled(x), reference(x))
+    assert model[0].n.tolist() == [1, 1]
+
+
+class Delay(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("last", torch.zeros(2))
+
+    def forward(self, x):
+        previous, self.last = self.last, x * 1
+        return previous
+
+
+@pytest.mark.parametrize("wrap", [torch.nn.Sequential, lambda module: module], ids=["inner", "outermost"])
+def test_a_result_may_be_the_old_value_of_an_assigned_buffer(wrap):
+    compiled = nn.interpret(wrap(Delay()), (torch.ones(2),))
+    assert [compiled(torch.full((2,), x))[0] for x in (3.0, 4.0, 5.0)] == [0, 3, 4]
+
+
+@pytest.mark.parametrize("wrap", [torch.nn.Sequential, lambda module: module], ids=["inner", "outermost"])
+@pytest.mark.parametrize("change", ["torch.cat([self.wide, x[None]])", "self.wide[:1] + x", "self.wide.double() + x"])
+def test_a_buffer_may_not_change_its_shape_or_type(wrap, change):
+    model = wrap(Stateful(f"self.wide = {change}; result = self.wide.sum(0)"))
+    with pytest.raises(pu.UnsupportedError, match=r"wide when it is called.*keep their shape and type"):
+        nn.interpret(model, (torch.ones(2),))
 
 
 def test_a_function_is_refused_the_state_of_a_module_that_it_calls():

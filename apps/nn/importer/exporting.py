@@ -19,10 +19,11 @@ from torch.export.dynamic_shapes import _combine_args, _tree_map_with_path
 from torch.export.pt2_archive._package import load_pt2
 from torch.utils import _pytree as pytree
 
+from .assigned_buffers import unshared_buffers, writing_back
 from .graph import describe
 from .lstm_states import tracing_states_rightly
 from .modes import calls_under_autocast, current_autocast, plain_inference
-from .python_state import noting_changed_attributes, refuse_python_state
+from .python_state import PythonStateError, noting_changed_attributes, refuse_python_state
 from .tensors import storage_key
 from .watching import Observations, replaced_attributes, watching
 
@@ -52,25 +53,49 @@ def trace(
     if isinstance(module, _FunctionModule):
         dynamic_shapes = module.shapes_by_position(dynamic_shapes)
     with plain_inference(), calls_under_autocast(module, autocast), tracing_states_rightly():
-        try:
-            with watching() as seen, noting_changed_attributes(module) as changed:
-                exported = torch.export.export(module, args, kwargs, dynamic_shapes=dynamic_shapes, strict=False)
-        except pu.PumiceError:
-            raise
-        except Exception as problem:  # The model's own code ran, and may have raised anything.
-            raise pu.UnsupportedError(
-                f"torch.export can't trace the model: {describe(problem, whole=True)}"
-            ) from problem
-        with watching():
-            refuse_python_state(
-                module, exported, changed, lambda: pytree.tree_map_only(torch.Tensor, stand_in, (args, kwargs))
-            )
+        exported, seen = _export_with_state(module, args, kwargs, dynamic_shapes)
     seen.dynamic_axes = _dynamic_axes(module, args, kwargs, dynamic_shapes)
     exported.graph_module.meta[_OBSERVATIONS] = seen
     if isinstance(module, _FunctionModule):
         exported.graph_module.meta[_ARGUMENT_NAMES] = module.names
         _credit_to(model, exported)
     return exported
+
+
+def _export_with_state(
+    module: torch.nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], dynamic_shapes: Any
+) -> tuple[ExportedProgram, Observations]:
+    """Exports a module to a graph that keeps all of its state, or refuses it."""
+
+    def fresh_inputs() -> Any:
+        return pytree.tree_map_only(torch.Tensor, stand_in, (args, kwargs))
+
+    # What a submodule assigns is usually a table that it computes on first use, and is better left a constant.
+    # So its buffers become state only if the next call turns out to depend on them.
+    possible_state = unshared_buffers(module)
+    state = {name for name in possible_state if "." not in name}
+    while True:
+        with watching() as seen, noting_changed_attributes(module) as changed, writing_back(module, state) as kept:
+            exported = _export(module, args, kwargs, dynamic_shapes)
+        try:
+            with watching():
+                refuse_python_state(module, changed, kept, fresh_inputs)
+            return exported, seen
+        except PythonStateError:
+            if not (more := possible_state.intersection(changed) - state):
+                raise
+            state |= more
+
+
+def _export(
+    module: torch.nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], dynamic_shapes: Any
+) -> ExportedProgram:
+    try:
+        return torch.export.export(module, args, kwargs, dynamic_shapes=dynamic_shapes, strict=False)
+    except pu.PumiceError:
+        raise
+    except Exception as problem:  # The model's own code ran, and may have raised anything.
+        raise pu.UnsupportedError(f"torch.export can't trace the model: {describe(problem, whole=True)}") from problem
 
 
 def _dynamic_axes(module: Any, args: Any, kwargs: Any, dynamic_shapes: Any) -> dict[int, dict[int, Any]]:

@@ -114,7 +114,8 @@ def _advice_on_writes(exported: ExportedProgram) -> str:
             continue
         sharing = {id(each) for each in stored.values() if storage_key(each) == storage_key(stored[str(spec.target)])}
         if spec.kind is InputKind.CONSTANT_TENSOR or len(sharing) > 1:
-            return f"The model changes {spec.target}. Register it as a buffer that shares no memory."
+            name = "a tensor that is no buffer" if "lifted_tensor" in str(spec.target) else spec.target
+            return f"The model changes {name}. Register it as a buffer that shares no memory."
     return "Write them without changing tensors in place."
 
 

@@ -19,7 +19,6 @@ from typing import Any
 import pumice as pu
 import torch
 from torch._subclasses.fake_tensor import FakeTensor
-from torch.export import ExportedProgram
 from torch.fx.experimental.proxy_tensor import get_proxy_mode, get_proxy_slot
 from torch.utils import _pytree as pytree
 
@@ -205,28 +204,28 @@ def _calls_agree(tracer: Any, first: _TracedCall, second: _TracedCall) -> bool:
     return results == later_results and later_writes <= writes and not writes_to_leftovers
 
 
-def _assigned_buffers(exported: ExportedProgram) -> set[str]:
-    """Export turns `self.buffer = value` into a copy at the end of the graph."""
-    names = exported.graph_signature.inputs_to_buffers
-    copies = exported.graph.find_nodes(op="call_function", target=aten.copy_.default)
-    return {names[base.name] for base in map(base_of, copies) if base.name in names}
+class PythonStateError(pu.UnsupportedError):
+    """A model's next call depends on a change that its graph doesn't make."""
 
 
 def refuse_python_state(
-    module: torch.nn.Module, exported: ExportedProgram, changed: list[str], fresh_inputs: Callable[[], Any]
+    module: torch.nn.Module, changed: list[str], kept: set[str], fresh_inputs: Callable[[], Any]
 ) -> None:
-    """`changed` names the attributes that tracing `module` changed, and `fresh_inputs` gives new (args, kwargs)."""
-    kept = _assigned_buffers(exported) & set(changed) if changed else set()
+    """Tracing `module` changed the attributes in `changed`, and the graph keeps the changes to those in `kept`.
+
+    `fresh_inputs` gives new (args, kwargs).
+    """
     if not (dropped := [name for name in changed if name not in kept]):
         return
     message = (
         f"The model changes {', '.join(dropped[:3])} when it is called, and its next call depends on that. A graph "
-        "keeps only changes to buffers: register the state with register_buffer, and update it with copy_."
+        "keeps state only in buffers that share no memory and keep their shape and type. Register the state with "
+        "register_buffer and update it with copy_, or use torch.compile."
     )
     try:
         torch.export.export(_TwoCalls(module, kept), (fresh_inputs(), fresh_inputs()), strict=False)
     except _TracedBoth as traced:
         if not _calls_agree(*traced.args):
-            raise pu.UnsupportedError(message) from None
+            raise PythonStateError(message) from None
     except Exception as problem:  # The model's own code ran, and may have raised anything.
-        raise pu.UnsupportedError(f"{message} Tracing a second call failed: {describe(problem)}") from problem
+        raise PythonStateError(f"{message} Tracing a second call failed: {describe(problem)}") from problem
