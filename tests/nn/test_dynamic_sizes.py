@@ -46,6 +46,7 @@ SIZE_DEPENDENT = {
     "if empty": lambda x: x.sum(0) + (1 if x.shape[0] else 2),
     "if a derived size is one": lambda x: x + 1 if x.shape[1] - 1 == 1 else x * 2,
     "max": lambda x: x.sum(0) + max(x.shape[0], 1),
+    "distance": lambda x: x * abs(x.shape[0] - 2),
     "trimmed": lambda x: x[:, 1:-1] * 2,
     "last two": lambda x: x[:, -2:] * 2,
     "second row": lambda x: x[1] * 2,

@@ -28,6 +28,7 @@ _INTEGER_FUNCTIONS: dict[str, Callable[..., Any]] = {
     "Mod": operator.mod,
     "PythonMod": operator.mod,
     "Identity": lambda x: x,
+    "Abs": abs,
 }
 _PYTHON_FUNCTIONS: dict[str, Callable[..., Any]] = _INTEGER_FUNCTIONS | {
     "Max": max,
