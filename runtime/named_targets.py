@@ -17,6 +17,7 @@ _USUAL = _PRESERVE_NAN | {
     "subgroups",
 }  # fmt: skip
 _WITHOUT_F64 = _USUAL - {"float64", "preserve_nan64", "round_even64"}
+_SHRINKING = frozenset({"shrinks_shared_vectors"})
 
 
 def _descriptors(count: int) -> dict[str, int]:
@@ -31,11 +32,13 @@ _LARGE: dict[str, Any] = {"vulkan_version": (1, 3), "max_invocations": 1024, "ma
 _AMD = _LARGE | _descriptors(8388606) | _images(16384, 8192) | {
     "features": _USUAL, "max_workgroups": (2**32 - 1, 65535, 65535), "max_shared_bytes": 65536,
     "max_buffer_bytes": 2**32 - 1, "subgroup_size": 64, "max_subgroups": 2**32 - 1,
+    "subgroup_size_range": (32, 64), "quirks": _SHRINKING,
 }  # fmt: skip
 _AMD_INTEGER_SHAPES = [(16, 16, 16, operand, total) for operand in (u8, i8) for total in (u32, i32)]
 _INTEL = _LARGE | _descriptors(1 << 25) | _images(16384, 2048) | {
     "features": _USUAL - {"float64", "round_even64"}, "max_workgroups": (2**31 - 1, 65535, 65535),
     "max_shared_bytes": 49152, "max_buffer_bytes": 1 << 31, "subgroup_size": 16, "max_subgroups": 128,
+    "subgroup_size_range": (8, 32),
 }  # fmt: skip
 
 NAMED_TARGETS: dict[str, dict[str, Any]] = {
@@ -55,7 +58,8 @@ NAMED_TARGETS: dict[str, dict[str, Any]] = {
     },
     # A Radeon RX 580.
     "amd-gcn": _AMD | _images(16384, 2048) | {
-        "family": "amd-gcn", "compute_units": 36, "features": _USUAL - {"float16", "preserve_nan16", "round_even16"},
+        "family": "amd-gcn", "compute_units": 36, "subgroup_size_range": (0, 0),
+        "features": _USUAL - {"float16", "preserve_nan16", "round_even16"},
     },
     # A Radeon RX 6800.
     "amd-rdna2": _AMD | {"family": "amd-rdna2", "compute_units": 60},
@@ -81,6 +85,7 @@ NAMED_TARGETS: dict[str, dict[str, Any]] = {
     "intel-arc": _INTEL | {"family": "intel-xe-hpg", "compute_units": 32, "max_buffer_bytes": 2**32 - 1},
     "intel-lunar-lake": _INTEL | {
         "family": "intel-xe2", "compute_units": 8, "features": _USUAL | {"cooperative_matrix", "bfloat16_matrix"},
+        "subgroup_size_range": (16, 32),
         "matrix_shapes": [
             *[(8, 16, 16, operand, total) for operand in (f16, bf16) for total in (operand, f32)],
             (8, 16, 32, i8, i32),
@@ -89,7 +94,8 @@ NAMED_TARGETS: dict[str, dict[str, Any]] = {
     },
     "adreno-740": _LARGE | _descriptors(1 << 24) | _images(16384, 2048) | {
         "family": "adreno", "compute_units": 6, "features": _WITHOUT_F64, "max_invocations": 2048,
-        "max_shared_bytes": 32768, "subgroup_size": 64, "max_subgroups": 16,
+        "max_shared_bytes": 32768, "subgroup_size": 64, "max_subgroups": 16, "subgroup_size_range": (64, 128),
+        "quirks": _SHRINKING,
     },
     "apple-m1": _LARGE | _descriptors(1 << 20) | _images(16384, 16384) | {
         "family": "apple", "compute_units": 8, "features": _WITHOUT_F64, "subgroup_size": 32,

@@ -18,6 +18,7 @@ from .target import FEATURES, MatrixShape, Target
 PROFILES = {name: Target.named(name) for name in NAMED_TARGETS}
 _MAY_BE_ZERO = {
     "subgroup_size",
+    "subgroup_size_range",
     "reserved_registers",
     "tolerated_spills",
     "shared_bytes_per_unit",
@@ -54,6 +55,9 @@ def target_from_json(data: object) -> Target:
         raise FormatError(f"The target has the unknown feature {unknown[0]!r}. Features are {', '.join(FEATURES)}.")
     if "subgroups" in target.features and target.subgroup_size.bit_count() != 1:
         raise FormatError("The target has the feature 'subgroups', so its subgroup_size must be a power of two.")
+    narrowest, widest = target.subgroup_size_range
+    if widest and not (narrowest.bit_count() == 1 and narrowest <= target.subgroup_size <= widest):
+        raise FormatError("The target's subgroup_size_range must start at a power of two, and hold its subgroup_size.")
     return target
 
 

@@ -13,7 +13,7 @@ from .errors import DeviceError
 # Vulkan's vendor IDs. Mesa's is shared by lavapipe and the driver for Apple's GPUs.
 AMD, IMAGINATION, INTEL, MESA, QUALCOMM = 0x1002, 0x1010, 0x8086, 0x10005, 0x5143
 # Values of VkDriverId.
-AMD_PROPRIETARY, AMD_OPEN_SOURCE, LAVAPIPE = 1, 2, 13
+AMD_PROPRIETARY, AMD_OPEN_SOURCE, RADV, LAVAPIPE, TURNIP = 1, 2, 3, 13, 18
 
 
 @dataclass(frozen=True)
@@ -70,6 +70,12 @@ QUIRKS = {
     "short_loops": Quirk(
         "The driver ends a kernel's loops after 65,535 iterations in all",
         (DriverPattern(MESA, LAVAPIPE, fixed_in=26 << 22 | 1 << 12),),
+        affects_compiler=True,
+    ),
+    # Mesa 26.1 drops the components of a shared vector that are never read, and then crashes on a store to one.
+    "shrinks_shared_vectors": Quirk(
+        "Shared memory is never stored to one component of a vector at a time",
+        (DriverPattern(driver_id=RADV), DriverPattern(driver_id=TURNIP)),
         affects_compiler=True,
     ),
     "hidden_fragments": Quirk("Matrix fragments reach registers only through shared memory", affects_compiler=True),

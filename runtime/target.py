@@ -60,7 +60,7 @@ class Target:
     max_storage_images: int = 4
     max_image_2d: int = 4096
     max_image_3d: int = 256
-    # With the "subgroups" feature, the size that kernels using subgroups are pinned to.
+    # With the "subgroups" feature, the size that kernels which use subgroups are usually pinned to.
     subgroup_size: int = 0
     # The most subgroups in the workgroup of a pinned kernel. It may be a tighter limit than max_invocations.
     max_subgroups: int = 32
@@ -74,6 +74,8 @@ class Target:
     family: str = ""
     # A model that was measured on the device, by `pumice calibrate`. It replaces the family's.
     calibration: DeviceModel | None = None
+    # The narrowest and widest size that a kernel can be pinned to, on a device that offers a choice.
+    subgroup_size_range: tuple[int, int] = (0, 0)
 
     def __post_init__(self) -> None:
         if self.family and self.family not in FAMILIES:
@@ -82,13 +84,17 @@ class Target:
     @cached_property
     def model(self) -> DeviceModel:
         """How fast the device is, for choosing schedules."""
-        if self.calibration is not None:
-            return self.calibration
-        if self.is_cpu:
-            return CPU
+        return self.calibration or self._family_model
+
+    @property
+    def _family_model(self) -> DeviceModel:
         columns = [shape.columns for shape in self.matrix_shapes]
-        family = self.family or identify_family(self.name, self.features, columns)
-        return FAMILIES[family]
+        return CPU if self.is_cpu else FAMILIES[self.family or identify_family(self.name, self.features, columns)]
+
+    @cached_property
+    def may_shrink_shared_vectors(self) -> bool:
+        """Whether its driver may have that quirk. A program for no GPU in particular must suit them all."""
+        return "shrinks_shared_vectors" in self.quirks or self._family_model.family == "portable"
 
     @property
     def can_alias_shared(self) -> bool:

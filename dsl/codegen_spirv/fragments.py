@@ -43,10 +43,7 @@ class Fragments:
         if fragments not in self._arrays:
             self._arrays[fragments] = code.variable(module.array(type_, int(fragments.size)))
         pointer = module.pointer(StorageClass.Function, type_)
-        position = self._values.scalar(slot)
-        return code.pure(
-            Opcode.AccessChain, pointer, self._arrays[fragments], code.hidden(position) if fragments.cold else position
-        )
+        return code.pure(Opcode.AccessChain, pointer, self._arrays[fragments], self._values.scalar(slot))
 
     def _read(self, fragments: Buffer, slot: Node) -> Id:
         return self._code.fresh(Opcode.Load, self._type(fragments), self._slot(fragments, slot))
@@ -116,6 +113,6 @@ class Fragments:
 
     def add(self, statement: FragmentAdd) -> None:
         accumulator, slot = statement.accumulator, statement.slot
-        operands = self._read(accumulator, slot), self._read(statement.addend, slot)
+        operands = self._read(accumulator, slot), self._read(statement.addend, ix.ZERO)
         result = self._code.fresh(Opcode.FAdd, self._type(accumulator), *operands)
         self._code.effect(Opcode.Store, self._slot(accumulator, slot), result)

@@ -66,10 +66,6 @@ class FunctionBuilder:
         always = self.pure(Opcode.ULessThan, self.bool, group, groups)
         return self.select(dtype, always, self.module.constant(dtype, 0), self.module.constant(dtype, 1))
 
-    def hidden(self, index: Id) -> Id:
-        """The same index, but not one that the driver can see. An array that it selects from must stay in memory."""
-        return self.pure(Opcode.IAdd, self.module.scalar(u32), index, self.opaque_zero(u32))
-
     def glsl(self, name: str, dtype: DType, *operands: Id) -> Id:
         return self.pure(Opcode.ExtInst, self.module.scalar(dtype), self.module.glsl, GLSL[name], *operands)
 

@@ -75,8 +75,6 @@ class BufferAccess:
             path = []
         else:
             base, position = view.array, self.quotient(index, offset, per_cell)
-            if buffer.cold:
-                position = code.hidden(position)
             if condition is not None:
                 position = code.select(u32, condition, position, module.word(0))
             path = [module.word(0), position] if view.in_block else [position]

@@ -53,5 +53,5 @@ class Survey:
 
     def _access(self, buffer: Buffer, index: Node) -> Usage:
         usage = self.usage[buffer]
-        usage.constant_indices &= index.op is Op.CONST and not buffer.cold
+        usage.constant_indices &= index.op is Op.CONST
         return usage

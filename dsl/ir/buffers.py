@@ -60,8 +60,6 @@ class Buffer:
     fragment: Fragment | None = None
     # Registers that only carry data between memories, and so are best accessed in whole chunks too.
     packed: bool = False
-    # Registers or fragments that are used so rarely that the driver should keep them in memory instead.
-    cold: bool = False
     # A larger GLOBAL buffer whose binding this one shares. Indices count from the start of that.
     within: Buffer | None = None
     # Shared buffers of different phases are never in use between the same two barriers, so they may overlap.

@@ -57,4 +57,4 @@ def _heading(s: st.Statement) -> str:
             c, a, b = (format_access(buffer, slot) for buffer, slot in zip((s.accumulator, s.a, s.b), s.slots))
             return f"{c} += {a} @ {b}"
         case st.FragmentAdd():
-            return f"{format_access(s.accumulator, s.slot)} += {format_access(s.addend, s.slot)}"
+            return f"{format_access(s.accumulator, s.slot)} += {s.addend}[0]"

@@ -122,11 +122,11 @@ class FragmentMultiply:
 
 @dataclass(frozen=True, eq=False, slots=True)
 class FragmentAdd:
-    """accumulator[slot] += addend[slot]"""
+    """accumulator[slot] += addend[0]"""
 
     accumulator: Buffer
-    addend: Buffer
     slot: Node
+    addend: Buffer
 
 
 FragmentStatement = FragmentFill | FragmentMove | FragmentMultiply | FragmentAdd
@@ -237,7 +237,7 @@ def map_operands(old: Statement, change: Callable[[Node], Node]) -> Statement:
         case FragmentMultiply():
             return FragmentMultiply(old.accumulator, old.a, old.b, tuple(map(change, old.slots)))
         case FragmentAdd():
-            return FragmentAdd(old.accumulator, old.addend, change(old.slot))
+            return FragmentAdd(old.accumulator, change(old.slot), old.addend)
 
 
 def map_expressions(body: Iterable[Statement], change: Callable[[Node], Node]) -> Body:

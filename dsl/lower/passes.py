@@ -15,6 +15,7 @@ from .kernel.context import KernelContext
 from .kernel.expand_math import expand_math_calls
 from .kernel.fragment_layout import guard_fragment_layout
 from .kernel.partition_loops import partition_loops
+from .kernel.subgroup_size import choose_subgroup_size
 from .kernel.textures import fetch_texels
 from .kernel.uniforms import hoist_uniforms
 from .kernel.unroll import unroll_loops
@@ -61,6 +62,7 @@ PASSES = (
     ProgramPass(store_textures),
     ProgramPass(limit_bindings),
     # From one kernel's statements to those that the SPIR-V writer accepts.
+    KernelPass(choose_subgroup_size),
     KernelPass(expand_math_calls),
     KernelPass(partition_loops),
     KernelPass(fetch_texels),

@@ -16,7 +16,7 @@ from pumice.runtime.dtypes import DType
 from pumice.runtime.format.program import CHUNK_BYTES
 from pumice.runtime.target import MatrixShape, Target
 
-from ..lower.describe.tile_shapes import matrix_unit
+from ..lower.describe.tile_shapes import matrix_unit, most_sums_per_thread
 from .integers import ceil_div, round_up
 
 # Without matrix units, a rectangle of this many threads stands for each of a tile's subgroups.
@@ -102,8 +102,9 @@ def tile_resources(tile: TileDimensions, operands: MatmulOperands, target: Targe
 
 
 def _default_subgroups(tile: TileDimensions, operands: MatmulOperands, target: Target) -> tuple[int, int]:
-    """About what lowering picks: at least four subgroups, and enough that a thread has at most 128 sums, or 64."""
-    most_sums = subgroup_threads(operands.unit is not None, target) * (128 if operands.unit else 64)
+    """About what lowering picks: at least four subgroups, and enough that no thread has too many sums."""
+    on_matrix_units = operands.unit is not None
+    most_sums = subgroup_threads(on_matrix_units, target) * most_sums_per_thread(on_matrix_units, target)
     down = across = 2
     while tile.rows * tile.columns > most_sums * down * across:
         down, across = (2 * down, across) if tile.rows * across >= tile.columns * down else (down, 2 * across)

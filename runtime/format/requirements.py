@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from ..target import FEATURES, MatrixShape, Target
 from .parts import Kernel, ProgramData
-from .spirv_scan import has_loop
+from .spirv_scan import fragment_types, has_loop
 from .values import bound_buffers, fixed_values
 
 
@@ -78,7 +78,7 @@ def _kernel_needs(kernel: Kernel, target: Target) -> Iterator[DeviceNeed]:
         yield DeviceNeed("FEATURE", f"the feature {feature}: {meaning}", feature=feature)
     if kernel.subgroup_size:
         yield DeviceNeed("SUBGROUP_SIZE", f"subgroups of {kernel.subgroup_size}", (kernel.subgroup_size,))
-    for shape in target.matrix_shapes if "cooperative_matrix" in kernel.features else ():
+    for shape in _matrix_shapes_used(kernel, target) if "cooperative_matrix" in kernel.features else ():
         amounts = shape.rows, shape.columns, shape.depth, shape.operand, shape.accumulator
         yield DeviceNeed("MATRIX", "{}x{}x{} matrices of {} into {}".format(*amounts), amounts)
     if "short_loops" not in target.quirks and has_loop(kernel.spirv):
@@ -102,6 +102,14 @@ def _kernel_needs(kernel: Kernel, target: Target) -> Iterator[DeviceNeed]:
     ):
         if amount > guaranteed:
             yield DeviceNeed(kind, f"{amount} {what}", (amount,))
+
+
+def _matrix_shapes_used(kernel: Kernel, target: Target) -> Iterator[MatrixShape]:
+    declared = fragment_types(kernel.spirv)
+    for shape in target.matrix_shapes:
+        left, right = (0, shape.rows, shape.depth, shape.operand), (1, shape.depth, shape.columns, shape.operand)
+        if {left, right, (2, shape.rows, shape.columns, shape.accumulator)} <= declared:
+            yield shape
 
 
 def _constant_needs(program: ProgramData) -> Iterator[DeviceNeed]:

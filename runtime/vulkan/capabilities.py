@@ -100,12 +100,12 @@ class Capabilities:
         return _field(self._properties, name, default)
 
     def _target(self, features: frozenset[str]) -> Target:
-        limits, is_cpu = self.limits, self._info.kind == "cpu"
+        limits, is_cpu, sizes = self.limits, self._info.kind == "cpu", self.subgroup_sizes
         subgroup_size = self._property("subgroupSize") if "subgroups" in features else 0
         shapes = self._matrix_shapes(features) if "cooperative_matrix" in features else ()
-        columns, narrowest = [shape.columns for shape in shapes], self.subgroup_sizes.start or None
+        columns, narrowest = [shape.columns for shape in shapes], sizes.start or None
         family = "" if is_cpu else identify_family(self._info.name, features, columns, self._info.vendor_id, narrowest)
-        if subgroup_size and PREFERRED_SUBGROUP_SIZES.get(family) in self.subgroup_sizes:
+        if subgroup_size and PREFERRED_SUBGROUP_SIZES.get(family) in sizes:
             subgroup_size = PREFERRED_SUBGROUP_SIZES[family]
         units = self._property("shaderSMCount") or self._property("activeComputeUnitCount")
         return Target(
@@ -129,6 +129,7 @@ class Capabilities:
             is_cpu=is_cpu,
             compute_units=units or TYPICAL_COMPUTE_UNITS.get(family, Target.compute_units),
             family=family,
+            subgroup_size_range=(sizes[0], sizes[-1]) if subgroup_size and len(sizes) > 1 else (0, 0),
         )
 
     def _matrix_shapes(self, features: frozenset[str]) -> tuple[MatrixShape, ...]:

@@ -48,14 +48,17 @@ def test_row_sums(each_device, directives, length):
     np.testing.assert_allclose(found, data.sum(1, dtype=np.float64), rtol=2e-5)
 
 
+@pytest.mark.parametrize("side", [8, 32])
 @pytest.mark.parametrize(("dtype", "tolerance"), [(pu.f32, 2e-5), (pu.f16, 2e-4)])
-def test_a_tiled_product_of_any_depth(device, dtype, tolerance):
-    a, b = pu.Input("a", dtype, (8, "K")), pu.Input("b", dtype, ("K", 8))
-    k, c, s = pu.RVar("k", a.shape[1]), pu.Func("c", (8, 8)), pu.Schedule()
+def test_a_tiled_product_of_any_depth(device, dtype, tolerance, side):
+    a, b = pu.Input("a", dtype, (side + 3, "K")), pu.Input("b", dtype, ("K", side))
+    k, c, s = pu.RVar("k", a.shape[1]), pu.Func("c", (side + 3, side)), pu.Schedule()
     c[y, x] = pu.sum(pu.cast(pu.f32, a[y, k]) * pu.cast(pu.f32, b[k, x]), k)
-    update = s[c].update(0).tile((y, x), (yo, xo), (yi, xi), (8, 8)).split(k, ko, ki, 16)
+    update = s[c].update(0).tile((y, x), (yo, xo), (yi, xi), (side, side)).split(k, ko, ki, 8)
     update.reorder(yo, xo, ko, yi, xi, ki).gpu_blocks(yo, xo).tensorize(yi, xi, ki, matrix_units=dtype is pu.f16)
-    compiled = pu.compile(c, schedule=s, device=device)
-    for depth in (40, 1 << 20):
-        left, right = np.full((8, depth), 0.3, dtype.numpy), np.full((depth, 8), 0.7, dtype.numpy)
-        np.testing.assert_allclose(compiled(left, right), depth * float(left[0, 0]) * float(right[0, 0]), tolerance)
+    compiled = pu.compile(c, schedule=s, device=device, checked=side == 8)
+    assert len(compiled.program.kernels) == 2  # Short sums have a kernel without the second accumulators.
+    rows, columns = (np.random.default_rng(n).uniform(0.1, 1, n).astype(dtype.numpy) for n in (side + 3, side))
+    for depth in (0, 40, 8193, (1 << 21) // side):
+        found = compiled(np.repeat(rows[:, None], depth, 1), np.repeat(columns[None], depth, 0))
+        np.testing.assert_allclose(found, depth * np.outer(rows.astype(np.float64), columns), tolerance)

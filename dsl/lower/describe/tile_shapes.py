@@ -22,8 +22,6 @@ from .tile_layout import AxisLayout, TileLayout
 _LARGEST_FACE = 1 << 18
 # The type that matrix units sum each type of operand in.
 _MATRIX_TYPES = {f16: f32, bf16: f32, i8: i32, u8: i32}
-# Accumulators that one thread can keep in registers, with room left for operands.
-_MOST_PER_THREAD = 128
 # Without matrix units, a thread takes up to this many rows and columns, and 32 threads make a patch of this shape.
 _SCALAR_SIDE = 8
 _PATCH = (4, 8)
@@ -130,10 +128,16 @@ def shape_tile(
         layout = _for_matrix_units(rows, columns, unit, asked, limit, target)
         depth = -(-depth // (unit.depth * layout.depth_parts)) * unit.depth * layout.depth_parts
     else:
-        unit, layout = None, model or _for_threads(rows, columns, asked, limit)
+        unit, layout = None, model or _for_threads(rows, columns, asked, limit, target)
     shape = TileShape(layout.rows.padded(rows), layout.columns.padded(columns), depth, layout, unit)
     _reshape_nest(nest, sides, [shape.rows, shape.columns, depth])
     return shape
+
+
+def most_sums_per_thread(on_matrix_units: bool, target: Target) -> int:
+    """Unless the schedule divides a tile itself, its sums get half of the registers, and its operands the rest."""
+    half = -(-target.model.registers(target.subgroup_size if on_matrix_units else 0) // 2)
+    return half if on_matrix_units else min(half, _SCALAR_SIDE**2)
 
 
 def _for_matrix_units(
@@ -142,7 +146,9 @@ def _for_matrix_units(
     lanes = target.subgroup_size
     most = min(limit // lanes, target.max_subgroups)
     if asked is None or not 0 < prod(asked) <= most:
-        asked = _divide_evenly(rows, columns, (unit.rows, unit.columns), lanes * _MOST_PER_THREAD, 4, most)
+        asked = _divide_evenly(
+            rows, columns, (unit.rows, unit.columns), lanes * most_sums_per_thread(True, target), 4, most
+        )
     # The likeliest layout of a fragment: NVIDIA's, or else a lane for each column.
     # A kernel that relies on this guess tests it first; see `kernel/fragment_layout.py`.
     across, vector = (4, 2) if (lanes, unit.rows) == (32, 16) else (gcd(lanes, unit.columns), 1)
@@ -150,13 +156,13 @@ def _for_matrix_units(
     return TileLayout(*sides, prod(asked[2:]))
 
 
-def _for_threads(rows: int, columns: int, asked: tuple[int, ...] | None, limit: int) -> TileLayout:
+def _for_threads(rows: int, columns: int, asked: tuple[int, ...] | None, limit: int, target: Target) -> TileLayout:
     """32 neighbouring threads make a patch, which reads fewer distinct words than a line of them would."""
     if asked and 0 < prod(asked[:2]) * prod(_PATCH) <= limit:
         grid = asked[0] * _PATCH[0], asked[1] * _PATCH[1]
     else:
         piece = (4 if rows >= 32 else 1, 4 if columns >= 32 else 1)
-        grid = _divide_evenly(rows, columns, piece, _SCALAR_SIDE**2, 128, min(limit, 256))
+        grid = _divide_evenly(rows, columns, piece, most_sums_per_thread(False, target), 128, min(limit, 256))
     sides = []
     for extent, threads, patch in zip((rows, columns), grid, _PATCH):
         each, lanes = -(-extent // threads), gcd(threads, patch)

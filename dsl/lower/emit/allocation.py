@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable
 from dataclasses import replace
 
+from pumice.runtime.dtypes import DType
+
 from ...ir import build
 from ...ir import index as ix
 from ...ir.bounds import mapped_box
@@ -26,7 +28,7 @@ class KernelMemory:
     """The storage of every Function that one kernel uses. `on_device` puts thread ids in place of loop variables."""
 
     def __init__(self, kernel: KernelDescription, on_device: Callable[[Node], Node]) -> None:
-        self._kernel, self._on_device = kernel, on_device
+        self.kernel, self._on_device = kernel, on_device
         self._facts = facts_of(kernel.runs)
         self._guards: dict[Node, Node] = {}
         self.storage: dict[Function, FunctionStorage] = {
@@ -51,7 +53,14 @@ class KernelMemory:
     @property
     def spare_shared_bytes(self) -> int:
         used = sum(buffer.nbytes.hi for buffer in self.communal if buffer.space is Space.SHARED)
-        return self._kernel.target.max_shared_bytes - used
+        return self.kernel.target.max_shared_bytes - used
+
+    def scratch_for_workgroups(self, name: str, dtype: DType, size: int) -> tuple[Buffer, Node]:
+        """Device memory with `size` elements for each workgroup, and where this workgroup's part starts."""
+        blocks = [loop for loop in self.kernel.root.loops if loop.role is Role.BLOCK]
+        counts = [loop.extent for loop in blocks]
+        whole = build.select(self.kernel.runs, ix.product([size, *counts]), ix.ZERO)
+        return Buffer(name, dtype, Space.GLOBAL, whole), ix.mul(ix.linearised([b.var for b in blocks], counts), size)
 
     def guard(self, conditions: Iterable[Node]) -> Node:
         """All of these conditions, less those that can be proved to hold whenever the kernel runs."""
@@ -83,7 +92,7 @@ class KernelMemory:
             return []
         copies = [(region.group.number, ix.const(region.group.count))]
         if region.space is Space.GLOBAL:
-            copies += [(loop.var, loop.extent) for loop in self._kernel.root.loops if loop.role is Role.BLOCK]
+            copies += [(loop.var, loop.extent) for loop in self.kernel.root.loops if loop.role is Role.BLOCK]
         if realization.prefetch_buffers == 2:
             copies.append((ix.mod(region.path[-1].var, 2), ix.const(2)))
         return copies

@@ -10,7 +10,8 @@ accumulator is emptied into a second one after each block of them:
                                     total, acc = total + acc, the rounding error of that addition
                                 acc += total
 
-If the number of terms depends on the call, the new statements run only in calls where it is too large.
+If the number of terms depends on the call, the new statements run only in calls where it is too large. A thread with
+many accumulators keeps the second ones in device memory, so that its inner loop has as many registers as before.
 """
 
 from __future__ import annotations
@@ -26,10 +27,12 @@ from ...ir import index as ix
 from ...ir.buffers import Buffer, Space
 from ...ir.node import Node, Op
 from ...ir.statements import (
+    Barrier,
     Body,
     For,
     FragmentAdd,
     FragmentFill,
+    FragmentMove,
     FragmentMultiply,
     If,
     Let,
@@ -40,18 +43,25 @@ from ...ir.statements import (
     walk_statements,
 )
 from ..analysis.algorithm import Stage
+from ..describe.description import StageInstance
+from ..describe.sum_lengths import (
+    LONGEST_CHAIN,
+    MOST_IN_REGISTERS,
+    has_many_accumulators,
+    host_bound,
+    summed_components,
+)
+from .allocation import KernelMemory
 from .loops import counter, unrolled
 
-LONGEST_CHAIN = 1 << 13
 _BLOCK = 1 << 10
-# More second accumulators than this are kept in memory, so that the inner loop has as many registers as before.
-_MOST_IN_REGISTERS = 16
+# The code that clears a second accumulator, that empties the first into it, and that adds it back at the end.
+_Phases = tuple[Body, Body, Body]
 
 
 def summed_in_f32(stage: Stage, buffers: Sequence[Buffer]) -> list[Buffer]:
     """Of the buffers for a stage's values, those that it only adds f32 terms to."""
-    ops = stage.reducer.ops if stage.reducer else None
-    return [buffer for buffer, op in zip(buffers, ops or ()) if op is Op.ADD and buffer.dtype is f32]
+    return [buffers[component] for component in summed_components(stage)]
 
 
 def is_long_sum(loops: Body, accumulator: Buffer) -> Node:
@@ -59,17 +69,20 @@ def is_long_sum(loops: Body, accumulator: Buffer) -> Node:
     return ix.less(LONGEST_CHAIN, _additions(loops, accumulator))
 
 
-def with_bounded_error(loops: Body, accumulators: Sequence[Buffer]) -> Body:
+def with_bounded_error(
+    loops: Body, accumulators: Sequence[Buffer], instance: StageInstance, memory: KernelMemory
+) -> Body:
     """`loops` must do nothing to these registers, or fragments, but add to them."""
     is_long = is_long_sum(loops, accumulators[0]) if accumulators else ix.FALSE
-    if is_long is ix.FALSE:
+    if is_long is ix.FALSE or (memory.kernel.wide_sums_are_short and has_many_accumulators(instance)):
         return loops
+    # Fragments keep no rounding errors, so their two levels of sum are made about equally long instead.
+    are_fragments = accumulators[0].space is Space.FRAGMENT
+    second, block = (_second_fragments, LONGEST_CHAIN) if are_fragments else (_second_accumulators, _BLOCK)
     start, flush, finish = (
         _only_if(is_long, tuple(statement for part in parts for statement in part))
-        for parts in zip(*map(_second_accumulator, accumulators))
+        for parts in zip(*[second(each, memory) for each in accumulators])
     )
-    # Fragments keep no rounding errors, so their two levels of sum are made about equally long instead.
-    block = LONGEST_CHAIN if accumulators[0].space is Space.FRAGMENT else _BLOCK
     return (*start, *_in_blocks(loops, accumulators[0], block, flush), *finish)
 
 
@@ -77,31 +90,42 @@ def _only_if(condition: Node, body: Body) -> Body:
     return body if condition is ix.TRUE else (If(condition, body),)
 
 
-def _second_accumulator(partial: Buffer) -> tuple[Body, Body, Body]:
-    """The code that clears a second accumulator, that empties `partial` into it, and that adds it back at the end."""
-    size, zero = int(partial.size), build.const(f32, 0)
-    is_fragment = partial.space is Space.FRAGMENT
-    total = replace(partial, name=f"{partial.name}.total", cold=is_fragment or size > _MOST_IN_REGISTERS)
-    slot = counter("slot", size)
-    if is_fragment:
-        start: Body = (FragmentFill(total, slot, zero),)
-        flush: Body = (FragmentAdd(total, partial, slot), FragmentFill(partial, slot, zero))
-        finish: Body = (FragmentAdd(partial, total, slot),)
+def _second_accumulators(partial: Buffer, memory: KernelMemory) -> _Phases:
+    size, zero, name = int(partial.size), build.const(f32, 0), f"{partial.name}.total"
+    slot, threads = counter("slot", size), memory.kernel.workgroup.group
+    if size > MOST_IN_REGISTERS:
+        total, base = memory.scratch_for_workgroups(name, f32, size * threads.size)
+        position = ix.add(base, ix.mul(slot, threads.size), threads.rank)
     else:
-        high, low, rounded = build.load(total, slot), build.load(partial, slot), build.local("rounded", f32)
-        # This is Dekker's Fast2Sum. Its error term would be NaN for an infinite sum, which has none.
-        error = build.native("StrictAdd", build.native("StrictSub", high, rounded), low)
-        is_finite = build.binary(
-            Op.LE, build.native("FAbs", rounded), build.const(f32, float(np.finfo(np.float32).max))
-        )
-        start = (Store(total, slot, (zero,)),)
-        flush = (
-            Let(rounded, build.native("StrictAdd", high, low)),
-            Store(partial, slot, (build.select(is_finite, error, zero),)),
-            Store(total, slot, (rounded,)),
-        )
-        finish = (Store(partial, slot, (build.native("StrictAdd", high, low),)),)
-    return unrolled(slot, start), unrolled(slot, flush), unrolled(slot, finish)
+        total, position = replace(partial, name=name), slot
+    high, low, rounded = build.load(total, position), build.load(partial, slot), build.local("rounded", f32)
+    # This is Dekker's Fast2Sum. Its error term would be NaN for an infinite sum, which has none.
+    error = build.native("StrictAdd", build.native("StrictSub", high, rounded), low)
+    is_finite = build.binary(Op.LE, build.native("FAbs", rounded), build.const(f32, float(np.finfo(np.float32).max)))
+    flush = (
+        Let(rounded, build.native("StrictAdd", high, low)),
+        Store(partial, slot, (build.select(is_finite, error, zero),)),
+        Store(total, position, (rounded,)),
+    )
+    finish = Store(partial, slot, (build.native("StrictAdd", high, low),))
+    return unrolled(slot, (Store(total, position, (zero,)),)), unrolled(slot, flush), unrolled(slot, (finish,))
+
+
+def _second_fragments(partial: Buffer, memory: KernelMemory) -> _Phases:
+    assert partial.fragment is not None
+    workgroup, count, zero = memory.kernel.workgroup, int(partial.size), build.const(f32, 0)
+    area, subgroups = partial.fragment.rows * partial.fragment.columns, workgroup.group.size // workgroup.subgroup_size
+    total, base = memory.scratch_for_workgroups(f"{partial.name}.total", f32, subgroups * count * area)
+    slot, subgroup = counter("slot", count), ix.floordiv(workgroup.group.rank, workgroup.subgroup_size)
+    position = ix.add(base, ix.mul(ix.linearised((subgroup, slot), (subgroups, count)), area))
+    loaded = replace(partial, name=total.name, size=ix.ONE)
+    load = FragmentMove(loaded, ix.ZERO, total, position, ix.const(partial.fragment.columns))
+    add, wait = FragmentAdd(partial, slot, loaded), Barrier(global_memory=True, subgroup=True)
+    put_away = unrolled(
+        slot, (replace(load, fragments=partial, slot=slot, store=True), FragmentFill(partial, slot, zero))
+    )
+    take_back = unrolled(slot, (load, add))
+    return (*put_away, wait), (*take_back, wait, *put_away, wait), take_back
 
 
 def _in_blocks(body: Body, accumulator: Buffer, block: int, flush: Body) -> Body:
@@ -131,8 +155,8 @@ def _additions(body: Body, accumulator: Buffer) -> Node:
     for each in body:
         if isinstance(each, For):
             inner = _additions(each.body, accumulator)
-            steps = ix.maximum(each.extent if each.extent.is_host else each.extent.hi, 0)
-            counts.append(inner if inner is ix.ZERO or _selects_element(each, accumulator) else ix.mul(steps, inner))
+            repeats = inner is not ix.ZERO and not _selects_element(each, accumulator)
+            counts.append(ix.mul(host_bound(each.extent), inner) if repeats else inner)
         elif isinstance(each, If):
             counts.append(ix.maximum(_additions(each.body, accumulator), _additions(each.otherwise, accumulator)))
         elif _element_added_to(each, accumulator) is not None:

@@ -95,7 +95,7 @@ class StageEmitter:
             first, step = tuple(map(at.lower, nest.initial or own)), tuple(map(lower, stage.values))
         body = loops_around(pure, assignment(registers, slot, first))
         update = assignment(registers, slot, step, build.all_of((at.in_reduction, lower(stage.condition))))
-        body += with_bounded_error(enclose(loops, update), summed_in_f32(stage, registers))
+        body += with_bounded_error(enclose(loops, update), summed_in_f32(stage, registers), at.instance, at.memory)
         if any(loop.reduction for loop in at.instance.threads):
             assert stage.reducer is not None
             body += allreduce(at.instance, stage.reducer, registers, self.subgroup_size, self.on_device)
@@ -112,7 +112,7 @@ class StageEmitter:
         steps = self.enclose(loops, self._step_in_place())
         sums = summed_in_f32(stage, at.memory.storage[stage.function].buffers)
         if sums and sums[0].space is Space.REGISTER:
-            return start + with_bounded_error(steps, sums)
+            return start + with_bounded_error(steps, sums, at.instance, at.memory)
         can_interchange = sums and stage.accumulates and not self.producers_inside
         if not can_interchange or (is_long := is_long_sum(steps, sums[0])) is ix.FALSE:
             return start + steps

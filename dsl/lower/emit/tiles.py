@@ -77,7 +77,7 @@ def emit_tile(tile: PlacedTile) -> Body:
     # If anything follows, it must not overwrite the shared memory that slower threads are still reading.
     is_last = not instance.outer and not any(loop.repeats for loop in TileLoops.of(instance).outer)
     loop = _main_loop(k_tiles, left, right, product, buffers)
-    loop = with_bounded_error(loop, summed_in_f32(nest.stage, (product.accumulator,)))
+    loop = with_bounded_error(loop, summed_in_f32(nest.stage, (product.accumulator,)), instance, memory)
     return joined((start, loop, end, (Barrier(),) if uses_shared and not is_last else ()))
 
 

@@ -19,6 +19,7 @@ from ...progress import with_progress
 from ..analysis.algorithm import FoldLoop
 from ..describe.description import KernelDescription
 from ..describe.realize import describe_kernel
+from ..describe.sum_lengths import split_by_sum_length
 from ..kernel.textures import texture_filler
 from ..plan.errors import schedule_error
 from ..plan.placements import Placement, Plan
@@ -120,7 +121,8 @@ class _TaskMaker:
             runs = build.all_of((condition, build.any_of(each.function.is_needed for each in (root, *root.siblings))))
             if runs is not ix.FALSE:
                 storage = self._memory.__getitem__
-                found.append(describe_kernel(plan, root, root.nests[position], storage, runs, assumptions(condition)))
+                kernel = describe_kernel(plan, root, root.nests[position], storage, runs, assumptions(condition))
+                found += split_by_sum_length(kernel)
         return tuple(found)
 
 
