@@ -155,6 +155,9 @@ def regressions():
         image, weights = pu.Input("image", dtype, (1, 32, 32, 16)), pu.Input("weights", dtype, (1, 3, 3, 16))
         return linalg.Convolution(image, weights, padding=1)
 
+    def product(dtype):
+        return linalg.Matmul(pu.Input("a", dtype, (2048, "K")), pu.Input("b", dtype, ("K", 2048)))
+
     def attention(dtype, queries):
         key, value = (pu.Input(name, dtype, (1, 2, 128, 64)) for name in ("key", "value"))
         return linalg.Attention(pu.Input("query", dtype, (1, 2, queries, 64)), key, value)
@@ -162,6 +165,7 @@ def regressions():
     for dtype in (pu.f32, pu.f16):
         yield layer_case(f"one_channel_convolution_{dtype}", functools.partial(convolution, dtype))
         yield layer_case(f"one_query_attention_{dtype}", functools.partial(attention, dtype, 1))
+        yield layer_case(f"product_of_any_depth_{dtype}", functools.partial(product, dtype))
         yield Case(f"one_column_tile_{dtype}", functools.partial(_one_column_tile, dtype))
     yield layer_case("portable_one_channel_convolution", functools.partial(convolution, pu.f32), pu.Target.portable())
     yield layer_case("portable_attention", functools.partial(attention, pu.f32, 128), pu.Target.portable())

@@ -121,11 +121,10 @@ def _second_fragments(partial: Buffer, memory: KernelMemory) -> _Phases:
     loaded = replace(partial, name=total.name, size=ix.ONE)
     load = FragmentMove(loaded, ix.ZERO, total, position, ix.const(partial.fragment.columns))
     add, wait = FragmentAdd(partial, slot, loaded), Barrier(global_memory=True, subgroup=True)
-    put_away = unrolled(
-        slot, (replace(load, fragments=partial, slot=slot, store=True), FragmentFill(partial, slot, zero))
-    )
-    take_back = unrolled(slot, (load, add))
-    return (*put_away, wait), (*take_back, wait, *put_away, wait), take_back
+    put_away = replace(load, fragments=partial, slot=slot, store=True), FragmentFill(partial, slot, zero)
+    # The barriers order the loads and stores, and also keep the driver from loading all the fragments at once.
+    start, flush, finish = put_away, (wait, load, add, wait, *put_away), (wait, load, add)
+    return unrolled(slot, start), unrolled(slot, flush), unrolled(slot, finish)
 
 
 def _in_blocks(body: Body, accumulator: Buffer, block: int, flush: Body) -> Body:
