@@ -11,6 +11,7 @@ import pumice as pu
 import sympy  # type: ignore[import-untyped]
 from pumice.toolkit import ArgumentCheck, HostValue
 from torch.export import ExportedProgram
+from torch.utils._sympy.functions import Max
 
 from .importer.exporting import argument_names
 from .importer.graph import ModelGraph, Symbolic, numbers_in, symbols_in
@@ -23,6 +24,13 @@ _FOLDS: dict[str, Any] = {
 }  # fmt: skip
 
 
+def _is_not_equal_test(guard: Any) -> bool:
+    """Whether it says `a != b`. Older PyTorch spells `stride != 1` as `max(1, h) * max(1, w) > 1`."""
+    if isinstance(guard, sympy.Gt) and guard.rhs == 1:
+        return all(isinstance(factor, Max) and 1 in factor.args for factor in sympy.Mul.make_args(guard.lhs))
+    return isinstance(guard, sympy.Ne)
+
+
 def _conditions(exported: ExportedProgram, graph: ModelGraph) -> list[Any]:
     """Conditions on the sizes that are enough for the graph to be right.
 
@@ -30,7 +38,7 @@ def _conditions(exported: ExportedProgram, graph: ModelGraph) -> list[Any]:
     guards are kept too, except for those of the form `a != b`, by which operators only choose strides and shortcuts.
     """
     guards, symbols = graph.guards, sorted(symbols_in(graph.inputs), key=str)
-    found = guards.required + [guard for guard in guards.incidental if not isinstance(guard, sympy.Ne)]
+    found = guards.required + [guard for guard in guards.incidental if not _is_not_equal_test(guard)]
     for expr in dict.fromkeys(n.expr for n in numbers_in(graph.inputs) if isinstance(n, Symbolic)):
         if (limits := exported.range_constraints.get(expr)) is not None:
             if limits.upper.is_Integer:

@@ -79,6 +79,7 @@ class ShapeChecks:
                 continue
             subject = f"{operation.label} at {operation.where}"
             try:
+                _require_selected_element(operation, actual)
                 with mode, plain_inference(), _quiet_fake_tensors():
                     results = leaves(operation.call(operand))
                 pairs = [pair for pair in zip(leaves(operation.result), results) if isinstance(pair[0], TensorValue)]
@@ -88,6 +89,14 @@ class ShapeChecks:
             if len(results) != len(leaves(operation.result)) or any(traced != found for traced, found in shapes):
                 return f"{subject} gives another shape there than the one that was traced", symbols
         return None
+
+
+def _require_selected_element(operation: Operation, actual: Callable[[Any], Any]) -> None:
+    """In older PyTorch, the fake version of `select` doesn't check its index."""
+    if operation.is_one_of("select", "select_copy"):
+        index, extent = actual(operation.arguments["index"]), actual(operation.first.shape[operation.arguments["dim"]])
+        if not -extent <= index < extent:
+            raise IndexError(f"index {index} is out of range for an axis of size {extent}")
 
 
 @contextmanager
