@@ -89,8 +89,6 @@ class DeviceModel:
     max_unrolled_operations: int
     # The deepest K-tile of a product without matrix units. It is unrolled, and some drivers issue all its loads early.
     max_unrolled_depth: int
-    # The most steps of a loop with a barrier that the driver may unroll. Some then hold all steps' loads at once.
-    max_unrolled_steps: int
     # A kernel with fewer loop iterations than this is not unrolled, since compiling that would cost more than it saves.
     min_tiled_iterations: int
 
@@ -100,6 +98,9 @@ class DeviceModel:
     has_cheap_barriers: bool
     # Whether unrolling a reduction helps, by having several of its loads in flight.
     unrolls_reductions: bool
+    # Whether the driver may be left to unroll a short loop over shared memory. Intel's, for one, then does the loads of
+    # all the iterations before any of their arithmetic, and spills.
+    unrolls_shared_loops_safely: bool
 
     matrix_unit_rates: MatmulRates
     scalar_rates: MatmulRates

@@ -34,11 +34,11 @@ NVIDIA = DeviceModel(
     byte_cost=6.0,
     max_unrolled_operations=2400,
     max_unrolled_depth=256,
-    max_unrolled_steps=8,
     min_tiled_iterations=0,
     has_fast_shared_memory=True,
     has_cheap_barriers=True,
     unrolls_reductions=True,
+    unrolls_shared_loops_safely=True,
     matrix_unit_rates=MatmulRates(
         multiply=8.8e-06, shared_byte=0.0049, global_byte=0.00037, global_line=0.71, subgroup_step=4.7, result=0.07,
         step_latency=360.0, multiply_latency=0.00017, shared_byte_latency=0.028, global_byte_latency=0.031,
@@ -114,7 +114,7 @@ PORTABLE = with_speeds(
         max_workgroup_threads=256,
         max_unrolled_operations=600,
         max_unrolled_depth=16,
-        max_unrolled_steps=1,
+        unrolls_shared_loops_safely=False,
     ),
     operations=100,
     memory_bytes=10,
@@ -128,7 +128,7 @@ def _gpu(family: str, speeds: tuple[float, ...], base: DeviceModel = PORTABLE, *
 
 _GCN = _gpu(
     "amd-gcn", (80, 7, 3000), registers_per_thread=256, registers_per_subgroup=256 * 64, reserved_registers=32,
-    integer_accumulator_copies=3,
+    integer_accumulator_copies=3, unrolls_shared_loops_safely=True,
     max_loads_per_thread=256, registers_per_unit=65536, shared_bytes_per_unit=65536, workgroup_threads=256,
     max_workgroup_threads=1024, max_unrolled_operations=2400,
 )  # fmt: skip

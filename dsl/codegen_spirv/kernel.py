@@ -25,6 +25,8 @@ from .storage import Storage
 from .survey import Survey
 from .values import Values
 
+_SHORT_LOOP = 8
+
 
 def emit_kernel(kernel: st.KernelIR, target: Target) -> tuple[Kernel, tuple[Buffer, ...]]:
     """The compiled kernel, and the buffers and textures that it binds from binding 1 on.
@@ -181,10 +183,12 @@ class _Writer:
         if loop.kind is not st.LoopKind.SERIAL:
             # Only a tile's rarely run edge copy is still a loop. CPU drivers take seconds to compile it unrolled.
             control = LoopControl.DontUnroll if self._module.target.is_cpu else LoopControl.Unroll
-        else:
-            most_steps = self._module.target.model.max_unrolled_steps
-            is_short = isinstance(loop.extent, IntConst) and loop.extent.value <= most_steps
+        elif self._module.target.model.unrolls_shared_loops_safely:
+            is_short = isinstance(loop.extent, IntConst) and loop.extent.value <= _SHORT_LOOP
             control = LoopControl.DontUnroll if has_barrier and not is_short else 0
+        else:
+            reads_shared = any(buffer.space is Space.SHARED for each in inner for buffer in st.read_buffers(each))
+            control = LoopControl.DontUnroll if has_barrier or reads_shared else 0
         code.loop(word, self._module.word(0), continues, iteration, control)
 
     def _barrier(self, barrier: st.Barrier) -> None:

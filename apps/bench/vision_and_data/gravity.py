@@ -26,6 +26,8 @@ def schedule(
 ) -> pu.Schedule:
     """A thread holds a few bodies, and takes its share of the others past them."""
     s = pu.Schedule()
+    while held > 1 and 4 * held * burst > target.model.max_loads_per_thread:  # A pair has four values in flight.
+        held //= 2
     other, block, group, own, sharer, step = pu.vars("other block group own sharer step")
     stage = s[funcs_of(pipeline)["pull"]].update(0).split(i, i, own, held).split(i, block, group, 128 // sharers)
     stage.split(other, other, sharer, sharers).split(other, other, step, burst)
