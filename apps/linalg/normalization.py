@@ -8,12 +8,13 @@ Each is one kernel with a workgroup for each row. The workgroup keeps its row in
 
 from __future__ import annotations
 
+import math
+
 import pumice as pu
 
 from .common import VECTOR_BYTES, batch_vars, recorded_name, require_equal, require_rank, widened
 
 x, iteration, thread, lane = pu.vars("x iteration thread lane")
-_MAX_IN_REGISTERS = 64  # The values of a row that one thread may hold.
 
 
 class _Normalization:
@@ -46,7 +47,8 @@ class _Normalization:
         # About 16 values for each thread, rounded up to a power of two of threads.
         threads = threads or min(1 << max(longest // 16 - 1, 31).bit_length(), 256, target.max_invocations)
         iterations = max(-(-longest // (threads * self._lanes)), 1)
-        fits_in_registers = iterations * self._lanes <= _MAX_IN_REGISTERS
+        # A quarter of the registers may hold the row. That leaves room for a second row of results, and for the rest.
+        fits_in_registers = iterations * self._lanes <= math.ceil(target.model.registers(target.subgroup_size) / 4)
         s, blocks = pu.Schedule(), self.batch or (pu.Var("block"),)
         if not self.batch:  # A single row still needs a loop for its statistics to be computed at.
             s[self.out].split(x, blocks[0], x, min(iterations * threads * self._lanes, 1 << 24))

@@ -33,6 +33,8 @@ class MachineParams:
     # The size of an ordinary workgroup, and of the largest.
     workgroup_threads: int
     max_threads: int
+    # How many threads run in lockstep, or a usual number if the target doesn't say.
+    subgroup_threads: int
     # The most threads that may share one reduction. Where barriers are dear, that is one subgroup, which needs none.
     max_reduction_threads: int
 
@@ -48,8 +50,14 @@ class MachineParams:
             busy_threads=model.busy_threads_per_unit * units,
             workgroup_threads=min(model.workgroup_threads, threads),
             max_threads=threads,
+            subgroup_threads=target.subgroup_size or 32,
             max_reduction_threads=threads if model.has_cheap_barriers else subgroup,
         )
+
+    @property
+    def min_workgroup_threads(self) -> int:
+        """A smaller workgroup would leave a part of a subgroup idle, or cost too much to launch for what it does."""
+        return max(self.subgroup_threads, 32)
 
 
 def count_operations(roots: Iterable[Node]) -> int:

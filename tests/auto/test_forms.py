@@ -104,7 +104,7 @@ def test_names_play_no_part():
 
 
 def test_estimates_guide_the_schedule_but_do_not_limit_it(device):
-    total, target = catalogue.whole_sum(("H", "W")), replace(device.target, is_cpu=False)
+    total, target = catalogue.whole_sum(("H", "W")), replace(device.target, is_cpu=False, family="nvidia")
     assert "rfactor" in text(total)
     assert "rfactor" not in text(total, H=4, W=64)
     compiled = pu.compile(total, schedule=pu.autoschedule(total, target=target, estimates={"H": 4, "W": 64}))

@@ -74,7 +74,7 @@ def test_builds_for_any_target(seed):
 def test_agrees_with_the_interpreter(seed, device):
     draw = random.Random(seed)
     pipeline, shape = random_graph(draw)
-    schedule = scheduled(pipeline, replace(device.target, is_cpu=False, compute_units=1), draw)
+    schedule = scheduled(pipeline, replace(device.target, is_cpu=False, family="nvidia", compute_units=1), draw)
     data = np.random.default_rng(seed).integers(0, 200, shape).astype(pipeline.inputs[0].dtype.numpy)
     actual = pu.compile(pipeline, schedule=schedule, device=device, checked=True)(data)
     np.testing.assert_array_equal(actual, pu.interpret(pipeline, data), err_msg=str(schedule))

@@ -13,6 +13,16 @@ from pumice.autoschedule.choices import Choices
 from pumice.lower.analysis.bounds_inference import infer_bounds
 from pumice.runtime.profiles import PROFILES
 
+# Between them, these have the most and the fewest registers, and shared memory that is fast and slow.
+FAMILIES_TO_RUN = [
+    "nvidia",
+    *[pytest.param(each, marks=pytest.mark.slow) for each in ("portable", "intel-xe2", "mali")],
+]
+
+
+def as_gpu(device, family, compute_units=8):
+    return replace(device.target, is_cpu=False, family=family, compute_units=compute_units)
+
 
 def pipeline_of(name):
     return pu.Pipeline(name, None, SMALL[name][0]())
@@ -27,9 +37,10 @@ def check(name, pipeline, schedule, device):
 
 
 @pytest.mark.parametrize("name", SMALL)
-def test_as_for_a_gpu(name, device):
+@pytest.mark.parametrize("family", FAMILIES_TO_RUN)
+def test_as_for_a_gpu(name, family, device):
     pipeline = pipeline_of(name)
-    schedule = pu.autoschedule(pipeline, target=replace(device.target, is_cpu=False, compute_units=8))
+    schedule = pu.autoschedule(pipeline, target=as_gpu(device, family))
     check(name, pipeline, pu.Schedule.from_text(schedule.to_text(pipeline), pipeline), device)
 
 
@@ -50,9 +61,10 @@ def test_the_released_names_of_suites_still_select_them():
 
 @pytest.mark.slow
 @pytest.mark.parametrize("benchmark", select(["vision_and_data", "scientific"]), ids=lambda each: each.name)
-def test_whole_pipelines_as_for_a_gpu(benchmark, device):
+@pytest.mark.parametrize("family", ["nvidia", "portable"])
+def test_whole_pipelines_as_for_a_gpu(benchmark, family, device):
     case = benchmark.make(PROFILES["lavapipe"])
-    schedule = pu.autoschedule(case.pipeline, target=replace(device.target, is_cpu=False, compute_units=8))
+    schedule = pu.autoschedule(case.pipeline, target=as_gpu(device, family))
     case.check(pu.compile(case.pipeline, schedule=schedule, device=device)(*case.arguments))
 
 
@@ -62,7 +74,7 @@ def test_whole_pipelines_as_for_a_gpu(benchmark, device):
 @pytest.mark.parametrize("driver", ["device", "swiftshader"])
 def test_every_option_of_the_tuner(name, seed, driver, request):
     device, pipeline, draw = request.getfixturevalue(driver), pipeline_of(name), random.Random(seed)
-    target = replace(device.target, is_cpu=False, compute_units=draw.choice([1, 8, 132]))
+    target = as_gpu(device, "portable" if seed == 3 else "nvidia", draw.choice([1, 8, 132]))
     algorithm, choices = infer_bounds(pipeline), Choices()
     for _ in range(3):  # a choice can open others
         choices = Choices({key: draw.choice(options) for key, options in choices.options.items()})

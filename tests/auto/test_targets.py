@@ -6,6 +6,7 @@ from dataclasses import replace
 import pumice as pu
 import pytest
 from auto import catalogue
+from pumice.apps.imaging import APPS
 from pumice.autoschedule import records
 from pumice.runtime import calibration
 from pumice.runtime.families import FAMILIES, identify_family
@@ -101,3 +102,15 @@ def test_records_from_a_release_with_other_subgroups_stay_in_use(monkeypatch, tm
     assert records.folder_of(PROFILES["intel-arc"]) != released
     released.mkdir(parents=True)
     assert records.folder_of(PROFILES["intel-arc"]) == released
+
+
+@pytest.mark.parametrize(("name", "size"), [("amd-gcn", 64), ("apple-m1", 32)])
+def test_a_row_reduction_uses_subgroups_of_one_fixed_size(name, size):
+    (kernel,) = pu.build(catalogue.softmax((12, 197), 100), target=name).kernels
+    assert (kernel.subgroup_size, kernel.shared_bytes) == (size, 0)
+
+
+@pytest.mark.parametrize("name", ["nl_means", "max_filter"])
+def test_portable_kernels_are_small(name):
+    """PowerVR's driver aborted on these, at 90 and 125 KB."""
+    assert max(len(kernel.spirv) for kernel in pu.build(APPS[name].algorithm()).kernels) < 45_000

@@ -33,7 +33,8 @@ for actual, wanted in zip(Executable(program, device)(**arguments()), expected, 
 
 TARGETS = {
     "device.target": 6,
-    "replace(device.target, is_cpu=False)": 2,
+    "replace(device.target, is_cpu=False)": 1,
+    "replace(device.target, is_cpu=False, family='nvidia')": 1,
     "replace(pu.Target.portable(), quirks=device.target.quirks)": 2,
 }
 

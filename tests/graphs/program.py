@@ -41,7 +41,7 @@ def open_device(target):
     """The default device, given the code that a GPU would get, or the code for a device with no optional feature."""
     device = pu.Device()
     if target == "gpu":
-        device.target = replace(device.target, is_cpu=False, compute_units=8)
+        device.target = replace(device.target, is_cpu=False, family="nvidia", compute_units=8)
     elif target == "portable":
         device.target = pu.Target.portable()
     return device

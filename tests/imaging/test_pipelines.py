@@ -74,6 +74,13 @@ def test_tiles_shrink_to_the_target():
     assert tile == Tile(4, 16, 4, 4)
 
 
+@pytest.mark.parametrize(
+    ("target", "rows", "lanes"), [("nvidia-hopper", 4, 4), ("intel-arc", 2, 4), ("portable", 1, 2)]
+)
+def test_a_thread_gets_fewer_pixels_where_registers_are_few(target, rows, lanes):
+    assert Tile(4, 32, 4, 4).fitted(pu.Target.named(target), loads=12) == Tile(4, 32, rows, lanes)
+
+
 def test_benchmark_arguments_have_the_benchmark_shape():
     assert APPS["hist"].benchmark_arguments(PHOTO)["image"].shape == (3, 2560, 1536)
 

@@ -58,6 +58,21 @@ def test_on_matrix_units_whatever_their_layout(device, normal, close, quirks):
     close(Executable(program, device)(*arrays), attended(*arrays))
 
 
+@pytest.mark.parametrize("is_written", [True, False], ids=["written", "automatic"])
+@pytest.mark.parametrize(
+    ("dtype", "head", "causal"),
+    [(pu.f32, 64, True), (pu.f32, 24, False), pytest.param(pu.f16, 64, False, marks=pytest.mark.slow)],
+)
+def test_within_the_portable_targets_16_kib(device, normal, close, dtype, head, causal, is_written):
+    arrays = [normal(dtype, 2, n, head) for n in (37, 70, 70)]
+    inputs = [pu.Input(name, dtype, array.shape) for name, array in zip("qkv", arrays)]
+    attention = Attention(*inputs, causal=causal)
+    schedule = attention.schedule(pu.Target.portable()) if is_written else None
+    program = pu.build(pu.Pipeline("attention", inputs, attention.out), schedule=schedule, checked=True)
+    assert len(program.kernels) == 1
+    close(Executable(program, device)(*arrays), attended(*arrays, causal=causal))
+
+
 def test_heads_that_cant_be_shared_are_refused():
     query, key = pu.Input("q", pu.f16, (3, 8, 16)), pu.Input("k", pu.f16, (2, 8, 16))
     with pytest.raises(pu.DefinitionError, match="3 heads can't share the 2 of k"):
@@ -67,7 +82,7 @@ def test_heads_that_cant_be_shared_are_refused():
 @pytest.mark.parametrize(
     ("target", "dtype", "depth"),
     [("nvidia-hopper", dtype, depth) for dtype in (pu.f16, pu.bf16, pu.f32) for depth in (40, 128)]
-    + [("portable", pu.f16, 64), ("portable", pu.f32, 32)],
+    + [("portable", pu.f16, 64), ("portable", pu.f32, 32), ("portable", pu.f32, 64), ("portable", pu.f32, 128)],
     ids=str,
 )
 def test_the_schedule_fits_the_target(target, dtype, depth):

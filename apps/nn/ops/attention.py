@@ -66,7 +66,7 @@ def _suits_flash_attention(query: Tensor, key: Tensor, value: Tensor, mask: Tens
     are_short = all(is_fixed(x.shape[-1]) and x.shape[-1] <= _LONGEST_HEAD for x in (query, value))
     rows, keys = product(query.shape[:-1]), key.shape[-2]
     target = current_scope().target
-    if target.is_cpu and not (is_fixed(rows, keys) and 4 * rows * keys > target.max_buffer_bytes):
+    if not (target.model.has_cheap_barriers or (is_fixed(rows, keys) and 4 * rows * keys > target.max_buffer_bytes)):
         return False  # On a CPU, separate products compile and run faster, provided that the scores fit in a buffer.
     if is_fixed(rows, keys) and keys > 512 + rows * keys // 3000:
         return False  # A few workgroups would each walk over very many keys.

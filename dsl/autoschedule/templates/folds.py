@@ -129,7 +129,7 @@ def schedule_fold(context: SchedulingContext, consumer: FusedNest, kernel: FoldK
     if kernel.is_in_registers:
         size = machine.workgroup_threads
         if trip_count(outer) < size * machine.compute_units:
-            size = min(32, size)
+            size = min(machine.min_workgroup_threads, size)
         blocks, threads = loops.spread_over_threads(outer, size)
     else:
         blocks, threads = outer, []

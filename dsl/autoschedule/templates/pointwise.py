@@ -73,7 +73,8 @@ def choose_shape(
         return PointwiseShape(axes, tile, axes[-2], (4, 32))
 
     size, all_threads = machine.workgroup_threads, prod(ceil_div(extent(axis), tile.get(axis, 1)) for axis in axes)
-    while size > 32 and all_threads < size * machine.compute_units:  # Smaller workgroups reach more compute units.
+    # Smaller workgroups reach more compute units.
+    while size > machine.min_workgroup_threads and all_threads < size * machine.compute_units:
         size //= 2
     size = context.choose(
         nest, Decision.WORKGROUP_THREADS, size, [n for n in (64, 128, 256) if n <= machine.max_threads]

@@ -58,7 +58,7 @@ def row_reduction_axis(context: SchedulingContext, nest: FusedNest) -> Axis | No
 
 
 def choose_row_shape(context: SchedulingContext, nest: FusedNest, rows: int, length: int, lanes: int) -> RowShape:
-    """A row gets at least 32 threads, since that many usually need no barrier.
+    """A row gets at least one subgroup, since its threads need no barrier.
 
     It gets more to keep each thread to about four vectors, or to fill the device when there are few rows.
     """
@@ -68,14 +68,14 @@ def choose_row_shape(context: SchedulingContext, nest: FusedNest, rows: int, len
     vectors = ceil_div(length, lanes)
     most = min(ceil_power(vectors), machine.max_reduction_threads)
     to_fill_device = floor_power(machine.busy_threads / 2 / rows) if vectors > 96 else 1
-    wanted = max(32, ceil_power(vectors / 4), to_fill_device)
+    wanted = max(machine.subgroup_threads, ceil_power(vectors / 4), to_fill_device)
     best = min(most, wanted, 256 if rows >= machine.compute_units else 1024)
     options = [n for n in (best // 4, best // 2, 2 * best) if 1 < n <= most]
     threads = context.choose(nest, Decision.THREADS_PER_ROW, best, options)
 
     # Short rows share a workgroup, so long as every compute unit still gets one and no subgroup is left half empty.
     together = min(machine.workgroup_threads // threads, floor_power(rows / machine.compute_units))
-    together = max(together, (context.target.subgroup_size or 32) // threads, 1)
+    together = max(together, machine.subgroup_threads // threads, 1)
     return RowShape(min(together, machine.max_threads // threads), threads, lanes)
 
 

@@ -1,0 +1,41 @@
+"""Each family's model keeps its driver from spilling, on the kernels that once did."""
+
+import pumice as pu
+import pytest
+from drivers import cases
+from drivers.compilers import Compiler
+from pumice.apps import linalg
+
+CASES = {case.name: case for suite in (cases.benchmarks, cases.portable) for case in suite()}
+SLOW = pytest.mark.slow
+
+
+def check(compiler, program):
+    for kernel in program.kernels:
+        result = compiler.compile(kernel)
+        assert (result.failure, result.spills) == (None, 0), f"{program.name} {kernel.name}"
+
+
+@pytest.mark.parametrize(
+    ("gpu", "names"),
+    [
+        ("dg2", "matmul_f32 auto_matmul_f16 auto_matmul_f32_ragged max_filter"),
+        ("navi31", "matmul_f16 auto_conv3x3"),
+        ("a740", "auto_attention auto_nl_means auto_covariance"),
+        pytest.param("lnl", "auto_matmul_f16_4000 conv3x3 attention", marks=SLOW),
+        pytest.param("m1", "auto_covariance auto_matmul_i8", marks=SLOW),
+        pytest.param("g610", "auto_matmul_f32 auto_conv3x3 auto_harris harris unsharp", marks=SLOW),
+        pytest.param("pvr", "portable_nl_means portable_max_filter", marks=SLOW),
+    ],
+)
+def test_benchmarks(gpu, names):
+    with Compiler(gpu) as compiler:
+        for name in names.split():
+            check(compiler, CASES[name].build(compiler.target).program)
+
+
+def test_short_loops_over_shared_memory_stay_rolled_on_intel():
+    product = linalg.Matmul(pu.Input("a", pu.f16, (196, 40)), pu.Input("b", pu.f16, (240, 40)), transpose_b=True)
+    with Compiler("dg2") as compiler:
+        schedule = product.schedule(compiler.target, pu.tiling.MatmulTile(32, 64, 16, (4, 4)))
+        check(compiler, pu.build(product.out, schedule=schedule, target=compiler.target))
