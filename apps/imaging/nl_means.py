@@ -35,7 +35,7 @@ def schedule(
     """One kernel, with the sums in registers. For each offset, a workgroup shares the patches' column sums."""
     s, f = pu.Schedule(), funcs_of(pipeline)
     sy, sx = pu.vars("sy sx")
-    tile_over_gpu(s[f["denoised"]], tile.fitted(target, shared_bytes=4, halo=8), unrolled=[c])
+    tile_over_gpu(s[f["denoised"]], tile.fitted(target, shared_bytes=4, halo=8, loads=8), unrolled=[c])
     s[f["sums"]].compute_at(f["denoised"], xi).unroll(c).unroll(y).unroll(x)
     s[f["sums"]].update(0).reorder(sy, sx, c, y, x).unroll(c).unroll(y).vectorize(x)
     spread_over_workgroup(s[f["column"]].compute_at(f["sums"], sx), rows=column_rows)

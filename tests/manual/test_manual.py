@@ -66,6 +66,8 @@ def run_shell(line):
             assert (ROOT / f"{module.replace('.', '/')}.py").exists() or find_spec(module)
         case [python, script, *_] if python.endswith("python"):
             assert (ROOT / script).is_file()
+        case ["pumice", "calibrate", *arguments]:
+            run("pumice", "calibrate", *arguments, "--budget", "0", "--no-save")
         case ["pumice", "bench" | "tune" as name, *arguments]:
             main.get_command(click.Context(main), name).make_context(name, arguments)
         case _:
