@@ -115,6 +115,8 @@ def attention_resources(
         multiplying = max(multiplying, multiplying_registers(*own_part, operands, target))
     kept = ceil_div(kept_bytes, 4 * threads)
     registers = ceil_div(sum_registers + prefetched_bytes // 4, threads) + kept + multiplying
+    if not in_registers:  # A mask's entry and its address are held beside each score, until that goes to shared memory.
+        registers += ceil_div(2 * tile.rows * products[0].padded_columns(target), threads)
     # The rows' maxima and sums are combined by subgroup shuffles, so the kernel is pinned wherever it can be.
     available = available_registers(threads, "subgroups" in target.features, target)
     return TileResources(threads, shared_bytes, ceil_div(sums, threads), kept, registers, available)
