@@ -1,4 +1,5 @@
 from . import aot as aot
+from . import random as random
 from . import tiling as tiling
 from .aot.generator import generator as generator
 from .autoschedule import autoschedule as autoschedule
@@ -22,6 +23,11 @@ from .frontend.expr import select as select
 from .frontend.fold import fold as fold
 from .frontend.func import Func as Func
 from .frontend.func import when as when
+from .frontend.integers import absd as absd
+from .frontend.integers import clz as clz
+from .frontend.integers import mux as mux
+from .frontend.integers import popcount as popcount
+from .frontend.integers import saturating_cast as saturating_cast
 from .frontend.location import located as located
 from .frontend.math import abs as abs
 from .frontend.math import arccos as arccos

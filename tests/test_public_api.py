@@ -21,6 +21,7 @@ REFERENCE = ROOT / "docs" / "api.md"
 MODULES = (
     "pumice",
     "pumice.aot",
+    "pumice.random",
     "pumice.tiling",
     "pumice.toolkit",
     "pumice.tune",

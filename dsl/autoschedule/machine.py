@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from pumice.runtime.device_model import DeviceModel
 from pumice.runtime.target import Target
 
-from ..ir.expressions import Call, Const, MathCall
+from ..ir.expressions import BIT_COUNTS, Call, Const, MathCall
 from ..ir.node import Node, Op, index_type, walk
 from ..tiling.integers import floor_power
 
@@ -73,7 +73,8 @@ def node_operations(node: Node) -> int:
         return 0
     if isinstance(node, MathCall):
         is_small_power = node.name == "power" and isinstance(node.args[1], Const) and node.args[1].value in (2, 3)
-        return 1 if is_small_power or node.name in _CHEAP_MATH else 4 if node.name.startswith("fast") else 16
+        is_cheap = is_small_power or node.name in _CHEAP_MATH or node.name in BIT_COUNTS
+        return 1 if is_cheap else 4 if node.name.startswith("fast") else 16
     if node.op in (Op.DIV, Op.FLOOR_DIV, Op.MOD):
         return 3 if node.args[1].op is Op.CONST else 8
     return 1

@@ -167,7 +167,7 @@ def _product(code: FunctionBuilder, node: Node, result: Id, *factors: Id) -> Id:
 
 
 def _native(code: FunctionBuilder, node: NativeCall, *operands: Id) -> Id:
-    """GLSL.std.450, the two float tests, and a 64-bit value to and from its words."""
+    """GLSL.std.450, the two float tests, two instructions on words, and a 64-bit value to and from its words."""
     if node.dtype is bool_:
         return code.pure({"IsNan": Opcode.IsNan, "IsInf": Opcode.IsInf}[node.name], code.bool, *operands)
     if node.name == "JoinWords":
@@ -176,6 +176,12 @@ def _native(code: FunctionBuilder, node: NativeCall, *operands: Id) -> Id:
     if node.name in ("LowWord", "HighWord"):
         words = code.pure(Opcode.Bitcast, code.module.vector(u32, 2), *operands)
         return code.pure(Opcode.CompositeExtract, code.module.scalar(u32), words, int(node.name == "HighWord"))
+    if node.name == "BitCount":
+        return code.pure(Opcode.BitCount, code.module.scalar(u32), *operands)
+    if node.name == "MultiplyHigh":
+        word = code.module.scalar(u32)
+        product = code.pure(Opcode.UMulExtended, code.module.declare_type(Opcode.TypeStruct, word, word), *operands)
+        return code.pure(Opcode.CompositeExtract, word, product, 1)
     if node.name not in _STRICT:
         return code.glsl(node.name, node.dtype, *operands)
     extended = (code.module.glsl, GLSL["Fma"]) if node.name == "StrictFma" else ()

@@ -58,6 +58,7 @@ class Opcode:
     UDiv = 134
     FDiv = 136
     UMod = 137
+    UMulExtended = 151
     IsNan = 156
     IsInf = 157
     LogicalEqual = 164
@@ -84,6 +85,7 @@ class Opcode:
     BitwiseXor = 198
     BitwiseAnd = 199
     Not = 200
+    BitCount = 205
     ControlBarrier = 224
     AtomicLoad = 227
     AtomicCompareExchange = 230

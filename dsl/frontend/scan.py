@@ -32,13 +32,18 @@ _UFUNCS: dict[np.ufunc, Callable[[Any, Any], Any]] = {
 Reader = Callable[[Any], Any]
 
 
-def scan(source: Source, axis: int | Var = -1, op: Callable[[Any, Any], Any] = operator.add) -> Func:
+def scan(
+    source: Source, axis: int | Var = -1, op: Callable[[Any, Any], Any] = operator.add, reverse: bool = False
+) -> Func:
     """The running result of `op` along an axis: element i combines elements 0 to i, in order.
 
     `op(earlier, later)` must be associative. It takes and returns expressions of the source's type, or tuples of them.
+    With `reverse`, the scan starts at the last element, so `earlier` is the value that is nearer the end.
     """
     if not isinstance(source, Source) or not callable(op) or isinstance(op, Source):
         raise definition_error("pu.scan takes an Input or a Func, an axis, and a function of two values such as np.add")
+    if not isinstance(reverse, bool | np.bool_):
+        raise definition_error(f"reverse= of pu.scan takes True or False, not {reverse!r}")
     if isinstance(op, np.ufunc):
         if op not in _UFUNCS:
             raise definition_error(f"pu.scan can't use np.{op.__name__}; write the operation as a lambda of two values")
@@ -50,9 +55,14 @@ def scan(source: Source, axis: int | Var = -1, op: Callable[[Any, Any], Any] = o
             f"{source.name} has no axis {axis} to scan; give a position below {len(names)} or one of {list(names)}"
         )
     scanner = _Scanner(source, tuple(map(Var, names)), position % len(names), op)
-    read = scanner.scanned(lambda i: source[scanner.key(i)], shape[position], as_node(shape[position]).hi, 0)
+    length = shape[position]
+
+    def in_order(i: Any) -> Any:
+        return length - 1 - i if reverse else i
+
+    read = scanner.scanned(lambda i: source[scanner.key(in_order(i))], length, as_node(length).hi, 0)
     result = Func(f"{source.name}_scan", shape)
-    result[scanner.indices] = read(scanner.indices[position])
+    result[scanner.indices] = read(in_order(scanner.indices[position]))
     return result
 
 

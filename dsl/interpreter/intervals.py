@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from pumice.runtime.dtypes import DType
 
-from ..ir.expressions import Call, Const, MathCall, Symbol
+from ..ir.expressions import BIT_COUNTS, Call, Const, MathCall, Symbol
 from ..ir.node import Node, Op, walk
 from .operations import Data, apply
 
@@ -82,6 +82,8 @@ def _operation(node: Node, args: list[Interval]) -> Interval | None:
         return None
     if isinstance(node, MathCall) and node.name in ("abs", "absolute"):
         return max(a[0], -a[1], 0), max(-a[0], a[1])
+    if isinstance(node, MathCall) and node.name in BIT_COUNTS:
+        return 0, node.dtype.bits
     if isinstance(node, MathCall) and node.name in ("sin", "cos"):
         return -1.0, 1.0
     if node.dtype.is_float or node.args[0].dtype.is_float:

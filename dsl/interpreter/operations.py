@@ -43,7 +43,14 @@ def _elementwise(function: Callable[[float], float]) -> Callable[[Data], Data]:
     return lambda x: np.fromiter(map(function, x.ravel().tolist()), np.float64, x.size).reshape(x.shape)
 
 
+def _bits(x: Data) -> Data:
+    """The bits of each integer along a new last axis, highest first."""
+    return x[..., None] >> np.arange(8 * x.itemsize, dtype=x.dtype)[::-1] & 1
+
+
 _NOT_IN_NUMPY: dict[str, Callable[..., Data]] = {
+    "popcount": lambda x: _bits(x).sum(-1, x.dtype),
+    "clz": lambda x: (np.maximum.accumulate(_bits(x), -1) == 0).sum(-1, x.dtype),
     "erf": _elementwise(math.erf),
     "erfc": _elementwise(math.erfc),
     "rsqrt": lambda x: 1 / np.sqrt(x),

@@ -24,7 +24,7 @@ from pumice.runtime.dtypes import DType, bool_
 from . import build
 from . import index as ix
 from .constant_folding import convert
-from .expressions import Call, Const, MathCall, Sum
+from .expressions import BIT_COUNTS, Call, Const, MathCall, Sum
 from .node import Node, Op, binary_range, index_type
 from .prover import at_most, facts_of, greatest, least
 
@@ -276,7 +276,7 @@ class ValueBounds:
         if node.op is Op.CAST:
             return _converted(parts[0], node.args[0].dtype, node.dtype)
         if isinstance(node, MathCall):
-            return _math_range(node.name, parts[0])
+            return ValueRange(node.lo, node.hi) if node.name in BIT_COUNTS else _math_range(node.name, parts[0])
         if node.op is Op.NEG:
             return ValueRange(-parts[0].hi, -parts[0].lo)
         return _arithmetic_range(node, *parts) if len(parts) == 2 else None

@@ -13,6 +13,7 @@ from pumice.runtime.dtypes import DType, i32
 from .node import HOST_DEPTH, OPAQUE_DEPTH, Node, Op, index_type, interned, walk
 
 S = TypeVar("S")
+BIT_COUNTS = frozenset({"popcount", "clz"})  # the math functions whose result is a number of bits
 
 
 class Const(Node):
@@ -356,6 +357,9 @@ class MathCall(Intrinsic):
 
     def __new__(cls, name: str, dtype: DType, args: tuple[Node, ...]) -> MathCall:
         return interned(cls, Op.MATH, dtype, args, (name,))
+
+    def exact_range(self) -> tuple[int, int]:
+        return (0, self.dtype.bits) if self.name in BIT_COUNTS else super().exact_range()
 
 
 class NativeCall(Intrinsic):

@@ -40,3 +40,14 @@ def test_a_ufunc_as_the_operation(ufunc):
     data = np.random.default_rng(0).integers(-9, 9, 200, np.int32)
     scanned = pu.interpret(pu.scan(pu.Input("a", pu.i32, ("N",)), 0, ufunc), data)
     np.testing.assert_array_equal(scanned, ufunc.accumulate(data, dtype=np.int32))
+
+
+@pytest.mark.parametrize("length", [0, 1, 33, 4097])
+def test_reversed_with_an_operation_that_does_not_commute(length, device):
+    a, data = pu.Input("a", pu.i32, (2, "N")), rng.integers(-1, 2, (2, length), np.int32)
+    next_nonzero = pu.scan(a, 1, lambda earlier, later: pu.select(later != 0, later, earlier), reverse=True)
+    expected = data.copy()
+    for i in reversed(range(length - 1)):
+        expected[:, i] = np.where(data[:, i], data[:, i], expected[:, i + 1])
+    np.testing.assert_array_equal(pu.interpret(next_nonzero, data), expected)
+    np.testing.assert_array_equal(pu.compile(next_nonzero, device=device)(data), expected)

@@ -61,6 +61,10 @@ class Expressions:
         forms = {"({} + {})": 5, "({} - {})": 3, "({} * {})": 2, "pu.minimum({}, {})": 1, "pu.maximum({}, -{})": 1}
         if dtype.is_integer:
             forms |= {"({} ^ {})": 2, "({} // {})": 1, "({} % {})": 1, "({} >> {})": 1, "({} << {})": 1, "({} | {})": 1}
+            name = type_name(dtype)
+            forms |= {"(pu.popcount({}) + pu.clz({}))": 1, f"pu.cast(pu.{name}, pu.absd({{}}, {{}}))": 1}
+            forms |= {f"pu.cast(pu.{name}, pu.random.bits({{}}, {{}}))": 1, "pu.mux({0} % 3, ({1}, {0}, 1))": 1}
+            forms |= {f"(pu.saturating_cast(pu.{name}, pu.cast(pu.i64, {{}}) * 300) ^ {{}})": 1}
         form = choose.weighted(forms)
         magnitude = size_a * size_b if "*" in form else size_a + size_b
         if dtype.is_float and magnitude > EXACT_UP_TO[dtype]:

@@ -15,7 +15,7 @@ from ..sources import Source
 from ..variables import RVar, Var
 from .document import MAX_NESTING, Document, Token, suggestion
 from .syntax import Chain, Infix, Items, Prefix, Statement, Syntax, Trailer, name_of, start_of
-from .vocabulary import COMPARISON, OPERATIONS, OPERATORS, Kind, functions, signature
+from .vocabulary import COMPARISON, OPERATIONS, OPERATORS, RANDOM, Kind, functions, signature
 
 TYPES = DTYPES | {"bool_": bool_}
 MAX_NAMED_TUPLE = 1024
@@ -170,6 +170,11 @@ class SyntaxEvaluator:
         trailers = syntax.trailers[::-1]
         if name_of(syntax.head) and trailers[-1].kind == "call":
             result = self.call_function(syntax.at, trailers.pop())
+        elif name_of(syntax.head) == "random" and [each.kind for each in trailers[-2:]] == ["call", "member"]:
+            name = trailers.pop().at
+            if name.value not in RANDOM:
+                raise self.error(name, f"there is no function random.{name.value}; choose from {', '.join(RANDOM)}")
+            result = self.call(name, RANDOM[name.value], trailers.pop())
         else:
             result = self.value(syntax.head)
         while trailers:

@@ -19,6 +19,7 @@ import pumice
 
 from ... import frontend
 from ...ir.node import Op
+from .. import philox
 from ..directives import StageSchedule
 from ..expr import maximum, minimum
 
@@ -60,6 +61,10 @@ OPERATIONS: dict[str, Callable[[Any, Any], Any]] = {
     "add": operator.add, "mul": operator.mul, "minimum": minimum, "maximum": maximum,
     "and": operator.and_, "or": operator.or_, "xor": operator.xor,
 }  # fmt: skip
+
+RANDOM: dict[str, Callable[..., Any]] = {
+    function.__name__: function for function in (philox.uniform, philox.normal, philox.bits, philox.philox)
+}
 
 # What a bare name means when it is passed to a parameter.
 Kind = Literal["dtype", "loop", "level", "word", "operation", "value"]

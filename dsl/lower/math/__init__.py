@@ -13,7 +13,7 @@ from pumice.runtime.dtypes import f32, f64, i32
 
 from ...ir.expressions import MathCall
 from ...ir.node import Node, index_type
-from . import exponential, floats, logarithm, powers, remainders, rounding, trigonometry
+from . import bits, exponential, floats, logarithm, powers, remainders, rounding, trigonometry
 from .coefficients import LN2
 from .exponential import LOG2_E
 from .terms import Term, at_most, fma, native, select, strict_fma
@@ -29,6 +29,7 @@ _ON_INTEGERS: Formulas = {
     "abs": lambda x: x.maximum(0 - x),
     "sign": lambda x: x.minimum(1).maximum(-1) if x.dtype.is_signed else x.minimum(1),
     "power": powers.integer_power,
+    **_by_name(bits.popcount, bits.clz),
 }
 
 _ON_FLOATS: Formulas = {
