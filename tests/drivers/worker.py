@@ -17,7 +17,11 @@ def take_messages():
 
 
 def compile_kernel(context, kernel):
-    """Returns the fields of a Compilation."""
+    """Returns the fields of a Compilation.
+
+    The pipeline is never destroyed. AMD's driver would free its 8 MiB of memory for code each time, and over the shim
+    it runs out of addresses after doing so about 500 times.
+    """
     statistics, failure, start = {}, None, time.process_time()
     try:
         if context.capabilities.has_statistics:
@@ -27,7 +31,6 @@ def compile_kernel(context, kernel):
     except DeviceError as error:
         failure = str(error)
     seconds = time.process_time() - start
-    context.collect()
     return {"seconds": seconds, "statistics": statistics, "failure": failure, "messages": take_messages()}
 
 
