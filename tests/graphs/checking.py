@@ -19,7 +19,7 @@ _BOOKKEEPING = {
     "alias", "as_strided", "clone", "contiguous", "copy_", "detach", "detach_", "diagonal", "empty", "empty_like",
     "empty_strided", "equal", "expand", "item", "lift_fresh", "narrow", "permute", "reshape", "resolve_conj",
     "resolve_neg", "select", "set_", "slice", "split", "split_with_sizes", "squeeze", "t", "to", "transpose", "unbind",
-    "unfold", "unsqueeze", "view", "_reshape_alias", "_unsafe_view",
+    "unfold", "unsqueeze", "view", "_reshape_alias", "_unsafe_view", "_has_same_storage_numel",
 }  # fmt: skip
 
 _device = cache(open_device)
@@ -68,7 +68,7 @@ def _outcome(graph, module, expected, compiler):
     try:
         model = module.Model()
         compiled = compiler(graph, module, model)
-        found = _calls(graph, model, compiled, watch=compiler is _with_pumice)
+        found = _calls(graph, model, compiled)
     except Exception as problem:  # Any error but a refusal is a finding, and is reported in full.
         cause = getattr(problem, "inner_exception", problem)  # Dynamo wraps what a back end raises.
         if isinstance(cause, pu.UnsupportedError | pu.ArgumentError):
@@ -82,11 +82,12 @@ def _outcome(graph, module, expected, compiler):
         found, expected = [seen for seen in found if isinstance(seen, _Seen)], _eager_calls(graph, module)
     try:
         _compare(graph, found, expected)
+        on_cpu = ", ".join(sorted(_computed_on_cpu(graph, compiled))) if compiler is _with_pumice else ""
         for call in graph.invalid_calls:
             _require_an_error(graph, call, module.Model(), compiled)
     except Mismatch as mismatch:
         return Verdict("failed", str(mismatch))
-    if on_cpu := ", ".join(sorted(found[-1].on_cpu)):
+    if on_cpu:
         # Dynamo itself runs what it can't trace, and the back end never hears of that.
         if reasons := [each for each in counters["graph_break"] if "torch._dynamo.graph_break()" not in each]:
             return Verdict("upstream", f"Dynamo ran {on_cpu} on the CPU: {reasons[0].splitlines()[0]}")
@@ -101,21 +102,18 @@ class _Seen:
     values: dict
     layouts: dict
     results: list
-    on_cpu: set
 
 
-def _calls(graph, model, function, watch=False):
+def _calls(graph, model, function):
     """Makes the graph's calls. For each, it gives what was seen, or the message with which the call was refused."""
     seen = []
     for number, call in enumerate(graph.calls):
         if call.negated:
             model.get_parameter(call.negated).data.neg_()
-        is_watched = watch and number == len(graph.calls) - 1
         with getattr(torch, graph.grad_mode)():
             arguments = [evaluate(text) for text in call.arguments]
             try:
-                with profiler_legacy.profile(enabled=is_watched, record_shapes=True) as profile:
-                    results = function(*arguments)
+                results = function(*arguments)
             except (pu.ArgumentError, pu.UnsupportedError) as refusal:
                 if number == 0 or call.negated:
                     raise
@@ -125,8 +123,7 @@ def _calls(graph, model, function, watch=False):
             if not isinstance(function, torch.nn.Module):
                 buffers |= function.buffers
             layouts = _layouts(results, arguments, model) if graph.frontend == "torch.compile" else {}
-            on_cpu = _computed_on_cpu(profile) if is_watched else set()
-            seen.append(_Seen(observed(results, arguments, buffers), layouts, results, on_cpu))
+            seen.append(_Seen(observed(results, arguments, buffers), layouts, results))
     return seen
 
 
@@ -145,7 +142,14 @@ def _require_an_error(graph, call, eager, compiled):
         raise Mismatch(f"An invalid call raises {ours!r}")
 
 
-def _computed_on_cpu(profile):
+def _computed_on_cpu(graph, compiled):
+    """Repeats the last call. The profiler breaks on fake tensors, so two calls first let any recompiling finish."""
+    for is_watched in False, False, True:
+        with getattr(torch, graph.grad_mode)():
+            arguments = [evaluate(text) for text in graph.calls[-1].arguments]
+            with profiler_legacy.profile(enabled=is_watched, record_shapes=True) as profile:
+                compiled(*arguments)
+
     def is_outermost(event):
         parent = event.cpu_parent
         return parent is None or (not parent.name.startswith("aten::") and is_outermost(parent))

@@ -51,6 +51,7 @@ SIZE_DEPENDENT = {
     "last two": lambda x: x[:, -2:] * 2,
     "second row": lambda x: x[1] * 2,
     "largest": lambda x: x.amax(1),
+    "place of the smallest": lambda x: x.min(1).indices,
     "convolved": lambda x: (v := CONV(x[:, None])).flatten().softmax(0).reshape(v.shape),
     "copied unless one row": lambda x: (y := x * 2).t().contiguous().relu_().t() + y,
 }

@@ -1,6 +1,7 @@
 """Sizes, ints and floats that change from call to call."""
 
 import numpy as np
+import pumice as pu
 import pytest
 from torch_compile.support import assert_like_eager, graph_break, jit, slow, torch
 
@@ -87,3 +88,8 @@ def test_sizes_may_depend_on_the_data():
     capturing = torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True, capture_scalar_outputs=True)
     with capturing, pytest.warns(UserWarning, match="on the CPU"):
         assert_like_eager(positives, *of_sizes(9), lambda: torch.ones(9, 4), fullgraph=True, fallback=True)
+
+
+def test_an_empty_axis_is_refused_where_eager_refuses_it():
+    with pytest.raises(pu.ArgumentError, match=r"min\.dim can't take an empty tensor"):
+        jit(lambda x: x.min(1).indices, dynamic=True)(torch.ones(2, 0))

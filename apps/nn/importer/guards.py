@@ -14,7 +14,7 @@ import logging
 import operator
 import re
 from collections.abc import Callable, Hashable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -80,6 +80,7 @@ class ShapeChecks:
             subject = f"{operation.label} at {operation.where}"
             try:
                 _require_selected_element(operation, actual)
+                _run_if_empty(operation, actual)
                 with mode, plain_inference(), _quiet_fake_tensors():
                     results = leaves(operation.call(operand))
                 pairs = [pair for pair in zip(leaves(operation.result), results) if isinstance(pair[0], TensorValue)]
@@ -97,6 +98,34 @@ def _require_selected_element(operation: Operation, actual: Callable[[Any], Any]
         index, extent = actual(operation.arguments["index"]), actual(operation.first.shape[operation.arguments["dim"]])
         if not -extent <= index < extent:
             raise IndexError(f"index {index} is out of range for an axis of size {extent}")
+
+
+def _run_if_empty(operation: Operation, actual: Callable[[Any], Any]) -> None:
+    """Runs the real operator if its only tensor is empty. A fake one may accept that where it shouldn't, as `min` does.
+
+    No data is involved, so the outcome is the one that eager mode has.
+    """
+    if not operation.has_schema or operation.target.namespace != "aten" or len(operation.inputs) != 1:
+        return
+    (tensor,) = operation.inputs
+    shape = [actual(extent) for extent in tensor.shape]
+    if 0 not in shape or operation.is_random or operation.target.is_view or "as_strided" in operation.kind:
+        return
+    if all(actual(n) is not None for n in numbers_in(operation.arguments) if isinstance(n, Symbolic)):
+        # The CPU may lack a kernel for the tensor's type, which says nothing about its shape.
+        with plain_inference(), suppress(NotImplementedError):
+            operation.call(lambda leaf: torch.empty(shape, dtype=tensor.dtype) if leaf is tensor else actual(leaf))
+
+
+def refuse_invalid_empty_operands(operations: Iterable[Operation]) -> None:
+    """Raises an error where eager mode would on the example's sizes, although tracing didn't."""
+    for operation in operations:
+        try:
+            _run_if_empty(operation, lambda n: n.example.node.hint if isinstance(n, Symbolic) else n)
+        except (RuntimeError, IndexError, ValueError) as problem:
+            raise pu.ArgumentError(
+                f"{operation.where}: {operation.label} can't take an empty tensor: {describe(problem)}"
+            ) from problem
 
 
 @contextmanager

@@ -17,7 +17,7 @@ from .branches import without_literals
 from .exporting import observations
 from .folding import drop_unused, fold_constants, merge_duplicates
 from .graph import ModelGraph, Symbolic, describe, symbols_in, values_in
-from .guards import Guards, at_least
+from .guards import Guards, at_least, refuse_invalid_empty_operands
 from .lstm_states import refuse_misshapen_states, tracing_states_rightly
 from .modes import plain_inference
 from .mutation import base_of, is_write, may_hide_a_view, remove_mutation, written_possible_copies
@@ -39,6 +39,7 @@ def pure_graph(
     """
     graph, guards, seen = read_program(exported, state), Guards(), observations(exported)
     refuse_misshapen_states(graph)
+    refuse_invalid_empty_operands(graph.operations)
     guards.note_export(exported, graph.inputs, seen.decisions if seen else None)
     if symbols_in(graph.inputs):
         guards.note_operations(graph.operations)
