@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from .errors import DeviceError
 
 # Vulkan's vendor IDs. Mesa's is shared by lavapipe and the driver for Apple's GPUs.
-AMD, IMAGINATION, INTEL, MESA, QUALCOMM = 0x1002, 0x1010, 0x8086, 0x10005, 0x5143
+AMD, IMAGINATION, INTEL, MESA, NVIDIA, QUALCOMM = 0x1002, 0x1010, 0x8086, 0x10005, 0x10DE, 0x5143
 # Values of VkDriverId.
 AMD_PROPRIETARY, AMD_OPEN_SOURCE, RADV, LAVAPIPE, TURNIP = 1, 2, 3, 13, 18
 
@@ -95,6 +95,12 @@ QUIRKS = {
             DriverPattern(INTEL, trait="narrow_subgroups"),
         ),
         hides=_MATRIX_FEATURES,
+    ),
+    # NVIDIA's GPUs round to even anyway. Once asked to, the driver no longer fuses a multiplication with an addition.
+    "slow_rounding_mode": Quirk(
+        "Kernels don't ask for a rounding mode in f32 or f64",
+        (DriverPattern(NVIDIA),),
+        hides=("round_even32", "round_even64"),
     ),
     "no_subgroups": Quirk("Subgroups and matrix units are not used", hides=("subgroups", *_MATRIX_FEATURES)),
     "no_float16": Quirk("f16 is emulated, and matrix units are not used", hides=("float16", *_MATRIX_FEATURES)),

@@ -37,11 +37,12 @@ SLOW_DOT, NARROW = frozenset({"slow_mixed_dot"}), frozenset({"narrow_subgroups"}
         (DriverIdentity(quirks.AMD, RADV, traits=SLOW_DOT), None),
         (DriverIdentity(quirks.INTEL, traits=NARROW), "no_matrix_units"),
         (DriverIdentity(quirks.INTEL), None),
+        (DriverIdentity(quirks.NVIDIA), "slow_rounding_mode"),
     ],
 )
 def test_quirks_follow_the_driver(monkeypatch, identity, expected):
     monkeypatch.delenv("PUMICE_QUIRKS", raising=False)
-    considered = {"serial_prepack", "short_loops", "short_submissions", "no_matrix_units"}
+    considered = {"serial_prepack", "short_loops", "short_submissions", "no_matrix_units", "slow_rounding_mode"}
     assert active_quirks(identity) & considered == {expected} - {None}
 
 
@@ -73,7 +74,8 @@ def test_a_switch_turns_its_features_off(device, monkeypatch, name):
     hidden = set(QUIRKS[name].hides)
     with pu.Device() as limited:
         assert hidden & device.target.features and not hidden & limited.target.features
-        assert not limited.target.matrix_shapes and not hidden & product_and_softmax(limited)
+        assert not hidden & product_and_softmax(limited)
+        assert bool(limited.target.matrix_shapes) == ("cooperative_matrix" in limited.target.features)
 
 
 def test_a_device_with_one_subgroup_size_needs_no_pin(monkeypatch):

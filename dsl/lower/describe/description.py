@@ -184,7 +184,7 @@ class KernelDescription:
     device_storage: Mapping[Function, DenseStorage]  # for all else that it reads or writes
     runs: Node  # the host condition under which it is dispatched
     assumptions: Mapping[Node, Node]  # replacements that are right in those calls, from `specialize`
-    wide_sums_are_short: bool = False  # whether stages with many accumulators need no second ones in those calls
+    wide_sums_are_short: bool = False  # whether stages with several accumulators need no second ones in those calls
 
     @cached_property
     def realization_of(self) -> Mapping[Function, Realization]:

@@ -1,7 +1,7 @@
 """Splits a kernel in two where only a call's sizes can tell whether its sums are long.
 
-A long f32 sum needs a second accumulator to stay accurate; see `emit/long_sums.py`. A thread with many accumulators
-must keep the second ones in device memory, and that code would slow the usual, short sums too. So they get a variant:
+A long f32 sum needs a second accumulator to stay accurate; see `emit/long_sums.py`. In a thread with several sums,
+that would take registers or device memory from the usual, short ones too. So those get a variant of their own:
 
     kernel product    becomes    kernel product if K <= 8192;  kernel product, with second accumulators, if K > 8192
 """
@@ -21,12 +21,12 @@ from .description import KernelDescription, StageInstance
 
 # The most additions that go into one accumulator without a second.
 LONGEST_CHAIN = 1 << 13
-# A thread keeps this many second accumulators in registers, at most.
-MOST_IN_REGISTERS = 16
+# Matrix units truncate, so one of their steps can lose as much as this many additions.
+ADDITIONS_PER_MATRIX_STEP = 8
 
 
 def split_by_sum_length(kernel: KernelDescription) -> list[KernelDescription]:
-    wide = [each for each in kernel.stages if summed_components(each.nest.stage) and has_many_accumulators(each)]
+    wide = [each for each in kernel.stages if summed_components(each.nest.stage) and has_several_accumulators(each)]
     is_long = build.any_of(ix.less(LONGEST_CHAIN, _chain_length(each)) for each in wide)
     is_long = build.substitute(is_long, kernel.assumptions)
     if is_long is ix.TRUE:
@@ -46,15 +46,17 @@ def host_bound(extent: Node) -> Node:
     return ix.maximum(extent if extent.is_host else extent.hi, 0)
 
 
-def has_many_accumulators(instance: StageInstance) -> bool:
+def has_several_accumulators(instance: StageInstance) -> bool:
     inner = [loop for loop in instance.loops[instance.reduction_start :] if loop.role in SEQUENTIAL_ROLES]
     count = ix.product(loop.extent for loop in inner if not loop.reduction)
-    return instance.tile is not None or count.hi > MOST_IN_REGISTERS
+    return instance.tile is not None or count.hi > 1
 
 
 def _chain_length(instance: StageInstance) -> Node:
-    """How often one thread adds to an accumulator. A matrix unit adds all the terms of one of its steps at once."""
+    """How often one thread adds to an accumulator."""
     steps = ix.product(host_bound(loop.extent) for loop in instance.loops if loop.reduction and loop.repeats)
     if (tile := instance.tile) is None:
         return steps
-    return ix.mul(steps, tile.depth // (tile.unit.depth * tile.layout.depth_parts) if tile.unit else tile.depth)
+    if tile.unit is None:
+        return ix.mul(steps, tile.depth)
+    return ix.mul(steps, tile.depth // (tile.unit.depth * tile.layout.depth_parts) * ADDITIONS_PER_MATRIX_STEP)

@@ -45,9 +45,9 @@ from ...ir.statements import (
 from ..analysis.algorithm import Stage
 from ..describe.description import StageInstance
 from ..describe.sum_lengths import (
+    ADDITIONS_PER_MATRIX_STEP,
     LONGEST_CHAIN,
-    MOST_IN_REGISTERS,
-    has_many_accumulators,
+    has_several_accumulators,
     host_bound,
     summed_components,
 )
@@ -55,6 +55,8 @@ from .allocation import KernelMemory
 from .loops import counter, unrolled
 
 _BLOCK = 1 << 10
+# A thread keeps this many second accumulators in registers, at most.
+_MOST_IN_REGISTERS = 16
 # The code that clears a second accumulator, that empties the first into it, and that adds it back at the end.
 _Phases = tuple[Body, Body, Body]
 
@@ -74,11 +76,11 @@ def with_bounded_error(
 ) -> Body:
     """`loops` must do nothing to these registers, or fragments, but add to them."""
     is_long = is_long_sum(loops, accumulators[0]) if accumulators else ix.FALSE
-    if is_long is ix.FALSE or (memory.kernel.wide_sums_are_short and has_many_accumulators(instance)):
+    if is_long is ix.FALSE or (memory.kernel.wide_sums_are_short and has_several_accumulators(instance)):
         return loops
     # Fragments keep no rounding errors, so their two levels of sum are made about equally long instead.
     are_fragments = accumulators[0].space is Space.FRAGMENT
-    second, block = (_second_fragments, LONGEST_CHAIN) if are_fragments else (_second_accumulators, _BLOCK)
+    second, block = (_second_fragments, LONGEST_CHAIN // 2) if are_fragments else (_second_accumulators, _BLOCK)
     start, flush, finish = (
         _only_if(is_long, tuple(statement for part in parts for statement in part))
         for parts in zip(*[second(each, memory) for each in accumulators])
@@ -93,7 +95,7 @@ def _only_if(condition: Node, body: Body) -> Body:
 def _second_accumulators(partial: Buffer, memory: KernelMemory) -> _Phases:
     size, zero, name = int(partial.size), build.const(f32, 0), f"{partial.name}.total"
     slot, threads = counter("slot", size), memory.kernel.workgroup.group
-    if size > MOST_IN_REGISTERS:
+    if size > _MOST_IN_REGISTERS:
         total, base = memory.scratch_for_workgroups(name, f32, size * threads.size)
         position = ix.add(base, ix.mul(slot, threads.size), threads.rank)
     else:
@@ -159,7 +161,7 @@ def _additions(body: Body, accumulator: Buffer) -> Node:
         elif isinstance(each, If):
             counts.append(ix.maximum(_additions(each.body, accumulator), _additions(each.otherwise, accumulator)))
         elif _element_added_to(each, accumulator) is not None:
-            counts.append(ix.ONE)
+            counts.append(ix.const(ADDITIONS_PER_MATRIX_STEP if isinstance(each, FragmentMultiply) else 1))
     return ix.add(*counts)
 
 
