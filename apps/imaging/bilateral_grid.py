@@ -64,7 +64,7 @@ def schedule(
     s, f = pu.Schedule(), funcs_of(pipeline)
     cells = cells.fitted(target, shared_bytes=128)
     s[f["blur_z"]].compute_root().gpu_tile((y, x), (yo, xo), (yi, xi), cells[:2]).unroll(z).vectorize(c)
-    # With x innermost, threads never meet in a bank, whichever z their pixels have.
+    # With x innermost, there are no bank conflicts, whichever z the threads' pixels fall into.
     s[f["grid"]].compute_at(f["blur_z"], xo).store_in("shared").reorder_storage(z, c, y, x).gpu_threads(y, x).unroll(c)
     dy, dx = pu.vars("dy dx")
     s[f["grid"]].update(0).reorder(y, x, dy, dx, c).gpu_threads(y, x).unroll(dx).unroll(c)

@@ -1,7 +1,7 @@
 """Dilation by a disc, at a cost that grows with its radius and not with its area.
 
-The disc is a row of columns. Any column is two overlapping runs whose length is a power of two, and the maxima of such
-runs are tabled by doubling.
+The disc is cut into vertical columns of pixels. Any column is covered by two overlapping runs whose length is a power
+of two. The maxima of such runs form a sparse table, in which each length is computed from two runs of half of it.
 """
 
 from __future__ import annotations

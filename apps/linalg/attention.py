@@ -78,7 +78,7 @@ class Attention:
 
         self._funcs: dict[str, pu.Func] = {}
         self._define("queries", i, e, value=pu.select(e < head_dim, query[(*batch, i, e)], 0))
-        # The maximum starts finite, because a query that has seen no key yet would make NaN of -inf - -inf.
+        # The maximum starts finite, or a query that has seen no key yet would compute -inf - -inf, which is NaN.
         initial = (
             self._define("row_max", i, value=float(np.finfo(np.float32).min)),
             self._define("row_sum", i, value=0.0),

@@ -55,7 +55,7 @@ _PLAIN_TYPES: dict[Any, OptionType] = {
 
 def _union(members: list[OptionType]) -> OptionType:
     def parse(text: str) -> Any:
-        # Any word is text, so that comes last.
+        # Any word parses as a str, so a union tries that type last.
         *earlier, last = sorted(members, key=lambda member: member is _PLAIN_TYPES[str])
         for member in earlier:
             try:

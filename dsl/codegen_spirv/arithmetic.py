@@ -1,4 +1,7 @@
-"""Arithmetic that is defined for every input, from instructions that aren't. Known ranges remove the fix-ups.
+"""Instruction selection for arithmetic.
+
+The language defines every operation for every input, but SPIR-V leaves some undefined, such as a division by zero. So a
+rule adds instructions for those cases, unless the ranges of the operands rule them out.
 
 Each rule takes the function being written, a node, and the ids of the node's operands.
 """
@@ -53,7 +56,7 @@ def _negate(code: FunctionBuilder, node: Node, a: Id) -> Id:
 def _divide(code: FunctionBuilder, node: Node, a: Id, b: Id) -> Id:
     if node.dtype is not f16:
         return code.pure(Opcode.FDiv, code.module.scalar(node.dtype), a, b)
-    # Half division may go by the reciprocal, which leaves the type's range long before the quotient does.
+    # A driver may divide f16 by multiplying with the reciprocal, which overflows long before the quotient does.
     quotient = code.pure(Opcode.FDiv, code.module.scalar(f32), convert_float(code, f32, a), convert_float(code, f32, b))
     return narrow(code, f16, quotient)
 
@@ -148,7 +151,7 @@ def _quotient(code: FunctionBuilder, node: Node, a: Id, b: Id) -> Id:
 
 
 def linear(code: FunctionBuilder, terms: Iterable[Id], coefficients: Iterable[int], constant: int) -> Id:
-    """A sum of indices. The constant comes last, so unrolled copies share the rest and drivers see an offset."""
+    """A sum of indices. The constant is added last, so that unrolled copies can share the rest as a base address."""
     word, type_, pure = code.module.word, code.module.scalar(u32), code.pure
     total = 0
     for term, coefficient in zip(terms, coefficients):

@@ -20,7 +20,7 @@ def cast(code: FunctionBuilder, node: Node, x: Id) -> Id:
     if not source.is_float:
         if not dtype.is_float:
             return _resize(code, dtype, source, x, node.args[0].lo < 0)
-        # Going through f32 rounds only integers that overflow f16 anyway.
+        # Converting through f32 is safe: any integer that f32 has to round overflows f16 anyway.
         wide = f32 if dtype is f16 else dtype
         x, source = _to_float(code, wide, node.args[0], x), wide
     if not dtype.is_float:
@@ -61,7 +61,10 @@ def _to_float(code: FunctionBuilder, dtype: DType, integer: Node, x: Id) -> Id:
 
 
 def narrow(code: FunctionBuilder, dtype: DType, x: Id) -> Id:
-    """Drivers drop a narrowing that is widened again, unless they believe that its bits change in between."""
+    """Rounds a float to a narrower type, in a way that the driver can't optimise away.
+
+    Drivers drop a narrowing whose result is widened again. So its bits are XORed with a zero that they can't see.
+    """
     bits = integer_type(dtype.bits, False)
     type_ = code.module.scalar(bits)
     rounded = code.pure(Opcode.Bitcast, type_, convert_float(code, dtype, x))
@@ -73,7 +76,7 @@ def _saturate(code: FunctionBuilder, dtype: DType, source: DType, x: Id) -> Id:
     module = code.module
     precision = 24 if source is f32 else 53
     dropped = max(dtype.max.bit_length() - precision, 0)
-    largest = dtype.max >> dropped << dropped  # of the floats that fit
+    largest = dtype.max >> dropped << dropped  # the largest float that fits the integer type
     lowest = module.constant(source, dtype.min)
     # A comparison, unlike a clamp, treats NaN alike on every device.
     clamped = code.select(source, code.pure(Opcode.FOrdLessThan, code.bool, lowest, x), x, lowest)

@@ -1,4 +1,9 @@
-"""Cells: the scalars and vectors in which elements travel, so that a wide access is one machine access."""
+"""Cells: the SPIR-V scalar or vector type that one load or store moves.
+
+    four f32 are one vec4;    eight f16 are one uvec4;    one u8 is itself
+
+A buffer is declared as an array of cells, so that a wide access is a single machine instruction.
+"""
 
 from __future__ import annotations
 
@@ -34,7 +39,7 @@ def signless(dtype: DType) -> DType:
 
 @cache
 def natural_cell(dtype: DType, lanes: int) -> Cell:
-    """The one cell that holds this many elements. Vectors have at most four components, so narrow ones go in words."""
+    """The cell for this many elements. A vector has at most four components, so narrow types are packed in u32s."""
     nbytes = dtype.itemsize * lanes
     return Cell(u32, nbytes // 4) if dtype.itemsize < 4 <= nbytes else Cell(signless(dtype), lanes)
 

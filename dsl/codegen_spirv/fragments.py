@@ -57,7 +57,7 @@ class Fragments:
         code.effect(Opcode.Store, self._slot(fragments, statement.slot), matrix)
 
     def move(self, statement: FragmentMove) -> None:
-        """Between two float types, this converts. Otherwise the memory holds the fragment's bits."""
+        """Loads or stores a fragment. Between two float types it converts, and otherwise it copies the bits."""
         code, memory, buffer, fragments = self._code, self._values.memory, statement.buffer, statement.fragments
         if buffer.space is Space.REGISTER:
             return self._take_apart(statement) if statement.store else self._put_together(statement)
@@ -101,12 +101,13 @@ class Fragments:
     def multiply(self, statement: FragmentMultiply) -> None:
         accumulator = statement.accumulator
         c, a, b = map(self._read, (accumulator, statement.a, statement.b), statement.slots)
-        signs = (
-            statement.a.dtype.is_signed * Operands.MatrixASignedComponentsKHR
-            | statement.b.dtype.is_signed * Operands.MatrixBSignedComponentsKHR
-            | accumulator.dtype.is_signed * Operands.MatrixCSignedComponentsKHR
-            | accumulator.dtype.is_signed * Operands.MatrixResultSignedComponentsKHR
-        )
+        signs = 0
+        if statement.a.dtype.is_signed:
+            signs |= Operands.MatrixASignedComponentsKHR
+        if statement.b.dtype.is_signed:
+            signs |= Operands.MatrixBSignedComponentsKHR
+        if accumulator.dtype.is_signed:
+            signs |= Operands.MatrixCSignedComponentsKHR | Operands.MatrixResultSignedComponentsKHR
         operands = (a, b, c, signs) if signs else (a, b, c)
         result = self._code.fresh(Opcode.CooperativeMatrixMulAddKHR, self._type(accumulator), *operands)
         self._code.effect(Opcode.Store, self._slot(accumulator, statement.slots[0]), result)

@@ -1,4 +1,7 @@
-"""The entry point's body: instructions in structured blocks, with equal computations shared."""
+"""Builds the entry point's body, as instructions in structured blocks.
+
+It does value numbering as it goes: a pure instruction is emitted once, and reused in the blocks that it dominates.
+"""
 
 from __future__ import annotations
 
@@ -83,7 +86,7 @@ class FunctionBuilder:
 
     @contextmanager
     def _nested(self, label: Id) -> Iterator[None]:
-        """Blocks that don't dominate what follows them."""
+        """Starts a block that doesn't dominate the code after it, so its values are forgotten when it ends."""
         self._start(label)
         outer = len(self._known)
         yield

@@ -1,4 +1,4 @@
-"""A kernel's statements to a SPIR-V module."""
+"""Translates a kernel's statements into a SPIR-V module. `values.py` translates the expressions in them."""
 
 from __future__ import annotations
 
@@ -81,7 +81,7 @@ class _Writer:
     def __init__(self, code: FunctionBuilder, values: Values, survey: Survey) -> None:
         self._code, self._module, self._values, self._survey = code, code.module, values, survey
         self._fragments = Fragments(code, values)
-        # What other invocations may have changed by the time a barrier is passed.
+        # Other invocations may write these buffers, so values loaded from them can't be reused after a barrier.
         self._communicating = [
             buffer for buffer, usage in survey.usage.items() if usage.written and buffer.space is not Space.REGISTER
         ]
@@ -150,14 +150,14 @@ class _Writer:
         values.memory.store(buffer, view, store.index, packed)
 
     def _is_for_others(self, buffer: Buffer) -> bool:
-        """Whether what is stored here passes a barrier or the kernel's end, or enters a fragment, before it is used."""
+        """Whether a value stored here is read only after a barrier, by a later kernel, or as part of a fragment."""
         if buffer.space is Space.GLOBAL:
             return not self._survey.usage[buffer].loads
         feeds_fragments = self._survey.usage[buffer].fragment_alignment is not None
         return buffer.packed or buffer.space is Space.SHARED or feeds_fragments
 
     def _value_for_others(self, node: Node) -> Id:
-        """The driver never sees such a value widened again, so its narrowing needs no protection."""
+        """The driver can't see such a value being widened again, so a cast to f16 doesn't need `casts.narrow`."""
         if node.op is Op.CAST and node.dtype is f16 and node.args[0].dtype is f32:
             return convert_float(self._code, f16, self._values.scalar(node.args[0]))
         return self._values.scalar(node)

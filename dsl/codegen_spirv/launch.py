@@ -1,4 +1,4 @@
-"""What an invocation is told: its place in the grid, and the kernel's uniform words."""
+"""Reads the values that a dispatch gives an invocation: its hardware ids, and the kernel's uniform words."""
 
 from __future__ import annotations
 

@@ -37,7 +37,7 @@ class BufferAccess:
         view, unit = self.route(buffer, lanes)
         type_, step = self._module.vector(*unit), unit.nbytes // dtype.itemsize
         condition = None if guard is ix.TRUE else self._value(guard)
-        # For one element, reading the first instead costs less than a branch.
+        # If the guard of a scalar load fails, it reads element 0 and discards it, which is cheaper than a branch.
         redirect = condition if lanes == 1 else None
         pointers = [self.pointer(buffer, view, unit, index, offset, redirect) for offset in range(0, lanes, step)]
 

@@ -1,8 +1,8 @@
-"""The SPIR-V variables behind each buffer.
+"""Declares the SPIR-V variables behind each buffer. A view is one declaration of a buffer, as an array of some cell.
 
-A buffer in device memory is declared once for each cell in which it is accessed. So is shared memory, if the target
-can alias it and the kernel gains by that. Otherwise, like registers, it is one array of its widest cell, and narrower
-accesses reach into that.
+A buffer in device memory gets a view for each kind of cell in which it is accessed, and the views alias each other.
+Shared memory gets the same, if the target can alias it and the kernel gains by that. Otherwise it has one view, as
+registers do. That is an array of its widest cell, and narrower accesses pick components of the cell.
 """
 
 from __future__ import annotations

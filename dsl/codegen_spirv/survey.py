@@ -1,4 +1,4 @@
-"""How a kernel uses each buffer, gathered before anything is emitted."""
+"""Usage analysis: finds how a kernel accesses each buffer, which `storage.py` must know before it declares any."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from ..ir.node import Node, Op, walk
 
 @dataclass
 class Usage:
-    loads: set[int] = field(default_factory=set)  # the lanes of each
+    loads: set[int] = field(default_factory=set)  # the widths of its loads, in elements
     stores: set[int] = field(default_factory=set)
     atomics: set[Op] = field(default_factory=set)
     fragment_alignment: int | None = None  # in elements, of every fragment's start and stride
@@ -26,7 +26,7 @@ class Survey:
     def __init__(self, body: st.Body) -> None:
         self.usage: defaultdict[Buffer, Usage] = defaultdict(Usage)  # in the order of `buffers_used`
         self.has_fragments = self.has_global_barrier = False
-        self.rebound: set[Node] = set()  # variables of more than one Let, as copies of a body have
+        self.rebound: set[Node] = set()  # variables that several Lets bind, because a body was copied
         for node in walk(st.expressions(body)):
             if isinstance(node, BufferRead):
                 self._access(node.buffer, node.args[0]).loads.add(node.lanes)

@@ -35,7 +35,7 @@ class ImageAccess:
         self._texel_type = module.declare_type(Opcode.TypeVector, component, 4)
         dimensions = Dim.Dim3D if len(buffer.texels) == 3 else Dim.Dim2D
         usage = (2, format_) if written else (1, ImageFormat.Unknown)
-        # The zeros: no depth, no layers, one sample.
+        # The three zeros mean that it is not a depth image, has no layers, and has one sample.
         self._type = module.declare_type(Opcode.TypeImage, component, dimensions, 0, 0, 0, *usage)
         self._variable = module.variable(StorageClass.UniformConstant, self._type, binding)
         if written:

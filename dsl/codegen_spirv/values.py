@@ -1,4 +1,8 @@
-"""Expressions to ids. A node is emitted once, and reused while its block dominates and what it read is unchanged."""
+"""Translates expressions into SPIR-V ids, with common subexpression elimination.
+
+A node is emitted once. Its id is reused for as long as its block dominates the current one, and no store or barrier may
+have changed a buffer that it read.
+"""
 
 from __future__ import annotations
 
@@ -62,7 +66,8 @@ class Values:
                 stack.pop()
                 continue
             args = node.args
-            if node.op is load and args[0].op is sum_:  # an address is counted in cells, so needs only the terms
+            # An address is recomputed in cells from the terms of its index, so the sum itself isn't needed.
+            if node.op is load and args[0].op is sum_:
                 args = (*args[0].args, args[1])
             operands = [known.get(arg) for arg in args]
             if None in operands:

@@ -74,6 +74,9 @@ class DirectiveList:
 class StageSchedule:
     """The directives for one definition of a Func. Calls chain, and lists of loops read outermost first."""
 
+    # The .pum reader and writer learn each public method from its signature. So a method must record its arguments in
+    # the order of its parameters, and annotate loop names as `Loop`. docs/internals/architecture.md has all the steps.
+
     def __init__(self, schedule: DirectiveList, subject: Source, definition: int, variant: tuple[Node, ...]) -> None:
         self._schedule = schedule
         self._blank = Directive(subject, definition, variant, "", (), "")

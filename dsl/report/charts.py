@@ -16,7 +16,7 @@ _LABELLED = 10
 
 
 def roofline(launches: Sequence[DispatchFacts], roofs: Roofs) -> Markup:
-    """A kernel with no arithmetic has no place on it."""
+    """Plots each kernel's rate against its arithmetic intensity. A kernel with no arithmetic is left out."""
     points = [
         (launch, launch.work.operations / launch.work.nbytes, launch.work.operations / launch.seconds, launch.seconds)
         for launch in launches
@@ -57,7 +57,7 @@ def _log_axis(values: list[float], start: float, end: float) -> tuple[list[float
 
 
 def arena_map(allocations: Sequence[BufferFacts], nbytes: int) -> Markup:
-    """Time runs to the right, and addresses down."""
+    """Draws each temporary as a rectangle, with time running to the right and addresses downwards."""
     waves, height = max((each.waves.stop for each in allocations), default=1), 200
     step, parts = (_RIGHT - _LEFT) / max(waves, 1), []
     for each in allocations:

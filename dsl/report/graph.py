@@ -58,7 +58,7 @@ def stage_graph(pipeline: Pipeline, launches: list[DispatchFacts]) -> Markup:
 
 
 def _lanes(edges: list[_Edge]) -> Iterator[tuple[float, int]]:
-    """A producer's lines share a lane, and the shortest get the innermost."""
+    """Gives each producer a vertical lane for its lines. The shortest lines get the innermost lanes."""
     ends = {edge.start: edge.end for edge in edges}
     taken: list[list[tuple[float, float]]] = [[] for _ in range(_MOST_LANES)]
     for start, end in sorted(ends.items(), key=lambda span: span[1] - span[0]):

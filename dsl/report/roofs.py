@@ -37,7 +37,7 @@ def roofs_of(device: Device, compile: Compile) -> Roofs:
 
 
 def _bandwidth(device: Device, compile: Compile) -> float:
-    """The array outgrows the caches."""
+    """Times a copy of an array that is too large for the caches."""
     count = min(1 << 25 if device.target.is_cpu else 1 << 28, device.target.max_buffer_bytes) // 4
     x, block, thread = vars("x block thread")
     source, copy, schedule = Input("source", f32, (count,)), Func("copy", shape=(count,)), Schedule()
@@ -48,7 +48,7 @@ def _bandwidth(device: Device, compile: Compile) -> float:
 
 
 def _arithmetic(device: Device, compile: Compile) -> float:
-    """Independent chains of multiply-adds hide each other's latency."""
+    """Times multiply-adds, in independent chains so that they hide each other's latency."""
     count = 1 << 14 if device.target.is_cpu else 1 << 22
     (x,) = vars("x")
     source, total = Input("source", f32, (count,)), Func("total", shape=(count,))

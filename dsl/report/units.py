@@ -8,11 +8,11 @@ def scaled(number: float, unit: str) -> str:
     for prefix, scale in (("T", 1e12), ("G", 1e9), ("M", 1e6), ("k", 1e3), ("", 1), ("m", 1e-3), ("µ", 1e-6)):
         if float(f"{number:.3g}") >= scale or prefix == "µ":
             break
-    return f"{float(f'{number / scale:.3g}'):g} {prefix * bool(number)}{unit}"
+    return f"{float(f'{number / scale:.3g}'):g} {prefix if number else ''}{unit}"
 
 
 def byte_count(nbytes: int | str) -> str:
-    """Text is a formula, and stays one."""
+    """Bytes with a binary prefix. A string is a formula of sizes, and is left as it is."""
     if isinstance(nbytes, str):
         return f"{nbytes} B"
     power = min(max(nbytes.bit_length() - 1, 0) // 10, 3)

@@ -207,13 +207,18 @@ class SyntaxEvaluator:
         return subject[key]
 
     def member(self, subject: Any, name: Token, call: Trailer | None) -> Any:
-        is_source, is_axis = isinstance(subject, Source), isinstance(subject, RVar)
-        known = ("shape", "dtype") if is_source else ("start", "extent") if is_axis else ()
         if call is not None:
             raise self.error(name, f".{name.value}(...) is not an expression; directives go in a `schedule` block")
-        if name.value not in known:
-            raise self.error(name, "only .shape and .dtype of an array, and .start and .extent of an RVar, exist")
-        return self.attempt(name, getattr, subject, name.value)
+        match subject, name.value:
+            case Source(), "shape":
+                return self.attempt(name, lambda: subject.shape)
+            case Source(), "dtype":
+                return self.attempt(name, lambda: subject.dtype)
+            case RVar(), "start":
+                return subject.start
+            case RVar(), "extent":
+                return subject.extent
+        raise self.error(name, "only .shape and .dtype of an array, and .start and .extent of an RVar, exist")
 
     def call_function(self, name: Token, call: Trailer) -> Any:
         if name.value in TYPES:
@@ -248,4 +253,5 @@ class SyntaxEvaluator:
         for parameter, value in given.items():
             if parameter in expected.kinds:
                 bound.arguments.setdefault(parameter, value)
-        return self.attempt(name, function, *[receiver] * (receiver is not None), *bound.args, **bound.kwargs)
+        positional = bound.args if receiver is None else (receiver, *bound.args)
+        return self.attempt(name, function, *positional, **bound.kwargs)

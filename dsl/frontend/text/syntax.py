@@ -100,7 +100,8 @@ def names_in(roots: Iterable[Syntax]) -> Iterator[Token]:
             if syntax.type == "NAME":
                 yield syntax
         elif isinstance(syntax, Chain):
-            stack += [syntax.head] * (syntax.trailers[0].kind != "call")
+            if syntax.trailers[0].kind != "call":
+                stack.append(syntax.head)
             for trailer in syntax.trailers:
                 stack += trailer.arguments + [value for _, value in trailer.keywords]
         elif isinstance(syntax, Prefix):

@@ -81,7 +81,7 @@ class ParameterKinds:
         def spelled(parameter: inspect.Parameter) -> str:
             if parameter.default is not parameter.empty:
                 return f"{parameter.name}={literal(parameter.default)}"
-            return parameter.name + "..." * (parameter.kind is parameter.VAR_POSITIONAL)
+            return f"{parameter.name}..." if parameter.kind is parameter.VAR_POSITIONAL else parameter.name
 
         return f"{name}({', '.join(map(spelled, self.parameters))})"
 
@@ -140,7 +140,7 @@ def literal(value: object) -> str:
 def listing(items: Iterable[str]) -> str:
     """A tuple."""
     parts = list(items)
-    return f"({', '.join(parts)}{',' * (len(parts) == 1)})"
+    return f"({parts[0]},)" if len(parts) == 1 else f"({', '.join(parts)})"
 
 
 class Namer:

@@ -54,6 +54,7 @@ class _Inference:
         self.required: dict[Function, list[RequiredRegion]] = {function: [] for function in self.functions.values()}
         self.requirements = Requirements()
         self.live = _needed_sources(pipeline)
+        # Boxes that a Function has already grown to hold. The prover may not see that it does, so they are remembered.
         self.absorbed: set[tuple[Function, Box]] = set()
         self.folds: dict[Fold, FoldLoop] = {}
 

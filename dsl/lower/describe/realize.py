@@ -1,7 +1,8 @@
 """Describes one kernel: places each of its stages inside its consumers' loops, and infers the box that it computes.
 
-The root stage is placed first, over its whole region. Then, from consumers back to producers, each member's compute
-region follows from the stages that are already there, and its own stages are instantiated over that region.
+The root stage is placed first, over its whole region. The kernel's other Functions are its *members*, and they are
+visited from consumers back to producers. Each one's compute region follows from the stages that are already placed, and
+its own stages are then instantiated over that region.
 """
 
 from __future__ import annotations

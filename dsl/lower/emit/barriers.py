@@ -29,7 +29,8 @@ def joined(parts: Iterable[Iterable[Statement]]) -> Body:
 def in_sequence(parts: Iterable[Body], communal: Container[Buffer]) -> Body:
     """The parts in order, with a barrier before each one that conflicts with a part since the last barrier.
 
-    Two conflict if one writes a `communal` buffer that the other reads or writes.
+    A `communal` buffer is one through which threads pass values to each other. Two parts conflict if one writes such a
+    buffer, and the other reads or writes it.
     """
     pieces: list[Body] = []
     read: set[Buffer] = set()

@@ -1,4 +1,4 @@
-"""Types that a target lacks, rebuilt from 32-bit ones."""
+"""Type emulation: rebuilds the types that a target lacks from 32-bit ones. The pass is in `kernel.py`."""
 
 from .kernel import emulate_types
 

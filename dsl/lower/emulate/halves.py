@@ -1,4 +1,4 @@
-"""f16 and bf16 to and from f32, in integer arithmetic that no driver will shorten or round its own way."""
+"""Converts f16 and bf16 to and from f32. It uses integer arithmetic, so that no driver can change the rounding."""
 
 from __future__ import annotations
 

@@ -2,7 +2,8 @@
 
     a[i] + 1,  on u8    becomes    ((words[i // 4] >> 8 * (i % 4) & 255) + 1) & 255,  on u32
 
-Also, bools in memory become bytes, shuffles move 32 bits, and casts to f16 and bf16 round exactly once.
+Afterwards three more things hold on every target: bools in memory are bytes, each shuffle moves 32 bits, and a cast to
+f16 or bf16 rounds exactly once. `values.py` emulates the arithmetic, and `memory.py` the loads and stores.
 """
 
 from __future__ import annotations
@@ -56,7 +57,7 @@ class _Emulator:
         self._held = held
         self.memory = EmulatedMemory(held)
         self._done: dict[Node, Any] = {}  # a held value, or a list of them for a wide load
-        self._parts: dict[Node, list[Local]] = {}  # the variables that stand for one
+        self._parts: dict[Node, list[Local]] = {}  # the variables that replace each one; a pair needs two
 
     def retypes(self, statement: st.Statement) -> bool:
         if not isinstance(statement, st.Store | st.FragmentMove):

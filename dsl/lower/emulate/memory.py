@@ -1,4 +1,8 @@
-"""Buffers of a missing type, or of bools. Memory keeps its bytes; registers keep values as they are held."""
+"""Loads and stores of bools, and of types that the target lacks.
+
+Device and shared memory keep their real layout, and are accessed as integers from which the elements are unpacked.
+Registers have no layout to keep, so they usually store each value as `values.py` holds it.
+"""
 
 from __future__ import annotations
 
@@ -32,7 +36,7 @@ class EmulatedMemory:
         return u32 if bits in held.missing else bits
 
     def _keeps_values(self, buffer: Buffer) -> bool:
-        """Whether each element is one held node, rather than bits."""
+        """Whether each element is stored as the node that holds it, and so needs no packing or unpacking."""
         stored = self.stored_type(buffer)
         widened = buffer.space is Space.REGISTER and stored.bits > buffer.dtype.bits
         return stored is buffer.dtype or widened
@@ -90,7 +94,8 @@ def _first_bit(index: Node, dtype: DType) -> Word:
 def _store_part_of_word(buffer: Buffer, index: Node, dtype: DType, bits: Word, lanes: int) -> st.Body:
     """Clears and then sets the bits atomically, as other invocations may be writing the rest of the word."""
     field = build.local("field", u32)
-    lets = [st.Let(field, bits.node)]  # the value may read what is about to be cleared, and so may the index
+    # The value and the index may read the bits that are about to be cleared, so both are computed first.
+    lets = [st.Let(field, bits.node)]
     if buffer in index.free:
         lets.append(st.Let(build.local("position", index_type), index))
         index = lets[-1].var

@@ -1,4 +1,4 @@
-"""64-bit integers as pairs of words."""
+"""Emulates 64-bit integers with pairs of 32-bit words."""
 
 from __future__ import annotations
 
@@ -123,7 +123,7 @@ def _floor_divide(a: Pair, b: Pair, signed: bool) -> Pair:
 
 
 def _divide(a: Pair, b: Pair) -> Pair:
-    """Unsigned division, by one step of long division whichever the divisor's length."""
+    """Unsigned division. It takes one step of long division, whether the divisor has one word or two."""
     is_short = b.high.equals(0)
     zeros = choose(is_short, b.low, b.high).leading_zeros()
     scaled = b << zeros

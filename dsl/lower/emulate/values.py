@@ -1,7 +1,7 @@
-"""How values of a missing type are held, and arithmetic on them.
+"""Arithmetic on types that the target lacks. Each value is *held* in a type that the target has.
 
-Narrow integers are held extended to 32 bits, f16 and bf16 as the equal f32, and 64-bit integers as pairs. Every
-operation brings its result back into the type, so the held value is always one that the type has.
+A narrow integer is held extended to 32 bits, an f16 or bf16 as the equal f32, and a 64-bit integer as a pair of words.
+Every operation wraps or rounds its result, so a held value is always one that the original type can represent.
 """
 
 from __future__ import annotations
@@ -142,6 +142,6 @@ def _to_f32(x: Held, source: DType, goal: DType) -> Node:
     if isinstance(x, Pair) or (goal is bf16 and source in (i64, u64)):
         digits, scale = pairs.factor(x if isinstance(x, Pair) else Pair.split(x), source.is_signed)
         return build.binary(Op.MUL, _to_f32(digits, u32, goal), scale)
-    # An integer that f32 has to round is beyond f16 either way.
+    # Any integer that f32 has to round overflows f16 anyway.
     rounds_twice = source is f64 or (goal is bf16 and source.is_integer)
     return halves.round_to_odd(x) if rounds_twice else build.cast(f32, x)

@@ -1,6 +1,10 @@
-"""Bounds checking, for `checked=True`: an access outside its buffer is skipped and reported. This tests the compiler.
+"""Bounds checking, for `checked=True`: an access outside its buffer is skipped and reported.
 
-out[i] = 1    becomes    trap[0] = the number of a message if u32(i) >= size;  out[i] = 1 if u32(i) < size
+    out[i] = 1    becomes    trap[0] = the number of a message if u32(i) >= size
+                             out[i] = 1 if u32(i) < size
+
+Earlier passes have already guarded every access that needs it, so these checks fail only if the compiler is wrong. The
+fuzzers rely on them. Afterwards no load or store depends on the prover for its safety.
 """
 
 from __future__ import annotations
@@ -69,6 +73,6 @@ def _in_range(buffer: Buffer, at: tuple[Node, ...], lanes: int) -> Node:
         if isinstance(index, IntConst) and isinstance(extent, IntConst):
             tests.append(build.const(bool_, 0 <= index.value < extent.value))
         else:
-            # An unsigned comparison of values, which doesn't rest on the ranges under test.
+            # An index comparison would be simplified away by the very ranges that are under test, so compare as u32.
             tests.append(make(Op.LT, bool_, (make(Op.CAST, u32, (index,)), build.cast(u32, extent))))
     return build.all_of(tests)

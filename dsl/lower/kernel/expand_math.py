@@ -1,6 +1,8 @@
-"""Expands each math function into arithmetic with a known error bound, so that results don't rest on the driver's.
+"""Math expansion: replaces each math function with arithmetic whose error bound is the same on every driver.
 
-exp(x)    becomes    a reduction of x to a small range, a polynomial there, and a scaling by a power of two
+    exp(x)    becomes    exp2((x - n*ln 2) * log2(e)) * 2**n,  where n = round(x * log2(e))
+
+Afterwards the kernel has no MathCall. The formulas are in `lower/math`.
 """
 
 from __future__ import annotations

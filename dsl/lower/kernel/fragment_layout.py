@@ -1,8 +1,13 @@
-"""Lets a kernel move fragments straight to and from registers, though Vulkan leaves their layout to the driver.
+"""Code versioning on the fragment layout: checks at run time an assumption that Vulkan doesn't guarantee.
 
-Drivers have changed that layout between versions, so it is never trusted. The kernel first passes a numbered matrix
-through a fragment. If each lane gets what was expected, it runs as written; if not, a second copy of it runs, in which
-these moves go through shared memory.
+A fragment is a cooperative matrix, spread over the lanes of a subgroup. A kernel that moves one straight to or from
+registers must know which lane holds which element. Vulkan leaves that to the driver, and drivers have changed it
+between versions. So the kernel first passes a numbered matrix through a fragment, to see where the numbers arrive:
+
+    body    becomes    if each lane got the numbers that were expected: body
+                       else: body, with those moves going through shared memory
+
+Afterwards the kernel is right under any layout, and fast under the expected one.
 """
 
 from __future__ import annotations

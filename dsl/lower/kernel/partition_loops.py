@@ -5,8 +5,8 @@
                                                ->      else:
                                                            the loop as it was
 
-One test for the tile stands for those of all its points, and what is left is plain enough for `vectorize.py` to merge
-its accesses. Only straight-line code is partitioned, so no branch ever surrounds a barrier.
+One test for the whole tile replaces a test at each of its points, and the interior copy is simple enough for
+`vectorize.py` to merge its accesses. Only straight-line code is partitioned, so no branch ever surrounds a barrier.
 """
 
 from __future__ import annotations
@@ -26,7 +26,8 @@ from ...ir.node import Node, Op, index_type, walk
 from ...ir.prover import at_most, facts_of
 from .context import KernelContext
 
-_MANY_LOADS = 3  # from this many on, a guarded store's value is computed before its guard
+# If a guarded store's value needs at least this many loads, it is computed outside the guard.
+_MANY_LOADS = 3
 
 
 def partition_loops(kernel: st.KernelIR, context: KernelContext) -> st.KernelIR:
@@ -45,7 +46,7 @@ def _partitioned(body: st.Body) -> st.Body:
 
 
 def _shuffles(statement: st.Statement) -> bool:
-    """Lanes that shuffle must run together, and a test for the interior may part them."""
+    """Lanes that shuffle must run together, and a test for the interior could send them down different branches."""
     return any(isinstance(s, st.Let) and s.value.op is Op.SHUFFLE_XOR for s in st.walk_statements((statement,)))
 
 
@@ -123,7 +124,7 @@ def _assume_interior(body: st.Body, ranges: Mapping[Node, Interval]) -> tuple[st
     def assume(margin: Node) -> bool:
         """Assumes that `margin` is nonnegative all over the tile, if it usually is.
 
-        That is taken to be so if at least three quarters of its range is, or if it grows with a size.
+        It usually is if at least three quarters of its range is nonnegative, or if it grows with a size.
         """
         if margin.is_opaque or not bounds.varies(margin):
             return False
@@ -171,7 +172,7 @@ def _wanted_conditions(body: st.Body, ranges: Mapping[Node, Interval]) -> set[No
 
 
 def _assume_aligned(body: st.Body, loops: list[st.For]) -> tuple[st.Body, Node]:
-    """The tile as it is if rows are whole vectors, and the condition for that.
+    """The tile, simplified for rows that are a whole number of vectors long, and the condition for that.
 
     `a[W*y + 4*x + lane]` is aligned only if W is a multiple of 4. Replacing W by `4 * (W // 4)` makes that visible.
     """

@@ -1,6 +1,9 @@
-"""Texture accesses. A texture holds a buffer's flat elements, four to a texel, so earlier passes treat it as one.
+"""Texture lowering: turns loads and stores of flat elements into accesses to an image's texels.
 
-t[i]    becomes    lane i % 4 of the texel at (i // 4 % width, i // 4 // width)
+    t[i]    becomes    lane i % 4 of the texel at (i // 4 % width, i // 4 // width)
+
+A texture holds a buffer's elements in order, four to a texel, so earlier passes can treat it as a buffer. After
+`fetch_texels` no Load reads a texture. Stores are converted earlier, by the pass `store_textures`, with `store_texels`.
 """
 
 from __future__ import annotations
@@ -80,7 +83,7 @@ def texture_filler(source: Buffer, texture: Buffer) -> st.KernelIR:
 
 
 def store_texels(body: st.Body, textures: Mapping[Buffer, Buffer]) -> st.Body | None:
-    """`body` writing each of these buffers' texture instead, or None unless its vector loops write whole texels."""
+    """Rewrites `body` to write each buffer's texture instead. Returns None if any store is not of whole texels."""
 
     def convert(body: st.Body) -> st.Body:
         return tuple(

@@ -1,9 +1,9 @@
-"""Uniform hoisting: the host computes all that depends only on a call's sizes and Params, and passes it to the kernel.
+"""Uniform hoisting: moves to the host every expression that depends only on a call's sizes and Params.
 
     a[y * ((W + 3) // 4) + x] * gain    becomes    a[y * uniform[0] + x] * bitcast(uniform[1])
 
-Afterwards a kernel has no sizes, Params or counters of the host's loops, so a new size needs no new code. The pass runs
-before unrolling, while there is only one copy of each expression.
+The host evaluates them at each call, and passes the results in a uniform buffer. Afterwards a kernel mentions no size,
+Param or counter of a loop that the host runs. The pass comes before unrolling, while each expression has one copy.
 """
 
 from __future__ import annotations

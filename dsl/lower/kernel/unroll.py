@@ -1,7 +1,10 @@
-"""Loop unrolling. Equal expressions are one node, so the copies share their loads and arithmetic with no further pass.
+"""Loop unrolling: replaces each unrolled or vectorized loop with a copy of its body for each iteration.
 
-unrolled i in 2: out[x + i] = a[x + i] + a[x + i + 1]    becomes    out[x] = a[x] + a[x + 1]
-                                                                    out[x + 1] = a[x + 1] + a[x + 2]
+    unrolled i in 2: out[x + i] = a[x + i] + a[x + i + 1]    becomes    out[x] = a[x] + a[x + 1]
+                                                                        out[x + 1] = a[x + 1] + a[x + 2]
+
+Equal expressions are one node, so the copies share their loads and arithmetic with no further pass. Afterwards only
+serial loops remain, except in the edge copy of a large tile, which `partition_loops.py` made and which rarely runs.
 """
 
 from __future__ import annotations
@@ -20,7 +23,7 @@ from .partition_loops import unrolls_whole
 
 MOST_UNROLLED_STATEMENTS = 1 << 16
 MOST_UNROLLED_OPERATIONS = 1 << 20
-# The edge copy of a larger tile than this many nodes is left for the driver to unroll: it runs rarely.
+# If a tile's edge copy would unroll to more nodes than this, it is left as a loop.
 _LARGEST_EDGE_TILE = 400
 
 
@@ -40,7 +43,7 @@ def unroll_loops(kernel: st.KernelIR, context: KernelContext) -> st.KernelIR:
 
 
 def _operations_after_unrolling(body: st.Body) -> int:
-    """Each node has a copy for each setting of the unrolled variables that it uses."""
+    """A node is copied once for each combination of values of the unrolled variables that it uses."""
     loops = [each for each in st.walk_statements(body) if isinstance(each, st.For)]
     copies = {loop.var: int(loop.extent) for loop in loops if loop.kind is not st.LoopKind.SERIAL}
     varying = walk(st.expressions(body), lambda node: not node.free.isdisjoint(copies)) if copies else ()

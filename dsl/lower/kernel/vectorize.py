@@ -3,8 +3,9 @@
     out[4*x] = a[4*x] + 1; ...; out[4*x + 3] = a[4*x + 3] + 1    becomes    v = a[4*x :+4]
                                                                             out[4*x :+4] = v.0 + 1, ..., v.3 + 1
 
-GPUs do arithmetic one lane at a time anyway, so this is all that vectorization needs. A stencil's neighbours share
-vectors too. Storage is rounded up to whole chunks, so a vector is in bounds if any of its elements is.
+A GPU thread does scalar arithmetic anyway, so only the accesses need to be merged. Neighbouring taps of a stencil share
+vector loads too. Every buffer is rounded up to whole chunks of 16 bytes, so an aligned vector is in bounds whenever any
+of its elements is.
 """
 
 from __future__ import annotations
@@ -104,7 +105,7 @@ def _merge_stores(run: st.Body) -> list[st.Statement]:
             result.append(each)
             continue
         values[each], vector = each.values[0], vector_of[each]
-        if not changing.isdisjoint(values[each].free):  # The store waits for the last lane, so keep the value.
+        if not changing.isdisjoint(values[each].free):  # The merged store comes later, so save the value now.
             let = st.Let(build.local("lane", each.buffer.dtype), values[each])
             result.append(let)
             values[each] = let.var

@@ -2,10 +2,12 @@
 
     (1000000*x) % 7,  for x up to a million    becomes    index(i64(x) * 1000000 % 7)
 
-Simplification never causes an overflow, and the user's own is refused. But an inlined Func may be evaluated where a
-select discards it, and the last tile of a loop may hang over its end, and there an index can leave its checked range.
-Afterwards no index of a kernel of fixed sizes can overflow, which the verifier checks. Where indices depend on a call's
-sizes, ranges are too wide to tell; `emit/access.py` then guards such accesses instead.
+A call is refused if an index that the user wrote would overflow, and simplification never adds an overflow. But that
+check covers only the points that are needed. A kernel also evaluates indices at others: where a select discards an
+inlined Func, and where the last tile of a loop overhangs its end.
+
+Afterwards no index can overflow in a kernel of fixed sizes, and the verifier checks that. If indices depend on a call's
+sizes, their ranges are too wide to tell, so this pass does nothing, and `emit/access.py` guards those accesses instead.
 """
 
 from __future__ import annotations

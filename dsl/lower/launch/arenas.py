@@ -1,4 +1,9 @@
-"""Plans temporaries into arenas, so that buffers that are never alive together share memory."""
+"""Static memory planning: places temporaries in a few large allocations, called arenas, and reuses their space.
+
+    a is alive in waves 0-1, b in 1-2, c in 2-3    becomes    a and c at offset 0, and b after them
+
+Two buffers overlap only if there is no wave in which both are alive. A wave is the tasks between two barriers.
+"""
 
 from __future__ import annotations
 
@@ -11,9 +16,9 @@ from ...ir import index as ix
 from ...ir.buffers import Buffer
 from ...ir.node import Node, Op
 
-# Vulkan guarantees no larger allocation.
+# This is the largest allocation that every Vulkan device supports.
 _LARGEST_ARENA = 1 << 30
-# Fewer buffers than this, whose sizes are multiples of one unknown, are not worth packing together.
+# A family is buffers whose sizes are multiples of one unknown. A smaller one than this is not worth packing.
 _LEAST_FAMILY = 16
 
 Places = dict[Buffer, tuple[int, Node]]  # the arena, and the offset in it
@@ -32,11 +37,12 @@ def plan_arenas(lifetimes: Mapping[Buffer, range]) -> tuple[Places, list[Node]]:
     # Where nearly all sizes are multiples of one unknown, such as a batch, they pack as fixed ones do.
     for unit, counts in families.items():
         if len(counts) >= max(_LEAST_FAMILY, 0.8 * (len(lifetimes) - len(fixed))):
-            # Offsets are aligned by rounding the counts as far as that wastes little, and the unit for the rest.
+            # An offset is count × unit, and must be aligned. The counts are rounded up to a grain that wastes little,
+            # and the unit is rounded up to supply the rest of the alignment.
             grain = min(1 << (max(counts.values()) // 128).bit_length(), ARENA_ALIGNMENT)
             whole = ix.round_up(ix.maximum(unit, 1), ARENA_ALIGNMENT // grain)
             _pack(_rounded(counts, grain), whole, lifetimes, places, arenas)
-    # The sizes of the others can't be compared, so they can't lie side by side, but each can take over a whole arena.
+    # The remaining sizes can't be compared at build time. So each such buffer has an arena to itself while it is alive.
     free_from: dict[int, int] = {}
     for buffer in sorted((b for b in lifetimes if b not in places), key=lambda b: lifetimes[b].start):
         free = [arena for arena, wave in free_from.items() if wave <= lifetimes[buffer].start]
@@ -62,7 +68,10 @@ def _rounded(counts: Mapping[Buffer, int], grain: int) -> dict[Buffer, int]:
 def _pack(
     needs: Mapping[Buffer, int], unit: Node, lifetimes: Mapping[Buffer, range], places: Places, arenas: list[Node]
 ) -> None:
-    """Largest first, each in the lowest gap that the buffers alive with it leave. `needs` count in `unit`."""
+    """First fit, largest first: each buffer takes the lowest gap that stays free while it is alive.
+
+    `needs` gives each buffer's size as a multiple of `unit`.
+    """
     sizes: list[int] = []
     taken: dict[tuple[int, int], list[tuple[int, int]]] = {}  # by arena and wave
     for buffer, need in sorted(needs.items(), key=lambda item: -item[1]):

@@ -1,4 +1,9 @@
-"""Assembles the Program: the signature, buffers at their offsets, compiled kernels, and steps with barriers."""
+"""Program assembly, the last step of a build: gathers the signature, the buffers, the compiled kernels and the steps.
+
+    Launch(a); Launch(b); Launch(c), which reads both    becomes    dispatch a; dispatch b; barrier; dispatch c
+
+The result is plain data with no IR in it, which a runtime can execute without the compiler.
+"""
 
 from __future__ import annotations
 
@@ -90,7 +95,7 @@ class _Assembler:
         )
 
     def _arrays(self, function: Function) -> list[pm.Array]:
-        """One for each value of a tuple."""
+        """An Array for each of the Function's values, of which there are several if it holds tuples."""
         buffers = self._memory.argument(function)
         shape = tuple(self._host(span.extent) for span in function.region)
         names = [f"{function.name}_{n}" for n in range(len(buffers))] if len(buffers) > 1 else [function.name]

@@ -1,6 +1,8 @@
-"""Binding limits: a kernel that uses more buffers than the target can bind gets the smallest of them copied into one.
+"""Binding limits: if a kernel uses more buffers than the target can bind, the smallest of them are copied into one.
 
-Launch(a, b, c, d, out),  with a limit of 4    becomes    Transfer(a, b -> packed); Launch(packed, c, d, out)
+    Launch(a, b, c, d, out),  with a limit of 4    becomes    Transfer(a, b -> packed); Launch(packed, c, d, out)
+
+Afterwards every launch is within the target's limits. A kernel with too many textures is refused.
 """
 
 from __future__ import annotations
@@ -38,7 +40,7 @@ def _within_limits(launch: Launch, target: Target) -> list[Launch | Transfer]:
     moved = sorted(movable, key=lambda buffer: (buffer in launch.written, buffer.nbytes.hi))[: excess + 1]
     offsets, end = {}, ix.ZERO
     for buffer in moved:
-        # Even an empty buffer has a chunk, which loads whose guard fails may touch.
+        # Even an empty buffer gets one chunk, because a load whose guard fails may read the first element instead.
         offsets[buffer], end = (
             end,
             ix.add(end, ix.mul(ix.maximum(ix.ceildiv(buffer.nbytes, CHUNK_BYTES), 1), CHUNK_BYTES)),

@@ -18,14 +18,14 @@ from .tasks import Task, launches_in
 from .work_estimate import dispatch_work
 from .workers import map_in_workers
 
-# Writes a finished kernel's code, and lists the buffers that it binds.
+# A back end writes a finished kernel's code, and lists the buffers that it binds.
 Backend = Callable[[KernelIR, Target], tuple[pm.Kernel, tuple[Buffer, ...]]]
 
 
 @dataclass(frozen=True)
 class CompiledKernel:
     kernel: pm.Kernel
-    bound: tuple[int, ...]  # positions among the buffers that its launch touches
+    bound: tuple[int, ...]  # for each binding, a position in its launch's `touched`
     uniforms: tuple[pm.Uniform, ...]
     values: tuple[pm.HostValue, ...]  # a table of its own, to which the uniforms and the work refer
     work: pm.Ref | None

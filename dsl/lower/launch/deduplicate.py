@@ -1,6 +1,8 @@
-"""Deduplication: of launches whose kernels differ only in names and buffers, only the first is emitted and compiled.
+"""Deduplication: if several launches differ only in names and buffers, just the first is emitted and compiled.
 
-Launch(layer0), Launch(layer1), Launch(layer2)    becomes    Launch(layer0), Relaunch(layer0), Relaunch(layer0)
+    Launch(layer0), Launch(layer1), Launch(layer2)    becomes    Launch(layer0), Relaunch(layer0), Relaunch(layer0)
+
+A Relaunch runs the same kernels on its own buffers. `describe/equivalence.py` decides which descriptions are the same.
 """
 
 from __future__ import annotations

@@ -1,8 +1,10 @@
-"""Turns a plan into tasks: a launch for each nest at the root, with the description of its kernel.
+"""Kernel description: turns a plan into tasks, with a launch for each loop nest at the root.
 
-blur_x.compute_root()                 Launch(blur_x)
-a fold at the root            ->      Launch(initial state); HostLoop(Launch(body), Launch(next state))
-out.specialize(W % 4 == 0)            Launch(out if W % 4 == 0, out otherwise)
+    blur_x.compute_root()                 Launch(blur_x)
+    a fold at the root            ->      Launch(initial state); HostLoop(Launch(body), Launch(next state))
+    out.specialize(W % 4 == 0)            Launch(out if W % 4 == 0, out otherwise)
+
+Afterwards each launch has a KernelDescription for each of its variants, but no statements yet.
 """
 
 from __future__ import annotations
@@ -60,7 +62,7 @@ class _TaskMaker:
         return [*start, HostLoop(ix.maximum(fold.axis.span.extent, 0), (*body, *copies))]
 
     def _snapshot(self, updated: Input, later: list[Placement]) -> list[Task]:
-        """Stages that read an Input once its update in place has begun must see a copy from before."""
+        """Copies an Input that is updated in place, for the stages that must still read its original values."""
         function = self._plan.functions[updated]
         computed = {each for root in later for nest in root.nests for each in self._plan.computed_by(root, nest)}
         if not any(function in nest.producers() for each in computed for nest in each.nests):

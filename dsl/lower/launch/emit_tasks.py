@@ -1,4 +1,9 @@
-"""Gives each launch its kernels, and has those that compute a texture write it."""
+"""Kernel emission: turns each launch's descriptions into statements, and then redirects stores to textures.
+
+    Launch(description of f)    becomes    Launch(description of f, statements of f)
+
+`lower/emit` does the work for one kernel. Afterwards every launch has its `kernels`.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,9 @@
-"""Index expressions of sizes and Params, as the table of values that a runtime evaluates at each call."""
+"""Host values: translates index expressions of sizes and Params into the table that a runtime evaluates at each call.
+
+    (W + 15) // 16    becomes    0: size W;  1: const 15;  2: add 0 1;  3: const 16;  4: div 2 3
+
+Each entry refers only to earlier ones, and equal entries are stored once.
+"""
 
 from __future__ import annotations
 

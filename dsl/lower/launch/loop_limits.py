@@ -1,4 +1,4 @@
-"""What each call must meet so that no loop of a kernel miscounts."""
+"""Checks on a call's sizes, which refuse it if a loop would overflow its counter or be cut short by the driver."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from ..analysis.algorithm import Requirement, escaped
 from ..describe.description import KernelDescription
 from ..plan.loops import Fuse
 
-# A driver with the quirk "short_loops" ends every loop once a thread has made this many iterations of any.
+# A driver with the quirk "short_loops" ends every loop once a thread has made this many iterations in all.
 MOST_ITERATIONS_IF_SHORT = 65_535
 # An atomic may be a loop of exchanges, which repeats until no other thread interferes. This much is allowed for one.
 _ITERATIONS_PER_EXCHANGE = 32

@@ -1,4 +1,4 @@
-"""A constant's elements in the order, and with the padding, that its kernels read."""
+"""Weight prepacking: rearranges a constant at build time into the order and padding in which its kernels read it."""
 
 from __future__ import annotations
 
@@ -11,14 +11,14 @@ from ...frontend.sources import Constant
 
 
 class Prepacked(np.ndarray[Any, Any]):
-    """It knows how it was made, so that the cache of programs can keep that instead of the elements."""
+    """An array that records its source and strides, so that the program cache can store those and not the data."""
 
     source_serial: int
     source_strides: Sequence[int]
 
 
 def prepacked(source: Constant, strides: Sequence[int], size: int) -> Prepacked:
-    """`size` elements, among which each of the source's axes has its stride. A source that fits isn't copied."""
+    """Lays the source out with these strides in `size` elements. If it is laid out so already, it isn't copied."""
     data = source.data
     wanted = [stride * data.itemsize for stride in strides]
     if size == data.size and all(n == 1 or have == want for n, have, want in zip(data.shape, data.strides, wanted)):

@@ -15,9 +15,10 @@ from ..describe.description import KernelDescription
 
 @dataclass(frozen=True, eq=False)
 class Launch:
-    """One kernel, or the variants of one, of which each call runs at most one.
+    """The dispatch of one kernel. If the kernel has several variants, each call runs at most one of them.
 
-    It starts with only `descriptions`, and emission adds `kernels`. One that no schedule describes has only those.
+    A launch starts with only `descriptions`, and emission adds `kernels`. A launch that the compiler adds by itself,
+    such as one that fills a texture, has only `kernels`.
     """
 
     descriptions: tuple[KernelDescription, ...] = ()

@@ -1,4 +1,4 @@
-"""Estimates a dispatch's work, so that a runtime can cut a long one short of the driver's watchdog."""
+"""Estimates a dispatch's work, so that a runtime can split a long one before the driver's watchdog ends it."""
 
 from __future__ import annotations
 

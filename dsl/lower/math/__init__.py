@@ -59,7 +59,7 @@ _FAST: Formulas = {
     "power": lambda base, exponent: native("Exp2", exponent * native("Log2", base)),
     "sigmoid": lambda x: 1 / (1 + native("Exp2", x * -LOG2_E)),
 }
-# Rounding to 16 bits hides the whole error of these fast forms.
+# The error of these fast forms is far smaller than that of rounding to 16 bits, so f16 and bf16 always use them.
 _FAST_ENOUGH_FOR_16_BITS = frozenset({"exp", "exp2", "sigmoid"})
 
 

@@ -1,6 +1,7 @@
 """Exponentials, and the functions made of them.
 
-Vulkan's Exp2 may be off by 3 + 2|x| ULP, so it is given only small arguments, or ones whose result hardly counts.
+Vulkan's Exp2 may be off by 3 + 2|x| ULP, so it is given only small arguments, or ones whose result contributes little.
+Larger arguments go through range reduction: exp(x) is 2**n * exp(x - n * ln 2), where n is x / ln 2 rounded.
 """
 
 from __future__ import annotations
@@ -30,7 +31,7 @@ ERFC_PIVOT = 3.0
 
 
 def ln2_pieces(x: Term) -> list[float]:
-    """ln 2 in two parts, the first of which any exponent of x's type multiplies exactly."""
+    """ln 2 as a sum of two floats. The first is so short that its product with any exponent is exact."""
     layout = format_of(x)
     return pieces(LN2, layout.fraction_bits - layout.bias.bit_length(), 2)
 
@@ -69,7 +70,7 @@ def _scaled_exp2(x: Term, exponent: Term) -> Term:
 def exp(x: Term) -> Term:
     if x.dtype is not f32:
         return exp_of_sum(_clamped(x, saturation(x)))
-    # Only the power of two is clamped. What that leaves over overflows or underflows in Exp2.
+    # Only the power of two is clamped. A huge x then leaves a large remainder, and Exp2 of that gives 0 or infinity.
     count, exponent = nearest_integer(native("FClamp", x, -87.5, 88.25), LOG2_E)
     return keeping_nan(x, _scaled_exp2(_minus_multiple_of_ln2(x, count) * LOG2_E, exponent))
 
@@ -88,7 +89,7 @@ def expm1(x: Term) -> Term:
     bounded = x.minimum((layout.bias + 1.25) * float(LN2)).maximum(-2 * layout.fraction_bits)
     count, exponent = nearest_integer(bounded, LOG2_E)
     small = _expm1_near_zero(_minus_multiple_of_ln2(bounded, count))
-    # Half of the power of two, which itself may overflow before the result does.
+    # Work with half of the power of two, because the whole of it may overflow where the result doesn't.
     half = (exponent + (layout.bias - 1) << layout.fraction_bits).bitcast(x.dtype)
     halved = strict_fma(half, small, strict_sub(half, 0.5))
     return copysign(select(count.equals(0), small, strict_add(halved, halved)), x)

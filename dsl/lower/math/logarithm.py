@@ -60,7 +60,7 @@ def wide_log(x: Term) -> tuple[Term, Term]:
 
 
 def log10(x: Term) -> Term:
-    """Takes the long way, so that a power of ten gives a whole number."""
+    """Uses the extra precision of `wide_log`, so that a power of ten gives a whole number."""
     high, low = wide_log(x)
     scale_high, scale_low = pieces(1 / LN10, format_of(x).fraction_bits // 2, 2)
     return _with_special_cases(x, strict_fma(high, scale_high, fma(high, scale_low, low * float(1 / LN10))))
@@ -75,7 +75,7 @@ def log1p(x: Term) -> Term:
 
 
 def _log1p_or_log_of_double(size: Term, moderate: Term) -> Term:
-    """log1p(moderate), which tends to log(2 * size), but whose own squares would overflow."""
+    """log1p(moderate). For a large `size`, computing `moderate` overflows, so this gives its limit, log(2 * size)."""
     is_large = size > 2.0 ** (format_of(size).fraction_bits + 1)
     result = log1p(select(is_large, size, moderate))
     return select(is_large, result + float(LN2), result)

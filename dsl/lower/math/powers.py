@@ -62,7 +62,7 @@ def integer_power(base: Term, exponent: Term) -> Term:
 
 
 def _power_of_magnitude(size: Term, exponent: Term) -> Term:
-    # Past this limit even the neighbours of 1 overflow or vanish.
+    # With a larger exponent than this, even the floats next to 1 overflow or underflow.
     limit = 2.0 ** (format_of(size).fraction_bits + 13)
     y = native("FClamp", exponent, -limit, limit)
     (log_high, log_low), (y_high, y_low) = wide_log(size), halves(y)

@@ -83,11 +83,11 @@ def fma(a: Operand, b: Operand, c: Operand) -> Term:
 
 
 def at_most(x: Term, limit: float) -> Term:
-    """One instruction, where `minimum` takes two. NaN gives either operand."""
+    """A minimum that takes one instruction instead of two, but may give either operand if one is NaN."""
     return native("FMin", x, limit)
 
 
-# A driver may rewrite plain arithmetic as if it were exact, say (x + c) - c to x. These it must do as written.
+# A driver may rewrite plain arithmetic as if it were exact, say (x + c) - c to x. It must leave these alone.
 
 
 def strict_add(a: Operand, b: Operand) -> Term:

@@ -1,4 +1,4 @@
-"""Circular functions and their inverses. Vulkan promises its own only 11 bits, and only within [-pi, pi]."""
+"""Circular functions and their inverses. Vulkan's own are accurate to only 11 bits, and only within [-pi, pi]."""
 
 from __future__ import annotations
 
@@ -22,12 +22,12 @@ from .floats import (
 )
 from .terms import Term, fma, native, select, strict_add, strict_fma, strict_mul, strict_sub
 
-# Angles below 2**n lose their quarter turns by subtraction, with pi / 2 in so many pieces.
+# For each type, (n, pieces): an angle below 2**n is reduced by subtracting multiples of pi / 2, split into pieces.
 _SUBTRACTION = {f32: (15, 5), f64: (26, 4)}
 
 
 def _reduced_by_subtraction(size: Term) -> tuple[Term, Term]:
-    """Cody and Waite's method."""
+    """Cody and Waite's range reduction. Returns the remaining angle, and the number of quarter turns removed."""
     reach, count = _SUBTRACTION[size.dtype]
     quarters, quadrant = nearest_integer(size, float(2 / PI))
     for piece in pieces(PI / 2, format_of(size).fraction_bits + 1 - reach, count):

@@ -46,12 +46,15 @@ def _apply(plan: Plan, placement: Placement, directive: Directive) -> None:
         case name, _ if directive.variant:
             choice = f"s[{placement.function.name}].{name}(...)"
             raise schedule_error(directive, "a specialization may change only loops", None, [choice])
+        case name, _ if name in _LAYOUT_DIRECTIVES:
+            _lay_out(placement, directive)
         case _:
             _place(placement, directive)
 
 
 def _place(placement: Placement, directive: Directive) -> None:
-    function, placement.is_placed = placement.function, True
+    """The directives that say where a Func is computed."""
+    placement.is_placed = True
     match directive.name, directive.args:
         case "compute_inline", ():
             placement.compute = ComputeRequest("inline", directive)
@@ -67,6 +70,14 @@ def _place(placement: Placement, directive: Directive) -> None:
             placement.epilogue_of = EpilogueRequest(reduction, directive)
         case "pipeline", (buffers,):
             placement.prefetch = PrefetchRequest(int(buffers), directive)
+        case _:
+            raise AssertionError(f"lowering doesn't know the directive {directive.name}")
+
+
+def _lay_out(placement: Placement, directive: Directive) -> None:
+    """The directives that say how values are stored. They also apply to Inputs and constants, which have no loops."""
+    function, placement.is_placed = placement.function, True
+    match directive.name, directive.args:
         case "store_in", (space,):
             placement.space, placement.store_in = Space(space), directive
         case "reorder_storage", axes:
@@ -79,8 +90,7 @@ def _place(placement: Placement, directive: Directive) -> None:
             placement.padding[_dimension(function, axis, directive)], placement.pad_storage = count, directive
         case _:
             raise AssertionError(f"lowering doesn't know the directive {directive.name}")
-    if directive.name in _LAYOUT_DIRECTIVES:
-        _check_layout(placement, directive)
+    _check_layout(placement, directive)
 
 
 def _subject_of(plan: Plan, directive: Directive) -> Placement:
