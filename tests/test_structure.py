@@ -1,7 +1,7 @@
 """Rules about the shape of the source that the linters can't express."""
 
 import ast
-from collections import defaultdict
+from collections import Counter, defaultdict
 from functools import cache
 from graphlib import CycleError, TopologicalSorter
 from importlib.util import resolve_name
@@ -59,6 +59,12 @@ def test_a_cycle_through_a_function_is_found():
     deferred = ast.parse("def save():\n    from pumice.second import write")
     graph = {"pumice.first": list(imports_that_run(deferred, "pumice")), "pumice.second": ["pumice.first"]}
     assert len(list(cycles_in(graph))) == 1
+
+
+def test_no_package_of_the_runtime_or_the_autoscheduler_has_over_20_modules():
+    counts = Counter(package for package, _ in modules().values())
+    limited = [package for package in counts if package.startswith(("pumice.runtime", "pumice.autoschedule"))]
+    assert limited and [package for package in limited if counts[package] > 20] == []
 
 
 def test_no_two_classes_share_a_name():

@@ -41,15 +41,15 @@ def register_tiles() -> pu.Schedule:
 measure("register tiles", register_tiles())
 
 # Neighbouring threads load the same values. `stage` makes a copy of an operand to schedule: here all the threads of a
-# workgroup fill one slab of shared memory for each step of ko.
+# workgroup stage one K-tile in shared memory for each step of ko.
 s = register_tiles()
 for operand in (a, b):
-    slab = s.stage(operand, in_=c, vars=(i, j))
-    s[slab].compute_at(c, ko).store_in("shared").vectorize(j, 4).gpu_threads(i, j)
-measure("slabs in shared memory", s)
+    copy = s.stage(operand, in_=c, vars=(i, j))
+    s[copy].compute_at(c, ko).store_in("shared").vectorize(j, 4).gpu_threads(i, j)
+measure("K-tiles in shared memory", s)
 
 # `tensorize` does all of that for a tile, on the matrix units. A device without them gets register tiles.
-# `pipeline` fetches the next slab while this one is in use.
+# `pipeline` fetches the next K-tile while this one is in use.
 s = pu.Schedule()
 update = s[c].update(0).tile((i, j, k), (io, jo, ko), (ii, ji, ki), TILE)
 update.gpu_blocks(io, jo).tensorize(ii, ji, ki).pipeline()

@@ -104,6 +104,15 @@ def test_explain_prints_what_its_page_shows(folder, capsys):
     assert dict(blocks(page))["text"] in capsys.readouterr().out
 
 
+def test_the_page_on_bounds_shows_real_errors_and_ir(folder, capsys, monkeypatch):
+    page = ROOT / "docs" / "internals" / "bounds.md"
+    monkeypatch.setenv("PUMICE_DUMP", "ir")
+    run_python(page)
+    written = capsys.readouterr().out + "".join(path.read_text() for path in Path("ir").iterdir())
+    listings = [text.rstrip() for language, text in blocks(page) if language == "text"]
+    assert listings and [text for text in listings if text not in written] == []
+
+
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
 def test_links_lead_somewhere(page):
     prose = re.sub(r"```.*?```|`[^`]*`", "", page.read_text(), flags=re.DOTALL)
