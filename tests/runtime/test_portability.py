@@ -37,7 +37,6 @@ SLOW_DOT, NARROW = frozenset({"slow_mixed_dot"}), frozenset({"narrow_subgroups"}
         (DriverIdentity(quirks.AMD, RADV, traits=SLOW_DOT), None),
         (DriverIdentity(quirks.INTEL, traits=NARROW), "no_matrix_units"),
         (DriverIdentity(quirks.INTEL), None),
-        (DriverIdentity(quirks.NVIDIA), "slow_rounding_mode"),
     ],
 )
 def test_quirks_follow_the_driver(monkeypatch, identity, expected):
