@@ -12,7 +12,10 @@ from .frontend.boundaries import mirror_image as mirror_image
 from .frontend.boundaries import mirror_interior as mirror_interior
 from .frontend.boundaries import repeat_edge as repeat_edge
 from .frontend.boundaries import repeat_image as repeat_image
+from .frontend.complex_numbers import complex as complex
+from .frontend.complex_numbers import conj as conj
 from .frontend.directives import StageSchedule as StageSchedule
+from .frontend.expr import ComplexExpr as ComplexExpr
 from .frontend.expr import Expr as Expr
 from .frontend.expr import bitcast as bitcast
 from .frontend.expr import cast as cast
@@ -102,6 +105,7 @@ from .report.explanation import Explanation as Explanation
 from .runtime.dtypes import DType as DType
 from .runtime.dtypes import bf16 as bf16
 from .runtime.dtypes import bool_ as bool_
+from .runtime.dtypes import c64 as c64
 from .runtime.dtypes import f16 as f16
 from .runtime.dtypes import f32 as f32
 from .runtime.dtypes import f64 as f64

@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-Kind = Literal["bool", "int", "uint", "float"]
+Kind = Literal["bool", "int", "uint", "float", "complex"]
 
 
 class DType:
@@ -65,13 +65,16 @@ f16 = DType("f16", "float", 16, np.float16)
 bf16 = DType("bf16", "float", 16, None)
 f32 = DType("f32", "float", 32, np.float32)
 f64 = DType("f64", "float", 64, np.float64)
+c64 = DType("c64", "complex", 64, np.complex64)
 
+# Kernels compute in DTYPES. An argument may also be an array of c64, which kernels see as pairs of f32.
 DTYPES = {dtype.name: dtype for dtype in (bool_, i8, i16, i32, i64, u8, u16, u32, u64, f16, bf16, f32, f64)}
-_BY_NUMPY = {dtype.numpy: dtype for dtype in DTYPES.values() if dtype is not bf16}
+ARRAY_DTYPES = DTYPES | {"c64": c64}
+_BY_NUMPY = {dtype.numpy: dtype for dtype in ARRAY_DTYPES.values() if dtype is not bf16}
 
 
 def _named(name: str) -> DType:
-    return DTYPES[name]
+    return ARRAY_DTYPES[name]
 
 
 def from_numpy(dtype: np.dtype[Any]) -> DType | None:

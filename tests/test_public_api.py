@@ -35,10 +35,22 @@ RETURNED = (
     "pumice.runtime.format.program.Kernel",
 )
 # These are there for the compiler's own use.
-NOT_PROMISED = {"accepts", "call_flat", "calls", "check_rank", "index_nodes", "node", "of"}
+NOT_PROMISED = {
+    "accepts",
+    "call_flat",
+    "calls",
+    "check_rank",
+    "complex_at",
+    "grouped",
+    "index_nodes",
+    "node",
+    "of",
+    "set_types",
+}
 NOT_CONSTRUCTED_BY_USERS = {
     "Compiled",
     "CompiledModel",
+    "ComplexExpr",
     "DType",
     "DeviceArray",
     "DeviceInfo",
@@ -52,6 +64,7 @@ NOT_CONSTRUCTED_BY_USERS = {
 INSTANCE_ATTRIBUTES = {
     "CompiledModel": {"device"},
     "Compiled": {"device", "pipeline", "program"},
+    "ComplexExpr": {"imag", "real"},
     "Device": {"info", "name", "quirks", "target"},
     "Executable": {"device", "program"},
     "Func": {"name"},

@@ -31,6 +31,8 @@ def read_array(path: Path, dtype: pu.DType, pattern: Pattern) -> Array:
     data = path.read_bytes()
     if data.startswith(np.lib.format.MAGIC_PREFIX) or path.suffix.lower() == ".npy":
         return _with_type(_decode_npy(data, path), dtype, path)
+    if dtype is pu.c64:
+        return read_array(path, pu.f32, pattern).astype(np.complex64)
     pixels = _images.decode(data, path)
     if pixels.dtype.kind == "u" and (dtype.is_float or dtype in (pu.u8, pu.u16)):
         return np.ascontiguousarray(_laid_out(_rescaled(pixels, dtype, path), pattern, path))
@@ -46,13 +48,13 @@ def _decode_npy(data: bytes, path: Path) -> Array:
 
 def _with_type(array: Array, dtype: pu.DType, path: Path) -> Array:
     """Converts an array, but refuses if a value would change. Floats may round, since NumPy's default is f64."""
-    if array.dtype.kind not in "biuf":
+    if array.dtype.kind not in ("biufc" if dtype is pu.c64 else "biuf"):
         raise pu.FormatError(f"{path} holds {array.dtype}, not real numbers. Save an array of {dtype.numpy}.")
     if array.dtype.newbyteorder("=") == dtype.numpy:
         return array
     with np.errstate(all="ignore"), warnings.catch_warnings(action="ignore"):
         converted = array.astype(dtype.numpy)
-        if dtype.is_float and array.dtype.kind == "f":
+        if dtype is pu.c64 or (dtype.is_float and array.dtype.kind == "f"):
             kept = np.isfinite(converted) == np.isfinite(array)
         else:
             kept = (converted.astype(array.dtype) == array) & ((converted < 0) == (array < 0))
@@ -125,6 +127,8 @@ def encode_array(array: Array, path: Path) -> bytes:
 
 
 def _as_pixels(array: Array, path: Path) -> Array:
+    if array.dtype.kind == "c":
+        raise pu.ArgumentError(f"An image can't hold complex values. Write {path.with_suffix('.npy')}.")
     pixels = array[0] if array.ndim == 4 and len(array) == 1 else array[..., None] if array.ndim == 2 else array
     if pixels.ndim == 3 and pixels.shape[2] not in _CHANNEL_COUNTS:
         pixels = pixels.transpose(1, 2, 0)

@@ -72,7 +72,7 @@ def _random(declared: Array, shape: list[int]) -> NDArray[Any]:
     if min(shape, default=0) < 0 or math.prod(filter(None, shape)) > MAX_EXTENT:
         raise click.UsageError(f"{declared.name} can't have the shape {tuple(shape)}. Give other sizes.")
     dtype, random = declared.dtype, np.random.default_rng(0)
-    if dtype.is_float:
+    if dtype.is_float or dtype is pu.c64:
         return np.asarray(random.random(shape, np.float32), dtype.numpy)
     return np.asarray(random.integers(0, dtype.max if dtype.bits <= 16 else 1, shape, dtype.numpy, endpoint=True))
 

@@ -12,7 +12,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, Generic, Literal, ParamSpec
 
-from pumice.runtime.dtypes import DTYPES, DType
+from pumice.runtime.dtypes import ARRAY_DTYPES, DType
 from pumice.runtime.errors import ArgumentError, DefinitionError
 from pumice.runtime.format.program import Program
 from pumice.runtime.target import Target, as_target
@@ -48,7 +48,7 @@ _PLAIN_TYPES: dict[Any, OptionType] = {
     float: OptionType("a number", functools.partial(_is_number, numbers.Real), float),
     bool: OptionType("true or false", lambda value: isinstance(value, bool), lambda text: _TRUTH[text.lower()]),
     str: OptionType("text", lambda value: isinstance(value, str), str),
-    DType: _choice(DTYPES),
+    DType: _choice(ARRAY_DTYPES),
     types.NoneType: OptionType("none", lambda value: value is None, lambda text: {"none": None}[text.lower()]),
 }
 

@@ -255,7 +255,8 @@ def _derived_func(name: str, source: Source, axes: tuple[str, ...], *extra_axes:
     """A handle for a stage that lowering derives from `source`. Its definition only records that, and its axes."""
     derived = Func(name)
     indices = tuple(Var(axis).node for axis in (*extra_axes, *axes))
-    derived.ndim, derived.dtypes = len(indices), source.dtypes
+    derived.ndim = len(indices)
+    derived.set_types(source.value_types)
     derived.definitions.append(Definition(indices, source.calls(indices[len(extra_axes) :]), TRUE, (), derived.where))
     return derived
 

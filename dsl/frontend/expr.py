@@ -10,7 +10,7 @@ from typing import Any, NoReturn, TypeAlias, overload
 
 import numpy as np
 from numpy.typing import NDArray
-from pumice.runtime.dtypes import DType, bool_, f32, from_numpy
+from pumice.runtime.dtypes import DType, bool_, c64, f32, f64, from_numpy
 
 from ..ir.build import COMPARISONS, const
 from ..ir.expressions import MathCall
@@ -40,6 +40,8 @@ def operand(value: object) -> Operand:
         return int(value)
     if isinstance(value, float):
         return float(value)
+    if is_complex(value):
+        raise definition_error("a real value is needed here, not a complex one; use its .real or .imag, or pu.abs")
     if isinstance(value, np.generic) and (dtype := from_numpy(value.dtype)):
         return const(dtype, value.item())
     if isinstance(value, np.ndarray):
@@ -72,6 +74,8 @@ def math_call(name: str, *args: Node, dtype: DType | None = None) -> Expr:
 
 
 def _binary(op: Op, left: object, right: object) -> Expr:
+    if is_complex(left) or is_complex(right):
+        return _complex_binary(op, left, right)  # type: ignore[no-any-return]
     args = float_operands(left, right) if op is Op.DIV else promoted([operand(left), operand(right)])
     dtype = args[0].dtype
     if op in COMPARISONS:
@@ -90,8 +94,8 @@ def _binary(op: Op, left: object, right: object) -> Expr:
     return Expr(make(op, dtype, args))
 
 
-def _method(op: Op, reflected: bool = False) -> Callable[[Expr, ExprLike], Expr]:
-    def apply(self: Expr, other: ExprLike) -> Any:
+def _method(op: Op, reflected: bool = False) -> Callable[[Any, ExprLike], Expr]:
+    def apply(self: object, other: ExprLike) -> Any:
         if isinstance(other, When) and not reflected:
             return When(other.condition, _binary(op, self, other.value))
         return _binary(op, other, self) if reflected else _binary(op, self, other)
@@ -200,7 +204,9 @@ class Expr:
         return repr(self.node)
 
 
-def raised(base: object, exponent: object) -> Expr:
+def raised(base: object, exponent: Any) -> Expr:
+    if is_complex(base):
+        return as_complex(base) ** exponent  # type: ignore[no-any-return]
     args = promoted([operand(base), operand(exponent)])
     if args[0].dtype is bool_:
         raise definition_error("the power of two bools is ambiguous; pu.cast one to a number")
@@ -221,7 +227,9 @@ _OWN_NAMES = {"absolute": "abs", "fabs": "abs", "clip": "clamp", "fmin": "minimu
 _failed_index: ContextVar[Expr | None] = ContextVar("failed_index", default=None)
 
 
-def checked_dtype(dtype: object) -> DType:
+def checked_dtype(dtype: object, may_be_complex: bool = False) -> DType:
+    if dtype is c64 and not may_be_complex:
+        raise definition_error("a real type is needed here, not c64; make a complex value from two with pu.complex")
     if not isinstance(dtype, DType):
         raise definition_error(f"{dtype!r} is not an element type; use one such as pu.f32, pu.i32 or pu.u8")
     return dtype
@@ -229,7 +237,8 @@ def checked_dtype(dtype: object) -> DType:
 
 def cast(dtype: DType, value: ExprLike) -> Expr:
     """Converts. Integers wrap; floats round to even; float to integer truncates, saturates and takes NaN to 0."""
-    checked_dtype(dtype)
+    if checked_dtype(dtype, may_be_complex=True) is c64:
+        return as_complex(value)  # type: ignore[return-value]
     source = operand(value)
     if isinstance(source, Node):
         return Expr(converted(source, dtype))
@@ -259,10 +268,15 @@ def condition_node(condition: object, user: str) -> Node:
 def select(condition: ExprLike, if_true: ExprLike, if_false: ExprLike) -> Expr: ...
 @overload
 def select(condition: ExprLike, if_true: tuple[ExprLike, ...], if_false: tuple[ExprLike, ...]) -> tuple[Expr, ...]: ...
-def select(condition: ExprLike, if_true: Any, if_false: Any) -> Expr | tuple[Expr, ...]:
+@overload
+def select(condition: ExprLike, if_true: ComplexExpr, if_false: ComplexExpr | ExprLike) -> ComplexExpr: ...
+def select(condition: ExprLike, if_true: Any, if_false: Any) -> Any:
     """One of two values, or of two tuples. Under a condition on indices, the other needn't be in bounds."""
     if isinstance(if_true, tuple) and isinstance(if_false, tuple) and len(if_true) == len(if_false):
         return ValueTuple(select(condition, a, b) for a, b in zip(if_true, if_false))
+    if is_complex(if_true) or is_complex(if_false):
+        z, w = as_complex(if_true), as_complex(if_false)
+        return ComplexExpr(select(condition, z.real, w.real), select(condition, z.imag, w.imag))
     a, b = promoted([operand(if_true), operand(if_false)])
     return Expr(make(Op.SELECT, a.dtype, (condition_node(condition, "pu.select"), a, b)))
 
@@ -281,3 +295,98 @@ def clamp(value: ExprLike, lo: ExprLike, hi: ExprLike) -> Expr:
     """`value` brought into [lo, hi]. If `lo` is above `hi`, the result is `lo`."""
     x, low, high = map(Expr, promoted([operand(value), operand(lo), operand(hi)]))
     return maximum(minimum(x, high), low)
+
+
+class ComplexExpr:
+    """A c64 value at one point of a Func. It is two f32 expressions, so the compiler sees nothing complex."""
+
+    __slots__ = ("imag", "real")
+
+    def __init__(self, real: Expr, imag: Expr) -> None:
+        self.real, self.imag = real, imag
+
+    @property
+    def dtype(self) -> DType:
+        return c64
+
+    __add__, __radd__ = _method(Op.ADD), _method(Op.ADD, True)
+    __sub__, __rsub__ = _method(Op.SUB), _method(Op.SUB, True)
+    __mul__, __rmul__ = _method(Op.MUL), _method(Op.MUL, True)
+    __truediv__, __rtruediv__ = _method(Op.DIV), _method(Op.DIV, True)
+    __floordiv__, __mod__ = _method(Op.FLOOR_DIV), _method(Op.MOD)
+    __lt__, __gt__ = _method(Op.LT), _method(Op.LT, True)
+    __le__, __ge__ = _method(Op.LE), _method(Op.LE, True)
+    __array_ufunc__, __bool__ = Expr.__array_ufunc__, Expr.__bool__
+
+    def __eq__(self, other: object) -> Expr:  # type: ignore[override]
+        return _binary(Op.EQ, self, other)
+
+    def __ne__(self, other: object) -> Expr:  # type: ignore[override]
+        return _binary(Op.NE, self, other)
+
+    def __hash__(self) -> int:
+        return hash((self.real, self.imag))
+
+    def __neg__(self) -> ComplexExpr:
+        return ComplexExpr(-self.real, -self.imag)
+
+    def __pos__(self) -> ComplexExpr:
+        return self
+
+    def __abs__(self) -> Expr:
+        return math_call("hypot", self.real.node, self.imag.node)
+
+    def __pow__(self, exponent: int) -> Any:
+        if not isinstance(exponent, int | np.integer):
+            raise definition_error(f"the exponent of a complex value must be a Python int, not {exponent!r}")
+        if exponent <= 1:
+            return self if exponent == 1 else as_complex(1) if exponent == 0 else (1 / self) ** -int(exponent)
+        root = self ** (exponent // 2)
+        return root * root * self if exponent % 2 else root * root
+
+    def __repr__(self) -> str:
+        return f"complex({self.real!r}, {self.imag!r})"
+
+
+def is_complex(value: object) -> bool:
+    return isinstance(value, ComplexExpr | complex | np.complexfloating)
+
+
+def complex_part(value: object) -> Expr:
+    part = operand(value)
+    if isinstance(part, Node) and part.dtype is f64:
+        raise definition_error("the parts of a complex value are f32, which can't hold an f64; pu.cast it to pu.f32")
+    return Expr(converted(part, f32))
+
+
+def as_complex(value: Any) -> ComplexExpr:
+    if isinstance(value, ComplexExpr):
+        return value
+    real, imag = (float(value.real), float(value.imag)) if is_complex(value) else (value, 0)
+    return ComplexExpr(complex_part(real), complex_part(imag))
+
+
+def _complex_binary(op: Op, left: object, right: object) -> Any:
+    z, w = as_complex(left), as_complex(right)
+    a, b, c, d = z.real, z.imag, w.real, w.imag
+    match op:
+        case Op.ADD | Op.SUB:
+            return ComplexExpr(_binary(op, a, c), _binary(op, b, d))
+        case Op.MUL | Op.DIV if not is_complex(right):
+            return ComplexExpr(_binary(op, a, c), _binary(op, b, c))
+        case Op.MUL if not is_complex(left):
+            return ComplexExpr(a * c, a * d)
+        case Op.MUL:
+            return ComplexExpr(a * c - b * d, a * d + b * c)
+        case Op.DIV:
+            # The divisor is scaled down first, since its squared magnitude would overflow long before the quotient.
+            scale = maximum(abs(c), abs(d))
+            p, q = c / scale, d / scale
+            return ComplexExpr((a * p + b * q) / (c * p + d * q), (b * p - a * q) / (c * p + d * q))
+        case Op.EQ:
+            return (a == c) & (b == d)
+        case Op.NE:
+            return (a != c) | (b != d)
+    raise definition_error(
+        f"complex values have + - * / == and !=, but no `{INFIX.get(op, op.name.lower())}`; use .real, .imag or pu.abs"
+    )

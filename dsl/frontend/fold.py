@@ -59,9 +59,9 @@ def _next_value(group: Fold, state: Func, result: Any) -> Func:
         if next_value not in group.body:
             next_value.fold = group
             group.body.append(next_value)
-    if (next_value.ndim, next_value.dtypes) != (state.ndim, state.dtypes):
+    if (next_value.ndim, next_value.value_types) != (state.ndim, state.value_types):
         raise definition_error(
-            f"{state.name} has rank {state.ndim} and type {state.dtypes}, but its next value {next_value.name} has "
-            f"rank {next_value.ndim} and type {next_value.dtypes}; make them agree"
+            f"{state.name} has rank {state.ndim} and type {state.value_types}, but its next value {next_value.name} "
+            f"has rank {next_value.ndim} and type {next_value.value_types}; make them agree"
         )
     return next_value

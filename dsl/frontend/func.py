@@ -2,18 +2,19 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any
 
-from pumice.runtime.dtypes import DType
+from pumice.runtime.dtypes import DType, c64
 
 from ..ir.build import Rewriter, const, substitution_as_written
 from ..ir.expressions import Call, Reduce, RVarRef, VarRef
 from ..ir.index import TRUE
-from ..ir.node import Node, Op, walk
+from ..ir.node import Node, Op, make, walk
 from ..ir.reducers import initial_values, reduction_step
-from .expr import ExprLike, When, as_node, checked_dtype, condition_node, operand
+from .expr import ExprLike, When, as_complex, as_node, checked_dtype, condition_node, is_complex, operand
 from .location import definition_error, here, serials
 from .promotion import common_type, converted
 from .sources import Input, Shape, Source
@@ -80,7 +81,7 @@ class Func(Source):
         updates: Input | None = None,
     ) -> None:
         dtypes = () if dtype is None else dtype if isinstance(dtype, tuple) else (dtype,)
-        super().__init__(name, tuple(map(checked_dtype, dtypes)), shape)
+        super().__init__(name, tuple(checked_dtype(each, may_be_complex=True) for each in dtypes), shape)
         # Inline reductions are lifted out of `definitions`, into Funcs whose `parent` is this one.
         self.definitions: list[Definition] = []
         self.written: list[Definition] = []
@@ -92,7 +93,8 @@ class Func(Source):
         if updates is not None:
             if not isinstance(updates, Input) or shape is not None or dtype is not None:
                 raise definition_error(f"{name}: updates= takes an Input, whose shape and dtype the Func then has")
-            self.extents, self.ndim, self.dtypes = updates.extents, updates.ndim, updates.dtypes
+            self.extents, self.ndim = updates.extents, updates.ndim
+            self.set_types(updates.value_types)
             indices = tuple(Var(f"d{axis}").node for axis in range(self.ndim))
             self.definitions.append(Definition(indices, updates.calls(indices), TRUE, (), self.where))
 
@@ -111,25 +113,38 @@ class Func(Source):
             condition, value = value.condition, value.value
         if self.definitions or self.extents is not None:
             self.check_rank(indices)
-        written = self._definition(indices, self._typed_values(value), condition)
+        values = value if isinstance(value, tuple | list) else (value,)
+        written = self._definition(indices, self._typed_values(values), condition)
         if self.definitions:
             self._check_update(written)
         else:
             self._check_first(written)
-            self.ndim, self.dtypes = len(indices), tuple(node.dtype for node in written.values)
+            self.ndim = len(indices)
+            self.set_types(self.value_types or [c64 if is_complex(each) else as_node(each).dtype for each in values])
         self._record_uses(written)
         self.written.append(written)
         self._append(written)
 
-    def _typed_values(self, value: object) -> tuple[Node, ...]:
-        values = value if isinstance(value, tuple | list) else (value,)
-        if not values or (self.dtypes and len(values) != len(self.dtypes)):
+    def _typed_values(self, values: Sequence[object]) -> tuple[Node, ...]:
+        """A node for each component."""
+        types = self.value_types
+        if not values or (types and len(values) != len(types)):
             raise definition_error(
-                f"{self.name} holds {len(self.dtypes) or 'some'} values at each point, but is given {len(values)}"
+                f"{self.name} holds {len(types) or 'some'} values at each point, but is given {len(values)}"
             )
-        if not self.dtypes:
-            return tuple(map(as_node, values))
-        operands = list(map(operand, values))
+        components: list[object] = []
+        for position, value in enumerate(values):
+            if types[position] is c64 if types else is_complex(value):
+                components += [as_complex(value).real, as_complex(value).imag]
+            elif is_complex(value):
+                raise definition_error(
+                    f"{self.name} holds {types[position]}, but is given a complex value; declare it with dtype=pu.c64"
+                )
+            else:
+                components.append(value)
+        if not types:
+            return tuple(map(as_node, components))
+        operands = list(map(operand, components))
         for given, dtype in zip(operands, self.dtypes):
             if self.definitions and common_type([given, const(dtype, 0)]) is not dtype:
                 raise definition_error(
@@ -207,6 +222,8 @@ class Func(Source):
             self.definitions.append(written)
         elif not self.definitions and (whole := _sole_reduction(written.values)):
             self._define_as_reduction(written.indices, whole)
+        elif not self.definitions and self.value_types == (c64,) and (rvars := _shared_sum_axes(written.values)):
+            self._define_as_sums(written, rvars)
         else:
             lift = self._lifter(written.indices)
             indices, values = tuple(map(lift, written.indices)), tuple(map(lift, written.values))
@@ -221,6 +238,16 @@ class Func(Source):
         self.definitions += [
             Definition(indices, initial, TRUE, (), here()),
             Definition(indices, step, TRUE, rvars, here()),
+        ]
+
+    def _define_as_sums(self, written: Definition, rvars: tuple[RVarRef, ...]) -> None:
+        """One update sums both parts of a complex value, so that its terms are read once."""
+        indices, lift = written.indices, self._lifter(written.indices)
+        terms = [lift(value.args[0]) for value in written.values]
+        steps = tuple(make(Op.ADD, total.dtype, (total, term)) for total, term in zip(self.calls(indices), terms))
+        self.definitions += [
+            Definition(indices, tuple(const(dtype, 0) for dtype in self.dtypes), TRUE, (), here()),
+            Definition(indices, steps, TRUE, rvars, here()),
         ]
 
     def _lifter(self, indices: tuple[Node, ...]) -> Rewriter:
@@ -265,6 +292,12 @@ def _rvars(free: frozenset[Any]) -> list[RVarRef]:
 
 def _reductions(definition: Definition) -> list[Node]:
     return [node for node in walk(definition.expressions) if node.op is Op.REDUCE]
+
+
+def _shared_sum_axes(values: tuple[Node, ...]) -> tuple[RVarRef, ...]:
+    """The RVars that all of these values are sums over, or none."""
+    axes = {value.rvars if isinstance(value, Reduce) and value.kind == "sum" else () for value in values}
+    return axes.pop() if len(axes) == 1 else ()
 
 
 def _sole_reduction(values: tuple[Node, ...]) -> Reduce | None:

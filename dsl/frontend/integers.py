@@ -7,7 +7,21 @@ from typing import Any
 
 from pumice.runtime.dtypes import DType, bf16, bool_, f16, f32, f64, integer_type
 
-from .expr import Expr, ExprLike, as_node, cast, checked_dtype, clamp, math_call, maximum, minimum, operand, select
+from .expr import (
+    Expr,
+    ExprLike,
+    as_complex,
+    as_node,
+    cast,
+    checked_dtype,
+    clamp,
+    is_complex,
+    math_call,
+    maximum,
+    minimum,
+    operand,
+    select,
+)
 from .location import definition_error
 from .misuse import ValueTuple
 from .promotion import promoted
@@ -27,7 +41,11 @@ def mux(index: ExprLike, values: Sequence[Any]) -> Any:
         raise definition_error("pu.mux takes an integer and a list of values, as in pu.mux(c, (red, green, blue))")
     if all(isinstance(value, tuple) and len(value) == len(values[0]) for value in values):
         return ValueTuple(mux(index, column) for column in zip(*values))
-    choices = list(map(Expr, promoted(list(map(operand, values)))))
+    choices: list[Any]
+    if any(map(is_complex, values)):
+        choices = list(map(as_complex, values))
+    else:
+        choices = list(map(Expr, promoted(list(map(operand, values)))))
     result = choices[-1]
     for number in reversed(range(min(len(choices) - 1, position.dtype.max + 1))):
         result = select(position == number, choices[number], result)

@@ -11,7 +11,7 @@ from pumice.runtime.dtypes import bool_
 
 from ..ir.index import FALSE, TRUE
 from ..ir.node import Node
-from .expr import Expr, ExprLike, as_node, float_operands, math_call, raised
+from .expr import ComplexExpr, Expr, ExprLike, as_complex, as_node, float_operands, is_complex, math_call, raised
 
 Unary = Callable[[ExprLike], Expr]
 Binary = Callable[[ExprLike, ExprLike], Expr]
@@ -46,7 +46,6 @@ def _predicate(name: str, for_integers: Node, doc: str) -> Unary:
     return _named(apply, name, doc)
 
 
-exp = _unary("exp", "e to the power x.")
 exp2 = _unary("exp2", "2 to the power x.")
 expm1 = _unary("expm1", "exp(x) - 1, accurate near 0.")
 log = _unary("log", "The natural logarithm.")
@@ -96,9 +95,17 @@ fast_tanh = _unary("fast_tanh", "`tanh`, with an absolute error bound.")
 fast_power = _binary("fast_power", "`power` of a positive base, as fast_exp2(b * fast_log2(a)).")
 
 
+def exp(x: ExprLike) -> Expr:
+    """e to the power x, which may be complex."""
+    if not is_complex(x):
+        return math_call("exp", *float_operands(x))
+    z = as_complex(x)
+    return ComplexExpr(cos(z.imag), sin(z.imag)) * exp(z.real)
+
+
 def abs(x: ExprLike) -> Expr:
-    """The magnitude, in the type of x. The most negative integer wraps to itself."""
-    return Expr(as_node(x)).__abs__()
+    """The magnitude, in the type of x, or in f32 if x is complex. The most negative integer wraps to itself."""
+    return (as_complex(x) if is_complex(x) else Expr(as_node(x))).__abs__()
 
 
 def sign(x: ExprLike) -> Expr:

@@ -9,7 +9,7 @@ from pumice.runtime.dtypes import DType, f32, i32, u32
 
 from ..ir.expressions import Reduce, RVarRef
 from ..ir.node import Node
-from .expr import Expr, ExprLike, as_node
+from .expr import ComplexExpr, Expr, ExprLike, as_complex, as_node, is_complex
 from .location import definition_error
 from .misuse import ValueTuple
 from .promotion import converted
@@ -40,6 +40,9 @@ def _accumulate(kind: str, term: ExprLike, over: tuple[Axes, ...]) -> Expr:
 
 def sum(term: ExprLike, *over: Axes) -> Expr:
     """The sum over these RVars, in at least 32 bits."""
+    if is_complex(term):
+        z = as_complex(term)
+        return ComplexExpr(sum(z.real, *over), sum(z.imag, *over))  # type: ignore[return-value]
     return _accumulate("sum", term, over)
 
 

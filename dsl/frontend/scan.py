@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from .directives import axis_names
-from .expr import Expr, as_node, maximum, minimum, select
+from .expr import ComplexExpr, Expr, as_node, maximum, minimum, select
 from .func import Func
 from .location import definition_error
 from .sources import Source
@@ -111,9 +111,10 @@ class _Scanner:
     def _combine(self, earlier: Any, later: Any) -> Any:
         result = self.op(earlier, later)
         parts = tuple(result) if isinstance(result, tuple | list) else (result,)
-        if tuple(part.dtype if isinstance(part, Expr) else None for part in parts) != self.source.dtypes:
+        types = self.source.value_types
+        if tuple(part.dtype if isinstance(part, Expr | ComplexExpr) else None for part in parts) != types:
             raise definition_error(
-                f"the operation in the scan of {self.source.name} must give {list(self.source.dtypes)}, not {result}; "
+                f"the operation in the scan of {self.source.name} must give {list(types)}, not {result}; "
                 "pu.cast its result, or scan a Func of the wider type"
             )
         return parts if len(parts) > 1 else parts[0]

@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
-from pumice.runtime.dtypes import DType, f32, from_numpy, i32
+from pumice.runtime.dtypes import DType, c64, f32, from_numpy, i32
 
 from ..ir.expressions import Call
 from ..ir.node import Node
-from .expr import Expr, ExprLike, as_node, checked_dtype
+from .expr import ComplexExpr, Expr, ExprLike, as_node, checked_dtype
 from .location import checked_name, definition_error, here, serials
 from .memory_pressure import note_allocation
 from .misuse import MissingAttributeError, ValueTuple, misuse
@@ -19,26 +19,51 @@ from .variables import public_size, shape_nodes
 
 Shape = Sequence["ExprLike | str"]
 MAX_RANK = 32
+T = TypeVar("T")
 
 
 class Source:
-    """A named grid of values. `dtypes` has a type for each value of a tuple; `extents` is any declared shape."""
+    """A named grid of values."""
+
+    # A point holds one or more real components, and `dtypes` has their types. A complex value is two f32 components,
+    # and this lists the first of each such pair.
+    complex_at: tuple[int, ...] = ()
 
     def __init__(self, name: str, dtypes: tuple[DType, ...], shape: Shape | None) -> None:
         self.name = checked_name(name, f"pu.{type(self).__name__}")
-        self.dtypes = dtypes
+        self.set_types(dtypes)
         self.extents = None if shape is None else shape_nodes(shape, name)
         self.ndim = len(self.extents or ())
         self.where = here()
         self._check_rank_limit(self.ndim)
         self.serial = next(serials)
 
+    def set_types(self, value_types: Sequence[DType]) -> None:
+        self.dtypes: tuple[DType, ...] = ()
+        complex_at = []
+        for dtype in value_types:
+            if dtype is c64:
+                complex_at.append(len(self.dtypes))
+            self.dtypes += (f32, f32) if dtype is c64 else (dtype,)
+        if complex_at:
+            self.complex_at = tuple(complex_at)
+
+    def grouped(self, components: Sequence[T]) -> list[tuple[T, ...]]:
+        """The components of each value: two for a complex value, and one for any other."""
+        starts = [n for n in range(len(components)) if n - 1 not in self.complex_at]
+        return [tuple(components[n : n + 2 if n in self.complex_at else n + 1]) for n in starts]
+
+    @property
+    def value_types(self) -> tuple[DType, ...]:
+        """A type for each value of a tuple."""
+        return tuple(c64 if len(parts) == 2 else parts[0] for parts in self.grouped(self.dtypes))
+
     @property
     def dtype(self) -> DType:
-        if len(self.dtypes) != 1:
-            problem = "holds tuples; use .dtypes" if self.dtypes else "has no type until it is defined"
+        if len(self.value_types) != 1:
+            problem = "holds tuples; use .value_types" if self.dtypes else "has no type until it is defined"
             raise definition_error(f"{self.name} {problem}")
-        return self.dtypes[0]
+        return self.value_types[0]
 
     @property
     def shape(self) -> tuple[Any, ...]:
@@ -76,7 +101,8 @@ class Source:
         """The value at a point: an Expr, or a tuple of them."""
         indices = self.index_nodes(key)
         self.check_rank(indices)
-        values = tuple(map(Expr, self.calls(indices)))
+        groups = self.grouped([Expr(call) for call in self.calls(indices)])
+        values = [ComplexExpr(*parts) if len(parts) == 2 else parts[0] for parts in groups]
         return values[0] if len(values) == 1 else ValueTuple(values)
 
     if not TYPE_CHECKING:  # A type checker should still report these mistakes.
@@ -106,7 +132,7 @@ class Input(Source):
     """An array passed with each call. In `shape`, a name is sized at the call and an int is fixed."""
 
     def __init__(self, name: str, dtype: DType, shape: Shape) -> None:
-        super().__init__(name, (checked_dtype(dtype),), shape)
+        super().__init__(name, (checked_dtype(dtype, may_be_complex=True),), shape)
         if self.extents is None:
             raise definition_error(f'input {name} needs a shape, such as ("H", "W")')
 
@@ -124,17 +150,19 @@ class Constant(Source):
 
 
 def constant(values: ArrayLike, dtype: DType | None = None, *, name: str = "constant", copy: bool = True) -> Constant:
-    """An array built into the program. Python numbers become i32 or f32; a NumPy array keeps its type.
+    """An array built into the program. Python numbers become i32, f32 or c64; a NumPy array keeps its type.
 
     With `copy=False` the array is shared, and must not change until the program is loaded or saved.
     """
     try:
         data = np.asarray(values)
         if dtype is None and not isinstance(values, np.ndarray | np.generic):
-            dtype = {"i": i32, "f": f32}.get(data.dtype.kind)
-        dtype = from_numpy(data.dtype) if dtype is None else checked_dtype(dtype)
+            dtype = {"i": i32, "f": f32, "c": c64}.get(data.dtype.kind)
+        dtype = from_numpy(data.dtype) if dtype is None else checked_dtype(dtype, may_be_complex=True)
         if dtype is None:
             raise TypeError(f"there is no element type for {data.dtype}")
+        if data.dtype.kind == "c" and dtype is not c64:
+            raise TypeError(f"{dtype} can't hold complex numbers")
         data = np.array(values, dtype.numpy, copy=copy or None)
     except (TypeError, ValueError, OverflowError) as problem:
         raise definition_error(

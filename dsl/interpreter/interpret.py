@@ -27,7 +27,8 @@ def interpret(outputs: Outputs, /, *args: Any, out: Any = None, **kwargs: Any) -
     machine = ArrayEvaluator(scalars, realise)
     constants = {source: source.data for source in pipeline.sources if isinstance(source, Constant)}
     for source, array in (*arrays.items(), *constants.items()):
-        machine.grids[source] = ValueGrid(tuple(map(range, array.shape)), [array], [None])
+        parts = [array.real, array.imag] if source.complex_at else [array]
+        machine.grids[source] = ValueGrid(tuple(map(range, array.shape)), parts, [None] * len(parts))
     funcs = [source for source in pipeline.sources if isinstance(source, Func)]
     results = list(dict.fromkeys([*pipeline.outputs, *[func for func in funcs if func.in_place]]))
     groups = [list(group) for _, group in groupby(funcs, lambda func: func.fold or func)]
@@ -42,7 +43,13 @@ def interpret(outputs: Outputs, /, *args: Any, out: Any = None, **kwargs: Any) -
                 machine.grids.pop(source, None)
     for func in results:
         _require_no_fault(machine, func)
-    return _deliver(pipeline, {func: machine.grids[func].arrays for func in results}, given, out)
+    return _deliver(pipeline, {func: _values(func, machine.grids[func]) for func in results}, given, out)
+
+
+def _values(func: Func, grid: ValueGrid) -> list[Any]:
+    """An array for each value, with the two parts of a complex one put together."""
+    groups = func.grouped(grid.arrays)
+    return [np.stack(parts, -1).view(np.complex64)[..., 0] if len(parts) == 2 else parts[0] for parts in groups]
 
 
 def _last_uses(groups: list[list[Func]], results: list[Func], deferred: set[Source]) -> list[list[Source]]:
@@ -100,7 +107,7 @@ def _require_no_fault(machine: ArrayEvaluator, func: Func) -> None:
 
 def _deliver(pipeline: Pipeline, results: dict[Func, list[Any]], given: dict[str, Any], out: Any) -> Any:
     """Writes the caller's arrays, once nothing can fail, and returns an array for each value of each output."""
-    slots = [(func, part) for func in pipeline.outputs for part in range(len(func.dtypes))]
+    slots = [(func, part) for func in pipeline.outputs for part in range(len(func.value_types))]
     supplied = [None] * len(slots) if out is None else out if isinstance(out, tuple | list) else [out]
     if len(supplied) != len(slots):
         raise ArgumentError(f"out= has {len(supplied)} arrays, but there are {len(slots)} outputs. Pass one for each.")

@@ -33,7 +33,7 @@ def work_of(kernel: KernelDescription, at_sizes: Callable[[Node], Node]) -> Kern
             accesses[function] += points
     elements = Counter[Buffer]()
     for function, storage in kernel.device_storage.items():
-        elements.update(dict.fromkeys(storage.buffers, accesses[function]))
+        elements.update({buffer: accesses[function] * storage.buffers.count(buffer) for buffer in storage.buffers})
     nbytes = sum(min(max(at_sizes(each.size).hi, 0), count) * each.dtype.itemsize for each, count in elements.items())
     return KernelWork(operations, nbytes)
 

@@ -103,6 +103,8 @@ def _tolerance(pipeline: Pipeline) -> float:
 
 def _is_close(actual: NDArray[Any], expected: NDArray[Any], tolerance: float) -> bool:
     """Another schedule may round floats differently, and so an integer that was cast from one may differ by 1."""
+    if expected.dtype.kind == "c":
+        actual, expected = (each.ravel().view(np.float32) for each in (actual, expected))
     words = f"u{expected.itemsize}"
     differs = actual.reshape(-1).view(words) != expected.reshape(-1).view(words)
     if not differs.any():

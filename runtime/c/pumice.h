@@ -81,7 +81,8 @@ typedef enum pumice_dtype {
     PUMICE_F16 = 10,
     PUMICE_BF16 = 11,
     PUMICE_F32 = 12,
-    PUMICE_F64 = 13
+    PUMICE_F64 = 13,
+    PUMICE_C64 = 14 /* two floats: the real part, then the imaginary */
 } pumice_dtype;
 
 #define PUMICE_MAX_RANK 16

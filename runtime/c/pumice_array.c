@@ -5,8 +5,8 @@ static const struct {
     const char *name;
     uint32_t nbytes;
 } dtypes[] = {
-    {"unknown", 0}, {"bool", 1}, {"i8", 1},  {"i16", 2}, {"i32", 4},  {"i64", 8}, {"u8", 1},
-    {"u16", 2},     {"u32", 4},  {"u64", 8}, {"f16", 2}, {"bf16", 2}, {"f32", 4}, {"f64", 8},
+    {"unknown", 0}, {"bool", 1}, {"i8", 1},  {"i16", 2},  {"i32", 4}, {"i64", 8}, {"u8", 1},  {"u16", 2},
+    {"u32", 4},     {"u64", 8},  {"f16", 2}, {"bf16", 2}, {"f32", 4}, {"f64", 8}, {"c64", 8},
 };
 
 const char *pumice_dtype_name(pumice_dtype dtype) {

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ..dtypes import DType
+from ..dtypes import DType, c64
 from ..errors import ArgumentError
 from ..format.examples import Example, call_arguments
 from ..format.program import read
@@ -73,7 +73,9 @@ def _compare(
     dtype: DType, got: NDArray[Any], expected: NDArray[Any], example: Example
 ) -> tuple[NDArray[Any], NDArray[Any]]:
     """Returns each element's distance from the expected value, and whether that is within the tolerance."""
-    if not dtype.is_float:
+    if dtype is c64:  # The real and imaginary parts count as elements of their own.
+        got, expected = (each.astype(np.complex64).view(np.float32) for each in (got, expected))
+    elif not dtype.is_float:
         errors = np.maximum(got, expected).astype(np.uint64) - np.minimum(got, expected).astype(np.uint64)
         return errors, errors <= example.atol
     with np.errstate(all="ignore"):

@@ -15,7 +15,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from ..calibration import with_stored_calibration
-from ..dtypes import DTYPES, DType, from_numpy
+from ..dtypes import ARRAY_DTYPES, DType, from_numpy
 from ..errors import ArgumentError, DeviceError
 from ..format.arguments import host_array
 from ..target import Target
@@ -120,7 +120,7 @@ def _element_type(dtype: Any) -> DType:
     except (TypeError, ValueError, SyntaxError):
         element = None
     if element is None:
-        raise ArgumentError(f"A device array can't hold {dtype}. Use one of {', '.join(DTYPES)}.")
+        raise ArgumentError(f"A device array can't hold {dtype}. Use one of {', '.join(ARRAY_DTYPES)}.")
     return element
 
 

@@ -20,6 +20,7 @@ class Example:
     """A call's arguments by name, and the array that it should return, or a tuple of them.
 
     A float matches within `atol + rtol * abs(expected)`, and NaN matches NaN. An integer matches within `atol`.
+    The two parts of a complex value are compared as two floats.
     """
 
     arguments: Mapping[str, Any]

@@ -14,7 +14,7 @@ from pathlib import Path
 import numpy as np
 import pumice as pu
 from pumice.runtime import driver
-from pumice.runtime.dtypes import DTYPES, from_numpy
+from pumice.runtime.dtypes import ARRAY_DTYPES, from_numpy
 from pumice.runtime.format.arguments import scalar_value
 from pumice.runtime.format.program import Array
 
@@ -24,7 +24,7 @@ VERSION_1 = HERE / "version_1.pmx"
 STRICT = ["-Wall", "-Wextra", "-Wpedantic", "-Werror"]
 CC, CXX = os.environ.get("CC", "cc"), os.environ.get("CXX", "c++")
 ARGUMENT, UNSUPPORTED, DEVICE, FORMAT, MEMORY = range(1, 6)
-DTYPE_CODES = {dtype: code for code, dtype in enumerate(DTYPES.values(), 1)}
+DTYPE_CODES = {dtype: code for code, dtype in enumerate(ARRAY_DTYPES.values(), 1)}
 
 
 def vulkan_include():

@@ -57,13 +57,14 @@ def test_both_runners_count_the_same_mismatches(toolchain, c_environment, device
     pairs = [(dtype, *floats) for dtype in (pu.f16, pu.bf16, pu.f32, pu.f64)]
     pairs += [(dtype, [dtype.min, 5, dtype.max], [dtype.max, 5, dtype.max - 1]) for dtype in (pu.i8, pu.i64, pu.u64)]
     pairs += [(pu.bool_, [True, False], [True, True]), (pu.f16, [2**-24, 3], [-(2**-23), 3]), (pu.f32, 7, 7)]
+    pairs += [(pu.c64, [1 + 2j, 3 - 4j], [1 + 2j, 3 + 4j])]
     given, expected = ([np.array(pair[side], pair[0].numpy) for pair in pairs] for side in (1, 2))
     program = identity(given)
     examples = [Example({f"a{i}": array for i, array in enumerate(given)}, expected, rtol=0.01, atol=0.25)]
     program.save(tmp_path / "same.pmx", examples=examples)
     report = pu.aot.verify(tmp_path / "same.pmx", device=device)
-    assert not report.ok and [each.wrong for each in report.comparisons] == [4, 4, 4, 4, 2, 2, 2, 1, 0, 0]
-    assert [each.largest_error for each in report.comparisons[3:]] == [inf, 255, 2**64, 2**64, 1, 3 * 2**-24, 0]
+    assert not report.ok and [each.wrong for each in report.comparisons] == [4, 4, 4, 4, 2, 2, 2, 1, 0, 0, 1]
+    assert [each.largest_error for each in report.comparisons[3:]] == [inf, 255, 2**64, 2**64, 1, 3 * 2**-24, 0, 8]
     done = run(runner(toolchain, program, examples, tmp_path), tmp_path, check=False)
     assert done.returncode == 1 and comparisons(done.stdout) == comparisons(report)
 

@@ -56,6 +56,13 @@ def test_arrays_and_params_of_every_type(compare, device, portable):
         assert result[4] == np.array(number, result.dtype)
 
 
+def test_complex_arrays_and_constants(compare, device):
+    a, out, factors = pu.Input("a", pu.c64, ("H", 2)), pu.Func("out", ("H", 2)), np.complex64([1j, 2 - 1j])
+    out[y, x] = a[y, x] * pu.constant(factors)[x]
+    data = noise(5, 4).round().view(np.complex64)
+    np.testing.assert_array_equal(compare(pu.build(out, target=device.target), (data,)), data * factors)
+
+
 def test_textures_and_a_checked_build(compare, device):
     a, table = pu.Input("a", pu.f32, ("H", 8)), pu.constant(noise(4, 8))
     doubled, out = pu.Func("doubled"), pu.Func("out", shape=a.shape)

@@ -20,7 +20,7 @@ class Algorithm:
             self.add_argument("p", choose.between(-2, SMALL))
             self.make.params.append("p")
         for _ in range(choose.between(1, 2)):
-            self.add_input()
+            self.add_input(pu.c64 if choose.chance(6) else None)
         if choose.chance(12):
             self.add_constant()
         kinds = {self.pure: 9, self.reduction: 5, self.updated: 6, self.scan: 1, self.fold: 1, self.update_input: 1}
@@ -57,8 +57,8 @@ class Algorithm:
         self.inputs.append(name)
         self.arguments.append(f"{name}={value}")
 
-    def add_input(self):
-        table = Table(self.name("a"), (self.choose.weighted(self.dtypes),), self.shape())
+    def add_input(self, dtype=None):
+        table = Table(self.name("a"), (dtype or self.choose.weighted(self.dtypes),), self.shape())
         dtype = f"pu.{type_name(table.dtypes[0])}"
         self.lines.append(f'{table.name} = pu.Input("{table.name}", {dtype}, {shape_text(table.extents)})')
         self.add_argument(table.name, f"data({dtype}, {[extent.value for extent in table.extents]}, {self.count})")
@@ -116,7 +116,8 @@ class Algorithm:
         return [self.rvar() for _ in range(1 + self.choose.chance(25))]
 
     def pure(self, shaped=False):
-        table, scope = self.declare(self.some_dtypes(), shaped)
+        dtypes = tuple(pu.c64 if not shaped and self.choose.chance(10) else dtype for dtype in self.some_dtypes())
+        table, scope = self.declare(dtypes, shaped)
         self.define(table, scope, 2)
         self.add_func(table)
 

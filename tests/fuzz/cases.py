@@ -15,6 +15,8 @@ from pumice.runtime.execution.executable import Executable
 
 
 def data(dtype, shape, seed):
+    if dtype is pu.c64:
+        return data(pu.f32, [*shape, 2], seed).view(np.complex64)[..., 0]
     rng = np.random.default_rng(seed)
     low, high = (-4, 4) if dtype.is_float else (dtype.min, dtype.max)
     drawn = rng.integers(low, high, shape, np.uint64 if dtype is pu.u64 else np.int64, endpoint=True)

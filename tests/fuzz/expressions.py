@@ -48,6 +48,9 @@ class Expressions:
     def value(self, dtype, scope, depth=2):
         """(text, magnitude) of a value that nearly always reads a table."""
         choose = self.choose
+        if dtype is pu.c64:
+            a, b = (f"pu.complex({self.term(pu.f32, scope)}, {self.term(pu.f32, scope)})" for _ in range(2))
+            return choose.pick([f"({a} * {b})", f"({a} - pu.conj({b}))"]), 2 * SMALL**4
         if choose.chance(3):
             return self.scalar(dtype, scope)
         if depth == 0 or choose.chance(20):
@@ -106,9 +109,11 @@ class Expressions:
         indices = [self.index(extent, table.total, scope, free, guards, gathers) for extent in table.extents[::-1]]
         part = choose.below(len(table.dtypes))
         text = f"{table.name}[{key(indices[::-1])}]" + (f"[{part}]" if len(table.dtypes) > 1 else "")
+        if table.dtypes[part] is pu.c64:
+            text += choose.pick([".real", ".imag"])
         if guards:
             text = f"pu.select({' & '.join(guards)}, {text}, {'True' if table.dtypes[part] is pu.bool_ else 1})"
-        source = table.dtypes[part]
+        source = pu.f32 if table.dtypes[part] is pu.c64 else table.dtypes[part]
         if dtype.is_float and (source.is_integer or table.magnitude > EXACT_UP_TO[dtype] // 16):
             return self.small(text, dtype), SMALL
         return text if source is dtype else f"pu.cast(pu.{type_name(dtype)}, {text})", table.magnitude

@@ -8,7 +8,7 @@ import textwrap
 from typing import Any
 
 import numpy as np
-from pumice.runtime.dtypes import DType, bool_
+from pumice.runtime.dtypes import DType, bool_, c64
 
 from ..location import definition_error
 from ..sources import Constant, constant
@@ -41,8 +41,8 @@ def read_constant(values: Any, dtype: DType | None = None, shape: Any = None) ->
 
 def write_constant(source: Constant) -> str:
     data, dtype = source.data, source.dtype
-    # A literal can't hold a NaN's payload, nor a list an empty array's shape.
-    if 0 < data.size <= _LONGEST_LIST and not (dtype.is_float and np.isnan(data).any()):
+    # A literal can't hold a NaN's payload or a complex number, nor a list an empty array's shape.
+    if 0 < data.size <= _LONGEST_LIST and dtype is not c64 and not (dtype.is_float and np.isnan(data).any()):
         lines = textwrap.wrap(_nested(data.tolist(), dtype), 96, break_on_hyphens=False, break_long_words=False)
         return "constant({}, {})".format("\n        ".join(lines), dtype)
     words = np.ascontiguousarray(data).view(f"=u{dtype.itemsize}").astype(f"<u{dtype.itemsize}", copy=False)

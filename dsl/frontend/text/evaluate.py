@@ -6,10 +6,10 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from pumice.runtime.dtypes import DTYPES, DType, bool_
+from pumice.runtime.dtypes import ARRAY_DTYPES, DType, bool_
 from pumice.runtime.errors import DefinitionError, PumiceError
 
-from ..expr import Expr, as_node, cast
+from ..expr import ComplexExpr, Expr, as_node, cast
 from ..location import located
 from ..sources import Source
 from ..variables import RVar, Var
@@ -17,7 +17,7 @@ from .document import MAX_NESTING, Document, Token, suggestion
 from .syntax import Chain, Infix, Items, Prefix, Statement, Syntax, Trailer, name_of, start_of
 from .vocabulary import COMPARISON, OPERATIONS, OPERATORS, RANDOM, Kind, functions, signature
 
-TYPES = DTYPES | {"bool_": bool_}
+TYPES = ARRAY_DTYPES | {"bool_": bool_}
 MAX_NAMED_TUPLE = 1024
 _MAX_INTEGER_BITS = 256  # of arithmetic on literals, which is exact as in Python
 _PREFIXES: dict[str, Callable[[Any], Any]] = {"-": lambda x: -x, "+": lambda x: +x, "~": lambda x: ~x}
@@ -118,8 +118,8 @@ class SyntaxEvaluator:
         if kind == "dtype" and name.value in TYPES:
             return TYPES[name.value]
         if kind == "dtype" and not isinstance(self.scope.get(name.value), DType):
-            hint = suggestion(name.value.replace("loat", "").replace("uint", "u").replace("nt", ""), DTYPES, "")
-            raise self.error(name, f"{name.value} is not a type; {hint or 'types are ' + ', '.join(DTYPES)}")
+            hint = suggestion(name.value.replace("loat", "").replace("uint", "u").replace("nt", ""), ARRAY_DTYPES, "")
+            raise self.error(name, f"{name.value} is not a type; {hint or 'types are ' + ', '.join(ARRAY_DTYPES)}")
         if kind == "operation":
             if name.value not in OPERATIONS:
                 raise self.error(name, f"{name.value} is not an operation; choose from {', '.join(OPERATIONS)}")
@@ -146,13 +146,13 @@ class SyntaxEvaluator:
 
     def _operand(self, at: Token, value: Any) -> Any:
         """A number or a plain Expr: Python swaps the sides of `==` in favour of a subclass such as Var."""
-        if type(value) in (int, float, Expr):
+        if type(value) in (int, float, Expr, ComplexExpr):
             return value
         return Expr(value.node if isinstance(value, Expr) else self.attempt(at, as_node, value))
 
     def operate(self, at: Token, symbol: str, left: Any, right: Any) -> Any:
         left, right, apply = self._operand(at, left), self._operand(at, right), OPERATORS[symbol].apply
-        if isinstance(left, Expr) or isinstance(right, Expr):
+        if isinstance(left, Expr | ComplexExpr) or isinstance(right, Expr | ComplexExpr):
             return self.attempt(at, apply, left, right)
         explodes = _explodes(symbol, left, right)
         try:
@@ -218,7 +218,13 @@ class SyntaxEvaluator:
                 return subject.start
             case RVar(), "extent":
                 return subject.extent
-        raise self.error(name, "only .shape and .dtype of an array, and .start and .extent of an RVar, exist")
+            case ComplexExpr(), "real":
+                return subject.real
+            case ComplexExpr(), "imag":
+                return subject.imag
+        raise self.error(
+            name, "only .shape and .dtype of an array, .start and .extent of an RVar, and .real and .imag exist"
+        )
 
     def call_function(self, name: Token, call: Trailer) -> Any:
         if name.value in TYPES:
@@ -229,7 +235,7 @@ class SyntaxEvaluator:
             if isinstance(self.scope.get(name.value), Source):
                 raise self.error(name, f"{name.value} is not a function; index it with brackets: {name.value}[...]")
             hint = {"min": "minimum", "max": "maximum", "where": "select", "pow": "power"}.get(name.value, name.value)
-            hint = suggestion(hint, [*functions(), *DTYPES, "Func", "RVar", "Size", "fold"], "docs/pum.md lists them")
+            hint = suggestion(hint, [*functions(), *TYPES, "Func", "RVar", "Size", "fold"], "docs/pum.md lists them")
             raise self.error(name, f"there is no function {name.value}; {hint}")
         return self.call(name, functions()[name.value], call)
 

@@ -173,9 +173,11 @@ class PipelineReader(SyntaxEvaluator):
         name = output.name
         if output.dtype is not None:
             dtypes = (self.value(output.dtype, "dtype"),)
-            if func.dtypes not in ((), dtypes):
-                raise self.error(output.dtype, f"{name.value} holds {list(func.dtypes)}; correct or remove this type")
-            func.dtypes = dtypes
+            if func.value_types not in ((), dtypes):
+                raise self.error(
+                    output.dtype, f"{name.value} holds {list(func.value_types)}; correct or remove this type"
+                )
+            func.set_types(dtypes)
         if output.shape is not None:
             extents = self.attempt(name, shape_nodes, list(map(self.value, output.shape)), name.value)
             if func.extents not in (None, extents) or (func.definitions and func.ndim != len(extents)):

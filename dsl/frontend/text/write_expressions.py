@@ -87,7 +87,7 @@ class ExpressionWriter:
             return _Text(spelling(self._symbols.get(node) or node.name))
         if isinstance(node, Call):
             indices = [self._text(arg, arg.dtype is i32) for arg in args]
-            closing = f"][{node.component}]" if node.callee.dtypes[1:] else "]"
+            closing = "]" + _component_suffix(node.callee, node.component)
             return _enclosed(f"{spelling(self._sources[node.callee])}[", indices, closing)
         if isinstance(node, MathCall):
             if node.name in _MATH_SYMBOLS:
@@ -122,6 +122,13 @@ class ExpressionWriter:
         right = _grouped(self._text(b, True), precedence + 1)
         depth = max(left.depth + (left.precedence != precedence), right.depth + 1)
         return _Text(f"{left.text} {symbol} {right.text}", precedence, depth)
+
+
+def _component_suffix(source: Source, component: int) -> str:
+    values = source.grouped(range(len(source.dtypes)))
+    position, parts = next((position, parts) for position, parts in enumerate(values) if component in parts)
+    part = "" if len(parts) == 1 else ".real" if component == parts[0] else ".imag"
+    return f"[{position}]{part}" if len(values) > 1 else part
 
 
 def _grouped(operand: _Text, precedence: int) -> _Text:

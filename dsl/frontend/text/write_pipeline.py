@@ -139,6 +139,7 @@ class _PipelineWriter:
             operator, values = _AUGMENTED[values[0].op], values[0].args[1:]
         *texts, condition = self._expressions.write((*indices, *values, definition.condition))
         left, right = ", ".join(texts[: len(indices)]), texts[len(indices) :]
+        right = [f"complex({', '.join(parts)})" if len(parts) == 2 else parts[0] for parts in func.grouped(right)]
         if definition.condition is not TRUE:
             right = [f"when({condition}, {listing(right) if right[1:] else right[0]})"]
         self._add(f"{spelling(self._names[func])}[{left}] {operator} {', '.join(right)}")

@@ -12,6 +12,7 @@ from ...ir import index as ix
 from ...ir.bounds import Box, Interval, mapped_box
 from ...ir.buffers import TEXEL_LANES, Buffer, Space
 from ...ir.node import Node
+from ..analysis.algorithm import Function
 from ..plan.loops import LoopNest, Role, Split
 from ..plan.placements import Placement
 
@@ -30,7 +31,7 @@ class Layout:
 
 @dataclass(frozen=True)
 class DenseStorage:
-    buffers: tuple[Buffer, ...]  # one for each value of a tuple
+    buffers: tuple[Buffer, ...]  # one for each component, as `buffers_for` gives them
     layout: Layout
     base: Node = ix.ZERO
 
@@ -38,6 +39,23 @@ class DenseStorage:
         """An element's position, and the conditions under which there is one."""
         offsets = [ix.sub(index, span.lo) for index, span in zip(indices, self.layout.box)]
         return ix.add(self.base, *map(ix.mul, offsets, self.layout.strides)), inside_box(offsets, self.layout.box)
+
+
+def buffers_for(function: Function, space: Space, size: Node, texels: tuple[Node, ...] = ()) -> tuple[Buffer, ...]:
+    """A buffer for each component. In memory, the components of one value share a buffer, and are interleaved in it."""
+    if space is Space.REGISTER:
+        return tuple(Buffer(function.name, dtype, space, size) for dtype in function.dtypes)
+    buffers: list[Buffer] = []
+    for dtypes in function.source.grouped(function.dtypes):
+        buffers += [Buffer(function.name, dtypes[0], space, ix.mul(size, len(dtypes)), texels)] * len(dtypes)
+    return tuple(buffers)
+
+
+def element_index(buffers: Sequence[Buffer], component: int, point: Node) -> Node:
+    """Where one component of the point at this position lies in its buffer."""
+    buffer = buffers[component]
+    sharing = buffers.count(buffer)
+    return point if sharing == 1 else ix.add(ix.mul(point, sharing), component - buffers.index(buffer))
 
 
 def inside_box(offsets: Sequence[Node], box: Box) -> list[Node]:

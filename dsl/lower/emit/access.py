@@ -22,7 +22,7 @@ from ...ir.reducers import Values
 from ...ir.statements import Atomic, Body
 from ..analysis.algorithm import Function
 from ..describe.description import StageInstance
-from ..describe.layouts import DenseStorage
+from ..describe.layouts import DenseStorage, element_index
 from ..plan.loops import Role
 from .allocation import KernelMemory
 from .loops import assignment
@@ -56,7 +56,8 @@ class Iteration:
     def _load(self, node: Node, args: tuple[Node, ...]) -> Node | None:
         if isinstance(node, Call):
             index, guard = self.address(node.callee, args, may_be_untaken=self._may_wrap_when_untaken(node))
-            return build.load(self.memory.storage[node.callee].buffers[node.component], index, guard)
+            buffers = self.memory.storage[node.callee].buffers
+            return build.load(buffers[node.component], element_index(buffers, node.component, index), guard)
         return self._place(node) if node.op in (Op.LOCAL, Op.SIZE, Op.PARAM) else None
 
     def _may_wrap_when_untaken(self, call: Call[Function]) -> bool:
@@ -91,7 +92,7 @@ class Iteration:
             guard = build.all_of((guard, self.memory.guard(self._inside_region(indices))))
         if may_be_untaken:
             # An unsigned comparison of the 32 bits that the kernel really has is sound whatever has wrapped.
-            size = storage.buffers[0].size
+            size = ix.floordiv(storage.buffers[0].size, storage.buffers.count(storage.buffers[0]))
             guard = build.all_of((guard, build.binary(Op.LT, build.cast(u32, index), build.cast(u32, size))))
         return index, guard
 
@@ -127,8 +128,9 @@ class Iteration:
         stage = self.instance.nest.stage
         assert stage.reducer is not None and stage.reducer.ops is not None
         index, inside = self.address(stage.function, [self.lower(index) for index in stage.indices])
-        parts = zip(self.memory.storage[stage.function].buffers, stage.reducer.ops, terms)
-        return tuple(Atomic(buffer, index, op, term, build.all_of((guard, inside))) for buffer, op, term in parts)
+        buffers, guard = self.memory.storage[stage.function].buffers, build.all_of((guard, inside))
+        parts = enumerate(zip(buffers, stage.reducer.ops, terms))
+        return tuple(Atomic(held, element_index(buffers, n, index), op, term, guard) for n, (held, op, term) in parts)
 
     def store_totals(self, totals: Values, guard: Node, from_identity: bool) -> Body:
         """Stores what a reduction accumulated, through its epilogue.

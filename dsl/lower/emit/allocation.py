@@ -15,7 +15,7 @@ from ...ir.node import Node
 from ...ir.prover import facts_of, unless_proven
 from ..analysis.algorithm import Function
 from ..describe.description import KernelDescription, Realization
-from ..describe.layouts import DenseStorage
+from ..describe.layouts import DenseStorage, buffers_for
 from ..plan.errors import schedule_error
 from ..plan.loops import Role
 from .distributed import DistributedStorage, FunctionStorage
@@ -82,8 +82,7 @@ class KernelMemory:
         stride = ix.round_up(layout.size, 16) if any(count is not ix.ONE for count in counts) else layout.size
         base = ix.mul(ix.linearised([number for number, _ in copies], counts), stride)
         size = ix.product([stride, *counts])
-        buffers = tuple(Buffer(function.name, dtype, region.space, size) for dtype in function.dtypes)
-        return DenseStorage(buffers, layout, base)
+        return DenseStorage(buffers_for(function, region.space, size), layout, base)
 
     def _copies(self, realization: Realization) -> list[tuple[Node, Node]]:
         """Which copy of its storage a stage uses, and of how many: by thread group, workgroup, and double buffer."""

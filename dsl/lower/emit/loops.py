@@ -13,6 +13,7 @@ from ...ir.node import Node
 from ...ir.reducers import Values
 from ...ir.statements import Body, For, Let, LoopKind, Store, map_expressions
 from ..describe.description import KernelLoop
+from ..describe.layouts import element_index
 from ..describe.thread_groups import ThreadGroup
 from ..describe.tile_layout import TileLayout
 from ..plan.loops import Role
@@ -51,7 +52,8 @@ def assignment(buffers: Sequence[Buffer], index: Node, values: Values, guard: No
     lets = [Let(build.local("next", parts[n].dtype), parts[n]) for n in changing]
     for n, let in zip(changing, lets):
         parts[n] = let.var
-    return (*lets, *[Store(buffer, parts[0], (value,), parts[1]) for buffer, value in zip(buffers, parts[2:])])
+    places = [(buffer, element_index(buffers, component, parts[0])) for component, buffer in enumerate(buffers)]
+    return (*lets, *[Store(*place, (value,), parts[1]) for place, value in zip(places, parts[2:])])
 
 
 def for_each_held(

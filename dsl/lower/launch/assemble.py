@@ -68,6 +68,8 @@ class _Assembler:
             return pm.BufferSpec(buffer.name, "trap" if buffer is self._trap else "argument", nbytes)
 
         requirements = [*self._lowered.requirements, *[_addressable(buffer) for buffer in places]]
+        # A call's own check counts a complex value as one element, but kernels address it as two.
+        requirements += [_addressable(b) for array in self._complex_arguments() for b in self._memory.argument(array)]
         checks = {
             host(each.condition): pm.ArgumentCheck(host(each.condition), each.message, tuple(map(host, each.details)))
             for each in requirements
@@ -100,7 +102,14 @@ class _Assembler:
         shape = tuple(self._host(span.extent) for span in function.region)
         names = [f"{function.name}_{n}" for n in range(len(buffers))] if len(buffers) > 1 else [function.name]
         return [
-            pm.Array(name, b.dtype, shape, self._number(b), function.source.where) for name, b in zip(names, buffers)
+            pm.Array(name, dtype, shape, self._number(buffer), function.source.where)
+            for name, dtype, buffer in zip(names, function.source.value_types, buffers)
+        ]
+
+    def _complex_arguments(self) -> list[Function]:
+        functions = self._algorithm.functions.values()
+        return [
+            each for each in functions if each.source.complex_at and (each.is_output or isinstance(each.source, Input))
         ]
 
     def _sizes(self) -> tuple[pm.SizeSpec, ...]:

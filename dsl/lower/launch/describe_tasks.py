@@ -67,9 +67,9 @@ class _TaskMaker:
         computed = {each for root in later for nest in root.nests for each in self._plan.computed_by(root, nest)}
         if not any(function in nest.producers() for each in computed for nest in each.nests):
             return []
-        (live,) = self._memory[function].buffers
+        (live,) = set(self._memory[function].buffers)
         before = replace(live, name=f"{live.name}.before")
-        self._memory[function] = replace(self._memory[function], buffers=(before,))
+        self._memory[function] = replace(self._memory[function], buffers=(before,) * len(function.dtypes))
         return [Transfer((CopiedRange(live, ix.ZERO, before, ix.ZERO, live.nbytes),))]
 
     def _tasks_of(self, placement: Placement, positions: Sequence[int]) -> list[Task]:

@@ -21,6 +21,9 @@ def prepacked(source: Constant, strides: Sequence[int], size: int) -> Prepacked:
     """Lays the source out with these strides in `size` elements. If it is laid out so already, it isn't copied."""
     data = source.data
     wanted = [stride * data.itemsize for stride in strides]
+    if source.complex_at:
+        data = data[..., None].view(np.float32)
+        wanted.append(data.itemsize)
     if size == data.size and all(n == 1 or have == want for n, have, want in zip(data.shape, data.strides, wanted)):
         packed = np.lib.stride_tricks.as_strided(data, (size,), (data.itemsize,), writeable=False)
     else:

@@ -14,7 +14,7 @@ from ...ir.bounds import nonempty
 from ...ir.buffers import TEXEL_LANES, Buffer, Space
 from ...ir.node import Node
 from ..analysis.algorithm import Function
-from ..describe.layouts import DenseStorage, dense_layout
+from ..describe.layouts import DenseStorage, buffers_for, dense_layout
 from ..kernel.textures import texel_extents
 from ..plan.errors import schedule_error
 from ..plan.placements import Placement, Plan
@@ -40,7 +40,7 @@ class ProgramMemory:
 
     def argument(self, function: Function) -> tuple[Buffer, ...]:
         """The caller's arrays for an input or output, even if later stages read a copy."""
-        return self._original[function.name].buffers
+        return tuple(dict.fromkeys(self._original[function.name].buffers))
 
     def __getitem__(self, function: Function) -> DenseStorage:
         return self._storage[function.name]
@@ -59,10 +59,12 @@ class ProgramMemory:
         if space is Space.TEXTURE:
             texels = texel_extents(replace(layout, size=size), placement.order, self._target)
             size = ix.product((*texels, TEXEL_LANES))
-        buffers = tuple(Buffer(function.name, dtype, space, size, texels) for dtype in function.dtypes)
+        buffers = buffers_for(function, space, size, texels)
         self._storage[function.name] = DenseStorage(buffers, layout)
         if isinstance(function.source, Constant):
             if placement.padding and (need := int(buffers[0].nbytes)) > (limit := self._target.max_buffer_bytes):
                 problem = f"{function.name} would take {need} bytes, but the limit on {self._target.name} is {limit}"
                 raise schedule_error(placement.pad_storage, problem, None, ["less padding"])
-            self.constants[buffers[0]] = prepacked(function.source, list(map(int, layout.strides)), int(size))
+            self.constants[buffers[0]] = prepacked(
+                function.source, list(map(int, layout.strides)), int(buffers[0].size)
+            )

@@ -142,7 +142,7 @@ def _check_layout(placement: Placement, directive: Directive) -> None:
         )
         choice = f"schedule a copy, s.stage({function.name})" if is_given else "schedule a Func that the output copies"
         raise schedule_error(directive, problem, None, [choice])
-    if space is Space.TEXTURE and (wide := [dtype for dtype in function.dtypes if dtype.bits == 64]):
+    if space is Space.TEXTURE and (wide := [dtype for dtype in function.source.value_types if dtype.bits == 64]):
         raise schedule_error(directive, f"no image format holds {wide[0]}", None, ['store_in("buffer")'])
 
 

@@ -84,15 +84,16 @@ static pumice_status check_output(session *s, const pumice_example *example, siz
     pumice_release(s->device, s->expected);
     PUMICE_NEW(s->device, s->expected, unsigned char, source->expected.nbytes);
     PUMICE_TRY(read_blob(s, &source->expected, s->expected));
-    size_t item_bytes = pumice_dtype_bytes(array->dtype), count = (size_t)source->expected.nbytes / item_bytes,
-           wrong = 0;
+    /* The real and imaginary parts of a complex value count as elements of their own. */
+    pumice_dtype dtype = array->dtype == PUMICE_C64 ? PUMICE_F32 : array->dtype;
+    size_t item_bytes = pumice_dtype_bytes(dtype), count = (size_t)source->expected.nbytes / item_bytes, wrong = 0;
     double worst = 0;
     for (size_t i = 0; i < count; i++) {
         uint64_t got = 0, wanted = 0;
         double error;
         memcpy(&got, (const unsigned char *)array->host + i * item_bytes, item_bytes);
         memcpy(&wanted, s->expected + i * item_bytes, item_bytes);
-        wrong += !compare(array->dtype, got, wanted, example, &error);
+        wrong += !compare(dtype, got, wanted, example, &error);
         worst = PUMICE_MAX(worst, error);
     }
     printf("example %zu, %s: %s, largest error %.3g, %zu of %zu wrong\n", number, source->name,

@@ -16,7 +16,7 @@ import safetensors
 import safetensors.numpy
 from numpy.typing import NDArray
 
-from ...dtypes import DTYPES
+from ...dtypes import ARRAY_DTYPES
 from ...errors import FormatError
 from .fields import JsonField
 
@@ -129,6 +129,7 @@ class ArchiveReader:
             if file not in self._tensors:
                 self._tensors[file] = dict(safetensors.deserialize(self._verified(file)))
             tensor = self._tensors[file].pop(name)
-            return np.frombuffer(tensor["data"], DTYPES[tensor["dtype"].lower()].numpy).reshape(tensor["shape"])
+            dtype = ARRAY_DTYPES[tensor["dtype"].lower()]
+            return np.frombuffer(tensor["data"], dtype.numpy).reshape(tensor["shape"])
         except (safetensors.SafetensorError, KeyError, ValueError, TypeError) as error:
             raise FormatError(f"{file!r:.80} has no usable tensor {name!r:.80} ({error!s:.200})") from error

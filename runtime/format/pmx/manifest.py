@@ -7,7 +7,7 @@ from typing import Any
 
 from numpy.typing import NDArray
 
-from ...dtypes import DTYPES, DType
+from ...dtypes import ARRAY_DTYPES, DTYPES, DType
 from ...profiles import target_from_json, target_to_json
 from ...target import FEATURES, Target
 from ..parts import (
@@ -165,7 +165,8 @@ def _input(field: JsonField) -> Array | Scalar:
 def _array(field: JsonField) -> Array:
     field["kind"].one_of(("array",))
     shape, buffer = field["shape"].each(_ref), field["buffer"].integer()
-    return Array(field["name"].text(), _dtype(field["dtype"]), shape, buffer, field["where"].text())
+    dtype = ARRAY_DTYPES[field["dtype"].one_of(ARRAY_DTYPES)]
+    return Array(field["name"].text(), dtype, shape, buffer, field["where"].text())
 
 
 def _size(field: JsonField) -> SizeSpec:
