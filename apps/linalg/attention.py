@@ -15,18 +15,10 @@ The result is acc / row_sum. Here that loop is a `pu.fold`, and `pumice.tiling` 
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
 
 import numpy as np
 import pumice as pu
-from pumice.tiling import (
-    AttentionForm,
-    AttentionSchedule,
-    AttentionShape,
-    AttentionTile,
-    attention_resources,
-    sliced_tiles,
-)
+from pumice.tiling import AttentionSchedule, AttentionShape, AttentionTile, choose_attention_tile
 
 from .common import (
     batch_vars,
@@ -40,7 +32,6 @@ from .common import (
 
 i, j, e = pu.vars("i j e")  # A query, a key within its block, and an element of a head.
 _LOG2_E = math.log2(math.e)
-_SUBGROUP_REGISTERS = 32 * 160  # The most that a subgroup spends on its queries, scores and accumulators.
 
 
 class Attention:
@@ -158,7 +149,12 @@ class Attention:
         On a GPU that lacks the registers or the shared memory for that, `subgroups` and `buffers` have no effect.
         """
         s, f, (row_max, row_sum, acc) = pu.Schedule(), self._funcs, self._states
-        (tile, form), on_matrix_units = self._choose_tile(target, subgroups, buffers), self._value.dtype.bits == 16
+        dtype, on_matrix_units = self._value.dtype, self._value.dtype.bits == 16
+        products = (
+            AttentionShape(dtype, dtype, self._head_dim, self._block_keys, is_transposed=True, is_left_kept=True),
+            AttentionShape(dtype, dtype, self._block_keys, self._value_dim, is_transposed=False),
+        )
+        tile, form = choose_attention_tile(products, target, AttentionTile(subgroups, self._block_queries), buffers)
         kernel = AttentionSchedule(s, self.out, (*self._batch, i, e), (row_max, self._step), tile, form)
         kernel.load_queries(f["queries"], i, e)
         kernel.keep_across_steps(acc).gpu_matrix(i, e)
@@ -178,47 +174,6 @@ class Attention:
             for name, column in (("next_max", None), ("next_sum", None), ("next_acc", e)):
                 kernel.compute_each_step(f[name]).gpu_matrix(i, column)
         return s
-
-    def _choose_tile(self, target: pu.Target, subgroups: int, buffers: int) -> tuple[AttentionTile, AttentionForm]:
-        """The first form that fits the target, with as many of a block's queries as a workgroup has room for."""
-        dtype = self._value.dtype
-        products = (
-            AttentionShape(dtype, dtype, self._head_dim, self._block_keys, is_transposed=True, is_left_kept=True),
-            AttentionShape(dtype, dtype, self._block_keys, self._value_dim, is_transposed=False),
-        )
-        if tile := self._tile_in_registers(target, products, subgroups, buffers):
-            return tile, AttentionForm.REGISTERS
-        for form in (AttentionForm.SHARED, AttentionForm.STREAMED):
-            # A workgroup's queries must lie within one block, or causal attention couldn't end its loop early.
-            tiles = [tile for tile in sliced_tiles(products, target, form) if self._block_queries % tile.rows == 0]
-            if tiles:
-                return tiles[0], form
-        return AttentionTile(1, min(self._block_queries, 4)), AttentionForm.STREAMED
-
-    def _tile_in_registers(
-        self, target: pu.Target, products: Sequence[AttentionShape], subgroups: int, buffers: int
-    ) -> AttentionTile | None:
-        if not all(product.can_be_unrolled(target) for product in products):
-            return None
-        dtype = self._value.dtype
-        unit_rows = max([shape.rows for shape in target.matrix_shapes if shape.operand is dtype], default=0)
-        min_rows = max(unit_rows, 4)
-        rows = self._block_queries
-        while True:
-            tile = AttentionTile(min(subgroups, max(rows // min_rows, 1)), rows)
-            needs = attention_resources(tile, products, target, buffers)
-            held = (needs.accumulators + needs.operand_registers) * needs.threads
-            # Except for f16 on matrix units, the queries and probabilities pass through shared memory. They are
-            # allowed about half of what the keys and values leave.
-            shared_bytes = buffers * sum(product.matrix_bytes for product in products)
-            if not (unit_rows and dtype is pu.f16):
-                shared_bytes += 2 * (rows + 8) * (self._head_dim + self._block_keys + 16) * dtype.itemsize
-            has_registers = held <= subgroups * _SUBGROUP_REGISTERS and needs.registers <= needs.available_registers
-            if has_registers and shared_bytes <= target.max_shared_bytes:
-                return tile
-            if rows <= min_rows:
-                return tile if needs.fits(target) else None
-            rows //= 2
 
 
 def _check_shapes(query: pu.Source, key: pu.Source, value: pu.Source, mask: pu.Source | None) -> None:

@@ -7,14 +7,8 @@ The autoscheduler and `pumice.apps.linalg` both schedule with these, and so can 
     s[total].update(0).gpu_blocks(pu.Var("row_block"), pu.Var("column_block"))
 """
 
-from .attention import (
-    AttentionForm,
-    AttentionSchedule,
-    AttentionShape,
-    AttentionTile,
-    attention_resources,
-    sliced_tiles,
-)
+from .attention import AttentionForm, AttentionSchedule, AttentionShape, AttentionTile, attention_resources
+from .attention_tiles import choose_attention_tile
 from .matmul import MatmulTile
 from .resources import MatmulOperands, TileResources, tile_resources
 
@@ -27,6 +21,6 @@ __all__ = [
     "MatmulTile",
     "TileResources",
     "attention_resources",
-    "sliced_tiles",
+    "choose_attention_tile",
     "tile_resources",
 ]

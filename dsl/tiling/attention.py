@@ -152,22 +152,6 @@ def _slice_depth(depth: int) -> int:
     return gcd(depth, _SLICE_DEPTH) if depth % 4 == 0 else _SLICE_DEPTH
 
 
-def sliced_tiles(products: Sequence[AttentionShape], target: Target, form: AttentionForm) -> list[AttentionTile]:
-    """The tiles for the form SHARED or STREAMED that fit, from the largest down.
-
-    If all would spill, this gives the legal one that would spill least, since that still beats storing the scores.
-    """
-    tiles = [
-        AttentionTile(subgroups, rows)
-        for rows, counts in ((64, (4, 8)), (32, (4, 8)), (16, (4,)), (8, (2,)), (THREAD_PATCH[0], (1,)))
-        for subgroups in counts
-    ]
-    needs = {tile: attention_resources(tile, products, target, form=form) for tile in tiles}
-    legal = [tile for tile in tiles if needs[tile].is_legal(target)]
-    fitting = [tile for tile in legal if needs[tile].fits(target)]
-    return fitting or sorted(legal, key=lambda tile: needs[tile].registers)[:1]
-
-
 class AttentionSchedule:
     """Writes the directives of an attention kernel, one Func at a time.
 

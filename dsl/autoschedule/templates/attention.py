@@ -22,14 +22,8 @@ from ...ir.expressions import Call, Const, calls_in
 from ...ir.node import Node
 from ...lower.analysis.algorithm import Axis, FoldLoop, Function, Stage
 from ...lower.describe.tile_shapes import before_widening
-from ...tiling.attention import (
-    AttentionForm,
-    AttentionSchedule,
-    AttentionShape,
-    AttentionTile,
-    attention_resources,
-    sliced_tiles,
-)
+from ...tiling.attention import AttentionForm, AttentionSchedule, AttentionShape, AttentionTile
+from ...tiling.attention_tiles import candidate_tiles
 from ...tiling.integers import ceil_div
 from ..analysis.contractions import is_sum_of_products
 from ..analysis.estimates import fixed_extent
@@ -38,15 +32,6 @@ from ..choices import Decision
 from .context import SchedulingContext
 
 _MAX_COLUMNS = 256
-_MAX_ACCUMULATORS = 192  # In one thread, for all of a step's products.
-# The tiles from the largest down, each with the rows that a compute unit must have for it to be the best.
-_MATRIX_UNIT_TILES = {
-    AttentionTile(4, 128): 1024,
-    AttentionTile(4, 64): 32,
-    AttentionTile(2, 32): 0,
-    AttentionTile(1, 16): 0,
-}
-_SCALAR_TILES = {AttentionTile(4, 64): 256, AttentionTile(4, 32): 0, AttentionTile(4, 16): 0}
 _TYPICAL_TILE_ROWS = 32
 _MAX_UNDERUSE = 32
 
@@ -167,24 +152,9 @@ def _shape_of(graph: FuncGraph, found: AttentionFold, product: Stage) -> Attenti
 
 
 def _fitting_tiles(graph: FuncGraph, found: AttentionFold) -> tuple[AttentionForm, dict[AttentionTile, int]]:
-    """The form, and its tiles from the largest down, each with the rows that it wants on each compute unit."""
-    target, stages = graph.target, [each.stages[-1] for each in found.per_row if _is_product(each.stages[-1])]
-    products = [_shape_of(graph, found, stage) for stage in stages]
-    on_units = all(product.uses_matrix_units(target) for product in products)
-    legal, fitting = dict[AttentionTile, int](), dict[AttentionTile, int]()
-    for tile, rows in (_MATRIX_UNIT_TILES if on_units else _SCALAR_TILES).items():
-        needs = attention_resources(tile, products, target)
-        if needs.is_legal(target) and needs.accumulators <= _MAX_ACCUMULATORS:
-            legal[tile] = rows
-            if needs.fits(target):
-                fitting[tile] = rows
-    can_be_unrolled = all(product.can_be_unrolled(target) for product in products)
-    if can_be_unrolled and (fitting or not legal):
-        return AttentionForm.REGISTERS, fitting
-    can_share = all(len(func.stages) == 1 for func in _left_operands(found))
-    if can_share and (tiles := sliced_tiles(products, target, AttentionForm.SHARED)):
-        return AttentionForm.SHARED, {tile: 4 * tile.rows if tile.rows > 16 else 0 for tile in tiles}
-    return AttentionForm.REGISTERS, dict(list(legal.items())[-1:])  # Even a kernel that spills beats one for each step.
+    stages = [each.stages[-1] for each in found.per_row if _is_product(each.stages[-1])]
+    may_share = all(len(func.stages) == 1 for func in _left_operands(found))
+    return candidate_tiles([_shape_of(graph, found, stage) for stage in stages], graph.target, may_share)
 
 
 def _left_operands(found: AttentionFold) -> list[Function]:
