@@ -26,7 +26,7 @@ SLOW_DOT, NARROW = frozenset({"slow_mixed_dot"}), frozenset({"narrow_subgroups"}
 @pytest.mark.parametrize(
     ("identity", "expected"),
     [
-        (DriverIdentity(NVIDIA, traits=SLOW_DOT), None),
+        (DriverIdentity(NVIDIA, traits=SLOW_DOT), "slow_rounding_mode"),
         (DriverIdentity(quirks.IMAGINATION), "serial_prepack"),
         (DriverIdentity(quirks.MESA, quirks.LAVAPIPE, 22 << 22), "short_loops"),
         (DriverIdentity(quirks.MESA, quirks.LAVAPIPE, 26 << 22 | 2 << 12, NARROW), None),
