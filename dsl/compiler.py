@@ -30,6 +30,7 @@ from .progress import waiting_for
 from .report.explanation import Explanation
 from .report.facts import Facts
 from .report.roofs import roofs_of
+from .report.serial_work import warn_of_serial_work
 
 
 def build(
@@ -73,7 +74,11 @@ def _build(pipeline: Pipeline, scheduling: Schedule | Tuned, target: Target, che
         algorithm = infer_bounds(pipeline)
 
         def lowered(chosen: Schedule) -> Built:
-            return Built(*lower(algorithm, chosen.directives, target, emit_kernel, checked), chosen)
+            built = Built(*lower(algorithm, chosen.directives, target, emit_kernel, checked), chosen)
+            warn_of_serial_work(
+                built.kernels, algorithm, dict(scheduling.sizes) if isinstance(scheduling, Tuned) else None
+            )
+            return built
 
         if isinstance(scheduling, Schedule):
             return lowered(scheduling)

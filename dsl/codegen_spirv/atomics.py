@@ -5,9 +5,9 @@ from __future__ import annotations
 from pumice.runtime.dtypes import u32
 
 from ..ir import build
+from ..ir import index as ix
 from ..ir.buffers import Space
-from ..ir.index import TRUE
-from ..ir.node import Op
+from ..ir.node import Node, Op
 from ..ir.statements import Atomic
 from .cells import Cell, Packed, pack, signless, unpack
 from .function import FunctionBuilder
@@ -46,7 +46,27 @@ def emit_atomic(code: FunctionBuilder, values: Values, statement: Atomic) -> Non
         module.require("atomic_float_add", Capability.AtomicFloat32AddEXT)
         module.extend("SPV_EXT_shader_atomic_float_add")
     opcode = Opcode.AtomicFAddEXT if dtype.is_float else _INTEGER[statement.op][dtype.is_signed]
-    code.fresh(opcode, module.scalar(dtype), pointer, scope, relaxed, operand)
+    previous = code.fresh(opcode, module.scalar(dtype), pointer, scope, relaxed, operand)
+    if statement.high is not None:
+        _add_to_high_word(code, values, statement, statement.high, previous, (scope, relaxed))
+
+
+def _add_to_high_word(
+    code: FunctionBuilder, values: Values, statement: Atomic, high: Node, previous: Id, semantics: tuple[Id, Id]
+) -> None:
+    """Each wrap of the low word is seen by exactly one addition, so the pair is right once they have all finished."""
+    memory, buffer, before = values.memory, statement.buffer, build.local("before", u32)
+    carries = build.binary(Op.LT, build.binary(Op.ADD, before, statement.value), before)
+    change = build.binary(Op.ADD, high, build.cast(u32, carries))
+
+    def add() -> None:
+        with values.scope():
+            pointer = memory.pointer(buffer, memory.storage.view(buffer, _WORD), _WORD, ix.add(statement.index, 1))
+            code.fresh(Opcode.AtomicIAdd, code.module.scalar(u32), pointer, *semantics, values.scalar(change))
+
+    with values.scope():
+        values.bind(before, previous)
+        code.branch(values.scalar(build.binary(Op.NE, change, build.const(u32, 0))), add)
 
 
 def _exchange_until_unchanged(
@@ -64,4 +84,4 @@ def _exchange_until_unchanged(
         found = code.fresh(Opcode.AtomicCompareExchange, word, *location, relaxed, desired, expected)
         return code.pure(Opcode.INotEqual, code.bool, found, expected)
 
-    code.loop(code.bool, values.scalar(TRUE), lambda failed: failed, attempt, 0)
+    code.loop(code.bool, values.scalar(ix.TRUE), lambda failed: failed, attempt, 0)

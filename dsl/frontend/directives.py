@@ -190,6 +190,20 @@ class StageSchedule:
         """Makes each step of an associative update indivisible, so that any of its loops may run in parallel."""
         return self._add("atomic")
 
+    def deterministic(self) -> Self:
+        """Lets any loop of a scatter run in parallel, with the same result on every run. It takes extra passes.
+
+        Of assignments to one point the later wins, as it does in a serial loop. Floats are summed in fixed point.
+        """
+        return self._add("deterministic")
+
+    def unique_indices(self) -> Self:
+        """Promises that no two steps of this update write the same point, so that any of its loops may run in parallel.
+
+        The promise isn't checked. Where it is broken, the point gets an unspecified value.
+        """
+        return self._add("unique_indices")
+
     def rfactor(self, loop: Loop, var: Var, name: str | None = None) -> Func:
         """A Func of partial results, one for each step of `loop`, which becomes its first index `var`.
 

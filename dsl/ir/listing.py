@@ -43,7 +43,8 @@ def _heading(s: st.Statement) -> str:
             target = format_access(s.buffer, s.index, len(s.values))
             return f"{target} = {', '.join(map(str, s.values))}{format_guard(s.guard)}"
         case st.Atomic():
-            return f"atomic {s.op.name.lower()}({format_access(s.buffer, s.index)}, {s.value}){format_guard(s.guard)}"
+            value = s.value if s.high is None else f"{s.value}, high={s.high}"
+            return f"atomic {s.op.name.lower()}({format_access(s.buffer, s.index)}, {value}){format_guard(s.guard)}"
         case st.StoreTexel():
             return f"{format_access(s.buffer, s.coordinates)} = {s.values}{format_guard(s.guard)}"
         case st.Barrier():

@@ -7,6 +7,8 @@ from dataclasses import dataclass, replace
 from enum import Enum
 from typing import Literal, NamedTuple
 
+from pumice.runtime.dtypes import DType
+
 from .buffers import Buffer, BufferRead
 from .expressions import Local, Symbol
 from .index import FALSE, ONE, TRUE, add, mul
@@ -56,13 +58,22 @@ class Store:
 
 @dataclass(frozen=True, eq=False, slots=True)
 class Atomic:
-    """buffer[index] = op(buffer[index], value), indivisibly, if the guard holds. The type has 32 bits."""
+    """buffer[index] = op(buffer[index], value), indivisibly, if the guard holds. `has_atomic` says for which types.
+
+    Type emulation turns a 64-bit sum into one on two words, of which the second gains `high` and the first one's carry.
+    """
 
     buffer: Buffer
     index: Node
     op: Op  # ADD, MUL, MIN, MAX, AND, OR or XOR
     value: Node
     guard: Node = TRUE
+    high: Node | None = None
+
+
+def has_atomic(op: Op, dtype: DType) -> bool:
+    """64-bit integers have the operations that can be done one word at a time, which needs no feature of the device."""
+    return dtype.bits == 32 or (dtype.bits == 64 and dtype.is_integer and op in (Op.ADD, Op.AND, Op.OR, Op.XOR))
 
 
 @dataclass(frozen=True, eq=False, slots=True)
@@ -173,7 +184,7 @@ def operands(statement: Statement) -> tuple[Node, ...]:
         case Barrier():
             return ()
         case Atomic():
-            return statement.index, statement.value, statement.guard
+            return statement.index, statement.value, *filter(None, [statement.high]), statement.guard
         case StoreTexel():
             return *statement.coordinates, *statement.values, statement.guard
         case FragmentFill():
@@ -226,7 +237,8 @@ def map_operands(old: Statement, change: Callable[[Node], Node]) -> Statement:
         case Barrier():
             return old
         case Atomic():
-            return Atomic(old.buffer, change(old.index), old.op, change(old.value), change(old.guard))
+            high = old.high and change(old.high)
+            return Atomic(old.buffer, change(old.index), old.op, change(old.value), change(old.guard), high)
         case StoreTexel():
             coordinates, values = tuple(map(change, old.coordinates)), tuple(map(change, old.values))
             return StoreTexel(old.buffer, coordinates, values, change(old.guard))

@@ -166,7 +166,7 @@ def _check_statement(s: st.Statement) -> None:
         case st.Atomic():
             _check_access(s.buffer, s.index, 1, s)
             _require(s.value.dtype is s.buffer.dtype, f"the buffer holds {s.buffer.dtype}", s)
-            _require(s.op in _ATOMIC and s.value.dtype.bits == 32, "there is no such atomic", s)
+            _require(s.op in _ATOMIC and st.has_atomic(s.op, s.value.dtype), "there is no such atomic", s)
         case st.StoreTexel():
             _check_texel(s.buffer, s.coordinates, s)
             typed = any(_all_are(dtype, s.values) for dtype in (f32, i32, u32))

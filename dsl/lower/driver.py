@@ -48,7 +48,8 @@ def lower(
     plan = make_plan(algorithm, target, select_directives(directives, {}), dump)
     context = KernelContext(target, Buffer("trap", u32, Space.GLOBAL, ix.ONE) if checked else None)
     replan = partial(make_plan, algorithm, target)
-    program = ProgramIR(plan, directives, replan, ProgramMemory(plan), context, list(algorithm.requirements))
+    requirements = [*algorithm.requirements, *plan.requirements]
+    program = ProgramIR(plan, directives, replan, ProgramMemory(plan), context, requirements)
     for number, each in enumerate(PASSES, 1):
         if isinstance(each, ProgramPass):
             each.run(program)

@@ -33,6 +33,7 @@ from .plan.inline import inline_functions
 from .plan.kernels import assign_kernels
 from .plan.levels import resolve_levels
 from .plan.placements import Plan
+from .plan.scatters import expand_scatters
 
 
 class PlanPass(NamedTuple):
@@ -50,6 +51,7 @@ class KernelPass(NamedTuple):
 PASSES = (
     # From the algorithm and the schedule to a Plan: each stage's loops, and where it is computed.
     PlanPass(apply_directives),
+    PlanPass(expand_scatters),
     PlanPass(inline_functions),
     PlanPass(resolve_levels),
     PlanPass(fuse_epilogues),

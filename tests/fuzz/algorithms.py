@@ -191,7 +191,7 @@ class Algorithm:
     def add_update(self, table):
         choose, scope, guards = self.choose, scope_of(table), []
         written, read = [index.name for index in scope], None
-        kind = choose.weighted({"reduce": 4, "pointwise": 2, "scatter": 4, "recurrence": 2, "slice": 1})
+        kind = choose.weighted({"reduce": 4, "pointwise": 2, "scatter": 4, "recurrence": 2, "slice": 1, "rotation": 1})
         if kind in ("reduce", "scatter"):
             scope += self.rvars()
         if kind not in ("reduce", "pointwise") and written:
@@ -202,6 +202,10 @@ class Algorithm:
                 scope.append(self.rvar(Extent(f"pu.maximum({extent.text} - 1, 0)", 0), start=1))
                 written[axis] = scope[-1].name
                 read = [*written[:axis], f"{written[axis]} - 1", *written[axis + 1 :]]
+            elif kind == "rotation" and extent.value:  # Its indices are distinct, though they depend on data.
+                shift = f"pu.cast(pu.i32, pu.cast(pu.u8, {self.make.term(pu.i32, scope)}))"
+                scope.append(self.rvar(extent))
+                written[axis] = f"({scope[-1].name} + {shift}) % {extent.text}"
             elif kind == "scatter" and extent.value and choose.chance(70):
                 pure = [index for index in scope if not index.name.startswith("r")]  # then all steps meet at one point
                 written[axis] = self.make.data_index(extent, pure if pure and choose.chance(35) else scope, guards)

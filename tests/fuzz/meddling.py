@@ -11,7 +11,7 @@ FORMS = (
     "pipeline(2)", "compute_root()", "compute_inline()", "store_in('shared')", "store_in('register')",
     "store_in('buffer')", "store_in('texture')", "reorder_storage({0}, {1})", "pad_storage({0}, 1)",
     "tensorize({0}, {1}, {2}, False)", "epilogue_of({func})", "compute_with({func}, {theirs})",
-    "store_at({func}, {theirs})", *["compute_at({func}, {theirs})"] * 4,
+    "deterministic()", "store_at({func}, {theirs})", *["compute_at({func}, {theirs})"] * 4,
 )  # fmt: skip
 
 
@@ -41,7 +41,7 @@ def meddled(choose, scheduler):
 
 
 def drop_a_call(choose, lines):
-    pattern = r"\.(?:gpu_\w+|reorder|store_in|compute_root|atomic|update)\([^()]*\)"
+    pattern = r"\.(?:gpu_\w+|reorder|store_in|compute_root|atomic|deterministic|update)\([^()]*\)"
     calls = [(number, found.span()) for number, line in enumerate(lines) for found in re.finditer(pattern, line)]
     if calls:
         number, (start, end) = choose.pick(calls)

@@ -9,6 +9,7 @@ from pumice.frontend.pipeline import direct_uses, upstream
 from pumice.ir.expressions import Call
 from pumice.ir.node import Op, walk
 from pumice.ir.reducers import recognise
+from pumice.ir.statements import has_atomic
 
 FACTORS = {2: 4, 4: 4, 3: 3, 1: 1, 5: 1, 7: 1, 8: 2, 16: 1}
 MAX_THREADS, MAX_UNROLLED = 64, 16
@@ -33,9 +34,19 @@ class Nest:
     is_product: bool = False
     may_round: bool = False
     may_be_atomic: bool = False
+    may_be_deterministic: bool = False
     calls: list = field(default_factory=list)
     emitted: list = field(default_factory=list)
     copies: int = 1  # of its body, from its own unrolled loops and those around it
+
+
+def is_rotation(definition):
+    """Whether an index is `(r + shift) % n`, for its one RVar, of extent n."""
+    if len(definition.rvars) != 1:
+        return False
+    (r,) = definition.rvars
+    sums = [index.args[0] for index in definition.indices if index.op is Op.MOD and index.args[1] is r.extent]
+    return any(each.op is Op.ADD and each.args[0] is r and r not in each.args[1].free for each in sums)
 
 
 class Scheduler:
@@ -78,8 +89,11 @@ class Scheduler:
             subject = self.handle(func) + (f".update({number - 1})" if number else "")
             is_product = bool(reducer) and reducer.terms[0].op is Op.MUL and func.dtypes == (pu.f32,)
             is_product &= [loop.reduces for loop in loops] == [False, False, True]
-            atomic = bool(reducer and reducer.ops) and all(dtype.bits == 32 for dtype in func.dtypes)
-            nests.append(Nest(subject, loops, bool(reducer), not number, is_product, not whole, atomic))
+            atomic = bool(reducer and reducer.ops) and all(map(has_atomic, reducer.ops, func.dtypes))
+            scatters = bool(definition.rvars) and (bool(reducer and reducer.ops) or func not in definition.free)
+            nests.append(Nest(subject, loops, bool(reducer), not number, is_product, not whole, atomic, scatters))
+            if is_rotation(definition) and self.choose.chance(70):
+                nests[-1] = Nest(subject, [Loop(each.name, each.extent) for each in loops], calls=["unique_indices()"])
         return nests
 
     def schedule_func(self, func):
@@ -355,7 +369,10 @@ class Scheduler:
         style = choose.weighted(
             {"pure": 60, "threads": 30 if nest.associative else 1, "atomic": 40 * nest.may_be_atomic}
         )
-        nest.calls += ["atomic()"] * (style == "atomic" and steps)
+        allow = "atomic()"
+        if blocks and nest.may_be_deterministic and "specialize" not in nest.subject and choose.chance(40):
+            style, allow = "atomic", "deterministic()"
+        nest.calls += [allow] * (style == "atomic" and steps)
         candidates = [loop for loop in nest.loops if style != "pure" or not loop.reduces]
         threads = []
         for loop in choose.some(candidates, 0 if choose.chance(10) else 1, 3):

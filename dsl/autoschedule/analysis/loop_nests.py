@@ -19,6 +19,7 @@ from ...ir import build
 from ...ir.expressions import Call, IntConst, Intrinsic, Sum, calls_in
 from ...ir.node import Node, walk
 from ...lower.analysis.algorithm import Axis, Function, Stage
+from ...lower.analysis.searches import is_regrouped_exactly
 from ...lower.plan.inline import Inliner
 from ...lower.plan.inverse_reads import inverse_of_read
 from ..machine import count_operations
@@ -99,7 +100,7 @@ class FusedNest:
     @cached_property
     def is_reduction(self) -> bool:
         """Whether it is an associative reduction into a register, whose iterations may run in any order."""
-        return bool(self.reduction_axes) and self.stage.reducer is not None and accumulates(self.stage)
+        return bool(self.reduction_axes) and is_regrouped_exactly(self.stage) and accumulates(self.stage)
 
     @cached_property
     def structure(self) -> str:

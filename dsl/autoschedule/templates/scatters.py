@@ -1,14 +1,21 @@
-"""The scatter template, for an associative update whose iterations choose the point that they change.
+"""The scatter template, for an update whose iterations choose the point that they change.
 
     counts[image[ry, rx]] += 1
 
 Integers are added with atomics, first into a private histogram in each workgroup's shared memory if the bins fit. Float
-atomics would add in a different order on each run. So for floats each thread gets a private copy of the whole result
-in device memory, and a second kernel merges the copies. An update that isn't associative stays a serial loop.
+atomics would add in a different order on each run. So for floats in a few bins, each thread gets a private copy of the
+whole result in device memory, and a second kernel merges the copies. Other sums, assignments and searches use
+`deterministic()`. A true recurrence stays a serial loop.
 """
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
+from pumice.runtime.format.program import MAX_EXTENT
+
+from ...frontend.directives import StageSchedule
+from ...lower.plan.scatters import has_exact_atomics, why_not_deterministic
 from ...tiling.integers import ceil_div, floor_power
 from ..analysis.loop_nests import FusedNest
 from ..choices import Decision
@@ -17,6 +24,9 @@ from .loops import LoopVar, trip_count
 from .pointwise import schedule_pointwise
 
 _MIN_ITERATIONS = 128  # Fewer are quicker in a serial loop.
+_MAX_CONTENDED_BINS = 256  # Atomics on so few points mostly wait for each other.
+_POINTS_PER_SERIAL_STEP = 1 << 13  # The device passes over so many in the time of one dependent step through memory.
+_STEPS_PER_THREAD = 4  # If there are plenty. A thread then has several loads in flight, and fewer workgroups start.
 _MAX_ROW_PER_THREAD = 32
 _MAX_PRIVATE_POINTS = 1 << 22  # In all private copies together.
 
@@ -24,25 +34,35 @@ _MAX_PRIVATE_POINTS = 1 << 22  # In all private copies together.
 def schedule_scatter(context: SchedulingContext, nest: FusedNest) -> None:
     sizes, func, reducer = context.sizes, nest.stage.function, nest.stage.reducer
     iterations = sizes.count(nest.reduction_axes)
-    is_associative = reducer is not None and reducer.ops is not None
-    if (
-        not is_associative
-        or iterations < _MIN_ITERATIONS
-        or sizes.count(nest.pure_axes) >= context.machine.busy_threads
-    ):
+    if iterations < _MIN_ITERATIONS or sizes.count(nest.pure_axes) >= context.machine.busy_threads:
         return schedule_pointwise(context, nest)
-    bins = _bin_loops(nest)
-    if all(dtype.bits == 32 and dtype.is_integer for dtype in func.dtypes):
+    bins = _bin_loops(nest) if reducer is not None and reducer.ops is not None else None
+    if has_exact_atomics(nest.stage) and all(dtype.bits == 32 for dtype in func.dtypes):
         is_contended = bins and iterations >= 64 * trip_count(bins)
         if bins and is_contended and context.model.has_fast_shared_memory and _fits_shared_memory(context, nest, bins):
             return _privatize_in_shared_memory(context, nest, bins)
-        return _use_global_atomics(context, nest)
-    if bins is not None:
+        return _spread_steps(context, nest, StageSchedule.atomic)
+    has_passes = has_exact_atomics(nest.stage) or _gains_from_passes(context, nest)
+    if bins is not None and (trip_count(bins) <= _MAX_CONTENDED_BINS or not has_passes):
         balanced = floor_power((iterations / 4) ** 0.5 * 4)  # Filling the copies then takes as long as merging them.
         copies = min(balanced, _MAX_PRIVATE_POINTS // sizes.points(func), iterations // trip_count(bins))
         if copies >= 4:
             return _privatize_in_device_memory(context, nest, bins, copies)
+    if has_passes:
+        return _spread_steps(context, nest, StageSchedule.deterministic)
     return schedule_pointwise(context, nest)
+
+
+def _gains_from_passes(context: SchedulingContext, nest: FusedNest) -> bool:
+    """Whether `deterministic()` is legal, and its passes over every point cost less than the serial loop would."""
+    sizes, points = context.sizes, context.sizes.points(nest.stage.function)
+    return (
+        why_not_deterministic(nest.stage) is None
+        and points <= _POINTS_PER_SERIAL_STEP * sizes.count(nest.reduction_axes)
+        and sizes.count(nest.pure_axes) <= max(context.machine.busy_threads // 4, 1)
+        and points * 8 <= context.target.max_buffer_bytes
+        and sizes.count(nest.axes) <= MAX_EXTENT
+    )
 
 
 def _bin_loops(nest: FusedNest) -> list[LoopVar] | None:
@@ -61,15 +81,20 @@ def _fits_shared_memory(context: SchedulingContext, nest: FusedNest, bins: list[
     return trip_count(bins) * 4 * len(nest.output.dtypes) <= context.target.max_shared_bytes // 2
 
 
-def _use_global_atomics(context: SchedulingContext, nest: FusedNest) -> None:
+def _spread_steps(context: SchedulingContext, nest: FusedNest, allow: Callable[[StageSchedule], object]) -> None:
+    """Spreads the steps over the whole device, which the directive `allow` makes legal."""
     loops = context.loops(nest)
-    loops.stage.atomic()
+    allow(loops.stage)
     reduction, pure = loops.over(context.reduction_order(nest)), loops.over(context.layouts.output_axes(nest))
     width = min(floor_power(pure[-1].extent), 32) if pure else 1
     outer, column = loops.split_if_needed(loops.fuse(pure, "columns"), width, "column") if pure else ([], [])
     height = max(context.machine.workgroup_threads // width, 1)
     block, thread = loops.split(loops.fuse(reduction, "steps"), height, "thread", "block")
-    loops.bind([*outer, block], [thread, *column])
+    rounds: list[LoopVar] = []
+    if context.sizes.count(nest.axes) >= 8 * _STEPS_PER_THREAD * context.machine.busy_threads:
+        block, unrolled = loops.split(block, _STEPS_PER_THREAD, "round")
+        rounds = [unrolled]
+    loops.bind([*outer, block], [thread, *column], unrolled=rounds)
 
 
 def _privatize_in_shared_memory(context: SchedulingContext, nest: FusedNest, bins: list[LoopVar]) -> None:

@@ -30,8 +30,10 @@ from ...ir.expressions import RVarRef, VarRef
 from ...ir.node import Node, Op, make
 from ...ir.reducers import recognise
 from .algorithm import Algorithm, Axis, FoldLoop, Function, Stage, copy_stage, escaped
+from .races import with_parallel_axes
 from .required_regions import RequiredRegion, bounding_region, required_regions
 from .requirements import Requirements
+from .searches import with_search_reducer
 from .tested_indices import with_tested_indices_clamped
 from .translate import Translator
 from .user_values import bounds_of_user_values
@@ -177,10 +179,11 @@ class _Inference:
             reducer = None
         axes, condition = tuple(named.values()), translator.value(definition.condition)
         stage = Stage(function, number, axes, indices, values, definition.where, condition, reducer)
+        stage, positions = with_search_reducer(with_parallel_axes(stage))
         self.requirements.add_fit(
-            [*translator.must_fit, condition, *values], *self._domain(function, axes, True), context
+            [*translator.must_fit, *positions, condition, *values], *self._domain(function, axes, True), context
         )
-        return replace(stage, axes=tuple(_marked_if_parallel(stage, axis) for axis in axes)) if number else stage
+        return stage
 
 
 def _needed_sources(pipeline: Pipeline) -> set[Source]:
@@ -209,14 +212,3 @@ def _as_search(func: Source, definition: Definition) -> Definition:
     values = tuple(make(Op.SELECT, old.dtype, (definition.condition, new, old)) for new, old in pairs)
     is_search = recognise(current, values, definition.rvars) is not None
     return replace(definition, values=values, condition=ix.TRUE) if is_search else definition
-
-
-def _marked_if_parallel(stage: Stage, axis: Axis) -> Axis:
-    """An RVar whose every step touches its own slice, as in f[start + r] = ..., may run in parallel like a Var."""
-    others = {other.var for other in stage.axes if other is not axis}
-    own_reads = [call for call in stage.calls if call.callee is stage.function]
-    for d, index in enumerate(stage.indices):
-        alone = ix.coefficient_of(index, axis.var) and others.isdisjoint(index.free) and not index.is_opaque
-        if alone and all(call.args[d] is index for call in own_reads):
-            return replace(axis, reduction=False)
-    return axis

@@ -37,6 +37,8 @@ def emulate_types(kernel: st.KernelIR, context: KernelContext) -> st.KernelIR:
             f"{kernel.name} computes in f64, which the target {target.name!r} lacks. "
             "Cast to f32, or use a device with shaderFloat64."
         )
+    if any(isinstance(each, st.Atomic) and each.buffer.dtype.bits == 64 for each in st.walk_statements(kernel.body)):
+        target = replace(target, features=target.features - {"int64"})  # Such atomics work on pairs of words.
     held = Representation(target)
     emulator = _Emulator(held)
     needed = (
@@ -93,6 +95,10 @@ class _Emulator:
         if isinstance(s, st.Store):
             new = self.memory.store(s.buffer, self._node(s.index), [*map(self._value, s.values)], self._node(s.guard))
             yield from new.body if isinstance(new, st.If) and new.condition is TRUE else (new,)
+        elif isinstance(s, st.Atomic) and s.buffer.dtype.bits == 64:
+            yield from self.memory.atomic(
+                s.buffer, self._node(s.index), s.op, self._value(s.value), self._node(s.guard)
+            )
         elif isinstance(s, st.Let) and isinstance(s.value, ShuffleXor) and _is_unusual_shuffle(s.value):
             yield from self._shuffle(s.var, s.value)
         elif isinstance(s, st.Let) and s.var.dtype in self._held.missing:

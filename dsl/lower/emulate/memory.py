@@ -81,6 +81,14 @@ class EmulatedMemory:
             return st.Store(new, ix.floordiv(index, per_unit), tuple(unit.to(new.dtype) for unit in units), guard)
         return st.If(guard, _store_part_of_word(new, index, dtype, units[0], len(values)))
 
+    def atomic(self, buffer: Buffer, index: Node, op: Op, value: Held, guard: Node) -> st.Body:
+        """An atomic on a 64-bit integer. Its words change one after the other, so nothing may read it meanwhile."""
+        new, first = self.retyped(buffer), ix.mul(index, 2)
+        low, high = (word.node for word in self._held.to_words(buffer.dtype, value))
+        if op is Op.ADD:
+            return (st.Atomic(new, first, op, low, guard, high),)
+        return st.Atomic(new, first, op, low, guard), st.Atomic(new, ix.add(first, 1), op, high, guard)
+
 
 def _load_lanes(buffer: Buffer, index: Node, guard: Node, lanes: int) -> list[Node]:
     loaded = build.load(buffer, index, guard, lanes)

@@ -6,6 +6,8 @@ later directives may still make that loop; `levels.py` resolves it.
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 from pumice.runtime.errors import ScheduleError
 
 from ...frontend.directives import Directive
@@ -19,6 +21,7 @@ from .loop_directives import LOOP_DIRECTIVES, LoopEditor
 from .loops import LoopNest
 from .placements import ComputeRequest, EpilogueRequest, NamedLoop, Placement, Plan, PrefetchRequest
 from .rfactor import rfactor
+from .scatters import why_not_deterministic
 
 _LAYOUT_DIRECTIVES = ("store_in", "reorder_storage", "pad_storage")
 
@@ -48,8 +51,41 @@ def _apply(plan: Plan, placement: Placement, directive: Directive) -> None:
             raise schedule_error(directive, "a specialization may change only loops", None, [choice])
         case name, _ if name in _LAYOUT_DIRECTIVES:
             _lay_out(placement, directive)
+        case "deterministic", ():
+            _make_deterministic(_nest_of(placement, directive), directive)
+        case "unique_indices", ():
+            placement.nests[directive.definition] = _with_unique_indices(_nest_of(placement, directive), directive)
         case _:
             _place(placement, directive)
+
+
+def _make_deterministic(nest: LoopNest, directive: Directive) -> None:
+    """`expand_scatters` does the work, once the update's loops are scheduled."""
+    if nest.stage.number == 0:
+        choice = f"s[{nest.stage.function.name}].update(0).deterministic()"
+        raise schedule_error(directive, "only an update scatters", nest, [choice])
+    if reason := why_not_deterministic(nest.stage):
+        choices = ["leave its RVars serial", *(["rfactor"] if nest.stage.reducer else [])]
+        raise schedule_error(directive, f"this update can't run in any order: {reason}", nest, choices)
+    nest.deterministic = directive
+
+
+def _with_unique_indices(nest: LoopNest, directive: Directive) -> LoopNest:
+    """Takes the user's word that the update's RVars are as independent as Vars, unless that is plainly false."""
+    stage, name = nest.stage, nest.stage.function.name
+    if stage.number == 0:
+        raise schedule_error(directive, "only an update scatters", nest, [f"s[{name}].update(0).unique_indices()"])
+    if nest.scheduled or nest.atomic or nest.deterministic:
+        raise schedule_error(directive, "the update's loops are already scheduled", nest, ["unique_indices() first"])
+    reads = [call.args for call in stage.calls if call.callee is stage.function]
+    if any(indices != stage.indices for indices in reads):
+        problem = f"a step reads other points of {name} than the one that it writes, so the order still matters"
+        raise schedule_error(directive, problem, nest, ["keep the RVars of this update serial and in their order"])
+    deciding = frozenset().union(*[node.free for node in (*stage.indices, stage.condition)])
+    if repeating := [axis.name for axis in stage.axes if axis.reduction and axis.var not in deciding]:
+        problem = f"every step of {repeating[0]} writes the same point"
+        raise schedule_error(directive, problem, nest, ["atomic()", f"rfactor({repeating[0]}, v)"])
+    return LoopNest.of(replace(stage, axes=tuple(replace(axis, reduction=False) for axis in stage.axes)))
 
 
 def _place(placement: Placement, directive: Directive) -> None:

@@ -12,6 +12,7 @@ from ...ir.buffers import TEXEL_LANES, Space
 from .errors import schedule_error
 from .loops import THREAD_ROLES, UNROLLED_ROLES, Loop, LoopNest, Role
 from .placements import LoopLevel, Placement, Plan
+from .scatters import why_not_deterministic
 
 DEFAULT_THREADS = 128
 
@@ -102,6 +103,10 @@ def _check_parallel_steps(nest: LoopNest) -> None:
             if stage.reducer.ops is not None:
                 choices.append("atomic()")
             choices.append(f"rfactor({loop.name}, v), and bind v")
+        if why_not_deterministic(stage) is None:
+            choices.append("deterministic()")
+        if any(index.is_opaque for index in stage.indices):
+            choices.append("unique_indices(), if no two steps write the same point")
         why = "" if stage.reducer else ", and the update isn't an associative one that could be regrouped"
         clash = f"steps of {loop.name} may update the same point of {stage.function.name}"
         problem = f"{clash}, so in parallel they would race{why}"

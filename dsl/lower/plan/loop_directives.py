@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from ...frontend.directives import Directive
+from ...ir.statements import has_atomic
 from .errors import schedule_error
 from .loops import Loop, LoopNest, Role, TensorizedLoops
 
@@ -51,7 +52,8 @@ class LoopEditor:
             case name, _:
                 raise AssertionError(f"lowering doesn't know the directive {name}")
         if not nest.reordered and not nest.keeps_reduction_order():
-            self.require_associative("changes the order of the update's steps")
+            if not nest.deterministic:
+                self.require_associative("changes the order of the update's steps")
             nest.reordered = True
 
     def require_associative(self, reason: str) -> None:
@@ -150,12 +152,13 @@ class LoopEditor:
         if stage.reducer is None or stage.reducer.ops is None:
             raise self.error(
                 "only an update that adds, multiplies, takes a minimum or maximum, or combines bits can be atomic",
-                ["leave its RVars serial", "rfactor, for an argmax"],
+                ["leave its RVars serial", "deterministic(), for an assignment", "rfactor, for an argmax"],
             )
-        if narrow := [dtype for dtype in stage.function.dtypes if dtype.bits != 32]:
-            raise self.error(
-                f"atomics need a 32-bit type, not {narrow[0]}", ["accumulate in i32, u32 or f32", "rfactor"]
-            )
+        for dtype, op in zip(stage.function.dtypes, stage.reducer.ops):
+            if not has_atomic(op, dtype):
+                needed = "atomics need a 32-bit type, or a sum, &, | or ^ of 64-bit integers"
+                problem = f"{needed}, not {op.name.lower()} of {dtype}"
+                raise self.error(problem, ["accumulate in i32, u32 or f32", "deterministic()", "rfactor"])
         self.nest.atomic = True
 
     def _gpu_matrix(self, row: str, column: str | None) -> None:

@@ -96,6 +96,7 @@ class LoopNest:
     scheduled: bool = False  # whether any directive has touched its loops
     reordered: bool = False  # whether reduction steps have left their defined order
     atomic: bool = False
+    deterministic: Directive | None = field(default=None, compare=False)  # what asked for `expand_scatters`
     tile: TensorizedLoops | None = None
     matrix: tuple[Loop, ...] = ()  # the row, and perhaps the column, that gpu_matrix lays out like a tile's
     replicas: Mapping[Loop, int] = field(default_factory=dict)  # thread loops that only repeat work, with their extents

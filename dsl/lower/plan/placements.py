@@ -12,7 +12,7 @@ from pumice.runtime.target import Target
 from ...frontend.directives import Directive
 from ...frontend.sources import Source
 from ...ir.buffers import Space
-from ..analysis.algorithm import Algorithm, FoldLoop, Function
+from ..analysis.algorithm import Algorithm, FoldLoop, Function, Requirement
 from .errors import schedule_error
 from .loops import Loop, LoopNest
 
@@ -120,6 +120,7 @@ class Plan:
         self.placements = {function: Placement.unscheduled(function) for function in self.functions.values()}
         # Once kernels are assigned, this has what is computed inside each nest at the root, producers first.
         self.members: dict[LoopNest, list[Placement]] = {}
+        self.requirements: list[Requirement] = []  # what the schedule asks of each call, beyond the algorithm's own
         self._names = {function.name for function in self.placements}
 
     def placement(self, source: Source, directive: Directive) -> Placement:

@@ -83,6 +83,10 @@ def _checked_loop(editor: LoopEditor, loop_name: str, var_name: str) -> Loop:
     if loop not in rvar_loops:
         raise editor.error(f"{loop_name} is not an RVar's loop", [each.name for each in rvar_loops])
     editor.require_associative("regroups the update's steps")
+    if nest.deterministic:
+        raise editor.error(
+            "the update is already deterministic", ["rfactor first, then schedule each of the two stages"]
+        )
     if editor.directive.variant:
         raise editor.error("a specialization may change only loops", ["rfactor before specializing"])
     mixed = [each for each in nest.loops if len({axis.dimension is None for axis in nest.axes_of(each)}) > 1]
