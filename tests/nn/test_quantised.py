@@ -185,7 +185,7 @@ def test_torchao_flow(device, decomposed):
     x86 = pytest.importorskip("torchao.quantization.pt2e.quantizer.x86_inductor_quantizer")
     x = torch.randn(4, 3, 6, 6)
     quantizer = x86.X86InductorQuantizer().set_global(x86.get_default_x86_inductor_quantization_config())
-    prepared = flow.prepare_pt2e(torch.export.export(Residual().eval(), (x,)).module(), quantizer)
+    prepared = flow.prepare_pt2e(torch.export.export(Residual().eval(), (x,), strict=True).module(), quantizer)
     prepared(x)
     converted = flow.convert_pt2e(prepared)
     exported = torch.export.export(converted, (x,))

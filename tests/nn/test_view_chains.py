@@ -30,16 +30,15 @@ ROUNDS = {
 
 
 @pytest.mark.parametrize("name", ROUNDS)
-def test_code_grows_in_proportion_to_the_rounds_of_reshape_and_transpose(device, name):
-    def code_size(count):
-        def chain(x):
-            for number in range(count):
-                x = ROUNDS[name](x, number)
-            return x * 2
+def test_forty_rounds_of_reshape_and_transpose_stay_small(device, name):
+    """An index that is not simplified and shared doubles in size with each round."""
 
-        compiled = nn.compile(chain, (x,), fallback=False, device=device)
-        assert torch.equal(compiled(x), chain(x))
-        return sum(len(kernel.spirv) for kernel in compiled.program.kernels)
+    def chain(x):
+        for number in range(40):
+            x = ROUNDS[name](x, number)
+        return x * 2
 
     x = torch.randperm(3 * 4 * 5 * 7 * 16).float()
-    assert code_size(40) < 10 * code_size(4)
+    compiled = nn.compile(chain, (x,), fallback=False, device=device)
+    assert torch.equal(compiled(x), chain(x))
+    assert sum(len(kernel.spirv) for kernel in compiled.program.kernels) < 40 * 2048

@@ -39,7 +39,12 @@ class CapturedGraph:
         # Dynamo has run the graph on fake tensors with autograd on, so its examples show what eager would give.
         inputs, outputs = _examples(placeholders), _examples(module.graph.output_node().args[0])
         had_dropout = remove_idle_dropouts(module)
-        self._general = trace(self._interpret, examples, self._roles, settings)
+        try:
+            self._general = trace(self._interpret, examples, self._roles, settings)
+        except RuntimeError as problem:
+            if type(problem) is not RuntimeError:  # Dynamo answers some subclasses by breaking the graph.
+                raise
+            raise pu.UnsupportedError(f"PyTorch can't trace the function for a back end. {problem}") from problem
         if had_dropout and torch.is_grad_enabled():  # Dynamo took each for a copy, so its run must be repeated
             with torch.enable_grad(), detect_fake_mode(examples), enable_python_dispatcher():  # type: ignore[union-attr]
                 inputs, outputs = examples, self._interpret(*examples)

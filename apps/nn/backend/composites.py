@@ -15,6 +15,7 @@ import torch
 from torch.fx import Graph, Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
 
+from ..importer.exact_writes import joined_windows
 from . import fused
 from .corrections import WHOLE_INTERPOLATE
 
@@ -25,6 +26,7 @@ _SUBSTITUTES: dict[Any, Any] = {
     aten.mkldnn_rnn_layer.default: fused.lstm_layer,
     aten._trilinear.default: fused.trilinear,
     aten.rrelu_with_noise_functional.default: fused.randomized_leaky_relu,
+    aten.unfold_backward.default: joined_windows,
     WHOLE_INTERPOLATE: torch.nn.functional.interpolate,
 }
 VIEW_OPERATORS = (aten.view.default, aten._unsafe_view.default)
@@ -85,7 +87,9 @@ def _restore_matmul(node: Node) -> None:
 
 def _before_broadcast(node: Any) -> Any:
     """Skips the copy and the `expand` that `matmul` adds, if they change no shape."""
-    while _call(node, aten.clone.default, aten.expand.default) and _are_equal(_shape(node), _shape(node.args[0])):
+    while _call(node, aten.clone.default, aten.expand.default, aten.alias.default) and _are_equal(
+        _shape(node), _shape(node.args[0])
+    ):
         node = node.args[0]
     return node
 

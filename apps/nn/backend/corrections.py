@@ -4,16 +4,17 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
-from functools import cache
 from typing import Any
 
 import torch
 from torch._prims_common import suggest_memory_format
-from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.fx import GraphModule, Node
-from torch.fx.experimental.symbolic_shapes import PropagateUnbackedSymInts, statically_known_true, sym_eq
+from torch.fx.experimental.symbolic_shapes import PropagateUnbackedSymInts
 from torch.nn import functional
-from torch.utils._python_dispatch import TorchDispatchMode, is_traceable_wrapper_subclass
+from torch.utils._python_dispatch import is_traceable_wrapper_subclass
+
+from ..importer.exact_writes import ExactWrites
+from ..sizes import axis_of
 
 _DROPOUTS = (functional.dropout, torch.dropout, torch.ops.aten.dropout, torch.ops.aten.dropout.default)
 # These give a channels-last result for a channels-last operand, and a contiguous one for any other.
@@ -86,28 +87,16 @@ class _CorrectingInterpreter(PropagateUnbackedSymInts):
         return super().call_function(_interpolate_whole if target is functional.interpolate else target, args, kwargs)
 
     def run_node(self, n: Node) -> Any:
-        with nullcontext() if isinstance(n.target, torch._ops.HigherOrderOperator) else _KeepingStrides():  # type: ignore[no-untyped-call]
+        with nullcontext() if isinstance(n.target, torch._ops.HigherOrderOperator) else _CorrectingOperators():  # type: ignore[no-untyped-call]
             return super().run_node(n)
 
 
-class _KeepingStrides(TorchDispatchMode):  # type: ignore[no-untyped-call]
-    """Traces `t.op_()` as `t.copy_(t.clone().op_())`.
-
-    A write never changes a tensor's strides, but tracing gives `t` those of the pure operator's result. After
-    `t.tril_()` a transposed `t` would be contiguous, and a later `reshape` would copy where eager's makes a view.
-    The pure form of `copy_` does keep the strides.
-    """
-
+class _CorrectingOperators(ExactWrites):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        name = _written_argument(func)
-        written = None if name is None else kwargs[name] if name in kwargs else args[0]
-        if not isinstance(written, FunctionalTensor):
-            return _with_eager_layout(func, args, func(*args, **kwargs))
-        scratch = written.clone()
-        result = func(*args, **kwargs | {name: scratch}) if name in kwargs else func(scratch, *args[1:], **kwargs)
-        is_resized = not statically_known_true(sym_eq(tuple(result.shape), tuple(written.shape)))
-        return func(*args, **kwargs) if is_resized else written.copy_(result)
+        if func is torch.ops.aten.linalg_vector_norm.default and len(args) > 2 and args[2]:
+            # PyTorch 2.11 traces a wrong shape if an axis of size 1 is named by a negative number.
+            args = *args[:2], [axis_of(dim, args[0].ndim) for dim in args[2]], *args[3:]
+        return _with_eager_layout(func, args, super().__torch_dispatch__(func, types, args, kwargs))
 
 
 def _with_eager_layout(operator: Any, args: Any, results: Any) -> Any:
@@ -119,23 +108,6 @@ def _with_eager_layout(operator: Any, args: Any, results: Any) -> Any:
     if isinstance(results, torch.Tensor):
         return results.contiguous(memory_format=layout)
     return results[0].contiguous(memory_format=layout), *results[1:]
-
-
-@cache
-def _written_argument(operator: Any) -> str | None:
-    """The name of the one tensor that an ATen operator overwrites and returns, as `add_` and `add(out=)` do."""
-    if (
-        operator.namespace != "aten"
-        or operator is torch.ops.aten.copy_.default
-        or torch.Tag.inplace_view in operator.tags
-    ):
-        return None
-    schema = operator._schema
-    written = [each for each in schema.arguments if each.alias_info and each.alias_info.is_write]
-    if len(written) != 1 or len(schema.returns) != 1 or not schema.returns[0].alias_info:
-        return None
-    name: str = written[0].name
-    return name if written[0].kwarg_only or name == schema.arguments[0].name else None
 
 
 def _interpolate_whole(

@@ -60,6 +60,8 @@ class ResultLayout:
             return result.new_empty_strided(result.shape, strides)
         if offset == result.storage_offset() and all(extent == 1 or wanted == found for extent, wanted, found in axes):
             return result.as_strided(result.shape, strides).detach()
+        if any(extent > 1 and wanted == 0 for extent, wanted, _ in axes):
+            return result  # Older PyTorch traces a copy of an expanded tensor as expanded, which eager's is not.
         storage = result.new_zeros(offset + sum((extent - 1) * stride for extent, stride, _ in axes) + 1)
         return storage.as_strided(result.shape, strides, offset).detach().copy_(result)
 

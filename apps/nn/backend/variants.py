@@ -94,7 +94,7 @@ class DeviceGraph:
             if can_watch(example) and not self._dynamic_shapes[position]
         ]
         self._weight_sets: dict[tuple[int, ...], _WeightSet] = {}
-        self._newest_key: tuple[int, ...] = ()
+        self._newest: dict[int, weakref.ref[torch.Tensor]] = {}  # An id would not do: a freed tensor's is reused.
         self._lock = threading.RLock()
 
     def __call__(self, arguments: Sequence[Any]) -> list[Any]:
@@ -124,15 +124,16 @@ class DeviceGraph:
             found.drop_stale_variants(arguments)
             return found
         # Buffers that are replaced while the parameters stay are a model's state, as after `self.n = self.n + 1`.
-        replaced = [position for position, old, new in zip(self._weights, self._newest_key, key) if old != new]
+        replaced = [position for position, old in self._newest.items() if old() is not arguments[position]]
         if replaced and all(self._roles[position] is ArgumentRole.BUFFER for position in replaced):
             self._weights = [position for position in self._weights if position not in replaced]
             self._weight_sets.clear()
             key = tuple(id(arguments[position]) for position in self._weights)
-        sets, self._newest_key = self._weight_sets, key
+        sets = self._weight_sets
         for oldest in list(sets)[: 1 - _KEPT_WEIGHT_SETS]:
             sets.pop(oldest, None)
         weights = {position: arguments[position] for position in self._weights}
+        self._newest = {position: weakref.ref(tensor) for position, tensor in weights.items()}
         sets[key] = _WeightSet(weights, self._settings.assume_frozen, forget=lambda _: sets.pop(key, None))
         return sets[key]
 

@@ -21,8 +21,8 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
 from .graph import Operation, Symbolic, TensorValue, describe, leaves, map_leaves, numbers_in, signature, symbols_in
-from .lstm_states import tracing_states_rightly
 from .modes import plain_inference
+from .old_pytorch import correcting_old_rules
 from .watching import watching_sizes
 
 
@@ -139,7 +139,7 @@ class RuleTracer:
         mode, fakes = _fake_operands(operation)
         body = _AsRule(operation, rule)
         function = torch.func.functionalize(body) if pure else body
-        with mode, plain_inference(), _without_onednn(), tracing_states_rightly(), ExitStack() as dynamic:
+        with mode, plain_inference(), _without_onednn(), correcting_old_rules(), ExitStack() as dynamic:
             if symbols_in(operation.arguments):
                 dynamic.enter_context(enable_python_dispatcher())  # Many C++ kernels can't take symbolic sizes.
                 dynamic.enter_context(watching_sizes(self._decisions))

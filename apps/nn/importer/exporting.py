@@ -21,8 +21,8 @@ from torch.utils import _pytree as pytree
 
 from .assigned_buffers import unshared_buffers, writing_back
 from .graph import describe
-from .lstm_states import tracing_states_rightly
 from .modes import calls_under_autocast, current_autocast, plain_inference
+from .old_pytorch import correcting_old_rules
 from .python_state import PythonStateError, noting_changed_attributes, refuse_python_state
 from .tensors import storage_key
 from .watching import Observations, replaced_attributes, watching
@@ -52,7 +52,7 @@ def trace(
     module = model if isinstance(model, torch.nn.Module) else _FunctionModule(model, len(args), list(kwargs))
     if isinstance(module, _FunctionModule):
         dynamic_shapes = module.shapes_by_position(dynamic_shapes)
-    with plain_inference(), calls_under_autocast(module, autocast), tracing_states_rightly():
+    with plain_inference(), calls_under_autocast(module, autocast), correcting_old_rules():
         exported, seen = _export_with_state(module, args, kwargs, dynamic_shapes)
     seen.dynamic_axes = _dynamic_axes(module, args, kwargs, dynamic_shapes)
     exported.graph_module.meta[_OBSERVATIONS] = seen

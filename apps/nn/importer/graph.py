@@ -8,6 +8,7 @@ from functools import cache
 from typing import Any
 
 import torch
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 SYMBOLIC_TYPES = (torch.SymInt, torch.SymFloat, torch.SymBool)
 _CONTAINERS = (list, tuple, dict)
@@ -19,6 +20,11 @@ class Symbolic:
 
     expr: Any  # SymPy's
     example: Any = field(compare=False)
+
+    @property
+    def is_guarded_to_be_one(self) -> bool:
+        """Tracing relied on this size being 1, as it does when it broadcasts an axis such as that of `x[1::3]`."""
+        return self.example.node.hint == 1 and statically_known_true(self.example == 1)
 
     def __repr__(self) -> str:
         return str(self.expr)

@@ -159,8 +159,10 @@ class Guards:
             self.shape_checks.add(operation)
             if operation.is_one_of("squeeze", "squeeze_", "squeeze_copy") and (shape := operation.first.shape):
                 dims = operation.arguments.get("dim", range(len(shape)))
-                kept = [shape[dim] for dim in ([dims] if isinstance(dims, int) else dims)]
-                self.required += [sympy.Ne(n.expr, 1, evaluate=False) for n in kept if isinstance(n, Symbolic)]
+                named = [shape[dim] for dim in ([dims] if isinstance(dims, int) else dims)]
+                for extent in [each for each in named if isinstance(each, Symbolic)]:
+                    relation = sympy.Eq if extent.example.node.hint == 1 else sympy.Ne
+                    self.required.append(relation(extent.expr, 1, evaluate=False))
 
     def note_export(self, exported: ExportedProgram, inputs: list[Any], decisions: list[Any] | None) -> None:
         """`decisions` are the model's own. If nobody watched the export, any of its guards could be one."""

@@ -4,23 +4,25 @@ from __future__ import annotations
 
 import copy
 import warnings
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from contextlib import ExitStack
 from typing import Any
 
 import pumice as pu
 import torch
+from torch._prims_common import is_contiguous_or_false
 from torch.export import ExportedProgram, exported_program
 from torch.export.graph_signature import InputKind
 
 from .branches import without_literals
+from .exact_writes import EXPANSIONS, ExactWrites, joined_windows, written_argument
 from .exporting import observations
 from .folding import drop_unused, fold_constants, merge_duplicates
 from .graph import ModelGraph, Symbolic, describe, symbols_in, values_in
 from .guards import Guards, at_least, refuse_invalid_empty_operands
-from .lstm_states import refuse_misshapen_states, tracing_states_rightly
 from .modes import plain_inference
 from .mutation import base_of, is_write, may_hide_a_view, remove_mutation, written_possible_copies
+from .old_pytorch import correcting_old_rules, refuse_misshapen_states
 from .reader import read_program
 from .strides import is_view, reads_memory, settle_strides
 from .tensors import storage_key
@@ -82,6 +84,8 @@ def _functionalized(exported: ExportedProgram) -> ExportedProgram:
     rules = torch.export.default_decompositions()
     targets = {node.target for node in exported.graph.nodes}
     opened = {target: rules[target] for target in targets if may_hide_a_view(target) and target in rules}
+    if aten.unfold_backward.default not in targets:
+        opened[aten.unfold_backward.default] = joined_windows
     settings = [
         (exported, "_example_inputs", None),  # With these, PyTorch adds a test of its guards that it can't trace.
         # That pass replaces `buffer.copy_(x)` with `x`, even if the copy broadcasts or converts.
@@ -91,7 +95,7 @@ def _functionalized(exported: ExportedProgram) -> ExportedProgram:
         ExitStack() as undo,
         plain_inference(),
         warnings.catch_warnings(),
-        tracing_states_rightly(),
+        correcting_old_rules(),
         replaced_attributes(settings),
     ):
         warnings.simplefilter("ignore", FutureWarning)  # PyTorch warns of its own use of what it has deprecated.
@@ -99,7 +103,10 @@ def _functionalized(exported: ExportedProgram) -> ExportedProgram:
         _merge_identical_tensors(exported, undo)
         try:
             functional: ExportedProgram = exported.run_decompositions(opened)
+        except pu.PumiceError:
+            raise
         except Exception as problem:  # PyTorch declines with errors of many kinds.
+            undo.close()  # The advice is about the graph as the user wrote it.
             advice = _advice_on_writes(exported)
             raise pu.UnsupportedError(
                 f"PyTorch can't rewrite the model's in-place operators: {describe(problem).rstrip('.')}. {advice}"
@@ -127,9 +134,28 @@ def _make_traceable(exported: ExportedProgram, undo: ExitStack) -> None:
             undo.callback(setattr, node, "target", node.target)
             undo.callback(setattr, node, "args", node.args)
             node.target, node.args = aten.alias.default, node.args[:1]
+    for node in filter(_needs_exact_writes, exported.graph.nodes):
+        undo.callback(setattr, node, "target", node.target)
+        node.target = _with_exact_writes(node.target)
     for name, branch in list(exported.graph_module.named_children()):
         undo.callback(setattr, exported.graph_module, name, branch)
         setattr(exported.graph_module, name, without_literals(branch))
+
+
+def _needs_exact_writes(node: torch.fx.Node) -> bool:
+    if not isinstance(node.target, torch._ops.OpOverload):
+        return False
+    if node.target in EXPANSIONS:
+        return True
+    return written_argument(node.target) is not None and not is_contiguous_or_false(node.meta["val"])
+
+
+def _with_exact_writes(target: Any) -> Callable[..., Any]:
+    def exact(*args: Any, **kwargs: Any) -> Any:
+        with ExactWrites():  # type: ignore[no-untyped-call]
+            return target(*args, **kwargs)
+
+    return exact
 
 
 def _merge_identical_tensors(exported: ExportedProgram, undo: ExitStack) -> None:

@@ -39,14 +39,14 @@ def settle_strides(graph: ModelGraph) -> None:
     producers: dict[TensorValue, Operation] = {}
     settled = []
     for operation in graph.operations:
-        if operation.is_one_of(*_READERS):
-            settled += _settle(operation, producers)
-        settled.append(operation)
-        producers.update(dict.fromkeys(operation.outputs, operation))
+        for step in _settle(operation, producers) if operation.is_one_of(*_READERS) else [operation]:
+            settled.append(step)
+            producers.update(dict.fromkeys(step.outputs, step))
     graph.operations = settled
 
 
 def _settle(operation: Operation, producers: dict[TensorValue, Operation]) -> list[Operation]:
+    """The operations that replace this one."""
     name, base = next(iter(operation.arguments.items()))
     if operation.arguments["storage_offset"] is None:
         operation.arguments["storage_offset"] = plain(base.example.storage_offset())
@@ -58,26 +58,30 @@ def _settle(operation: Operation, producers: dict[TensorValue, Operation]) -> li
     order = _memory_order(base.example)
     moving = [axis for axis in order or () if base.shape[axis] != 1]
     in_order = moving == sorted(moving)
-    if order is None or plain(base.example.storage_offset()) != 0 or (writes and not in_order):
+    if order is None or plain(base.example.storage_offset()) != 0:
         raise pu.UnsupportedError(
             f"{operation.where}: {operation.kind} reads the memory around a tensor with gaps or an offset. "
             "Call .contiguous() or .clone() on it first."
         )
     steps, dtype = [], operation.arguments[name].dtype
 
-    def append(target: Any, argument: Any, result: TensorValue) -> TensorValue:
+    def append(target: Any, argument: Any) -> TensorValue:
+        result = TensorValue.traced(f"{base.name}_memory", target(base.example, argument))
         steps.append(Operation.of(result.name, target, [base, argument], {}, result, operation.where))
         return result
 
     if not in_order:
-        base = append(
-            aten.permute.default,
-            order,
-            TensorValue(f"{base.name}_memory", base.dtype, (*[base.shape[a] for a in order],)),
-        )
+        base = append(aten.permute.default, order)
     if base.dtype != dtype:
-        base = append(aten.view.dtype, dtype, TensorValue(f"{base.name}_bits", dtype, base.shape))
+        base = append(aten.view.dtype, dtype)
     operation.arguments[name] = base
+    steps.append(operation)
+    if writes and not in_order:  # Its result is in memory order too, and must be put back.
+        wanted, back = operation.result, [order.index(axis) for axis in range(len(order))]
+        operation.result = TensorValue(f"{wanted.name}_memory", base.dtype, base.shape, example=base.example)
+        steps.append(
+            Operation.of(wanted.name, aten.permute.default, [operation.result, back], {}, wanted, operation.where)
+        )
     return steps
 
 

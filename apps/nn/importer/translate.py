@@ -15,6 +15,7 @@ from functools import partial
 from typing import Any
 
 import pumice as pu
+import sympy  # type: ignore[import-untyped]
 import torch
 from pumice.toolkit import MAX_EXTENT
 from torch.utils._sympy.functions import FloorDiv, Max, Min, Mod, PythonMod
@@ -224,10 +225,14 @@ class GraphTranslator:
         return inner.operations + steps
 
     def _shape(self, value: TensorValue) -> list[Any]:
-        return [self._extent(extent.expr) if isinstance(extent, Symbolic) else extent for extent in value.shape]
+        return [self._extent(extent) if isinstance(extent, Symbolic) else extent for extent in value.shape]
 
-    def _extent(self, expr: Any) -> Any:
+    def _extent(self, number: Symbolic) -> Any:
         """An extent fits 32 bits, so its sums and products do. What it divides or compares may not."""
+        expr = number.expr
+        if number.is_guarded_to_be_one:  # Definitions stretch only an axis that they can see to be 1.
+            self._guards.required.append(sympy.Eq(expr, 1, evaluate=False))
+            return 1
         if expr not in self._extents:
             for part in sorted(expr.atoms(FloorDiv, Min, Max, Mod, PythonMod), key=str):
                 self._require_fit(part, pu.i32)
@@ -256,7 +261,7 @@ class GraphTranslator:
         """
         expr = number.expr
         if number in numbers_in([operation.inputs, operation.outputs]):
-            return self._extent(expr)
+            return self._extent(number)
         is_index = parameter in signature(operation.target).integers
         integer = pu.i32 if is_index or magnitude(expr) <= pu.i32.max else pu.i64
         real = pu.f64 if any(value.dtype is torch.float64 for value in operation.outputs) else pu.f32

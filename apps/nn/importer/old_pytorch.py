@@ -1,4 +1,8 @@
-"""A workaround for PyTorch 2.11, which traces an LSTM's final states with an extra axis unless the batch is 1."""
+"""Workarounds for two operators that PyTorch 2.11 traces with an extra axis.
+
+One is an LSTM's final states, unless the batch is 1. The other is a norm along an axis of size 1 that is named by a
+negative number.
+"""
 
 from __future__ import annotations
 
@@ -8,13 +12,15 @@ from typing import Any
 
 import pumice as pu
 from torch._decomp import decompositions
+from torch._refs import linalg
 
+from ..sizes import axis_of
 from .graph import ModelGraph
 from .watching import replaced_attributes
 
 
 @contextmanager
-def tracing_states_rightly() -> Iterator[None]:
+def correcting_old_rules() -> Iterator[None]:
     rules: Any = decompositions
     one_layer = rules.one_layer_lstm
 
@@ -22,7 +28,16 @@ def tracing_states_rightly() -> Iterator[None]:
         outputs, final = one_layer(steps, initial, *args, **kwargs)
         return outputs, tuple(new.squeeze(0) if new.ndim > old.ndim else new for old, new in zip(initial, final))
 
-    with replaced_attributes([(rules, "one_layer_lstm", corrected)]):
+    check_norm = linalg._check_vector_norm_args
+
+    def counting_from_the_front(x: Any, order: Any, dims: Any) -> None:
+        check_norm(x, order, dims)
+        if isinstance(dims, list):  # The rule goes on to use this very list.
+            dims[:] = [axis_of(dim, x.ndim) for dim in dims]
+
+    with replaced_attributes(
+        [(rules, "one_layer_lstm", corrected), (linalg, "_check_vector_norm_args", counting_from_the_front)]
+    ):
         yield
 
 
