@@ -91,7 +91,7 @@ class _CorrectingInterpreter(PropagateUnbackedSymInts):
             return super().run_node(n)
 
 
-class _CorrectingOperators(ExactWrites):
+class _CorrectingOperators(ExactWrites):  # type: ignore[no-untyped-call]
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is torch.ops.aten.linalg_vector_norm.default and len(args) > 2 and args[2]:
             # PyTorch 2.11 traces a wrong shape if an axis of size 1 is named by a negative number.
