@@ -12,7 +12,7 @@ Kind = Literal["bool", "int", "uint", "float", "complex"]
 class DType:
     """An element type. There is one instance of each, so compare with `is`."""
 
-    __slots__ = ("_numpy", "bits", "is_float", "is_integer", "is_signed", "itemsize", "kind", "name")
+    __slots__ = ("_numpy", "bits", "is_float", "is_integer", "is_signed", "itemsize", "kind", "max", "min", "name")
 
     def __init__(self, name: str, kind: Kind, bits: int, scalar_type: Any) -> None:
         self.name, self.kind, self.bits = name, kind, bits
@@ -21,6 +21,9 @@ class DType:
         self.is_float = kind == "float"
         self.is_integer = kind in ("int", "uint")
         self.is_signed = kind == "int"
+        # The smallest and largest value of an integer or bool type.
+        self.min: int = -(1 << bits - 1) if self.is_signed else 0
+        self.max: int = 1 if kind == "bool" else (1 << bits - self.is_signed) - 1
 
     @property
     def numpy(self) -> np.dtype[Any]:
@@ -29,16 +32,6 @@ class DType:
 
             self._numpy = np.dtype(ml_dtypes.bfloat16)
         return self._numpy
-
-    @property
-    def min(self) -> int:
-        """The smallest value of an integer or bool type."""
-        return -(1 << self.bits - 1) if self.is_signed else 0
-
-    @property
-    def max(self) -> int:
-        """The largest value of an integer or bool type."""
-        return 1 if self.kind == "bool" else (1 << self.bits - self.is_signed) - 1
 
     @staticmethod
     def from_numpy(dtype: np.dtype[Any]) -> DType | None:

@@ -25,7 +25,7 @@ from . import build
 from . import index as ix
 from .constant_folding import convert
 from .expressions import BIT_COUNTS, Call, Const, MathCall, Sum
-from .node import Node, Op, binary_range, index_type
+from .node import BINARY_RANGES, Node, Op, index_type
 from .prover import at_most, facts_of, greatest, least
 
 # The number of different sets of conditions under which `Bounds` analyses the arms of selects.
@@ -322,8 +322,8 @@ def _arithmetic_range(node: Node, a: ValueRange, b: ValueRange) -> ValueRange | 
     if op is Op.DIV and (b.lo > 0 or b.hi < 0):
         corners = [x / y for x in (a.lo, a.hi) for y in (b.lo, b.hi)]
         return ValueRange(min(corners), max(corners))
-    has_rule = not node.dtype.is_float or op in (Op.ADD, Op.SUB, Op.MUL, Op.MIN, Op.MAX)
-    ends = binary_range(op, (a.lo, a.hi), (b.lo, b.hi)) if has_rule else None
+    has_rule = op in ((Op.ADD, Op.SUB, Op.MUL, Op.MIN, Op.MAX) if node.dtype.is_float else BINARY_RANGES)
+    ends = BINARY_RANGES[op]((a.lo, a.hi), (b.lo, b.hi)) if has_rule else None
     if ends is None:
         return None
     is_symbolic = (a.symbolic or b.symbolic) and op in (Op.ADD, Op.SUB, Op.MIN, Op.MAX, Op.MOD)

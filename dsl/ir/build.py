@@ -16,6 +16,7 @@ from .index import FALSE, TRUE
 from .node import Node, Op, index_type, make
 
 COMPARISONS = frozenset({Op.LT, Op.LE, Op.EQ, Op.NE})
+_BINARY = FOLDABLE - {Op.CAST, Op.BITCAST, Op.NOT, Op.NEG}
 _INDEX_BINARY: dict[Op, Callable[[Node, Node], Node]] = {
     Op.ADD: ix.add,
     Op.SUB: ix.sub,
@@ -54,6 +55,8 @@ def binary(op: Op, a: Node, b: Node) -> Node:
         return _INDEX_BINARY[op](a, b)
     if dtype is bool_ and op in (Op.AND, Op.OR):
         return _junction(op, (a, b))
+    if a.args and b.args:  # Neither is a constant, so no rule applies.
+        return make(op, bool_ if op in COMPARISONS else dtype, (a, b))
     if isinstance(b, Const) and _is_right_identity(op, b):
         return a
     if op is Op.DIV and isinstance(b, Const) and b.value == 0:  # lavapipe leaves such a quotient undefined
@@ -190,11 +193,13 @@ def lane(vector: Node, position: int) -> Node:
 
 def rebuild(node: Node, args: tuple[Node, ...]) -> Node:
     """`node`'s operation on other operands, simplified."""
+    op = node.op
+    if op in _BINARY:
+        return binary(op, *args)
     if isinstance(node, Sum):
         return ix.linear(zip(args, node.coefficients), node.constant)
     if isinstance(node, Load):
         return load(node.buffer, args[0], args[1], node.lanes)
-    op = node.op
     if op is Op.CAST:
         return cast(node.dtype, args[0])
     if op is Op.NONNEGATIVE:
@@ -211,8 +216,6 @@ def rebuild(node: Node, args: tuple[Node, ...]) -> Node:
         return invert(args[0])
     if op is Op.NEG:
         return negate(args[0])
-    if op in FOLDABLE:
-        return binary(op, *args)
     return node.with_args(args)
 
 
@@ -236,6 +239,7 @@ class Rewriter:
 
     def __call__(self, root: Node) -> Node:
         done, touching, rule = self._done, self._touching, self._rule
+        lookup: Callable[[Node], Any] = done.get
         stack = [root]
         while stack:
             node = stack[-1]
@@ -245,10 +249,9 @@ class Rewriter:
                 done[stack.pop()] = node
             elif node.op is self._opaque and rule:
                 done[stack.pop()] = rule(node, node.args) or node
-            elif waiting := [arg for arg in node.args if arg not in done]:
-                stack.extend(waiting[::-1])
+            elif None in (args := tuple(map(lookup, node.args))):
+                stack += [arg for arg in reversed(node.args) if arg not in done]
             else:
-                args = tuple([done[arg] for arg in node.args])
                 result = rule(node, args) if rule else None
                 done[stack.pop()] = result or (node if args == node.args else rebuild(node, args))
         return done[root]

@@ -37,6 +37,7 @@ FALSE: Node = Const(bool_, False)
 _SMALL: dict[int, Node] = {n: Const(index_type, n) for n in range(-16, 257)}
 ZERO, ONE = _SMALL[0], _SMALL[1]
 _order = attrgetter("order")
+_MOD = Op.MOD  # Looking up a member of an enum is slow enough to show in a build's time.
 
 
 def const(value: Index) -> Node:
@@ -68,10 +69,10 @@ def join_terms(terms: Terms, constant: int = 0) -> Node:
             return atoms[0]
     else:
         for atom in atoms:
-            if atom.op is Op.MOD and (whole := _rejoin_digits(atom, terms, constant)) is not None:
+            if atom.op is _MOD and (whole := _rejoin_digits(atom, terms, constant)) is not None:
                 return whole
         atoms.sort(key=_order)
-    return Sum(tuple(atoms), tuple([terms[atom] for atom in atoms]), constant)
+    return Sum(tuple(atoms), tuple(map(terms.__getitem__, atoms)), constant)
 
 
 def _rejoin_digits(remainder: Node, terms: Terms, constant: int) -> Node | None:
@@ -101,11 +102,11 @@ def linear(parts: Iterable[tuple[Index, int]], constant: int = 0) -> Node:
     """The sum of index × weight over `parts`, plus a constant."""
     terms: Terms = {}
     for part, weight in parts:
-        if isinstance(part, Sum):
+        if type(part) is Sum:
             constant += part.constant * weight
             for atom, coefficient in zip(part.args, part.coefficients):
                 terms[atom] = terms.get(atom, 0) + coefficient * weight
-        elif isinstance(part, IntConst):
+        elif type(part) is IntConst:
             constant += part.value * weight
         elif isinstance(part, int):
             constant += part * weight
@@ -119,7 +120,7 @@ def add(*parts: Index) -> Node:
 
 
 def sub(a: Index, b: Index) -> Node:
-    return linear(((a, 1), (b, -1)))
+    return const(a) if b is ZERO else linear(((a, 1), (b, -1)))
 
 
 def factors(atom: Node) -> tuple[Node, ...]:
@@ -133,6 +134,8 @@ def _monomial(atoms: Iterable[Node]) -> Node:
 
 def mul(a: Index, b: Index) -> Node:
     a, b = const(a), const(b)
+    if b is ONE:
+        return a
     if isinstance(a, IntConst):
         return linear(((b, a.value),))
     if isinstance(b, IntConst):
@@ -173,14 +176,14 @@ def _divided(op: Op, a: Node, d: Node) -> Node:
     if isinstance(a, IntConst):
         return const(a.value // n if op is Op.FLOOR_DIV else a.value % n)
     # The rules recurse into nested divisions, so without a memory a chain of reshapes would take exponential time.
-    if a.quotients is None:
-        a.quotients = {}
-    result = a.quotients.get((op, n))
+    if a.remembered is None:
+        a.remembered = {}
+    result = a.remembered.get((op, n))
     if result is None:
         result = _simplified_quotient(a, n) if op is Op.FLOOR_DIV else _simplified_remainder(a, n)
         if result.may_overflow and adds_overflow(plain := make(op, index_type, (a, d)), result):
             result = plain
-        a.quotients[op, n] = result
+        a.remembered[op, n] = result
     return result
 
 
@@ -325,6 +328,14 @@ def nonnegative(x: Node) -> Node:
         return TRUE
     if x.hi < 0:
         return FALSE
+    if x.remembered is None:
+        x.remembered = {}
+    if (key := (Op.NONNEGATIVE, 0)) not in x.remembered:
+        x.remembered[key] = _simplified_comparison(x)
+    return x.remembered[key]
+
+
+def _simplified_comparison(x: Node) -> Node:
     if isinstance(x, Sum):
         common = gcd(*x.coefficients)
         if common > 1:

@@ -97,6 +97,7 @@ HOST_DEPTH, OPAQUE_DEPTH = 0, 1 << 20
 _NEEDS_BRACKETS = frozenset({*INFIX, Op.SUM, Op.NONNEGATIVE})
 # A graph with shared nodes can be exponentially long when it is written as a tree.
 _LONGEST_TEXT = 400
+_CAST = Op.CAST  # Looking up a member of an enum is slow enough to show in a build's time.
 _INDEX_MIN, _INDEX_MAX = index_type.min, index_type.max
 
 
@@ -106,7 +107,7 @@ class Node:
     Besides its operation, type and operands, a node knows a few facts that every pass would otherwise recompute.
     """
 
-    __slots__ = ("__weakref__", "args", "dtype", "free", "hi", "lo", "may_overflow", "op", "order", "quotients")
+    __slots__ = ("__weakref__", "args", "dtype", "free", "hi", "lo", "may_overflow", "op", "order", "remembered")
     FIELDS: ClassVar[tuple[str, ...]] = ()  # the names of a subclass's own fields
 
     op: Op
@@ -117,7 +118,7 @@ class Node:
     hi: int
     order: tuple[int, int]  # (the depth of its innermost variable, a hash): sorts operands alike in every process
     may_overflow: bool  # whether ranges allow an index that it divides or compares to leave 32 bits
-    quotients: dict[tuple[Op, int], Node] | None  # where `index` remembers its divisions by constants
+    remembered: dict[tuple[Op, int], Node] | None  # its divisions by constants and its sign, as `index` simplified them
 
     @property
     def is_opaque(self) -> bool:
@@ -170,17 +171,19 @@ class Node:
     def analyse(self) -> None:
         """Derives `free`, `order`, the range and `may_overflow` from those of the operands."""
         op, args, dtype = self.op, self.args, self.dtype
-        free, depth = args[0].free, HOST_DEPTH
+        free, depth, hashed = args[0].free, HOST_DEPTH, [op, self.sort_key()]
         for arg in args:
             if arg.free is not free and not arg.free <= free:
                 free = free | arg.free
-            if arg.order[0] > depth:
-                depth = arg.order[0]
+            its_depth, its_hash = arg.order
+            hashed.append(its_hash)
+            if its_depth > depth:
+                depth = its_depth
             if arg.may_overflow:
                 self.may_overflow = True
-        if op is Op.CAST or (dtype is not index_type and dtype is not bool_):  # even a choice between typed constants
+        if (dtype is not index_type and dtype is not bool_) or op is _CAST:  # even a choice between typed constants
             depth = OPAQUE_DEPTH
-        self.free, self.order = free, (depth, hash((op, self.sort_key(), *[arg.order[1] for arg in args])))
+        self.free, self.order = free, (depth, hash(tuple(hashed)))
         if op in ORDERING_OPS and needs_whole_operands(self) and not all(map(fits_index, args)):
             self.may_overflow = True
         if not dtype.is_integer:
@@ -197,6 +200,8 @@ class Node:
     def exact_range(self) -> tuple[int, int]:
         """The range of an integer operation if nothing wraps."""
         op, args = self.op, self.args
+        if rule := BINARY_RANGES.get(op):
+            return rule((args[0].lo, args[0].hi), (args[1].lo, args[1].hi)) or (self.dtype.min, self.dtype.max)
         if op is Op.CAST:
             source = args[0]
             if not source.dtype.is_float and source.lo >= self.dtype.min and source.hi <= self.dtype.max:
@@ -205,8 +210,6 @@ class Node:
             return min(args[1].lo, args[2].lo), max(args[1].hi, args[2].hi)
         elif op is Op.PRODUCT:
             return reduce(_product_range, [(factor.lo, factor.hi) for factor in args])
-        elif len(args) == 2 and (known := binary_range(op, (args[0].lo, args[0].hi), (args[1].lo, args[1].hi))):
-            return known
         return self.dtype.min, self.dtype.max
 
 
@@ -245,9 +248,10 @@ def interned(cls: type[N], op: Op, dtype: DType, args: tuple[Node, ...], payload
     if found is not None:
         return found
     node = object.__new__(cls)
-    node.op, node.dtype, node.args, node.may_overflow, node.quotients = op, dtype, args, False, None
-    for name, value in zip(cls.FIELDS, payload):
-        setattr(node, name, value)
+    node.op, node.dtype, node.args, node.may_overflow, node.remembered = op, dtype, args, False, None
+    if payload:
+        for name, value in zip(cls.FIELDS, payload):
+            setattr(node, name, value)
     node.analyse()
     if identity is None:
         return node
@@ -273,40 +277,53 @@ def needs_whole_operands(node: Node) -> bool:
     return node.op in ORDERING_OPS and node.args[0].dtype is index_type and not node.is_host
 
 
-def _product_range(a: tuple[int, int], b: tuple[int, int]) -> tuple[int, int]:
+Range = tuple[int, int]  # the lowest and the highest value
+
+
+def _product_range(a: Range, b: Range) -> Range:
     corners = [x * y for x in a for y in b]
     return min(corners), max(corners)
 
 
-def binary_range(op: Op, a: tuple[int, int], b: tuple[int, int]) -> tuple[int, int] | None:
-    """The range of an exact integer operation on two ranges, where a rule is known."""
-    if op is Op.ADD:
-        return a[0] + b[0], a[1] + b[1]
-    if op is Op.SUB:
-        return a[0] - b[1], a[1] - b[0]
-    if op is Op.MUL:
-        return _product_range(a, b)
-    if op is Op.MIN:
-        return min(a[0], b[0]), min(a[1], b[1])
-    if op is Op.MAX:
-        return max(a[0], b[0]), max(a[1], b[1])
-    if op is Op.FLOOR_DIV:
-        divisors = {d for d in (b[0], b[1], -1, 1) if d and b[0] <= d <= b[1]}
-        corners = [x // d for x in a for d in divisors] + ([0] if b[0] <= 0 <= b[1] else [])
-        return min(corners), max(corners)
-    if op is Op.MOD:
-        hi = max(b[1] - 1, 0)
-        return min(b[0] + 1, 0), min(hi, a[1]) if a[0] >= 0 else hi
-    if op is Op.AND and max(a[0], b[0]) >= 0:
-        return 0, min(span[1] for span in (a, b) if span[0] >= 0)
-    if op in (Op.OR, Op.XOR) and min(a[0], b[0]) >= 0:
-        return 0, (1 << max(a[1], b[1]).bit_length()) - 1
-    if op is Op.SHR and 0 <= b[0] <= b[1] < 64:
-        corners = [x >> count for x in a for count in b]
-        return min(corners), max(corners)
-    if op is Op.SHL and 0 <= b[0] <= b[1] < 64:
-        return _product_range(a, (1 << b[0], 1 << b[1]))
-    return None
+def _quotient_range(a: Range, b: Range) -> Range:
+    divisors = {d for d in (b[0], b[1], -1, 1) if d and b[0] <= d <= b[1]}
+    corners = [x // d for x in a for d in divisors] + ([0] if b[0] <= 0 <= b[1] else [])
+    return min(corners), max(corners)
+
+
+def _remainder_range(a: Range, b: Range) -> Range:
+    hi = max(b[1] - 1, 0)
+    return min(b[0] + 1, 0), min(hi, a[1]) if a[0] >= 0 else hi
+
+
+def _common_bits_range(a: Range, b: Range) -> Range | None:
+    return (0, min(span[1] for span in (a, b) if span[0] >= 0)) if max(a[0], b[0]) >= 0 else None
+
+
+def _any_bits_range(a: Range, b: Range) -> Range | None:
+    return (0, (1 << max(a[1], b[1]).bit_length()) - 1) if min(a[0], b[0]) >= 0 else None
+
+
+def _right_shift_range(a: Range, b: Range) -> Range | None:
+    corners = [x >> count for x in a for count in b] if 0 <= b[0] <= b[1] < 64 else None
+    return (min(corners), max(corners)) if corners else None
+
+
+# For each exact integer operation that has a rule, its range from those of its two operands, or None if it is unknown.
+BINARY_RANGES: dict[Op, Callable[[Range, Range], Range | None]] = {
+    Op.ADD: lambda a, b: (a[0] + b[0], a[1] + b[1]),
+    Op.SUB: lambda a, b: (a[0] - b[1], a[1] - b[0]),
+    Op.MUL: _product_range,
+    Op.MIN: lambda a, b: (min(a[0], b[0]), min(a[1], b[1])),
+    Op.MAX: lambda a, b: (max(a[0], b[0]), max(a[1], b[1])),
+    Op.FLOOR_DIV: _quotient_range,
+    Op.MOD: _remainder_range,
+    Op.AND: _common_bits_range,
+    Op.OR: _any_bits_range,
+    Op.XOR: _any_bits_range,
+    Op.SHR: _right_shift_range,
+    Op.SHL: lambda a, b: _product_range(a, (1 << b[0], 1 << b[1])) if 0 <= b[0] <= b[1] < 64 else None,
+}
 
 
 def walk(roots: Iterable[Node], enter: Callable[[Node], bool] | None = None) -> Iterator[Node]:

@@ -204,9 +204,10 @@ def guard_of(statement: Statement) -> Node:
 def walk_statements(body: Iterable[Statement]) -> Iterator[Statement]:
     for statement in body:
         yield statement
-        if isinstance(statement, For | If):
+        if type(statement) is For:
             yield from walk_statements(statement.body)
-        if isinstance(statement, If):
+        elif type(statement) is If:
+            yield from walk_statements(statement.body)
             yield from walk_statements(statement.otherwise)
 
 

@@ -46,7 +46,7 @@ class StructuralKey:
             return known
         if isinstance(value, tuple):
             return tuple(map(self._reference, value))
-        if isinstance(value, dict | MappingProxyType):
+        if type(value) is dict or type(value) is MappingProxyType:
             return tuple(map(self._reference, value.keys())), tuple(map(self._reference, value.values()))
         if isinstance(value, Node) and value.is_host:
             return value
