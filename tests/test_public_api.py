@@ -25,6 +25,7 @@ MODULES = (
     "pumice.tiling",
     "pumice.toolkit",
     "pumice.tune",
+    "pumice.apps.algorithms",
     "pumice.apps.imaging",
     "pumice.apps.linalg",
     "pumice.apps.nn",

@@ -86,7 +86,9 @@ def _spread_steps(context: SchedulingContext, nest: FusedNest, allow: Callable[[
     loops = context.loops(nest)
     allow(loops.stage)
     reduction, pure = loops.over(context.reduction_order(nest)), loops.over(context.layouts.output_axes(nest))
-    width = min(floor_power(pure[-1].extent), 32) if pure else 1
+    # Neighbouring threads go along the pure axes, unless each step's neighbour in memory is the next step.
+    is_along_steps = any(axis.var in index.free for axis in nest.reduction_axes for index in nest.indices[-1:])
+    width = min(floor_power(pure[-1].extent), 32) if pure and not is_along_steps else 1
     outer, column = loops.split_if_needed(loops.fuse(pure, "columns"), width, "column") if pure else ([], [])
     height = max(context.machine.workgroup_threads // width, 1)
     block, thread = loops.split(loops.fuse(reduction, "steps"), height, "thread", "block")

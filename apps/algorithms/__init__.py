@@ -1,0 +1,6 @@
+"""Classic algorithms as Funcs, which compose with the rest of a pipeline and need no schedule."""
+
+from ._compact import compact
+from ._sort import sort
+
+__all__ = ["compact", "sort"]
