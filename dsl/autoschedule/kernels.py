@@ -28,6 +28,7 @@ from .templates.matmul import schedule_matmul
 from .templates.normalizations import match_normalization, schedule_normalization
 from .templates.pointwise import schedule_pointwise
 from .templates.reductions import schedule_reduction
+from .templates.row_chains import match_row_chain, schedule_row_chain
 from .templates.scans import match_scan, schedule_scan
 from .templates.scatters import schedule_scatter
 from .templates.stencils import match_stencils, schedule_stencils
@@ -105,6 +106,8 @@ def _match_template(context: SchedulingContext, nest: FusedNest, flow: Dataflow)
             return partial(schedule_fold, context, nest, fold)
         if normalization := match_normalization(context, nest, flow):
             return partial(schedule_normalization, context, nest, normalization)
+    if chain := match_row_chain(context, nest, flow):
+        return partial(schedule_row_chain, context, chain)
     if stencils := match_stencils(context, nest, flow):
         return partial(schedule_stencils, context, nest, stencils)
     if nest.nested or not nest.reduction_axes:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import pumice as pu
 
-from ..data_dependent import scattering
+from ..data_dependent import fourier, scattering
 from ..registry import Case, benchmark
 
 
@@ -30,3 +30,27 @@ def compact_by_scan(target: pu.Target) -> Case:
 def scattered_sum(target: pu.Target) -> Case:
     """Floats added at random places, with the same result on every run."""
     return scattering.scattered_sum_case(*((1 << 16, 1 << 14) if target.is_cpu else (1 << 22, 1 << 20)))
+
+
+@benchmark("fft_rows")
+def fft_rows(target: pu.Target) -> Case:
+    """The Fourier transform of each row."""
+    return fourier.case((16 if target.is_cpu else 4096, 1024), (1,))
+
+
+@benchmark("fft_2d")
+def fft_2d(target: pu.Target) -> Case:
+    """The Fourier transform of a square."""
+    return fourier.case((128, 128) if target.is_cpu else (2048, 2048), (0, 1))
+
+
+@benchmark("fft_frame")
+def fft_frame(target: pu.Target) -> Case:
+    """The Fourier transform of a video frame, whose sides are products of 2, 3 and 5."""
+    return fourier.case((54, 100) if target.is_cpu else (1080, 1920), (0, 1))
+
+
+@benchmark("fft_prime")
+def fft_prime(target: pu.Target) -> Case:
+    """The Fourier transform of rows of a prime length."""
+    return fourier.case((16, 101) if target.is_cpu else (4096, 1009), (1,))

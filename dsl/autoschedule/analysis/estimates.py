@@ -159,6 +159,10 @@ class SizeEstimates:
             elements.update(hashed.ravel().tolist() if isinstance(hashed, np.ndarray) else (hashed,))
         return len(elements)
 
+    def sampler(self, places: Mapping[Axis, Any]) -> IndexSampler:
+        """Evaluates indices at these places along each axis, which may be arrays."""
+        return IndexSampler(self._estimates, {axis.var: place for axis, place in places.items()})
+
     def _middle(self, axes: Iterable[Axis]) -> dict[Node, Any]:
         """A point that is far from every boundary, and aligned as a tile's corner would be."""
 

@@ -23,6 +23,7 @@ from ...lower.analysis.searches import is_regrouped_exactly
 from ...lower.plan.inline import Inliner
 from ...lower.plan.inverse_reads import inverse_of_read
 from ..machine import count_operations
+from .butterflies import Butterfly, as_butterfly
 from .contractions import Contraction, as_contraction
 from .epilogues import Epilogue
 from .graph import FuncGraph, accumulates, is_external, is_loop_carried, updates_in_place
@@ -101,6 +102,10 @@ class FusedNest:
     def is_reduction(self) -> bool:
         """Whether it is an associative reduction into a register, whose iterations may run in any order."""
         return bool(self.reduction_axes) and is_regrouped_exactly(self.stage) and accumulates(self.stage)
+
+    @cached_property
+    def butterfly(self) -> Butterfly | None:
+        return as_butterfly(self.stage)
 
     @cached_property
     def structure(self) -> str:

@@ -15,9 +15,11 @@ from ...ir import build
 from ...ir import index as ix
 from ...ir.node import Op
 from ...lower.analysis.algorithm import Function, Stage
+from ..analysis.butterflies import as_butterfly, stays_butterfly
 from ..analysis.contractions import as_contraction
 from ..analysis.epilogues import Epilogue
 from ..analysis.graph import FuncGraph, is_view
+from ..analysis.permutations import continues_row_chain
 from ..choices import Decision
 from ..machine import LOAD_COST, SHARED_LOAD_COST
 from .costs import FusionCosts, Indices
@@ -86,6 +88,12 @@ def _is_worth_storing(
             return False
         graph.must_share.add(func)
         shared_by[func.stages[0]] = kernel
+        return True
+    if butterfly := as_butterfly(func.stages[0]):
+        # Inlined anywhere but in an elementwise consumer, each point would cost a whole butterfly.
+        (consumer, points), *_ = uses.items()
+        return copies > 1 or not stays_butterfly(butterfly, func.stages[0], consumer, next(iter(points)))
+    if len(uses) == 1 and not func.fold and continues_row_chain(graph, func, *next(iter(uses.items()))):
         return True
     if is_view(func) and _is_interleaved_operand(graph, func, uses):
         return True
