@@ -12,6 +12,7 @@ from .common import PixelTile, c, funcs_of, luma, tile_over_gpu, x, y
 
 k = pu.Var("k")
 STEPS = 256  # entries of the remapping table between two intensities
+_FIRST_LEVEL_LOADS = 128  # A pixel of the first level looks up 4 × 4 entries of that table for each of 8 versions.
 
 
 def downsampled(name: str, fine: pu.Func, *planes: pu.Var) -> pu.Func:
@@ -87,8 +88,11 @@ def schedule(
     for level in range(1, sum(name.startswith("collapsed") for name in f)):
         # The smallest levels need all the threads that they can get.
         each = (coarse_tile if level < 3 else PixelTile(4, 32)).fitted(target)
-        if level == 1:
-            tile_over_gpu(s[f["versions1"]].compute_root(), first_tile.fitted(target, loads=128), unrolled=[k])
+        if level == 1 and target.model.max_loads_per_thread >= _FIRST_LEVEL_LOADS:
+            first_tile = first_tile.fitted(target, loads=_FIRST_LEVEL_LOADS)
+            tile_over_gpu(s[f["versions1"]].compute_root(), first_tile, unrolled=[k])
+        elif level == 1:
+            tile_over_gpu(s[f["versions1"]].compute_root(), first_tile.fitted(target, loads=32), planes=[k])
         else:
             tile_over_gpu(s[f[f"versions{level}"]].compute_root(), each, planes=[k])
         tile_over_gpu(s[f[f"guide{level}"]].compute_root(), each)

@@ -20,6 +20,10 @@ from .resources import THREAD_PATCH, MatmulOperands, subgroup_threads, tile_reso
 
 _SPLITS = (1, 2, 3, 4, 6, 8, 16, 32, 64, 128)
 _MAX_SUBGROUPS = 8
+# These bound the search on any GPU, and the device model may bound it further. Each is for one thread.
+_MAX_SUMS = 128
+_MAX_SCALAR_SUM_BYTES = 512  # This leaves half as many sums of 64 bits.
+_MAX_PREFETCHED, _MAX_PREFETCHED_IF_CROWDED = 48, 16  # Registers that hold the next K-tiles.
 
 
 class MatmulConfig(NamedTuple):
@@ -80,10 +84,12 @@ def fitting_configs(operands: MatmulOperands, target: Target) -> ConfigTable:
 def _fits(tile: MatmulConfig, operands: MatmulOperands, target: Target) -> bool:
     # The operands' layouts are only a guess, so the tile must fit with either.
     needs = tile_resources(tile, replace(operands, is_k_major=None), target)
+    is_scalar = operands.unit is None
+    most_sums = min(_MAX_SUMS, _MAX_SCALAR_SUM_BYTES // max(operands.itemsizes)) if is_scalar else _MAX_SUMS
     # Without matrix units a thread also holds its rows and columns, so the largest tiles leave less for prefetching.
-    prefetch_limit = 16 if needs.accumulators > 64 and not operands.unit else 48
-    sum_limit = 128 if operands.unit else min(128, 512 // max(operands.itemsizes))
-    has_registers = needs.accumulators <= sum_limit and needs.operand_registers <= prefetch_limit
+    is_crowded = is_scalar and needs.accumulators > _MAX_SUMS // 2
+    most_prefetched = _MAX_PREFETCHED_IF_CROWDED if is_crowded else _MAX_PREFETCHED
+    has_registers = needs.accumulators <= most_sums and needs.operand_registers <= most_prefetched
     return has_registers and needs.fits(target)
 
 

@@ -24,6 +24,7 @@ from numpy.typing import NDArray
 from pumice.runtime.device_model import MatmulRates
 from pumice.runtime.target import Target
 
+from ..lower.describe.sum_lengths import LONGEST_CHAIN
 from .candidates import ConfigTable, MatmulConfig, fitting_configs
 from .resources import MatmulOperands
 
@@ -51,8 +52,17 @@ def rank_by_rates(
 ) -> list[MatmulConfig]:
     table = fitting_configs(problem.operands, target)
     is_useful = (table.splits == 1) | (may_split & (problem.depth >= 2 * table.splits * table.depth))
+    if not target.model.tolerated_spills and (is_safe := is_useful & ~_has_long_sums(problem, table)).any():
+        is_useful = is_safe
     times = np.where(is_useful, estimate_nanoseconds(problem, table, target, rates), np.inf)
     return [table.configs[n] for n in np.argsort(times, kind="stable")[:count] if is_useful[n]]
+
+
+def _has_long_sums(problem: MatmulProblem, tile: ConfigTable) -> NDArray[np.bool_]:
+    """Whether a workgroup's share of K is so long that lowering adds a second set of sums, which takes registers."""
+    unit = problem.operands.unit
+    additions = np.ceil(problem.depth / (tile.splits * tile.depth)) * tile.depth / (unit.depth if unit else 1)
+    return np.asarray((additions > LONGEST_CHAIN) & (not problem.operands.is_integer))
 
 
 def estimate_nanoseconds(

@@ -58,6 +58,7 @@ class MatmulTile(NamedTuple):
 
     def apply(self, stage: StageSchedule, dtype: DType, i: Var, j: Var, k: RVar | Var) -> None:
         """Tensorizes a sum of products of `dtype`. The caller binds the outer loops, `row_block` and `column_block`."""
+        # The loop over K-tiles keeps its released name, since a user's schedule may place a Func at it.
         outer, inner = [*map(Var, ("row_block", "column_block", "slab"))], [*map(Var, ("row", "column", "depth"))]
         stage.tile((i, j, k), outer, inner, (self.rows, self.columns, self.depth))
         stage.tensorize(inner[0], inner[1], inner[2], dtype in _MATRIX_TYPES, self.subgroups).pipeline(self.buffers)

@@ -6,6 +6,7 @@ from dataclasses import replace
 import pumice as pu
 import pytest
 from auto import catalogue
+from pumice.apps.bench.scientific import heat
 from pumice.apps.imaging import APPS
 from pumice.autoschedule import records
 from pumice.runtime import calibration
@@ -114,3 +115,11 @@ def test_a_row_reduction_uses_subgroups_of_one_fixed_size(name, size):
 def test_portable_kernels_are_small(name):
     """PowerVR's driver aborted on these, at 90 and 125 KB."""
     assert max(len(kernel.spirv) for kernel in pu.build(APPS[name].algorithm()).kernels) < 45_000
+
+
+def test_slow_memory_is_no_reason_to_compute_a_volumes_planes_three_times():
+    """Staging them was 3.6 times as slow as storing them on an H200, where a byte was taken to cost only 7.6."""
+    target = replace(PROFILES["nvidia-hopper"], calibration=replace(FAMILIES["nvidia"], byte_cost=20.0))
+    volume, image = heat.algorithm(), catalogue.stencils((2048, 2048), count=2, reach=2)
+    assert '"shared"' not in pu.autoschedule(volume, target=target).to_text(volume)
+    assert '"shared"' in pu.autoschedule(image, target=target).to_text(image)

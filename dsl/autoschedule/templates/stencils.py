@@ -115,6 +115,8 @@ def _add_producers(context: SchedulingContext, consumer: FusedNest, kernel: Sten
     tiles = prod(ceil_div(sizes.extent(axis), tile.get(axis, 1)) for axis in consumer.pure_axes)
     if kernel.is_inside_reduction:
         tiles *= sizes.count(consumer.reduction_axes)
+    rectangle = [axis for axis in (kernel.shape.row_axis, kernel.shape.axes[-1]) if axis is not None]
+    planes = tiles // prod(ceil_div(sizes.extent(axis), tile[axis]) for axis in rectangle)
     free_bytes = budget = context.target.max_shared_bytes * 3 // 4
     pending = [consumer]
     while pending:
@@ -129,7 +131,11 @@ def _add_producers(context: SchedulingContext, consumer: FusedNest, kernel: Sten
                 continue
             extents = [max(upper_bound(span.extent), 1) for span in region]
             size = prod(extents[:-1]) * (extents[-1] + _ROW_PADDING) * point_bytes(func)
-            if size <= free_bytes and _pays(context, producer, tiles * prod(extents), 1 - (free_bytes - size) / budget):
+            passes, in_use = (
+                planes * prod(extents[:-2]) / prod(sizes.shape(func)[:-2]),
+                1 - (free_bytes - size) / budget,
+            )
+            if size <= free_bytes and _pays(context, producer, tiles * prod(extents), passes, in_use):
                 producer.fused_into, kernel.producers[producer] = consumer, extents
                 free_bytes -= size
                 spans = [Interval.sized(span.lo, extent) for span, extent in zip(region, extents)]
@@ -159,8 +165,13 @@ def _required_region(func: Function, readers: Mapping[FusedNest, VariableRanges]
     return list(map(union, spans))
 
 
-def _pays(context: SchedulingContext, producer: FusedNest, computed_points: int, shared_in_use: float) -> bool:
+def _pays(
+    context: SchedulingContext, producer: FusedNest, computed_points: int, passes: float, shared_in_use: float
+) -> bool:
     """Whether staging a producer saves more than it adds.
+
+    `passes` is how often each of the producer's planes is computed. It is 3 for a stencil that reaches the planes above
+    and below. The workgroups of different planes run too far apart to share a cache, so each pass reads memory again.
 
     `shared_in_use` is the fraction of the shared memory budget that the kernel would then take. Beyond a third, too few
     workgroups fit on a compute unit to hide each other's waiting.
@@ -177,6 +188,7 @@ def _pays(context: SchedulingContext, producer: FusedNest, computed_points: int,
     saved = context.machine.dispatch_cost + max(traffic - point_cost * points / 2, traffic / 4)
     halos, barriers = (computed_points - points) * point_cost, 4 * points
     added = halos + barriers + points * point_cost * max(shared_in_use - 1 / 3, 0)
+    added += max(round(passes) - 1, 0) * traffic / 2
     options = (True, False) if added < 4 * saved else ()
     return context.graph.choices.choose(producer.output.name, Decision.STAGE_IN_SHARED_MEMORY, added < saved, options)
 
