@@ -22,6 +22,11 @@ if TYPE_CHECKING:
 Layout = tuple[tuple[int, ...], DType]
 
 
+def place_of(span: MemorySpan, offset: int = 0, owns_padding: bool = True) -> int:
+    """Arrays of one size with equal places can stand in for each other in a recording."""
+    return (span.block.address + span.offset + offset) * 2 + owns_padding
+
+
 class DeviceArray:
     """A dense C-order array in device memory. Make one with `Device.array` or `Device.empty`."""
 
@@ -39,9 +44,7 @@ class DeviceArray:
         self.device, self._lease, self._layout, self._offset, self._check = device, lease, layout, offset, check
         # Whether a kernel may overwrite the rest of the last 16-byte chunk. In a view that may be a neighbour's data.
         self._owns_padding = owns_padding
-        # Arrays of one size with equal places can stand in for each other in a recording.
-        span = lease.span
-        self._place = (span.block.address + span.offset + offset) * 2 + owns_padding
+        self._place = place_of(lease.span, offset, owns_padding)
 
     @property
     def shape(self) -> tuple[int, ...]:

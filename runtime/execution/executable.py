@@ -23,7 +23,7 @@ from ..vulkan.context import Submission
 from ..vulkan.memory import Lease
 from ..vulkan.transfer import new_host_array
 from . import timing
-from .array import DeviceArray
+from .array import DeviceArray, place_of
 from .binding import AnyArray, BufferBinding, Scratch
 from .device import DeviceLike, get_device
 from .loaded import LoadedProgram
@@ -69,6 +69,10 @@ class Executable:
         self._parameters = [(i, parameter, isinstance(parameter, Array)) for i, parameter in enumerate(parameters)]
         self._outputs = CallOutputs(self._loaded)
         self._array_positions = [i for i, _, is_array in self._parameters if is_array]
+        takes_only_arrays = len(self._array_positions) == len(parameters)
+        returns_one_new_array = self._loaded.output_positions == [len(parameters)] and not program.returns_tuple
+        self._is_repeatable = takes_only_arrays and returns_one_new_array
+        self._last_call: tuple[RunPlan, list[int]] | None = None  # This is its plan and values, for `_repeat`.
 
     def __call__(self, /, *args: Any, out: Any = None, **kwargs: Any) -> Any:
         context = self._context
@@ -77,6 +81,8 @@ class Executable:
         arguments, out = (args, out) if len(args) == self._arity and not kwargs else self._arguments(args, kwargs, out)
         with self._lock:
             with context.lock:
+                if out is None and self._last_call and (result := self._repeat(arguments)) is not None:
+                    return result
                 plan, values, params, arrays, places = self._prepare(arguments, out)
                 key = tuple(places)
                 recording = self._recordings.get(key)
@@ -84,6 +90,7 @@ class Executable:
                     recording = record(plan, self._bind(plan, arrays))
                     self._recordings.add(key, recording, max(plan.weight, _MIN_WEIGHT))
                 self._submit(recording, values, params, arrays)
+                self._last_call = (plan, values) if self._is_repeatable and not recording.binding.reads_back else None
             if recording.binding.reads_back:
                 self._read_back(recording.binding, arrays)
         if out is not None or self._outputs.updated:
@@ -120,6 +127,31 @@ class Executable:
         if out is not None and self._signature.awaits("out", args):
             return self._signature.bind(args, {**kwargs, "out": out}), None
         return self._signature.bind(args, kwargs), out
+
+    def _repeat(self, arguments: Sequence[Any]) -> DeviceArray | None:
+        """A shortcut for the usual call in a loop: on device arrays of the last call's shapes, and already recorded.
+
+        The device idles until the submission, so this does the least that it can before it. For any other call it
+        returns None.
+        """
+        assert self._last_call is not None
+        plan, values = self._last_call
+        places: list[object] = []
+        for argument in arguments:
+            if type(argument) is not DeviceArray or argument._layout != plan.layouts[len(places)]:
+                return None
+            places.append(argument._place)
+        layout, _, freed = plan.results[0]
+        if not freed or self._scratch.moved or self._context.failure:
+            return None
+        span = freed.pop()
+        try:
+            recording = self._recordings.get((*places, place_of(span), plan))
+            if recording is not None:
+                self._submit(recording, values, {}, arguments)
+        finally:
+            lease = Lease(span, freed)  # If it is dropped, the region is free again.
+        return None if recording is None else DeviceArray(self.device, lease, layout)
 
     def _prepare(
         self, arguments: Sequence[Any], out: Any
@@ -196,7 +228,9 @@ class Executable:
         self._last_serial = self._context.submitted  # New scratch memory may still serve its previous owner.
         return binding
 
-    def _submit(self, recording: Recording, values: list[int], params: Mapping[int, int], arrays: list[Any]) -> None:
+    def _submit(
+        self, recording: Recording, values: list[int], params: Mapping[int, int], arrays: Sequence[Any]
+    ) -> None:
         context, plan, submissions = self._context, recording.plan, recording.submissions
         if recording.binding.host_inputs:
             context.wait(self._last_serial)

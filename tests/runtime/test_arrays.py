@@ -47,7 +47,7 @@ def test_a_view_keeps_its_memory(device):
         lambda a: a.copy_from(np.zeros((6, 5))),
         lambda a: a.copy_from(np.zeros(5, np.float32)),
         lambda a: a.device.empty((-1,), pu.f32),
-        lambda a: a.device.array(np.zeros(2, np.complex64)),
+        lambda a: a.device.array(np.zeros(2, np.complex128)),
         lambda a: a.device.array("text"),
     ],
 )

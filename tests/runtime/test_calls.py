@@ -26,6 +26,7 @@ from runtime_support import (
     chain,
     costly,
     load,
+    mirrored,
     overstated,
     plus_one,
     pointwise,
@@ -70,6 +71,22 @@ def test_a_host_array_is_read_afresh_at_each_call(each_device):
     a[:] = 5, 6
     assert add(a=a).tolist() == [6, 7]
     assert first.tolist() == [2, 3]
+
+
+def test_a_repeated_call_takes_the_shortcut_only_while_nothing_changes(each_device, monkeypatch):
+    run, a = load(mirrored, each_device), random_floats(64)
+    resident, prepared, prepare = each_device.array(a), [], run._prepare
+    monkeypatch.setattr(run, "_prepare", lambda *arguments: prepared.append(None) or prepare(*arguments))
+    for _ in range(10):
+        np.testing.assert_array_equal(run(resident).numpy(), a[::-1])
+    assert len(prepared) == 1
+    kept = run(resident)
+    resident.copy_from(a + 1)
+    for length in (64, 64, 60, 60, 64):  # These all start at the same address.
+        np.testing.assert_array_equal(run(resident[:length]).numpy(), a[:length][::-1] + 1)
+    np.testing.assert_array_equal(kept.numpy(), a[::-1])
+    with pytest.raises(pu.ArgumentError):
+        run(resident.reshape(8, 8))
 
 
 def test_sizes_change_from_call_to_call(each_device):
