@@ -43,8 +43,14 @@ def with_parallel_axes(stage: Stage) -> Stage:
     ranges: dict[Node, Interval] = {axis.var: axis.span for axis in stage.axes}
     for call, condition in guarded_calls(stage, Bounds(ranges)):
         if call.callee is stage.function and free:
+            # A recurrence of one step has no races, but should be scheduled as it is at any other length.
+            free -= {a.var for a in stage.axes if a.span.extent.hi <= 1 and _is_shifted(a.var, stage, call.args)}
             free &= _Conflict(stage, ranges, call.args, facts_of(condition)).equal_variables()
     return replace(stage, axes=tuple(replace(a, reduction=False) if a.var in free else a for a in stage.axes))
+
+
+def _is_shifted(var: Node, stage: Stage, indices: Sequence[Node]) -> bool:
+    return any(var in written.free and read is not written for written, read in zip(stage.indices, indices))
 
 
 class _Conflict:
