@@ -22,7 +22,7 @@ SLICE = {
 }
 WITHOUT_A_KERNEL = {
     "_fft_c2c": "complex", "_fft_c2r": "complex", "_fft_r2c": "complex", "rand": "random", "randperm": "random",
-    "nonzero": "its shape depends on the data", "_local_scalar_dense": "it gives a Python number",
+    "_local_scalar_dense": "it gives a Python number",
     "resize_": "exported graphs hold resize",
 }  # fmt: skip
 
@@ -33,7 +33,7 @@ def test_samples(dtype, name, device):
     assert outcome.status == "passed", outcome
 
 
-@pytest.mark.parametrize("name", ["nonzero", "bernoulli", "fft.rfft", "linalg.inv", "tensor_split"])
+@pytest.mark.parametrize("name", ["unique_consecutive", "bernoulli", "fft.rfft", "linalg.inv", "tensor_split"])
 def test_refusals_leave_the_results_right(name, device):
     outcome = check(name, "f32", limit=3)
     assert outcome.status == "refused", outcome

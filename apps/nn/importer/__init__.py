@@ -7,6 +7,7 @@ mutation   replaces in-place operators with pure ones
 strides    makes `as_strided` independent of how tensors are laid out
 folding    computes what doesn't depend on the inputs, and drops repeated and unused work
 rewrites   replaces patterns that have a faster form
+masks      splits an operation whose shape a mask decides at the point where the host reads its count
 translate  turns operators into Funcs, through `decompose` if they have no definition, or else leaves them to the CPU
 """
 

@@ -40,6 +40,7 @@ from .graph import (
     values_in,
 )
 from .guards import at_least, at_most
+from .masks import CountedOperation, split_at_count
 from .mutation import remove_mutation
 from .reader import read_module
 from .strides import settle_strides
@@ -95,8 +96,27 @@ class GraphTranslator:
         self._sizes -= {symbol for symbol in bare if graph.example_sizes.get(symbol.name, 0) > MAX_EXTENT}
         for symbol in sorted(bare & self._sizes, key=str):
             self._guards.required += [at_least(symbol, 0), at_most(symbol, MAX_EXTENT)]
+        self._counted: list[Operation] = []  # those whose sizes the host reads back between pipelines
+        known = symbols_in(graph.inputs)
         for operation in graph.operations:
-            self._place(operation)
+            split = split_at_count(operation)
+            if split is None or split.size.expr in known:
+                self._place(operation)
+            else:
+                self._place_counted(operation, split)
+
+    def _place_counted(self, operation: Operation, split: CountedOperation) -> None:
+        self._used.update(value for step in (*split.before, *split.after) for value in step.outputs)
+        for step in split.before:
+            self._place(step)
+        if split.size.expr not in self._sizes:  # Two uses of one mask may share their size.
+            counted = self._level_of[split.before[-1].result]
+            number = self._level_of[split.size.expr] = counted + counted % 2
+            self._levels[number].fallbacks.append(Fallback(split.read_back, ""))
+            self._sizes.add(split.size.expr)
+            self._counted.append(operation)
+        for step in split.after:
+            self._place(step)
 
     def _place(self, operation: Operation) -> None:
         sources = [*operation.inputs, *symbols_in(operation.arguments)]
@@ -301,6 +321,11 @@ class GraphTranslator:
     def whole(self, name: str) -> Part:
         """One pipeline with the model's own signature: its inputs and buffers in, its outputs and their updates out."""
         graph = self._graph
+        if self._counted:
+            raise pu.UnsupportedError(
+                f"{self._counted[0].where}: {self._counted[0].label} gives a shape that depends on the data, so the "
+                "model can't be one pipeline. Use nn.compile, or torch.nonzero_static with a fixed size."
+            )
         return self._part(name, 1, graph.roots, values_in([graph.inputs, list(graph.state)]))
 
     def _part(

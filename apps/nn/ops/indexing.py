@@ -8,11 +8,13 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 
 import pumice as pu
+from pumice.apps.algorithms import compact
 
-from ..promotion import convert
+from ..promotion import convert, to_dtype
 from ..registry import operator
-from ..sizes import Shape, axis_of, broadcast_shapes, replaced
+from ..sizes import Extent, Shape, axis_of, broadcast_shapes, larger, replaced
 from ..tensor import Index, Tensor, checked_indices, define, require, splat
+from .reductions import sum_
 from .views import reshape, with_an_axis
 
 
@@ -59,7 +61,7 @@ def advanced_layout(x: Tensor, given: Mapping[int, Tensor]) -> tuple[Shape, list
 def index(x: Tensor, indices: Sequence[Tensor | None]) -> Tensor:
     given = {axis: each for axis, each in enumerate(indices) if each is not None}
     if any(each.dtype in (pu.bool_, pu.u8) for each in given.values()):
-        raise pu.UnsupportedError("a mask gives a shape that depends on the data")
+        raise pu.UnsupportedError("a mask must be the only index, of a tensor that isn't empty")
     picked, others, first = advanced_layout(x, given)
     shape = [x.shape[axis] for axis in others]
     shape[first:first] = picked
@@ -73,6 +75,42 @@ def index(x: Tensor, indices: Sequence[Tensor | None]) -> Tensor:
         return x[[at[axis] for axis in range(x.ndim)]]
 
     return define(shape, element)
+
+
+@operator("count_nonzero.default")
+def count_nonzero(x: Tensor, dim: int | None = None) -> Tensor:
+    is_set = define(x.shape, lambda i: convert(x[i], pu.bool_), "set")
+    return to_dtype(sum_(is_set, dim, dtype=pu.i32), pu.i64)
+
+
+@operator("nonzero.default")
+def nonzero(x: Tensor) -> Tensor:
+    """The importer leaves only those whose shape is known."""
+    if not x.is_empty:
+        raise pu.UnsupportedError("its shape depends on the data")
+    return splat((0, x.ndim), 0, pu.i64)
+
+
+@operator("nonzero_static.default")
+def nonzero_static(x: Tensor, size: Extent, fill_value: int = -1) -> Tensor:
+    """The indices of the first `size` elements that aren't zero. The importer turns `nonzero` into this."""
+    if x.is_empty or not x.ndim:
+        return splat((size, x.ndim), fill_value, pu.i64)
+    flat = reshape(x, [x.numel])
+    places, is_set = (
+        define(flat.shape, lambda i: i[0], "places"),
+        define(flat.shape, lambda i: convert(flat[i], pu.bool_), "set"),
+    )
+    found, count = compact(places.source, is_set.source)
+
+    def element(i: Index) -> pu.Expr:
+        place, coordinate = pu.constant_exterior(found, 0)[i[0]], pu.cast(pu.i32, 0)
+        for axis in reversed(range(x.ndim)):
+            extent = larger(x.shape[axis], 1)
+            place, coordinate = place // extent, pu.select(i[1] == axis, place % extent, coordinate)
+        return pu.select(i[0] < count[()], pu.cast(pu.i64, coordinate), fill_value)
+
+    return define((size, x.ndim), element)
 
 
 @operator("take")

@@ -14,7 +14,7 @@ import pumice as pu
 
 from ..promotion import Operand, compute_type, convert, map_elements, require_representable, to_dtype, widen
 from ..registry import operator
-from ..sizes import Extent, axis_of, broadcast_shapes, flat_index, product, replaced, same
+from ..sizes import Extent, axis_of, broadcast_shapes, flat_index, is_fixed, product, replaced, same
 from ..tensor import Index, Tensor, checked_indices, define, index_vars, new_func, reduction_vars, require, splat
 from .elementwise import choose, scaled
 from .indexing import advanced_layout
@@ -156,11 +156,41 @@ def index_put(x: Tensor, indices: Sequence[Tensor | None], values: Tensor, accum
 def _put_under_mask(x: Tensor, given: dict[int, Tensor], values: Tensor, accumulate: bool) -> Tensor:
     (first, mask), *others = given.items()
     after = x.ndim - first - mask.ndim
-    if others or not all(same(extent, 1) for extent in values.shape[: max(values.ndim - after, 0)]):
-        raise pu.UnsupportedError("a mask must be the only index, and put the same values wherever it is set")
-    values = to_dtype(reshape(values, values.shape[max(values.ndim - after, 0) :]), x.dtype)
+    if others:
+        raise pu.UnsupportedError("a mask must be the only index")
+    if x.is_empty:
+        return x
+    if all(same(extent, 1) for extent in values.shape[: max(values.ndim - after, 0)]):
+        values = reshape(values, values.shape[max(values.ndim - after, 0) :])
+    else:
+        values = _spread_over_mask(x, first, mask, values)
+    values = to_dtype(values, x.dtype)
     new = map_elements(lambda old, value: as_number(old) + as_number(value), x, values) if accumulate else values
     return choose(reshape(mask, (*mask.shape, *[1] * after)), new, x, x.dtype)
+
+
+def _spread_over_mask(x: Tensor, first: int, mask: Tensor, values: Tensor) -> Tensor:
+    """In the shape of `x`, what `x[mask] = values` writes. `values` has one axis in place of the mask's."""
+    last, rank = first + mask.ndim, x.ndim - mask.ndim + 1
+    values = reshape(values, ((1,) * rank + values.shape)[-rank:])
+    length, flat = values.shape[first], reshape(mask, [mask.numel])
+    taken = cumsum(define(flat.shape, lambda i: convert(flat[i], pu.bool_), "chosen"), 0, pu.i32)
+    if not same(length, 1):
+        count = pu.constant_exterior(taken.func(), 0)[flat.numel - 1]
+        require(
+            (),
+            lambda _: (count == length) | (length == 1),
+            "The mask selects another number of elements than it is given",
+        )
+    if values.is_empty:
+        return x
+
+    def element(i: Index) -> pu.Expr:
+        place = pu.clamp(taken[flat_index(i[first:last], mask.shape)] - 1, 0, length - 1)
+        value = values.broadcast_at((*i[:first], place, *i[last:]), (*x.shape[:first], length, *x.shape[last:]))
+        return value if is_fixed(length) else pu.select(length > 0, value, convert(0, values.dtype))
+
+    return define(x.shape, element, "spread")
 
 
 @operator("put")

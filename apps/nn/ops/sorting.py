@@ -2,6 +2,7 @@
 
 The sort is a merge sort of positions, with one Func for each level. It merges by the merge path method: each element
 of a merged run finds, by binary search, how many of those before it come from the left run. So all are independent.
+Long rows use the radix sort of `pumice.apps.algorithms` instead, whose work doesn't grow with the logarithm of a row.
 """
 
 from __future__ import annotations
@@ -11,14 +12,20 @@ from collections.abc import Callable
 from typing import Any
 
 import pumice as pu
+from pumice.apps import algorithms
 
 from ..promotion import Operand, convert, result_type, to_dtype
 from ..registry import operator
-from ..sizes import Extent, axis_of, ceil_div, is_fixed, larger, most, replaced, same, smaller
+from ..sizes import Extent, axis_of, ceil_div, is_fixed, larger, most, product, replaced, same, smaller
 from ..tensor import Index, Tensor, checked_indices, define, index_vars, new_func, splat
 from .joining import padded
 from .reductions import argmax, as_number, sum_
 from .views import reshape, squeeze, with_an_axis
+
+# The radix sort has tables of about 10 KB for each row, which only long rows, or few of them, are worth.
+_LONG_ROW = 1 << 12
+_FEW_ROWS = 1 << 8
+_KEPT_SHARE = 16  # If less than one element in so many is wanted, the merge sort drops the rest early, and wins.
 
 
 def _less(a: pu.Expr, b: pu.Expr) -> pu.Expr:
@@ -82,10 +89,18 @@ def _first_in_order(x: Tensor, dim: int, kept: Extent, descending: bool = False)
         low, high = (b, a) if descending else (a, b)
         return (a < extent) & ((b >= extent) | _less(value(outer, low), value(outer, high)))
 
-    runs = define((*replaced(x.shape, axis), extent, 1), lambda i: i[-2], "unsorted")
-    for level in range((most(extent) - 1).bit_length()):
-        runs = _merged(runs, smaller(min(2 << level, pu.i32.max), kept), precedes, extent)
-    order = define(shape, lambda i: runs[(*replaced(i, axis), 0, i[axis])], "order")
+    rows = replaced(x.shape, axis)
+    is_long = most(extent) >= _LONG_ROW and (is_fixed(extent) or most(product(rows)) <= _FEW_ROWS)
+    if is_long and most(kept) * _KEPT_SHARE >= most(extent):
+        keys = define((*rows, extent), lambda i: x[(*i[:axis], i[-1], *i[axis:-1])], "keys")
+        places = define(keys.shape, lambda i: i[-1], "places")
+        _, moved = algorithms.sort(keys.source, places.source, descending=descending)
+        order = define(shape, lambda i: moved[(*replaced(i, axis), i[axis])], "order")
+    else:
+        runs = define((*rows, extent, 1), lambda i: i[-2], "unsorted")
+        for level in range((most(extent) - 1).bit_length()):
+            runs = _merged(runs, smaller(min(2 << level, pu.i32.max), kept), precedes, extent)
+        order = define(shape, lambda i: runs[(*replaced(i, axis), 0, i[axis])], "order")
     return define(shape, lambda i: value(replaced(i, axis), order[i])), to_dtype(order, pu.i64)
 
 
