@@ -2,6 +2,7 @@ from . import aot as aot
 from . import random as random
 from . import tiling as tiling
 from .aot.generator import generator as generator
+from .autodiff.grad import grad as grad
 from .autoschedule import autoschedule as autoschedule
 from .compiler import Compiled as Compiled
 from .compiler import build as build

@@ -26,6 +26,7 @@ MODULES = (
     "pumice.toolkit",
     "pumice.tune",
     "pumice.apps.algorithms",
+    "pumice.apps.autograd",
     "pumice.apps.imaging",
     "pumice.apps.linalg",
     "pumice.apps.nn",

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextvars import ContextVar
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
-from pumice.runtime.dtypes import DType, c64
+from pumice.runtime.dtypes import DType, bool_, c64
 
 from ..ir.build import Rewriter, const, substitution_as_written
 from ..ir.expressions import Call, Reduce, RVarRef, VarRef
@@ -18,7 +18,7 @@ from .expr import ExprLike, When, as_complex, as_node, checked_dtype, condition_
 from .location import definition_error, here, serials
 from .promotion import common_type, converted
 from .sources import Input, Shape, Source
-from .variables import Var
+from .variables import Param, Var
 
 MAX_INLINE_REDUCTIONS = 2000
 
@@ -41,6 +41,19 @@ class Definition:
     @property
     def free(self) -> frozenset[Any]:
         return frozenset().union(*[node.free for node in self.expressions])
+
+    def mapped(self, change: Callable[[Node], Node]) -> Definition:
+        indices, values = tuple(map(change, self.indices)), tuple(map(change, self.values))
+        return replace(self, indices=indices, values=values, condition=change(self.condition))
+
+    def naming_its_rvars(self) -> Definition:
+        """The same definition as a user would have to write it: an update steps only through RVars that it names."""
+        condition, free = self.condition, self.free
+        for rvar in self.rvars:
+            if rvar not in free:
+                always = make(Op.EQ, bool_, (rvar, rvar))
+                condition = always if condition is TRUE else make(Op.AND, bool_, (condition, always))
+        return replace(self, condition=condition)
 
 
 @dataclass(eq=False)
@@ -88,6 +101,7 @@ class Func(Source):
         self.parent: Func | None = None
         self.fold: Fold | None = None  # the fold whose state or body this is
         self.in_place = updates
+        self.arguments: tuple[Input | Param, ...] = ()  # what a call takes, even if no definition reads it
         self._used_at: str | None = None
         self._lifted = [0]  # one count, shared with the Funcs lifted out of this one
         if updates is not None:

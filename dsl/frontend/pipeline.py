@@ -92,6 +92,9 @@ class Pipeline:
         symbols = _symbols(self.sources)
         used: list[Input | Param] = [source for source in self.sources if isinstance(source, Input)]
         used += [Param.of(node) for node in symbols if isinstance(node, ParamRef)]
+        if inputs is None:
+            declared = [each for func in self.sources if isinstance(func, Func) for each in func.arguments]
+            used = list({_declaration(argument): argument for argument in (*used, *declared)}.values())
         used.sort(key=lambda argument: _declaration(argument).serial)
         self.inputs = tuple(used) if inputs is None else _checked_inputs(inputs, used)
         symbols |= _symbols([argument for argument in self.inputs if isinstance(argument, Input)])

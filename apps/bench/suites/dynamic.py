@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import pumice as pu
 
-from ..data_dependent import fourier, scattering
+from ..data_dependent import fourier, scattering, warp
 from ..registry import Case, benchmark
 
 
@@ -54,3 +54,15 @@ def fft_frame(target: pu.Target) -> Case:
 def fft_prime(target: pu.Target) -> Case:
     """The Fourier transform of rows of a prime length."""
     return fourier.case((16, 101) if target.is_cpu else (4096, 1009), (1,))
+
+
+@benchmark("warp_gradient")
+def warp_gradient(target: pu.Target) -> Case:
+    """pu.grad of a bilinear warp of a video frame, by the frame and by the warp."""
+    return warp.case(54, 96) if target.is_cpu else warp.case(1080, 1920)
+
+
+@benchmark("warp_gradient_atomic")
+def warp_gradient_atomic(target: pu.Target) -> Case:
+    """The same with float atomics, as PyTorch uses, so its sums may differ from run to run."""
+    return warp.with_atomics(warp_gradient(target))

@@ -27,6 +27,7 @@ _MIN_ITERATIONS = 128  # Fewer are quicker in a serial loop.
 _MAX_CONTENDED_BINS = 256  # Atomics on so few points mostly wait for each other.
 _POINTS_PER_SERIAL_STEP = 1 << 13  # The device passes over so many in the time of one dependent step through memory.
 _STEPS_PER_THREAD = 4  # If there are plenty. A thread then has several loads in flight, and fewer workgroups start.
+_MAX_SHARED_STEPS = 16
 _MAX_ROW_PER_THREAD = 32
 _MAX_PRIVATE_POINTS = 1 << 22  # In all private copies together.
 
@@ -88,12 +89,19 @@ def _spread_steps(context: SchedulingContext, nest: FusedNest, allow: Callable[[
     reduction, pure = loops.over(context.reduction_order(nest)), loops.over(context.layouts.output_axes(nest))
     # Neighbouring threads go along the pure axes, unless each step's neighbour in memory is the next step.
     is_along_steps = any(axis.var in index.free for axis in nest.reduction_axes for index in nest.indices[-1:])
+    is_plentiful = context.sizes.count(nest.axes) >= 8 * _STEPS_PER_THREAD * context.machine.busy_threads
+    # One thread takes the few steps that share their loads, such as an interpolation's taps and an image's planes.
+    reads = [index for call in nest.reads if call.callee is not nest.stage.function for index in call.args]
+    taps = loops.over(axis for axis in nest.reduction_axes if all(axis.var not in index.free for index in reads))
+    shared = [*pure, *taps] if is_along_steps else taps
+    is_few = all(loop.is_fixed for loop in shared) and trip_count(shared) <= _MAX_SHARED_STEPS
+    rounds = shared if is_plentiful and is_few and taps and len(taps) < len(reduction) else []
+    reduction, pure = ([loop for loop in each if loop not in rounds] for each in (reduction, pure))
     width = min(floor_power(pure[-1].extent), 32) if pure and not is_along_steps else 1
     outer, column = loops.split_if_needed(loops.fuse(pure, "columns"), width, "column") if pure else ([], [])
     height = max(context.machine.workgroup_threads // width, 1)
     block, thread = loops.split(loops.fuse(reduction, "steps"), height, "thread", "block")
-    rounds: list[LoopVar] = []
-    if context.sizes.count(nest.axes) >= 8 * _STEPS_PER_THREAD * context.machine.busy_threads:
+    if is_plentiful and not rounds:
         block, unrolled = loops.split(block, _STEPS_PER_THREAD, "round")
         rounds = [unrolled]
     loops.bind([*outer, block], [thread, *column], unrolled=rounds)

@@ -11,7 +11,7 @@ from ...ir.expressions import RVarRef, VarRef, calls_in
 from ...ir.index import TRUE
 from ...ir.node import Node, Op
 from ..func import Definition, Fold, Func
-from ..pipeline import Pipeline
+from ..pipeline import Pipeline, direct_uses
 from ..sources import Constant, Input
 from ..variables import Param
 from .arrays import write_constant
@@ -25,16 +25,31 @@ def write_pipeline(pipeline: Pipeline, spell_constant: Callable[[Constant], str]
     return _PipelineWriter(pipeline, spell_constant).text()
 
 
+def _with_shared_reductions(funcs: Sequence[Func]) -> set[Func]:
+    """The Funcs whose inline reductions must be written as Funcs of their own, and those reductions.
+
+    An inline reduction has no name in the text, but a gradient may read the Func that was lifted out for it.
+    """
+
+    def root(func: Func) -> Func:
+        return func if func.parent is None else root(func.parent)
+
+    reads = [(func, used) for func in funcs for used in direct_uses(func) if isinstance(used, Func)]
+    shared = {root(used) for func, used in reads if used.parent not in (None, func)}
+    return {func for func in funcs if root(func) in shared}
+
+
 class _PipelineWriter:
     def __init__(self, pipeline: Pipeline, spell_constant: Callable[[Constant], str]) -> None:
         self._pipeline, self._names, self._spell_constant = pipeline, pipeline.names, spell_constant
         self._funcs = [source for source in pipeline.sources if isinstance(source, Func)]
-        self._parents = {func.parent for func in self._funcs}
+        self._spelled_out = _with_shared_reductions(self._funcs)
+        self._parents = {func.parent for func in self._funcs if func not in self._spelled_out}
         self._outputs = set(pipeline.outputs)
         self._folds = list(dict.fromkeys(func.fold for func in self._funcs if func.fold))
         axes = {axis for func in self._funcs for definition in func.definitions for axis in definition.rvars}
         self._axes = sorted(axes | {fold.axis for fold in self._folds}, key=lambda axis: axis.serial)
-        indices = [index for func in self._funcs for definition in func.written for index in definition.indices]
+        indices = [index for func in self._funcs for definition in self._written(func) for index in definition.indices]
         namer = Namer([*self._names.values(), *pipeline.sizes, *[argument.name for argument in pipeline.inputs]])
         self._symbols: dict[Node, str] = {
             var: namer.fresh(var.name) for var in dict.fromkeys(indices) if isinstance(var, VarRef)
@@ -57,6 +72,11 @@ class _PipelineWriter:
         self._declare_waiting()
         results = listing(outputs) if pipeline.returns_tuple else outputs[0]
         return "\n".join([f"pipeline {spelling(pipeline.name)}({inputs}) -> {results} {{", *sizes, *self._lines, "}\n"])
+
+    def _written(self, func: Func) -> list[Definition]:
+        if func not in self._spelled_out:
+            return func.written
+        return [definition.naming_its_rvars() for definition in func.definitions[1 if func.in_place else 0 :]]
 
     def _add(self, line: str) -> None:
         self._lines.append(self._expressions.indent + line)
@@ -91,9 +111,10 @@ class _PipelineWriter:
             yield axis.serial, partial(self._axis, axis)
         for func in self._funcs:
             # Reading makes lifted reductions and a fold's states anew.
-            if func.parent is None and not (func.fold and func in func.fold.states):
+            is_lifted = func.parent is not None and func not in self._spelled_out
+            if not is_lifted and not (func.fold and func in func.fold.states):
                 yield func.serial, partial(self._undeclared.setdefault, func)
-                for definition in func.written:
+                for definition in self._written(func):
                     yield definition.serial, partial(self._definition, func, definition)
                     if func.fold:
                         ends[func.fold] = max(ends.get(func.fold, 0), definition.serial)

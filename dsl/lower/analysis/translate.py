@@ -111,6 +111,9 @@ class Translator:
         self._require_exact(node)
         return self._used_as_index[node]
 
+    def has_unbounded_index(self, call: Call[Source]) -> bool:
+        return any(_is_unbounded(self.index(index)) for index in call.args)
+
     def _require_exact(self, node: Node) -> None:
         """Sums and products may wrap on the way, but what is divided or compared may not."""
         pending = [node]
@@ -126,8 +129,8 @@ class Translator:
         if isinstance(node, Call):
             source = node.callee
             # A Func that exists everywhere, such as a boundary, may bound the index itself. It could never be stored.
-            is_stray = any(_is_unbounded(self.index(index)) for index in node.args)
-            if is_stray and source.extents is None and (inlined := _inlined(node)) is not None:
+            is_stray = self.has_unbounded_index(node)
+            if is_stray and source.extents is None and (inlined := inlined_call(node)) is not None:
                 return self._rewrite(clamp_in_selects(inlined))
             indices = tuple(self.bounded_index(index, source.name) for index in node.args)
             return Call(self._functions[source], node.component, dtype, indices)
@@ -200,7 +203,7 @@ class Translator:
         op = node.op
         if isinstance(node, ParamRef):
             return ParamRef(index_type, node.parameter)
-        if isinstance(node, Call) and _reads_no_data(node.callee) and (formula := _inlined(node)) is not None:
+        if isinstance(node, Call) and _reads_no_data(node.callee) and (formula := inlined_call(node)) is not None:
             return self.index(formula)
         if op is Op.SELECT and node.dtype.bits <= 32 and node.dtype.max <= i32.max:
             return build.select(self.value(node.args[0]), *map(self.index, node.args[1:]))
@@ -250,7 +253,7 @@ def _reads_no_data(source: Source) -> bool:
     return isinstance(source, Func) and not any(isinstance(item, Source) for item in source.definitions[0].free)
 
 
-def _inlined(call: Call[Source]) -> Node | None:
+def inlined_call(call: Call[Source]) -> Node | None:
     """The value of a call to a Func without updates."""
     func = call.callee
     if not isinstance(func, Func) or len(func.definitions) > 1 or func.fold is not None:
