@@ -39,6 +39,17 @@ def test_interleaved_writes_run_on_threads(check, integers):
     check(out, s, data.transpose(1, 2, 0).reshape(5, 63), data)
 
 
+def test_an_rvar_that_is_free_of_races_fuses_with_one_that_is_not(check, integers):
+    a, i, c, k = pu.Input("a", pu.i32, (9, 2, 5)), pu.RVar("i", 9), pu.RVar("c", 2), pu.RVar("k", 5)
+    f = pu.Func("f", (18,))
+    f[x] = 1
+    f[2 * i + c] += a[i, c, k]
+    s = pu.Schedule()
+    s[f].update(0).atomic().split(i, i, u, 4).fuse(u, c, v).fuse(v, k, v).gpu_blocks(i).gpu_threads(v)
+    data = integers(9, 2, 5)
+    check(f, s, data.sum(2).ravel() + 1, data)
+
+
 W = pu.Size("W", max=1000)
 ACCESSES = [  # the point written, the point read, the condition, and the RVars that are free of races
     (lambda i, j, c: ((0, W * i + j), None, True), "i j"),

@@ -39,6 +39,10 @@ def apply_directives(plan: Plan) -> None:
 
 def _apply(plan: Plan, placement: Placement, directive: Directive) -> None:
     match directive.name, directive.args:
+        case "fuse", (outer, inner, _):
+            nest = _with_fusable_rvars(_nest_of(placement, directive), outer, inner)
+            placement.nests[directive.definition] = nest
+            LoopEditor(nest, directive).apply()
         case name, _ if name in LOOP_DIRECTIVES:
             LoopEditor(_nest_of(placement, directive), directive).apply()
         case "rfactor", (loop, var, handle):
@@ -57,6 +61,20 @@ def _apply(plan: Plan, placement: Placement, directive: Directive) -> None:
             placement.nests[directive.definition] = _with_unique_indices(_nest_of(placement, directive), directive)
         case _:
             _place(placement, directive)
+
+
+def _with_fusable_rvars(nest: LoopNest, *names: str) -> LoopNest:
+    """An RVar that is free of races may be fused with one that isn't. It is then an ordinary RVar from the start."""
+    axes = {axis for loop in filter(None, map(nest.named, names)) for axis in nest.axes_of(loop)}
+    if any(axis.dimension is not None for axis in axes) or len({axis.reduction for axis in axes}) < 2:
+        return nest
+    ordinary = tuple(replace(axis, reduction=True) if axis in axes else axis for axis in nest.stage.axes)
+    again = replace(LoopNest.of(replace(nest.stage, axes=ordinary)), deterministic=nest.deterministic)
+    for directive in nest.history:
+        if directive.name == "fuse":
+            again = _with_fusable_rvars(again, *directive.args[:2])
+        LoopEditor(again, directive).apply()
+    return again
 
 
 def _make_deterministic(nest: LoopNest, directive: Directive) -> None:

@@ -21,6 +21,7 @@ class LoopEditor:
 
     def apply(self) -> None:
         nest = self.nest
+        nest.history += (self.directive,)
         if self.directive.name != "atomic":
             nest.scheduled = True
         if len(nest.splits) > MOST_SPLITS:

@@ -93,6 +93,7 @@ class LoopNest:
     roles: Mapping[Loop, Role] = field(default_factory=dict)
     origins: Mapping[Loop, Directive] = field(default_factory=dict, compare=False)  # what gave each loop its role
     bound_together: tuple[tuple[Loop, ...], ...] = ()  # the loops of each binding directive, in its own order
+    history: tuple[Directive, ...] = field(default=(), compare=False)  # the directives on its loops so far
     scheduled: bool = False  # whether any directive has touched its loops
     reordered: bool = False  # whether reduction steps have left their defined order
     atomic: bool = False
