@@ -37,7 +37,7 @@ def compile(
     `precision="fp16"` lets products round their operands to f16. `storage="texture"` prefers textures to buffers.
     Operators without a definition run on the CPU, with one warning; with `fallback=False` they are an error.
     """
-    options, opened = Options(precision, fallback, storage), chosen_device(device)
+    options, opened = Options(precision, fallback, storage, draws_seed=True), chosen_device(device)
     return _compiled(model, example_inputs, dynamic_shapes, options, opened)
 
 
@@ -50,7 +50,7 @@ def interpret(
     fallback: bool = True,
 ) -> CompiledModel:
     """Like `compile`, but the result evaluates the operators' definitions with NumPy. It needs no device."""
-    options = Options(precision, fallback)
+    options = Options(precision, fallback, draws_seed=True)
     return _compiled(model, example_inputs, dynamic_shapes, options, None)
 
 

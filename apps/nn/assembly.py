@@ -34,6 +34,7 @@ class Options:
     precision: str | None = None
     fallback: bool = True
     storage: str | None = None
+    draws_seed: bool = False  # whether random operators run on the device, from a seed that each call draws
 
     def __post_init__(self) -> None:
         if self.precision not in (None, "fp16"):
@@ -51,7 +52,7 @@ def translated(
     exported: ExportedProgram, graph: ModelGraph, options: Options, target: pu.Target | None, weights: WeightCopies
 ) -> GraphTranslator:
     weights.detach(graph)
-    translator = GraphTranslator(graph, options.precision == "fp16", target)
+    translator = GraphTranslator(graph, options.precision == "fp16", target, options.draws_seed)
     graph.guards.finish(graph.inputs)
     spell = SizeNames(argument_names(exported), graph.inputs).spell
     left = [each for each in translator.fallbacks if each.reason]

@@ -48,6 +48,7 @@ class OperatorDefinition:
 
 
 _definitions: dict[str, OperatorDefinition] = {}
+_complex_definitions: dict[str, OperatorDefinition] = {}
 
 
 def operator(*names: object, fold: bool = True) -> Callable[[F], F]:
@@ -72,6 +73,17 @@ def operator(*names: object, fold: bool = True) -> Callable[[F], F]:
     return register
 
 
+def complex_operator(*names: str) -> Callable[[F], F]:
+    """Registers the built-in definition of these operators for operations that take or give a complex tensor."""
+
+    def register(function: F) -> F:
+        definition = OperatorDefinition(function, True, _running_module())
+        _complex_definitions.update(dict.fromkeys(map(_qualified, names), definition))
+        return function
+
+    return register
+
+
 def _running_module() -> str:
     """The module that is being imported. A definition's own module may differ, if a shared helper made it."""
     frame = inspect.currentframe()
@@ -86,10 +98,14 @@ def _qualified(name: object) -> str:
     return name if "::" in name else f"aten::{name}"
 
 
-def lookup(name: str) -> OperatorDefinition | None:
-    """The definition of "library::op.overload"."""
-    return _definitions.get(name) or _definitions.get(name.partition(".")[0])
+def lookup(name: str, is_complex: bool = False) -> OperatorDefinition | None:
+    """The definition of "library::op.overload". A user's own serves complex operations too."""
+    packet = name.partition(".")[0]
+    found = _definitions.get(name) or _definitions.get(packet)
+    if is_complex and (found is None or found.is_built_in):
+        return _complex_definitions.get(name) or _complex_definitions.get(packet)
+    return found
 
 
-def definitions() -> dict[str, OperatorDefinition]:
-    return dict(_definitions)
+def definitions(is_complex: bool = False) -> dict[str, OperatorDefinition]:
+    return dict(_complex_definitions if is_complex else _definitions)

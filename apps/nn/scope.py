@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
@@ -26,6 +26,8 @@ class DefinitionScope:
     # The limits that definitions keep to. Without a device, those of a desktop GPU, with small buffers.
     target: pu.Target = field(default_factory=lambda: pu.Target(max_shared_bytes=48 << 10))
     checks: list[DataCheck] = field(default_factory=list)
+    # Gives the seed of the call, and a number that no other random tensor of the model has.
+    new_stream: Callable[[], tuple[pu.Expr, int]] | None = None
     halved: dict[pu.Source, Any] = field(default_factory=dict)  # each operand's f16 Tensor, so it is rounded once
 
 

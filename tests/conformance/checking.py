@@ -77,8 +77,9 @@ def _check_together(batch, run, outcome):
         return
     outcome.refusals += model.fallbacks
     outcome.kernels += sum(len(program.kernels) for program in model.programs) if model.device else 1
-    if batch[0].is_random and not model.fallbacks:
-        outcome.faults.append(f"{batch[0]}: it is random, but was not refused")
+    is_seeded = any(each.name == "seed_of_call" for program in model.programs for each in program.inputs)
+    if batch[0].is_random and model.device and not model.fallbacks and not is_seeded:
+        outcome.faults.append(f"{batch[0]}: it is random, but was neither refused nor given a seed")
     for sample, found, tensors in zip(batch, results, arguments):
         if difference := disagreement(sample, [*found, *tensors]):
             outcome.faults.append(f"{sample}: {difference}")

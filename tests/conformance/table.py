@@ -12,7 +12,7 @@ MARK = "<!-- The rest is written by `python -m tests.conformance.table`. -->\n"
 
 def table():
     families = defaultdict(lambda: defaultdict(list))
-    for name, definition in definitions().items():
+    for name, definition in (*definitions().items(), *definitions(is_complex=True).items()):
         package, _, family = definition.module.rpartition(".")
         operator, _, overload = name.removeprefix("aten::").partition(".")
         if package == ops.__name__ and not operator.startswith("pumice::"):

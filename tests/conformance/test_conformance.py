@@ -21,7 +21,6 @@ SLICE = {
     "bool": "mul where any sum sort index_add tril maximum",
 }
 WITHOUT_A_KERNEL = {
-    "_fft_c2c": "complex", "_fft_c2r": "complex", "_fft_r2c": "complex", "rand": "random", "randperm": "random",
     "_local_scalar_dense": "it gives a Python number",
     "resize_": "exported graphs hold resize",
 }  # fmt: skip
@@ -33,7 +32,7 @@ def test_samples(dtype, name, device):
     assert outcome.status == "passed", outcome
 
 
-@pytest.mark.parametrize("name", ["unique_consecutive", "bernoulli", "fft.rfft", "linalg.inv", "tensor_split"])
+@pytest.mark.parametrize("name", ["unique_consecutive", "linalg.inv", "tensor_split"])
 def test_refusals_leave_the_results_right(name, device):
     outcome = check(name, "f32", limit=3)
     assert outcome.status == "refused", outcome
@@ -52,7 +51,8 @@ def test_core_aten_is_covered():
     missing = set()
     for packet, _, overload in (name.partition(".") for name in names):
         operator = getattr(getattr(torch.ops.aten, packet), overload or "default")
-        is_covered = lookup(f"aten::{packet}.{overload or 'default'}") or rules_for(operator)
+        kind = f"aten::{packet}.{overload or 'default'}"
+        is_covered = lookup(kind) or lookup(kind, is_complex=True) or rules_for(operator)
         if torch.Tag.core in operator.tags and not is_covered and "backward" not in packet:
             missing.add(packet)
     assert missing <= WITHOUT_A_KERNEL.keys()

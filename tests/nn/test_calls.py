@@ -62,7 +62,7 @@ def test_device_arrays_go_in_and_come_out(device):
 
 def test_cpu_operators_run_between_vulkan_parts(device):
     def model(x):
-        return torch.fft.irfft(torch.fft.rfft(x * 2)).exp() + x
+        return torch.special.airy_ai(x * 2).exp() + x
 
     x = torch.randn(3, 8)
     with pytest.warns(nn.FallbackWarning):

@@ -280,7 +280,7 @@ class Uncovered(torch.nn.Module):
     def forward(self, x):
         y = undefined(x.relu()) + undefined(x * 2)
         found = (y > 1).long().unique()
-        return y, found * 2, torch.fft.rfft(y).abs() + (y > 1).sum().item()
+        return y, found * 2, torch.fft.rfft(y).tanh().abs() + (y > 1).sum().item()
 
 
 def test_fallbacks_give_one_warning_and_the_right_result():
@@ -306,24 +306,23 @@ def test_without_fallback_one_error_lists_everything():
 
 
 def test_randomness_is_neither_folded_nor_merged():
-    with pytest.warns(nn.FallbackWarning, match="random"):
-        compiled = nn.interpret(lambda x: x + torch.rand(8) - torch.rand(8), (torch.zeros(8),))
+    compiled = nn.interpret(lambda x: x + torch.rand(8) - torch.rand(8), (torch.zeros(8),), fallback=False)
     assert compiled(torch.zeros(8)).any()
     assert not torch.equal(compiled(torch.zeros(8)), compiled(torch.zeros(8)))
 
 
 def test_an_unused_draw_stays_only_if_a_later_one_would_change():
     def layer_drop(x):
-        torch.rand([])
+        torch.poisson(torch.ones([]))
         return x + 1
 
     assert_like_pytorch(layer_drop, torch.zeros(8))
     with pytest.warns(nn.FallbackWarning):
-        compiled = nn.interpret(lambda x: layer_drop(x) + torch.rand(8), (torch.zeros(8),))
+        compiled = nn.interpret(lambda x: layer_drop(x) + torch.poisson(x + 99), (torch.zeros(8),))
     torch.manual_seed(0)
     found = compiled(torch.zeros(8))
     torch.manual_seed(0)
-    assert torch.equal(found, layer_drop(torch.zeros(8)) + torch.rand(8))
+    assert torch.equal(found, layer_drop(torch.zeros(8)) + torch.poisson(torch.full((8,), 99.0)))
 
 
 @pytest.mark.parametrize(

@@ -69,7 +69,7 @@ def test_a_fallback_gets_the_layout_that_the_model_asked_for():
     def as_complex(x, y):
         return torch.view_as_complex(x.contiguous()), torch.view_as_complex(y.clone())
 
-    inputs = torch.randn(2, 5).t(), torch.randn(3)[1:]
+    inputs = torch.randn(2, 5).double().t(), torch.randn(3).double()[1:]  # There is no complex128 on the device.
     with pytest.warns(nn.FallbackWarning):
         torch.testing.assert_close(nn.interpret(as_complex, inputs)(*inputs), as_complex(*inputs))
 

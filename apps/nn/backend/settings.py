@@ -34,4 +34,6 @@ class BackendSettings:
             raise pu.ArgumentError(f"assume_frozen is {assume_frozen!r}. Give True or False.")
         if assume_frozen and not freeze:
             raise pu.ArgumentError("assume_frozen needs the weights to be constants. Leave out freeze=False.")
+        # Where it may, the back end leaves random numbers to PyTorch, so that they are the ones that eager mode gives.
+        rest["draws_seed"] = not rest.get("fallback", True)
         return BackendSettings(Options(**rest), chosen_device(device), freeze, assume_frozen)

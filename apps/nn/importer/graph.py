@@ -188,6 +188,10 @@ class Operation:
         return bool(symbols and symbols - symbols_in(self.arguments))
 
     @property
+    def is_complex(self) -> bool:
+        return any(value.dtype.is_complex for value in (*self.inputs, *self.outputs))
+
+    @property
     def is_random(self) -> bool:
         if not self.has_schema or torch.Tag.nondeterministic_seeded not in self.target.tags:
             return False

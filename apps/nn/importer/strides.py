@@ -52,7 +52,8 @@ def _settle(operation: Operation, producers: dict[TensorValue, Operation]) -> li
         operation.arguments["storage_offset"] = plain(base.example.storage_offset())
     writes = operation.target._opname == "as_strided_scatter"
     while not writes and (producer := producers.get(base)) and producer.has_schema and is_view(producer):
-        if producer.first.dtype.itemsize != base.dtype.itemsize:
+        # A lazy conjugate or negation shares its operand's memory, but not its values.
+        if producer.first.dtype.itemsize != base.dtype.itemsize or _lazy_flags(producer.first) != _lazy_flags(base):
             break
         base = producer.first
     order = _memory_order(base.example)
@@ -83,6 +84,10 @@ def _settle(operation: Operation, producers: dict[TensorValue, Operation]) -> li
             Operation.of(wanted.name, aten.permute.default, [operation.result, back], {}, wanted, operation.where)
         )
     return steps
+
+
+def _lazy_flags(value: TensorValue) -> tuple[bool, bool]:
+    return (False, False) if value.example is None else (value.example.is_conj(), value.example.is_neg())
 
 
 def reads_memory(graph: ModelGraph) -> bool:

@@ -13,6 +13,7 @@ _DTYPES = {
     torch.bool: pu.bool_, torch.int8: pu.i8, torch.int16: pu.i16, torch.int32: pu.i32, torch.int64: pu.i64,
     torch.uint8: pu.u8, torch.uint16: pu.u16, torch.uint32: pu.u32, torch.uint64: pu.u64,
     torch.float16: pu.f16, torch.bfloat16: pu.bf16, torch.float32: pu.f32, torch.float64: pu.f64,
+    torch.complex64: pu.c64,
 }  # fmt: skip
 
 

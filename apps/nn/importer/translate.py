@@ -3,7 +3,7 @@
 Operations are sorted into levels, which run in order. Even levels run on the CPU, and each odd level is one pipeline.
 Every operation takes the lowest level that its inputs allow, so a graph that needs no fallback is a single pipeline.
 
-    a = relu(x); b = rfft(a); c = exp(x); d = abs(b) + c    becomes    1: a, c    2: b, abs(b)    3: d
+    a = relu(x); b = inverse(a); c = exp(x); d = b + c    becomes    1: a, c    2: b    3: d
 """
 
 from __future__ import annotations
@@ -12,6 +12,7 @@ import re
 from collections import defaultdict
 from dataclasses import dataclass, field
 from functools import partial
+from itertools import count
 from typing import Any
 
 import pumice as pu
@@ -79,7 +80,11 @@ class _PartitionLevel:
 
 
 class GraphTranslator:
-    def __init__(self, graph: ModelGraph, half_operands: bool = False, target: pu.Target | None = None) -> None:
+    def __init__(
+        self, graph: ModelGraph, half_operands: bool = False, target: pu.Target | None = None, draws_seed: bool = False
+    ) -> None:
+        """With `draws_seed`, random operators run on the device, from a seed that PyTorch draws before each call."""
+        self._seed, self._streams = _seed_operation() if draws_seed else None, count()
         self._graph, self._allow_f64 = graph, target is None or "float64" in target.features
         limits = target or DefinitionScope().target
         self._levels: dict[int, _PartitionLevel] = defaultdict(
@@ -141,10 +146,7 @@ class GraphTranslator:
         if not operation.has_schema:
             raise pu.UnsupportedError("it has no definition")
         if operation.is_random:
-            is_training = operation.arguments.get("train") or operation.arguments.get("training")
-            raise pu.UnsupportedError(
-                "it is random in training; call .eval() on the model" if is_training else "it is random"
-            )
+            self._check_random(operation)
         if symbols_in([operation.arguments, operation.result]) - self._sizes:
             raise pu.UnsupportedError("a size or a number in it depends on the data")
         for value in (*operation.inputs, *operation.outputs):
@@ -157,15 +159,28 @@ class GraphTranslator:
                 raise
             self._decompose(operation, number, (*outer, operation.target), refusal)
 
+    def _check_random(self, operation: Operation) -> None:
+        if operation.arguments.get("train") or operation.arguments.get("training"):
+            raise pu.UnsupportedError("it is random in training; call .eval() on the model")
+        if self._seed is None:
+            raise pu.UnsupportedError("it is random")
+        if operation.arguments.get("generator") is not None:
+            raise pu.UnsupportedError("it is random, and has a generator of its own")
+
+    def _new_stream(self, number: int) -> tuple[pu.Expr, int]:
+        if self._seed is None:
+            raise pu.UnsupportedError("it is random")
+        return self._tensor(self._seed.result, number)[()], next(self._streams)
+
     def _apply_definition(self, operation: Operation, number: int) -> None:
-        definition = lookup(operation.kind)
+        definition = lookup(operation.kind, operation.is_complex)
         if definition is None:
-            raise pu.UnsupportedError("it has no definition")
+            raise pu.UnsupportedError("it has no definition" + (" for complex tensors" if operation.is_complex else ""))
         level, defaults = self._levels[number], signature(operation.target).defaults
         given = {name: value for name, value in operation.arguments.items() if name not in _PLACEMENT}
         if given.get("layout") is torch.strided:
             del given["layout"]
-        level.scope.name = _identifier(operation.name)
+        level.scope.name, level.scope.new_stream = _identifier(operation.name), partial(self._new_stream, number)
         checks_before = len(level.scope.checks)
         with within(level.scope), pu.located(operation.where):
             arguments = {
@@ -208,7 +223,7 @@ class GraphTranslator:
         if not failures:
             raise refusal
         step, cause = failures[0]
-        if step is None or lookup(operation.kind) is not None:
+        if step is None or lookup(operation.kind, operation.is_complex) is not None:
             why = str(cause) if step is None else f"its decomposition needs {step.label}, and {cause}"
             raise pu.UnsupportedError(f"{refusal}, and {why}") from cause
         # Of a chain of decompositions, only the last link is worth naming.
@@ -316,6 +331,8 @@ class GraphTranslator:
                 part = self._part(name if number == 1 else f"{name}_{number // 2}", number, outputs)
                 needed |= dict.fromkeys(part.inputs)
                 steps.append(part)
+        if self._seed is not None and self._seed.result in needed:
+            steps.append(Fallback(self._seed, ""))
         return steps[::-1]
 
     def whole(self, name: str) -> Part:
@@ -340,6 +357,11 @@ class GraphTranslator:
         pipeline = pu.Pipeline(_identifier(name), listed, funcs if len(funcs) > 1 or inputs is None else funcs[0])  # type: ignore[arg-type]
         messages = [f"{check.failed.where}: {check.message}." for check in level.scope.checks]
         return Part(pipeline, [level.imported[each] for each in pipeline.inputs], outputs, messages)  # type: ignore[index]
+
+
+def _seed_operation() -> Operation:
+    seed = TensorValue("seed_of_call", torch.int64, ())
+    return Operation.of(seed.name, torch.ops.aten.randint.low, [pu.i64.min, pu.i64.max, []], {}, seed, "")
 
 
 def _as_output(tensor: Tensor, name: str, others: list[pu.Func]) -> pu.Func:
