@@ -90,6 +90,7 @@ from .frontend.reductions import argmin as argmin
 from .frontend.reductions import max_over as max_over
 from .frontend.reductions import min_over as min_over
 from .frontend.reductions import prod as prod
+from .frontend.reductions import reduce as reduce
 from .frontend.reductions import sum as sum
 from .frontend.schedule import Schedule as Schedule
 from .frontend.sources import Input as Input
@@ -102,6 +103,7 @@ from .frontend.variables import RVar as RVar
 from .frontend.variables import Size as Size
 from .frontend.variables import Var as Var
 from .frontend.variables import vars as vars
+from .frontend.while_loop import while_loop as while_loop
 from .report.explanation import Explanation as Explanation
 from .runtime.dtypes import DType as DType
 from .runtime.dtypes import bf16 as bf16

@@ -135,7 +135,7 @@ class Transposer:
         inner = [each for each in preimage.conditions if each not in outer]
         value = guarded([*map(write, inner), *map(substitute, guards)], substitute(contribution.value))
         if rvars:
-            value = Reduce("sum", value, tuple(rvars.values()), value.dtype)
+            value = Reduce("sum", (value,), tuple(rvars.values()), value.dtype)
         return choice(conjunction(map(write, outer)), value, zero(value.dtype))
 
     def _scatter(self, contribution: Contribution) -> None:

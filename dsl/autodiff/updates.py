@@ -28,7 +28,7 @@ from ..ir.bounds import Bounds, Interval
 from ..ir.expressions import Call, RVarRef, VarRef, calls_in
 from ..ir.node import Node, Op
 from ..ir.prover import at_most
-from ..ir.reducers import recognise, reduction_step
+from ..ir.reducers import builtin_step, recognise
 from ..lower.analysis.required_regions import RequiredRegion
 from .adjoints import Adjoints
 from .chain_rule import GuardedValue, backpropagate
@@ -152,7 +152,7 @@ class _ReverseUpdate:
             search = func_like(self.func, f"{self.func.name}_extreme")
             unbeaten = [converted((Expr(rvar.start) - 1).node, i32) for rvar in update.rvars]
             define(search, self.point, [self.before.calls(self.point)[component], *unbeaten])
-            step = reduction_step(f"arg{op.name.lower()}", search.calls(update.indices), term, update.rvars)
+            step = builtin_step(f"arg{op.name.lower()}", search.calls(update.indices), term, update.rvars)
             define(search, update.indices, step, update.condition, update.rvars)
             guards = (*guards, *_equal(search.calls(update.indices)[1:], update.rvars))
             kept = self._masked(component, conjunction(_equal(search.calls(self.point)[1:2], unbeaten)))

@@ -31,6 +31,7 @@ from .templates.reductions import schedule_reduction
 from .templates.row_chains import match_row_chain, schedule_row_chain
 from .templates.scans import match_scan, schedule_scan
 from .templates.scatters import schedule_scatter
+from .templates.sequences import schedule_in_order, schedule_ragged
 from .templates.stencils import match_stencils, schedule_stencils
 
 KernelWriter = Callable[[], None]  # Writes the directives of one kernel.
@@ -99,6 +100,10 @@ def _form_kernels(
 
 def _match_template(context: SchedulingContext, nest: FusedNest, flow: Dataflow) -> KernelWriter:
     """The templates that fuse several nests are tried first. Only two templates can place nested reductions."""
+    if nest.is_ragged:
+        return partial(schedule_ragged, context, nest)
+    if nest.may_regroup and not nest.is_reduction:
+        return partial(schedule_in_order, context, nest)
     if not nest.nested:
         if scan := match_scan(context, nest, flow):
             return partial(schedule_scan, context, scan)

@@ -12,13 +12,14 @@ from dataclasses import dataclass
 from pumice.runtime.device_model import DeviceModel
 from pumice.runtime.target import Target
 
-from ..ir.expressions import BIT_COUNTS, Call, Const, MathCall
+from ..ir.expressions import BIT_COUNTS, Call, Const, MathCall, While
 from ..ir.node import Node, Op, index_type, walk
 from ..tiling.integers import floor_power
 
 LOAD_COST = 4  # A read that a cache serves.
 SHARED_LOAD_COST = 2
 _GATHER_COST = 6  # What a read costs in addition, if its index is computed from data.
+_TYPICAL_STEPS = 64
 _CHEAP_MATH = frozenset({"abs", "floor", "ceil", "trunc", "round", "rint", "sign", "isnan", "isinf", "fma", "lerp"})
 _FREE = frozenset({Op.CONST, Op.SIZE, Op.PARAM, Op.LOCAL, Op.BITCAST, Op.NEG})
 
@@ -69,6 +70,8 @@ def node_operations(node: Node) -> int:
     """What one node costs, without its operands."""
     if isinstance(node, Call):
         return _GATHER_COST if any(index.is_opaque for index in node.args) else 0
+    if isinstance(node, While):  # Its operands are counted once anyway. A loop is taken to run a part of its steps.
+        return count_operations(node.following) * min(node.max_steps.hi, _TYPICAL_STEPS) // len(node.carried)
     if node.op in _FREE or node.dtype is index_type:
         return 0
     if isinstance(node, MathCall):

@@ -20,6 +20,7 @@ class FunctionBuilder:
         self.bool = module.scalar(bool_)
         self._entry = self.block = module.new_id()
         self._variables: list[int] = []
+        self._loop_exits: list[Id] = []  # the merge block of each loop that is being emitted
         self._prologue: list[int] = []
         self._words: list[int] = []
         self._builtins: dict[int, list[Id]] = {}
@@ -126,11 +127,18 @@ class FunctionBuilder:
         self.effect(Opcode.LoopMerge, merge, latch, control)
         self.effect(Opcode.BranchConditional, condition, body, merge)
         with self._nested(body):
+            self._loop_exits.append(merge)
             self._words[next_state_position] = step(state)
+            self._loop_exits.pop()
             self.effect(Opcode.Branch, latch)
         self._start(latch)
         self.effect(Opcode.Branch, header)
         self._start(merge)
+
+    def leave_loop_if(self, condition: Id) -> None:
+        stay = self.module.new_id()
+        self.effect(Opcode.BranchConditional, condition, self._loop_exits[-1], stay)
+        self._start(stay)
 
     def finish(self) -> list[int]:
         void = self.module.declare_type(Opcode.TypeVoid)

@@ -115,6 +115,8 @@ class _Writer:
             case st.If():
                 otherwise = (lambda: self.body(statement.otherwise)) if statement.otherwise else None
                 self._code.branch(values.scalar(statement.condition), lambda: self.body(statement.body), otherwise)
+            case st.Break():
+                self._code.leave_loop_if(values.scalar(statement.condition))
             case st.Barrier():
                 self._barrier(statement)
             case st.Atomic(buffer=buffer, index=index) if buffer.space is Space.REGISTER:

@@ -6,41 +6,86 @@ import inspect
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from .expr import Expr
+from ..ir.expressions import Call, RVarRef, VarRef
+from .expr import Expr, condition_node
 from .func import Fold, Func, open_fold
 from .location import definition_error
 from .sources import Source
 from .variables import RVar, Var
 
 
-def fold(axis: RVar, init: Source | Sequence[Source], step: Callable[..., Any]) -> Any:
+def fold(
+    axis: RVar, init: Source | Sequence[Source], step: Callable[..., Any], until: Callable[..., Any] | None = None
+) -> Any:
     """Steps states of any ranks together along `axis`, and returns their final values as Funcs.
 
     `step` takes a Func for each state's current value (after `axis` itself, if it has one more parameter). It returns
     each state's next value: a Func, or an expression in the Vars of that state's `init`. Its Funcs may use `axis`.
+
+    `until` takes the same Funcs, and gives one condition for the whole fold. It is tested before each step.
     """
     initial = [init] if isinstance(init, Source) else list(init) if isinstance(init, tuple | list) else []
     if not isinstance(axis, RVar) or not initial or not all(isinstance(source, Source) for source in initial):
         raise definition_error("pu.fold takes an RVar, then init=, a Func or a tuple of Funcs with the initial states")
     if open_fold.get() is not None:
         raise definition_error("a fold can't be nested in another's step; write the inner one as an update")
+    if axis.node.counter is not None:
+        raise definition_error(f"a fold takes the same steps at all points, so {axis.name} can't have max=; use until=")
     group = Fold(axis.node)
     for source in initial:
         state = Func(f"{source.name}_state", None if source.extents is None else source.shape)
         state[_indices(source)] = source[_indices(source)]
         state.fold, state._used_at = group, state.where
         group.states.append(state)
+    states = tuple(group.states)
     token = open_fold.set(group)
     try:
-        wants_axis = len(inspect.signature(step).parameters) == len(initial) + 1
-        results = step(axis, *group.states) if wants_axis else step(*group.states)
+        results = _called(step, axis, states)
         results = [results] if isinstance(init, Source) or not isinstance(results, tuple | list) else results
         if len(results) != len(initial):
             raise definition_error(f"the fold has {len(initial)} states, but its step returns {len(results)} values")
         group.next_values = [_next_value(group, state, result) for state, result in zip(group.states, results)]
+        if until is not None:
+            _stop_when(group, _called(until, axis, states))
     finally:
         open_fold.reset(token)
-    return group.states[0] if isinstance(init, Source) else tuple(group.states)
+    return states[0] if isinstance(init, Source) else states
+
+
+def _called(function: Callable[..., Any], axis: RVar, states: tuple[Func, ...]) -> Any:
+    wants_axis = len(inspect.signature(function).parameters) == len(states) + 1
+    return function(axis, *states) if wants_axis else function(*states)
+
+
+def _stop_when(group: Fold, condition: Any) -> None:
+    node = condition_node(condition[()] if isinstance(condition, Source) else condition, "until=")
+    if loose := sorted(
+        item.name for item in node.free if isinstance(item, VarRef | RVarRef) and item is not group.axis
+    ):
+        raise definition_error(
+            f"until= gives one condition for the whole fold, but this one differs along {loose[0]}; "
+            "reduce it, as in pu.max_over(abs(residual[k]), k) < 1e-6"
+        )
+    name = group.states[0].name.removesuffix("_state")
+    if isinstance(node, Call) and not node.args and node.callee in group.body and len(node.callee.dtypes) == 1:
+        group.until = node.callee
+    else:
+        group.until = _in_body(group, f"{name}_until", (), Expr(node))
+    stopped = Func(f"{name}_stopped")
+    stopped[()] = False
+    stopped.fold, stopped.parent = group, group.until
+    group.states.append(stopped)
+    group.next_values.append(_in_body(group, f"{name}_stops", (), stopped[()] | group.until[()]))
+    group.next_values[-1].parent = group.until
+
+
+def _in_body(group: Fold, name: str, indices: tuple[Expr, ...], value: Any) -> Func:
+    func = Func(name)
+    func[indices] = value
+    if func not in group.body:
+        func.fold = group
+        group.body.append(func)
+    return func
 
 
 def _indices(source: Source) -> tuple[Expr, ...]:
@@ -54,11 +99,8 @@ def _next_value(group: Fold, state: Func, result: Any) -> Func:
     if isinstance(result, Func) and result in group.body:
         next_value = result
     else:
-        next_value = Func(f"{state.name.removesuffix('_state')}_next")
-        next_value[_indices(state)] = result[_indices(state)] if isinstance(result, Source) else result
-        if next_value not in group.body:
-            next_value.fold = group
-            group.body.append(next_value)
+        value = result[_indices(state)] if isinstance(result, Source) else result
+        next_value = _in_body(group, f"{state.name.removesuffix('_state')}_next", _indices(state), value)
     if (next_value.ndim, next_value.value_types) != (state.ndim, state.value_types):
         raise definition_error(
             f"{state.name} has rank {state.ndim} and type {state.value_types}, but its next value {next_value.name} "

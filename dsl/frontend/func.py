@@ -5,18 +5,19 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, cast
 
 from pumice.runtime.dtypes import DType, bool_, c64
 
 from ..ir.build import Rewriter, const, substitution_as_written
-from ..ir.expressions import Call, Reduce, RVarRef, VarRef
+from ..ir.expressions import Call, Carried, Reduce, RVarRef, VarRef
 from ..ir.index import TRUE
 from ..ir.node import Node, Op, make, walk
-from ..ir.reducers import initial_values, reduction_step
+from ..ir.reducers import CustomReducer, initial_values, reduction_step
 from .expr import ExprLike, When, as_complex, as_node, checked_dtype, condition_node, is_complex, operand
 from .location import definition_error, here, serials
 from .promotion import common_type, converted
+from .ragged import RaggedRewriter, counters, ragged_rvars
 from .sources import Input, Shape, Source
 from .variables import Param, Var
 
@@ -33,6 +34,7 @@ class Definition:
     rvars: tuple[RVarRef, ...]
     where: str
     serial: int = field(default_factory=serials.__next__, compare=False)
+    reducer: CustomReducer | None = None  # of the update that a `pu.reduce` becomes
 
     @property
     def expressions(self) -> tuple[Node, ...]:
@@ -44,7 +46,8 @@ class Definition:
 
     def mapped(self, change: Callable[[Node], Node]) -> Definition:
         indices, values = tuple(map(change, self.indices)), tuple(map(change, self.values))
-        return replace(self, indices=indices, values=values, condition=change(self.condition))
+        reducer = self.reducer and replace(self.reducer, terms=tuple(map(change, self.reducer.terms)))
+        return replace(self, indices=indices, values=values, condition=change(self.condition), reducer=reducer)
 
     def naming_its_rvars(self) -> Definition:
         """The same definition as a user would have to write it: an update steps only through RVars that it names."""
@@ -63,12 +66,15 @@ class Fold:
     Each state's one definition is its initial value. At each step the `body` Funcs, which alone may use `axis`, read
     the states' current values; then every state takes the values of its entry in `next_values`. Other Funcs read the
     states' final values.
+
+    With `until`, the last state records whether the fold has stopped. Its next value also tells the others to stay.
     """
 
     axis: RVarRef
     states: list[Func] = field(default_factory=list)
     next_values: list[Func] = field(default_factory=list)
     body: list[Func] = field(default_factory=list)
+    until: Func | None = None
 
 
 open_fold: ContextVar[Fold | None] = ContextVar("open_fold", default=None)
@@ -137,7 +143,23 @@ class Func(Source):
             self.set_types(self.value_types or [c64 if is_complex(each) else as_node(each).dtype for each in values])
         self._record_uses(written)
         self.written.append(written)
-        self._append(written)
+        self._append(self._without_ragged_rvars(written))
+
+    def _without_ragged_rvars(self, written: Definition) -> Definition:
+        if not ragged_rvars(written.expressions):
+            return written
+        if any(self in rvar.free for rvar in written.rvars):
+            raise definition_error(
+                f"an RVar of {self.name} takes its bounds from {self.name} itself; use pu.while_loop"
+            )
+        rewrite = RaggedRewriter()
+        inside = rewrite.inside(written.indices, self.extents or ())
+        condition = rewrite.condition(written.rvars, [*inside, rewrite(written.condition)])
+        indices, values = tuple(map(rewrite, written.indices)), tuple(map(rewrite, written.values))
+        # A step that would write outside is skipped, so the Func's own value there is read at the very same indices.
+        own = {rewrite(old): new for old, new in zip(self.calls(written.indices), self.calls(indices))}
+        values = tuple(map(substitution_as_written(own), values))
+        return Definition(indices, values, condition, counters(written.rvars), written.where)
 
     def _typed_values(self, values: Sequence[object]) -> tuple[Node, ...]:
         """A node for each component."""
@@ -189,6 +211,11 @@ class Func(Source):
         self._check_vars_are_bound(definition)
 
     def _check_vars_are_bound(self, definition: Definition) -> None:
+        if any(isinstance(item, Carried) for item in definition.free):
+            raise definition_error(
+                f"{self.name} uses a value that exists only inside a pu.while_loop or the op of a pu.reduce; "
+                "write it there as an expression, or use the loop's result"
+            )
         for var in sorted((item for item in definition.free if isinstance(item, VarRef)), key=lambda var: var.name):
             if var not in definition.indices:
                 raise definition_error(
@@ -244,24 +271,25 @@ class Func(Source):
             self.definitions.append(Definition(indices, values, lift(written.condition), written.rvars, written.where))
 
     def _define_as_reduction(self, indices: tuple[Node, ...], reduction: Reduce) -> None:
-        kind, rvars = reduction.kind, reduction.rvars
-        term = self._lifter(indices)(reduction.args[0])
-        initial = initial_values(kind, term.dtype, rvars)
+        lift, rvars, initial = self._lifter(indices), reduction.rvars, initial_values(reduction)
+        terms, condition = tuple(map(lift, reduction.terms)), lift(reduction.condition or TRUE)
         self.ndim, self.dtypes = len(indices), tuple(node.dtype for node in initial)
-        step = reduction_step(kind, self.calls(indices), term, rvars)
+        step = reduction_step(reduction, self.calls(indices), terms, rvars)
+        own = CustomReducer(terms, None, reduction.operands, reduction.combined, initial)
         self.definitions += [
             Definition(indices, initial, TRUE, (), here()),
-            Definition(indices, step, TRUE, rvars, here()),
+            Definition(indices, step, condition, rvars, here(), reducer=own if reduction.operands else None),
         ]
 
     def _define_as_sums(self, written: Definition, rvars: tuple[RVarRef, ...]) -> None:
         """One update sums both parts of a complex value, so that its terms are read once."""
         indices, lift = written.indices, self._lifter(written.indices)
         terms = [lift(value.args[0]) for value in written.values]
+        condition = lift(cast(Reduce, written.values[0]).condition or TRUE)
         steps = tuple(make(Op.ADD, total.dtype, (total, term)) for total, term in zip(self.calls(indices), terms))
         self.definitions += [
             Definition(indices, tuple(const(dtype, 0) for dtype in self.dtypes), TRUE, (), here()),
-            Definition(indices, steps, TRUE, rvars, here()),
+            Definition(indices, steps, condition, rvars, here()),
         ]
 
     def _lifter(self, indices: tuple[Node, ...]) -> Rewriter:
@@ -271,7 +299,7 @@ class Func(Source):
         def rule(node: Node, args: tuple[Node, ...]) -> Node:
             if not isinstance(node, Reduce):
                 return node.with_args(args)
-            key = (node.args, node.kind, node.rvars)
+            key = (node.args, node.kind, node.rvars, node.operands)
             if key not in lifted:
                 lifted[key] = self._lift(node, indices)
             return lifted[key][node.component]
@@ -291,9 +319,7 @@ class Func(Source):
                 f"one Func has over {MAX_INLINE_REDUCTIONS:,} inline reductions, counting each use inside another; "
                 "give those that are used several times Funcs of their own"
             )
-        renamed = Reduce(
-            reduction.kind, rename(reduction.args[0]), reduction.rvars, reduction.dtype, reduction.component
-        )
+        renamed = cast(Reduce, rename(reduction))
         definition = Definition(tuple(map(rename, arguments)), (renamed,), TRUE, (), here())
         helper._record_uses(definition)
         helper._define_as_reduction(definition.indices, renamed)
@@ -316,5 +342,8 @@ def _shared_sum_axes(values: tuple[Node, ...]) -> tuple[RVarRef, ...]:
 
 def _sole_reduction(values: tuple[Node, ...]) -> Reduce | None:
     """The reduction that these values are, if they are all that it carries. An argmax carries the maximum too."""
-    (value, *others) = values
-    return value if isinstance(value, Reduce) and not others and not value.kind.startswith("arg") else None
+    first = values[0]
+    if not isinstance(first, Reduce) or first.kind.startswith("arg") or len(values) != len(first.terms):
+        return None
+    parts = [(each.args, each.rvars, each.component) if isinstance(each, Reduce) else None for each in values]
+    return first if parts == [(first.args, first.rvars, n) for n in range(len(values))] else None

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from pumice.runtime.dtypes import DType, f32, i32, u32
 
-from ..ir.expressions import Reduce, RVarRef
-from ..ir.node import Node
+from ..ir.expressions import Carried, ParamRef, Reduce, RVarRef, SizeRef
+from ..ir.node import Node, walk
+from .carried import ValueTypes
 from .expr import ComplexExpr, Expr, ExprLike, as_complex, as_node, is_complex
 from .location import definition_error
 from .misuse import ValueTuple
@@ -28,7 +29,7 @@ def _axes(over: tuple[Axes, ...]) -> list[RVarRef]:
 
 def _reduction(kind: str, term: Node, axes: list[RVarRef], dtype: DType, part: int = 0) -> Expr:
     nested = tuple(sorted(axes, key=lambda axis: axis.serial))
-    return Expr(Reduce(kind, term, nested, dtype, part))
+    return Expr(Reduce(kind, (term,), nested, dtype, part))
 
 
 def _accumulate(kind: str, term: ExprLike, over: tuple[Axes, ...]) -> Expr:
@@ -76,3 +77,26 @@ def argmax(term: ExprLike, *over: Axes) -> Any:
 def argmin(term: ExprLike, *over: Axes) -> Any:
     """Where the smallest value, or a NaN, first occurs: an index for one RVar, and a tuple for several."""
     return _search("argmin", term, over)
+
+
+def reduce(value: Any, *over: Axes, op: Callable[[Any, Any], Any], identity: Any) -> Any:
+    """Combines `value` over these RVars by `op(earlier, later)`, which must be associative, but needn't commute.
+
+    `value` may be a tuple, and then so are `op`'s operands, its result and `identity`. `op` must leave a value alone
+    when its other operand is `identity`, which is also the result of an empty reduction.
+    """
+    if not callable(op):
+        raise definition_error("op= of pu.reduce takes a function of two values, such as pu.maximum")
+    types, rvars = ValueTypes.of(value, "pu.reduce"), tuple(sorted(_axes(over), key=lambda axis: axis.serial))
+    earlier, later = types.new_symbols("earlier"), types.new_symbols("later")
+    combined = types.nodes(op(types.packed(earlier), types.packed(later)), "the result of op")
+    neutral = types.nodes(identity, "identity")
+    for node in walk((*combined, *neutral)):
+        if isinstance(node, Reduce) or not all(isinstance(each, Carried | ParamRef | SizeRef) for each in node.free):
+            raise definition_error(
+                f"op and identity of pu.reduce may use only their operands, Sizes and Params, but one uses {node}; "
+                "make that a part of the values"
+            )
+    args = (*types.nodes(value, "value"), *neutral, *combined)
+    results = [Reduce("reduce", args, rvars, each.dtype, n, (*earlier, *later)) for n, each in enumerate(earlier)]
+    return types.packed(results)

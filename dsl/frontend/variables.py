@@ -8,10 +8,12 @@ import numpy as np
 from pumice.runtime.dtypes import DType, bool_, i32, i64
 from pumice.runtime.format.program import MAX_EXTENT
 
-from ..ir.expressions import Const, Dimension, Parameter, ParamRef, RVarRef, SizeRef, VarRef
-from ..ir.node import Node, Op, walk
-from .expr import Expr, ExprLike, as_node, checked_dtype
+from ..ir.build import Rewriter, const
+from ..ir.expressions import Const, Dimension, IntConst, Parameter, ParamRef, RVarRef, SizeRef, VarRef
+from ..ir.node import Node, Op, make, walk
+from .expr import Expr, ExprLike, as_node, checked_dtype, clamp
 from .location import checked_name, definition_error, here, serials
+from .promotion import converted
 
 # What the host can evaluate exactly, given a call's sizes and Params.
 HOST_OPS = frozenset({
@@ -38,15 +40,30 @@ def vars(names: str) -> tuple[Var, ...]:
 
 
 class RVar(Expr):
-    """An index that a reduction or update steps through, upwards from `start`. Several nest in creation order."""
+    """An index that a reduction or update steps through, upwards from `start`. Several nest in creation order.
+
+    With `max`, it is ragged: `extent` and `start` may read data and use Vars, and the extent is clamped to 0..`max`.
+    """
 
     __slots__ = ("name",)
     node: RVarRef
 
-    def __init__(self, name: str, extent: ExprLike | str, start: ExprLike = 0) -> None:
-        self.name = checked_name(name, "pu.RVar")
-        bounds = size_node(start, f"the start of {name}", signed=True), size_node(extent, f"the extent of {name}")
-        super().__init__(RVarRef(name, *bounds, next(serials)))
+    def __init__(
+        self, name: str, extent: ExprLike | str, start: ExprLike = 0, max: ExprLike | str | None = None
+    ) -> None:
+        self.name, serial = checked_name(name, "pu.RVar"), next(serials)
+        if max is None:
+            hint = "; or give max=, and it may be any integer expression"
+            first = size_node(start, f"the start of {name}", signed=True, hint=hint)
+            super().__init__(RVarRef(name, first, size_node(extent, f"the extent of {name}", hint=hint), serial))
+            return
+        counter = RVarRef(name, const(i32, 0), size_node(max, f"the max of {name}"), serial)
+        first, count = (Size(each).node if isinstance(each, str) else as_node(each) for each in (start, extent))
+        if not first.dtype.is_integer or not count.dtype.is_integer:
+            raise definition_error(f"the start and extent of {name} must be integers; use pu.cast(pu.i32, ...)")
+        if count.dtype.max > i32.max:  # Narrowing it would wrap.
+            count = clamp(Expr(count), 0, i32.max).node
+        super().__init__(RVarRef(name, converted(first, i32), converted(count, i32), serial, counter))
 
     @property
     def start(self) -> Expr:
@@ -104,12 +121,24 @@ def is_host_expression(root: Node) -> bool:
     )
 
 
-def size_node(size: object, what: str, signed: bool = False) -> Node:
-    node = Size(size).node if isinstance(size, str) else as_node(size)
+def _without_shifts(root: Node) -> Node:
+    """The host has no shifts, but one by a constant is a product or a quotient."""
+
+    def rule(node: Node, args: tuple[Node, ...]) -> Node:
+        if node.op in (Op.SHL, Op.SHR) and isinstance(count := args[1], IntConst) and 0 <= count.value <= 30:
+            power = const(node.dtype, 1 << count.value)
+            return make(Op.MUL if node.op is Op.SHL else Op.FLOOR_DIV, node.dtype, (args[0], power))
+        return node.with_args(args)
+
+    return Rewriter(rule)(root) if root.args else root
+
+
+def size_node(size: object, what: str, signed: bool = False, hint: str = "") -> Node:
+    node = Size(size).node if isinstance(size, str) else _without_shifts(as_node(size))
     if not node.dtype.is_integer or not is_host_expression(node):
         raise definition_error(
             f"{what} is {node}, but must be built from integers, Sizes and integer Params with + - * // % "
-            "pu.minimum, pu.maximum and pu.select, in i32 or i64"
+            f"pu.minimum, pu.maximum, pu.select and shifts by constants, in i32 or i64{hint}"
         )
     if isinstance(node, Const) and not (-MAX_EXTENT if signed else 0) <= node.value <= MAX_EXTENT:
         raise definition_error(f"{what} is {node}, but must be between 0 and {MAX_EXTENT}")

@@ -64,10 +64,12 @@ class _Update:
     def run(self) -> None:
         if not volume(list(self.ranges.values())):
             return
+        self._trim_ragged_rvars()
+        is_plain = self.definition.condition.op is Op.CONST
         if not self.ordered or not self.reads_itself:
             for point, shape in self._points([*self.independent, *self.ordered]):
                 self._assign(point, shape)
-        elif self.func.parent is not None and self.func.name.endswith(("_argmax", "_argmin")):
+        elif self.func.parent is not None and self.func.name.endswith(("_argmax", "_argmin")) and is_plain:
             self._search()
         elif terms := self._reduction_terms():
             self._reduce(terms)
@@ -75,6 +77,15 @@ class _Update:
             for point, shape in self._points(self.independent):
                 for step in product(*[self.ranges[rvar] for rvar in self.ordered]):
                     self._assign(point | dict(zip(self.ordered, map(np.int32, step))), shape)
+
+    def _trim_ragged_rvars(self) -> None:
+        """No step past the longest extent does anything, and `max` may be far beyond that."""
+        tests = [node for node in walk((self.definition.condition,)) if node.op is Op.LT]
+        for counter, count in (test.args for test in tests if test.args[1].op is Op.TRIP_COUNT):
+            points = self._points([loop for loop in self.ranges if loop in count.free])
+            extents = [self.machine.evaluate((count,), point)[0] for point, _ in points]
+            if all(extent.fault is None for extent in extents):
+                self.ranges[counter] = self.ranges[counter][: max([0, *[int(np.max(each.data)) for each in extents]])]
 
     def _points(self, loops: Sequence[Node]) -> Iterator[tuple[Point, tuple[int, ...]]]:
         for chunk in chunks(tuple(self.ranges[loop] for loop in loops)):

@@ -10,9 +10,10 @@ import numpy as np
 
 from ..frontend.func import Func
 from ..frontend.sources import Source
-from ..ir.expressions import Call, Const, ParamRef, SizeRef
+from ..ir.expressions import Call, Carried, Const, ParamRef, SizeRef, While
 from ..ir.node import Node, Op, walk
 from .grid import ValueGrid, gather
+from .intervals import exact_value
 from .operations import Data, apply
 from .regions import Box, Regions, volume
 
@@ -44,19 +45,27 @@ class ArrayEvaluator:
         self.strays: dict[Source, int] = {}  # the fault that reading each source out of bounds gives
         self._scalars = scalars
         self._converted_nan = False
+        self._carried: dict[Node, PointValues] = {}  # the current values of the loops that are running
         self._orders: dict[tuple[Node, ...], list[tuple[Node, list[Node]]]] = {}
 
     def evaluate(self, roots: tuple[Node, ...], point: Mapping[Node, Data]) -> list[PointValues]:
         values: dict[Node, PointValues] = {}
+        loops: dict[object, list[PointValues]] = {}
         for node, dead in self._order(roots):
             if isinstance(node, Call):
                 values[node] = self._call(node, [values[arg] for arg in node.args])
+            elif isinstance(node, While):
+                if (key := (node.carried, node.args)) not in loops:
+                    loops[key] = self._loop(node, point)
+                values[node] = loops[key][node.component]
             elif node.args:
                 values[node] = self._operate(node, [values[arg] for arg in node.args])
             elif isinstance(node, Const):
                 values[node] = PointValues(node.dtype.numpy.type(node.value), None)
             elif isinstance(node, SizeRef | ParamRef):
                 values[node] = PointValues(self._scalars[node.name], None)
+            elif isinstance(node, Carried):
+                values[node] = self._carried[node]
             else:
                 values[node] = PointValues(point[node] if node in point else self.fold_step[node], None)
             for arg in dead:
@@ -76,11 +85,28 @@ class ArrayEvaluator:
     def _order(self, roots: tuple[Node, ...]) -> list[tuple[Node, list[Node]]]:
         """Each node, operands first, with the operands that nothing needs after it."""
         if roots not in self._orders:
-            dead: dict[Node, list[Node]] = {node: [] for node in walk(roots)}
-            for arg, last_user in {arg: node for node in dead for arg in node.args if arg not in roots}.items():
+            dead: dict[Node, list[Node]] = {node: [] for node in _outside_loops(roots)}
+            uses = {arg: node for node in dead if node.op is not Op.WHILE for arg in node.args if arg not in roots}
+            for arg, last_user in uses.items():
                 dead[last_user].append(arg)
             self._orders[roots] = list(dead.items())
         return self._orders[roots]
+
+    def _loop(self, loop: While, point: Mapping[Node, Data]) -> list[PointValues]:
+        """Steps all points together, and keeps the values of those that have stopped."""
+        current, active = self.evaluate(loop.initial, point), np.True_
+        for _ in range(exact_value(loop.max_steps, self._scalars)):
+            self._carried |= zip(loop.carried, current)
+            (holds,) = self.evaluate((loop.condition,), point)
+            # Where the condition itself is unknown, so is every result.
+            unknown = None if holds.fault is None else unless_clear(holds.fault * active)
+            current = [PointValues(each.data, merged([each.fault, unknown])) for each in current]
+            active = active & holds.data
+            if not active.any():
+                break
+            self._carried |= zip(loop.carried, current)
+            current = [_chosen(active, *pair) for pair in zip(self.evaluate(loop.following, point), current)]
+        return current
 
     def _operate(self, node: Node, args: list[PointValues]) -> PointValues:
         data = apply(node, [arg.data for arg in args])
@@ -131,6 +157,26 @@ class ArrayEvaluator:
             data[members] = gather(grid.arrays[part], offsets)
             fault[members] = 0 if (faults := grid.faults[part]) is None else gather(faults, offsets)
         return PointValues(data.reshape(shape), unless_clear(fault.reshape(shape)))
+
+
+def _outside_loops(roots: Sequence[Node]) -> list[Node]:
+    """Like `walk`, but a loop has no operands: it evaluates them itself, at each step."""
+    loops: list[Node] = []
+
+    def enter(node: Node) -> bool:
+        if node.op is Op.WHILE:
+            loops.append(node)
+        return node.op is not Op.WHILE
+
+    others = list(walk(roots, enter))
+    return loops + others
+
+
+def _chosen(condition: Data, if_true: PointValues, if_false: PointValues) -> PointValues:
+    faults = [np.int32(0) if each.fault is None else each.fault for each in (if_true, if_false)]
+    is_clear = if_true.fault is None and if_false.fault is None
+    fault = None if is_clear else unless_clear(np.where(condition, *faults))
+    return PointValues(np.where(condition, if_true.data, if_false.data), fault)
 
 
 def _depends_on_data(index: Node) -> bool:

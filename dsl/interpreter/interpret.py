@@ -78,6 +78,11 @@ def _run_fold(machine: ArrayEvaluator, fold: Fold, body: Sequence[Func]) -> None
     for step in machine.regions.steps(fold.axis):
         machine.fold_step[fold.axis] = np.int32(step)
         _compute(machine, body)
+        if fold.until is not None:
+            stops = machine.grids[fold.next_values[-1]]
+            _require_no_fault(machine, fold.next_values[-1])
+            if stops.arrays[0]:
+                break
         machine.grids |= {state: _values_on(machine, after, machine.grids[state].box) for state, after in pairs}
 
 

@@ -36,6 +36,7 @@ UFUNCS: dict[Op, Any] = {
     Op.EQ: np.equal,
     Op.NE: np.not_equal,
     Op.SELECT: np.where,
+    Op.TRIP_COUNT: np.positive,
 }
 
 

@@ -117,7 +117,7 @@ class Regions:
     def _settle_fold(self, fold: Fold, body: Sequence[Func]) -> None:
         """A state that reads its neighbours needs a wider box for each step that is still to come."""
         for state in fold.states:
-            if state.extents is not None:
+            if state.extents is not None or (fold.until and state is fold.states[-1]):
                 self._request(state, self.shape(state), 0)
         for _ in self.steps(fold.axis):
             before = [self.boxes.get(state) for state in fold.states]

@@ -150,16 +150,39 @@ class VarRef(Symbol):
 
 
 class RVarRef(Symbol):
-    """A pu.RVar, in the user's definitions. Two are never equal, and `serial` says which was made first."""
+    """A pu.RVar, in the user's definitions. Two are never equal, and `serial` says which was made first.
 
-    __slots__ = FIELDS = ("name", "start", "extent", "serial")
+    A ragged one, whose bounds depend on data or Vars, has a `counter`: an ordinary RVar from 0 to its `max`.
+    """
+
+    __slots__ = FIELDS = ("name", "start", "extent", "serial", "counter")
     name: str
     start: Node
     extent: Node
     serial: int
+    counter: RVarRef | None
 
-    def __new__(cls, name: str, start: Node, extent: Node, serial: int) -> RVarRef:
-        return interned(cls, Op.RVAR, i32, (), (name, start, extent, serial))
+    def __new__(cls, name: str, start: Node, extent: Node, serial: int, counter: RVarRef | None = None) -> RVarRef:
+        return interned(cls, Op.RVAR, i32, (), (name, start, extent, serial, counter))
+
+    @staticmethod
+    def key_of(payload: tuple[Any, ...]) -> None:
+        return None
+
+    def analyse(self) -> None:
+        super().analyse()
+        if self.counter is not None:
+            self.free |= self.start.free | self.extent.free
+
+
+class Carried(Symbol):
+    """A value of a While's current step, or an operand of a Reduce's operation. Two are never equal."""
+
+    __slots__ = FIELDS = ("name",)
+    name: str
+
+    def __new__(cls, name: str, dtype: DType) -> Carried:
+        return interned(cls, Op.CARRIED, dtype, (), (name,))
 
     @staticmethod
     def key_of(payload: tuple[Any, ...]) -> None:
@@ -311,29 +334,99 @@ class Sum(Node):
 
 
 class Reduce(Node):
-    """An inline reduction of its one operand, such as `pu.sum`, before the front end lifts it into a Func.
+    """An inline reduction, such as `pu.sum`, before the front end lifts it into a Func.
 
     An argmax carries the maximum and then a position for each RVar; `component` says which of those this is.
+
+    A built-in kind has one term. The kind "reduce" has the user's own operation on n terms: it combines the first n
+    `operands` with the other n. Its `args` are the terms, the identity, and the operation's results. In either, one
+    more argument may follow: a condition without which a step is skipped.
     """
 
-    __slots__ = FIELDS = ("kind", "rvars", "component")
+    __slots__ = FIELDS = ("kind", "rvars", "component", "operands")
     kind: str
     rvars: tuple[RVarRef, ...]
     component: int
+    operands: tuple[Carried, ...]
 
-    def __new__(cls, kind: str, term: Node, rvars: tuple[RVarRef, ...], dtype: DType, component: int = 0) -> Reduce:
-        return interned(cls, Op.REDUCE, dtype, (term,), (kind, rvars, component))
+    def __new__(
+        cls, kind: str, args: tuple[Node, ...], rvars: tuple[RVarRef, ...], dtype: DType, component: int = 0,
+        operands: tuple[Carried, ...] = (),
+    ) -> Reduce:  # fmt: skip
+        return interned(cls, Op.REDUCE, dtype, args, (kind, rvars, component, operands))
 
     @property
     def payload(self) -> tuple[object, ...]:
-        return self.kind, self.rvars, self.component
+        return self.kind, self.rvars, self.component, self.operands
+
+    @property
+    def terms(self) -> tuple[Node, ...]:
+        return self.args[: len(self.operands) // 2 or 1]
+
+    @property
+    def identity(self) -> tuple[Node, ...]:
+        return self.args[len(self.operands) // 2 : len(self.operands)]
+
+    @property
+    def combined(self) -> tuple[Node, ...]:
+        return self.args[len(self.operands) : 3 * len(self.operands) // 2]
+
+    @property
+    def condition(self) -> Node | None:
+        return self.args[-1] if len(self.args) > (3 * len(self.operands) // 2 or 1) else None
+
+    def over(self, rvars: tuple[RVarRef, ...], args: tuple[Node, ...], condition: Node) -> Reduce:
+        """The same reduction over other RVars, with new arguments and a condition."""
+        return Reduce(self.kind, (*args, condition), rvars, self.dtype, self.component, self.operands)
 
     def analyse(self) -> None:
         super().analyse()
-        self.free = self.free.difference(self.rvars)
+        self.free = self.free.union(*[rvar.free for rvar in self.rvars]).difference(self.rvars, self.operands)
 
     def format(self, operands: list[str]) -> str:
         return f"{self.kind}({', '.join(operands + [rvar.name for rvar in self.rvars])})"
+
+
+class While(Node):
+    """One `component` of the final values of a `pu.while_loop`.
+
+    Its `args` are the most steps, the condition, the initial values and the following ones. The condition and the
+    following values are in terms of `carried`.
+    """
+
+    __slots__ = FIELDS = ("carried", "component")
+    carried: tuple[Carried, ...]
+    component: int
+
+    def __new__(cls, carried: tuple[Carried, ...], args: tuple[Node, ...], component: int) -> While:
+        return interned(cls, Op.WHILE, carried[component].dtype, args, (carried, component))
+
+    @property
+    def payload(self) -> tuple[object, ...]:
+        return self.carried, self.component
+
+    @property
+    def max_steps(self) -> Node:
+        return self.args[0]
+
+    @property
+    def condition(self) -> Node:
+        return self.args[1]
+
+    @property
+    def initial(self) -> tuple[Node, ...]:
+        return self.args[2 : 2 + len(self.carried)]
+
+    @property
+    def following(self) -> tuple[Node, ...]:
+        return self.args[2 + len(self.carried) :]
+
+    def analyse(self) -> None:
+        super().analyse()
+        self.free, self.order = self.free.difference(self.carried), (OPAQUE_DEPTH, self.order[1])
+
+    def format(self, operands: list[str]) -> str:
+        return f"while_loop({', '.join(operands)})[{self.component}]"
 
 
 class Intrinsic(Node):

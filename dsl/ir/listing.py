@@ -37,6 +37,8 @@ def _heading(s: st.Statement) -> str:
             return f"{s.kind.value} {s.var} in {s.extent}:"
         case st.If():
             return f"if {s.condition}:"
+        case st.Break():
+            return f"break if {s.condition}"
         case st.Let():
             return f"let {s.var} = {s.value}"
         case st.Store():

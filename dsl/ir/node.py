@@ -85,6 +85,11 @@ class Op(IntEnum):
     PRODUCT = auto()
     NONNEGATIVE = auto()  # (index,), giving bool
 
+    # Loops whose length depends on data.
+    CARRIED = auto()  # a Carried
+    WHILE = auto()  # a While
+    TRIP_COUNT = auto()  # its one operand, marked as the extent of a ragged RVar
+
 
 INFIX = {
     Op.ADD: "+", Op.SUB: "-", Op.MUL: "*", Op.DIV: "/", Op.FLOOR_DIV: "//", Op.MOD: "%", Op.AND: "&", Op.OR: "|",

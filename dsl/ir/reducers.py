@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 from pumice.runtime.dtypes import DType, bool_, i32
 
 from . import build
-from .expressions import Call, MathCall, RVarRef
-from .node import Node, Op, make
+from .expressions import Call, Carried, MathCall, Reduce
+from .node import Node, Op, make, walk
 
 Values = tuple[Node, ...]
 _OPS = {"sum": Op.ADD, "prod": Op.MUL, "max": Op.MAX, "min": Op.MIN, "argmax": Op.MAX, "argmin": Op.MIN}
@@ -30,17 +30,27 @@ def _operation(kind: str, dtype: DType) -> Op:
     return {Op.MIN: Op.AND, Op.MAX: Op.OR}[op] if dtype is bool_ else op
 
 
-def initial_values(kind: str, dtype: DType, rvars: Sequence[RVarRef]) -> Values:
-    starts = [rvar.start for rvar in rvars] if kind.startswith("arg") else []
+def initial_values(reduction: Reduce) -> Values:
+    if reduction.operands:
+        return reduction.identity
+    kind, dtype = reduction.kind, reduction.args[0].dtype
+    starts = [rvar.start for rvar in reduction.rvars] if kind.startswith("arg") else []
     positions = [start if start.dtype is i32 else make(Op.CAST, i32, (start,)) for start in starts]
     return (identity(_operation(kind, dtype), dtype), *positions)
 
 
-def reduction_step(kind: str, current: Values, term: Node, rvars: Values) -> Values:
+def reduction_step(reduction: Reduce, current: Values, terms: Values, positions: Values) -> Values:
+    """The values after the step at `positions` has taken `terms` into the `current` ones."""
+    if not reduction.operands:
+        return builtin_step(reduction.kind, current, terms[0], positions)
+    return tuple(map(build.substitution_as_written(dict(zip(reduction.operands, current + terms))), reduction.combined))
+
+
+def builtin_step(kind: str, current: Values, term: Node, positions: Values) -> Values:
     if not kind.startswith("arg"):
         return (make(_operation(kind, term.dtype), term.dtype, (current[0], term)),)
     wins = _beats(_OPS[kind], term, current[0], term.dtype.is_float)
-    return tuple(make(Op.SELECT, old.dtype, (wins, new, old)) for new, old in zip((term, *rvars), current))
+    return tuple(make(Op.SELECT, old.dtype, (wins, new, old)) for new, old in zip((term, *positions), current))
 
 
 def _beats(op: Op, new: Node, old: Node, nan_wins: bool) -> Node:
@@ -54,8 +64,8 @@ def _beats(op: Op, new: Node, old: Node, nan_wins: bool) -> Node:
 class Reducer:
     """An update that takes `terms` into its current values by an associative operation, so its steps may be regrouped.
 
-    If the values are independent, as in a sum, `ops` has the operation on each. Otherwise it is None, and this is an
-    ArgReducer.
+    If the values are independent, as in a sum, `ops` has the operation on each. Otherwise it is None, and this is one
+    of the subclasses.
     """
 
     terms: Values
@@ -64,6 +74,14 @@ class Reducer:
     @property
     def identity(self) -> Values:
         return tuple(identity(op, term.dtype) for op, term in zip(self.ops or (), self.terms))
+
+    @property
+    def commutes(self) -> bool:
+        """If not, `merge` needs the earlier steps first, and a schedule must keep the steps in their order."""
+        return True
+
+    def mapped(self, change: Callable[[Node], Node]) -> Reducer:
+        return replace(self, terms=tuple(map(change, self.terms)))
 
     def merge(self, a: Values, b: Values) -> Values:
         """Combines two partial results, whichever steps they came from."""
@@ -107,6 +125,35 @@ class ArgReducer(Reducer):
 
     def out_of_order(self) -> Reducer:
         return replace(self, in_order=False)
+
+
+@dataclass(frozen=True)
+class CustomReducer(Reducer):
+    """The operation of a `pu.reduce`. It takes the first half of `operands` and the second to `combined`."""
+
+    operands: tuple[Carried, ...]
+    combined: Values
+    neutral: Values
+
+    @property
+    def identity(self) -> Values:
+        return self.neutral
+
+    @property
+    def commutes(self) -> bool:
+        """Whether swapping the operands visibly changes nothing. Failing to see it costs only a little speed."""
+        half, forms = len(self.operands) // 2, dict[Hashable, int]()
+        swapped = self.merge(self.operands[half:], self.operands[:half])
+        numbers: dict[Node, int] = {}
+        for node in walk((*swapped, *self.combined)):
+            operands = [numbers[arg] for arg in node.args]
+            is_symmetric = node.op in (*_ASSOCIATIVE, Op.EQ, Op.NE)
+            form = (node.op, node.dtype, node.payload, *(sorted(operands) if is_symmetric else operands))
+            numbers[node] = forms.setdefault(form if node.args else node, len(forms))
+        return all(numbers[a] == numbers[b] for a, b in zip(swapped, self.combined))
+
+    def merge(self, a: Values, b: Values) -> Values:
+        return tuple(map(build.substitution(dict(zip(self.operands, (*a, *b)))), self.combined))
 
 
 def _choose(condition: Node, if_true: Values, if_false: Values) -> Values:

@@ -39,6 +39,13 @@ class If:
 
 
 @dataclass(frozen=True, eq=False, slots=True)
+class Break:
+    """Leaves the innermost loop, which must be a serial one, if `condition` holds."""
+
+    condition: Node
+
+
+@dataclass(frozen=True, eq=False, slots=True)
 class Let:
     """Evaluates `value` here, so that later stores can't change it. `var` lasts to the end of the enclosing body."""
 
@@ -142,7 +149,7 @@ class FragmentAdd:
 
 FragmentStatement = FragmentFill | FragmentMove | FragmentMultiply | FragmentAdd
 GuardedWrite = Store | Atomic | StoreTexel
-Statement = For | If | Let | Barrier | GuardedWrite | FragmentStatement
+Statement = For | If | Break | Let | Barrier | GuardedWrite | FragmentStatement
 Body = tuple[Statement, ...]
 
 
@@ -177,7 +184,7 @@ def operands(statement: Statement) -> tuple[Node, ...]:
             return statement.index, *statement.values, statement.guard
         case For():
             return (statement.extent,)
-        case If():
+        case If() | Break():
             return (statement.condition,)
         case Let():
             return (statement.value,)
@@ -233,6 +240,8 @@ def map_operands(old: Statement, change: Callable[[Node], Node]) -> Statement:
             return For(old.var, change(old.extent), old.body, old.kind)
         case If():
             return If(change(old.condition), old.body, old.otherwise)
+        case Break():
+            return Break(change(old.condition))
         case Let():
             return Let(old.var, change(old.value))
         case Barrier():

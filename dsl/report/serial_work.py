@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Mapping, Sequence
+from functools import partial
 from math import prod
 
 from ..autoschedule.analysis.estimates import IndexSampler, typical_sizes
 from ..ir.node import Node
-from ..lower.analysis.algorithm import Algorithm
-from ..lower.describe.description import KernelDescription, StageInstance
+from ..lower.analysis.algorithm import Algorithm, ragged_axes
+from ..lower.describe.description import KernelDescription, KernelLoop, StageInstance
 from ..lower.plan.loops import SEQUENTIAL_ROLES
 from ..lower.plan.scatters import why_not_deterministic
 
@@ -27,19 +28,30 @@ def warn_of_serial_work(
     def likely(extent: Node) -> int:
         return int(sampler(extent)) if estimates is not None and extent.is_host else max(extent.lo, min(extent.hi, 2))
 
-    def steps(instance: StageInstance) -> int:
-        return prod(max(likely(loop.extent), 0) for loop in instance.path if loop.role in SEQUENTIAL_ROLES)
+    def steps(instance: StageInstance, end_early: set[KernelLoop]) -> int:
+        serial = [loop for loop in instance.path if loop.role in SEQUENTIAL_ROLES and loop not in end_early]
+        return prod(max(likely(loop.extent), 0) for loop in serial)
 
     for kernel in kernels:
-        longest = max(kernel.stages, key=steps)
+        end_early = _loops_that_data_ends(kernel)
+        longest = max(kernel.stages, key=partial(steps, end_early=end_early))
         threads = prod(likely(loop.extent) for loop in longest.path if loop.role not in SEQUENTIAL_ROLES)
-        stage, count = longest.nest.stage, steps(longest)
+        stage, count = longest.nest.stage, steps(longest, end_early)
         if count >= (LARGE_FOR_ONE_THREAD if threads == 1 else LARGE_FOR_ANY_THREAD):
             who = "one thread takes all" if threads == 1 else "each thread takes"
             is_exact = all(loop.extent.lo == loop.extent.hi for loop in longest.path)
             sizes = "" if is_exact else " at the estimated sizes"
             message = f"{stage.where}: {who} {count:,} steps of {stage.name}{sizes}, because {_reason(longest)}."
             warnings.warn(message, stacklevel=5)
+
+
+def _loops_that_data_ends(kernel: KernelDescription) -> set[KernelLoop]:
+    """Their extents are only limits, and say nothing of how long they run."""
+    found = {path[-1] for fold, path in kernel.fold_paths.items() if fold.stopped}
+    for each in kernel.stages:
+        if ragged := ragged_axes(each.nest.stage):
+            found.update(loop for loop in each.loops if not ragged.isdisjoint(each.nest.axes_of(loop.origin)))
+    return found
 
 
 def _reason(instance: StageInstance) -> str:

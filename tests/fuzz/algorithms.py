@@ -24,7 +24,7 @@ class Algorithm:
         if choose.chance(12):
             self.add_constant()
         kinds = {self.pure: 9, self.reduction: 5, self.updated: 6, self.scan: 1, self.fold: 1, self.update_input: 1}
-        kinds |= {self.siblings: 1, self.product: 1}
+        kinds |= {self.siblings: 1, self.product: 1, self.custom_reduction: 1, self.loop: 1}
         for remaining in reversed(range(choose.between(1, 4))):
             self.is_last = not remaining
             if choose.chance(30):
@@ -112,8 +112,46 @@ class Algorithm:
         self.lines.append(f'{name} = pu.RVar("{name}", {extent.text}{f", {start}" if start else ""})')
         return Index(name, None if start else extent)
 
-    def rvars(self):
-        return [self.rvar() for _ in range(1 + self.choose.chance(25))]
+    def ragged_rvar(self, scope):
+        name, (extent, start) = self.name("r"), (self.make.term(pu.i32, scope) for _ in range(2))
+        most = self.choose.pick([*[each.text for each in self.extents], "3", "6"])
+        start = f"pu.clamp({start}, -2, 3)" if self.choose.chance(50) else 0
+        self.lines.append(f'{name} = pu.RVar("{name}", {extent} % 9 - 1, {start}, max={most})')
+        return Index(name, None)
+
+    def rvars(self, scope=None):
+        """With a `scope`, the last may be ragged."""
+        found = [self.rvar() for _ in range(1 + self.choose.chance(25))]
+        if scope is not None and self.choose.chance(15):
+            found[-1] = self.ragged_rvar(scope + found[:-1])
+        return found
+
+    def custom_reduction(self):
+        table, scope = self.declare((pu.i32, pu.i32))
+        rvars = self.rvars(scope)
+        terms = key([self.make.term(pu.i32, scope + rvars) for _ in range(2)])
+        op, identity = self.choose.pick([
+            ("(a[0] * b[0], a[1] * b[0] + b[1])", (1, 0)),
+            ("(a[0] + b[0] + a[0] * b[0], a[1] ^ b[1])", (0, 0)),
+            ("(a[0] | b[0], pu.select(b[1] != 0, b[1], a[1]))", (0, 0)),
+        ])  # fmt: skip
+        over = key([rvar.name for rvar in rvars])
+        value = f"pu.reduce(({terms}), {over}, op=lambda a, b: {op}, identity={identity})"
+        self.lines.append(f"{at(table, scope)} = {value}")
+        table.magnitude = 2**30
+        self.add_func(table)
+
+    def loop(self):
+        table, scope = self.declare((pu.i32, self.choose.pick([pu.u8, pu.i64, pu.i32])))
+        inside = [*scope, Index("pu.clamp(a, 0, 5)", None)]
+        first, step = (key([self.make.term(dtype, each) for dtype in table.dtypes]) for each in (scope, inside))
+        if self.choose.chance(30):
+            rvar = self.rvar()
+            step = f"pu.sum({self.make.term(pu.i32, [*inside, rvar])}, {rvar.name}), b + 1"
+        functions = f"lambda a, b: {self.make.condition(inside)}, lambda a, b: ({step})"
+        self.lines.append(f"{at(table, scope)} = pu.while_loop({functions}, ({first}), {self.choose.below(7)})")
+        table.magnitude = 2**30
+        self.add_func(table)
 
     def pure(self, shaped=False):
         dtypes = tuple(pu.c64 if not shaped and self.choose.chance(10) else dtype for dtype in self.some_dtypes())
@@ -153,7 +191,7 @@ class Algorithm:
         operand = pu.i32 if kind == "prod" and operand.is_float else operand
         dtype = pu.f32 if operand.is_float and kind == "sum" else pu.i32 if "arg" in kind else operand
         table, scope = self.declare((dtype,))
-        rvars = self.rvars()
+        rvars = self.rvars(scope)
         text = f"pu.{kind}({self.make.term(operand, scope + rvars)}, {key([rvar.name for rvar in rvars])})"
         text += f"[{self.choose.below(2)}]" if "arg" in kind and len(rvars) > 1 else ""
         text = f"pu.cast(pu.{type_name(dtype)}, {text})"
@@ -193,7 +231,7 @@ class Algorithm:
         written, read = [index.name for index in scope], None
         kind = choose.weighted({"reduce": 4, "pointwise": 2, "scatter": 4, "recurrence": 2, "slice": 1, "rotation": 1})
         if kind in ("reduce", "scatter"):
-            scope += self.rvars()
+            scope += self.rvars(scope if kind == "reduce" else [])
         if kind not in ("reduce", "pointwise") and written:
             axis = choose.below(len(written))
             extent = table.extents[axis]
@@ -254,8 +292,9 @@ class Algorithm:
         for state in states:
             scope, dtype = [axis, *scope_of(state)], state.dtypes[0]
             values.append(f"{at(state, scope[1:])} * 3 + {self.make.value(dtype, scope, 1)[0]}")
+        until = f", until=lambda {names}: {self.make.condition([axis])}" if self.choose.chance(35) else ""
         self.make.tables = outer
-        self.lines.append(f"{names}, = pu.fold({axis.name}, [{names}], lambda {names}: [{key(values)}])")
+        self.lines.append(f"{names}, = pu.fold({axis.name}, [{names}], lambda {names}: [{key(values)}]{until})")
         for state in states:
             state.reads = 0
             self.add_func(state)

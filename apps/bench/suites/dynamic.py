@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import pumice as pu
 
-from ..data_dependent import fourier, scattering, warp
+from ..data_dependent import fourier, loops, scattering, warp
 from ..registry import Case, benchmark
 
 
@@ -66,3 +66,21 @@ def warp_gradient(target: pu.Target) -> Case:
 def warp_gradient_atomic(target: pu.Target) -> Case:
     """The same with float atomics, as PyTorch uses, so its sums may differ from run to run."""
     return warp.with_atomics(warp_gradient(target))
+
+
+@benchmark("mandelbrot")
+def mandelbrot(target: pu.Target) -> Case:
+    """A loop at each pixel that ends when the point escapes."""
+    return loops.mandelbrot_case(*((135, 240, 100) if target.is_cpu else (2160, 3840, 2000)))
+
+
+@benchmark("sparse_rows")
+def sparse_rows(target: pu.Target) -> Case:
+    """A sparse product whose rows have very different lengths."""
+    return loops.sparse_case(1 << (12 if target.is_cpu else 20))
+
+
+@benchmark("jacobi")
+def jacobi(target: pu.Target) -> Case:
+    """Steps of a stencil, as a fold."""
+    return loops.jacobi_case(*((128, 20) if target.is_cpu else (2048, 200)))

@@ -18,7 +18,7 @@ from functools import cached_property
 from ...ir import build
 from ...ir.expressions import Call, IntConst, Intrinsic, Sum, calls_in
 from ...ir.node import Node, walk
-from ...lower.analysis.algorithm import Axis, Function, Stage
+from ...lower.analysis.algorithm import Axis, Function, Stage, ragged_bounds
 from ...lower.analysis.searches import is_regrouped_exactly
 from ...lower.plan.inline import Inliner
 from ...lower.plan.inverse_reads import inverse_of_read
@@ -100,12 +100,22 @@ class FusedNest:
 
     @cached_property
     def is_reduction(self) -> bool:
-        """Whether it is an associative reduction into a register, whose iterations may run in any order."""
+        """Whether it is an associative reduction into a register, whose loops may be split, fused and reordered."""
+        reducer = self.stage.reducer
+        return self.may_regroup and reducer is not None and reducer.commutes and not self.is_ragged
+
+    @cached_property
+    def may_regroup(self) -> bool:
+        """Whether it is an associative reduction into a register, which threads can share."""
         return bool(self.reduction_axes) and is_regrouped_exactly(self.stage) and accumulates(self.stage)
 
     @cached_property
     def butterfly(self) -> Butterfly | None:
         return as_butterfly(self.stage)
+
+    @cached_property
+    def is_ragged(self) -> bool:
+        return bool(ragged_bounds(self.stage))
 
     @cached_property
     def structure(self) -> str:

@@ -16,6 +16,7 @@ from ..variables import Param, RVar, Size, Var, shape_nodes
 from .arrays import read_constant
 from .document import Document, Token
 from .evaluate import SyntaxEvaluator
+from .read_loops import RunBlock, read_reduce, read_while_loop, without_keyword
 from .syntax import Chain, Declaration, Items, PipelineSyntax, Statement, Syntax, Trailer, name_of, names_in, start_of
 from .vocabulary import directives
 
@@ -120,7 +121,7 @@ class PipelineReader(SyntaxEvaluator):
             raise self.error(start_of(statement.value), f"by here the definitions are {TOO_MANY_STAGES}")
         value = statement.value
         if statement.kind == "yield":
-            raise self.error(value, "`yield` belongs on the last line of a fold's block")
+            raise self.error(value, "`yield` belongs on the last line of a block")
         if statement.kind == "effect":
             if isinstance(value, Chain) and value.trailers[0].at.value in directives():
                 raise self.error(
@@ -130,7 +131,7 @@ class PipelineReader(SyntaxEvaluator):
                 value, "this does nothing; assign it, or to continue the line above, end that with an operator"
             )
         if statement.block is not None:
-            self._fold(statement, statement.block)
+            self._with_block(statement, statement.block)
         elif isinstance(statement.target, Chain):
             self._define(statement, statement.target)
         elif isinstance(statement.target, Items) and isinstance(value, Items):
@@ -156,6 +157,9 @@ class PipelineReader(SyntaxEvaluator):
     def call_function(self, name: Token, call: Trailer) -> Any:
         if name.value in _DECLARERS:
             raise self.error(name, f"{name.value}(...) needs a line of its own: `name = {name.value}(...)`")
+        if name.value == "while_loop":
+            example = "n = while_loop(condition=n < 9, init=0, max_steps=9) { yield n + 1 }"
+            raise self.error(name, f"a loop needs a line and a block of its own: `{example}`")
         if name.value == "fold":
             raise self.error(name, "a fold needs a block: `m = fold(r, init=m0) { ...; yield m_next }`")
         return self.call(name, read_constant, call) if name.value == "constant" else super().call_function(name, call)
@@ -202,12 +206,26 @@ class PipelineReader(SyntaxEvaluator):
             value = When(value.condition, updated) if isinstance(value, When) else updated
         self.attempt(at, func.__setitem__, key, value)
 
-    def _fold(self, statement: Statement, block: list[Statement]) -> None:
-        at, (function, call), start = start_of(statement.value), _sole_call(statement.value), next(serials)
-        if function != "fold" or call is None:
-            raise self.error(at, "only fold(axis, init=...) takes a block; remove the { }")
+    def _with_block(self, statement: Statement, block: list[Statement]) -> None:
+        at, (function, call) = start_of(statement.value), _sole_call(statement.value)
+        if function not in ("fold", "while_loop", "reduce") or call is None:
+            raise self.error(at, "only fold, while_loop and reduce take a block; remove the { }")
         if not block or block[-1].kind != "yield":
-            raise self.error(at, "a fold's block ends with `yield` and each state's next value")
+            raise self.error(at, f"the block of a {function} ends with `yield` and each next value")
+
+        def run() -> Any:
+            for inner in block[:-1]:
+                self._run(inner)
+            return self.value(block[-1].value)
+
+        if function == "fold":
+            return self._fold(statement, call, run)
+        results = (read_while_loop if function == "while_loop" else read_reduce)(self, statement, call, run)
+        for name, result in self.unpacked(statement, results):
+            self.bind(name, result)
+
+    def _fold(self, statement: Statement, call: Trailer, run: RunBlock) -> None:
+        at, start, (call, condition) = start_of(statement.value), next(serials), without_keyword(call, "until")
 
         def step(*states: Func) -> Any:
             for name, state in self.unpacked(
@@ -215,9 +233,7 @@ class PipelineReader(SyntaxEvaluator):
             ):
                 state.name = name.value
                 self.bind(name, state)
-            for inner in block[:-1]:
-                self._run(inner)
-            results = self.value(block[-1].value)
+            results = run()
             group = states[0].fold
             assert group is not None
             for func in results if isinstance(results, tuple) else (results,):
@@ -232,4 +248,5 @@ class PipelineReader(SyntaxEvaluator):
                     group.body.append(func)
             return results
 
-        self.attempt(at, fold, *self.call(at, _fold_arguments, call), step)
+        until = None if condition is None else lambda *_: self.value(condition)
+        self.attempt(at, fold, *self.call(at, _fold_arguments, call), step, until)

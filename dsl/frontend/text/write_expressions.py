@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
@@ -12,10 +12,10 @@ from pumice.runtime.dtypes import DType, bool_, f32, i32
 from pumice.runtime.errors import UnsupportedError
 
 from ...ir.constant_folding import convert
-from ...ir.expressions import Call, Const, MathCall, Reduce, Symbol
+from ...ir.expressions import Call, Const, MathCall, Reduce, Symbol, While
 from ...ir.node import Node, Op, walk
 from ..sources import Source
-from .vocabulary import ATOM, COMPARISON, OPERATORS, PREFIX, Namer, spelling
+from .vocabulary import ATOM, COMPARISON, OPERATORS, PREFIX, Namer, listing, spelling
 
 _SYMBOLS = {operator.op: symbol for symbol, operator in OPERATORS.items() if operator.op}
 _MATH_SYMBOLS = {"floor_divide": "//", "remainder": "%"}
@@ -53,6 +53,12 @@ class ExpressionWriter:
         self.indent = "    "
 
     def write(self, roots: Sequence[Node]) -> list[str]:
+        def write_block(node: Node) -> bool:
+            if node not in self._named and (isinstance(node, While) or (isinstance(node, Reduce) and node.operands)):
+                self._while_loop(node) if isinstance(node, While) else self._reduce(node)
+            return node not in self._named
+
+        deque(walk(roots, write_block), maxlen=0)
         nodes = list(walk(roots, lambda node: node not in self._named))
         uses = Counter([*roots, *[arg for node in nodes for arg in node.args]])
         self._texts = {}
@@ -66,6 +72,40 @@ class ExpressionWriter:
             else:
                 self._texts[node] = text
         return [self._text(root, root.dtype in (i32, f32)).text for root in roots]
+
+    def _while_loop(self, loop: While) -> None:
+        *initial, limit = self.write((*loop.initial, loop.max_steps))
+        names, position = self._name_all(loop.carried, "value"), len(self._lines)
+        (condition,) = self._block(loop.following, loop.condition)
+        header = f"while_loop(condition={condition}, init={_one_or_tuple(initial)}, max_steps={limit})"
+        self._lines.insert(position, f"{self.indent}{', '.join(names)} = {header} {{")
+        self._named |= {While(loop.carried, loop.args, n): _Text(name) for n, name in enumerate(names)}
+
+    def _reduce(self, node: Reduce) -> None:
+        count, texts = len(node.terms), self.write((*node.terms, *node.identity, *node.rvars))
+        value, identity, over = (
+            _one_or_tuple(texts[:count]),
+            _one_or_tuple(texts[count : 2 * count]),
+            texts[2 * count :],
+        )
+        parts = [Reduce(node.kind, node.args, node.rvars, t.dtype, n, node.operands) for n, t in enumerate(node.terms)]
+        operands, names = listing(self._name_all(node.operands, "operand")), self._name_all(parts, "total")
+        header = f"reduce({value}, {', '.join(over)}, identity={identity}, operands={operands})"
+        self._lines.append(f"{self.indent}{', '.join(names)} = {header} {{")
+        self._block(node.combined)
+
+    def _name_all(self, nodes: Sequence[Node], stem: str) -> list[str]:
+        names = [self._namer.fresh(stem, separator="") for _ in nodes]
+        self._named |= {node: _Text(name) for node, name in zip(nodes, names)}
+        return names
+
+    def _block(self, results: Sequence[Node], *others: Node) -> list[str]:
+        """Writes the rest of a block that yields `results`. Returns the text of `others`, which may use its names."""
+        outer, self.indent = self.indent, self.indent + "    "
+        texts = self.write((*results, *others))
+        self._lines += [f"{self.indent}yield {', '.join(texts[: len(results)])}", outer + "}"]
+        self.indent = outer
+        return texts[len(results) :]
 
     def _text(self, node: Node, weak: bool = False) -> _Text:
         if weak and isinstance(node, Const):
@@ -129,6 +169,10 @@ def _component_suffix(source: Source, component: int) -> str:
     position, parts = next((position, parts) for position, parts in enumerate(values) if component in parts)
     part = "" if len(parts) == 1 else ".real" if component == parts[0] else ".imag"
     return f"[{position}]{part}" if len(values) > 1 else part
+
+
+def _one_or_tuple(texts: Sequence[str]) -> str:
+    return listing(texts) if texts[1:] else texts[0]
 
 
 def _grouped(operand: _Text, precedence: int) -> _Text:

@@ -12,6 +12,7 @@ from ...ir.index import TRUE
 from ...ir.node import Node, Op
 from ..func import Definition, Fold, Func
 from ..pipeline import Pipeline, direct_uses
+from ..ragged import ragged_rvars
 from ..sources import Constant, Input
 from ..variables import Param
 from .arrays import write_constant
@@ -44,10 +45,12 @@ class _PipelineWriter:
         self._pipeline, self._names, self._spell_constant = pipeline, pipeline.names, spell_constant
         self._funcs = [source for source in pipeline.sources if isinstance(source, Func)]
         self._spelled_out = _with_shared_reductions(self._funcs)
-        self._parents = {func.parent for func in self._funcs if func not in self._spelled_out}
+        self._parents = {func.parent for func in self._funcs if func not in self._spelled_out and not func.written}
         self._outputs = set(pipeline.outputs)
         self._folds = list(dict.fromkeys(func.fold for func in self._funcs if func.fold))
         axes = {axis for func in self._funcs for definition in func.definitions for axis in definition.rvars}
+        ragged = ragged_rvars(node for func in self._funcs for each in func.written for node in each.expressions)
+        axes = axes.difference(rvar.counter for rvar in ragged).union(ragged)
         self._axes = sorted(axes | {fold.axis for fold in self._folds}, key=lambda axis: axis.serial)
         indices = [index for func in self._funcs for definition in self._written(func) for index in definition.indices]
         namer = Namer([*self._names.values(), *pipeline.sizes, *[argument.name for argument in pipeline.inputs]])
@@ -127,10 +130,14 @@ class _PipelineWriter:
         self._add(f"{spelling(self._names[source])} = {self._spell_constant(source)}")
 
     def _axis(self, axis: RVarRef) -> None:
+        if axis.counter is not None:
+            self._declare_waiting()
         name, (extent, start) = self._symbols[axis], self._expressions.write((axis.extent, axis.start))
         arguments = [extent] if name == axis.name else [literal(axis.name), extent]
         if start != "0":
             arguments.append(f"start={start}")
+        if axis.counter is not None:
+            arguments.append(f"max={self._expressions.write((axis.counter.extent,))[0]}")
         self._add(f"{spelling(name)} = RVar({', '.join(arguments)})")
 
     def _declare_waiting(self, until: Func | None = None) -> None:
@@ -167,14 +174,17 @@ class _PipelineWriter:
 
     def _open_fold(self, fold: Fold) -> None:
         self._declare_waiting()
-        states = ", ".join(spelling(self._names[state]) for state in fold.states)
-        initial = [spelling(self._names[calls_in(state.written[0].values)[0].callee]) for state in fold.states]
+        own = fold.states[:-1] if fold.until else fold.states
+        states = ", ".join(spelling(self._names[state]) for state in own)
+        initial = [spelling(self._names[calls_in(state.written[0].values)[0].callee]) for state in own]
         init = listing(initial) if initial[1:] else initial[0]
-        self._add(f"{states} = fold({spelling(self._symbols[fold.axis])}, init={init}) {{")
+        until = f", until={spelling(self._names[fold.until])}[]" if fold.until else ""
+        self._add(f"{states} = fold({spelling(self._symbols[fold.axis])}, init={init}{until}) {{")
         self._expressions.indent *= 2
 
     def _close_fold(self, fold: Fold) -> None:
         self._declare_waiting()
-        self._add(f"yield {', '.join(spelling(self._names[func]) for func in fold.next_values)}")
+        results = fold.next_values[:-1] if fold.until else fold.next_values
+        self._add(f"yield {', '.join(spelling(self._names[func]) for func in results)}")
         self._expressions.indent = "    "
         self._add("}")

@@ -14,6 +14,7 @@ from pumice.runtime.dtypes import DType
 from ...frontend.func import Func
 from ...frontend.pipeline import Pipeline
 from ...frontend.sources import Input, Source
+from ...ir import build
 from ...ir import index as ix
 from ...ir.bounds import Box, Interval
 from ...ir.expressions import Call, Local, calls_in
@@ -117,7 +118,7 @@ class Stage:
         )
 
     def mapped(self, change: Callable[[Node], Node]) -> Stage:
-        reducer = self.reducer and replace(self.reducer, terms=tuple(map(change, self.reducer.terms)))
+        reducer = self.reducer and self.reducer.mapped(change)
         indices, values = tuple(map(change, self.indices)), tuple(map(change, self.values))
         return replace(self, indices=indices, values=values, condition=change(self.condition), reducer=reducer)
 
@@ -132,6 +133,7 @@ class FoldLoop:
 
     axis: Axis
     next_values: dict[Function, Function] = field(default_factory=dict)
+    stopped: Function | None = None  # with `until`, the state that says whether an earlier step ended the fold
 
     @cached_property
     def counter(self) -> Local:
@@ -154,6 +156,16 @@ class Algorithm:
     functions: dict[Source, Function]  # producers first
     requirements: list[Requirement]
     host_index: Callable[[Node], Node]  # a user's expression of sizes and Params, as an index or a condition
+
+
+def ragged_bounds(stage: Stage) -> list[tuple[Node, Node]]:
+    """For each ragged RVar of the stage, the index that counts its steps, and the i32 at which they end."""
+    tests = [each.args for each in build.conjuncts(stage.condition) if each.op is Op.LT]
+    return [(build.cast(index_type, step), count.args[0]) for step, count in tests if count.op is Op.TRIP_COUNT]
+
+
+def ragged_axes(stage: Stage) -> set[Axis]:
+    return {axis for counter, _ in ragged_bounds(stage) for axis in stage.axes if axis.var in counter.free}
 
 
 def copy_stage(target: Function, source: Function, number: int, where: str) -> Stage:

@@ -84,6 +84,8 @@ class _Inference:
             if source.fold not in self.folds:
                 self.folds[source.fold] = FoldLoop(self._reduction_axis(source.fold.axis))
             function.fold = self.folds[source.fold]
+            if source.fold.until and source is source.fold.states[-1] and source in self.live:
+                function.fold.stopped = function
             if source in source.fold.states and source in self.live:
                 function.fold.next_values[function] = self.functions[
                     source.fold.next_values[source.fold.states.index(source)]
@@ -138,7 +140,10 @@ class _Inference:
             return
         function.stages = [self._stage(function, number, each) for number, each in enumerate(source.definitions)]
         if function.fold is not None and function.is_state:
-            function.stages.append(copy_stage(function, function.fold.next_values[function], 1, source.where))
+            fold, step = function.fold, copy_stage(function, function.fold.next_values[function], 1, source.where)
+            if fold.stopped is not None and fold.stopped is not function:
+                step = replace(step, condition=build.invert(fold.next_values[fold.stopped].calls(())[0]))
+            function.stages.append(step)
         for stage in function.stages:
             ranges, runs = self._domain(stage.function, stage.axes, stepping=function.fold is not None)
             if function.is_state and stage.number == 0:
@@ -173,8 +178,11 @@ class _Inference:
         indices = tuple(translator.bounded_index(index, function.name) for index in definition.indices)
         values = tuple(map(translator.value, definition.values))
         reducer = recognise(func.calls(definition.indices), definition.values, definition.rvars) if number else None
+        if not (reducer and reducer.ops) and (own := definition.reducer):
+            combined, neutral = (tuple(map(translator.value, each)) for each in (own.combined, own.neutral))
+            reducer = replace(own, combined=combined, neutral=neutral)
         if reducer and not any(func in node.free for node in (definition.condition, *definition.indices)):
-            reducer = replace(reducer, terms=tuple(map(translator.value, reducer.terms)))
+            reducer = reducer.mapped(translator.value)
         else:
             reducer = None
         axes, condition = tuple(named.values()), translator.value(definition.condition)
@@ -196,6 +204,7 @@ def _needed_sources(pipeline: Pipeline) -> set[Source]:
             pending += [item for each in source.definitions for item in each.free if isinstance(item, Source)]
             if source.fold is not None and source in source.fold.states:
                 pending.append(source.fold.next_values[source.fold.states.index(source)])
+                pending += source.fold.states[-1:] if source.fold.until else ()
     return found
 
 

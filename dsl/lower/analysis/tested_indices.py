@@ -14,12 +14,12 @@ from ...frontend.func import Definition
 from ...frontend.sources import Source
 from ...frontend.variables import is_host_expression
 from ...ir import build
-from ...ir.expressions import Call, calls_in
+from ...ir.expressions import Call, Carried, While, calls_in
 from ...ir.node import Node, Op, make, walk
 
 # Operations whose result has a range of its own, so that what is under them needs none.
 _BOUNDING = (Op.MIN, Op.MAX, Op.MOD, Op.AND, Op.CALL)
-_ON_BITS = (Op.XOR, Op.SHL, Op.SHR, Op.BITCAST)
+_NOT_ON_INDICES = (Op.XOR, Op.SHL, Op.SHR, Op.BITCAST, Op.WHILE)
 
 
 def with_tested_indices_clamped(func: Source, definition: Definition) -> Definition:
@@ -39,16 +39,19 @@ def clamp_in_selects(root: Node) -> Node:
         if node.op is Op.SELECT:
             arms = [(arm, _limits(args[0], holds)) for arm, holds in zip(args[1:], (True, False))]
             args = (args[0], *[limits.get(arm) or _in_indices(arm, limits) for arm, limits in arms])
+        if isinstance(node, While):
+            count, limits = len(node.carried), _limits(args[1], True)
+            args = (*args[:-count], *[_in_indices(following, limits) for following in args[-count:]])
         return node.with_args(args)
 
     return build.Rewriter(rule)(root)
 
 
 def _is_data(node: Node) -> bool:
-    """Whether this is more than index arithmetic: it reads an array, or goes through floats or bits."""
-    if any(isinstance(item, Source) for item in node.free):
+    """Whether this is more than index arithmetic: it reads an array, or goes through floats, bits or a loop."""
+    if any(isinstance(item, Source | Carried) for item in node.free):
         return True
-    return bool(node.args) and any(each.dtype.is_float or each.op in _ON_BITS for each in walk((node,)))
+    return bool(node.args) and any(each.dtype.is_float or each.op in _NOT_ON_INDICES for each in walk((node,)))
 
 
 def _limits(condition: Node, holds: bool) -> dict[Node, Node]:

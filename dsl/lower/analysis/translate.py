@@ -24,7 +24,7 @@ from ...frontend.sources import Source
 from ...ir import build
 from ...ir import index as ix
 from ...ir.bounds import ValueBounds
-from ...ir.expressions import Call, Dimension, IntConst, Local, ParamRef, SizeRef
+from ...ir.expressions import Call, Dimension, IntConst, Local, ParamRef, SizeRef, While
 from ...ir.node import Node, Op, fits_index, index_type, walk
 from .algorithm import Function
 from .tested_indices import clamp_in_selects
@@ -114,6 +114,12 @@ class Translator:
     def has_unbounded_index(self, call: Call[Source]) -> bool:
         return any(_is_unbounded(self.index(index)) for index in call.args)
 
+    def _host_index(self, node: Node) -> Node:
+        """An expression of sizes and Params, as an index that the host can evaluate."""
+        index = Translator(self._functions, self._sizes, {}).index(node)
+        self.must_fit[index] = None
+        return index
+
     def _require_exact(self, node: Node) -> None:
         """Sums and products may wrap on the way, but what is divided or compared may not."""
         pending = [node]
@@ -134,6 +140,8 @@ class Translator:
                 return self._rewrite(clamp_in_selects(inlined))
             indices = tuple(self.bounded_index(index, source.name) for index in node.args)
             return Call(self._functions[source], node.component, dtype, indices)
+        if isinstance(node, While):
+            return node.with_args((ix.maximum(self._host_index(node.max_steps), 0), *args[1:]))
         if isinstance(node, SizeRef):
             size = self._sizes[node.name]
             whole = SizeRef(index_type, size)

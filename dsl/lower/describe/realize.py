@@ -41,7 +41,11 @@ def describe_kernel(
     realizations = tuple(placer.realization(member) for member in members if member in placer.regions)
     inside = {member.function for member in members}
     used = [function for each in stages for function in (each.nest.destination, *each.nest.producers())]
+    fold, starts_fold = root.function.fold, root.function.is_state and nest.stage.number == 0
+    stopped = fold.stopped if fold and not starts_fold and fold.stopped is not root.function else None
+    used += [stopped] if stopped else []
     return KernelDescription(
+        skipped_if=stopped,
         name=nest.destination.name if nest.initial is not None else nest.stage.name,
         target=plan.target,
         workgroup=placer.fitter.workgroup,

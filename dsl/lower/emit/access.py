@@ -58,7 +58,9 @@ class Iteration:
             index, guard = self.address(node.callee, args, may_be_untaken=self._may_wrap_when_untaken(node))
             buffers = self.memory.storage[node.callee].buffers
             return build.load(buffers[node.component], element_index(buffers, node.component, index), guard)
-        return self._place(node) if node.op in (Op.LOCAL, Op.SIZE, Op.PARAM) else None
+        if not args:
+            return self._place(node) if node.op in (Op.LOCAL, Op.SIZE, Op.PARAM) else None
+        return args[0] if node.op is Op.TRIP_COUNT else None
 
     def _may_wrap_when_untaken(self, call: Call[Function]) -> bool:
         """Whether an index of this call could overflow at points where a select discards its value.

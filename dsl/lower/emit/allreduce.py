@@ -30,6 +30,7 @@ def allreduce(
     partials: tuple[Buffer, ...],
     subgroup_size: int,
     on_device: Callable[[Node], Node],
+    in_own_loop: bool = False,
 ) -> Body:
     """`partials` are this thread's accumulators: a buffer for each value of a tuple, with a slot for each point."""
     group, threads = instance.group, instance.threads
@@ -42,10 +43,14 @@ def allreduce(
         return (For(slot, partials[0].size, body, LoopKind.UNROLLED),)
 
     mine = tuple(build.load(buffer, slot) for buffer in partials)
-    body: Body = ()
+    body, commutes = Body(), reducer.commutes
     for mask in masks:
         lets = [Let(build.local("other", value.dtype), ShuffleXor(value, mask)) for value in mine]
-        body += each_slot(*lets, *assignment(partials, slot, reducer.merge(mine, tuple(let.var for let in lets))))
+        pair: tuple[Values, Values] = mine, tuple(let.var for let in lets)
+        if not commutes:
+            is_earlier = ix.less(ix.mod(ix.floordiv(group.rank, mask), 2), 1)
+            pair = _either(is_earlier, *pair), _either(is_earlier, *pair[::-1])
+        body += each_slot(*lets, *assignment(partials, slot, reducer.merge(*pair)))
 
     count = prod(int(loop.extent) for loop in reducing) >> len(masks)  # the partial results that remain of each total
     if count <= 1:
@@ -68,17 +73,27 @@ def allreduce(
     def shared(place: ix.Index, guard: Node = ix.TRUE) -> Values:
         return tuple(build.load(buffer, position(place), guard) for buffer in scratch)
 
-    if any(loop.repeats for loop in instance.path[: len(instance.outer) + instance.reduction_start]):
+    if in_own_loop or any(loop.repeats for loop in instance.path[: len(instance.outer) + instance.reduction_start]):
         body += (Barrier(),)  # Slower threads may still be reading the results of the last iteration.
     body += (*each_slot(*assignment(scratch, position(place), mine, is_writer)), Barrier())
-    left = count
+    left, spacing = count, 1
     while left > _READ_BY_ALL:
         half = -(-left // 2)
-        merges = build.all_of((is_writer, ix.less(place, left - half)))
-        merged = reducer.merge(shared(place, merges), shared(ix.add(place, half), merges))
+        if commutes:
+            other, has_partner = ix.add(place, half), ix.less(place, left - half)
+        else:  # Neighbours merge, so the results that are left move further apart.
+            other, spacing = ix.add(place, spacing), 2 * spacing
+            has_partner = build.all_of((ix.less(ix.mod(place, spacing), 1), ix.less(other, count)))
+        merges = build.all_of((is_writer, has_partner))
+        merged = reducer.merge(shared(place, merges), shared(other, merges))
         body += (*each_slot(*assignment(scratch, position(place), merged, merges)), Barrier())
         left = half
-    return body + each_slot(*assignment(partials, slot, reduce(reducer.merge, map(shared, range(left)))))
+    last = map(shared, range(0, left * spacing, spacing))
+    return body + each_slot(*assignment(partials, slot, reduce(reducer.merge, last)))
+
+
+def _either(condition: Node, if_true: Values, if_false: Values) -> Values:
+    return tuple(build.select(condition, a, b) for a, b in zip(if_true, if_false))
 
 
 def _shuffle_masks(instance: StageInstance, subgroup_size: int) -> list[int]:

@@ -23,7 +23,7 @@ def useful_steps(fold: FoldLoop, loop: KernelLoop, next_values: Sequence[Iterati
     the step in terms of what all the threads of a workgroup agree on.
     """
     conditions = {_condition_of_change(fold, each) for each in next_values}
-    if len(conditions) != 1 or len(next_values) != len(fold.next_values) or not loop.repeats:
+    if len(conditions) != 1 or len(next_values) != len(fold.next_values) or not loop.repeats or fold.stopped:
         return loop.extent, ix.TRUE
     (condition,) = conditions
     if condition.op is not Op.NONNEGATIVE or condition.is_opaque:

@@ -12,6 +12,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from math import prod
 
 from ...ir import build
@@ -19,8 +20,18 @@ from ...ir import index as ix
 from ...ir.buffers import Buffer, Space, shared_offsets
 from ...ir.expressions import Builtin
 from ...ir.node import Node, index_type
-from ...ir.statements import Barrier, Body, KernelIR, buffers_used, map_expressions, read_buffers, walk_statements
-from ..analysis.algorithm import FoldLoop
+from ...ir.statements import (
+    Barrier,
+    Body,
+    Break,
+    If,
+    KernelIR,
+    buffers_used,
+    map_expressions,
+    read_buffers,
+    walk_statements,
+)
+from ..analysis.algorithm import FoldLoop, Function
 from ..describe.description import KernelDescription, KernelLoop, Realization, StageInstance
 from ..kernel.fragment_layout import with_layout_test
 from ..plan.errors import schedule_error
@@ -31,9 +42,11 @@ from .barriers import barrier_for, in_sequence, joined
 from .early_exit import useful_steps
 from .loops import loop_around
 from .prefetch import fetch_for, split_fill
+from .ragged_loops import require_no_divergent_barrier, trimmed_extents
 from .stages import StageEmitter
 from .tile_operands import PlacedTile, TileLoops
 from .tiles import emit_tile
+from .while_loops import expand_while_loops, has_while_loops
 
 
 def emit_statements(kernel: KernelDescription) -> KernelIR:
@@ -46,10 +59,15 @@ def emit_statements(kernel: KernelDescription) -> KernelIR:
         ids |= {loop.var: digit for loop, digit in zip(loops, digits) if loop.var is not ix.ZERO}
     if (fold := kernel.root.function.fold) is not None:  # A fold at the root is a loop that the host runs.
         ids[fold.axis.var] = ix.add(fold.axis.span.lo, fold.counter)
+    body = emitter.stage(kernel.root)
+    if kernel.skipped_if is not None:
+        body = (If(build.invert(emitter.value_of(kernel.skipped_if)), body),)
+    if has_while_loops(kernel):
+        body = expand_while_loops(body)
     emitted = KernelIR(
         name=kernel.name,
         workgroup_size=kernel.workgroup.shape,
-        body=map_expressions(emitter.stage(kernel.root), build.substitution(ids)),
+        body=map_expressions(body, build.substitution(ids)),
         grid=tuple(ix.maximum(extent, 0) for extent in (build.select(kernel.runs, grid[0], ix.ZERO), *grid[1:])),
         offset_grid=any(extent.hi > limit for extent, limit in zip(grid, kernel.target.max_workgroups)),
         subgroup_size=kernel.workgroup.subgroup_size,
@@ -114,7 +132,7 @@ class _KernelEmitter:
         """A stage, with all that is computed inside its loops."""
         if instance.nest.epilogue_inside is not None:
             last = instance.loops.index(instance.loop_at(instance.nest.epilogue_inside))
-            return self._enclose(instance.loops[: last + 1], ())
+            return self._enclose(instance, {}, instance.loops[: last + 1], ())
         if instance.tile is not None:
             loops = TileLoops.of(instance)
             if inside := self._computed_at.get(loops.k_tiles):
@@ -124,10 +142,12 @@ class _KernelEmitter:
                 choices = ["compute_at a loop outside them"]
                 raise schedule_error(inside[0].compute_directive, problem, instance.nest, choices)
             tile = PlacedTile(instance, self.memory, self._on_device, self._kernel.target.can_alias_shared)
-            return self._enclose(loops.outer, emit_tile(tile))
+            return self._enclose(instance, {}, loops.outer, emit_tile(tile))
+        at = Iteration(instance, self.memory, self._on_device)
+        producers = {loop: [each.function for each in self._all_at(loop)] for loop in instance.loops}
         return StageEmitter(
-            at=Iteration(instance, self.memory, self._on_device),
-            enclose=self._enclose,
+            at=at,
+            enclose=partial(self._enclose, instance, trimmed_extents(at, producers)),
             on_device=self._on_device,
             subgroup_size=self._kernel.workgroup.subgroup_size,
             is_new=self._is_new_to_window(instance),
@@ -143,10 +163,19 @@ class _KernelEmitter:
         ]
         return [self._kernel.realization_of[function] for function in functions]
 
-    def _enclose(self, loops: Sequence[KernelLoop], body: Body) -> Body:
+    def _enclose(
+        self, instance: StageInstance, extents: Mapping[KernelLoop, Node], loops: Sequence[KernelLoop], body: Body
+    ) -> Body:
+        """Puts `body` inside some of a stage's loops. Those in `extents` end early, there."""
         for loop in reversed(loops):
-            body = self._loop(loop, [*map(self.stage, self._siblings_at.get(loop, ())), body])
+            body = self._loop(loop, [*map(self.stage, self._siblings_at.get(loop, ())), body], extents.get(loop))
+            if loop in extents:
+                require_no_divergent_barrier(instance, loop, extents[loop], body)
         return body
+
+    def value_of(self, scalar: Function) -> Node:
+        """Reads a Function of rank 0."""
+        return Iteration(self._kernel.root, self.memory, self._on_device).lower(scalar.calls(())[0])
 
     def _is_new_to_window(self, instance: StageInstance) -> Node:
         """The sliding window: the condition for a point that the last iteration of the compute level didn't store.
@@ -207,7 +236,8 @@ class _KernelEmitter:
         extent, holds = useful_steps(
             fold, loop, [Iteration(each, self.memory, self._on_device) for each in next_values]
         )
-        body = self._loop(loop, [*copies, (barrier_for(shared),) if shared else ()], extent)
+        ends = (Break(self.value_of(fold.stopped)),) if fold.stopped and loop.repeats else ()
+        body = self._loop(loop, [*copies, (barrier_for(shared),) if shared else (), ends], extent)
         if holds is ix.TRUE:
             return body
         known = {holds: ix.TRUE}

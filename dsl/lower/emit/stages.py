@@ -17,7 +17,7 @@ from ...ir import build
 from ...ir import index as ix
 from ...ir.buffers import Buffer, Space
 from ...ir.node import Node
-from ...ir.reducers import ArgReducer
+from ...ir.reducers import ArgReducer, Values
 from ...ir.statements import Body, If
 from ..describe.description import KernelLoop, LoopPath, Realization
 from ..plan.errors import schedule_error
@@ -26,6 +26,7 @@ from .access import Iteration
 from .allreduce import allreduce
 from .long_sums import is_long_sum, summed_in_f32, with_bounded_error
 from .loops import assignment, loops_around
+from .step_order import loops_outside_threads
 
 # More accumulators than this are not worth keeping in one thread's registers.
 MOST_ACCUMULATORS = 1024
@@ -53,6 +54,7 @@ class StageEmitter:
         instance, memory = self.at.instance, self.at.memory
         nest, stage = instance.nest, instance.nest.stage
         pure = tuple(loop for loop in loops if not loop.reduction and loop.role in SEQUENTIAL_ROLES)
+        rounds = loops_outside_threads(instance) if stage.reducer and not stage.reducer.commutes and loops else []
         count = ix.product(loop.extent for loop in pure)
         # If a Func that says which point is updated is computed inside the loops, that point isn't known outside them.
         index_reads = frozenset().union(*[index.free for index in stage.indices])
@@ -75,18 +77,38 @@ class StageEmitter:
             )
             raise schedule_error(None, problem, nest, ["reorder its pure loops outside its reduction loops"])
         in_registers = nest.epilogue is None and memory.space_of(stage.function) is Space.REGISTER
+        if rounds:
+            return self._accumulated_in_order(loops, pure, loops.index(rounds[-1]) + 1)
         if needs_partials or (fits_registers and not in_registers):
             return self._accumulated(loops, pure, needs_partials or self.at.is_atomic, self.enclose)
         return self._updated_in_place(loops, pure)
 
     def _accumulated(self, loops: LoopPath, pure: LoopPath, from_identity: bool, enclose: Enclose) -> Body:
         """The reduction over `loops`, with an accumulator for each iteration of those among them that are `pure`."""
-        at, nest = self.at, self.at.instance.nest
-        stage, extents = nest.stage, [loop.extent for loop in pure]
-        name, own = f"{stage.function.name}.sum", stage.function.calls(stage.indices)
-        registers = tuple(Buffer(name, dtype, Space.REGISTER, ix.product(extents)) for dtype in stage.function.dtypes)
-        slot = ix.linearised([loop.var for loop in pure], extents)
-        totals = tuple(build.load(buffer, slot) for buffer in registers)
+        body, totals = self._accumulate(loops, pure, from_identity, enclose)
+        return body + loops_around(pure, self.at.store_totals(totals, self.is_new, from_identity))
+
+    def _accumulated_in_order(self, loops: LoopPath, pure: LoopPath, outer_count: int) -> Body:
+        """The threads merge their results in every iteration of the first loops, as `step_order.py` explains."""
+        reducer, (registers, slot, totals) = self.at.instance.nest.stage.reducer, self._accumulators(pure, "total")
+        assert reducer is not None
+        steps, merged = self._accumulate(loops[outer_count:], pure, True, self.enclose, in_own_loop=True)
+        steps += loops_around(pure, assignment(registers, slot, reducer.merge(totals, merged)))
+        start, finish = assignment(registers, slot, reducer.identity), self.at.store_totals(totals, self.is_new, True)
+        return loops_around(pure, start) + self.enclose(loops[:outer_count], steps) + loops_around(pure, finish)
+
+    def _accumulators(self, pure: LoopPath, role: str) -> tuple[tuple[Buffer, ...], Node, Values]:
+        """Registers for each component, the current point's slot in them, and the values there."""
+        function, extents = self.at.instance.nest.stage.function, [loop.extent for loop in pure]
+        name, slot = f"{function.name}.{role}", ix.linearised([loop.var for loop in pure], extents)
+        registers = tuple(Buffer(name, dtype, Space.REGISTER, ix.product(extents)) for dtype in function.dtypes)
+        return registers, slot, tuple(build.load(buffer, slot) for buffer in registers)
+
+    def _accumulate(
+        self, loops: LoopPath, pure: LoopPath, from_identity: bool, enclose: Enclose, in_own_loop: bool = False
+    ) -> tuple[Body, Values]:
+        at, nest, (registers, slot, totals) = self.at, self.at.instance.nest, self._accumulators(pure, "sum")
+        stage, own = nest.stage, nest.stage.function.calls(nest.stage.indices)
         lower = at.lowering(dict(zip(own, totals)))
         if from_identity:
             assert stage.reducer is not None
@@ -98,8 +120,8 @@ class StageEmitter:
         body += with_bounded_error(enclose(loops, update), summed_in_f32(stage, registers), at.instance, at.memory)
         if any(loop.reduction for loop in at.instance.threads):
             assert stage.reducer is not None
-            body += allreduce(at.instance, stage.reducer, registers, self.subgroup_size, self.on_device)
-        return body + loops_around(pure, at.store_totals(totals, self.is_new, from_identity))
+            body += allreduce(at.instance, stage.reducer, registers, self.subgroup_size, self.on_device, in_own_loop)
+        return body, totals
 
     def _updated_in_place(self, loops: LoopPath, pure: LoopPath) -> Body:
         at, nest = self.at, self.at.instance.nest

@@ -10,6 +10,8 @@ from ...ir.buffers import Load, Space
 from ...ir.node import Node, walk
 from ...ir.statements import Body, For, If, KernelIR, operands
 
+_TYPICAL_RAGGED_STEPS = 256
+
 
 def dispatch_work(kernel: KernelIR) -> Node | None:
     """Dispatch.work, or None where counting invocations is enough."""
@@ -40,7 +42,10 @@ def _is_work(node: Node) -> bool:
 def _iterations(extent: Node) -> Node:
     """A loop's extent as the first thread sees it, in the first iteration of the loops outside."""
     first = build.substitute(extent, {each: ix.ZERO for each in extent.free if _varies(each)})
-    return ix.maximum(first, 0) if first.is_host else ix.ONE
+    if first.is_host:
+        return ix.maximum(first, 0)
+    # Rows of data share its arrays between them, so they can't all be as long as their `max`.
+    return ix.const(max(min(extent.hi, _TYPICAL_RAGGED_STEPS), 1)) if extent.is_opaque else ix.ONE
 
 
 def _varies(symbol: object) -> bool:

@@ -9,6 +9,7 @@ doesn't suit where a Func is computed.
 from __future__ import annotations
 
 from ...ir.buffers import TEXEL_LANES, Space
+from ..analysis.algorithm import ragged_axes
 from .errors import schedule_error
 from .loops import THREAD_ROLES, UNROLLED_ROLES, Loop, LoopNest, Role
 from .placements import LoopLevel, Placement, Plan
@@ -56,7 +57,9 @@ def _map_siblings(leader: Placement, nest: LoopNest, producer_loops: set[Loop], 
 
 
 def _map_nest(placement: Placement, nest: LoopNest, producer_loops: set[Loop], threads: int) -> None:
-    free = storage_order(placement, nest, [loop for loop in nest.having(Role.SERIAL) if not loop.reduction])
+    ragged = ragged_axes(nest.stage)  # Only a serial loop can end early.
+    parallel = [loop for loop in nest.having(Role.SERIAL) if not loop.reduction]
+    free = storage_order(placement, nest, [loop for loop in parallel if ragged.isdisjoint(nest.axes_of(loop))])
     if not free:
         return
     nest.reorder(free)

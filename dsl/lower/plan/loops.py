@@ -198,6 +198,10 @@ class LoopNest:
         return {axis for axis, root in self.roots.items() if root in sources}
 
     def keeps_reduction_order(self) -> bool:
+        return self.reduction_order() == [loop for loop in self.loops if loop.reduction]
+
+    def reduction_order(self) -> list[Loop] | None:
+        """The order of its reduction loops that takes the steps as they are defined, or None if no order does."""
         order = [loop for loop in self.roots.values() if loop.reduction]
         for change in self.splits:
             if isinstance(change, Split) and change.parent.reduction:
@@ -206,9 +210,9 @@ class LoopNest:
             elif isinstance(change, Fuse) and change.fused.reduction:
                 position = order.index(change.outer)
                 if order[position + 1 : position + 2] != [change.inner]:
-                    return False
+                    return None
                 order[position : position + 2] = [change.fused]
-        return order == [loop for loop in self.loops if loop.reduction]
+        return order
 
     def may_inherit(self) -> bool:
         """Whether its directives so far bind nothing to the device, and leave the loops of its Vars as they were."""

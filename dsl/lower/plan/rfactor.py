@@ -49,7 +49,7 @@ def rfactor(
     partial.fold = function.fold
     pure = {axis: replace(axis, dimension=axis.dimension + 1) for axis in stage.axes if axis.dimension is not None}
     indices = (kept.var, *map(moved, stage.indices))
-    reducer = replace(stage.reducer.out_of_order(), terms=tuple(map(moved, stage.reducer.terms)))
+    reducer = stage.reducer.out_of_order().mapped(moved)
     axes = (kept, *pure.values(), *[axis for axis in new_axes.values() if axis is not kept])
     condition = build.all_of((moved(stage.condition), *in_range))
     values = reducer.merge(partial.calls(indices), reducer.terms)
@@ -87,6 +87,10 @@ def _checked_loop(editor: LoopEditor, loop_name: str, var_name: str) -> Loop:
         raise editor.error(
             "the update is already deterministic", ["rfactor first, then schedule each of the two stages"]
         )
+    is_first = nest.keeps_reduction_order() and (nest.reduction_order() or [])[:1] == [loop]
+    if nest.stage.reducer and not nest.stage.reducer.commutes and not is_first:
+        problem = "the operation may not commute, so each partial result must take consecutive steps"
+        raise editor.error(problem, ["rfactor the outermost reduction loop, before any reorder of them"])
     if editor.directive.variant:
         raise editor.error("a specialization may change only loops", ["rfactor before specializing"])
     mixed = [each for each in nest.loops if len({axis.dimension is None for axis in nest.axes_of(each)}) > 1]

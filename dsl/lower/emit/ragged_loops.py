@@ -1,0 +1,90 @@
+"""Loop trimming for ragged RVars: ends each of their loops at the real extent, and not at `max`.
+
+    for ko in M // 4: for ki in 4: f[y] += a[...] if 4*ko + ki < trip_count(n[y])
+
+    becomes    for ko in min(M // 4, (n[y] + 3) // 4): ...
+
+The condition stays, so a loop only loses iterations that would have done nothing.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+
+from pumice.runtime.format.program import MAX_EXTENT
+
+from ...ir import build
+from ...ir import index as ix
+from ...ir.buffers import Buffer, Space
+from ...ir.expressions import Builtin, HardwareId, ShuffleXor
+from ...ir.node import Node, index_type
+from ...ir.statements import Barrier, Body, Let, walk_statements
+from ..analysis.algorithm import Function, ragged_bounds
+from ..describe.description import KernelLoop, StageInstance
+from ..plan.errors import schedule_error
+from ..plan.loops import Role
+from .access import Iteration
+
+
+def trimmed_extents(at: Iteration, computed_at: dict[KernelLoop, list[Function]]) -> dict[KernelLoop, Node]:
+    """For each serial loop of a ragged RVar, how many of its iterations can have any effect."""
+    found: dict[KernelLoop, Node] = {}
+    for counter, count in ragged_bounds(at.instance.nest.stage):
+        position = build.substitute(counter, at.instance.coordinates)
+        for loop, stride, offset in _stepping_loops(at.instance, position):
+            _require_known_before(at.instance, loop, count, computed_at)
+            steps = ix.clamp(build.cast(index_type, at.lower(count)), 0, MAX_EXTENT)
+            needed = ix.ceildiv(ix.maximum(ix.sub(steps, offset), 0), stride)
+            found[loop] = ix.minimum(found.get(loop, loop.extent), needed)
+    return found
+
+
+def _stepping_loops(instance: StageInstance, position: Node) -> Iterator[tuple[KernelLoop, int, Node]]:
+    """The serial loops that move `position`, each with its stride and the least position at its first iteration."""
+    for number, loop in enumerate(instance.loops):
+        if loop.role is Role.SERIAL and loop.repeats and loop.var in position.free:
+            stride = ix.coefficient_of(position, loop.var)
+            if not stride or stride < 0:
+                problem = f"{loop.name} mixes an RVar whose extent depends on data with another, so it can't end early"
+                raise schedule_error(None, problem, instance.nest, ["split that RVar, but don't fuse it"])
+            # Leaving out the threads' own offsets makes them all agree, at the price of one idle iteration for some.
+            later = {each.var for each in (*instance.loops[number:], *instance.threads)}
+            terms, constant = ix.split_terms(position)
+            least = [(atom if later.isdisjoint(atom.free) else atom.lo, weight) for atom, weight in terms.items()]
+            yield loop, stride, ix.linear(least, constant)
+
+
+def _require_known_before(
+    instance: StageInstance, loop: KernelLoop, count: Node, computed_at: dict[KernelLoop, list[Function]]
+) -> None:
+    used = build.substitute(count, instance.coordinates).free
+    for inner in instance.loops[instance.loops.index(loop) :]:
+        late = [each.name for each in computed_at.get(inner, ()) if each in used]
+        if late or (inner.repeats and inner.var in used):
+            problem = f"the extent of {loop.name} depends on {late[0] if late else inner.name}, which is inside it"
+            fix = f"compute {late[0]} outside {loop.name}" if late else f"reorder({inner.name}, {loop.name})"
+            raise schedule_error(None, problem, instance.nest, [fix])
+
+
+def require_no_divergent_barrier(instance: StageInstance, loop: KernelLoop, extent: Node, body: Body) -> None:
+    """Threads that wait for each other inside a loop must all take the same number of its iterations."""
+    meets = any(
+        isinstance(each, Barrier) or (isinstance(each, Let) and isinstance(each.value, ShuffleXor))
+        for each in walk_statements(body)
+    )
+    if meets and not _is_uniform(extent.free):
+        problem = (
+            f"the extent of {loop.name} depends on data and differs between the threads of a workgroup, "
+            "but they must all meet at a barrier inside it"
+        )
+        choices = [f"compute what they share outside {loop.name}", "bind the Vars that the extent uses to gpu_blocks"]
+        raise schedule_error(None, problem, instance.nest, choices)
+
+
+def _is_uniform(free: Iterable[object]) -> bool:
+    """Whether a value with these dependences is the same in all the threads of a workgroup."""
+    return not any(
+        (isinstance(each, HardwareId) and each.kind is not Builtin.WORKGROUP)
+        or (isinstance(each, Buffer) and each.space is Space.REGISTER)
+        for each in free
+    )

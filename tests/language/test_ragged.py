@@ -1,0 +1,163 @@
+"""RVars whose start and extent depend on data."""
+
+from dataclasses import replace
+
+import numpy as np
+import pumice as pu
+import pytest
+
+y, x, yo, yi, ko, ki, u = pu.vars("y x yo yi ko ki u")
+rng = np.random.default_rng(0)
+offsets, values = pu.Input("offsets", pu.i32, ("R",)), pu.Input("values", pu.i32, ("N",))
+ROWS = offsets.shape[0] - 1
+# Nothing could finish if time followed this.
+HUGE = 1 << 30
+
+
+def row(at=y, most=HUGE):
+    return pu.RVar("k", offsets[at + 1] - offsets[at], start=offsets[at], max=most)
+
+
+def rows_of(count=37, longest=70):
+    lengths = rng.integers(0, longest, count) * (rng.random(count) < 0.7)
+    starts = np.concatenate([[0], np.cumsum(lengths)]).astype(np.int32)
+    data = rng.integers(-50, 50, starts[-1], np.int32)
+    return starts, data, np.split(data, starts[1:-1])
+
+
+def over_rows(reduction, most=HUGE):
+    out, k = pu.Func("out", (ROWS,)), row(most=most)
+    out[y] = reduction(k)
+    return out, k
+
+
+def test_sums_extremes_and_positions(load):
+    starts, data, rows = rows_of()
+    cases = [
+        (lambda k: pu.sum(values[k], k), [each.sum() for each in rows]),
+        (lambda k: pu.sum(1, k) + 0 * values[0], [len(each) for each in rows]),
+        (lambda k: pu.max_over(values[k], k), [each.max(initial=-(2**31)) for each in rows]),
+        (lambda k: pu.argmin(values[k], k), [at + (r.argmin() if len(r) else 0) for at, r in zip(starts, rows)]),
+    ]
+    for reduction, expected in cases:
+        assert load(over_rows(reduction)[0])(starts, data).tolist() == expected
+
+
+def test_the_extent_is_clamped_and_reads_stay_inside(load):
+    starts, data = np.int32([0, 9, 3, 2**31 - 1, -(2**31), -5, 2]), np.arange(1, 11, dtype=np.int32)
+    extents = np.clip(np.diff(starts), 0, 4)  # The differences wrap, as they do in the pipeline.
+    expected = [data[np.clip(at + np.arange(n, dtype=np.int32), 0, 9)].sum() for at, n in zip(starts, extents)]
+    assert load(over_rows(lambda k: pu.sum(values[k], k), most=4)[0])(starts, data).tolist() == expected
+
+
+def test_an_extent_of_vars_alone_and_one_inside_another(load):
+    out, j = pu.Func("out", (9,)), pu.RVar("j", y, max=100)
+    k = pu.RVar("k", y - j, start=j, max="N")
+    out[y] = pu.sum(pu.sum(values[k], k) * j, j)
+    data = rng.integers(0, 9, 12, np.int32)
+    assert load(out)(data).tolist() == [sum(data[j:n].sum() * j for j in range(n)) for n in range(9)]
+
+
+def test_updates_in_order_and_scatters(load):
+    starts, data, rows = rows_of()
+    hashed, k = pu.Func("hashed", (ROWS,)), row()
+    hashed[y] = 1
+    hashed[y] = (hashed[y] * 31 + values[k]) % 1009
+    owner, r = pu.Func("owner", (values.shape[0] - 5,)), pu.RVar("r", ROWS)
+    owner[x] = -1
+    owner[row(r)] += r + 1  # The last five are outside, and so are skipped.
+    found = load([hashed, owner])(starts, data)
+    assert found[0].tolist() == [
+        int(np.frompyfunc(lambda h, v: (h * 31 + v) % 1009, 2, 1).reduce(r, initial=1)) for r in rows
+    ]
+    assert found[1].tolist() == np.repeat(np.arange(len(rows)), np.diff(starts))[:-5].tolist()
+
+
+SCHEDULES = {
+    "none": lambda stage, k: stage,
+    "unrolled": lambda stage, k: stage.unroll(k, 4),
+    "lanes": lambda stage, k: stage.split(k, ko, ki, 8).split(y, yo, yi, 4).gpu_blocks(yo).gpu_threads(yi, ki),
+    "long inner loop": lambda stage, k: stage.split(k, ko, ki, 1 << 20),
+    "inner loop outside": lambda stage, k: stage.split(k, ko, ki, 3).reorder(ki, ko),
+}
+
+
+@pytest.mark.parametrize("directives", SCHEDULES.values(), ids=SCHEDULES)
+def test_time_follows_the_extent_under_any_schedule(check, directives):
+    (starts, data, rows), (out, k), s = rows_of(), over_rows(lambda k: pu.sum(values[k], k)), pu.Schedule()
+    directives(s[out].update(0), k)
+    check(out, s, [each.sum() for each in rows], starts, data)
+
+
+def test_float_sums_of_long_rows_stay_accurate(device):
+    floats, out, k = pu.Input("floats", pu.f32, ("N",)), pu.Func("out", (ROWS,)), row()
+    out[y] = pu.sum(floats[k], k)
+    starts = np.int32([0, 3, 3, 2_000_003])
+    found = pu.compile(out, schedule=pu.Schedule(), device=device)(starts, np.full(starts[-1], 0.1, np.float32))
+    np.testing.assert_allclose(found, 0.1 * np.diff(starts), rtol=2e-5)
+
+
+def staged_inside(bind):
+    doubled, out, k, s = pu.Func("doubled"), pu.Func("out", (ROWS, 8)), row(most=1000), pu.Schedule()
+    doubled[x] = 2 * x
+    out[y, x] = pu.sum(values[k] * doubled[7 - x], k)
+    bind(s[out].update(0))
+    s[doubled].compute_at(out, k).store_in("shared").gpu_threads(x)
+    return out, s
+
+
+def test_a_barrier_needs_an_extent_that_all_threads_share(check):
+    starts, data, rows = rows_of()
+    out, s = staged_inside(lambda stage: stage.gpu_blocks(y).gpu_threads(x))
+    check(out, s, np.outer([each.sum() for each in rows], 2 * np.arange(8)[::-1]), starts, data)
+    out, s = staged_inside(lambda stage: stage.split(y, yo, yi, 2).gpu_blocks(yo).gpu_threads(yi, x))
+    with pytest.raises(pu.ScheduleError, match=r"differs between the threads.*barrier"):
+        pu.build(out, schedule=s)
+
+
+def test_a_loop_that_could_not_end_early_is_refused():
+    (out, k), s = over_rows(lambda k: pu.sum(values[k], k)), pu.Schedule()
+    s[out].update(0).split(y, yo, yi, 2).reorder(k, yi).unroll(yi)
+    with pytest.raises(pu.ScheduleError, match=r"depends on yi, which is inside it"):
+        pu.build(out, schedule=s)
+
+
+def test_what_is_refused_when_it_is_defined():
+    with pytest.raises(pu.DefinitionError, match="give max="):
+        pu.RVar("k", offsets[y])
+    with pytest.raises(pu.DefinitionError, match="the max of k"):
+        pu.RVar("k", 3, max=offsets[0])
+    with pytest.raises(pu.DefinitionError, match="uses the Var y"):
+        pu.Func("f")[x] = pu.sum(1, row())
+    with pytest.raises(pu.DefinitionError, match="use until="):
+        pu.fold(row(0), values, lambda state: state)
+
+
+def test_a_radius_from_a_float_and_a_shape_with_a_shift(load):
+    sigma, out = pu.Param("sigma", pu.f32), pu.Func("out", (values.shape[0] >> 1,))
+    k = pu.RVar("k", pu.cast(pu.i32, 3 * sigma), max=50)
+    out[x] = pu.sum(pu.repeat_edge(values)[2 * x + k], k)
+    assert load(out)(np.arange(7, dtype=np.int32), 1.1).tolist() == [3, 9, 15]
+
+
+def test_a_sparse_product_on_a_gpus_schedule(device):
+    columns, vector = pu.Input("columns", pu.i32, ("N",)), pu.Input("vector", pu.i32, ("M",))
+    out, _ = over_rows(lambda k: pu.sum(values[k] * pu.repeat_edge(vector)[columns[k]], k))
+    (starts, data, _), dense = rows_of(3000, 300), rng.integers(0, 9, 500, np.int32)
+    at = rng.integers(0, 500, len(data), np.int32)
+    target = replace(device.target, is_cpu=False, family="nvidia")
+    estimates = {"R": len(starts), "N": len(data), "M": 500}
+    found = pu.Executable(pu.build(out, target=target, estimates=estimates), device)(starts, data, at, dense)
+    assert found.tolist() == [each.sum() for each in np.split(data * dense[at], starts[1:-1])]
+    assert "gpu_threads(thread_, thread)" in str(pu.autoschedule(out, target=target, estimates=estimates))
+
+
+def test_text():
+    pipeline, _ = pu.parse("""
+        pipeline sums(offsets: i32[R], values: i32[N]) -> out[R - 1] {
+            k = RVar(offsets[y + 1] - offsets[y], start=offsets[y], max=N)
+            out[y] = sum(values[k], k)
+        }""")
+    starts, data, rows = rows_of()
+    assert pu.to_text(again := pu.parse(pu.to_text(pipeline))[0]) == pu.to_text(pipeline)
+    assert pu.interpret(again, starts, data).tolist() == [each.sum() for each in rows]
