@@ -24,6 +24,7 @@ from .kernel.widen_indices import widen_indices
 from .launch.bindings import limit_bindings
 from .launch.deduplicate import deduplicate_kernels
 from .launch.describe_tasks import describe_kernels
+from .launch.double_buffering import swap_fold_buffers
 from .launch.emit_tasks import emit_kernels, store_textures
 from .launch.program_ir import ProgramIR
 from .plan.directives import apply_directives
@@ -61,6 +62,7 @@ PASSES = (
     ProgramPass(describe_kernels),
     ProgramPass(deduplicate_kernels),
     ProgramPass(emit_kernels),
+    ProgramPass(swap_fold_buffers),
     ProgramPass(store_textures),
     ProgramPass(limit_bindings),
     # From one kernel's statements to those that the SPIR-V writer accepts.

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from math import prod
 from textwrap import indent
 
-from pumice.runtime.execution.profile import Profile
+from pumice.runtime.execution.profile import Profile, StepTime
 from pumice.runtime.format.program import Dispatch, Kernel, Program, Repeat, Step
 from pumice.runtime.format.values import Amount, amounts
 
@@ -26,6 +26,8 @@ from .roofs import Roofs
 from .units import byte_count, scaled
 from .work import KernelWork, work_of
 
+Repeats = tuple[Amount, ...]
+
 
 @dataclass(frozen=True)
 class DispatchFacts:
@@ -36,7 +38,7 @@ class DispatchFacts:
     kernel: Kernel
     grid: tuple[Amount, ...]
     description: KernelDescription | None
-    repeats: tuple[Amount, ...]  # the steps of each loop that the host runs around it
+    repeats: Repeats  # the steps of each loop that the host runs around it
     loops: str
     notes: tuple[str, ...]
     seconds: float | None
@@ -103,9 +105,7 @@ class Facts:
             return _counted(terms[()], "dispatch", "dispatches")
         return " + ".join(" × ".join([f"{count:,}", *unknown]) for unknown, count in terms.items()) + " dispatches"
 
-    def _dispatches(
-        self, steps: Sequence[Step], repeats: tuple[Amount, ...]
-    ) -> Iterator[tuple[Dispatch, tuple[Amount, ...]]]:
+    def _dispatches(self, steps: Sequence[Step], repeats: Repeats) -> Iterator[tuple[Dispatch, Repeats]]:
         for step in steps:
             if isinstance(step, Dispatch):
                 yield step, repeats
@@ -116,9 +116,9 @@ class Facts:
         by_name: dict[str, list[KernelDescription]] = {}
         for each in descriptions:
             by_name.setdefault(each.name, []).append(each)
-        times = {(time.name, time.kernel): time for time in self.profile.steps} if self.profile else {}
+        times = _times_by_kernel(self.profile.steps if self.profile else ())
         at_sizes, seen = _substituting(self.sizes), Counter[str]()
-        for number, (step, repeats) in enumerate(self._dispatches(self.program.steps, ())):
+        for number, (step, repeats) in enumerate(_merged(self._dispatches(self.program.steps, ()))):
             # The variants of a kernel share its name, and keep their order.
             variants = by_name.get(step.name, [])
             description = variants[seen[step.name]] if seen[step.name] < len(variants) else None
@@ -146,7 +146,30 @@ class Facts:
             )
 
 
-def _inside_host_loop(loops: str, description: KernelDescription, repeats: tuple[Amount, ...]) -> str:
+def _merged(dispatches: Iterable[tuple[Dispatch, Repeats]]) -> list[tuple[Dispatch, Repeats]]:
+    """A fold that swaps its buffers dispatches each kernel from several places. They are shown as one."""
+    places: dict[object, tuple[Dispatch, list[Repeats]]] = {}
+    for number, (step, repeats) in enumerate(dispatches):
+        places.setdefault((step.name, step.kernel, step.grid) if repeats else number, (step, []))[1].append(repeats)
+    return [(step, each[0] if len(each) == 1 else (_total([r[-1] for r in each]),)) for step, each in places.values()]
+
+
+def _times_by_kernel(steps: Iterable[StepTime]) -> dict[tuple[str, int | None], StepTime]:
+    found: dict[tuple[str, int | None], StepTime] = {}
+    for step in steps:
+        earlier = found.get((step.name, step.kernel), replace(step, count=0, seconds=0))
+        found[step.name, step.kernel] = replace(
+            step, count=earlier.count + step.count, seconds=earlier.seconds + step.seconds
+        )
+    return found
+
+
+def _total(counts: Sequence[Amount]) -> Amount:
+    known = [count for count in counts if isinstance(count, int)]
+    return sum(known) if len(known) == len(counts) else f"({' + '.join(map(str, counts))})"
+
+
+def _inside_host_loop(loops: str, description: KernelDescription, repeats: Repeats) -> str:
     fold = description.root.function.fold
     return f"for {fold.axis.name} < {repeats[-1]}, on the host:\n{indent(loops, '  ')}" if fold and repeats else loops
 

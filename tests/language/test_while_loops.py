@@ -3,6 +3,7 @@
 import numpy as np
 import pumice as pu
 import pytest
+from pumice.runtime.format.program import Dispatch, Repeat
 
 y, x, yo, xo, yi, xi, lane = pu.vars("y x yo xo yi xi lane")
 a = pu.Input("a", pu.i32, ("N",))
@@ -151,3 +152,17 @@ def test_until_on_the_host_and_inside_a_kernel(check, in_one_kernel):
 def test_until_must_be_one_condition():
     with pytest.raises(pu.DefinitionError, match="differs along x"):
         pu.fold(pu.RVar("t", 3), pointwise(a[x]), lambda n: n[x] + 1, until=lambda n: n[x] > 3)
+
+
+@pytest.mark.parametrize("steps", [0, 1, 2, 7])
+def test_a_fold_swaps_its_buffers_for_any_number_of_steps(check, steps):
+    left, right = pointwise(a[x]), pointwise(x)
+    last = a.shape[0] - 1
+    t = pu.RVar("t", pu.Param("steps", pu.i32))
+    outputs = pu.fold(t, (left, right), lambda p, q: (q[last - x] + p[x], 3 * p[last - x]))
+    p, q = NUMBERS, np.arange(len(NUMBERS))
+    for _ in range(steps):
+        p, q = q[::-1] + p, 3 * p[::-1]
+    program = check(list(outputs), pu.Schedule(), (p, q), NUMBERS, steps)
+    pairs, _ = [step for step in program.steps if isinstance(step, Repeat)]
+    assert [step.name for step in pairs.steps if isinstance(step, Dispatch)] == ["out_next", "out_next_1"] * 2

@@ -191,5 +191,5 @@ def test_a_fold_that_the_host_runs_is_shown_as_a_loop_with_all_its_dispatches():
 
     out[x] = pu.fold(pu.RVar("t", 100), a, step)[x]
     text = str(pu.explain(out, schedule=pu.Schedule()))
-    assert text.startswith("out: 202 dispatches")
-    assert text.count("for t < 100, on the host:") == 2
+    assert text.startswith("out: 102 dispatches")
+    assert text.count("for t < 100, on the host:") == 1

@@ -58,16 +58,16 @@ def mandelbrot_case(height: int, width: int, limit: int) -> Case:
 
 
 def sparse_case(rows: int) -> Case:
-    """The rows' lengths follow a power law, with a mean of about 16."""
+    """The rows' lengths follow a power law, with a mean of about 17 and a limit of 20,000."""
     rng = np.random.default_rng(0)
-    lengths = np.minimum((6 * (1 + rng.pareto(1.5, rows))).astype(np.int64), rows // 16)
+    lengths = np.minimum((6 * (1 + rng.pareto(1.5, rows))).astype(np.int64), 20_000)
     starts = np.concatenate([[0], np.cumsum(lengths)]).astype(np.int32)
     arrays = [starts, rng.integers(0, rows, starts[-1], np.int32), rng.random(starts[-1], np.float32)]
     arrays.append(rng.random(rows, np.float32))
     names = "offsets", "columns", "values", "vector"
     inputs = [pu.Input(name, pu.i32 if a.dtype == np.int32 else pu.f32, a.shape) for name, a in zip(names, arrays)]
     offsets, columns, values, vector = inputs
-    k, product = pu.RVar("k", offsets[y + 1] - offsets[y], start=offsets[y], max=rows), pu.Func("product", (rows,))
+    k, product = pu.RVar("k", offsets[y + 1] - offsets[y], start=offsets[y], max=20_000), pu.Func("product", (rows,))
     product[y] = pu.sum(values[k] * pu.repeat_edge(vector)[columns[k]], k)
 
     def check(result: NDArray[Any]) -> None:

@@ -59,7 +59,7 @@ class _TaskMaker:
         start = [task for state in states for task in self._tasks_of(state, [0])]
         body = [task for each in others for task in self._tasks_of(each, range(len(each.nests)))]
         copies = [task for state in states for task in self._tasks_of(state, [1])]
-        return [*start, HostLoop(ix.maximum(fold.axis.span.extent, 0), (*body, *copies))]
+        return [*start, HostLoop(ix.maximum(fold.axis.span.extent, 0), (*body, *copies), fold)]
 
     def _snapshot(self, updated: Input, later: list[Placement]) -> list[Task]:
         """Copies an Input that is updated in place, for the stages that must still read its original values."""

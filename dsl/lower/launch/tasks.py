@@ -10,6 +10,7 @@ from typing import NamedTuple
 from ...ir.buffers import Buffer
 from ...ir.node import Node
 from ...ir.statements import KernelIR, buffers_used, walk_statements, written_buffer
+from ..analysis.algorithm import FoldLoop
 from ..describe.description import KernelDescription
 
 
@@ -85,6 +86,7 @@ class HostLoop:
 
     count: Node
     tasks: tuple[Task, ...]
+    fold: FoldLoop
 
     @cached_property
     def touched(self) -> list[Buffer]:
@@ -121,7 +123,7 @@ def map_launches(
                 case Relaunch():
                     yield from _on_other_buffers(results[task.original], task)
                 case HostLoop():
-                    yield HostLoop(task.count, tuple(mapped(task.tasks)))
+                    yield replace(task, tasks=tuple(mapped(task.tasks)))
                 case Transfer():
                     yield task
 

@@ -1,0 +1,67 @@
+"""Double buffering: a fold that the host runs swaps the buffers of each state and its next value, and copies nothing.
+
+    repeat n:                   repeat n // 2:
+        next = step(state)  ->      next = step(state)
+        state = next                state = step(next)
+                                repeat n % 2:
+                                    next = step(state); state = next
+
+Both halves run the same kernels. So it applies only if those don't use the step's number, and each state is laid out
+as its next value is.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import replace
+
+from ...ir import index as ix
+from ...ir.buffers import Buffer, Space
+from ...ir.statements import expressions
+from .program_ir import ProgramIR
+from .tasks import HostLoop, Launch, Relaunch, Task
+
+
+def swap_fold_buffers(program: ProgramIR) -> None:
+    program.tasks = [
+        new for task in program.tasks for new in (_swapped(task, program) if isinstance(task, HostLoop) else (task,))
+    ]
+
+
+def _swapped(loop: HostLoop, program: ProgramIR) -> tuple[HostLoop, ...]:
+    swaps, count = _swaps(loop, program), len(loop.fold.next_values)
+    body, copies = loop.tasks[:-count], loop.tasks[-count:]
+    launches = [task.original if isinstance(task, Relaunch) else task for task in body]
+    if not swaps or not body or not all(isinstance(each, Launch) and _ignores_the_step(each) for each in launches):
+        return (loop,)
+    # Only if the last tasks are the plain copies, and nothing else reuses their kernels, can they be left out.
+    if any(each in copies for each in launches) or {b for each in copies for b in each.touched} != swaps.keys():
+        return (loop,)
+    pairs = replace(loop, count=ix.floordiv(loop.count, 2), tasks=(*body, *[_again(task, swaps) for task in body]))
+    last = replace(loop, count=ix.mod(loop.count, 2), tasks=(*[_again(task, {}) for task in body], *copies))
+    return pairs, last
+
+
+def _swaps(loop: HostLoop, program: ProgramIR) -> dict[Buffer, Buffer]:
+    """Each buffer of a state or a next value with its partner, or nothing if any pair can't change places."""
+    swaps: dict[Buffer, Buffer] = {}
+    for state, next_value in loop.fold.next_values.items():
+        old, new = program.memory[state], program.memory[next_value]
+        are_alike = old.layout == new.layout and state.region == next_value.region
+        are_plain = all(each.space is Space.GLOBAL and each not in swaps for each in (*old.buffers, *new.buffers))
+        if loop.fold.stopped or not are_alike or not are_plain:
+            return {}
+        swaps |= zip((*old.buffers, *new.buffers), (*new.buffers, *old.buffers))
+    return swaps
+
+
+def _ignores_the_step(launch: Launch) -> bool:
+    roots = [(root, each.host_counters) for each in launch.kernels for root in (*expressions(each.body), *each.grid)]
+    return not launch.textures and all(root.free.isdisjoint(counters) for root, counters in roots)
+
+
+def _again(task: Task, swaps: Mapping[Buffer, Buffer]) -> Relaunch:
+    if isinstance(task, Relaunch):
+        return replace(task, buffers={old: swaps.get(new, new) for old, new in task.buffers.items()})
+    assert isinstance(task, Launch)
+    return Relaunch(task.kernels[0].name, task, {each: swaps.get(each, each) for each in task.touched})
