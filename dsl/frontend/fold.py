@@ -73,10 +73,9 @@ def _stop_when(group: Fold, condition: Any) -> None:
         group.until = _in_body(group, f"{name}_until", (), Expr(node))
     stopped = Func(f"{name}_stopped")
     stopped[()] = False
-    stopped.fold, stopped.parent = group, group.until
+    stopped.fold = group
     group.states.append(stopped)
     group.next_values.append(_in_body(group, f"{name}_stops", (), stopped[()] | group.until[()]))
-    group.next_values[-1].parent = group.until
 
 
 def _in_body(group: Fold, name: str, indices: tuple[Expr, ...], value: Any) -> Func:

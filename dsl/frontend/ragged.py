@@ -20,7 +20,7 @@ from ..ir.build import Rewriter, const
 from ..ir.expressions import Call, Reduce, RVarRef
 from ..ir.index import TRUE
 from ..ir.node import Node, Op, make, walk
-from .expr import Expr, clamp
+from .expr import Expr, ExprLike, cast, clamp
 from .sources import Source
 
 
@@ -36,7 +36,7 @@ class RaggedRewriter:
     def condition(self, rvars: Iterable[RVarRef], others: Iterable[Node] = ()) -> Node:
         """The condition under which a step of these RVars is taken, and `others` hold too."""
         parts = [
-            make(Op.LT, bool_, (rvar.counter, make(Op.TRIP_COUNT, i32, (self(rvar.extent),))))
+            make(Op.LT, bool_, (rvar.counter, trip_count(Expr(self(rvar.extent))).node))
             for rvar in rvars
             if rvar.counter is not None
         ]
@@ -64,6 +64,11 @@ class RaggedRewriter:
                 return _from_start(self(rvar.start), result)
             return result
         return node.with_args(args)
+
+
+def trip_count(extent: ExprLike) -> Expr:
+    """`extent` itself. In an update's condition, `k < trip_count(extent)` lets the loop over `k` end there."""
+    return Expr(make(Op.TRIP_COUNT, i32, (cast(i32, extent).node,)))
 
 
 def counters(rvars: Iterable[RVarRef]) -> tuple[RVarRef, ...]:

@@ -86,7 +86,7 @@ class ArrayEvaluator:
         """Each node, operands first, with the operands that nothing needs after it."""
         if roots not in self._orders:
             dead: dict[Node, list[Node]] = {node: [] for node in _outside_loops(roots)}
-            uses = {arg: node for node in dead if node.op is not Op.WHILE for arg in node.args if arg not in roots}
+            uses = {arg: node for node in dead if node.op is not Op.WHILE_LOOP for arg in node.args if arg not in roots}
             for arg, last_user in uses.items():
                 dead[last_user].append(arg)
             self._orders[roots] = list(dead.items())
@@ -164,9 +164,9 @@ def _outside_loops(roots: Sequence[Node]) -> list[Node]:
     loops: list[Node] = []
 
     def enter(node: Node) -> bool:
-        if node.op is Op.WHILE:
+        if node.op is Op.WHILE_LOOP:
             loops.append(node)
-        return node.op is not Op.WHILE
+        return node.op is not Op.WHILE_LOOP
 
     others = list(walk(roots, enter))
     return loops + others

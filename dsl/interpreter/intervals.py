@@ -65,7 +65,7 @@ def intervals(roots: Iterable[Node], leaf: Callable[[Node], Interval]) -> dict[N
     for node in walk(roots):
         if isinstance(node, Const):
             found: Interval | None = (node.value, node.value)
-        elif node.op is Op.WHILE:
+        elif node.op is Op.WHILE_LOOP:
             found = None
         elif isinstance(node, Call) or not node.args:
             found = leaf(node)

@@ -399,7 +399,7 @@ class While(Node):
     component: int
 
     def __new__(cls, carried: tuple[Carried, ...], args: tuple[Node, ...], component: int) -> While:
-        return interned(cls, Op.WHILE, carried[component].dtype, args, (carried, component))
+        return interned(cls, Op.WHILE_LOOP, carried[component].dtype, args, (carried, component))
 
     @property
     def payload(self) -> tuple[object, ...]:

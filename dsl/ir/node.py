@@ -87,7 +87,7 @@ class Op(IntEnum):
 
     # Loops whose length depends on data.
     CARRIED = auto()  # a Carried
-    WHILE = auto()  # a While
+    WHILE_LOOP = auto()  # a While
     TRIP_COUNT = auto()  # its one operand, marked as the extent of a ragged RVar
 
 

@@ -21,7 +21,7 @@ _ARITY = {
     **dict.fromkeys((Op.AND, Op.OR, Op.XOR, Op.SHL, Op.SHR, Op.LT, Op.LE, Op.EQ, Op.NE), 2),
     Op.SELECT: 3,
 }
-_UNLOWERED = frozenset({Op.CALL, Op.VAR, Op.RVAR, Op.REDUCE, Op.CARRIED, Op.WHILE, Op.TRIP_COUNT})
+_UNLOWERED = frozenset({Op.CALL, Op.VAR, Op.RVAR, Op.REDUCE, Op.CARRIED, Op.WHILE_LOOP, Op.TRIP_COUNT})
 _NOT_FOR_INDICES = frozenset({Op.ADD, Op.SUB, Op.MUL, Op.NEG, *COMPARISONS})
 _NOT_FOR_FLOATS = frozenset({Op.FLOOR_DIV, Op.MOD, Op.AND, Op.OR, Op.XOR, Op.NOT, Op.SHL, Op.SHR})
 _ATOMIC = frozenset({Op.ADD, Op.MUL, Op.MIN, Op.MAX, Op.AND, Op.OR, Op.XOR})

@@ -161,3 +161,12 @@ def test_text():
     starts, data, rows = rows_of()
     assert pu.to_text(again := pu.parse(pu.to_text(pipeline))[0]) == pu.to_text(pipeline)
     assert pu.interpret(again, starts, data).tolist() == [each.sum() for each in rows]
+
+
+def test_a_gradient_and_its_text(load):
+    weights, squares, loss = pu.Input("weights", pu.f32, (5,)), pu.Func("squares", (ROWS,)), pu.Func("loss")
+    k, r = row(most=5), pu.RVar("r", ROWS)
+    squares[y] = pu.sum(weights[k] ** 2, k)
+    loss[()] = pu.sum(squares[r] * (r + 1), r)
+    pipeline, _ = pu.parse(pu.to_text(pu.grad(loss, weights)))
+    assert load(pipeline)(np.int32([0, 2, 2, 4]), np.float32([1, 2, 3, 4, 5])).tolist() == [2, 4, 18, 24, 0]

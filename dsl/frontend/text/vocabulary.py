@@ -22,6 +22,7 @@ from ...ir.node import Op
 from .. import philox
 from ..directives import StageSchedule
 from ..expr import maximum, minimum
+from ..ragged import trip_count
 
 
 @dataclass(frozen=True)
@@ -108,10 +109,10 @@ def _kind(annotation: str) -> Kind:
 
 @cache
 def functions() -> dict[str, Callable[..., Any]]:
-    """Every function of the front end that `pumice` exports."""
+    """Every function of the front end that `pumice` exports, and one that only printed gradients need."""
     exported = set(pumice.__all__).difference(_NOT_FUNCTIONS)  # type: ignore[attr-defined]
     modules = [import_module(f".{m.name}", frontend.__name__) for m in iter_modules(frontend.__path__) if not m.ispkg]
-    return {
+    return {"trip_count": trip_count} | {
         name: value
         for module in modules
         for name, value in vars(module).items()

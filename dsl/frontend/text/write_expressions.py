@@ -19,7 +19,7 @@ from .vocabulary import ATOM, COMPARISON, OPERATORS, PREFIX, Namer, listing, spe
 
 _SYMBOLS = {operator.op: symbol for symbol, operator in OPERATORS.items() if operator.op}
 _MATH_SYMBOLS = {"floor_divide": "//", "remainder": "%"}
-_FUNCTIONS = {Op.MIN: "minimum", Op.MAX: "maximum"}
+_FUNCTIONS = {Op.MIN: "minimum", Op.MAX: "maximum", Op.TRIP_COUNT: "trip_count"}
 _REDUCTIONS = {"max": "max_over", "min": "min_over"}
 # A part gets a name when it is repeated and longer than the first, or at all longer or deeper than the others.
 _REPEATED_LENGTH, _LENGTH, _DEPTH = 24, 160, 16

@@ -43,9 +43,13 @@ def _with_shared_reductions(funcs: Sequence[Func]) -> set[Func]:
 class _PipelineWriter:
     def __init__(self, pipeline: Pipeline, spell_constant: Callable[[Constant], str]) -> None:
         self._pipeline, self._names, self._spell_constant = pipeline, pipeline.names, spell_constant
-        self._funcs = [source for source in pipeline.sources if isinstance(source, Func)]
+        funcs = [source for source in pipeline.sources if isinstance(source, Func)]
+        # Reading `until=` makes a fold's last state, and that one's next value, anew.
+        folds = {func.fold for func in funcs if func.fold and func.fold.until}
+        implied = {func for fold in folds for func in (fold.states[-1], fold.next_values[-1])}
+        self._funcs = [func for func in funcs if func not in implied]
         self._spelled_out = _with_shared_reductions(self._funcs)
-        self._parents = {func.parent for func in self._funcs if func not in self._spelled_out and not func.written}
+        self._parents = {func.parent for func in self._funcs if func not in self._spelled_out}
         self._outputs = set(pipeline.outputs)
         self._folds = list(dict.fromkeys(func.fold for func in self._funcs if func.fold))
         axes = {axis for func in self._funcs for definition in func.definitions for axis in definition.rvars}

@@ -19,7 +19,7 @@ from ...ir.node import Node, Op, make, walk
 
 # Operations whose result has a range of its own, so that what is under them needs none.
 _BOUNDING = (Op.MIN, Op.MAX, Op.MOD, Op.AND, Op.CALL)
-_NOT_ON_INDICES = (Op.XOR, Op.SHL, Op.SHR, Op.BITCAST, Op.WHILE)
+_NOT_ON_INDICES = (Op.XOR, Op.SHL, Op.SHR, Op.BITCAST, Op.WHILE_LOOP)
 
 
 def with_tested_indices_clamped(func: Source, definition: Definition) -> Definition:

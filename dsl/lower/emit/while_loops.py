@@ -35,7 +35,7 @@ def expand_while_loops(body: st.Body) -> st.Body:
 
 
 def _has_loop(roots: list[Node]) -> bool:
-    return any(node.op is Op.WHILE for node in walk(roots, lambda node: node.is_opaque))
+    return any(node.op is Op.WHILE_LOOP for node in walk(roots, lambda node: node.is_opaque))
 
 
 class _Expander:
@@ -67,7 +67,7 @@ class _Expander:
                 self._finished[key] = node, self._run(node, tuple(map(rewrite, node.initial)), guard)
             return build.load(self._finished[key][1][node.component], ix.ZERO)
 
-        rewrite = build.Rewriter(rule, opaque=Op.WHILE)
+        rewrite = build.Rewriter(rule, opaque=Op.WHILE_LOOP)
         return rewrite
 
     def _run(self, loop: While, initial: tuple[Node, ...], guard: Node) -> list[Buffer]:
