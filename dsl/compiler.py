@@ -18,6 +18,7 @@ from pumice.runtime.target import Target, as_target
 from .autoschedule import checked_estimates, choose_schedule
 from .autoschedule.choices import Choices
 from .autoschedule.records import Tuned, look_up
+from .autoschedule.serial_work import warn_of_serial_work
 from .cache import cached_program
 from .codegen_spirv import emit_kernel
 from .frontend.pipeline import Outputs, Pipeline, as_pipeline, refusing_deep_nesting
@@ -30,7 +31,6 @@ from .progress import waiting_for
 from .report.explanation import Explanation
 from .report.facts import Facts
 from .report.roofs import roofs_of
-from .report.serial_work import warn_of_serial_work
 
 
 def build(

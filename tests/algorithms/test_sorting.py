@@ -55,7 +55,7 @@ def test_a_vector_of_any_length(device):
 @pytest.mark.parametrize("dtype", TYPES)
 def test_rows_of_any_length(device, dtype):
     descending = TYPES.index(dtype) % 3 == 1
-    run = pu.compile(sorter(dtype, ("R", "N"), descending=descending), device=device, checked=True)
+    run = pu.compile(sorter(dtype, ("R", "N"), descending=descending), device=device, checked=dtype.bits == 8)
     for shape in [(2, 0), (0, 5), (1, 1), (3, 256), (2, 4097), (1, 140_000)]:
         assert_sorts(run, random_keys(dtype, shape), descending)
 

@@ -7,12 +7,12 @@ from collections.abc import Mapping, Sequence
 from functools import partial
 from math import prod
 
-from ..autoschedule.analysis.estimates import IndexSampler, typical_sizes
 from ..ir.node import Node
 from ..lower.analysis.algorithm import Algorithm, ragged_axes
 from ..lower.describe.description import KernelDescription, KernelLoop, StageInstance
 from ..lower.plan.loops import SEQUENTIAL_ROLES
 from ..lower.plan.scatters import why_not_deterministic
+from .analysis.estimates import IndexSampler, typical_sizes
 
 # A GPU takes about 10 ms for this many dependent steps through memory.
 LARGE_FOR_ONE_THREAD = 100_000
