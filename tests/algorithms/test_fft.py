@@ -42,7 +42,7 @@ def test_the_definitions(length):
         ((3, 210), (-1,), False),
         slow((3, 1024), (-1,), False),
         ((30, 5, 6), (0, 2), True),
-        ((19,), (0,), True),
+        slow((19,), (0,), True),
         slow((2048, 2048), (0, 1), False),
         slow((1080, 1920), (0, 1), True),
         slow((7, 1009), (1,), False),
@@ -67,6 +67,7 @@ def test_no_access_is_out_of_bounds(device, shape, axis):
     assert_close(as_on_a_gpu(out, device, checked=True)(data), np.fft.fft(data.astype(complex), axis=axis))
 
 
+@pytest.mark.slow
 def test_real_integers_and_any_number_of_rows(device, swiftshader):
     out = fft(pu.Input("a", pu.i16, ("B", 25)))
     for compiled in (as_on_a_gpu(out, device), pu.compile(out, device=swiftshader)):

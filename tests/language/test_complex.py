@@ -68,7 +68,9 @@ def test_an_update_in_place_and_rank_0(load):
     assert data.tolist() == [1j, 2 + 2j, -3 + 3j]
 
 
-@pytest.mark.parametrize("storage", ["shared", "buffer", "register"])
+@pytest.mark.parametrize(
+    "storage", ["shared", *[pytest.param(each, marks=pytest.mark.slow) for each in ("buffer", "register")]]
+)
 def test_each_kind_of_storage(check, storage):
     a, turned, out = pu.Input("a", pu.c64, ("H", "W")), pu.Func("turned"), pu.Func("out", ("H", "W"))
     turned[y, x] = x, pu.repeat_edge(a)[y, x] * 1j

@@ -58,6 +58,7 @@ def test_fourier_transforms():
     assert_like_pytorch(model, noise(3, 4), torch.randn(5, 6), rtol=1e-5, atol=1e-5)
 
 
+@pytest.mark.slow
 def test_a_spectrogram_of_any_length_on_the_device(device):
     window = torch.hann_window(20)
 
@@ -88,6 +89,7 @@ def distance_from(samples, cdf):
     return float((quantiles - torch.linspace(0, 1, len(quantiles))).abs().max()) * len(quantiles) ** 0.5
 
 
+@pytest.mark.slow
 def test_continuous_distributions():
     def model(x):
         return (
@@ -135,6 +137,7 @@ def test_discrete_distributions():
         compiled(torch.tensor([1.0, -1, 1, 1]))
 
 
+@pytest.mark.slow
 def test_each_call_takes_its_seed_from_pytorchs_generator(device):
     def model(logits):
         return torch.multinomial(logits.softmax(-1), 1), torch.rand_like(logits)
