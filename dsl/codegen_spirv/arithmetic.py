@@ -10,9 +10,9 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable
 
-from pumice.runtime.dtypes import bool_, f16, f32, u32
+from pumice.runtime.dtypes import bool_, f16, f32, i32, u32
 
-from ..ir.expressions import Const, NativeCall
+from ..ir.expressions import Const, NativeCall, Sum
 from ..ir.node import Node, Op
 from .casts import bitcast, cast, convert_float, narrow
 from .function import FunctionBuilder
@@ -34,6 +34,7 @@ _DIRECT = {
     Op.EQ: (Opcode.FOrdEqual, Opcode.IEqual, Opcode.IEqual, Opcode.LogicalEqual),
     Op.NE: (Opcode.FUnordNotEqual, Opcode.INotEqual, Opcode.INotEqual, Opcode.LogicalNotEqual),
 }
+_MAY_NEGATE = frozenset({Op.NEG, Op.NOT, Op.SUB, Op.MUL, Op.XOR})
 _COLUMN = {"float": 0, "int": 1, "uint": 2, "bool": 3}
 # Float arithmetic that a driver may neither reassociate nor merge with its neighbours.
 _STRICT = {"StrictAdd": Opcode.FAdd, "StrictSub": Opcode.FSub, "StrictMul": Opcode.FMul, "StrictFma": Opcode.ExtInst}
@@ -61,7 +62,34 @@ def _divide(code: FunctionBuilder, node: Node, a: Id, b: Id) -> Id:
     return narrow(code, f16, quotient)
 
 
+def is_negation(node: Node) -> bool:
+    """Whether a driver may simplify this signed 32-bit value to the negation of another."""
+    if isinstance(node, Sum):
+        return node.constant == 0 and max(node.coefficients) < 0
+    if node.dtype is not i32 or node.op not in _MAY_NEGATE:
+        return False
+    constants = [arg.value for arg in node.args if isinstance(arg, Const)]
+    if node.op is Op.SUB:
+        return isinstance(node.args[0], Const)
+    return min(constants, default=0) < 0 if node.op in (Op.MUL, Op.XOR) else True
+
+
+def extremum_beside_negations(code: FunctionBuilder, node: Node, a: Id, b: Id) -> Id:
+    """NVIDIA's driver 580 loses a sign in max(max(-a, -b), -c) on 32-bit integers, but not if it is made of selects.
+
+    A saved program may run on any device, so this is used for every target.
+    """
+    if node.dtype.bits != 32 or not node.dtype.is_signed:
+        return _native_extremum(code, node, a, b)
+    low, high = (a, b) if node.op is Op.MIN else (b, a)
+    return code.select(node.dtype, code.pure(Opcode.SLessThan, code.bool, low, high), a, b)
+
+
 def _extremum(code: FunctionBuilder, node: Node, a: Id, b: Id) -> Id:
+    return (extremum_beside_negations if any(map(is_negation, node.args)) else _native_extremum)(code, node, a, b)
+
+
+def _native_extremum(code: FunctionBuilder, node: Node, a: Id, b: Id) -> Id:
     dtype, is_min = node.dtype, node.op is Op.MIN
     if dtype is bool_:
         return code.pure(Opcode.LogicalAnd if is_min else Opcode.LogicalOr, code.bool, a, b)

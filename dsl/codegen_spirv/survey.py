@@ -6,10 +6,13 @@ from collections import defaultdict
 from dataclasses import dataclass, field
 from math import gcd
 
+from pumice.runtime.dtypes import i32
+
 from ..ir import index as ix
 from ..ir import statements as st
 from ..ir.buffers import Buffer, BufferRead
 from ..ir.node import Node, Op, walk
+from .arithmetic import is_negation
 
 
 @dataclass
@@ -25,11 +28,13 @@ class Usage:
 class Survey:
     def __init__(self, body: st.Body) -> None:
         self.usage: defaultdict[Buffer, Usage] = defaultdict(Usage)  # in the order of `buffers_used`
-        self.has_fragments = self.has_global_barrier = False
+        self.has_fragments = self.has_global_barrier = self.negates_i32 = False
         self.rebound: set[Node] = set()  # variables that several Lets bind, because a body was copied
         for node in walk(st.expressions(body)):
             if isinstance(node, BufferRead):
                 self._access(node.buffer, node.args[0]).loads.add(node.lanes)
+            elif node.dtype is i32 and is_negation(node):
+                self.negates_i32 = True
         bound: set[Node] = set()
         for statement in st.walk_statements(body):
             match statement:

@@ -16,7 +16,7 @@ from ..ir.expressions import ShuffleXor
 from ..ir.index import TRUE
 from ..ir.node import Node, Op
 from ..ir.statements import KernelIR
-from .arithmetic import RULES
+from .arithmetic import RULES, extremum_beside_negations
 from .cells import Packed, unpack
 from .function import FunctionBuilder
 from .launch import LaunchValues
@@ -43,6 +43,8 @@ class Values:
         self._rules[Op.UNIFORM] = lambda code, node: self._launch.uniform(node.position)
         self._rules[Op.LOAD], self._rules[Op.TEXEL] = self._load, self._texel
         self._rules[Op.LANE], self._rules[Op.SHUFFLE_XOR] = _lane, _shuffle
+        if survey.negates_i32:  # A negation can reach a minimum through a variable, where only the driver sees it.
+            self._rules[Op.MIN] = self._rules[Op.MAX] = extremum_beside_negations
         self._known: dict[Node, Any] = {}
         self._in_scope: list[Node] = []
         self._changeable = frozenset([*(b for b, usage in survey.usage.items() if usage.written), *survey.rebound])

@@ -32,7 +32,8 @@ class ValueTypes:
         return ValueTypes(types, isinstance(values, tuple | list))
 
     def new_symbols(self, name: str) -> tuple[Carried, ...]:
-        return tuple(Carried(name, part) for each in self.types for part in ((f32, f32) if each is c64 else (each,)))
+        parts = [part for each in self.types for part in ((f32, f32) if each is c64 else (each,))]
+        return tuple(Carried(f"{name}{number}", dtype) for number, dtype in enumerate(parts))
 
     def nodes(self, values: object, what: str) -> tuple[Node, ...]:
         """`values` in these types, which must be able to hold them."""

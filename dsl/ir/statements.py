@@ -40,7 +40,7 @@ class If:
 
 @dataclass(frozen=True, eq=False, slots=True)
 class Break:
-    """Leaves the innermost loop, which must be a serial one, if `condition` holds."""
+    """Leaves the innermost serial loop if `condition` holds."""
 
     condition: Node
 

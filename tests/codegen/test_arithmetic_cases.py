@@ -89,3 +89,13 @@ def test_signed_values_that_only_the_driver_folds(swiftshader, dtype):
     out[X] = tuple(pu.cast(pu.f32, value) for value in values)
     found = Executable(pu.build(out, target=pu.Target.portable()), swiftshader)(np.ones(1, np.int32))
     assert [array.item() for array in found] == [-7, -2, -7, 2, 7, -4, 1, -4, 1]
+
+
+@pytest.mark.parametrize(("extremum", "reference"), [(pu.maximum, np.max), (pu.minimum, np.min)])
+@pytest.mark.parametrize("negated", [lambda e: -e, lambda e: 0 - e, lambda e: e * -1, lambda e: ~(e - 1)])
+def test_extremes_of_negated_integers(device, extremum, reference, negated):
+    """NVIDIA's driver loses one of the signs if it is given SMax or SMin."""
+    a, y, out = pu.Input("a", pu.i32, (512, 4)), pu.Var("y"), pu.Func("out", (512,))
+    out[y] = extremum(*[negated(a[y, k]) for k in range(4)])
+    data = np.random.default_rng(0).integers(-9, 9, (512, 4), np.int32)
+    np.testing.assert_array_equal(pu.compile(out, device=device)(data), reference(-data, 1))

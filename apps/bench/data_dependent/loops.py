@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from functools import cache
 from typing import Any
 
@@ -75,7 +76,8 @@ def sparse_case(rows: int) -> Case:
         np.testing.assert_allclose(result, np.add.reduceat(terms, starts[:-1]), rtol=1e-4)
 
     def peer(torch: Any, offsets: Any, columns: Any, values: Any, vector: Any) -> object:
-        return torch.sparse_csr_tensor(offsets, columns, values, (rows, rows), check_invariants=False) @ vector
+        with warnings.catch_warnings(action="ignore"):  # PyTorch says that its sparse tensors are in beta.
+            return torch.sparse_csr_tensor(offsets, columns, values, (rows, rows), check_invariants=False) @ vector
 
     pipeline, moved = pu.Pipeline("sparse", inputs, product), sum(each.nbytes for each in arrays) + 4 * rows
     return Case(f"{rows} rows", pipeline, arguments=arrays, check=check, bytes=moved, peer=peer)

@@ -19,7 +19,7 @@ from .context import SchedulingContext
 from .loops import LoopVar, StageLoops, trip_count
 
 _STEPS_IN_A_RUN = 16
-_UNROLLED_STEPS = 4
+_UNROLLED_STEPS = 8
 
 
 def schedule_ragged(context: SchedulingContext, nest: FusedNest) -> None:

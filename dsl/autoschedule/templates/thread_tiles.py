@@ -46,7 +46,9 @@ def split_off_channels(context: SchedulingContext, nest: FusedNest) -> tuple[lis
 
 def _is_worth_tiling(context: SchedulingContext, nest: FusedNest) -> bool:
     is_large = context.sizes.count(nest.axes) >= context.model.min_tiled_iterations
-    return is_large and (not nest.stage.number or nest.is_reduction)
+    # A subgroup waits for its longest loop, and points that are further apart differ more.
+    has_loop = any(node.op is Op.WHILE_LOOP for node in walk(nest.expressions, lambda node: node.is_opaque))
+    return is_large and (not nest.stage.number or nest.is_reduction) and not has_loop
 
 
 def is_unrolled_window(nest: FusedNest) -> bool:

@@ -42,7 +42,7 @@ from .barriers import barrier_for, in_sequence, joined
 from .early_exit import useful_steps
 from .loops import loop_around
 from .prefetch import fetch_for, split_fill
-from .ragged_loops import require_no_divergent_barrier, trimmed_extents
+from .ragged_loops import require_no_divergent_barrier, trimmed_extents, with_interior_copy
 from .stages import StageEmitter
 from .tile_operands import PlacedTile, TileLoops
 from .tiles import emit_tile
@@ -168,6 +168,8 @@ class _KernelEmitter:
     ) -> Body:
         """Puts `body` inside some of a stage's loops. Those in `extents` end early, there."""
         for loop in reversed(loops):
+            if loop in extents and loop not in self._computed_at:
+                body = with_interior_copy(Iteration(instance, self.memory, self._on_device), loop, body)
             body = self._loop(loop, [*map(self.stage, self._siblings_at.get(loop, ())), body], extents.get(loop))
             if loop in extents:
                 require_no_divergent_barrier(instance, loop, extents[loop], body)

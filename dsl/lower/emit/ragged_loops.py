@@ -4,23 +4,27 @@
 
     becomes    for ko in min(M // 4, (n[y] + 3) // 4): ...
 
-The condition stays, so a loop only loses iterations that would have done nothing.
+The condition stays, so a loop only loses iterations that would have done nothing. Each test of it is a branch, which
+keeps loads from overlapping. So unrolled steps get a second copy without it, for when they are all inside the extent.
 """
 
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
+from functools import partial
 
+from pumice.runtime.dtypes import i32
 from pumice.runtime.format.program import MAX_EXTENT
 
 from ...ir import build
 from ...ir import index as ix
 from ...ir.buffers import Buffer, Space
 from ...ir.expressions import Builtin, HardwareId, ShuffleXor
-from ...ir.node import Node, index_type
-from ...ir.statements import Barrier, Body, Let, walk_statements
+from ...ir.node import Node, Op, index_type
+from ...ir.statements import Barrier, Body, If, Let, map_expressions, walk_statements
 from ..analysis.algorithm import Function, ragged_bounds
 from ..describe.description import KernelLoop, StageInstance
+from ..kernel.partition_loops import unrolls_whole
 from ..plan.errors import schedule_error
 from ..plan.loops import Role
 from .access import Iteration
@@ -37,6 +41,25 @@ def trimmed_extents(at: Iteration, computed_at: dict[KernelLoop, list[Function]]
             needed = ix.ceildiv(ix.maximum(ix.sub(steps, offset), 0), stride)
             found[loop] = ix.minimum(found.get(loop, loop.extent), needed)
     return found
+
+
+def with_interior_copy(at: Iteration, loop: KernelLoop, body: Body) -> Body:
+    """`body` is that of a trimmed loop."""
+    instance = at.instance
+    inner = instance.loops[instance.loops.index(loop) + 1 :]
+    if not all(map(unrolls_whole, body)) or any(each.role is Role.SERIAL and each.repeats for each in inner):
+        return body
+    last = build.substitution({each.var: ix.sub(each.extent, 1) for each in inner if each.repeats})
+    tests: dict[Node, Node] = {}
+    for counter, count in ragged_bounds(instance.nest.stage):
+        position, limit = build.substitute(counter, instance.coordinates), at.lower(count)
+        if loop.var in position.free and last(position) is not position:
+            test = partial(build.binary, Op.LT, b=limit)
+            tests[test(build.cast(i32, at.lower(counter)))] = test(build.cast(i32, at.lower(last(position))))
+    if not tests:
+        return body
+    interior = map_expressions(body, build.substitution(dict.fromkeys(tests, ix.TRUE)))
+    return (If(build.all_of(tests.values()), interior, body),)
 
 
 def _stepping_loops(instance: StageInstance, position: Node) -> Iterator[tuple[KernelLoop, int, Node]]:

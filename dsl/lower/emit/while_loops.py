@@ -22,6 +22,9 @@ from ...ir.node import Node, Op, walk
 from ..describe.description import KernelDescription
 from .loops import INNERMOST, assignment
 
+# Counting the steps of a body of so few nodes is a large part of its cost, so it is counted once for several copies.
+_SMALL_BODY, _COPIES = 40, 8
+
 
 def has_while_loops(kernel: KernelDescription) -> bool:
     nests = [each.nest for each in kernel.stages]
@@ -73,13 +76,23 @@ class _Expander:
     def _run(self, loop: While, initial: tuple[Node, ...], guard: Node) -> list[Buffer]:
         registers = [Buffer(each.name, each.dtype, Space.REGISTER, ix.ONE) for each in loop.carried]
         current = build.substitution({old: build.load(new, ix.ZERO) for old, new in zip(loop.carried, registers)})
-        step = (
-            st.Break(build.invert(current(loop.condition))),
-            *assignment(registers, ix.ZERO, tuple(map(current, loop.following))),
-        )
-        steps = st.For(ix.variable("step", loop.max_steps, INNERMOST), loop.max_steps, expand_while_loops(step))
+        following = tuple(map(current, loop.following))
+        step = st.Break(build.invert(current(loop.condition))), *assignment(registers, ix.ZERO, following)
+        is_small = sum(1 for _ in walk((loop.condition, *loop.following))) <= _SMALL_BODY
+        if is_small and not _has_loop([loop.condition, *loop.following]) and loop.max_steps.hi >= 4 * _COPIES:
+            # After a break in the first loop the condition still fails, so the second ends at once.
+            whole, left_over = ix.floordiv(loop.max_steps, _COPIES), ix.mod(loop.max_steps, _COPIES)
+            loops = _repeated(whole, _repeated(ix.const(_COPIES), step, st.LoopKind.UNROLLED)) + _repeated(
+                left_over, step
+            )
+        else:
+            loops = _repeated(loop.max_steps, expand_while_loops(step))
         self._statements += [
             *assignment(registers, ix.ZERO, initial),
-            steps if guard is ix.TRUE else st.If(guard, (steps,)),
+            *(loops if guard is ix.TRUE else [st.If(guard, loops)]),
         ]
         return registers
+
+
+def _repeated(count: Node, body: st.Body, kind: st.LoopKind = st.LoopKind.SERIAL) -> st.Body:
+    return () if count is ix.ZERO else (st.For(ix.variable("step", count, INNERMOST), count, body, kind),)
