@@ -64,6 +64,7 @@ def sums_before(counts: pu.Func, indices: Sequence[pu.Var], axis: int, levels: i
     blocks = pu.Func(f"{counts.name}_blocks", (*shape[:axis], ceil_div(length, _FAN), *shape[axis + 1 :]))
     blocks[key(at)] = pu.sum(padded[key(_FAN * at + step)], step)
     before_block, total = sums_before(blocks, indices, axis, levels - 1)
-    in_block = pu.sum(pu.select(step < at % _FAN, padded[key(at // _FAN * _FAN + step)], 0), step)
+    # This sum is written out, so that one thread does all of it, and its neighbouring results share their loads.
+    in_block = sum(pu.select(n < at % _FAN, padded[key(at // _FAN * _FAN + n)], 0) for n in range(_FAN - 1))
     before[key(at)] = before_block[key(at // _FAN)] + in_block
     return before, total

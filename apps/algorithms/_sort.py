@@ -1,28 +1,27 @@
 """A stable sort: a least-significant-digit radix sort, or for short rows a count of the keys that go before each.
 
-Keys first become unsigned integers that are in the same order. Each pass then sorts by one digit, and keeps the order
-of the passes before it. A key's new place is the sum of three counts:
+Keys first become unsigned integers that are in the same order. Each pass then sorts by one byte, its digit, and keeps
+the order of the passes before it. A pass first sorts each block of 4,096 items, which fits in shared memory. An item's
+place there is the sum of three counts:
 
-    keys with a smaller digit  +  keys with its digit in earlier tiles  +  keys with its digit earlier in its own tile
+    those with a smaller digit  +  those with its digit in earlier tiles  +  those with its digit earlier in its tile
 
-The last two come from bit planes, which are ballots of one bit of the digit. ANDing a group's planes, each inverted
-or not, leaves the ballot of its keys that have a given digit.
+The first two come from a histogram of each tile, and the last from ballots. The run of each digit then moves as a whole
+from its block to the result, so that neighbouring threads write to neighbouring addresses.
 """
 
 from __future__ import annotations
 
-import math
 import operator
-from functools import reduce
 from typing import Any, overload
 
 import pumice as pu
 
 from ._counting import BALLOT, bits_below, ceil_div, checked_shape, sums_before
 
-_DIGIT_BITS = 8  # At most a byte.
-_GROUPS = 8  # The ballots in a tile.
-_TILES = 16  # One thread runs through the counts of this many tiles.
+_DIGITS, _NIBBLES = 256, 16  # The values of a byte, and of half of one.
+_TILE, _TILES = 8 * BALLOT, 16
+_BLOCK = _TILES * _TILE
 _SHORT_ROW = 512
 _UNSIGNED = {8: pu.u8, 16: pu.u16, 32: pu.u32, 64: pu.u64}
 
@@ -91,12 +90,12 @@ def _parts(items: pu.Func, at: tuple[Any, ...]) -> tuple[pu.Expr, ...]:
     return tuple(items[at]) if len(items.dtypes) > 1 else (items[at],)
 
 
-def _moved(items: pu.Func, rows: tuple[pu.Var, ...], r: pu.RVar, place: pu.Expr, name: str) -> pu.Func:
-    """Each item at its `place`. No two meet, so ORing them into zeros needs one pass, where assigning takes two."""
-    moved, at = pu.Func(name, items.shape, items.dtypes), (*rows, pu.clamp(place, 0, items.shape[-1] - 1))
-    moved[(*rows, pu.Var("i"))] = (0,) * len(items.dtypes)
-    moved[at] = tuple(map(operator.or_, _parts(moved, at), _parts(items, (*rows, r))))
-    return moved
+def _moved(result: pu.Func, rows: tuple[pu.Var, ...], place: pu.Expr, item: tuple[pu.Expr, ...]) -> pu.Func:
+    """Puts each item at its place in `result`. No two meet, so ORing them into zeros does it in one pass."""
+    at = (*rows, pu.clamp(place, 0, result.shape[-1] - 1))
+    result[(*rows, pu.Var("i"))] = tuple(pu.cast(part.dtype, 0) for part in item)
+    result[at] = tuple(map(operator.or_, _parts(result, at), item))
+    return result
 
 
 def _sorted_by_rank(items: pu.Func, rows: tuple[pu.Var, ...]) -> pu.Func:
@@ -104,61 +103,81 @@ def _sorted_by_rank(items: pu.Func, rows: tuple[pu.Var, ...]) -> pu.Func:
     mine, theirs = _parts(items, (*rows, i))[0], _parts(items, (*rows, other))[0]
     rank = pu.Func(f"{items.name}_rank", items.shape)
     rank[(*rows, i)] = pu.sum(pu.cast(pu.i32, pu.select(other < i, theirs <= mine, theirs < mine)), other)
-    return _moved(items, rows, r, rank[(*rows, r)], f"{items.name}_ranked")
+    return _moved(pu.Func(f"{items.name}_ranked", items.shape), rows, rank[(*rows, r)], _parts(items, (*rows, r)))
 
 
 def _radix_sorted(items: pu.Func, rows: tuple[pu.Var, ...], bits: int) -> pu.Func:
-    """The result is padded to whole tiles, with the greatest code, which stays at the end."""
-    i, length, tile = pu.Var("i"), items.shape[-1], _GROUPS * BALLOT
-    padded = pu.Func(f"{items.name}_padded", (*items.shape[:-1], ceil_div(length, tile) * tile))
-    parts = _parts(items, (*rows, i))
+    """The result is padded to whole blocks, with the greatest code, which stays at the end."""
+    i, length = pu.Var("i"), items.shape[-1]
+    blocks = ceil_div(length, _BLOCK)
+    padded, parts = pu.Func(f"{items.name}_padded", (*items.shape[:-1], blocks * _BLOCK)), _parts(items, (*rows, i))
     padded[(*rows, i)] = tuple(pu.select(i < length, part, part.dtype.max) for part in parts)
-    passes = math.ceil(bits / _DIGIT_BITS)
-    for number in range(passes):
-        low, high = bits * number // passes, bits * (number + 1) // passes
-        padded = _sorted_by_digit(padded, rows, ceil_div(length, tile), range(low, high), f"{items.name}_pass{number}")
+    for shift in range(0, bits, 8):
+        padded = _Pass(padded, rows, blocks, shift, f"{items.name}_byte{shift // 8}").sorted()
     return padded
 
 
-def _sorted_by_digit(items: pu.Func, rows: tuple[pu.Var, ...], tiles: Any, bits: range, name: str) -> pu.Func:
-    outer, digits = items.shape[:-1], 1 << len(bits)
-    block, tile, group, bit, digit = pu.vars("block tile group bit digit")
+class _Pass:
+    """Sorts by the byte at `shift`."""
 
-    def digit_at(position: Any) -> pu.Expr:
-        return pu.cast(pu.i32, _parts(items, (*rows, position))[0] >> bits.start & digits - 1)
+    def __init__(self, items: pu.Func, rows: tuple[pu.Var, ...], blocks: Any, shift: int, name: str) -> None:
+        self._items, self._rows, self._shift, self._name = items, rows, shift, name
+        # These pick one block, and have the shape of all the blocks.
+        self._block, self._blocks = (*rows, pu.Var("block")), (*items.shape[:-1], blocks)
+        # These step through a block's items.
+        self._tile, self._within = pu.RVar("tile", _TILES), pu.RVar("within", _TILE)
+        self._item = _parts(items, (*rows, self._block[-1] * _BLOCK + self._tile * _TILE + self._within))
 
-    planes = pu.Func(f"{name}_planes", (*outer, tiles, len(bits), _GROUPS))
-    # Four digits share a word, a byte each, so that one mask takes a bit from all four.
-    first = (tile * _GROUPS + group) * BALLOT
-    words = [sum(pu.cast(pu.u32, digit_at(first + lane + n)) << n for n in (0, 8, 16, 24)) for lane in range(8)]
-    flags = ((word >> pu.cast(pu.u32, bit) & 0x01010101) << lane for lane, word in enumerate(words))
-    planes[(*rows, tile, bit, group)] = reduce(operator.or_, flags)
+    def _digit(self, item: tuple[pu.Expr, ...]) -> pu.Expr:
+        return pu.cast(pu.i32, item[0] >> self._shift & _DIGITS - 1)
 
-    def ballots(tile: Any, digit: Any) -> list[pu.Expr]:
-        """For each group of a tile, which of its keys have this digit. Neighbouring digits share the high planes."""
-        flips = {bit: pu.cast(pu.u32, digit // (1 << bit) % 2 - 1) for bit in reversed(range(len(bits)))}
-        matches = (
-            (planes[(*rows, tile, bit, group)] ^ flip for bit, flip in flips.items()) for group in range(_GROUPS)
+    def sorted(self) -> pu.Func:
+        rows, block, digit, other = self._rows, self._block, pu.Var("digit"), pu.RVar("other", _DIGITS)
+        firsts = self._first_places()
+        counts = pu.Func(f"{self._name}_counts", (*self._blocks, _DIGITS))
+        counts[(*block, digit)] = firsts[(*block, _TILES, digit)] - firsts[(*block, 0, digit)]
+        before, totals = sums_before(counts, (*block, digit), len(rows), levels=1)
+        smaller = pu.Func(f"{self._name}_smaller", totals.shape)
+        smaller[(*rows, digit)] = pu.sum(pu.select(other < digit, totals[(*rows, other)], 0), other)
+        # How far the run of each digit moves, from its place in its sorted block to its place in the result.
+        moves = pu.Func(f"{self._name}_moves", counts.shape)
+        moves[(*block, digit)] = smaller[(*rows, digit)] + before[(*block, digit)] - firsts[(*block, 0, digit)]
+
+        r = pu.RVar("r", self._items.shape[-1])
+        item = _parts(self._sorted_blocks(firsts), (*rows, r // _BLOCK, r % _BLOCK))
+        place = moves[(*rows, r // _BLOCK, self._digit(item))] + r % _BLOCK
+        return _moved(pu.Func(self._name, self._items.shape), rows, place, item)
+
+    def _first_places(self) -> pu.Func:
+        """Where each tile's first item with each digit goes in its sorted block. A last row says where the runs end."""
+        block, (row, digit) = self._block, pu.vars("row digit")
+        firsts, ends, starts = pu.Func(f"{self._name}_firsts", (*self._blocks, _TILES + 3, _DIGITS)), _TILES, _TILES + 1
+        firsts[(*block, row, digit)] = 0
+        firsts[(*block, self._tile + 1, self._digit(self._item))] += 1
+        step = pu.RVar("step", _TILES - 1, start=2)
+        firsts[(*block, step, digit)] += firsts[(*block, step - 1, digit)]
+        # Two spare rows count the smaller digits: those with the same high nibble, and then those with a smaller one.
+        each, k = pu.RVar("each", _DIGITS), pu.RVar("k", _NIBBLES)
+        firsts[(*block, starts, each)] += pu.when(
+            k < each % _NIBBLES, firsts[(*block, ends, each // _NIBBLES * _NIBBLES + k)]
         )
-        return [reduce(operator.and_, each) for each in matches]
+        last = k * _NIBBLES + _NIBBLES - 1
+        firsts[(*block, starts + 1, each)] += pu.when(
+            k < each // _NIBBLES, firsts[(*block, starts, last)] + firsts[(*block, ends, last)]
+        )
+        every = pu.RVar("every", _TILES + 1)
+        firsts[(*block, every, digit)] += firsts[(*block, starts, digit)] + firsts[(*block, starts + 1, digit)]
+        return firsts
 
-    # Element t of a block counts the keys with each digit in the block's first t tiles.
-    running = pu.Func(f"{name}_running", (*outer, ceil_div(tiles, _TILES), _TILES + 1, digits), pu.u16)
-    previous, step = _TILES * block + tile - 1, pu.RVar("step", _TILES - 1, start=2)
-    count = sum(map(pu.popcount, ballots(pu.clamp(previous, 0, tiles - 1), digit)))
-    running[(*rows, block, tile, digit)] = pu.cast(pu.u16, pu.select((tile > 0) & (previous < tiles), count, 0))
-    running[(*rows, block, step, digit)] += running[(*rows, block, step - 1, digit)]
-
-    counts = pu.Func(f"{name}_counts", (*outer, ceil_div(tiles, _TILES), digits))
-    counts[(*rows, block, digit)] = pu.cast(pu.i32, running[(*rows, block, _TILES, digit)])
-    before, totals = sums_before(counts, (*rows, block, digit), len(rows), levels=1)
-    smaller, other = pu.Func(f"{name}_smaller", (*outer, digits)), pu.RVar("other", digits)
-    smaller[(*rows, digit)] = pu.sum(pu.select(other < digit, totals[(*rows, other)], 0), other)
-    starts = pu.Func(f"{name}_starts", counts.shape)
-    starts[(*rows, block, digit)] = smaller[(*rows, digit)] + before[(*rows, block, digit)]
-
-    r = pu.RVar("r", items.shape[-1])
-    own, at, within = digit_at(r), r // (_GROUPS * BALLOT), r % (_GROUPS * BALLOT)
-    in_tile = sum(bits_below(ballot, within - BALLOT * group) for group, ballot in enumerate(ballots(at, own)))
-    in_block = running[(*rows, at // _TILES, at % _TILES, own)]
-    return _moved(items, rows, r, starts[(*rows, at // _TILES, own)] + in_block + in_tile, name)
+    def _sorted_blocks(self, firsts: pu.Func) -> pu.Func:
+        block, tile, within, digit = self._block, self._tile, self._within, self._digit(self._item)
+        # For each value of the low nibble, and then of the high one, the ballots of a tile's items that have it.
+        ballots = pu.Func(f"{self._name}_ballots", (*self._blocks, _TILES, 2 * _NIBBLES, _TILE // BALLOT), pu.u32)
+        ballots[(*block, *pu.vars("row nibble group"))] = 0
+        low, high = digit % _NIBBLES, _NIBBLES + digit // _NIBBLES
+        for nibble in (low, high):
+            ballots[(*block, tile, nibble, within // BALLOT)] |= pu.cast(pu.u32, 1) << pu.cast(pu.u32, within % BALLOT)
+        peers = [ballots[(*block, tile, low, n)] & ballots[(*block, tile, high, n)] for n in range(_TILE // BALLOT)]
+        earlier = sum(bits_below(ballot, within - BALLOT * n) for n, ballot in enumerate(peers))
+        result = pu.Func(f"{self._name}_blocks", (*self._blocks, _BLOCK))
+        return _moved(result, block, firsts[(*block, tile, digit)] + earlier, self._item)

@@ -23,6 +23,7 @@ from .layouts import StorageLayouts
 from .templates.attention import AttentionFold, schedule_attention
 from .templates.context import SchedulingContext
 from .templates.folds import match_fold, schedule_fold
+from .templates.local_scatters import match_local_scatter, schedule_local_scatter
 from .templates.loops import partial_results_name
 from .templates.matmul import schedule_matmul
 from .templates.normalizations import match_normalization, schedule_normalization
@@ -105,6 +106,8 @@ def _match_template(context: SchedulingContext, nest: FusedNest, flow: Dataflow)
     if nest.may_regroup and not nest.is_reduction:
         return partial(schedule_in_order, context, nest)
     if not nest.nested:
+        if local_scatter := match_local_scatter(context, nest, flow):
+            return partial(schedule_local_scatter, context, local_scatter)
         if scan := match_scan(context, nest, flow):
             return partial(schedule_scan, context, scan)
         if fold := match_fold(context, nest, flow):

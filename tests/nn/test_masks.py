@@ -73,7 +73,7 @@ def test_a_long_sort(device, dynamic):
     x = torch.randn(20_000, 2).round(decimals=2)
     x[::97] = torch.nan
     model = compiled(ordered, x, device, dynamic_shapes=({0: torch.export.Dim.AUTO},) if dynamic else None)
-    assert any("planes" in kernel.name for kernel in model.program.kernels)
+    assert any("ballots" in kernel.name for kernel in model.program.kernels)
     for each in (x, x[:3]) if dynamic else (x,):
         torch.testing.assert_close(model(each), ordered(each), rtol=0, atol=0, equal_nan=True)
 

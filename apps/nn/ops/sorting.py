@@ -22,7 +22,7 @@ from .joining import padded
 from .reductions import argmax, as_number, sum_
 from .views import reshape, squeeze, with_an_axis
 
-# The radix sort has tables of about 10 KB for each row, which only long rows, or few of them, are worth.
+# The radix sort pads each row to 4,096 elements, which only long rows, or few of them, are worth.
 _LONG_ROW = 1 << 12
 _FEW_ROWS = 1 << 8
 _KEPT_SHARE = 16  # If less than one element in so many is wanted, the merge sort drops the rest early, and wins.
