@@ -26,6 +26,7 @@ from .terms import (
 
 # A node that is used under more sets of index conditions than this is differentiated once, under their union.
 _MOST_CONTEXTS = 8
+_ADVICE = {"while_loop": "write its steps as an update under pu.when, or as a pu.fold"}
 
 
 class GuardedValue(NamedTuple):
@@ -129,7 +130,7 @@ def _operand_adjoints(node: Node, d: Expr, where: str) -> Iterator[tuple[Node, t
                     yield arg, (), d
         case _:
             name = node.name if isinstance(node, MathCall) else node.op.name.lower()
-            raise refusal(where, f"pu.{name}", "compute that value in another way, or pass it in as an Input")
+            raise refusal(where, f"pu.{name}", _ADVICE.get(name, "compute that value in another way, or pass it in"))
 
 
 def _widened(node: Node) -> Expr:

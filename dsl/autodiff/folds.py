@@ -40,7 +40,7 @@ def reverse_fold(adjoints: Adjoints, fold: Fold, body: Sequence[Func], final: di
     """Passes the adjoints of the `final` states on to the initial ones, and to all that the `body` reads."""
     if not any(final.values()):
         return
-    if (func := _as_update(adjoints, fold, body)) is not None:
+    if fold.until is None and (func := _as_update(adjoints, fold, body)) is not None:
         first = 0
         seeds: dict[int, Func] = {}
         for state in fold.states:
@@ -202,10 +202,12 @@ class _ReverseFold:
             reverse_func(inner, copies[func], inner.collect(copies[func]))
         targets: list[Any] = list(dict.fromkeys(each.target for each in self.carried))
         found = {target: inner.collect(copies.get(target, target)) for target in targets}
+        # The tapes run on past the end of a fold with `until`, but its last state records which steps didn't count.
+        is_skipped = ix.FALSE if fold.until is None else copies[fold.next_values[-1]].calls(())[0]
         results = []
         for each, state in zip(self.carried, states):
-            value = each.value(found[each.target].get(each.component))
-            results.append(Expr(value if each.target in next_values else total((state.calls(each.point)[0], value))))
+            old, new = state.calls(each.point)[0], each.value(found[each.target].get(each.component))
+            results.append(Expr(choice(is_skipped, old, new if each.target in next_values else total((old, new)))))
         return results
 
 

@@ -134,8 +134,6 @@ def _start(forward: Pipeline, targets: Sequence[Differentiable]) -> Adjoints:
         if isinstance(func, Func) and func.in_place is not None:
             what = f"{func.name}, which overwrites {func.in_place.name} in place"
             raise refusal(func.where, what, f"define it as a copy of {func.in_place.name}, and update that")
-        if isinstance(func, Func) and func.fold is not None and func.fold.until is not None:
-            raise refusal(func.where, "a fold with until=", "give it a fixed number of steps")
     regions: dict[Any, RequiredRegion] = {
         source: RequiredRegion(function.region, function.is_needed)
         for source, function in infer_bounds(forward).functions.items()

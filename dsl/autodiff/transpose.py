@@ -19,7 +19,7 @@ from ..frontend.variables import RVar
 from ..ir import build
 from ..ir import index as ix
 from ..ir.bounds import Box, Interval, nonempty
-from ..ir.expressions import Call, Reduce, VarRef, calls_in
+from ..ir.expressions import Call, Reduce, RVarRef, VarRef, calls_in
 from ..ir.node import Node, Op
 from ..ir.prover import facts_of
 from .indices import IndexSpace, LoopScope, rvar_over, user_form, variable, within
@@ -80,7 +80,8 @@ class Transposer:
         domain = contribution.domain
         scope = LoopScope(self._space, domain.spans)
         indices = [index for index in map(scope.index, contribution.indices) if index is not None]
-        if len(indices) < len(contribution.indices):
+        # Only the loops of an update can end early, so a sum along a ragged RVar must be one.
+        if len(indices) < len(contribution.indices) or _ragged_tests(contribution):
             return None
         if (axis := _separable_axis(indices)) is not None:
             return self._gathered(self._summed_along(axis, contribution))
@@ -157,9 +158,25 @@ class Transposer:
         for index in map(substitute, contribution.indices):
             # A Var that stands alone on two axes would be taken for the loop of each.
             indices.append((Expr(index) + 0).node if index.op is Op.VAR and index in indices else index)
-        condition = guarded([*map(write, conditions), *map(substitute, contribution.guards)], ix.TRUE)
+        # A ragged loop's test must be outside all other guards, where its extent is in bounds only if no Var has one.
+        ends = _ragged_tests(contribution) if all(each.is_host for each in conditions) else []
+        others = [_unmarked(guard) for guard in contribution.guards if guard not in ends]
+        condition = guarded([*map(write, conditions), *map(substitute, others)], ix.TRUE)
+        condition = conjunction([*map(substitute, ends), condition])
         value = total((self._func.calls(tuple(indices))[0], substitute(contribution.value)))
         define(self._func, indices, [value], condition, rvars)
+
+
+def _ragged_tests(contribution: Contribution) -> list[Node]:
+    """The guards that end a ragged RVar, unless that RVar is an index, whose range the adjoint covers anyway."""
+    tests = [guard for guard in contribution.guards if guard.op is Op.LT and guard.args[1].op is Op.TRIP_COUNT]
+    indices = [index for index in contribution.indices if not reads_data(index)]
+    counters = {var for var in contribution.domain.spans if all(var not in index.free for index in indices)}
+    return [test for test in tests if test.args[0] in counters and isinstance(test.args[0], RVarRef)]
+
+
+def _unmarked(guard: Node) -> Node:
+    return build.Rewriter(lambda node, args: args[0] if node.op is Op.TRIP_COUNT else node.with_args(args))(guard)
 
 
 def _rvar_name(var: Node) -> str:

@@ -6,6 +6,8 @@ import numpy as np
 import pumice as pu
 import pytest
 from autodiff.differences import check_gradients, compiled, evaluate, through_text, weighed
+from pumice.lower.analysis.algorithm import ragged_bounds
+from pumice.lower.analysis.bounds_inference import infer_bounds
 
 a, b = pu.Input("a", pu.f64, ("H", "W")), pu.Input("b", pu.f64, ("K",))
 bins, gain, stride = pu.Input("bins", pu.i32, ("W",)), pu.Param("gain", pu.f64), pu.Param("stride", pu.i32)
@@ -94,6 +96,27 @@ def slot(r):
     return pu.clamp(bins[r], 0, K - 1)
 
 
+def ragged(reduction):
+    k = pu.RVar("k", bins[x], start=bins[W - 1 - x], max=W)
+    return func((W,), pu.tanh(reduction(a[1, k] * b[x % K] + gain * a[0, x], k)))
+
+
+def triangle():
+    k = pu.RVar("k", x + 1, max=W)
+    return func(a.shape, pu.sum(a[y, k] * a[y, x], k))
+
+
+def square_roots():
+    """It ends long before its last step, past which its values would be NaN."""
+    t, k = pu.RVar("t", 12), pu.RVar("k", K)
+    return pu.fold(
+        t,
+        func((K,), 2 + b[x]),
+        lambda root: (root[x] + (2 + gain * b[x]) / root[x]) / 2 * pu.sqrt(pu.cast(pu.f64, 1 - t // 3)),
+        until=lambda root: pu.max_over(abs(root[k] ** 2 - 2 - gain * b[k]), k) < 0.02,
+    )
+
+
 def linear_recurrence(earlier, later):
     return earlier[0] * later[0], earlier[1] * later[0] + later[1]
 
@@ -147,6 +170,17 @@ OTHERS = {
     ),
     "two RVars": warping_path,
     "tuple": two_values,
+    "ragged sum": lambda: ragged(pu.sum),
+    "ragged maximum": lambda: ragged(pu.max_over),
+    "ragged prod": lambda: ragged(pu.prod),
+    "triangle": triangle,
+    "reduce": lambda: over(
+        W, lambda r: func((H,), pu.reduce((a[x, r], gain), r, op=linear_recurrence, identity=(1, 0))[1])
+    ),
+    "lookup in a fold": lambda: pu.fold(
+        pu.RVar("t", 3), func((W,), a[0, x]), lambda u: pu.sin(u[x]) * pu.repeat_edge(u)[bins[x]]
+    ),
+    "until": square_roots,
     "scan": lambda: pu.scan(a, 1, operator.mul),
     "online softmax": online_softmax,
     "diffusion": diffusion,
@@ -163,7 +197,7 @@ def test_first_derivatives(name):
         assert [f.name for f in funcs for each in f.definitions if each.indices != f.definitions[0].indices] == []
 
 
-@pytest.mark.parametrize("name", ["strided", "warp", "recurrent network"])
+@pytest.mark.parametrize("name", ["strided", "warp", "lookup in a fold"])
 def test_on_a_device_and_as_text(name, device):
     check_gradients(weighed([PROGRAMS[name]()]), WRT, INPUTS, arguments(), [compiled, through_text])
 
@@ -192,6 +226,14 @@ def test_a_scan_of_tuples_over_several_blocks():
 def test_a_stride_of_any_sign(step):
     out = over(K, lambda r: func((3,), pu.sum(a[0, 2 + x * stride + r] * b[r], r)))
     check_gradients(weighed([out]), WRT, INPUTS, arguments(step=step))
+
+
+def test_ragged_loops_still_end_early():
+    k = pu.RVar("k", bins[x], start=bins[0], max=W)
+    gradients = pu.grad(weighed([func((W,), pu.sum(a[0, k] * gain, k))]), [a, gain])
+    for gradient in gradients:
+        function = infer_bounds(pu.Pipeline("p", INPUTS, gradient)).functions[gradient]
+        assert ragged_bounds(function.stages[-1])
 
 
 def test_empty_arrays_have_empty_or_zero_gradients(device):

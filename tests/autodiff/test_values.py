@@ -111,6 +111,7 @@ def in_place():
         (lambda: pu.grad(updated(lambda f, at: f.__setitem__(at, f[at] * a[r])), a), "may write a point twice"),
         (lambda: pu.grad(updated(lambda f, at: f.__setitem__(r, f[at] * 2)), a), "indices that come from data"),
         (lambda: pu.grad(updated(lambda f, at: f.__setitem__(r, f[r // 2] * 2)), a), "isn't fixed"),
+        (lambda: pu.grad(func(pu.while_loop(lambda v: v < 9, lambda v: v * 2, a[0], 5), ()), a), "pu.while_loop"),
         (lambda: pu.grad(in_place(), a), "in place"),
         (lambda: pu.fold(r, a, lambda state: pu.grad(func(state[0], ()), state)), "inside the step"),
     ],

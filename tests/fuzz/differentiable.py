@@ -15,6 +15,8 @@ BINARY |= {"pu.minimum({}, {} + 0.013)": 1, "pu.maximum({}, 0.017 - {})": 1}
 class SmoothExpressions(Expressions):
     def value(self, dtype, scope, depth=2):
         choose = self.choose
+        if dtype.is_integer:
+            return self.read(dtype, scope)
         if depth == 0 or choose.chance(15):
             return ("gain" if choose.chance(8) else self.read(dtype, scope)[0]), 1
         a = self.value(dtype, scope, depth - 1)[0]
@@ -69,7 +71,7 @@ class DifferentiableAlgorithm(Algorithm):
     def reduction(self):
         kind = self.choose.weighted({"sum": 5, "max_over": 1, "min_over": 1, "prod": 1})
         table, scope = self.declare((pu.f64,))
-        rvars = self.rvars()
+        rvars = self.rvars(scope)
         term = self.make.term(pu.f64, scope + rvars)
         text = f"pu.{kind}({f'1 + 0.2 * pu.sin({term})' if kind == 'prod' else term}, {key([r.name for r in rvars])})"
         # An empty maximum is infinite, which tanh makes harmless.
@@ -115,7 +117,8 @@ class DifferentiableAlgorithm(Algorithm):
             form = self.choose.pick(["0.6 * {} + 0.3 * pu.sin({})", "0.5 * pu.cos({} + 0.5 * pu.tanh({}))"])
             values.append(form.format(at(state, scope[1:]), term))
         self.make.tables = outer
-        self.lines.append(f"{names}, = pu.fold({axis.name}, [{names}], lambda {names}: [{key(values)}])")
+        until = f", until=lambda {names}: {self.make.condition([axis])}" if self.choose.chance(30) else ""
+        self.lines.append(f"{names}, = pu.fold({axis.name}, [{names}], lambda {names}: [{key(values)}]{until})")
         for state in states:
             state.reads = 0
             self.add_func(state)

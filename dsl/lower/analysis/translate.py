@@ -264,7 +264,7 @@ def _reads_no_data(source: Source) -> bool:
 def inlined_call(call: Call[Source]) -> Node | None:
     """The value of a call to a Func without updates."""
     func = call.callee
-    if not isinstance(func, Func) or len(func.definitions) > 1 or func.fold is not None:
+    if not isinstance(func, Func) or len(func.definitions) > 1 or (func.fold and func in func.fold.states):
         return None
     definition = func.definitions[0]
     if any(arg.dtype.max > i32.max for arg in call.args):
