@@ -6,6 +6,8 @@ from collections.abc import Sequence, Set
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from pumice.runtime.dtypes import f32, f64
+
 from ..frontend.directives import axis_names
 from ..frontend.func import Definition, Func
 from ..frontend.sources import Source
@@ -72,7 +74,7 @@ class Adjoints:
         count, names = (len(target.dtypes), axis_names(target)) if isinstance(target, Source) else (1, ())
         for component in range(count):
             if contributions := self.contributions.pop((target, component), None):
-                box, is_result = self.regions[target].box, target in self.wanted and count == 1
+                box, is_result = self.regions[target].box, target in self.wanted and is_own_gradient(target)
                 name = f"{target.name}_grad" if is_result else f"d_{target.name}{component if count > 1 else ''}"
                 func = func_like(target, name) if isinstance(target, Source) else Func(name, ())
                 copied = None if is_result else copied_func(contributions, box)
@@ -105,6 +107,13 @@ class Adjoints:
 
         rewrite = build.Rewriter(rule)
         return replace(definition, values=tuple(map(rewrite, definition.values)))
+
+
+def is_own_gradient(target: Differentiable) -> bool:
+    """Whether the target's adjoint already has the type and the shape of its gradient."""
+    if isinstance(target, ParamRef):
+        return target.dtype in (f32, f64)
+    return target.extents is not None and target.dtypes in ((f32,), (f64,))
 
 
 def _key(read: Node) -> tuple[Differentiable, int]:

@@ -22,7 +22,7 @@ from ..ir.expressions import VarRef
 from ..ir.node import Node, Op, index_type
 from ..lower.analysis.bounds_inference import infer_bounds
 from ..lower.analysis.required_regions import RequiredRegion
-from .adjoints import Adjoints, Differentiable
+from .adjoints import Adjoints, Differentiable, is_own_gradient
 from .folds import reverse_fold
 from .indices import IndexSpace, LoopScope, within
 from .terms import adjoint_type, define, guarded, refusal, zero
@@ -169,6 +169,8 @@ def _sweep(adjoints: Adjoints, forward: Pipeline) -> dict[Differentiable, dict[i
 
 def _result(adjoints: Adjoints, target: Differentiable, adjoint: dict[int, Func]) -> Func:
     """The adjoint in the target's own types, and zero wherever the output doesn't read the target."""
+    if adjoint and is_own_gradient(target):
+        return adjoint[0]
     if isinstance(target, Source):
         point: tuple[Node, ...] = tuple(map(VarRef, axis_names(target)))
         shape, dtypes = None if target.extents is None else target.shape, target.dtypes
@@ -176,8 +178,6 @@ def _result(adjoints: Adjoints, target: Differentiable, adjoint: dict[int, Func]
     else:
         point, shape, dtypes = (), (), (target.dtype,)
         result = Func(f"{target.name}_grad", shape)
-    if shape is not None and [each.dtype for each in adjoint.values()] == list(dtypes) == [dtypes[0]]:
-        return adjoint[0]
     guards = []
     if adjoint and shape is None:
         box, is_needed = adjoints.regions[target]

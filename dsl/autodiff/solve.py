@@ -26,6 +26,7 @@ from ..ir.prover import at_most, facts_of, greatest, least
 from .indices import variable, within
 
 _MOST_CASES = 48
+_FEW_VALUES = 8
 _PIECEWISE = (Op.MIN, Op.MAX, Op.SELECT)
 # The extents that are assumed where only a call knows them. An RVar is more often a window than a whole axis.
 _LONG_AXIS, _LONG_WINDOW = 4096, 1024
@@ -134,6 +135,8 @@ class IndexSolver:
     def _reduced(self, system: _System) -> Iterator[_System]:
         """Applies one rule to the equation with the fewest unknowns."""
         equation = min(system.equations, key=lambda each: len(system.unknowns.keys() & each.free))
+        if any(node.op is Op.MOD for node in walk((equation,), system.depends)):
+            system = self._enumerated(system, equation)
         if not system.depends(equation):
             rest = tuple(other for other in system.equations if other is not equation)
             yield replace(system, equations=rest).given(ix.nonnegative(equation), ix.less_equal(equation, 0))
@@ -147,6 +150,15 @@ class IndexSolver:
                     yield self._with_digits(system, *atom.args)
                     return
         yield from self._solved(system, equation)
+
+    def _enumerated(self, system: _System, equation: Node) -> _System:
+        """If the unknowns have few values left, as in the halo of a mirrored image, it is cheaper to try them all."""
+        ranges = system.unknowns | system.summed
+        spans = {var: self._narrowed(var, ranges, system.conditions) for var in system.unknowns if var in equation.free}
+        if not at_most(ix.product(ix.maximum(span.extent, 0) for span in spans.values()), _FEW_VALUES):
+            return system
+        unknowns = {var: span for var, span in system.unknowns.items() if var not in spans}
+        return replace(system, unknowns=unknowns, summed=system.summed | spans)
 
     def _with_digits(self, system: _System, dividend: Node, divisor: Node) -> _System:
         if not divisor.is_host or not at_most(0, divisor, self._facts):
@@ -248,7 +260,10 @@ def _arms(system: _System, atom: Node) -> Iterator[_System]:
         a, b = (a, b) if system.depends(a) else (b, a)
         takes_first = ix.less_equal(a, b) if atom.op is Op.MIN else ix.less_equal(b, a)
     for arm, condition in ((a, takes_first), (b, build.invert(takes_first))):
-        yield system.substituted({atom: arm}).given(condition)
+        # Each side of `x < 0 | x >= n` is a case of its own, in which the range of `x` can be narrowed.
+        sides = build.junction_parts(Op.OR, condition)
+        for number, side in enumerate(sides):
+            yield system.substituted({atom: arm}).given(side, *map(build.invert, sides[:number]))
 
 
 def _strides(system: _System, equation: Node) -> dict[Node, Node]:

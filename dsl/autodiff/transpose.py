@@ -128,13 +128,23 @@ class Transposer:
             solution = preimage.values[scope.variables[var]]
             values[var] = converted(write(solution), i32)
             if _needs_clamp(var, solution, span, scope, (*contribution.guards, contribution.value)):
-                values[var] = converted(clamp(*[Expr(write(part)) for part in (solution, *span)]).node, i32)
+                values[var] = _clamped(solution, span, write)
                 guards = list(contribution.guards)
         substitute = build.substitution_as_written(values)
         # A condition that is outside the sum saves its whole loop, but bounds inference carries only a box inwards.
         outer = [each for each in preimage.conditions if rvars.keys().isdisjoint(each.free) and _is_box_side(each)]
         inner = [each for each in preimage.conditions if each not in outer]
-        value = guarded([*map(write, inner), *map(substitute, guards)], substitute(contribution.value))
+        if rvars and not contribution.guards and _is_product_with_read(contribution.value):
+            # Guarding only the adjoint keeps a convolution a sum of products, which matrix units can compute.
+            solver, (adjoint, read) = self._solver(scope), contribution.value.args
+            for var, span in contribution.domain.spans.items():
+                solution = preimage.values[scope.variables[var]]
+                if var in read.free and set(solver.unless_implied(within(solution, span), preimage.summed)) - {*outer}:
+                    values[var] = _clamped(solution, span, write)
+            factors = guarded(list(map(write, inner)), substitute(adjoint)), build.substitution_as_written(values)(read)
+            value = contribution.value.with_args(factors)
+        else:
+            value = guarded([*map(write, inner), *map(substitute, guards)], substitute(contribution.value))
         if rvars:
             value = Reduce("sum", (value,), tuple(rvars.values()), value.dtype)
         return choice(conjunction(map(write, outer)), value, zero(value.dtype))
@@ -165,6 +175,15 @@ class Transposer:
         condition = conjunction([*map(substitute, ends), condition])
         value = total((self._func.calls(tuple(indices))[0], substitute(contribution.value)))
         define(self._func, indices, [value], condition, rvars)
+
+
+def _clamped(index: Node, span: Interval, write: build.Rewriter) -> Node:
+    return converted(clamp(*[Expr(write(part)) for part in (index, *span)]).node, i32)
+
+
+def _is_product_with_read(value: Node) -> bool:
+    factor = value.args[1] if value.op is Op.MUL else value
+    return value.op is Op.MUL and isinstance(factor.args[0] if factor.op is Op.CAST else factor, Call)
 
 
 def _ragged_tests(contribution: Contribution) -> list[Node]:

@@ -9,26 +9,30 @@ contributions to the earlier one and to whatever else the update reads. How depe
 | writes each point at most once      | `f[r] = g(f[r - 1], v[r])`    | A recurrence that runs backwards              |
 | takes a maximum or minimum          | `f[x] = maximum(f[x], v[r])`  | The first extreme term gets the adjoint       |
 | assigns, without reading the Func   | `f[h[r]] = v[r]`              | The last step to write a point gets it        |
+| is associative, and has one point   | `f[()] *= v[r]`               | That of a scan, which is parallel             |
 | steps each point on its own         | `f[x] = g(f[x], v[r])`        | As the second kind, once each step has a slice |
 """
 
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import Any
 
 from pumice.runtime.dtypes import i32
 
 from ..frontend.directives import axis_names
 from ..frontend.expr import Expr
 from ..frontend.func import Definition, Func
+from ..frontend.pipeline import upstream
 from ..frontend.promotion import converted
+from ..frontend.scan import scan
 from ..ir import build
 from ..ir import index as ix
-from ..ir.bounds import Bounds, Interval
+from ..ir.bounds import Bounds, Interval, nonempty
 from ..ir.expressions import Call, RVarRef, VarRef, calls_in
 from ..ir.node import Node, Op
 from ..ir.prover import at_most
-from ..ir.reducers import builtin_step, recognise
+from ..ir.reducers import CustomReducer, Reducer, builtin_step, recognise
 from ..lower.analysis.required_regions import RequiredRegion
 from .adjoints import Adjoints
 from .chain_rule import GuardedValue, backpropagate
@@ -48,6 +52,7 @@ from .terms import (
     total,
     zero,
 )
+from .transpose import IterationDomain
 
 
 def reverse_func(adjoints: Adjoints, func: Func, adjoint: dict[int, Func]) -> None:
@@ -120,6 +125,8 @@ class _ReverseUpdate:
             self._recurrence()
         elif not self.own_reads:
             self._assignment()
+        elif not func.ndim and (associative := update.reducer or (reducer if ops else None)) is not None:
+            self._through_scan(associative)
         elif all(read.args == update.indices for read in self.own_reads) and self._accumulates_in_place():
             self._through_history()
         else:
@@ -176,21 +183,53 @@ class _ReverseUpdate:
             rvar in self.stepped or all(rvar not in i.free for i in self.update.indices) for rvar in self.update.rvars
         )
 
+    def _step_count(self, rvars: Sequence[RVarRef]) -> Node:
+        return ix.product(ix.maximum(self.domain.spans[rvar].extent, 0) for rvar in rvars)
+
+    def _positions(self, rvars: Sequence[RVarRef], step: Expr) -> dict[Node, Node]:
+        """The value of each RVar at a step, where the steps are numbered from 0 in their order."""
+        digits: dict[RVarRef, Expr] = {}
+        for rvar in rvars[:0:-1]:
+            radix = Expr(user_form({})(ix.maximum(self.domain.spans[rvar].extent, 1)))
+            digits[rvar], step = step % radix, step // radix
+        digits[rvars[0]] = step
+        return {rvar: converted((digit + Expr(rvar.start)).node, i32) for rvar, digit in digits.items()}
+
+    def _through_scan(self, reducer: Reducer) -> None:
+        """Rewrites a reduction to one point as the end of a scan, whose reverse is parallel, and reverses that."""
+        adjoints, write = self.adjoints, user_form({})
+        count, (position,) = self._step_count(self.update.rvars), fresh_vars(["t"], self.names)
+        at_step = build.substitution_as_written(self._positions(self.update.rvars, Expr(position) - 1))
+        is_taken = guarded([write(self.domain.is_needed), *map(at_step, self.guards)], ix.TRUE)
+        terms = [choice(is_taken, at_step(term), neutral) for term, neutral in zip(reducer.terms, reducer.identity)]
+        values = [choice((Expr(position) >= 1).node, *pair) for pair in zip(terms, self.before.calls(()))]
+        items = define(Func(f"{self.func.name}_terms", (Expr(write(count)) + 1,)), [position], values)
+
+        def combine(earlier: Any, later: Any) -> tuple[Expr, ...]:
+            a, b = (tuple(part.node for part in (each if values[1:] else (each,))) for each in (earlier, later))
+            if not isinstance(reducer, CustomReducer):
+                return tuple(map(Expr, reducer.merge(a, b)))
+            substitute = build.substitution_as_written(dict(zip(reducer.operands, (*a, *b))))
+            return tuple(Expr(substitute(value)) for value in reducer.combined)
+
+        running = scan(items, 0, combine)
+        stages = [each for each in upstream([running]) if isinstance(each, Func) and each.serial >= items.serial]
+        for stage in stages:
+            box = tuple(Interval.sized(0, adjoints.space.host_index(extent)) for extent in stage.extents or ())
+            adjoints.track(stage, RequiredRegion(box, nonempty(box)))
+        for component, adjoint in self.adjoint.items():
+            read = running.calls((write(count),))[component]
+            adjoints.add(read, IterationDomain({}, self.domain.is_needed), GuardedValue((), adjoint.calls(())[0]))
+        for stage in reversed(stages):
+            reverse_func(adjoints, stage, adjoints.collect(stage))
+
     def _through_history(self) -> None:
         """Rewrites `f[x] = g(f[x], r)` as `history[t + 1, x] = g(history[t, x], r)`, and reverses that."""
         update, func, write = self.update, self.func, user_form({})
         repeated = [rvar for rvar in update.rvars if rvar not in self.stepped]
-        extents = [ix.maximum(self.domain.spans[rvar].extent, 0) for rvar in repeated]
-        count = ix.product(extents)
+        count = self._step_count(repeated)
         step = rvar_over(fresh_name("step", self.names), Interval.sized(0, count))
-        positions: dict[Node, Node] = {}
-        remaining = Expr(step)
-        for rvar, extent in reversed(list(zip(repeated, extents))):
-            radix = Expr(write(ix.maximum(extent, 1)))
-            digit, remaining = (
-                (remaining, remaining) if rvar is repeated[0] else (remaining % radix, remaining // radix)
-            )
-            positions[rvar] = converted((digit + Expr(rvar.start)).node, i32)
+        positions = self._positions(repeated, Expr(step))
         box, is_needed = self.adjoints.regions[func]
         region = RequiredRegion((Interval(ix.ZERO, count), *box), is_needed)
         history = self.adjoints.track(Func(f"{func.name}_history"), region)

@@ -101,6 +101,11 @@ def ragged(reduction):
     return func((W,), pu.tanh(reduction(a[1, k] * b[x % K] + gain * a[0, x], k)))
 
 
+def whole_product():
+    ry, rx = pu.RVar("ry", H), pu.RVar("rx", W - 1, 1)
+    return func((), pu.prod(1 + a[ry, rx] * gain / 9, ry, rx))
+
+
 def triangle():
     k = pu.RVar("k", x + 1, max=W)
     return func(a.shape, pu.sum(a[y, k] * a[y, x], k))
@@ -179,6 +184,10 @@ OTHERS = {
     ),
     "lookup in a fold": lambda: pu.fold(
         pu.RVar("t", 3), func((W,), a[0, x]), lambda u: pu.sin(u[x]) * pu.repeat_edge(u)[bins[x]]
+    ),
+    "prod of everything": whole_product,
+    "reduce to one point": lambda: over(
+        W, lambda r: func((), pu.reduce((a[0, r], gain * a[1, r]), r, op=linear_recurrence, identity=(1, 0))[1])
     ),
     "until": square_roots,
     "scan": lambda: pu.scan(a, 1, operator.mul),

@@ -34,10 +34,16 @@ class SmoothExpressions(Expressions):
         # An integer comes from an offset value, so that a float of exactly 0 or 1 isn't on the edge of a jump.
         return (text if dtype is pu.f64 else f"pu.cast(pu.{dtype}, pu.floor(3 * pu.sin({text}) + 0.31))"), 1
 
+    def index(self, extent, total, scope, free, guards, gathers):
+        text = super().index(extent, total, scope, free, guards, gathers)
+        if total and scope and self.params and self.choose.chance(25):
+            return f"{text} + p * {self.choose.pick(scope).name}"
+        return text
+
     def affine(self, scope, free):
         text = super().affine(scope, free)
         if scope and self.choose.chance(12):
-            other, stride = self.choose.pick(scope).name, self.choose.pick(["2", "3", "-2", *self.params])
+            other, stride = self.choose.pick(scope).name, self.choose.pick(["2", "3", "-2"])
             return f"{stride} * ({text}) + {other}"
         return text
 

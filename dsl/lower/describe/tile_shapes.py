@@ -13,6 +13,7 @@ from math import gcd, prod
 from pumice.runtime.dtypes import DType, bf16, f16, f32, i8, i32, u8
 from pumice.runtime.target import MatrixShape, Target
 
+from ...ir import build
 from ...ir.node import Node, Op
 from ..analysis.factors import two_factors
 from ..plan.errors import schedule_error
@@ -61,6 +62,9 @@ def tile_factors(nest: LoopNest) -> tuple[Node, Node]:
 
 
 def before_widening(factor: Node) -> Node:
+    if factor.op is Op.SELECT and factor.args[2] is build.const(factor.dtype, 0):  # Padding may follow the cast.
+        inside = before_widening(factor.args[1])
+        return build.select(factor.args[0], inside, build.const(inside.dtype, 0))
     widened = factor.op is Op.CAST and _MATRIX_TYPES.get(factor.args[0].dtype) is factor.dtype
     return factor.args[0] if widened else factor
 
