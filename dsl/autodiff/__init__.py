@@ -12,5 +12,5 @@ interpreted and differentiated again.
 - `grad` checks the arguments and drives the sweep, and `adjoints` holds its state.
 - `chain_rule` and `derivatives` differentiate one expression.
 - `transpose` sums contributions, as gathers wherever `solve` can invert their indices, and otherwise as scatters.
-- `updates` and `folds` reverse what has an order of steps.
+- `updates`, `scans` and `folds` reverse what has an order of steps.
 """

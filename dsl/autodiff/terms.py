@@ -81,7 +81,9 @@ def guarded(guards: Sequence[Node], value: Node) -> Node:
     on_data = conjunction(filter(reads_data, guards))
     inner = on_data if value is TRUE else choice(on_data, value, zero(value.dtype))
     on_indices = conjunction(guard for guard in guards if not reads_data(guard))
-    return on_indices if inner is TRUE else choice(on_indices, inner, zero(value.dtype))
+    result = TRUE if inner is TRUE else choice(on_indices, inner, zero(value.dtype))
+    # Bounds inference reads only the conjuncts of an update's condition, and not what is inside a select.
+    return conjunction((on_indices, result)) if value is TRUE else result
 
 
 def fresh_name(name: str, taken: set[str]) -> str:

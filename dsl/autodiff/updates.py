@@ -30,13 +30,14 @@ from ..ir import build
 from ..ir import index as ix
 from ..ir.bounds import Bounds, Interval, nonempty
 from ..ir.expressions import Call, RVarRef, VarRef, calls_in
-from ..ir.node import Node, Op
+from ..ir.node import Node, Op, walk
 from ..ir.prover import at_most
 from ..ir.reducers import CustomReducer, Reducer, builtin_step, recognise
 from ..lower.analysis.required_regions import RequiredRegion
 from .adjoints import Adjoints
 from .chain_rule import GuardedValue, backpropagate
 from .indices import LoopScope, rvar_over, user_form, within
+from .scans import reverse_scan
 from .solve import IndexSolver
 from .terms import (
     adjoint_type,
@@ -59,6 +60,10 @@ def reverse_func(adjoints: Adjoints, func: Func, adjoint: dict[int, Func]) -> No
     """Passes the adjoint of each component of `func` on to all that its definitions read."""
     if not adjoint:
         return
+    # An operation with a reduction in it exists as Funcs only in the scan's own stages, so those are reversed.
+    step = func.scan_step if len(func.definitions) == 1 else None
+    if step is not None and all(node.op is not Op.REDUCE for node in walk(step.values)):
+        return reverse_scan(adjoints, func, step, adjoint)
     versions = _versions(adjoints, func)
     for number in reversed(range(1, len(versions))):
         before, after = versions[number - 1 : number + 1]

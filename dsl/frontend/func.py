@@ -77,6 +77,17 @@ class Fold:
     until: Func | None = None
 
 
+@dataclass(frozen=True)
+class ScanStep:
+    """What a `pu.scan` means, as a recurrence: its `values` at a point, from itself at `earlier` and from `source`."""
+
+    source: Source
+    axis: int
+    reverse: bool
+    earlier: tuple[Node, ...]
+    values: tuple[Node, ...]
+
+
 open_fold: ContextVar[Fold | None] = ContextVar("open_fold", default=None)
 
 
@@ -108,6 +119,7 @@ class Func(Source):
         self.fold: Fold | None = None  # the fold whose state or body this is
         self.in_place = updates
         self.arguments: tuple[Input | Param, ...] = ()  # what a call takes, even if no definition reads it
+        self.scan_step: ScanStep | None = None
         self._used_at: str | None = None
         self._lifted = [0]  # one count, shared with the Funcs lifted out of this one
         if updates is not None:

@@ -13,9 +13,10 @@ from typing import Any
 
 import numpy as np
 
+from ..ir.node import Node
 from .directives import axis_names
 from .expr import ComplexExpr, Expr, as_node, maximum, minimum, select
-from .func import Func
+from .func import Func, ScanStep
 from .location import definition_error
 from .sources import Source
 from .variables import RVar, Var
@@ -63,7 +64,15 @@ def scan(
     read = scanner.scanned(lambda i: source[scanner.key(in_order(i))], length, as_node(length).hi, 0)
     result = Func(f"{source.name}_scan", shape)
     result[scanner.indices] = read(in_order(scanner.indices[position]))
+    earlier = scanner.key(scanner.indices[position] + (1 if reverse else -1))
+    step = scanner.combine(result[earlier], source[scanner.indices])
+    parts = [part for value in (step if isinstance(step, tuple) else (step,)) for part in _components(value)]
+    result.scan_step = ScanStep(source, scanner.axis, bool(reverse), result.index_nodes(earlier), tuple(parts))
     return result
+
+
+def _components(value: Expr | ComplexExpr) -> tuple[Node, ...]:
+    return (value.real.node, value.imag.node) if isinstance(value, ComplexExpr) else (value.node,)
 
 
 @dataclass
@@ -87,12 +96,12 @@ class _Scanner:
         local = self._stage(f"blocks{level}", count, width)
         # What the last block makes of its overhang is never used.
         local[self.key(block, within)] = read(minimum(block * size + within, length - 1))
-        local[self.key(block, step)] = self._combine(local[self.key(block, step - 1)], local[self.key(block, step)])
+        local[self.key(block, step)] = self.combine(local[self.key(block, step - 1)], local[self.key(block, step)])
         totals = self.scanned(lambda i: local[self.key(i, width - 1)], count, -(-longest // size), level + 1)
 
         def finished(i: Any) -> Any:
             own = local[self.key(i // size, minimum(i % size, width - 1))]
-            return select(i >= size, self._combine(totals(maximum(i // size - 1, 0)), own), own)
+            return select(i >= size, self.combine(totals(maximum(i // size - 1, 0)), own), own)
 
         return finished
 
@@ -101,14 +110,14 @@ class _Scanner:
         step = RVar(f"{index.name}_step", maximum(length - 1, 0), start=1)
         running = self._stage(f"running{level}", length)
         running[self.key(index)] = read(index)
-        running[self.key(step)] = self._combine(running[self.key(step - 1)], running[self.key(step)])
+        running[self.key(step)] = self.combine(running[self.key(step - 1)], running[self.key(step)])
         return lambda i: running[self.key(i)]
 
     def _stage(self, role: str, *extents: Any) -> Func:
         shape = self.source.shape
         return Func(f"{self.source.name}_{role}", (*shape[: self.axis], *extents, *shape[self.axis + 1 :]))
 
-    def _combine(self, earlier: Any, later: Any) -> Any:
+    def combine(self, earlier: Any, later: Any) -> Any:
         result = self.op(earlier, later)
         parts = tuple(result) if isinstance(result, tuple | list) else (result,)
         types = self.source.value_types

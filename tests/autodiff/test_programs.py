@@ -149,6 +149,9 @@ OTHERS = {
     "argmax": lambda: over(W, lambda r: func((H,), a[x, pu.clamp(pu.argmax(a[x, r], r), 0, W - 1)] ** 2)),
     "lookup": lambda: func(a.shape, b[slot(x)] * a[y, x]),
     "tested lookup": lambda: func((W,), pu.select((bins[x] >= 0) & (bins[x] < K), b[bins[x]] ** 2, gain)),
+    "guarded lookup": lambda: func(
+        a.shape, pu.select((y > 0) & (bins[x] >= 0) & (bins[x] < W), a[y - 1, bins[x]], gain)
+    ),
     "warp": lambda: warp(pu.repeat_edge),
     "warp with zeros": lambda: warp(pu.constant_exterior),
     "histogram": lambda: over(W, lambda r: func((K,), b[x], lambda f: (slot(r), f[slot(r)] + a[0, r] ** 2))),
@@ -191,6 +194,8 @@ OTHERS = {
     ),
     "until": square_roots,
     "scan": lambda: pu.scan(a, 1, operator.mul),
+    "reversed scan": lambda: pu.scan(a, 0, lambda p, q: p + q + gain * p * q, reverse=True),
+    "running sum": lambda: pu.scan(a, 1),
     "online softmax": online_softmax,
     "diffusion": diffusion,
     "recurrent network": recurrent_network,
@@ -206,12 +211,12 @@ def test_first_derivatives(name):
         assert [f.name for f in funcs for each in f.definitions if each.indices != f.definitions[0].indices] == []
 
 
-@pytest.mark.parametrize("name", ["strided", "warp", "lookup in a fold"])
+@pytest.mark.parametrize("name", ["strided", "guarded lookup", "lookup in a fold"])
 def test_on_a_device_and_as_text(name, device):
     check_gradients(weighed([PROGRAMS[name]()]), WRT, INPUTS, arguments(), [compiled, through_text])
 
 
-@pytest.mark.parametrize("name", ["convolution", "prod", "lookup", "recursive blur", "diffusion"])
+@pytest.mark.parametrize("name", ["convolution", "scan", "lookup", "recursive blur", "diffusion"])
 def test_second_derivatives(name):
     check_gradients(weighed([PROGRAMS[name]()]), WRT, INPUTS, arguments(), order=2)
 

@@ -101,6 +101,7 @@ class DifferentiableAlgorithm(Algorithm):
             return self.add_func(source)
         table = Table(self.name("f"), source.dtypes, source.extents)
         op = self.choose.pick(["", ", pu.maximum", ", np.multiply"])
+        op += ", reverse=True" if self.choose.chance(30) else ""
         self.lines.append(f"{table.name} = pu.scan({source.name}, {self.choose.below(len(scope))}{op})")
         self.add_func(table)
 
