@@ -96,7 +96,7 @@ def _instantiated(body: Sequence[Func], states: Mapping[Func, Func], axis: Node,
     return copies
 
 
-class _Carried:
+class _AdjointState:
     """The adjoint of one component, as a state of the reverse fold. A state needs a shape, so it is shifted to 0."""
 
     def __init__(self, adjoints: Adjoints, target: Differentiable, component: int, names: set[str]) -> None:
@@ -137,7 +137,7 @@ class _ReverseFold:
         read = {item for func in body for each in func.definitions for item in inside.prepared(func, each).free}
         outer = sorted((read & adjoints.active) - {*fold.states, *body}, key=_serial)
         self.carried = [
-            _Carried(adjoints, target, component, self.names | {fold.axis.name})
+            _AdjointState(adjoints, target, component, self.names | {fold.axis.name})
             for target in (*fold.states, *outer)
             for component, dtype in enumerate(target.dtypes if isinstance(target, Source) else [target.dtype])
             if dtype.is_float and adjoints.regions[target].is_needed is not ix.FALSE

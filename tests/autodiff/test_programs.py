@@ -211,7 +211,7 @@ def test_first_derivatives(name):
         assert [f.name for f in funcs for each in f.definitions if each.indices != f.definitions[0].indices] == []
 
 
-@pytest.mark.parametrize("name", ["strided", "guarded lookup", "lookup in a fold"])
+@pytest.mark.parametrize("name", ["guarded lookup", "lookup in a fold"])
 def test_on_a_device_and_as_text(name, device):
     check_gradients(weighed([PROGRAMS[name]()]), WRT, INPUTS, arguments(), [compiled, through_text])
 

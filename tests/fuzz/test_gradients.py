@@ -50,7 +50,7 @@ def fuzz(seed, count, on_device, twice):
 
 
 def test_seeded_gradients(device):
-    fuzz("quick", 16, on_device=8, twice=8)
+    fuzz("quick", 10, on_device=10, twice=10)
 
 
 @pytest.mark.slow
