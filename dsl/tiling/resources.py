@@ -49,6 +49,8 @@ class MatmulOperands:
     is_integer: bool = False
     # Whether each is contiguous along K, which decides how it is laid out in shared memory. None if it isn't known.
     is_k_major: tuple[bool, bool] | None = None
+    # How many times its own size each one reads, which is more than 1 if it is computed from wider or several arrays.
+    read_factors: tuple[int, int] = (1, 1)
 
     @staticmethod
     def of(target: Target, a: DType, b: DType) -> MatmulOperands:
@@ -86,7 +88,7 @@ def tile_resources(tile: TileDimensions, operands: MatmulOperands, target: Targe
         else:  # Matrix units load either layout. Threads need their rows or columns side by side.
             shared_bytes += tile.buffers * (k_major if unit and operands.is_k_major[n] else k_minor)
         loaded_bytes += side * tile.depth * itemsize
-        loaded_vectors += ceil_div(side * tile.depth * itemsize, CHUNK_BYTES * threads)
+        loaded_vectors += _vectors_in_flight(side * tile.depth * itemsize, threads) * operands.read_factors[n]
     if unit is not None:
         # The sums leave their fragments through shared memory, at least one fragment of each subgroup at a time.
         padding = _WINDOW_PADDING * prod(along_k) * max(down * unit.rows, across * unit.columns)
@@ -99,6 +101,12 @@ def tile_resources(tile: TileDimensions, operands: MatmulOperands, target: Targe
     registers += multiplying_registers(*part, operands, target)
     available = available_registers(threads, unit is not None, target)
     return TileResources(threads, shared_bytes, accumulators, prefetched, registers, available)
+
+
+def _vectors_in_flight(nbytes: int, threads: int) -> int:
+    """How many vectors a thread prefetches. If they don't divide evenly, they share no addresses, and count twice."""
+    rounds, remainder = divmod(ceil_div(nbytes, CHUNK_BYTES), threads)
+    return 2 * (rounds + 1) if rounds and remainder else max(rounds, 1)
 
 
 def _default_subgroups(tile: TileDimensions, operands: MatmulOperands, target: Target) -> tuple[int, int]:

@@ -39,3 +39,11 @@ def test_short_loops_over_shared_memory_stay_rolled_on_intel():
     with Compiler("dg2") as compiler:
         schedule = product.schedule(compiler.target, pu.tiling.MatmulTile(32, 64, 16, (4, 4)))
         check(compiler, pu.build(product.out, schedule=schedule, target=compiler.target))
+
+
+@SLOW
+@pytest.mark.parametrize(("rows", "columns", "depth"), [(128, 384, 1536), (128, 1152, 384), (100, 768, 256)])
+def test_tiles_that_threads_share_unevenly_on_lunar_lake(rows, columns, depth):
+    a, b = pu.Input("a", pu.f16, (rows, depth)), pu.Input("b", pu.f16, (columns, depth))
+    with Compiler("lnl") as compiler:
+        check(compiler, pu.build(linalg.Matmul(a, b, transpose_b=True).out, target=compiler.target))

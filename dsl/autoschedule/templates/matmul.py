@@ -10,6 +10,7 @@ The axes of each kind are fused into one loop, and `tiling.cost_model` picks the
 from __future__ import annotations
 
 from ...ir.expressions import Call, calls_in
+from ...ir.node import Node
 from ...lower.analysis.algorithm import Axis, Function
 from ...lower.describe.tile_shapes import before_widening, matrix_unit
 from ...tiling.candidates import MatmulConfig
@@ -25,6 +26,7 @@ from .loops import LoopVar, StageLoops
 from .reductions import schedule_reduction
 
 _CONFIGS_TO_TUNE = 40
+_MAX_READ_FACTOR = 2  # Counting more would leave no tile at all on a GPU with few registers.
 
 
 def schedule_matmul(context: SchedulingContext, nest: FusedNest) -> None:
@@ -76,7 +78,19 @@ def _describe_operands(
     if unit is not None and unit.accumulator is not nest.stage.function.dtypes[0]:
         unit = None
     left, right = (read is None or context.layouts.contiguous_axis(read, nest) in product.depth for read in reads)
-    return MatmulOperands((a.itemsize, b.itemsize), unit, not a.is_float, (left, right))
+    factors = (
+        _read_factor(product, product.factors[0], product.rows),
+        _read_factor(product, product.factors[1], product.columns),
+    )
+    return MatmulOperands((a.itemsize, b.itemsize), unit, not a.is_float, (left, right), factors)
+
+
+def _read_factor(product: Contraction, factor: Node, own_axes: tuple[Axis, ...]) -> int:
+    """The bytes that are read for an element of this operand, over its own. Reads of a row's one value don't count."""
+    own, depth = ({axis.var for axis in axes} for axes in (own_axes, product.depth))
+    reads = [call for call in calls_in((factor,)) if own & call.free and depth & call.free]
+    read_bytes = sum(call.dtype.itemsize for call in reads)
+    return min(max(read_bytes // before_widening(factor).dtype.itemsize, 1), _MAX_READ_FACTOR)
 
 
 def _order_k_axes(

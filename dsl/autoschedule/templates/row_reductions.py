@@ -24,6 +24,7 @@ from .loops import LoopVar, StageLoops, trip_count
 
 MIN_ROW_LENGTH = 16
 MAX_UNROLLED_ROUNDS = 8
+_MAX_BURST = 4
 _MAX_LOADS_UNSPLIT = 64  # If each thread would do more loads, and the device is idle, a second kernel pays.
 
 
@@ -34,6 +35,7 @@ class RowShape:
     rows: int
     threads: int
     lanes: int
+    burst: int = _MAX_BURST  # How many rounds of a long row are unrolled, so that their loads are in flight together.
 
 
 class RowLoops(NamedTuple):
@@ -76,7 +78,8 @@ def choose_row_shape(context: SchedulingContext, nest: FusedNest, rows: int, len
     # Short rows share a workgroup, so long as every compute unit still gets one and no subgroup is left half empty.
     together = min(machine.workgroup_threads // threads, floor_power(rows / machine.compute_units))
     together = max(together, machine.subgroup_threads // threads, 1)
-    return RowShape(min(together, machine.max_threads // threads), threads, lanes)
+    burst = min(floor_power(context.model.registers(context.target.subgroup_size) / (4 * lanes)), _MAX_BURST)
+    return RowShape(min(together, machine.max_threads // threads), threads, lanes, burst)
 
 
 def choose_splits(context: SchedulingContext, nest: FusedNest, workgroups: int, loads: int) -> int:
@@ -93,7 +96,7 @@ def split_row(loops: StageLoops, along: Sequence[LoopVar], shape: RowShape) -> R
     rounds, thread = loops.split(loops.fuse([*along[:-1], outer], "along"), shape.threads, "thread", "round")
     if rounds.is_fixed and rounds.extent <= MAX_UNROLLED_ROUNDS:
         return RowLoops(thread, [], [rounds], lanes)
-    rounds, unrolled = loops.split(rounds, 4, "burst")
+    rounds, unrolled = loops.split(rounds, shape.burst, "burst")
     return RowLoops(thread, [rounds], [unrolled], lanes)
 
 
@@ -114,7 +117,7 @@ def schedule_row_reduction(
     stretches, thread = loops.split(loops.fuse([*reduction[:-1], *outer], "along"), min(shape.threads, 256), "thread")
     rounds, split = loops.split(stretches, splits, "piece", "round")
     partial, part = loops.rfactor(split)
-    rounds, unrolled = partial.split(rounds, 4, "burst")
+    rounds, unrolled = partial.split(rounds, shape.burst, "burst")
     context.schedule[partial.source].compute_root()
     partial.bind([*pure, part], [thread], [rounds], [unrolled, *per_thread], lanes)
     merging_threads = min(ceil_power(splits), 256, context.machine.max_reduction_threads)
