@@ -9,6 +9,7 @@ from typing import Any
 from pumice.runtime.dtypes import f32, f64
 
 from ..frontend.directives import axis_names
+from ..frontend.expr import Expr
 from ..frontend.func import Definition, Func
 from ..frontend.sources import Source
 from ..ir import build
@@ -102,7 +103,9 @@ class Adjoints:
                     what = f"by {node.callee.name}, which {func.name} reads at an index that could have any value"
                     raise refusal(definition.where, what, "bring the index into range with pu.clamp")
                 return node
-            is_view = len(calls_in(node.callee.definitions[0].values)) == 1
+            # A boundary's tests must still bound its indices once it is inlined, which a test of `x * param` doesn't.
+            stays_bounded = all(scope.index((Expr(arg) == 1).node) for arg in args if scope.index(arg))
+            is_view = stays_bounded and len(calls_in(node.callee.definitions[0].values)) == 1
             return rewrite(clamp_in_selects(value)) if is_unbounded or is_view else node
 
         rewrite = build.Rewriter(rule)

@@ -152,6 +152,7 @@ OTHERS = {
     "guarded lookup": lambda: func(
         a.shape, pu.select((y > 0) & (bins[x] >= 0) & (bins[x] < W), a[y - 1, bins[x]], gain)
     ),
+    "strided lookup": lambda: func(a.shape, pu.constant_exterior(a)[y * stride - 1, slot(x)] ** 2),
     "warp": lambda: warp(pu.repeat_edge),
     "warp with zeros": lambda: warp(pu.constant_exterior),
     "histogram": lambda: over(W, lambda r: func((K,), b[x], lambda f: (slot(r), f[slot(r)] + a[0, r] ** 2))),
