@@ -36,7 +36,7 @@ class SmoothExpressions(Expressions):
 
     def index(self, extent, total, scope, free, guards, gathers):
         text = super().index(extent, total, scope, free, guards, gathers)
-        if total and scope and self.params and self.choose.chance(25):
+        if total and scope and self.params and self.choose.chance(6):
             return f"{text} + p * {self.choose.pick(scope).name}"
         return text
 
