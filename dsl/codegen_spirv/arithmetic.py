@@ -17,7 +17,7 @@ from ..ir.node import Node, Op
 from .casts import bitcast, cast, convert_float, narrow
 from .function import FunctionBuilder
 from .module import Id
-from .spirv import GLSL, Decoration, Opcode
+from .spirv import GLSL, Opcode
 
 # The instruction for floats, signed integers, unsigned integers and bools; 0 where there is none.
 _DIRECT = {
@@ -42,6 +42,31 @@ _STRICT = {"StrictAdd": Opcode.FAdd, "StrictSub": Opcode.FSub, "StrictMul": Opco
 
 def _direct(code: FunctionBuilder, node: Node, *operands: Id) -> Id:
     return code.pure(_DIRECT[node.op][_COLUMN[node.args[0].dtype.kind]], code.module.scalar(node.dtype), *operands)
+
+
+def _keeping_offsets(rule: Callable[..., Id]) -> Callable[..., Id]:
+    """Keeps a driver from merging an operator's constant with one that was added to its operand.
+
+    NVIDIA's turns `(3 - x) / 3` into `1 - x * (1 / 3)`, which is not zero where `x` is 3.
+    """
+
+    def guarded(code: FunctionBuilder, node: Node, a: Id, b: Id) -> Id:
+        if node.dtype.kind == "float" and _has_constant(node):
+            for operand, result in zip(node.args, (a, b)):
+                if _is_offset(operand):
+                    code.forbid_contraction(result)
+        return rule(code, node, a, b)
+
+    return guarded
+
+
+def _is_offset(node: Node) -> bool:
+    """A product plus a constant is left to be fused: merging constants errs by no more than the product's rounding."""
+    return node.op in (Op.ADD, Op.SUB) and _has_constant(node) and all(each.op is not Op.MUL for each in node.args)
+
+
+def _has_constant(node: Node) -> bool:
+    return any(operand.op is Op.CONST for operand in node.args)
 
 
 def _ordering(code: FunctionBuilder, node: Node, a: Id, b: Id) -> Id:
@@ -217,7 +242,7 @@ def _native(code: FunctionBuilder, node: NativeCall, *operands: Id) -> Id:
         return code.glsl(node.name, node.dtype, *operands)
     extended = (code.module.glsl, GLSL["Fma"]) if node.name == "StrictFma" else ()
     result = code.fresh(_STRICT[node.name], code.module.scalar(node.dtype), *extended, *operands)
-    code.module.decorate(result, Decoration.NoContraction)
+    code.forbid_contraction(result)
     return result
 
 
@@ -227,7 +252,8 @@ RULES: dict[Op, Callable[..., Id]] = {
     Op.LT: _ordering,
     Op.LE: _ordering,
     Op.NEG: _negate,
-    Op.DIV: _divide,
+    **dict.fromkeys((Op.ADD, Op.SUB, Op.MUL), _keeping_offsets(_direct)),
+    Op.DIV: _keeping_offsets(_divide),
     Op.MIN: _extremum,
     Op.MAX: _extremum,
     Op.SHL: _shift,

@@ -26,6 +26,7 @@ class FunctionBuilder:
         self._builtins: dict[int, list[Id]] = {}
         # The pure instructions of the blocks that dominate the current one, oldest first.
         self._known: dict[tuple[int, ...], Id] = {}
+        self._uncontracted: set[Id] = set()
 
     def pure(self, *key: int) -> Id:
         """The result of (opcode, type, *operands), which depends on nothing else and so is emitted only once."""
@@ -41,6 +42,12 @@ class FunctionBuilder:
         result = self.module.new_id()
         self._words += (len(operands) + 3 << 16 | opcode, type_, result, *operands)
         return result
+
+    def forbid_contraction(self, result: Id) -> None:
+        """Has the driver round this result as written, and neither fuse nor reassociate it with its neighbours."""
+        if result not in self._uncontracted:
+            self._uncontracted.add(result)
+            self.module.decorate(result, Decoration.NoContraction)
 
     def effect(self, opcode: int, *operands: int) -> None:
         self._words += (len(operands) + 1 << 16 | opcode, *operands)

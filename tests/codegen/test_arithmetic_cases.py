@@ -99,3 +99,14 @@ def test_extremes_of_negated_integers(device, extremum, reference, negated):
     out[y] = extremum(*[negated(a[y, k]) for k in range(4)])
     data = np.random.default_rng(0).integers(-9, 9, (512, 4), np.int32)
     np.testing.assert_array_equal(pu.compile(out, device=device)(data), reference(-data, 1))
+
+
+@pytest.mark.parametrize(
+    "formula", [lambda x: (3 - x) / 3, lambda x: (x - 3) * 0.7, lambda x: (x + 1e8) - 1e8, lambda x: 1e-9 + (x - 3)]
+)
+def test_a_driver_merges_no_constants(device, formula):
+    """A driver that is free to regroup these gives a small error where the result is exactly 0, or loses a term."""
+    a, out = pu.Input("a", pu.f32, (64,)), pu.Func("out", (64,))
+    out[X] = formula(a[X])
+    data = np.full(64, 3, np.float32)
+    np.testing.assert_array_equal(pu.compile(out, device=device)(data), formula(data))

@@ -20,7 +20,7 @@ _BOOKKEEPING = {
     "empty_strided", "equal", "expand", "item", "lift_fresh", "narrow", "permute", "reshape", "resolve_conj",
     "resolve_neg", "select", "set_", "slice", "split", "split_with_sizes", "squeeze", "t", "to", "transpose", "unbind",
     "unfold", "unsqueeze", "view", "_reshape_alias", "_unsafe_view", "_has_same_storage_numel",
-    "new_zeros", "new_empty_strided",
+    "new_zeros", "new_empty_strided", "sym_size",
 }  # fmt: skip
 
 _device = cache(open_device)
