@@ -192,15 +192,22 @@ def test_values_are_exact_or_refused(c_device):
                 loaded(ints(1), ints(1), a, b, 0.0, 0, 0)
 
 
+def product_on_matrix_units(shape):
+    y, x, k = pu.Var("y"), pu.Var("x"), pu.RVar("k", shape.depth)
+    a, b = pu.Input("a", pu.f16, (shape.rows, shape.depth)), pu.Input("b", pu.f16, (shape.depth, shape.columns))
+    product, schedule = pu.Func("product", (shape.rows, shape.columns)), pu.Schedule()
+    product[y, x] = pu.sum(pu.cast(pu.f32, a[y, k]) * pu.cast(pu.f32, b[k, x]), k)
+    schedule[product].update(0).tensorize(y, x, k)
+    target = dataclasses.replace(pu.Target.named("nvidia-hopper"), matrix_shapes=(shape,))
+    return pu.build(product, schedule=schedule, target=target).kernels[-1]
+
+
 def test_every_unmet_need_is_listed_at_once(c_device, device):
     first, *others = frozen().kernels
-    features = frozenset({"time_travel", "cooperative_matrix"})
-    greedy = dataclasses.replace(
-        first, workgroup_size=(4096, 1, 1), shared_bytes=1 << 24, features=features, subgroup_size=512
-    )
-    target = pu.Target(
-        vulkan_version=(1, 9), matrix_shapes=(MatrixShape(3, 5, 7, pu.f16, pu.f32), *device.target.matrix_shapes)
-    )
+    features, shape = frozenset({"time_travel", "cooperative_matrix"}), MatrixShape(32, 8, 64, pu.f16, pu.f32)
+    limits = {"workgroup_size": (4096, 1, 1), "shared_bytes": 1 << 24, "subgroup_size": 512}
+    greedy = dataclasses.replace(first, spirv=product_on_matrix_units(shape).spirv, features=features, **limits)
+    target = pu.Target(vulkan_version=(1, 9), matrix_shapes=(shape, *device.target.matrix_shapes))
     program = dataclasses.replace(frozen(), kernels=(greedy, *others), target=target)
     with pytest.raises(pu.UnsupportedError) as in_python:
         Executable(program, device)

@@ -132,8 +132,8 @@ def test_cooperative_staging_around_register_tiles(check, product, buffers):
         slab = s[s.stage(operand, in_=p.c, vars=(y, x))].compute_at(p.c, ko).store_in("shared").gpu_threads(y, x)
         if buffers:
             slab.pipeline(buffers)
-    (kernel,) = check(p.out, s, p.expected, *p.data).kernels
-    assert kernel.shared_bytes == 2 * 8 * 8 * 4 * max(buffers, 1)
+    for_short_and_long_sums = check(p.out, s, p.expected, *p.data).kernels
+    assert [kernel.shared_bytes for kernel in for_short_and_long_sums] == [2 * 8 * 8 * 4 * max(buffers, 1)] * 2
 
 
 def test_distributed_registers(check, product):

@@ -165,7 +165,9 @@ def test_printing_imports_no_parser():
 )
 def test_the_manuals_examples_run(text, device):
     pipeline, schedule = pu.parse(text)
-    square = np.random.default_rng(1).standard_normal((21, 21), np.float32)
-    arguments = [square if isinstance(argument, pu.Input) else 0.5 for argument in pipeline.inputs]
-    result = pu.compile(pipeline, schedule=schedule, device=device)(*arguments)
-    np.testing.assert_allclose(result, pu.interpret(pipeline, *arguments), atol=1e-5)
+    noise = np.random.default_rng(1).standard_normal
+    arguments = [noise([21] * each.ndim, np.float32) if isinstance(each, pu.Input) else 0.5 for each in pipeline.inputs]
+    found = pu.compile(pipeline, schedule=schedule, device=device)(*arguments)
+    expected = pu.interpret(pipeline, *arguments)
+    for ours, right in zip(found, expected, strict=True) if len(pipeline.outputs) > 1 else [(found, expected)]:
+        np.testing.assert_allclose(ours, right, atol=1e-5)
