@@ -376,6 +376,8 @@ def _complex_binary(op: Op, left: object, right: object) -> Any:
             return ComplexExpr(_binary(op, a, c), _binary(op, b, c))
         case Op.MUL if not is_complex(left):
             return ComplexExpr(a * c, a * d)
+        case Op.MUL if left is right:  # A square needs one product fewer.
+            return ComplexExpr(a * a - b * b, (a + a) * b)
         case Op.MUL:
             return ComplexExpr(a * c - b * d, a * d + b * c)
         case Op.DIV:
