@@ -24,6 +24,7 @@ _DIRECT = {
     Op.ADD: (Opcode.FAdd, Opcode.IAdd, Opcode.IAdd, Opcode.LogicalOr),
     Op.SUB: (Opcode.FSub, Opcode.ISub, Opcode.ISub, Opcode.LogicalNotEqual),
     Op.MUL: (Opcode.FMul, Opcode.IMul, Opcode.IMul, Opcode.LogicalAnd),
+    Op.DIV: (Opcode.FDiv, 0, 0, 0),
     Op.NEG: (Opcode.FNegate, Opcode.SNegate, Opcode.SNegate, 0),
     Op.AND: (0, Opcode.BitwiseAnd, Opcode.BitwiseAnd, Opcode.LogicalAnd),
     Op.OR: (0, Opcode.BitwiseOr, Opcode.BitwiseOr, Opcode.LogicalOr),
@@ -44,20 +45,19 @@ def _direct(code: FunctionBuilder, node: Node, *operands: Id) -> Id:
     return code.pure(_DIRECT[node.op][_COLUMN[node.args[0].dtype.kind]], code.module.scalar(node.dtype), *operands)
 
 
-def _keeping_offsets(rule: Callable[..., Id]) -> Callable[..., Id]:
-    """Keeps a driver from merging an operator's constant with one that was added to its operand.
+def _arithmetic(code: FunctionBuilder, node: Node, a: Id, b: Id) -> Id:
+    """Keeps a driver from merging a float operator's constant with one that was added to its operand.
 
-    NVIDIA's turns `(3 - x) / 3` into `1 - x * (1 / 3)`, which is not zero where `x` is 3.
+    NVIDIA's turns `(3 - x) / 3` into `1 - x * (1 / 3)`, which is not zero where `x` is 3. Marking the sum alone
+    doesn't stop it, so both operators are marked.
     """
-
-    def guarded(code: FunctionBuilder, node: Node, a: Id, b: Id) -> Id:
-        if node.dtype.kind == "float" and _has_constant(node):
-            for operand, result in zip(node.args, (a, b)):
-                if _is_offset(operand):
-                    code.forbid_contraction(result)
-        return rule(code, node, a, b)
-
-    return guarded
+    result = _direct(code, node, a, b)
+    if node.dtype.kind == "float" and _has_constant(node):
+        for operand, offset in zip(node.args, (a, b)):
+            if _is_offset(operand):
+                code.forbid_contraction(offset)
+                code.forbid_contraction(result)
+    return result
 
 
 def _is_offset(node: Node) -> bool:
@@ -66,7 +66,8 @@ def _is_offset(node: Node) -> bool:
 
 
 def _has_constant(node: Node) -> bool:
-    return any(operand.op is Op.CONST for operand in node.args)
+    """Zero doesn't count, since merging it changes nothing."""
+    return any(isinstance(operand, Const) and operand.value != 0 for operand in node.args)
 
 
 def _ordering(code: FunctionBuilder, node: Node, a: Id, b: Id) -> Id:
@@ -81,7 +82,7 @@ def _negate(code: FunctionBuilder, node: Node, a: Id) -> Id:
 
 def _divide(code: FunctionBuilder, node: Node, a: Id, b: Id) -> Id:
     if node.dtype is not f16:
-        return code.pure(Opcode.FDiv, code.module.scalar(node.dtype), a, b)
+        return _arithmetic(code, node, a, b)
     # A driver may divide f16 by multiplying with the reciprocal, which overflows long before the quotient does.
     quotient = code.pure(Opcode.FDiv, code.module.scalar(f32), convert_float(code, f32, a), convert_float(code, f32, b))
     return narrow(code, f16, quotient)
@@ -99,6 +100,15 @@ def is_negation(node: Node) -> bool:
     return min(constants, default=0) < 0 if node.op in (Op.MUL, Op.XOR) else True
 
 
+def is_absolute_value(node: Node) -> bool:
+    """Whether this is max(x, 0 - x), and `x` is nothing that could make it a maximum of three."""
+    if node.op is not Op.MAX or node.args[1].op is not Op.SUB:
+        return False
+    x, (minuend, subtrahend) = node.args[0], node.args[1].args
+    is_plain = x.op not in (Op.MIN, Op.MAX) and not is_negation(x)
+    return is_plain and subtrahend is x and isinstance(minuend, Const) and minuend.value == 0
+
+
 def extremum_beside_negations(code: FunctionBuilder, node: Node, a: Id, b: Id) -> Id:
     """NVIDIA's driver 580 loses a sign in max(max(-a, -b), -c) on 32-bit integers, but not if it is made of selects.
 
@@ -111,7 +121,8 @@ def extremum_beside_negations(code: FunctionBuilder, node: Node, a: Id, b: Id) -
 
 
 def _extremum(code: FunctionBuilder, node: Node, a: Id, b: Id) -> Id:
-    return (extremum_beside_negations if any(map(is_negation, node.args)) else _native_extremum)(code, node, a, b)
+    is_at_risk = any(map(is_negation, node.args)) and not is_absolute_value(node)
+    return (extremum_beside_negations if is_at_risk else _native_extremum)(code, node, a, b)
 
 
 def _native_extremum(code: FunctionBuilder, node: Node, a: Id, b: Id) -> Id:
@@ -252,8 +263,8 @@ RULES: dict[Op, Callable[..., Id]] = {
     Op.LT: _ordering,
     Op.LE: _ordering,
     Op.NEG: _negate,
-    **dict.fromkeys((Op.ADD, Op.SUB, Op.MUL), _keeping_offsets(_direct)),
-    Op.DIV: _keeping_offsets(_divide),
+    **dict.fromkeys((Op.ADD, Op.SUB, Op.MUL), _arithmetic),
+    Op.DIV: _divide,
     Op.MIN: _extremum,
     Op.MAX: _extremum,
     Op.SHL: _shift,

@@ -12,7 +12,7 @@ from ..ir import index as ix
 from ..ir import statements as st
 from ..ir.buffers import Buffer, BufferRead
 from ..ir.node import Node, Op, walk
-from .arithmetic import is_negation
+from .arithmetic import is_absolute_value, is_negation
 
 
 @dataclass
@@ -28,13 +28,20 @@ class Usage:
 class Survey:
     def __init__(self, body: st.Body) -> None:
         self.usage: defaultdict[Buffer, Usage] = defaultdict(Usage)  # in the order of `buffers_used`
-        self.has_fragments = self.has_global_barrier = self.negates_i32 = False
+        self.has_fragments = self.has_global_barrier = False
         self.rebound: set[Node] = set()  # variables that several Lets bind, because a body was copied
+        negations: set[Node] = set()
+        extrema: list[Node] = []
         for node in walk(st.expressions(body)):
             if isinstance(node, BufferRead):
                 self._access(node.buffer, node.args[0]).loads.add(node.lanes)
             elif node.dtype is i32 and is_negation(node):
-                self.negates_i32 = True
+                negations.add(node)
+            elif node.op in (Op.MIN, Op.MAX) and node.is_opaque and node.dtype.is_integer:
+                extrema.append(node)
+        if all(map(is_absolute_value, extrema)):  # Then no maximum takes the result of another.
+            negations -= {node.args[1] for node in extrema}
+        self.negates_i32 = bool(negations)
         bound: set[Node] = set()
         for statement in st.walk_statements(body):
             match statement:

@@ -4,6 +4,7 @@ import numpy as np
 import pumice as pu
 import pytest
 from pumice.runtime.execution.executable import Executable
+from pumice.runtime.spirv_tools import disassemble
 
 X = pu.Var("x")
 
@@ -110,3 +111,14 @@ def test_a_driver_merges_no_constants(device, formula):
     out[X] = formula(a[X])
     data = np.full(64, 3, np.float32)
     np.testing.assert_array_equal(pu.compile(out, device=device)(data), formula(data))
+
+
+@pytest.mark.parametrize("has_maximum", [False, True])
+def test_absolute_values_alone_need_no_selects(device, has_maximum):
+    """Selects in place of the maximum inside `abs` would make a sum of absolute differences a sixth slower."""
+    a, y, out = pu.Input("a", pu.i32, (512, 2)), pu.Var("y"), pu.Func("out", (512,))
+    first, second = pu.abs(a[y, 0]), pu.abs(a[y, 1])
+    out[y] = pu.maximum(first, second) if has_maximum else first + second
+    data, compiled = np.random.default_rng(0).integers(-9, 9, (512, 2), np.int32), pu.compile(out, device=device)
+    np.testing.assert_array_equal(compiled(data), (np.max if has_maximum else np.sum)(np.abs(data), 1))
+    assert ("SMax" in disassemble(compiled.program.kernels[0].spirv)) is not has_maximum

@@ -50,7 +50,9 @@ def _work(seeds, options, deadline, report):
             report(*pool.submit(_check_seed, seed, options).result())
         except BrokenProcessPool:
             pool = None
-            report(draw(seed, options.frontend, options.target), Verdict("failed", "The worker crashed or hung"))
+            # The graph isn't drawn again here, since it may be PyTorch that crashed while it was being drawn.
+            print(f"The worker crashed or hung on graph {seed}", flush=True)
+            report(None, Verdict("failed", f"The worker crashed or hung on graph {seed}"))
         except Exception as problem:  # One fault in the fuzzer itself shouldn't lose the rest of a run.
             print(f"The fuzzer failed on graph {seed}: {problem!r}{problem.__cause__ or ''}", flush=True)
             report(None, Verdict("failed", f"The fuzzer failed on graph {seed}"))
