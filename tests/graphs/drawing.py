@@ -10,7 +10,7 @@ import torch
 
 from .eager import begin_call, evaluate, execute, largest, new_module
 from .program import BREAK, Call, ErrorBound, Line, RandomGraph, tensor_names
-from .rules import FAMILIES, FLOATS, INTEGERS, Rounding
+from .rules import FAMILIES, FLOATS, INTEGERS, Rounding, overlaps_itself
 
 _SMALL_EXTENTS = (1, 2, 2, 3, 3, 4, 4, 5, 6, 7, 8, 9, 12)
 _LARGE_EXTENTS = (16, 17, 32, 33, 48, 64, 100, 129, 256, 300)
@@ -194,9 +194,9 @@ class Draft:
 
     def _try(self, rule):
         x = self.tensor()
-        if rule.writes and (self.chance(0.4) or any(map(_overlaps_itself, x.values))):
+        if rule.writes and (self.chance(0.4) or any(map(overlaps_itself, x.values))):
             x = self.pick(*self._variables(()))
-        if rule.writes and any(map(_overlaps_itself, x.values)):
+        if rule.writes and any(map(overlaps_itself, x.values)):
             return
         try:
             line = rule.line(self, x)
@@ -272,16 +272,6 @@ def _fits_into(y, x):
         b.ndim <= a.ndim and all(n in (1, m) for m, n in zip(reversed(a.shape), reversed(b.shape)))
         for a, b in zip(x.values, y.values)
     )
-
-
-def _overlaps_itself(tensor):
-    """Whether two elements may lie at one address, as they do after `expand` or `unfold`."""
-    span = 1
-    for stride, extent in sorted(zip(tensor.stride(), tensor.shape)):
-        if extent > 1 and stride < span:
-            return True
-        span += stride * max(extent - 1, 0)
-    return False
 
 
 def _error(rounding, are_operands_exact, results):

@@ -38,6 +38,22 @@ def _rules(rounding, *lines, writes=False):
     return [Rule(line, rounding, writes) for line in lines]
 
 
+def overlaps_itself(tensor):
+    """Whether two elements may lie at one address, as they do after `expand` or `unfold`."""
+    span = 1
+    for stride, extent in sorted(zip(tensor.stride(), tensor.shape)):
+        if extent > 1 and stride < span:
+            return True
+        span += stride * max(extent - 1, 0)
+    return False
+
+
+def _select_scatter(d, x, axis):
+    """Eager mode's copy of overlapping windows still overlaps, so it changes other elements than its manual says."""
+    base = f"{x}.contiguous()" if any(map(overlaps_itself, x.values)) else x
+    return f"{base}.select_scatter({x}.select({axis}, 0), {axis}, -1)"
+
+
 def _subscript(d, x):
     entries = [":", ":", "1:", ":-1", "1:-1", "::2", "1::3", "-2:", ":3", "0", "-1", "1"]
     chosen = [d.pick(*entries, f": {x}.shape[{axis}] // 2") for axis in range(d.pick(*range(x.ndim)) + 1)]
@@ -201,7 +217,7 @@ _COPIES = _rules(
     lambda d, x: f"F.one_hot({d.tensor(*INTEGERS)}.long() % 3, 3)",
     lambda d, x: f"torch.diag_embed({x})",
     lambda d, x: f"{x}.new_full([{x}.shape[0], 2], {d.scalar(x)})",
-    _along(lambda d, x, axis: f"{x}.select_scatter({x}.select({axis}, 0), {axis}, -1)"),
+    _along(_select_scatter),
     _pad,
     _pad,
 ) + _rules(

@@ -193,3 +193,14 @@ def test_bad_options_are_refused(options, message):
     with pytest.raises(torch._dynamo.exc.BackendCompilerFailed, match=message) as raised:
         jit(torch.nn.ReLU(), **options)(torch.ones(2))
     assert isinstance(raised.value.inner_exception, pu.ArgumentError)
+
+
+def test_a_failed_export_leaves_later_compilations_whole(device, compiled_models):
+    """PyTorch leaves a hook on every module's buffers, at which Dynamo would break each graph that assigns one."""
+    from pumice.apps import nn
+
+    branching = Stateful(lambda module, y: 1 if y.sum() > 0 else 2)
+    with pytest.raises(pu.UnsupportedError, match="can't trace"):
+        nn.compile(branching, (torch.randn(4),), device=device)
+    assert not torch.nn.modules.module._global_buffer_registration_hooks
+    test_the_modules_own_buffers_change(replaced, compiled_models)
