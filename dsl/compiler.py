@@ -21,6 +21,7 @@ from .autoschedule.records import Tuned, look_up
 from .autoschedule.serial_work import warn_of_serial_work
 from .cache import cached_program
 from .codegen_spirv import emit_kernel
+from .frontend.func import Func
 from .frontend.pipeline import Outputs, Pipeline, as_pipeline, refusing_deep_nesting
 from .frontend.schedule import Schedule
 from .lower.analysis.bounds_inference import infer_bounds
@@ -30,6 +31,7 @@ from .lower.dump import dump_folder
 from .progress import waiting_for
 from .report.explanation import Explanation
 from .report.facts import Facts
+from .report.inspection import exposing, unshared
 from .report.roofs import roofs_of
 
 
@@ -107,6 +109,21 @@ class Compiled(Executable):
         profile = self.profile(*args, **kwargs) if args or kwargs else None
         roofs = roofs_of(self.device, compile) if profile else None
         return Explanation(Facts(self.program, self.pipeline, self.schedule, profile, roofs, self._built().kernels))
+
+    def inspect(self, func: Func | str, /, *args: Any, **kwargs: Any) -> Any:
+        """The values that one of the pipeline's Funcs, or the Func of this name, has in a call. It changes no array.
+
+        Without a shape, the array covers what the call needs of the Func, starting at the least index on each axis.
+        """
+        signature = self._signature
+        given = dict(zip([each.name for each in signature.parameters], signature.bind(args, kwargs)))
+        self.profile(*args, **kwargs)  # This refuses what a call would.
+        names = list(given)
+        axes = {size.name: size.source for size in self.program.sizes if size.source}
+        sizes = {name: given[names[position]].shape[axis] for name, (position, axis) in axes.items()}
+        pipeline = exposing(self.pipeline, func, given | sizes)
+        compiled = compile(pipeline, device=self.device)
+        return compiled(**unshared(pipeline, {each.name: given[each.name] for each in compiled._signature.parameters}))
 
 
 def compile(
