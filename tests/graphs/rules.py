@@ -54,6 +54,12 @@ def _select_scatter(d, x, axis):
     return f"{base}.select_scatter({x}.select({axis}, 0), {axis}, -1)"
 
 
+def _pixel_shuffle(d, x):
+    """Eager mode gives an empty tensor back in its old shape, which is not the documented one."""
+    line = f"F.pixel_{d.pick('shuffle', 'unshuffle')}({x}, 2)"
+    return line if all(each.numel() for each in x.values) else f"{x}.clone()"
+
+
 def _subscript(d, x):
     entries = [":", ":", "1:", ":-1", "1:-1", "::2", "1::3", "-2:", ":3", "0", "-1", "1"]
     chosen = [d.pick(*entries, f": {x}.shape[{axis}] // 2") for axis in range(d.pick(*range(x.ndim)) + 1)]
@@ -205,7 +211,7 @@ _COPIES = _rules(
     lambda d, x: f"{x}.repeat({[d.pick(1, 1, 2) for _ in range(x.ndim)]})",
     lambda d, x: f"{x}.repeat_interleave(2, {d.axis(x)})",
     lambda d, x: f"{x}.{d.pick('tril', 'triu')}({d.pick(0, 1, -1)})",
-    lambda d, x: f"F.pixel_{d.pick('shuffle', 'unshuffle')}({x}, 2)",
+    _pixel_shuffle,
     lambda d, x: f"F.unfold({x}, 2, padding={d.pick(0, 1)}, stride={d.pick(1, 2)})",
     lambda d, x: f"torch.{d.pick('zeros_like', 'ones_like')}({x})",
     lambda d, x: f"torch.full_like({x}, {d.scalar(x)})",
