@@ -116,9 +116,9 @@ class Compiled(Executable):
         Without a shape, the array covers what the call needs of the Func, starting at the least index on each axis.
         """
         signature = self._signature
-        given = dict(zip([each.name for each in signature.parameters], signature.bind(args, kwargs)))
+        names = [each.name for each in signature.parameters]
+        given: dict[str, Any] = dict(zip(names, signature.bind(args, kwargs)))
         self.profile(*args, **kwargs)  # This refuses what a call would.
-        names = list(given)
         axes = {size.name: size.source for size in self.program.sizes if size.source}
         sizes = {name: given[names[position]].shape[axis] for name, (position, axis) in axes.items()}
         pipeline = exposing(self.pipeline, func, given | sizes)
