@@ -67,7 +67,8 @@ def _is_offset(node: Node) -> bool:
 
 def _has_constant(node: Node) -> bool:
     """Zero doesn't count, since merging it changes nothing."""
-    return any(isinstance(operand, Const) and operand.value != 0 for operand in node.args)
+    a, b = node.args
+    return (isinstance(a, Const) and a.value != 0) or (isinstance(b, Const) and b.value != 0)
 
 
 def _ordering(code: FunctionBuilder, node: Node, a: Id, b: Id) -> Id:

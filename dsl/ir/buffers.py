@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Hashable, Iterable
 from dataclasses import dataclass, field
 from enum import Enum
-from typing import Literal
+from typing import Any, Literal
 
 from pumice.runtime.dtypes import DType
 from pumice.runtime.format.program import CHUNK_BYTES
@@ -103,6 +103,9 @@ class BufferRead(Read):
     @property
     def payload(self) -> tuple[object, ...]:
         return self.buffer, self.lanes
+
+    def set_fields(self, payload: tuple[Any, ...]) -> None:
+        self.buffer, self.lanes = payload
 
     @property
     def guard(self) -> Node:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterable, Mapping
+from itertools import filterfalse
 from typing import Any
 
 from pumice.runtime.dtypes import DType, bool_
@@ -238,7 +239,7 @@ class Rewriter:
         self._done: dict[Node, Node] = dict(known or {})
 
     def __call__(self, root: Node) -> Node:
-        done, touching, rule = self._done, self._touching, self._rule
+        done, touching, rule, opaque = self._done, self._touching, self._rule, self._opaque
         lookup: Callable[[Node], Any] = done.get
         stack = [root]
         while stack:
@@ -247,13 +248,13 @@ class Rewriter:
                 stack.pop()
             elif touching is not None and touching.isdisjoint(node.free):
                 done[stack.pop()] = node
-            elif node.op is self._opaque and rule:
+            elif opaque is not None and node.op is opaque and rule:
                 done[stack.pop()] = rule(node, node.args) or node
-            elif None in (args := tuple(map(lookup, node.args))):
-                stack += [arg for arg in reversed(node.args) if arg not in done]
-            else:
+            elif all(args := tuple(map(lookup, operands := node.args))):
                 result = rule(node, args) if rule else None
-                done[stack.pop()] = result or (node if args == node.args else rebuild(node, args))
+                done[stack.pop()] = result or (node if args == operands else rebuild(node, args))
+            else:
+                stack += filterfalse(lookup, reversed(operands))
         return done[root]
 
 

@@ -315,6 +315,9 @@ class Sum(Node):
     def payload(self) -> tuple[object, ...]:
         return self.coefficients, self.constant
 
+    def set_fields(self, payload: tuple[Any, ...]) -> None:
+        self.coefficients, self.constant = payload
+
     def sort_key(self) -> Hashable:
         return self.coefficients, self.constant
 

@@ -10,9 +10,8 @@ store to a buffer that it reads changes its value.
 
 from __future__ import annotations
 
-import os
-import threading
 import weakref
+from _weakref import _remove_dead_weakref  # type: ignore[attr-defined]
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from enum import IntEnum, auto
 from functools import reduce
@@ -140,6 +139,11 @@ class Node:
         """The values of `FIELDS`, for code that treats all nodes alike, as hashing does."""
         return ()
 
+    def set_fields(self, payload: tuple[Any, ...]) -> None:
+        """The inverse of `payload`, for a new node. The commonest nodes override it, since `setattr` is slow."""
+        for name, value in zip(self.FIELDS, payload):
+            setattr(self, name, value)
+
     def with_args(self, args: tuple[Node, ...]) -> Node:
         """The same operation on other operands, with no simplification."""
         return self if args == self.args else interned(type(self), self.op, self.dtype, args, self.payload)
@@ -178,8 +182,8 @@ class Node:
         op, args, dtype = self.op, self.args, self.dtype
         free, depth, hashed = args[0].free, HOST_DEPTH, [op, self.sort_key()]
         for arg in args:
-            if arg.free is not free and not arg.free <= free:
-                free = free | arg.free
+            if (its_free := arg.free) is not free and not its_free <= free:
+                free = its_free if free <= its_free else free | its_free
             its_depth, its_hash = arg.order
             hashed.append(its_hash)
             if its_depth > depth:
@@ -226,18 +230,14 @@ class _Entry(weakref.ref[Any]):
     key: tuple[Any, ...]
 
 
-# A WeakValueDictionary does the same, but its Python-level methods would take a tenth of a build's time.
+# A WeakValueDictionary does the same, but its Python-level methods would take a tenth of a build's time. Like it, this
+# needs no lock: `setdefault` and `_remove_dead_weakref` are atomic.
 _table: dict[tuple[Any, ...], _Entry] = {}
-_lock = threading.RLock()  # It is reentrant because a node may die while its thread holds it.
-if hasattr(os, "register_at_fork"):  # A worker process must not begin with the lock held by a thread that it lacks.
-    os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
 
 
-def _forget(entry: _Entry, table: dict[Any, _Entry] = _table, lock: Any = _lock) -> None:
+def _forget(entry: _Entry, table: dict[Any, _Entry] = _table, remove: Any = _remove_dead_weakref) -> None:
     """The default arguments keep what this needs alive while Python shuts down."""
-    with lock:
-        if table.get(entry.key) is entry:
-            del table[entry.key]
+    remove(table, entry.key)
 
 
 def interned(cls: type[N], op: Op, dtype: DType, args: tuple[Node, ...], payload: tuple[Any, ...] = ()) -> N:
@@ -255,17 +255,17 @@ def interned(cls: type[N], op: Op, dtype: DType, args: tuple[Node, ...], payload
     node = object.__new__(cls)
     node.op, node.dtype, node.args, node.may_overflow, node.remembered = op, dtype, args, False, None
     if payload:
-        for name, value in zip(cls.FIELDS, payload):
-            setattr(node, name, value)
+        node.set_fields(payload)
     node.analyse()
     if identity is None:
         return node
     entry = _Entry(node, _forget)
     entry.key = key
-    with _lock:
-        if (found := _table.setdefault(key, entry)()) is None:
-            _table[key], found = entry, node
-    return found
+    while True:
+        found = _table.setdefault(key, entry)()  # It is another node if another thread has just made the same.
+        if found is not None:
+            return found  # type: ignore[no-any-return]
+        _remove_dead_weakref(_table, key)  # The entry of a dying node may still be there.
 
 
 def make(op: Op, dtype: DType, args: tuple[Node, ...]) -> Node:
