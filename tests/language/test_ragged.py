@@ -170,3 +170,11 @@ def test_a_gradient_and_its_text(load):
     loss[()] = pu.sum(squares[r] * (r + 1), r)
     pipeline, _ = pu.parse(pu.to_text(pu.grad(loss, weights)))
     assert load(pipeline)(np.int32([0, 2, 2, 4]), np.float32([1, 2, 3, 4, 5])).tolist() == [2, 4, 18, 24, 0]
+
+
+def test_a_split_loop_that_is_trimmed_to_one_iteration(device):
+    k, out = pu.RVar("k", pu.cast(pu.i32, 2) % 9 - 1, start=pu.clamp(values[y], 0, 2), max=6), pu.Func("out", (3,))
+    out[y] = pu.sum(k + 1, k)
+    s = pu.Schedule()
+    s[out].update(0).split(k, ko, ki, 4)
+    assert pu.compile(out, schedule=s, device=device)(np.array([2, 0, 1], np.int32)).tolist() == [3, 1, 2]

@@ -24,7 +24,8 @@ _KINDS = {Role.SERIAL: LoopKind.SERIAL, Role.UNROLLED: LoopKind.UNROLLED, Role.V
 
 def loop_around(loop: KernelLoop, body: Body) -> Body:
     """A block or thread loop needs no statement, as the hardware gives its variable."""
-    if not loop.repeats:
+    is_trimmed = loop.role is Role.SERIAL and isinstance(loop.var, Local)  # Even one iteration must bind the variable.
+    if not loop.repeats and not is_trimmed:
         return body
     assert isinstance(loop.var, Local)
     return (For(loop.var, loop.extent, body, _KINDS[loop.role]),)
