@@ -55,10 +55,10 @@ def test_a_buffer_and_an_argument_may_have_one_name():
 def test_weights_that_the_cpu_reads_are_copied_too():
     class Solver(torch.nn.Linear):
         def forward(self, x):
-            return torch.linalg.solve(x, self.weight), self.bias
+            return torch.linalg.eigvalsh(self.weight + x), self.bias
 
     model, x = Solver(3, 3), torch.eye(3) * 2
-    expected = model.weight.detach() / 2, model.bias.detach().clone()
+    expected = model(x)[0].detach(), model.bias.detach().clone()
     with pytest.warns(nn.FallbackWarning):
         compiled = nn.interpret(model, (x,))
     model.weight.data.zero_(), model.bias.data.zero_()
