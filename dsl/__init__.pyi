@@ -16,6 +16,8 @@ from .frontend.boundaries import repeat_image as repeat_image
 from .frontend.complex_numbers import complex as complex
 from .frontend.complex_numbers import conj as conj
 from .frontend.directives import StageSchedule as StageSchedule
+from .frontend.effects import print as print
+from .frontend.effects import require as require
 from .frontend.expr import ComplexExpr as ComplexExpr
 from .frontend.expr import Expr as Expr
 from .frontend.expr import bitcast as bitcast

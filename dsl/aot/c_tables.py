@@ -70,6 +70,7 @@ class Tables:
             self._list("pumice_kernel", "kernels", [self._kernel(*pair) for pair in enumerate(program.kernels)]),
             self._list("pumice_step", "steps", self._steps(program.steps)),
             self._list("char *const", "traps", [string(message) for message in program.traps]),
+            self._list("char *const", "prints", [string(template) for template in program.prints]),
         ]
         embedded = "NULL" if self._weights_file else self._words("weights", b"".join(self.weights.pieces()))
         digest = cache.key(*(part for kernel in program.kernels for part in (kernel.spirv, str(kernel.subgroup_size))))

@@ -118,6 +118,8 @@ def _operand_adjoints(node: Node, d: Expr, where: str) -> Iterator[tuple[Node, t
         case Op.SELECT:
             yield args[1], split_conjunction(args[0]), d
             yield args[2], split_conjunction(negation(args[0])), d
+        case Op.EFFECT:
+            yield args[0], (), d
         case Op.CAST:
             yield args[0], (), cast(adjoint_type(args[0].dtype), d)
         case Op.MATH if isinstance(node, MathCall) and node.name in PIECEWISE_CONSTANT:

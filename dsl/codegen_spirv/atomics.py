@@ -6,13 +6,12 @@ from pumice.runtime.dtypes import u32
 
 from ..ir import build
 from ..ir import index as ix
-from ..ir.buffers import Space
 from ..ir.node import Node, Op
 from ..ir.statements import Atomic
 from .cells import Cell, Packed, pack, signless, unpack
 from .function import FunctionBuilder
 from .module import Id
-from .spirv import Capability, ExecutionScope, Opcode
+from .spirv import Capability, Opcode
 from .values import Values
 
 # The instruction for unsigned and for signed integers.
@@ -32,13 +31,7 @@ def emit_atomic(code: FunctionBuilder, values: Values, statement: Atomic) -> Non
     loops = memory.storage.needs_exchange_loop(buffer, statement.op)
     unit = _WORD if loops else Cell(signless(dtype), 1)
     operand = values.scalar(statement.value)
-    pointer = memory.pointer(buffer, memory.storage.view(buffer, unit), unit, statement.index)
-    if buffer.space is Space.GLOBAL and module.uses_vulkan_memory_model:
-        module.enable(Capability.VulkanMemoryModelDeviceScope)
-    scope, relaxed = (
-        module.word(ExecutionScope.Device if buffer.space is Space.GLOBAL else ExecutionScope.Workgroup),
-        module.word(0),
-    )
+    pointer, scope, relaxed = memory.atomic_location(buffer, unit, statement.index)
     if loops:
         _exchange_until_unchanged(code, values, statement, (pointer, scope, relaxed), operand)
         return

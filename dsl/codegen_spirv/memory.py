@@ -7,14 +7,14 @@ from collections.abc import Callable
 from pumice.runtime.dtypes import u32
 
 from ..ir import index as ix
-from ..ir.buffers import Buffer, Load
+from ..ir.buffers import Buffer, Load, Space
 from ..ir.expressions import IntConst, Sum
 from ..ir.node import Node, Op
 from .arithmetic import linear
 from .cells import Cell, Packed, natural_cell, unpack
 from .function import FunctionBuilder
 from .module import Id
-from .spirv import Opcode
+from .spirv import Capability, ExecutionScope, Opcode
 from .storage import Storage, View
 
 
@@ -58,6 +58,14 @@ class BufferAccess:
         for position, value in enumerate(packed.ids):
             pointer = self.pointer(buffer, view, packed.cell, index, position * step)
             self._code.effect(Opcode.Store, pointer, value, *view.access)
+
+    def atomic_location(self, buffer: Buffer, unit: Cell, index: Node) -> tuple[Id, Id, Id]:
+        """The pointer, the scope and the relaxed semantics that an atomic instruction starts with."""
+        module, pointer = self._code.module, self.pointer(buffer, self.storage.view(buffer, unit), unit, index)
+        if buffer.space is Space.GLOBAL and module.uses_vulkan_memory_model:
+            module.enable(Capability.VulkanMemoryModelDeviceScope)
+        scope = ExecutionScope.Device if buffer.space is Space.GLOBAL else ExecutionScope.Workgroup
+        return pointer, module.word(scope), module.word(0)
 
     def pointer(
         self, buffer: Buffer, view: View, unit: Cell, index: Node, offset: int = 0, condition: Id | None = None

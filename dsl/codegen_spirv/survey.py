@@ -10,7 +10,7 @@ from pumice.runtime.dtypes import i32
 
 from ..ir import index as ix
 from ..ir import statements as st
-from ..ir.buffers import Buffer, BufferRead
+from ..ir.buffers import Buffer, BufferRead, Increment
 from ..ir.node import Node, Op, walk
 from .arithmetic import is_absolute_value, is_negation
 
@@ -33,7 +33,9 @@ class Survey:
         negations: set[Node] = set()
         extrema: list[Node] = []
         for node in walk(st.expressions(body)):
-            if isinstance(node, BufferRead):
+            if isinstance(node, Increment):
+                self._access(node.buffer, node.args[0]).atomics.add(Op.ADD)
+            elif isinstance(node, BufferRead):
                 self._access(node.buffer, node.args[0]).loads.add(node.lanes)
             elif node.dtype is i32 and is_negation(node):
                 negations.add(node)

@@ -11,13 +11,13 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from ..ir.buffers import Buffer, Lane, Load, Space, Texel
+from ..ir.buffers import Buffer, Increment, Lane, Load, Space, Texel
 from ..ir.expressions import ShuffleXor
 from ..ir.index import TRUE
 from ..ir.node import Node, Op
 from ..ir.statements import KernelIR
 from .arithmetic import RULES, extremum_beside_negations
-from .cells import Packed, unpack
+from .cells import Cell, Packed, unpack
 from .function import FunctionBuilder
 from .launch import LaunchValues
 from .memory import BufferAccess
@@ -42,6 +42,7 @@ class Values:
         self._rules[Op.BUILTIN] = lambda code, node: self._launch.builtin(node)
         self._rules[Op.UNIFORM] = lambda code, node: self._launch.uniform(node.position)
         self._rules[Op.LOAD], self._rules[Op.TEXEL] = self._load, self._texel
+        self._rules[Op.INCREMENT] = self._increment
         self._rules[Op.LANE], self._rules[Op.SHUFFLE_XOR] = _lane, _shuffle
         if survey.negates_i32:  # A negation can reach a minimum through a variable, where only the driver sees it.
             self._rules[Op.MIN] = self._rules[Op.MAX] = extremum_beside_negations
@@ -102,6 +103,10 @@ class Values:
 
     def _load(self, code: FunctionBuilder, node: Load, *operands: Id) -> Id | Packed:
         return self.memory.load(node)
+
+    def _increment(self, code: FunctionBuilder, node: Increment, *operands: Id) -> Id:
+        location = self.memory.atomic_location(node.buffer, Cell(node.dtype, 1), node.args[0])
+        return code.fresh(Opcode.AtomicIAdd, code.module.scalar(node.dtype), *location, code.module.word(1))
 
     def _texel(self, code: FunctionBuilder, node: Texel, *operands: Id) -> Packed:
         return self.textures[node.buffer].fetch(list(operands[:-1]), None if node.guard is TRUE else operands[-1])

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from itertools import product
 
 import numpy as np
@@ -11,7 +12,9 @@ from pumice.runtime.errors import ArgumentError, DefinitionError
 from pumice.runtime.format.program import MAX_EXTENT
 
 from ..frontend.func import Definition, Func
+from ..ir.effects import notices_in, with_path_conditions
 from ..ir.expressions import Call
+from ..ir.index import TRUE
 from ..ir.node import Node, Op, make, walk
 from .evaluator import ArrayEvaluator, PointValues, merged, unless_clear
 from .grid import ValueGrid, chunks, coordinates, strided_view
@@ -29,20 +32,28 @@ def realise(machine: ArrayEvaluator, func: Func, box: Box) -> ValueGrid:
         )
     shape = tuple(map(len, box))
     grid = ValueGrid(box, [np.empty(shape, dtype.numpy) for dtype in func.dtypes], [None] * len(func.dtypes))
-    first = func.definitions[0]
+    first, *updates = map(_printing_where_used, func.definitions)
     for chunk in chunks(box):
         key = (*[slice(part.start - axis.start, part.stop - axis.start) for part, axis in zip(chunk, box)], ...)
         for part, value in enumerate(machine.evaluate(first.values, dict(zip(first.indices, coordinates(chunk))))):
             grid.arrays[part][key] = value.data
             if value.fault is not None:
                 grid.fault_array(part)[key] = value.fault
-    if len(func.definitions) > 1 and (volume(box) or func.extents is not None):
+    if updates and (volume(box) or func.extents is not None):
         machine.grids[func] = grid
-        for definition in func.definitions[1:]:
+        for definition in updates:
             _Update(machine, func, definition).run()
         del machine.grids[func]
     grid.faults = list(map(unless_clear, grid.faults))
     return grid
+
+
+def _printing_where_used(definition: Definition) -> Definition:
+    """Both arms of a select are evaluated everywhere, but only the one that is taken may print."""
+    if all(notice.kind != "print" for notice in notices_in(definition.expressions)):
+        return definition
+    uses = [(root, definition.condition) for root in (*definition.indices, *definition.values)]
+    return replace(definition, reducer=None).mapped(with_path_conditions([(definition.condition, TRUE), *uses]))
 
 
 class _Update:

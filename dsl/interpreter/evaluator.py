@@ -7,9 +7,11 @@ from functools import reduce
 from typing import Any, NamedTuple
 
 import numpy as np
+from pumice.runtime.format import log
 
 from ..frontend.func import Func
 from ..frontend.sources import Source
+from ..ir.effects import Effect, Notice
 from ..ir.expressions import Call, Carried, Const, ParamRef, SizeRef, While
 from ..ir.node import Node, Op, walk
 from .grid import ValueGrid, gather
@@ -18,6 +20,7 @@ from .operations import Data, apply
 from .regions import Box, Regions, volume
 
 _SMALL_BOX = 1 << 10
+FIRST_FAILURE = 1 << 20
 
 
 class PointValues(NamedTuple):
@@ -43,6 +46,9 @@ class ArrayEvaluator:
         self.fold_step: dict[Node, Data] = {}
         self.realise = realise
         self.strays: dict[Source, int] = {}  # the fault that reading each source out of bounds gives
+        self.failures: dict[Notice, int] = {}  # the fault that each check gives, which outranks those
+        self.printed_lines = 0
+        self._stepping: Data = np.True_  # the points at which the loops that are running haven't stopped
         self._scalars = scalars
         self._converted_nan = False
         self._carried: dict[Node, PointValues] = {}  # the current values of the loops that are running
@@ -58,6 +64,8 @@ class ArrayEvaluator:
                 if (key := (node.carried, node.args)) not in loops:
                     loops[key] = self._loop(node, point)
                 values[node] = loops[key][node.component]
+            elif isinstance(node, Effect):
+                values[node] = self._effect(node, [values[arg] for arg in node.args], point)
             elif node.args:
                 values[node] = self._operate(node, [values[arg] for arg in node.args])
             elif isinstance(node, Const):
@@ -94,19 +102,35 @@ class ArrayEvaluator:
 
     def _loop(self, loop: While, point: Mapping[Node, Data]) -> list[PointValues]:
         """Steps all points together, and keeps the values of those that have stopped."""
-        current, active = self.evaluate(loop.initial, point), np.True_
+        current, outer = self.evaluate(loop.initial, point), self._stepping
+        active = outer
         for _ in range(exact_value(loop.max_steps, self._scalars)):
             self._carried |= zip(loop.carried, current)
             (holds,) = self.evaluate((loop.condition,), point)
             # Where the condition itself is unknown, so is every result.
             unknown = None if holds.fault is None else unless_clear(holds.fault * active)
             current = [PointValues(each.data, merged([each.fault, unknown])) for each in current]
-            active = active & holds.data
+            active = self._stepping = active & holds.data
             if not active.any():
                 break
             self._carried |= zip(loop.carried, current)
             current = [_chosen(active, *pair) for pair in zip(self.evaluate(loop.following, point), current)]
+        self._stepping = outer
         return current
+
+    def _effect(self, node: Effect, args: list[PointValues], point: Mapping[Node, Data]) -> PointValues:
+        """A failed check is a fault of the value, so it matters only if a result depends on that."""
+        value, happens, *shown = args
+        if node.notice.kind == "require":
+            code = self.failures.setdefault(node.notice, FIRST_FAILURE + len(self.failures))
+            failed = unless_clear(happens.data * np.int32(code))
+            return PointValues(value.data, merged([value.fault, happens.fault, failed]))
+        columns = np.broadcast_arrays(happens.data & self._stepping, *[each.data for each in shown], *point.values())
+        chosen, room = columns[0], max(log.MOST_LINES - self.printed_lines, 0)
+        for values in zip(*[column[chosen][:room] for column in columns[1 : 1 + len(shown)]]):
+            print(log.filled(log.template(node.notice.parts), values))
+        self.printed_lines += int(chosen.sum())
+        return value
 
     def _operate(self, node: Node, args: list[PointValues]) -> PointValues:
         data = apply(node, [arg.data for arg in args])

@@ -8,13 +8,14 @@ from typing import Any
 
 import numpy as np
 from pumice.runtime.errors import ArgumentError
+from pumice.runtime.format import log
 
 from ..frontend.func import Fold, Func
 from ..frontend.pipeline import Outputs, Pipeline, as_pipeline, direct_uses
 from ..frontend.sources import Constant, Input, Source
 from .arguments import bind, checked, describe, destination
 from .definitions import realise
-from .evaluator import ArrayEvaluator
+from .evaluator import FIRST_FAILURE, ArrayEvaluator
 from .grid import ValueGrid, coordinates
 from .regions import Box, volume
 
@@ -41,6 +42,8 @@ def interpret(outputs: Outputs, /, *args: Any, out: Any = None, **kwargs: Any) -
                 _run_fold(machine, group[0].fold, group[len(group[0].fold.states) :])
             for source in dead:
                 machine.grids.pop(source, None)
+    if machine.printed_lines > log.MOST_LINES:
+        print(log.lost_lines(machine.printed_lines))
     for func in results:
         _require_no_fault(machine, func)
     return _deliver(pipeline, {func: _values(func, machine.grids[func]) for func in results}, given, out)
@@ -99,6 +102,8 @@ def _values_on(machine: ArrayEvaluator, func: Func, box: Box) -> ValueGrid:
 
 def _require_no_fault(machine: ArrayEvaluator, func: Func) -> None:
     for faults in machine.grids[func].faults:
+        if faults is not None and faults.max(initial=0) >= FIRST_FAILURE:
+            raise ArgumentError(list(machine.failures)[faults.max() - FIRST_FAILURE].parts[0])
         if faults is not None and faults.any():
             point = np.unravel_index(np.argmax(faults != 0), faults.shape)
             source = list(machine.strays)[faults[point] - 1]

@@ -80,6 +80,8 @@ def _operation(node: Node, args: list[Interval]) -> Interval | None:
     op, a, b = node.op, args[0], args[-1]
     if op is Op.SELECT:
         return union(args[1], b)
+    if op is Op.EFFECT:
+        return a
     if node.dtype.kind == "bool":
         return None
     if isinstance(node, MathCall) and node.name in ("abs", "absolute"):

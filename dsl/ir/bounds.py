@@ -273,6 +273,8 @@ class ValueBounds:
         parts = [self(arg, depth) for arg in node.args]
         if node.op is Op.SELECT:
             return _either(parts[1:])
+        if node.op is Op.EFFECT:
+            return parts[0]
         if node.op is Op.CAST:
             return _converted(parts[0], node.args[0].dtype, node.dtype)
         if isinstance(node, MathCall):

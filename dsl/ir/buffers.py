@@ -128,6 +128,18 @@ class Load(BufferRead):
         return self.args[0]
 
 
+class Increment(BufferRead):
+    """Adds one to a u32 indivisibly, and gives what it was before. It may only be the value of a Let."""
+
+    __slots__ = ()
+
+    def __new__(cls, buffer: Buffer, index: Node) -> Increment:
+        return interned(cls, Op.INCREMENT, buffer.dtype, (index, ix.TRUE), (buffer, 1))
+
+    def format(self, operands: list[str]) -> str:
+        return super().format(operands) + "++"
+
+
 class Texel(BufferRead):
     """A read of the four values at some coordinates of a texture, as f32, i32 or u32."""
 

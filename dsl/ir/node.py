@@ -5,7 +5,7 @@ as ADD, is a plain `Node`. One that carries more, such as a call or a constant, 
 `expressions.py` or `buffers.py`.
 
 Every expression is pure and defined for every input, so it may be shared, moved or evaluated speculatively. Only a
-store to a buffer that it reads changes its value.
+store to a buffer that it reads changes its value. `effects.py` says how prints and checks live with that.
 """
 
 from __future__ import annotations
@@ -88,6 +88,9 @@ class Op(IntEnum):
     CARRIED = auto()  # a Carried
     WHILE_LOOP = auto()  # a While
     TRIP_COUNT = auto()  # its one operand, marked as the extent of a ragged RVar
+
+    EFFECT = auto()  # an Effect
+    INCREMENT = auto()  # an Increment
 
 
 INFIX = {

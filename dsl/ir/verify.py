@@ -9,7 +9,7 @@ from pumice.runtime.dtypes import DType, bool_, f32, i32, u32
 from pumice.runtime.format.program import CHUNK_BYTES
 
 from . import statements as st
-from .buffers import Buffer, BufferRead, Lane, Load, Space, Texel
+from .buffers import Buffer, BufferRead, Increment, Lane, Load, Space, Texel
 from .build import COMPARISONS
 from .expressions import IntConst, Local, UniformWord
 from .listing import format_body
@@ -22,6 +22,7 @@ _ARITY = {
     Op.SELECT: 3,
 }
 _UNLOWERED = frozenset({Op.CALL, Op.VAR, Op.RVAR, Op.REDUCE, Op.CARRIED, Op.WHILE_LOOP, Op.TRIP_COUNT})
+_ONLY_IN_LETS = frozenset({Op.SHUFFLE_XOR, Op.INCREMENT})
 _NOT_FOR_INDICES = frozenset({Op.ADD, Op.SUB, Op.MUL, Op.NEG, *COMPARISONS})
 _NOT_FOR_FLOATS = frozenset({Op.FLOOR_DIV, Op.MOD, Op.AND, Op.OR, Op.XOR, Op.NOT, Op.SHL, Op.SHR})
 _ATOMIC = frozenset({Op.ADD, Op.MUL, Op.MIN, Op.MAX, Op.AND, Op.OR, Op.XOR})
@@ -85,7 +86,7 @@ class _Verifier:
 
     def _operand(self, root: Node, statement: st.Statement, visible: set[Node]) -> None:
         _require(not _is_vector(root), "several lanes are used as one value", statement)
-        _require(root.op is not Op.SHUFFLE_XOR or isinstance(statement, st.Let), "a shuffle needs a Let", statement)
+        _require(root.op not in _ONLY_IN_LETS or isinstance(statement, st.Let), "a shuffle needs a Let", statement)
         for symbol in root.free:
             if isinstance(symbol, Local):
                 _require(symbol in visible, f"{symbol} is not bound", statement)
@@ -100,13 +101,13 @@ def _check_node(node: Node) -> None:
     op, dtype, args = node.op, node.dtype, node.args
     _require(op not in _UNLOWERED, f"{op.name} is not lowered", node)
     _require(len(args) == _ARITY.get(op, len(args)), "the operands are too many or too few", node)
-    _require(all(arg.op is not Op.SHUFFLE_XOR for arg in args), "a shuffle needs a Let", node)
+    _require(all(arg.op not in _ONLY_IN_LETS for arg in args), "a shuffle needs a Let", node)
     _require(all(_is_vector(arg) == (op is Op.LANE) for arg in args), "LANE, and only it, takes several lanes", node)
     if not args:
         return
     operand = args[0].dtype
-    if isinstance(node, Load):
-        _check_access(node.buffer, node.index, node.lanes, node)
+    if isinstance(node, Load | Increment):
+        _check_access(node.buffer, args[0], node.lanes, node)
         _require(dtype is node.buffer.dtype and node.guard.dtype is bool_, "the type or the guard is wrong", node)
     elif isinstance(node, Texel):
         _check_texel(node.buffer, args[:-1], node)
@@ -121,7 +122,7 @@ def _check_node(node: Node) -> None:
     elif op in (Op.SUM, Op.PRODUCT, Op.NONNEGATIVE):
         result = bool_ if op is Op.NONNEGATIVE else index_type
         _require(dtype is result and _all_are(index_type, args), f"{op.name} takes indices", node)
-    elif op not in (Op.CAST, Op.MATH, Op.NATIVE):
+    elif op not in (Op.CAST, Op.MATH, Op.NATIVE, Op.EFFECT):
         result = bool_ if op in COMPARISONS else operand
         _require(dtype is result and _all_are(operand, args), "the types differ", node)
         barred = _NOT_FOR_FLOATS if operand.is_float else _NOT_FOR_INDICES if operand is index_type else ()

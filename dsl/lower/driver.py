@@ -6,15 +6,12 @@ from collections.abc import Sequence
 from functools import partial
 from typing import NamedTuple
 
-from pumice.runtime.dtypes import u32
 from pumice.runtime.format.program import Program
 from pumice.runtime.spirv_tools import validation_enabled
 from pumice.runtime.target import Target
 
 from ..frontend.directives import Directive
 from ..frontend.sources import Input
-from ..ir import index as ix
-from ..ir.buffers import Buffer, Space
 from ..ir.listing import format_kernel
 from ..ir.node import Node
 from ..ir.statements import KernelIR
@@ -46,10 +43,9 @@ def lower(
     if dump:
         dump.write(0, "infer_bounds", format_algorithm(algorithm))
     plan = make_plan(algorithm, target, select_directives(directives, {}), dump)
-    context = KernelContext(target, Buffer("trap", u32, Space.GLOBAL, ix.ONE) if checked else None)
     replan = partial(make_plan, algorithm, target)
     requirements = [*algorithm.requirements, *plan.requirements]
-    program = ProgramIR(plan, directives, replan, ProgramMemory(plan), context, requirements)
+    program = ProgramIR(plan, directives, replan, ProgramMemory(plan), KernelContext(target, checked), requirements)
     for number, each in enumerate(PASSES, 1):
         if isinstance(each, ProgramPass):
             each.run(program)
@@ -59,7 +55,9 @@ def lower(
             if dump:
                 dump.write(number, each.run.__name__, format_tasks(program.tasks))
     parameters = {item.node.parameter: n for n, item in enumerate(pipeline.inputs) if not isinstance(item, Input)}
-    compiler = KernelCompiler(partial(run_kernel_passes, dump=dump), backend, context, list(pipeline.sizes), parameters)
+    compiler = KernelCompiler(
+        partial(run_kernel_passes, dump=dump), backend, program.context, list(pipeline.sizes), parameters
+    )
     code = compiler.compile_all(program.tasks, pipeline.name, in_one_process=dump is not None)
     return Lowered(assemble(program, code, HostValues(compiler.sizes, parameters)), program.descriptions)
 

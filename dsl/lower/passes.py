@@ -25,9 +25,11 @@ from .launch.bindings import limit_bindings
 from .launch.deduplicate import deduplicate_kernels
 from .launch.describe_tasks import describe_kernels
 from .launch.double_buffering import swap_fold_buffers
+from .launch.effects import expand_effects
 from .launch.emit_tasks import emit_kernels, store_textures
 from .launch.program_ir import ProgramIR
 from .plan.directives import apply_directives
+from .plan.effects import guard_effects
 from .plan.epilogues import fuse_epilogues
 from .plan.gpu_mapping import map_to_gpu
 from .plan.inline import inline_functions
@@ -54,6 +56,7 @@ PASSES = (
     PlanPass(apply_directives),
     PlanPass(expand_scatters),
     PlanPass(inline_functions),
+    PlanPass(guard_effects),
     PlanPass(resolve_levels),
     PlanPass(fuse_epilogues),
     PlanPass(map_to_gpu),
@@ -64,6 +67,7 @@ PASSES = (
     ProgramPass(emit_kernels),
     ProgramPass(swap_fold_buffers),
     ProgramPass(store_textures),
+    ProgramPass(expand_effects),
     ProgramPass(limit_bindings),
     # From one kernel's statements to those that the SPIR-V writer accepts.
     KernelPass(choose_subgroup_size),

@@ -104,7 +104,7 @@ pumice_status pumice_bind(pumice_program *program, const pumice_argument *argume
         if (buffer->kind == PUMICE_RANGE_CONSTANT) recording->places[i].inside = program->constants[buffer->source];
         if (buffer->kind == PUMICE_RANGE_TRAP) {
             recording->reads_back = true;
-            PUMICE_TRY(place_for_host(program, sizeof(uint32_t), true, &recording->places[i]));
+            PUMICE_TRY(place_for_host(program, pumice_amount(program, buffer->nbytes), true, &recording->places[i]));
         }
     }
     return resize_textures(program);

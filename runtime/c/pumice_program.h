@@ -117,6 +117,9 @@ pumice_status pumice_describe(pumice_program *program, pumice_recording *recordi
 pumice_status pumice_record(pumice_program *program, pumice_recording *recording, uint32_t timestamp_count);
 void pumice_recordings_destroy(pumice_program *program, pumice_recording **first);
 
+/* pumice_log.c */
+void pumice_print_log(const pumice_tables *tables, const uint32_t *trap, uint64_t nbytes);
+
 /* pumice_run.c */
 size_t pumice_key_length(const pumice_tables *tables);
 pumice_status pumice_replay(pumice_program *program, const pumice_recording *recording,

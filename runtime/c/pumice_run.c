@@ -70,8 +70,10 @@ static void exchange(const pumice_program *program, const pumice_recording *reco
 static pumice_status check_traps(const pumice_tables *tables, const pumice_recording *recording) {
     for (uint32_t i = 0; i < tables->buffers.count; i++) {
         if (tables->buffers.items[i].kind != PUMICE_RANGE_TRAP) continue;
+        const pumice_span *trap = &recording->places[i].outside;
+        if (tables->prints.count) pumice_print_log(tables, (const uint32_t *)(const void *)trap->host, trap->nbytes);
         uint32_t code;
-        memcpy(&code, recording->places[i].outside.host, sizeof code);
+        memcpy(&code, trap->host, sizeof code);
         if (code > tables->traps.count)
             return pumice_fail(PUMICE_ERROR_DEVICE, "A kernel of '%s' misbehaved. Update the driver.", tables->name);
         if (code) return pumice_fail(PUMICE_ERROR_ARGUMENT, "%s", tables->traps.items[code - 1]);

@@ -191,6 +191,7 @@ typedef struct pumice_tables {
     PUMICE_LIST(pumice_kernel) kernels;
     PUMICE_LIST(pumice_step) steps;
     PUMICE_LIST(char *const) traps;
+    PUMICE_LIST(char *const) prints; /* the templates of the lines that kernels log */
 } pumice_tables;
 
 /* One for each parameter. An integer is extended to 64 bits by its own signedness; a float is its bits. */

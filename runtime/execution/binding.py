@@ -113,7 +113,7 @@ class BufferBinding:
                 offset = 0 if buffer.offset is None else values[buffer.offset]
                 self.spans[i] = arenas[buffer.source].part(offset, max(values[buffer.nbytes], 0))
             elif buffer.kind == "trap":
-                inside, outside = self._place_for_host(i, 4, is_read=True)
+                inside, outside = self._place_for_host(i, values[buffer.nbytes], is_read=True)
                 self.spans[i] = inside
                 self.traps.append(inside)
                 self.trap_words.append(outside.host().view("u4"))

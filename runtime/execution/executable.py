@@ -13,6 +13,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from ..errors import ArgumentError
+from ..format import log
 from ..format.arguments import CallSignature, describe, host_array, integer_value, scalar_value
 from ..format.program import MAX_EXTENT, Array, Program, Scalar, read
 from ..format.values import structural_refs
@@ -264,8 +265,10 @@ class Executable:
     def _read_back(self, binding: BufferBinding, arrays: list[Any]) -> None:
         self._context.wait(self._last_serial)  # This takes no lock, so other threads can submit meanwhile.
         with self._context.using():
-            for word in binding.trap_words:
-                if code := int(word[0]):
+            for words in binding.trap_words:
+                for line in log.logged_lines(self.program.prints, words) if self.program.prints else ():
+                    print(line)
+                if code := int(words[log.ERROR_WORD]):
                     raise ArgumentError(self.program.traps[code - 1])
             for i, mapped in binding.host_outputs:
                 copy_on_host(arrays[i], mapped)

@@ -87,8 +87,8 @@ class BufferSpec:
     """A range of device memory.
 
     An `argument` is the caller's. A `constant` holds Program.constants[source] and is filled once, on loading.
-    A `temporary` lies `offset` bytes into arena `source`. A `trap` is one u32, zeroed before each run and read after
-    it: a value n > 0 is an error with the message Program.traps[n - 1].
+    A `temporary` lies `offset` bytes into arena `source`. A `trap` is zeroed before each run and read after it. A
+    first word n > 0 is an error with the message Program.traps[n - 1], and `log.py` describes the rest.
     """
 
     name: str
@@ -208,3 +208,4 @@ class ProgramData:
     steps: tuple[Step, ...]
     traps: tuple[str, ...] = ()
     hidden_outputs: int = 0  # this many of the last outputs update inputs in place, and are not returned
+    prints: tuple[str, ...] = ()  # the templates of the lines that kernels log

@@ -135,3 +135,19 @@ def test_models(compare, device, name):
     calls = [[tensor.contiguous().numpy() for tensor in each[:used]] for each in (zoo.other_inputs(inputs), inputs)]
     results, expected = compare(model.program, *calls), torch.utils._pytree.tree_leaves(model(*inputs))
     assert results[0].tobytes() == expected[0].numpy().tobytes()
+
+
+def test_prints_and_checks(c_device, device, capfd):
+    a, out = pu.Input("a", pu.f32, ("N",)), pu.Func("out", ("N",))
+    wide = [pu.cast(dtype, -a[x] * 2**33) for dtype in (pu.i64, pu.f64)] + [pu.cast(pu.u64, x) - 9]
+    shown = pu.print(a[x], "{i32} %s é", x, pu.cast(pu.u32, -x), x > 1, *wide)
+    out[x] = pu.require(a[x] != 0, shown, "a is zero")
+    program, values = pu.build(out, target=device.target), np.float32([0.1, 1e20, -100, np.nan, -np.inf])
+    printed = []
+    for call in (Executable(program, device), c_device.load(program)):
+        call(values)
+        printed.append(sorted(capfd.readouterr().out.splitlines()))
+    assert printed[0] == printed[1] and len(printed[0]) == 5
+    with pytest.raises(CError, match="a is zero"):
+        call(np.zeros(5000, np.float32))
+    assert capfd.readouterr().out.splitlines()[4096].startswith("... and 904 more lines")

@@ -75,7 +75,7 @@ def test_the_format_covers_every_field_of_a_program():
     classes = [each for each in vars(parts).values() if dataclasses.is_dataclass(each) and each is not pu.Target]
     assert {each.__name__: len(dataclasses.fields(each)) for each in classes} == {
         "HostValue": 2, "SizeSpec": 4, "Array": 5, "Scalar": 3, "ArgumentCheck": 3, "BufferSpec": 5, "Image": 4,
-        "Kernel": 9, "Uniform": 2, "Dispatch": 6, "Copy": 5, "BarrierStep": 0, "Repeat": 2, "ProgramData": 16,
+        "Kernel": 9, "Uniform": 2, "Dispatch": 6, "Copy": 5, "BarrierStep": 0, "Repeat": 2, "ProgramData": 17,
     }  # fmt: skip
 
 

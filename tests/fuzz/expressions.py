@@ -59,6 +59,8 @@ class Expressions:
         b, size_b = self.value(dtype, scope, depth - 1) if choose.chance(65) else self.scalar(dtype, scope)
         if choose.chance(15):
             return f"pu.select({self.condition(scope)}, {a}, {b})", max(size_a, size_b)
+        if choose.chance(4):
+            return self.with_effect(a, b, scope), max(size_a, size_b)
         if dtype is pu.bool_:
             return choose.pick([f"({a} ^ {b})", f"({a} | {b})", f"({a} & ~{b})"]), 1
         forms = {"({} + {})": 5, "({} - {})": 3, "({} * {})": 2, "pu.minimum({}, {})": 1, "pu.maximum({}, -{})": 1}
@@ -73,6 +75,14 @@ class Expressions:
         if dtype.is_float and magnitude > EXACT_UP_TO[dtype]:
             return form.format(self.small(a, dtype), self.small(b, dtype)), SMALL**2
         return form.format(a, b), magnitude
+
+    def with_effect(self, a, b, scope):
+        """The checks fail only in an arm that isn't taken, or past the edge of a tile."""
+        inside = [f"(pu.cast(pu.f32, {index.name}) < {index.extent.text})" for index in scope if index.extent]
+        holds, taken = " & ".join(inside or ["True"]), self.condition(scope)
+        if self.choose.chance(25):
+            a = f"pu.print({a}, 'and', {b}, when=~{taken})"
+        return f"pu.select({taken}, pu.require({holds} & {taken}, {a}, 'evaluated where it is not used'), {b})"
 
     def small(self, text, dtype):
         return f"pu.cast(pu.{dtype}, pu.cast(pu.i32, {text}) % 7 - 3)"

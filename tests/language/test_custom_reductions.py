@@ -105,3 +105,10 @@ def test_mean_and_variance_in_one_pass_and_as_text(load):
 def test_an_operation_may_not_read_arrays():
     with pytest.raises(pu.DefinitionError, match="may use only their operands"):
         pu.reduce(a[y, k], k, op=lambda p, q: p + q + a[0, 0], identity=0)
+
+
+def test_a_select_bounds_an_index_in_a_reductions_term(device):
+    rows, table, r = pu.Input("rows", pu.i32, (5,)), pu.Input("table", pu.i32, (3,)), pu.RVar("r", 5)
+    term, out = pu.select((rows[r] >= 0) & (rows[r] < 3), table[rows[r]], 0), pu.Func("out")
+    out[()] = pu.reduce(term, r, op=lambda a, b: pu.select(b != 0, b, a), identity=0)
+    assert pu.compile(out)(np.int32([0, 2, 1, -7, 3]), np.int32([10, 20, 30])) == 20

@@ -12,10 +12,12 @@ from pumice.runtime.dtypes import DType, bool_, f32, i32
 from pumice.runtime.errors import UnsupportedError
 
 from ...ir.constant_folding import convert
+from ...ir.effects import Effect
 from ...ir.expressions import Call, Const, MathCall, Reduce, Symbol, While
+from ...ir.index import TRUE
 from ...ir.node import Node, Op, walk
 from ..sources import Source
-from .vocabulary import ATOM, COMPARISON, OPERATORS, PREFIX, Namer, listing, spelling
+from .vocabulary import ATOM, COMPARISON, OPERATORS, PREFIX, Namer, listing, literal, spelling
 
 _SYMBOLS = {operator.op: symbol for symbol, operator in OPERATORS.items() if operator.op}
 _MATH_SYMBOLS = {"floor_divide": "//", "remainder": "%"}
@@ -146,11 +148,23 @@ class ExpressionWriter:
             return _enclosed("select(", [self._text(args[0]), *self._promoted(args[1:])])
         if op in (Op.CAST, Op.BITCAST):
             return _enclosed(f"{node.dtype}(" if op is Op.CAST else f"bitcast({node.dtype}, ", [self._text(args[0])])
+        if isinstance(node, Effect):
+            return self._effect(node)
         if isinstance(node, Reduce):
             kind, axes, part = node.kind, node.rvars, node.component
             parts = [*self._promoted(args), *map(self._format, axes)]
             return _enclosed(f"{_REDUCTIONS.get(kind, kind)}(", parts, f")[{part - 1}]" if part and axes[1:] else ")")
         raise UnsupportedError(f"{node} is not an expression of the language, so it has no text.")
+
+    def _effect(self, node: Effect) -> _Text:
+        shown = map(self._text, node.shown)
+        parts = [_Text(literal(part)) if isinstance(part, str) else next(shown) for part in node.notice.parts]
+        if node.notice.kind == "require":
+            fails = node.happens
+            holds = self._text(fails.args[0]) if fails.op is Op.NOT else _enclosed("~(", [self._text(fails)])
+            return _enclosed("require(", [holds, self._text(node.value), *parts])
+        when = [] if node.happens is TRUE else [_enclosed("when=", [self._text(node.happens)], "")]
+        return _enclosed("print(", [*parts, *when])
 
     def _infix(self, symbol: str, a: Node, b: Node) -> _Text:
         precedence = OPERATORS[symbol].precedence

@@ -1,6 +1,7 @@
 """Gives a data-dependent index the range that a condition around it states.
 
 In `select((i >= 0) & (i < n), table[i], 0)`, clamping `i` changes no result, and tells bounds inference what it needs.
+The same goes for the value of a `pu.require`, since the call fails wherever the clamp would change it.
 These functions work on the user's own expressions.
 """
 
@@ -14,6 +15,7 @@ from ...frontend.func import Definition
 from ...frontend.sources import Source
 from ...frontend.variables import is_host_expression
 from ...ir import build
+from ...ir.effects import Effect, notices_in
 from ...ir.expressions import Call, Carried, While, calls_in
 from ...ir.node import Node, Op, make, walk
 
@@ -25,13 +27,16 @@ _NOT_ON_INDICES = (Op.XOR, Op.SHL, Op.SHR, Op.BITCAST, Op.WHILE_LOOP)
 def with_tested_indices_clamped(func: Source, definition: Definition) -> Definition:
     """Clamps the indices in the arms of each select, and all those of an update under `pu.when`."""
     calls = calls_in(definition.expressions)
-    if not any(map(_is_data, (*definition.indices, *[index for call in calls for index in call.args]))):
+    indices = (*definition.indices, *[index for call in calls for index in call.args])
+    if not notices_in(definition.expressions) and not any(map(_is_data, indices)):
         return definition
     condition = clamp_in_selects(definition.condition)
     limits = _limits(condition, True)
     parts = (func.calls(definition.indices)[0], *definition.values)
     written, *values = [_in_indices(clamp_in_selects(part), limits) for part in parts]
-    return replace(definition, indices=written.args, values=tuple(values), condition=condition)
+    if reducer := definition.reducer:
+        reducer = replace(reducer, terms=tuple(_in_indices(clamp_in_selects(term), limits) for term in reducer.terms))
+    return replace(definition, indices=written.args, values=tuple(values), condition=condition, reducer=reducer)
 
 
 def clamp_in_selects(root: Node) -> Node:
@@ -39,6 +44,9 @@ def clamp_in_selects(root: Node) -> Node:
         if node.op is Op.SELECT:
             arms = [(arm, _limits(args[0], holds)) for arm, holds in zip(args[1:], (True, False))]
             args = (args[0], *[limits.get(arm) or _in_indices(arm, limits) for arm, limits in arms])
+        if isinstance(node, Effect) and node.notice.kind == "require":
+            limits = _limits(args[1], False)
+            args = (limits.get(args[0]) or _in_indices(_clamped(args[0], limits), limits), *args[1:])
         if isinstance(node, While):
             count, limits = len(node.carried), _limits(args[1], True)
             args = (*args[:-count], *[_in_indices(following, limits) for following in args[-count:]])

@@ -24,6 +24,7 @@ from ...frontend.sources import Source
 from ...ir import build
 from ...ir import index as ix
 from ...ir.bounds import ValueBounds
+from ...ir.effects import Effect, Notice, effects_in, notices_in, with_path_conditions, without_effects
 from ...ir.expressions import Call, Dimension, IntConst, Local, ParamRef, SizeRef, While
 from ...ir.node import Node, Op, fits_index, index_type, walk
 from .algorithm import Function
@@ -134,6 +135,8 @@ class Translator:
         op, dtype = node.op, node.dtype
         if isinstance(node, Call):
             source = node.callee
+            if (hoisted := _with_effects_outside(node)) is not node:
+                return self._rewrite(hoisted)
             # A Func that exists everywhere, such as a boundary, may bound the index itself. It could never be stored.
             is_stray = self.has_unbounded_index(node)
             if is_stray and source.extents is None and (inlined := inlined_call(node)) is not None:
@@ -232,6 +235,18 @@ class Translator:
         return index if known is None else ix.clamp(index, *known)
 
 
+def _with_effects_outside(call: Call[Source]) -> Node:
+    """`a[print(x)]` as a read at plain `x`, with the print around it, so that bounds inference sees the index."""
+    if not (notices := notices_in(call.args)):
+        return call
+    plain = without_effects(notices)
+    exact = [index for index in call.args if not any(isinstance(item, Source) for item in plain(index).free)]
+    result = call.with_args(tuple(plain(index) if index in exact else index for index in call.args))
+    for effect in effects_in(list(map(with_path_conditions([(index, ix.TRUE) for index in exact]), exact))):
+        result = Effect(effect.notice, result, plain(effect.happens), list(map(plain, effect.shown)))
+    return result
+
+
 def _is_too_long(*multiplied: Node) -> bool:
     """Whether the product of these indices has too many factors when it is multiplied out."""
     return prod(sum(len(ix.factors(atom)) for atom in ix.split_terms(each)[0]) for each in multiplied) > MOST_FACTORS
@@ -258,7 +273,7 @@ def _index_operation(op: Op, parts: list[Node]) -> Node | None:
 
 def _reads_no_data(source: Source) -> bool:
     """Such as `source[x] = 2 * x + 1`."""
-    return isinstance(source, Func) and not any(isinstance(item, Source) for item in source.definitions[0].free)
+    return isinstance(source, Func) and not any(isinstance(i, Source | Notice) for i in source.definitions[0].free)
 
 
 def inlined_call(call: Call[Source]) -> Node | None:

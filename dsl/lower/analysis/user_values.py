@@ -12,8 +12,10 @@ from ...frontend.variables import is_host_expression
 from ...ir import build
 from ...ir import index as ix
 from ...ir.bounds import Interval, ValueBounds
+from ...ir.effects import notices_in
 from ...ir.expressions import Call, RVarRef, calls_in
 from ...ir.node import Node, Op
+from .tested_indices import clamp_in_selects
 
 
 def bounds_of_user_values(host_index: Callable[[Node], Node]) -> ValueBounds:
@@ -42,7 +44,7 @@ def _possible_values(call: Call[Source]) -> list[Node]:
     while pending:
         value = pending.pop()
         if source not in value.free:
-            options.append(value)
+            options.append(clamp_in_selects(value) if notices_in((value,)) else value)
         elif value.op is Op.SELECT:
             pending += value.args[1:]
         elif not isinstance(value, Call):

@@ -16,6 +16,7 @@ from pumice.runtime.dtypes import u32
 from ...ir import build
 from ...ir import index as ix
 from ...ir.buffers import Space
+from ...ir.effects import Effect
 from ...ir.expressions import Call, Local
 from ...ir.node import Node, Op, fits_index, walk
 from ...ir.reducers import Values
@@ -58,9 +59,24 @@ class Iteration:
             index, guard = self.address(node.callee, args, may_be_untaken=self._may_wrap_when_untaken(node))
             buffers = self.memory.storage[node.callee].buffers
             return build.load(buffers[node.component], element_index(buffers, node.component, index), guard)
+        if isinstance(node, Effect):
+            return Effect(node.notice, args[0], args[1], args[2:]).only_if(self._is_real(node))
         if not args:
             return self._place(node) if node.op in (Op.LOCAL, Op.SIZE, Op.PARAM) else None
         return args[0] if node.op is Op.TRIP_COUNT else None
+
+    def _is_real(self, value: Node) -> Node:
+        """Whether this iteration is no padding or repeat, as far as the axes that `value` uses go.
+
+        Beyond the edge of a partial tile loads give zeros or stale data, which must not be printed or checked.
+        """
+        instance = self.instance
+        axes = {axis for axis in instance.spans if axis.var in value.free}
+        tests = [self._place(guard) for loop, guard in instance.guards if axes & set(instance.nest.axes_of(loop))]
+        for axis in (axis for axis in instance.spans if axis in axes):
+            at, (lo, hi) = self._coordinates[axis.var], map(self._place, axis.span)
+            tests += [ix.less_equal(lo, at), ix.less_equal(at, hi)]
+        return build.all_of((self.memory.guard(tests), self.is_writer(instance.nest.destination)))
 
     def _may_wrap_when_untaken(self, call: Call[Function]) -> bool:
         """Whether an index of this call could overflow at points where a select discards its value.

@@ -26,12 +26,12 @@ from .uniforms import hoist_uniforms
 
 
 def insert_bounds_checks(kernel: st.KernelIR, context: KernelContext) -> st.KernelIR:
-    if context.trap is None:
+    if not context.checked or context.trap is None:
         return kernel
 
     def code_for(buffer: Buffer) -> int:
         message = f"{kernel.name} accessed {buffer.name} out of range. This is a fault in Pumice; please report it."
-        return context.trap_messages.setdefault(message, len(context.trap_messages) + 1)
+        return context.trap_code(message)
 
     # The checks bring in the sizes of the buffers, which the host must supply too.
     return hoist_uniforms(kernel.with_body(_checked(kernel.body, context.trap, code_for)), context)

@@ -12,6 +12,11 @@ from ...ir.buffers import Buffer
 @dataclass(frozen=True)
 class KernelContext:
     target: Target
-    # A checked build has a buffer in which kernels report a fault, and numbers the messages from 1.
+    checked: bool = False
+    # Kernels report a failed check and log their prints in `trap`, which `expand_effects` makes if any does.
     trap: Buffer | None = None
     trap_messages: dict[str, int] = field(default_factory=dict)
+    prints: tuple[str, ...] = ()
+
+    def trap_code(self, message: str) -> int:
+        return self.trap_messages.setdefault(message, len(self.trap_messages) + 1)

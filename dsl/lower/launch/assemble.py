@@ -93,6 +93,7 @@ class _Assembler:
             kernels=tuple(kernel for _, kernel in self._kernels.values()),
             steps=steps,
             traps=tuple(self._lowered.context.trap_messages),
+            prints=self._lowered.context.prints,
             hidden_outputs=len(hidden),
         )
 

@@ -24,10 +24,7 @@ from .tasks import CopiedRange, Launch, Transfer, map_launches
 
 
 def limit_bindings(program: ProgramIR) -> None:
-    trap, target = program.context.trap, program.context.target
-    program.tasks = map_launches(
-        program.tasks, lambda launch: _within_limits(replace(launch, also_writes=(trap,)) if trap else launch, target)
-    )
+    program.tasks = map_launches(program.tasks, lambda launch: _within_limits(launch, program.context.target))
 
 
 def _within_limits(launch: Launch, target: Target) -> list[Launch | Transfer]:

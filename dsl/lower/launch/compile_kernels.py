@@ -41,9 +41,9 @@ class KernelCompiler:
 
     def compile_all(self, tasks: Sequence[Task], name: str, in_one_process: bool) -> dict[KernelIR, CompiledKernel]:
         jobs = [(kernel, launch.touched) for launch in launches_in(tasks) for kernel in launch.kernels]
-        # Trap messages are numbered across the program, so one process must see them all.
+        # The messages of bounds checks are numbered across the program, so one process must see them all.
         compiled = (
-            map(self.compile, jobs) if in_one_process or self.context.trap else map_in_workers(self.compile, jobs)
+            map(self.compile, jobs) if in_one_process or self.context.checked else map_in_workers(self.compile, jobs)
         )
         return {
             kernel: code for code, (kernel, _) in zip(with_progress(compiled, len(jobs), f"Compiling {name}"), jobs)

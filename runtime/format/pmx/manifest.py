@@ -65,6 +65,7 @@ def encode(program: ProgramData, kernel_files: Sequence[str], constants: Sequenc
         "kernels": list(map(_encode_kernel, program.kernels, kernel_files)),
         "steps": list(map(_encode_step, program.steps)),
         "traps": program.traps,
+        **({"prints": program.prints} if program.prints else {}),
     }
 
 
@@ -136,6 +137,7 @@ def decode(
         kernels=root["kernels"].each(lambda field: _kernel(field, spirv)),
         steps=root["steps"].each(_step),
         traps=root["traps"].each(JsonField.text),
+        prints=root["prints"].each(JsonField.text) if "prints" in root.mapping() else (),
         hidden_outputs=root["hidden_outputs"].integer(),
     )
 

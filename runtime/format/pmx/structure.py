@@ -6,6 +6,7 @@ import math
 from collections.abc import Iterable, Sequence, Sized
 
 from ...errors import FormatError
+from .. import log
 from ..parts import MAX_EXTENT, Array, Copy, Dispatch, ProgramData, Repeat, Scalar, Step, ValueOp
 from ..values import fixed_values
 
@@ -106,6 +107,10 @@ def _check_memory(program: ProgramData) -> None:
     for buffer in program.buffers:
         user = f"buffer {buffer.name!r:.80}"
         _within((buffer.nbytes, buffer.offset or 0), program.values, user, "value")
+        if buffer.kind == "trap":
+            size = program.values[buffer.nbytes]
+            fits = size.op == "const" and size.operands[0] == 4 * log.trap_words(program.prints)
+            _require(fits, f"{user} doesn't fit the lines that are printed")
         if buffer.kind == "constant":
             _within([buffer.source], program.constants, user, "constant")
         elif buffer.kind == "temporary":
