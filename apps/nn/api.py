@@ -11,9 +11,9 @@ from pumice.toolkit import without_cycle_collection
 from torch.export import ExportedProgram
 
 from .assembly import Options, chosen_device, loaded_graph, scheduling, translated
-from .importer.exporting import exported_program
 from .importer.graph import ModelGraph
-from .importer.load import pure_graph
+from .importer.pytorch.exporting import exported_program
+from .importer.pytorch.load import pure_graph
 from .importer.rewrites import rewrite
 from .model import CompiledModel
 from .program_guards import warn_of_unchecked_guards, with_guards

@@ -16,10 +16,11 @@ from pumice.toolkit import without_cycle_collection
 from torch.export import ExportedProgram
 
 from .calling import Interface
-from .importer.exporting import argument_names
 from .importer.graph import ModelGraph
-from .importer.guards import SizeNames
-from .importer.reader import GENERATED_FILE
+from .importer.pytorch.exporting import argument_names
+from .importer.pytorch.guards import SizeNames
+from .importer.pytorch.reader import GENERATED_FILE
+from .importer.pytorch.spelling import TracedDecompositions
 from .importer.translate import GraphTranslator, Part
 from .model import CompiledModel, LoadedGraph, LoadedPart
 from .weights import WeightCopies
@@ -52,7 +53,8 @@ def translated(
     exported: ExportedProgram, graph: ModelGraph, options: Options, target: pu.Target | None, weights: WeightCopies
 ) -> GraphTranslator:
     weights.detach(graph)
-    translator = GraphTranslator(graph, options.precision == "fp16", target, options.draws_seed)
+    decompositions = TracedDecompositions(graph.guards)
+    translator = GraphTranslator(graph, options.precision == "fp16", target, options.draws_seed, decompositions)
     graph.guards.finish(graph.inputs)
     spell = SizeNames(argument_names(exported), graph.inputs).spell
     left = [each for each in translator.fallbacks if each.reason]

@@ -15,11 +15,12 @@ from pumice import DeviceArray
 from torch.export import ExportedProgram
 from torch.utils import _pytree as pytree
 
-from .importer.exporting import argument_names, observations
-from .importer.graph import ModelGraph, Symbolic, TensorValue, plain
-from .importer.guards import SizeNames, holds
-from .importer.symbols import evaluate
-from .importer.tensors import element_type, to_numpy
+from .importer.graph import ModelGraph, Symbolic, TensorValue, language_type
+from .importer.pytorch.exporting import argument_names, observations
+from .importer.pytorch.guards import SizeNames
+from .importer.pytorch.operations import plain
+from .importer.pytorch.tensors import to_numpy, torch_type
+from .importer.symbols import evaluate, holds
 
 _ARRAYS = (torch.Tensor, DeviceArray, np.ndarray)
 _REMEMBERED_CALLS = 1024
@@ -142,7 +143,9 @@ class Interface:
         name, traced = self._argument_names[position], self.names.spell(repr(wanted))
         if not isinstance(dtype, torch.dtype | np.dtype):
             raise pu.ArgumentError(f"Argument '{name}' is a {dtype.__name__}. Pass a tensor: {traced}.")
-        is_right_type = dtype == (element_type(wanted.dtype).numpy if isinstance(dtype, np.dtype) else wanted.dtype)
+        is_right_type = dtype == (
+            language_type(wanted.dtype).numpy if isinstance(dtype, np.dtype) else torch_type(wanted.dtype)
+        )
         wrong_axes = [
             axis
             for axis, (extent, found) in enumerate(zip(wanted.shape, shape))

@@ -11,13 +11,14 @@ import torch
 
 from .assembly import Options, assembled, chosen_device
 from .calling import Interface
-from .importer.exporting import exported_program, split_inputs
-from .importer.graph import ModelGraph, TensorValue
-from .importer.load import pure_graph
+from .importer.graph import ElementType, ModelGraph, TensorValue
+from .importer.pytorch.exporting import exported_program, split_inputs
+from .importer.pytorch.load import pure_graph
+from .importer.pytorch.tensors import tensor_of
 from .importer.rewrites import rewrite
 from .model import run_in_pytorch
 
-_HALF_TOLERANCES = {torch.float16: 1e-2, torch.bfloat16: 5e-2}
+_HALF_TOLERANCES: dict[ElementType, float] = {pu.f16: 1e-2, pu.bf16: 5e-2}
 
 
 @dataclass(frozen=True)
@@ -62,7 +63,7 @@ def relative_error(found: torch.Tensor, expected: torch.Tensor) -> float:
 
 def _reference_values(graph: ModelGraph, interface: Interface, inputs: Any) -> dict[Any, Any]:
     flat = interface.flatten(*split_inputs(inputs))
-    values = dict(zip(graph.inputs, flat)) | {value: start for value, (_, start) in graph.state.items()}
+    values = dict(zip(graph.inputs, flat)) | {value: tensor_of(start) for value, (_, start) in graph.state.items()}
     sizes = interface.sizes(flat)
     for operation in graph.operations:
         sizes = run_in_pytorch(operation, values, sizes)
@@ -97,7 +98,7 @@ def compare(
     loosest = max([1e-2 if precision else 1e-4, *[_HALF_TOLERANCES.get(value.dtype, 0) for value in watched]])
 
     def judged(value: TensorValue, result: torch.Tensor) -> NodeError:
-        allowed = tolerance if tolerance is not None else loosest if value.dtype.is_floating_point else 0
+        allowed = tolerance if tolerance is not None else loosest if value.dtype.is_float else 0
         origin = origins[value]
         return NodeError(value.name, origin.label, origin.where, relative_error(result, expected[value]), allowed)
 

@@ -17,10 +17,11 @@ import torch
 from pumice import DeviceArray
 
 from .calling import GuardError, Interface, bind_size, require_apart
-from .importer.graph import ModelGraph, Operation, Symbolic, TensorValue, leaves, plain
-from .importer.modes import plain_inference
+from .importer.graph import ModelGraph, Operation, Symbolic, TensorValue, leaves
+from .importer.pytorch.modes import plain_inference
+from .importer.pytorch.operations import call, plain
+from .importer.pytorch.tensors import tensor_of, to_numpy, to_torch
 from .importer.symbols import evaluate
-from .importer.tensors import to_numpy, to_torch
 from .importer.translate import Fallback, Part
 
 _KEPT_VARIANTS = 32
@@ -50,7 +51,7 @@ class LoadedGraph:
         self.interface, self.steps = interface, steps
         self.inputs, self.outputs, self.updates = graph.inputs, graph.outputs, graph.updates
         self.buffer_names = {value: name for value, (name, _) in graph.state.items()}
-        self.initial_buffers = dict(graph.state.values())
+        self.initial_buffers = {name: tensor_of(start) for name, start in graph.state.values()}
         self.written_arguments = [value for value in graph.updates if value not in graph.state]
         self._repeated = {n for n, each in enumerate(graph.outputs) if each in (*graph.inputs, *graph.outputs[:n])}
 
@@ -87,7 +88,7 @@ class LoadedGraph:
         output = self.outputs[position]
         if not isinstance(output, TensorValue):
             return evaluate(output.expr, sizes) if isinstance(output, Symbolic) else output
-        found = values[output] if output.constant is None else output.constant
+        found = values[output] if output.constant is None else tensor_of(output.constant)
         if device is not None:
             return _on_device(_as_torch(found).clone() if output in self.written_arguments else found, device)
         is_shared = isinstance(found, torch.Tensor) or position in self._repeated
@@ -210,7 +211,9 @@ class CompiledModel:
 
     def _commit(self, graph: LoadedGraph, values: dict[Any, Any]) -> None:
         """Gives the buffers and the arguments that the model writes to their new values."""
-        updated = {old: values[new] if new.constant is None else new.constant for old, new in graph.updates.items()}
+        updated = {
+            old: values[new] if new.constant is None else tensor_of(new.constant) for old, new in graph.updates.items()
+        }
         for old, new in updated.items():
             if old in graph.buffer_names:
                 is_borrowed = any(new is values[each] for each in graph.inputs)
@@ -275,10 +278,10 @@ def run_in_pytorch(operation: Operation, values: dict[Any, Any], sizes: dict[Any
     def resolve(leaf: TensorValue | Symbolic) -> Any:
         if isinstance(leaf, Symbolic):
             return evaluate(leaf.expr, sizes)
-        return _dense(_as_torch(values[leaf]).cpu() if leaf.constant is None else leaf.constant)
+        return _dense(_as_torch(values[leaf]).cpu() if leaf.constant is None else tensor_of(leaf.constant))
 
     with plain_inference():
-        results = operation.call(resolve)
+        results = call(operation, resolve)
     found = dict(sizes)
     for wanted, result in zip(leaves(operation.result), leaves(results)):
         values[wanted] = result

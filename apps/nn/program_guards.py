@@ -13,10 +13,10 @@ from pumice.toolkit import ArgumentCheck, HostValue
 from torch.export import ExportedProgram
 from torch.utils._sympy.functions import Max
 
-from .importer.exporting import argument_names
 from .importer.graph import ModelGraph, Symbolic, numbers_in, symbols_in
-from .importer.guards import SizeNames, at_least, at_most, holds
-from .importer.symbols import integer_form
+from .importer.pytorch.exporting import argument_names
+from .importer.pytorch.guards import SizeNames
+from .importer.symbols import at_least, at_most, holds, integer_form
 
 _FOLDS: dict[str, Any] = {
     "Add": "add", "Mul": "mul", "FloorDiv": "div", "CleanDiv": "div", "Mod": "mod", "PythonMod": "mod", "Min": "min",

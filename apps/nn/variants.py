@@ -13,12 +13,12 @@ import torch
 from torch.export import Dim, ExportedProgram
 
 from .calling import GuardError, Interface, memory_layout
-from .importer.exporting import observations, trace
 from .importer.graph import ModelGraph, TensorValue, describe
-from .importer.load import pure_graph
-from .importer.modes import current_autocast
+from .importer.pytorch.exporting import observations, trace
+from .importer.pytorch.load import pure_graph
+from .importer.pytorch.modes import current_autocast
+from .importer.pytorch.tensors import storage_key, torch_type
 from .importer.rewrites import rewrite
-from .importer.tensors import storage_key
 from .model import LoadedGraph
 from .weights import WeightCopies
 
@@ -92,7 +92,9 @@ class VariantCompiler:
         device = "cpu" if wanted.example is None else wanted.example.device
         strides, offset = memory_layout(given)
         length = offset + 1 + int(np.dot(np.maximum(np.int64(given.shape) - 1, 0), strides))
-        return torch.empty(length, dtype=wanted.dtype, device=device).as_strided(given.shape, strides, offset)
+        return torch.empty(length, dtype=torch_type(wanted.dtype), device=device).as_strided(
+            given.shape, strides, offset
+        )
 
     def _restore_weights(self, exported: ExportedProgram) -> None:
         """`deepcopy` doesn't copy what a function refers to, so some tensors may still be the caller's own.

@@ -6,7 +6,7 @@ import torch
 from torch.multiprocessing.reductions import StorageWeakRef
 
 from .importer.graph import ModelGraph
-from .importer.tensors import storage_key
+from .importer.pytorch.tensors import constant_of, storage_key, tensor_of
 
 
 class WeightCopies:
@@ -36,9 +36,9 @@ class WeightCopies:
         """Points the graph's constants away from the caller's memory. Those that folding computed are ours already."""
         for value in {*graph.roots, *[each for operation in graph.operations for each in operation.inputs]}:
             if value.constant is not None:
-                if not _is_plain(value.constant) or storage_key(value.constant) in graph.borrowed:
-                    value.constant = self.copy_of(value.constant)
-                value.example = value.constant
+                tensor, value.example = tensor_of(value.constant), None
+                if not _is_plain(tensor) or storage_key(tensor) in graph.borrowed:
+                    value.constant = constant_of(self.copy_of(tensor))
 
 
 def _key(storage: torch.UntypedStorage) -> StorageWeakRef:

@@ -8,7 +8,7 @@ from conformance import table  # noqa: E402
 from conformance.checking import check  # noqa: E402
 from conformance.judging import disagreement  # noqa: E402
 from conformance.samples import samples  # noqa: E402
-from pumice.apps.nn.importer.decompose import rules_for  # noqa: E402
+from pumice.apps.nn.importer.pytorch.decompose import rules_for  # noqa: E402
 from pumice.apps.nn.registry import lookup  # noqa: E402
 
 SLICE = {

@@ -14,13 +14,13 @@ Dim = torch.export.Dim
 
 
 def operators(model, *inputs):
-    from pumice.apps.nn.importer.exporting import exported_program
-    from pumice.apps.nn.importer.load import pure_graph
+    from pumice.apps.nn.importer.pytorch.exporting import exported_program
+    from pumice.apps.nn.importer.pytorch.load import pure_graph
     from pumice.apps.nn.importer.rewrites import rewrite
 
     graph = pure_graph(exported_program(model, inputs))
     rewrite(graph)
-    return Counter(operation.target._opname for operation in graph.operations)
+    return Counter(operation.label.split(".")[1] for operation in graph.operations)
 
 
 def constants(model, *inputs):

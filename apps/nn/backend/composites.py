@@ -15,7 +15,7 @@ import torch
 from torch.fx import Graph, Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
 
-from ..importer.exact_writes import joined_windows
+from ..importer.pytorch.exact_writes import joined_windows
 from . import fused
 from .corrections import WHOLE_INTERPOLATE
 

@@ -13,7 +13,7 @@ from torch.fx.experimental.symbolic_shapes import PropagateUnbackedSymInts
 from torch.nn import functional
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
-from ..importer.exact_writes import ExactWrites
+from ..importer.pytorch.exact_writes import ExactWrites
 from ..sizes import axis_of
 
 _DROPOUTS = (functional.dropout, torch.dropout, torch.ops.aten.dropout, torch.ops.aten.dropout.default)

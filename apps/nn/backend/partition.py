@@ -20,7 +20,7 @@ import torch
 from torch.fx import Graph, GraphModule, Node
 from torch.utils._python_dispatch import _disable_current_modes
 
-from ..importer.branches import without_literals
+from ..importer.pytorch.branches import without_literals
 from .composites import VIEW_OPERATORS, restore_composites
 from .layouts import ResultLayout, SymbolTable
 from .settings import BackendSettings

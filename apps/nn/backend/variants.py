@@ -21,8 +21,8 @@ from torch._dynamo.convert_frame import compile_lock
 from torch.export import Dim
 
 from ..assembly import assembled
-from ..importer.exporting import exported_program
-from ..importer.load import pure_graph
+from ..importer.pytorch.exporting import exported_program
+from ..importer.pytorch.load import pure_graph
 from ..importer.rewrites import rewrite
 from ..model import CompiledModel
 from .settings import BackendSettings

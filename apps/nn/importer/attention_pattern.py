@@ -10,37 +10,23 @@ from __future__ import annotations
 import math
 from typing import Any
 
-import torch
+import pumice as pu
 
 from .editing import Editor, derived
 from .graph import Operation, TensorValue
 
-aten = torch.ops.aten
 _PRODUCTS = ("matmul", "bmm", "mm")
 
 
-def _spelled_out(query: Any, key: Any, value: Any, mask: Any, scale: float) -> Any:
-    scores = query @ key.mT * scale
-    if mask is not None:
-        scores = scores.masked_fill(~mask, -math.inf) if mask.dtype is torch.bool else scores + mask
-    return scores.softmax(-1).to(value.dtype) @ value
-
-
-# PyTorch's own operator won't do: it gives zeros for a row that is wholly masked, where the model gives NaN.
-_library = torch.library.Library("pumice", "FRAGMENT")  # type: ignore[no-untyped-call]
-_library.define("attention(Tensor query, Tensor key, Tensor value, Tensor? mask, float scale) -> Tensor")  # type: ignore[no-untyped-call]
-_library.impl("attention", _spelled_out, "CompositeImplicitAutograd")  # type: ignore[no-untyped-call]
-
-
 def _number(operand: Any) -> float | None:
-    if isinstance(operand, TensorValue) and operand.constant is not None and not operand.shape:
-        return float(operand.constant)
+    if isinstance(operand, TensorValue) and operand.array is not None and not operand.shape:
+        return None if operand.dtype is pu.c64 else float(operand.array)
     return float(operand) if isinstance(operand, int | float) else None
 
 
 def _before_casts(value: TensorValue, editor: Editor) -> TensorValue:
-    while (cast := editor.private_producer(value, "to", "_to_copy", "type_as")) and cast.first.dtype.is_floating_point:
-        if not value.dtype.is_floating_point:
+    while (cast := editor.private_producer(value, "to", "_to_copy", "type_as")) and cast.first.dtype.is_float:
+        if not value.dtype.is_float:
             break
         value = cast.first
     return value
@@ -72,17 +58,17 @@ def _masked_product(
         return (step.inputs[1:], scale, step.first, []) if given["beta"] == 1 and scale is not None else None
     if step.is_one_of("add"):
         for term, mask in ((step.first, given["other"]), (given["other"], step.first)):
-            is_bias = isinstance(mask, TensorValue) and mask.dtype.is_floating_point and given["alpha"] == 1
+            is_bias = isinstance(mask, TensorValue) and mask.dtype.is_float and given["alpha"] == 1
             if is_bias and (found := _scaled_product(term, editor)):
                 return found[0].inputs, found[1], mask, []
         return None
     if _number(given["value"]) != -math.inf or not (found := _scaled_product(step.first, editor)):
         return None
     hidden = given["mask"]
-    if hidden.constant is not None:
-        return found[0].inputs, found[1], TensorValue.known(hidden.name, ~hidden.constant), []
-    seen = TensorValue(f"{step.name}_seen", torch.bool, hidden.shape)
-    return found[0].inputs, found[1], seen, [derived(step, aten.logical_not.default, [hidden], seen)]
+    if hidden.array is not None:
+        return found[0].inputs, found[1], TensorValue.known(hidden.name, ~hidden.array), []
+    seen = TensorValue(f"{step.name}_seen", pu.bool_, hidden.shape)
+    return found[0].inputs, found[1], seen, [derived(step, "aten::logical_not.default", {"self": hidden}, seen)]
 
 
 def recognize_attention(operation: Operation, editor: Editor) -> list[Operation] | None:
@@ -102,6 +88,6 @@ def recognize_attention(operation: Operation, editor: Editor) -> list[Operation]
     if weights.shape[-2:] != (query.shape[-2], keys.shape[-1]):
         return None
     key = TensorValue(f"{operation.name}_key", keys.dtype, (*keys.shape[:-2], keys.shape[-1], keys.shape[-2]))
-    steps.append(derived(operation, aten.transpose.int, [keys, -2, -1], key))
-    arguments = [query, key, value, mask, scale]
-    return [*steps, derived(operation, torch.ops.pumice.attention.default, arguments, operation.result)]
+    steps.append(derived(operation, "aten::transpose.int", {"self": keys, "dim0": -2, "dim1": -1}, key))
+    arguments = {"query": query, "key": key, "value": value, "mask": mask, "scale": scale}
+    return [*steps, derived(operation, "pumice::attention.default", arguments, operation.result)]

@@ -6,8 +6,6 @@ from collections import defaultdict
 from collections.abc import Callable
 from typing import Any
 
-import torch
-
 from .folding import drop_unused
 from .graph import ModelGraph, Operation, TensorValue
 
@@ -27,7 +25,7 @@ class Editor:
                 self.readers[value].append(operation)
 
     def producer(self, value: Any, *names: str) -> Operation | None:
-        """The operation that makes `value`, if it is one of these ATen operators."""
+        """The operation that makes `value`, if it is one of these operators."""
         operation = self.producers.get(value) if isinstance(value, TensorValue) else None
         return operation if operation and operation.is_one_of(*names) else None
 
@@ -37,17 +35,21 @@ class Editor:
         return operation if operation and len(self.readers[value]) == 1 and value not in self._roots else None
 
 
-def derived(origin: Operation, target: Any, args: list[Any], result: TensorValue) -> Operation:
-    """A new operation with the source line of `origin`."""
-    return Operation.of(result.name, target, args, {}, result, origin.where)
+def derived(origin: Operation, kind: str, arguments: dict[str, Any], result: TensorValue) -> Operation:
+    """A new operation with the source line of `origin`. Its arguments have the names in the operator's schema."""
+    return Operation(result.name, kind, arguments, result, origin.where)
+
+
+def reshaping(origin: Operation, x: TensorValue, result: TensorValue) -> Operation:
+    return derived(origin, "aten::reshape.default", {"self": x, "shape": list(result.shape)}, result)
 
 
 def as_product(operation: Operation) -> tuple[TensorValue, TensorValue, TensorValue | None] | None:
     """The operands of `left @ right + bias`, if that is what it computes."""
-    given, aten = operation.arguments, torch.ops.aten
-    if operation.target is aten.addmm.default and given["alpha"] == given["beta"] == 1:
+    given = operation.arguments
+    if operation.kind == "aten::addmm.default" and given["alpha"] == given["beta"] == 1:
         return given["mat1"], given["mat2"], given["self"]
-    if operation.target in (aten.mm.default, aten.matmul.default):
+    if operation.kind in ("aten::mm.default", "aten::matmul.default"):
         left, right = given.values()
         return left, right, None
     return None

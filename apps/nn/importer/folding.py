@@ -12,17 +12,13 @@ from collections.abc import Callable, Hashable
 from typing import Any
 
 import numpy as np
-import pumice as pu
-import torch
+from numpy.typing import NDArray
 
 from ..registry import lookup
-from .graph import ModelGraph, Operation, TensorValue, argument_key, describe, leaves, map_leaves, symbols_in
-from .modes import plain_inference
-from .tensors import has_element_type, to_numpy
+from .graph import ModelGraph, Operation, TensorValue, argument_key, leaves, map_leaves, symbols_in
 
 # These read only the shape and type of their tensor.
 _SHAPE_READERS = "zeros_like", "ones_like", "empty_like", "full_like", "new_zeros", "new_ones", "new_empty", "new_full"
-_UNINITIALIZED = "empty", "empty_like", "empty_strided", "empty_permuted", "new_empty", "new_empty_strided"
 
 
 def can_fold(operation: Operation, is_known: Callable[[TensorValue], bool]) -> bool:
@@ -35,39 +31,24 @@ def can_fold(operation: Operation, is_known: Callable[[TensorValue], bool]) -> b
     return not is_kept and not operation.is_random and not symbols_in([operation.arguments, operation.result])
 
 
-def _stand_in(value: TensorValue) -> torch.Tensor:
-    return torch.zeros((), dtype=value.dtype).expand(value.shape) if value.constant is None else value.constant
-
-
-def _computed(operation: Operation) -> Any:
-    try:
-        return operation.call(_stand_in)
-    except Exception as problem:  # tracing saw no elements, and an operator may raise anything
-        raise pu.UnsupportedError(
-            f"{operation.where}: {operation} fails on its constants: {describe(problem)}"
-        ) from problem
-
-
 def fold_constants(graph: ModelGraph) -> None:
     remaining = []
-    with plain_inference():
-        for operation in graph.operations:
-            if not can_fold(operation, lambda value: value.constant is not None):
-                remaining.append(operation)
-                continue
-            for value, computed in zip(leaves(operation.result), leaves(_computed(operation))):
-                if isinstance(value, TensorValue):
-                    value.constant = computed.zero_() if operation.is_one_of(*_UNINITIALIZED) else computed
+    for operation in graph.operations:
+        if not can_fold(operation, lambda value: value.constant is not None):
+            remaining.append(operation)
+            continue
+        for value, computed in zip(leaves(operation.result), graph.compute(operation)):
+            if isinstance(value, TensorValue):
+                value.constant = computed
     graph.operations = remaining
 
 
 class _Contents:
     """Compares constants bit for bit. Its hash reads only a few elements, so most weights are never read whole."""
 
-    def __init__(self, tensor: torch.Tensor) -> None:
-        array = to_numpy(tensor)
+    def __init__(self, array: NDArray[Any]) -> None:
         self._bits = array.view(f"u{array.itemsize}")
-        self._summary = tensor.dtype, array.shape, self._bits.flat[:: array.size // 16 + 1].tobytes()
+        self._summary = array.dtype, array.shape, self._bits.flat[:: array.size // 16 + 1].tobytes()
 
     def __hash__(self) -> int:
         return hash(self._summary)
@@ -79,13 +60,9 @@ class _Contents:
         return is_shared or np.array_equal(self._bits, other._bits)
 
 
-def _constant_key(tensor: torch.Tensor) -> Hashable:
-    return _Contents(tensor) if tensor.layout is torch.strided and has_element_type(tensor.dtype) else id(tensor)
-
-
 def merge_duplicates(graph: ModelGraph) -> None:
     """Merges equal constants, such as tied weights, and equal operations."""
-    constants: dict[Hashable, TensorValue] = {}
+    constants: dict[object, TensorValue] = {}
     operations: dict[Hashable, Operation] = {}
     chosen: dict[TensorValue, TensorValue] = {}
 
@@ -93,13 +70,13 @@ def merge_duplicates(graph: ModelGraph) -> None:
         if not isinstance(leaf, TensorValue):
             return leaf
         if leaf.constant is not None and leaf not in chosen:
-            chosen[leaf] = constants.setdefault(_constant_key(leaf.constant), leaf)
+            chosen[leaf] = constants.setdefault(leaf.constant if leaf.array is None else _Contents(leaf.array), leaf)
         return chosen.get(leaf, leaf)
 
     for operation in graph.operations:
         operation.arguments = map_leaves(representative, operation.arguments)
         is_pure = operation.has_schema and not operation.is_random and not operation.gives_size
-        key = (operation.target, argument_key(operation.arguments)) if is_pure else operation
+        key = (operation.kind, argument_key(operation.arguments)) if is_pure else operation
         chosen.update(zip(operation.outputs, operations.setdefault(key, operation).outputs))
     graph.operations = list(operations.values())
     graph.outputs, graph.updates = map_leaves(representative, graph.outputs), map_leaves(representative, graph.updates)

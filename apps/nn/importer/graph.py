@@ -1,41 +1,73 @@
-"""The graph that the importer's passes work on."""
+"""The graph that the importer's passes work on. It is the same whichever framework the model came from.
+
+Operators have ATen's names, as their definitions in `ops` do, but a name is only a string.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass, field
-from functools import cache
-from typing import Any
+from typing import Any, TypeAlias
 
-import torch
-from torch.fx.experimental.symbolic_shapes import statically_known_true
+import numpy as np
+import pumice as pu
+from numpy.typing import NDArray
 
-SYMBOLIC_TYPES = (torch.SymInt, torch.SymFloat, torch.SymBool)
 _CONTAINERS = (list, tuple, dict)
 
 
 @dataclass(frozen=True)
 class Symbolic:
-    """A number that changes from call to call. Unlike PyTorch's own, it can be compared without adding a guard."""
+    """A number that changes from call to call."""
 
     expr: Any  # SymPy's
-    example: Any = field(compare=False)
+    example: Any = field(default=None, compare=False)  # the reader's own notes, which the shared passes never look at
 
     @property
     def is_guarded_to_be_one(self) -> bool:
-        """Tracing relied on this size being 1, as it does when it broadcasts an axis such as that of `x[1::3]`."""
-        return self.example.node.hint == 1 and statically_known_true(self.example == 1)
+        """Whether the reader relied on this size being 1, although it is an expression."""
+        return False
 
     def __repr__(self) -> str:
         return str(self.expr)
 
 
-def plain(number: Any) -> Any:
-    """A traced number as a Symbolic, or as a Python number if it is fixed."""
-    if not isinstance(number, SYMBOLIC_TYPES):
-        return number
-    expr = number.node.expr
-    return Symbolic(expr, number) if expr.free_symbols else number.node.pytype(expr)
+@dataclass(frozen=True)
+class ForeignType:
+    """An element type that the language lacks, such as complex128. Only the model's own framework computes with it."""
+
+    name: str
+    kind: str
+    itemsize: int
+
+    @property
+    def is_float(self) -> bool:
+        return self.kind == "float"
+
+
+ElementType: TypeAlias = pu.DType | ForeignType
+
+
+def type_name(dtype: ElementType) -> str:
+    """Such as "float32"."""
+    return dtype.name if isinstance(dtype, ForeignType) else dtype.numpy.name
+
+
+def language_type(dtype: ElementType) -> pu.DType:
+    if isinstance(dtype, ForeignType):
+        raise pu.UnsupportedError(f"there is no element type for {dtype.name}")
+    return dtype
+
+
+@dataclass(frozen=True, eq=False)
+class ForeignConstant:
+    """A constant that only the model's own framework can read, such as a sparse tensor."""
+
+    held: Any
+    reason: str  # why it is no array
+
+
+Elements: TypeAlias = NDArray[Any] | ForeignConstant
 
 
 @dataclass(eq=False)
@@ -43,25 +75,30 @@ class TensorValue:
     """A tensor. `constant` holds its elements if they are known when compiling."""
 
     name: str
-    dtype: torch.dtype
+    dtype: ElementType
     shape: tuple[Any, ...]
-    constant: torch.Tensor | None = None
-    example: torch.Tensor | None = None  # as traced, with its strides
+    constant: Elements | None = None
+    example: Any = None  # the reader's own notes, which the shared passes never look at
 
     @staticmethod
-    def traced(name: str, example: torch.Tensor) -> TensorValue:
-        return TensorValue(name, example.dtype, tuple(map(plain, example.shape)), example=example)
+    def known(name: str, elements: Any) -> TensorValue:
+        array = np.asarray(elements)
+        dtype = pu.DType.from_numpy(array.dtype)
+        if dtype is None:
+            raise pu.UnsupportedError(f"there is no element type for {array.dtype}")
+        return TensorValue(name, dtype, array.shape, array)
 
-    @staticmethod
-    def known(name: str, constant: torch.Tensor) -> TensorValue:
-        return TensorValue(name, constant.dtype, tuple(constant.shape), constant.detach().cpu(), constant)
+    @property
+    def array(self) -> NDArray[Any] | None:
+        """The constant, if a pass can read it."""
+        return None if isinstance(self.constant, ForeignConstant) else self.constant
 
     @property
     def is_fixed(self) -> bool:
         return not any(isinstance(extent, Symbolic) for extent in self.shape)
 
     def __repr__(self) -> str:
-        return f"{str(self.dtype).removeprefix('torch.')}{list(self.shape)}"
+        return f"{type_name(self.dtype)}{list(self.shape)}"
 
 
 def leaves(nested: Any) -> list[Any]:
@@ -114,51 +151,28 @@ def describe(problem: BaseException, whole: bool = False) -> str:
 
 @dataclass(frozen=True)
 class OperatorSchema:
-    names: tuple[str, ...]
-    positional: tuple[str, ...]
-    defaults: dict[str, Any]
-    integers: frozenset[str]  # the parameters that take only integers, or lists of them
+    """What translation needs to know of an operator's parameters."""
 
-
-@cache
-def signature(target: torch._ops.OpOverload) -> OperatorSchema:
-    arguments = target._schema.arguments
-    return OperatorSchema(
-        tuple(each.name for each in arguments),
-        tuple(each.name for each in arguments if not each.kwarg_only),
-        {each.name: each.default_value for each in arguments if each.has_default_value()},
-        frozenset(each.name for each in arguments if "int" in str(each.type)),
-    )
+    defaults: Mapping[str, Any] = field(default_factory=dict)  # A definition need not take an argument that has these.
+    integers: frozenset[str] = frozenset()  # the parameters that take only integers, or lists of them
+    placement: frozenset[str] = frozenset()  # those that only say where a result is kept, which no definition sees
+    is_seeded: bool = False  # whether the operator may draw random numbers
 
 
 @dataclass(eq=False)
 class Operation:
-    """`arguments` has every name in the target's schema; a target without a schema has "args" and "kwargs"."""
+    """One use of an operator. Without a schema it is opaque: only its reader knows what the arguments mean."""
 
     name: str
-    target: Any
+    kind: str  # such as "aten::add.Tensor"
     arguments: dict[str, Any]
     result: Any  # a TensorValue, a Symbolic, None, or a list of them
     where: str
-
-    @staticmethod
-    def of(name: str, target: Any, args: Any, kwargs: dict[str, Any], result: Any, where: str) -> Operation:
-        if not isinstance(target, torch._ops.OpOverload):
-            return Operation(name, target, {"args": args, "kwargs": kwargs}, result, where)
-        schema = signature(target)
-        given = schema.defaults | dict(zip(schema.positional, args)) | kwargs
-        return Operation(name, target, {each: given[each] for each in schema.names}, result, where)
+    schema: OperatorSchema | None = field(default_factory=OperatorSchema)
 
     @property
     def has_schema(self) -> bool:
-        return isinstance(self.target, torch._ops.OpOverload)
-
-    @property
-    def kind(self) -> str:
-        """Such as "aten::add.Tensor"."""
-        if self.has_schema:
-            return str(self.target).replace(".", "::", 1)
-        return getattr(self.target, "__name__", str(self.target))
+        return self.schema is not None
 
     @property
     def label(self) -> str:
@@ -166,8 +180,8 @@ class Operation:
         return self.kind.replace("::", ".")
 
     def is_one_of(self, *names: str) -> bool:
-        """Whether it is any overload of these ATen operators."""
-        return self.has_schema and self.target.namespace == "aten" and self.target._opname in names
+        """Whether it is any overload of these operators. As in the registry, "aten::" is left out."""
+        return self.has_schema and self.kind.partition(".")[0].removeprefix("aten::") in names
 
     @property
     def inputs(self) -> list[TensorValue]:
@@ -189,26 +203,15 @@ class Operation:
 
     @property
     def is_complex(self) -> bool:
-        return any(value.dtype.is_complex for value in (*self.inputs, *self.outputs))
+        return any(value.dtype.kind == "complex" for value in (*self.inputs, *self.outputs))
 
     @property
     def is_random(self) -> bool:
-        if not self.has_schema or torch.Tag.nondeterministic_seeded not in self.target.tags:
+        if self.schema is None or not self.schema.is_seeded:
             return False
         return all(
             self.arguments.get(switch) not in (False, 0) for switch in ("train", "training", "dropout", "dropout_p")
         )
-
-    def call(self, resolve: Callable[[Any], Any]) -> Any:
-        """Runs the target in PyTorch, on what `resolve` makes of each TensorValue and Symbolic."""
-        given = map_leaves(
-            lambda leaf: resolve(leaf) if isinstance(leaf, TensorValue | Symbolic) else leaf, self.arguments
-        )
-        if not self.has_schema:
-            return self.target(*[tuple(a) if isinstance(a, list) else a for a in given["args"]], **given["kwargs"])
-        # A tensor may be laid out otherwise than when it was traced, and then can't be viewed without a copy.
-        target = torch.ops.aten.reshape.default if self.target is torch.ops.aten.view.default else self.target
-        return target(*[given.pop(name) for name in signature(self.target).positional], **given)
 
     def __repr__(self) -> str:
         return f"{self.label}({', '.join(map(repr, self.inputs))}) -> {self.result}"
@@ -219,22 +222,18 @@ class ModelGraph:
     inputs: list[Any]  # for each flattened argument: a TensorValue, a Symbolic, or the one value that it may have
     operations: list[Operation]
     outputs: list[Any]
-    state: dict[TensorValue, tuple[str, torch.Tensor]] = field(default_factory=dict)  # buffers that change: name, start
-    updates: dict[TensorValue, TensorValue] = field(
-        default_factory=dict
-    )  # what an input or a buffer holds after a call
-    guards: Any = None  # the Guards of a whole model; a decomposition's graph has none
+    source: str  # the framework's name, for messages
+    compute: Callable[[Operation], Any]  # gives the Elements of each result of an operation on constants
+    state: dict[TensorValue, tuple[str, Elements]] = field(default_factory=dict)  # buffers that change: name, start
+    updates: dict[TensorValue, TensorValue] = field(default_factory=dict)  # each input or buffer, after a call
+    example_sizes: dict[str, int] = field(default_factory=dict)  # each dynamic size in the example, if it is known
+    # A whole model's conditions on its sizes, of which translation uses the list `required`. A subgraph has none.
+    guards: Any = None
     borrowed: set[int] = field(default_factory=set)  # the storages of constants that the caller can still change
 
     @property
     def roots(self) -> list[TensorValue]:
         return values_in([self.outputs, list(self.updates.values())])
-
-    @property
-    def example_sizes(self) -> dict[str, int]:
-        """What each dynamic size was when the model was traced, where that is known."""
-        hints = {str(n): n.example.node.hint for n in numbers_in(self.inputs) if isinstance(n, Symbolic)}
-        return {name: hint for name, hint in hints.items() if type(hint) is int and hint >= 0}
 
     def substitute(self, replacements: dict[TensorValue, TensorValue]) -> None:
         def replace(leaf: Any) -> Any:

@@ -14,62 +14,24 @@ import math
 from dataclasses import dataclass, replace
 from typing import Any
 
-import torch
+import numpy as np
+import pumice as pu
 
 from .editing import RESHAPES, Editor, apply_rule, as_product, derived
 from .folding import fold_constants
 from .graph import ModelGraph, Operation, TensorValue
 
-aten = torch.ops.aten
-_BYTES = (torch.int8, torch.uint8)
-_DEQUANTIZE = ("dequantize_per_tensor", "dequantize_per_channel")
+_BYTES = (pu.i8, pu.u8)
+_DEQUANTIZE = ("quantized_decomposed::dequantize_per_tensor", "quantized_decomposed::dequantize_per_channel")
 _MOVES = (*RESHAPES, "expand", "slice", "select")
 _PERMUTATIONS = ("permute", "transpose", "t")
 _DEEPEST_SUM = (2**31 - 1) // 255**2  # the most terms that can't overflow an i32
 
 
-def _real(values: Any, scale: Any, zero: Any) -> Any:
-    per_channel = [-1] + [1] * (values.ndim - 1)
-    return (values.float() - zero.float().reshape(per_channel)) * scale.float().reshape(per_channel)
-
-
-def _linear(*given: Any) -> Any:
-    return aten.linear(_real(*given[:3]), _real(*given[3:6]), given[6])
-
-
-def _convolution(*given: Any) -> Any:
-    bias, stride, padding, dilation, groups = given[6:]
-    last_axis_first = [margin for pair in [*zip(padding[::2], padding[1::2])][::-1] for margin in pair]
-    x, weight = aten.constant_pad_nd(_real(*given[:3]), last_axis_first), _real(*given[3:6])
-    convolve = {3: aten.conv1d, 4: aten.conv2d, 5: aten.conv3d}[weight.ndim]
-    return convolve(x, weight, bias, stride, [0], dilation, groups)
-
-
-def _relu(x: Any, in_scale: float, in_zero: int, out_scale: float, out_zero: int, *limits_and_type: Any) -> Any:
-    low, high, dtype = limits_and_type
-    return (((x.float() - in_zero).relu() * in_scale * (1 / out_scale)).round() + out_zero).clamp(low, high).to(dtype)
-
-
-_OPERANDS = "Tensor x, Tensor scale, Tensor zero, Tensor weight, Tensor weight_scale, Tensor weight_zero, Tensor? bias"
-_library: Any = torch.library.Library("pumice", "FRAGMENT")  # type: ignore[no-untyped-call]
-for _name, _parameters, _meaning in (
-    ("quantized_linear", _OPERANDS, _linear),
-    ("quantized_convolution", f"{_OPERANDS}, int[] stride, int[] padding, int[] dilation, int groups", _convolution),
-    (
-        "quantized_relu",
-        "Tensor x, float in_scale, int in_zero, float out_scale, int out_zero, int quant_min, int quant_max, "
-        "ScalarType dtype",
-        _relu,
-    ),
-):
-    _library.define(f"{_name}({_parameters}) -> Tensor")
-    _library.impl(_name, _meaning, "CompositeExplicitAutograd")
-
-
-def _is_quantization(operation: Operation | None, *names: str) -> bool:
-    if operation is None or not operation.has_schema:
-        return False
-    return operation.target.namespace == "quantized_decomposed" and operation.target._opname in names
+def _as_value(name: str, given: TensorValue | float | None) -> TensorValue:
+    if isinstance(given, TensorValue):
+        return given
+    return TensorValue.known(name, np.float32(given) if given and isinstance(given, float) else np.int64(given or 0))
 
 
 @dataclass
@@ -83,47 +45,50 @@ class _Quantized:
 
     @staticmethod
     def behind(value: Any, editor: Editor) -> _Quantized | None:
-        operation = editor.producers.get(value)
-        if operation is None or not _is_quantization(operation, *_DEQUANTIZE):
+        operation = editor.producer(value, *_DEQUANTIZE)
+        if operation is None:
             return None
         values, scale, zero = list(operation.arguments.values())[:3]
-        if values.dtype not in _BYTES or value.dtype is not torch.float32:
+        if values.dtype not in _BYTES or value.dtype is not pu.f32:
             return None
         if not all(isinstance(each, TensorValue | int | float | None) for each in (scale, zero)):
             return None
-        scale, zero = (
-            each
-            if isinstance(each, TensorValue)
-            else TensorValue.known(f"{value.name}_{role}", torch.tensor(each or 0))
-            for role, each in (("scale", scale), ("zero", zero))
-        )
-        limits = torch.iinfo(values.dtype)
-        if zero.dtype.is_floating_point or not values.shape:
+        scale, zero = _as_value(f"{value.name}_scale", scale), _as_value(f"{value.name}_zero", zero)
+        if zero.dtype.is_float or not values.shape:
             return None
-        if zero.constant is not None and not ((zero.constant >= limits.min) & (zero.constant <= limits.max)).all():
+        if zero.array is not None and not ((zero.array >= values.dtype.min) & (zero.array <= values.dtype.max)).all():
             return None
         axis = operation.arguments.get("axis")
         return _Quantized(values, scale, zero, None if axis is None else axis % len(values.shape))
 
-    @property
-    def arguments(self) -> list[TensorValue]:
-        return [self.values, self.scale, self.zero]
+
+def _layer_arguments(x: _Quantized, weight: _Quantized, bias: TensorValue | None) -> dict[str, Any]:
+    of_weight = {"weight": weight.values, "weight_scale": weight.scale, "weight_zero": weight.zero}
+    return {"x": x.values, "scale": x.scale, "zero": x.zero, **of_weight, "bias": bias}
+
+
+def _permuted_axes(permutation: Operation) -> list[int]:
+    """For each axis of the result, the axis of the operand that it was."""
+    given, axes = permutation.arguments, list(range(len(permutation.result.shape)))
+    if permutation.is_one_of("permute"):
+        return [axes[dim] for dim in given["dims"]]
+    a, b = given.get("dim0", 0), given.get("dim1", -1)
+    axes[a], axes[b] = axes[b], axes[a]
+    return axes
 
 
 def dequantize_after_views(operation: Operation, editor: Editor) -> list[Operation] | None:
     """Moves a view in front of a dequantise, so that the dequantise is next to the layer that reads it."""
     if not operation.is_one_of(*_MOVES, *_PERMUTATIONS) or operation.result.dtype != operation.first.dtype:
         return None
-    inner = editor.producers.get(operation.first)
-    if inner is None or not _is_quantization(inner, *_DEQUANTIZE):
+    inner = editor.producer(operation.first, *_DEQUANTIZE)
+    if inner is None:
         return None
     result, changed = operation.result, {}
     if "axis" in inner.arguments:
         if not operation.is_one_of(*_PERMUTATIONS):
             return None
-        marked = [1] * len(result.shape)
-        marked[inner.arguments["axis"]] = 2
-        changed["axis"] = operation.call(lambda _: torch.empty(marked)).shape.index(2)
+        changed["axis"] = _permuted_axes(operation).index(inner.arguments["axis"] % len(result.shape))
     moved = TensorValue(f"{result.name}_integers", inner.first.dtype, result.shape)
     return [
         replace(
@@ -143,7 +108,7 @@ def _can_multiply(x: _Quantized, weight: _Quantized, channel_axis: int, bias: Te
 
 def integer_linear(operation: Operation, editor: Editor) -> list[Operation] | None:
     given, channel_axis = operation.arguments, 1
-    if operation.target is aten.linear.default:
+    if operation.kind == "aten::linear.default":
         (left, right, bias), channel_axis = given.values(), 0
     elif operands := as_product(operation):
         left, right, bias = operands
@@ -155,10 +120,10 @@ def integer_linear(operation: Operation, editor: Editor) -> list[Operation] | No
     steps = []
     if channel_axis:
         rows = TensorValue(f"{weight.values.name}_transposed", weight.values.dtype, right.shape[::-1])
-        steps.append(derived(operation, aten.t.default, [weight.values], rows))
+        steps.append(derived(operation, "aten::t.default", {"self": weight.values}, rows))
         weight.values = rows
-    target = torch.ops.pumice.quantized_linear.default
-    return [*steps, derived(operation, target, [*x.arguments, *weight.arguments, bias], operation.result)]
+    arguments = _layer_arguments(x, weight, bias)
+    return [*steps, derived(operation, "pumice::quantized_linear.default", arguments, operation.result)]
 
 
 def integer_convolution(operation: Operation, editor: Editor) -> list[Operation] | None:
@@ -167,7 +132,7 @@ def integer_convolution(operation: Operation, editor: Editor) -> list[Operation]
         return None
     x, weight = _Quantized.behind(operation.first, editor), _Quantized.behind(given["weight"], editor)
     # The zero point is also the padding, so it must be known to fit a byte.
-    if not x or not weight or x.zero.constant is None or not _can_multiply(x, weight, 0, given["bias"]):
+    if not x or not weight or x.zero.array is None or not _can_multiply(x, weight, 0, given["bias"]):
         return None
     sizes = weight.values.shape[2:]
 
@@ -179,25 +144,32 @@ def integer_convolution(operation: Operation, editor: Editor) -> list[Operation]
         margins = [((size - 1) * step + extra) // 2 for size, step in zip(sizes, dilation) for extra in (0, 1)]
     else:
         margins = [pad for pad in per_axis([0] if given["padding"] == "valid" else given["padding"]) for _ in range(2)]
-    geometry = [per_axis(given["stride"]), margins, dilation, given["groups"]]
-    arguments = [*x.arguments, *weight.arguments, given["bias"], *geometry]
-    return [derived(operation, torch.ops.pumice.quantized_convolution.default, arguments, operation.result)]
+    geometry = {
+        "stride": per_axis(given["stride"]),
+        "padding": margins,
+        "dilation": dilation,
+        "groups": given["groups"],
+    }
+    arguments = _layer_arguments(x, weight, given["bias"]) | geometry
+    return [derived(operation, "pumice::quantized_convolution.default", arguments, operation.result)]
 
 
 def integer_relu(operation: Operation, editor: Editor) -> list[Operation] | None:
-    relu = editor.producer(operation.first, "relu") if _is_quantization(operation, "quantize_per_tensor") else None
+    is_quantize = operation.is_one_of("quantized_decomposed::quantize_per_tensor")
+    relu = editor.producer(operation.first, "relu") if is_quantize else None
     if relu is None or not _Quantized.behind(relu.first, editor):
         return None
     x, *incoming = list(editor.producers[relu.first].arguments.values())[:3]
     numbers = [*incoming, *list(operation.arguments.values())[1:5]]
     if not all(isinstance(number, int | float) for number in numbers):
         return None
-    target = torch.ops.pumice.quantized_relu.default
-    return [derived(operation, target, [x, *numbers, operation.result.dtype], operation.result)]
+    names = "in_scale", "in_zero", "out_scale", "out_zero", "quant_min", "quant_max"
+    arguments = {"x": x, **dict(zip(names, numbers)), "dtype": operation.result.dtype}
+    return [derived(operation, "pumice::quantized_relu.default", arguments, operation.result)]
 
 
 def fuse_quantized(graph: ModelGraph) -> None:
-    if any(_is_quantization(operation, *_DEQUANTIZE) for operation in graph.operations):
+    if any(operation.is_one_of(*_DEQUANTIZE) for operation in graph.operations):
         for rule in (dequantize_after_views, integer_linear, integer_convolution, integer_relu):
             apply_rule(graph, rule)
         fold_constants(graph)

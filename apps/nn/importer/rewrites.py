@@ -9,22 +9,29 @@ No rewrite changes the graph's inputs or outputs, or a result by more than round
 from __future__ import annotations
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 
-import torch
+import numpy as np
+import pumice as pu
 
 from .attention_pattern import recognize_attention
-from .editing import RESHAPES, Editor, Rule, apply_rule, as_product, derived
+from .editing import RESHAPES, Editor, Rule, apply_rule, as_product, derived, reshaping
 from .folding import merge_duplicates
 from .graph import ModelGraph, Operation, TensorValue
 from .quantization import fuse_quantized
 
-aten = torch.ops.aten
 _KEEP_ELEMENTS = (*RESHAPES, "alias", "clone", "contiguous", "detach", "to", "_to_copy", "type_as", "expand", "dropout")
 
 
 def _is_reshape(operation: Operation) -> bool:
     return operation.is_one_of(*RESHAPES) and operation.first.dtype == operation.result.dtype
+
+
+def _linear(
+    origin: Operation, x: TensorValue, weight: TensorValue, bias: TensorValue | None, result: TensorValue
+) -> Operation:
+    return derived(origin, "aten::linear.default", {"input": x, "weight": weight, "bias": bias}, result)
 
 
 def drop_identities(operation: Operation, editor: Editor) -> list[Operation] | None:
@@ -41,7 +48,7 @@ def join_reshapes(operation: Operation, editor: Editor) -> list[Operation] | Non
     inner = editor.producer(operation.first, *RESHAPES) if _is_reshape(operation) else None
     if inner is None or not _is_reshape(inner):
         return None
-    return [derived(operation, aten.reshape.default, [inner.first, list(operation.result.shape)], operation.result)]
+    return [reshaping(operation, inner.first, operation.result)]
 
 
 def products_as_linear(operation: Operation, editor: Editor) -> list[Operation] | None:
@@ -49,18 +56,18 @@ def products_as_linear(operation: Operation, editor: Editor) -> list[Operation] 
     if (operands := as_product(operation)) is None:
         return None
     x, weight, bias = operands
-    if weight.constant is None or len(weight.shape) != 2 or (bias and bias.shape != weight.shape[1:]):
+    if weight.array is None or len(weight.shape) != 2 or (bias and bias.shape != weight.shape[1:]):
         return None
-    transposed = TensorValue.known(weight.name, weight.constant.t())
-    return [derived(operation, aten.linear.default, [x, transposed, bias], operation.result)]
+    transposed = TensorValue.known(weight.name, weight.array.T)
+    return [_linear(operation, x, transposed, bias, operation.result)]
 
 
 def _is_plain_linear(operation: Operation) -> bool:
-    if operation.target is not aten.linear.default:
+    if operation.kind != "aten::linear.default":
         return False
     weight, bias = operation.arguments["weight"], operation.arguments["bias"]
-    is_plain_bias = bias is None or (bias.constant is not None and bias.shape == weight.shape[:1])
-    return weight.constant is not None and len(weight.shape) == 2 and is_plain_bias
+    is_plain_bias = bias is None or (bias.array is not None and bias.shape == weight.shape[:1])
+    return weight.array is not None and len(weight.shape) == 2 and is_plain_bias
 
 
 def reshape_before_linear(operation: Operation, editor: Editor) -> list[Operation] | None:
@@ -76,9 +83,9 @@ def reshape_before_linear(operation: Operation, editor: Editor) -> list[Operatio
     if 0 in weight.shape:
         return None
     rows = TensorValue(f"{linear.name}_rows", x.dtype, (*result.shape[:-1], x.shape[-1]))
-    product = derived(linear, aten.linear.default, [rows, weight, bias], result)
+    product = _linear(linear, rows, weight, bias, result)
     product.name = linear.name
-    return [derived(linear, aten.reshape.default, [x, list(rows.shape)], rows), product]
+    return [reshaping(linear, x, rows), product]
 
 
 def fold_batch_norm(operation: Operation, editor: Editor) -> list[Operation] | None:
@@ -91,22 +98,24 @@ def fold_batch_norm(operation: Operation, editor: Editor) -> list[Operation] | N
         return None
     weight, bias = layer.arguments["weight"], layer.arguments["bias"]
     parameters = [weight, bias, given["weight"], given["bias"], given["running_mean"], given["running_var"]]
-    if any(each and each.constant is None for each in parameters) or any(editor.readers[each] for each in statistics):
+    if any(each and each.array is None for each in parameters) or any(editor.readers[each] for each in statistics):
         return None
-    if len(result.shape) != len(weight.shape):  # then axis 1 is not the layer's channels
+    # With another rank, axis 1 is not the layer's channels.
+    if len(result.shape) != len(weight.shape) or not weight.dtype.is_float:
         return None
-    working = torch.promote_types(weight.dtype, torch.float32)
-    w, b, gain, shift, mean, variance = (each and each.constant.to(working) for each in parameters)
-    scale = torch.rsqrt(variance + given["eps"]) * (1 if gain is None else gain)
-    new_weight = (w * scale.reshape(-1, *[1] * (w.ndim - 1))).to(weight.dtype)
-    new_bias = (((0 if b is None else b) - mean) * scale + (0 if shift is None else shift)).to(weight.dtype)
-    if not (new_weight.isfinite().all() and new_bias.isfinite().all()):
+    working, stored = np.float64 if weight.dtype is pu.f64 else np.float32, weight.array.dtype
+    w, b, gain, shift, mean, variance = (each and each.array.astype(working, copy=False) for each in parameters)
+    with np.errstate(all="ignore"):
+        scale = 1 / np.sqrt(variance + given["eps"]) * (1 if gain is None else gain)
+        new_weight = (w * scale.reshape(-1, *[1] * (w.ndim - 1))).astype(stored, copy=False)
+        new_bias = (((0 if b is None else b) - mean) * scale + (0 if shift is None else shift)).astype(stored)
+    if not (np.isfinite(new_weight).all() and np.isfinite(new_bias).all()):
         return None
     folded = {
         "weight": TensorValue.known(weight.name, new_weight),
         "bias": TensorValue.known(f"{layer.name}_bias", new_bias),
     }
-    return [Operation(layer.name, layer.target, layer.arguments | folded, result, layer.where)]
+    return [replace(layer, arguments=layer.arguments | folded, result=result)]
 
 
 def merge_sibling_linears(operation: Operation, editor: Editor) -> list[Operation] | None:
@@ -121,16 +130,17 @@ def merge_sibling_linears(operation: Operation, editor: Editor) -> list[Operatio
         return None
     if operation is not siblings[0]:
         return []
-    weights = [each.arguments["weight"].constant for each in siblings]
+    weights = [each.arguments["weight"].array for each in siblings]
     given = [each.arguments["bias"] for each in siblings]
-    biases = [bias.constant if bias else weight.new_zeros(len(weight)) for bias, weight in zip(given, weights)]
+    biases = [bias.array if bias else np.zeros(len(weight), weight.dtype) for bias, weight in zip(given, weights)]
     name = f"{operation.name}_merged"
-    weight = TensorValue.known(f"{name}_weight", torch.cat(weights))
-    bias = TensorValue.known(f"{name}_bias", torch.cat(biases)) if any(given) else None
+    weight = TensorValue.known(f"{name}_weight", np.concatenate(weights))
+    bias = TensorValue.known(f"{name}_bias", np.concatenate(biases)) if any(given) else None
     wide = TensorValue(name, x.dtype, (*x.shape[:-1], weight.shape[0]))
-    merged, start = [derived(operation, aten.linear.default, [x, weight, bias], wide)], 0
+    merged, start = [_linear(operation, x, weight, bias, wide)], 0
     for sibling, part in zip(siblings, weights):
-        merged.append(derived(sibling, aten.slice.Tensor, [wide, -1, start, start + len(part)], sibling.result))
+        columns = {"self": wide, "dim": -1, "start": start, "end": start + len(part), "step": 1}
+        merged.append(derived(sibling, "aten::slice.Tensor", columns, sibling.result))
         start += len(part)
     return merged
 

@@ -1,4 +1,4 @@
-"""Arithmetic on dynamic sizes. PyTorch records it in SymPy; here it becomes the language's, or a number at a call."""
+"""Arithmetic on dynamic sizes. A reader records it in SymPy; here it becomes the language's, or a number at a call."""
 
 from __future__ import annotations
 
@@ -9,10 +9,30 @@ from functools import lru_cache, reduce
 from typing import Any
 
 import pumice as pu
+import sympy  # type: ignore[import-untyped]
 from pumice.toolkit import MAX_EXTENT
-from torch.utils._sympy.functions import FloorDiv
 
 from ..sizes import exact_ratio
+
+
+class FloorDiv(sympy.Function):  # type: ignore[misc]
+    """`a // b`. Functions are told apart by their names, so a reader may bring a class of its own that has this one."""
+
+    is_integer = True
+
+    @classmethod
+    def eval(cls, a: Any, b: Any) -> Any:
+        if b == 1:
+            return a
+        return a // b if a.is_Integer and b.is_Integer and b != 0 else None
+
+
+def at_most(expr: Any, limit: int) -> Any:
+    return sympy.Le(expr, limit, evaluate=False)
+
+
+def at_least(expr: Any, limit: int) -> Any:
+    return sympy.Ge(expr, limit, evaluate=False)
 
 
 def _variadic(function: Callable[[Any, Any], Any]) -> Callable[..., Any]:
@@ -131,12 +151,25 @@ def magnitude(expr: Any) -> float:
     return max(parts)
 
 
+def compared_parts(expr: Any) -> set[Any]:
+    """The quotients, remainders, minima and maxima in `expr`, which would be wrong if an operand wrapped round."""
+    names = "FloorDiv", "CleanDiv", "Min", "Max", "Mod", "PythonMod"
+    return {part for part in sympy.preorder_traversal(expr) if type(part).__name__ in names}
+
+
 def overflowing_parts(expr: Any, dtype: pu.DType) -> set[Any]:
     """The integer sums, products and powers in `expr` that some sizes could make too large for `dtype`."""
     if not expr.args or magnitude(expr) <= dtype.max:
         return set()
     grows = expr.is_integer and type(expr).__name__ in ("Add", "Mul", "Pow", "PowByNatural")
     return ({expr} if grows else set()).union(*[overflowing_parts(argument, dtype) for argument in expr.args])
+
+
+def holds(condition: Any, sizes: dict[Any, Any]) -> bool:
+    try:
+        return bool(evaluate(condition, sizes))
+    except ZeroDivisionError:
+        return False
 
 
 def evaluate(expr: Any, sizes: dict[Any, Any]) -> Any:

@@ -1,4 +1,4 @@
-"""Translation and graph partitioning: turns a graph into pipelines, with PyTorch operators between them where needed.
+"""Translation and graph partitioning: turns a graph into pipelines, with CPU operators between them where needed.
 
 Operations are sorted into levels, which run in order. Even levels run on the CPU, and each odd level is one pipeline.
 Every operation takes the lowest level that its inputs allow, so a graph that needs no fallback is a single pipeline.
@@ -10,46 +10,38 @@ from __future__ import annotations
 
 import re
 from collections import defaultdict
+from collections.abc import Container, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import count
-from typing import Any
+from typing import Any, Protocol
 
 import pumice as pu
 import sympy  # type: ignore[import-untyped]
-import torch
 from pumice.toolkit import MAX_EXTENT
-from torch.utils._sympy.functions import FloorDiv, Max, Min, Mod, PythonMod
 
 from ..registry import lookup
 from ..scope import DefinitionScope, within
 from ..sizes import is_fixed, same_shape
 from ..tensor import Tensor
-from .decompose import RuleTracer, operands, rules_for
-from .folding import drop_unused, fold_constants
 from .graph import (
+    ForeignConstant,
+    ForeignType,
     ModelGraph,
     Operation,
+    OperatorSchema,
     Symbolic,
     TensorValue,
-    argument_key,
+    language_type,
     leaves,
     map_leaves,
     numbers_in,
-    signature,
     symbols_in,
     values_in,
 )
-from .guards import at_least, at_most
 from .masks import CountedOperation, split_at_count
-from .mutation import remove_mutation
-from .reader import read_module
-from .strides import settle_strides
-from .symbols import as_expression, magnitude, overflowing_parts
-from .tensors import element_type, to_numpy
+from .symbols import as_expression, at_least, at_most, compared_parts, magnitude, overflowing_parts
 
-# These say where and how PyTorch keeps a result, which changes none of its elements.
-_PLACEMENT = frozenset({"device", "pin_memory", "memory_format", "non_blocking", "copy"})
 _MAX_DECOMPOSITION_DEPTH = 8
 
 
@@ -65,10 +57,20 @@ class Part:
 
 @dataclass
 class Fallback:
-    """An operation that PyTorch runs. `reason` is empty if it handles only numbers, which needs no warning."""
+    """An operation that runs on the CPU. `reason` is empty if it handles only numbers, which needs no warning."""
 
     operation: Operation
     reason: str
+
+
+class Decompositions(Protocol):
+    """A reader's ways to spell out an operator in simpler ones."""
+
+    def rules(self, operation: Operation) -> Sequence[Any]:
+        """The ways for this operation, best first."""
+
+    def spelled_out(self, operation: Operation, rule: Any, used: Container[TensorValue]) -> list[Operation]:
+        """Operations that give those results of `operation` that are `used`. It may raise UnsupportedError."""
 
 
 @dataclass
@@ -81,9 +83,14 @@ class _PartitionLevel:
 
 class GraphTranslator:
     def __init__(
-        self, graph: ModelGraph, half_operands: bool = False, target: pu.Target | None = None, draws_seed: bool = False
+        self,
+        graph: ModelGraph,
+        half_operands: bool = False,
+        target: pu.Target | None = None,
+        draws_seed: bool = False,
+        decompositions: Decompositions | None = None,
     ) -> None:
-        """With `draws_seed`, random operators run on the device, from a seed that PyTorch draws before each call."""
+        """With `draws_seed`, random operators run on the device, from a seed that the host draws before each call."""
         self._seed, self._streams = _seed_operation() if draws_seed else None, count()
         self._graph, self._allow_f64 = graph, target is None or "float64" in target.features
         limits = target or DefinitionScope().target
@@ -95,8 +102,7 @@ class GraphTranslator:
         self._constants: dict[TensorValue, Tensor] = {}
         self._used = {*graph.roots, *[value for operation in graph.operations for value in operation.inputs]}
         self._extents: dict[Any, Any] = {}
-        self._guards = graph.guards
-        self._tracer = RuleTracer(self._guards.required)
+        self._guards, self._decompositions = graph.guards, decompositions
         bare = {entry.expr for entry in graph.inputs if isinstance(entry, Symbolic) and entry.expr.is_Symbol}
         self._sizes -= {symbol for symbol in bare if graph.example_sizes.get(symbol.name, 0) > MAX_EXTENT}
         for symbol in sorted(bare & self._sizes, key=str):
@@ -142,7 +148,7 @@ class GraphTranslator:
             self._sizes |= _size_symbols(operation.outputs)
         self._level_of.update(dict.fromkeys(operation.outputs, number))
 
-    def _translate(self, operation: Operation, number: int, outer: tuple[Any, ...]) -> None:
+    def _translate(self, operation: Operation, number: int, outer: tuple[str, ...]) -> None:
         if not operation.has_schema:
             raise pu.UnsupportedError("it has no definition")
         if operation.is_random:
@@ -150,14 +156,14 @@ class GraphTranslator:
         if symbols_in([operation.arguments, operation.result]) - self._sizes:
             raise pu.UnsupportedError("a size or a number in it depends on the data")
         for value in (*operation.inputs, *operation.outputs):
-            if element_type(value.dtype) is pu.f64 and value.constant is None and not self._allow_f64:
+            if language_type(value.dtype) is pu.f64 and value.constant is None and not self._allow_f64:
                 raise pu.UnsupportedError("the device has no float64")
         try:
             self._apply_definition(operation, number)
         except pu.UnsupportedError as refusal:
-            if operation.target in outer or len(outer) > _MAX_DECOMPOSITION_DEPTH:
+            if operation.kind in outer or len(outer) > _MAX_DECOMPOSITION_DEPTH:
                 raise
-            self._decompose(operation, number, (*outer, operation.target), refusal)
+            self._decompose(operation, number, (*outer, operation.kind), refusal)
 
     def _check_random(self, operation: Operation) -> None:
         if operation.arguments.get("train") or operation.arguments.get("training"):
@@ -176,10 +182,8 @@ class GraphTranslator:
         definition = lookup(operation.kind, operation.is_complex)
         if definition is None:
             raise pu.UnsupportedError("it has no definition" + (" for complex tensors" if operation.is_complex else ""))
-        level, defaults = self._levels[number], signature(operation.target).defaults
-        given = {name: value for name, value in operation.arguments.items() if name not in _PLACEMENT}
-        if given.get("layout") is torch.strided:
-            del given["layout"]
+        level, schema = self._levels[number], operation.schema or OperatorSchema()
+        given = {name: value for name, value in operation.arguments.items() if name not in schema.placement}
         level.scope.name, level.scope.new_stream = _identifier(operation.name), partial(self._new_stream, number)
         checks_before = len(level.scope.checks)
         with within(level.scope), pu.located(operation.where):
@@ -188,7 +192,7 @@ class GraphTranslator:
             }
             try:
                 results = definition.apply(
-                    arguments, [name for name in given if defaults.get(name, ...) == given[name]]
+                    arguments, [name for name in given if schema.defaults.get(name, ...) == given[name]]
                 )
                 self._record(operation, leaves(results), level)
             except (pu.DefinitionError, pu.UnsupportedError) as problem:
@@ -203,22 +207,26 @@ class GraphTranslator:
             if value is None or (len(expected) > 1 and value not in self._used):
                 continue
             if not isinstance(value, TensorValue) or not isinstance(result, Tensor) or not _agree(value, result):
-                raise pu.UnsupportedError(f"its definition gives {result!r} where PyTorch gives {value!r}")
-            # PyTorch's own spelling of a dynamic shape is simplified, and the same wherever it occurs.
+                raise pu.UnsupportedError(f"its definition gives {result!r} where {self._graph.source} gives {value!r}")
+            # The graph's own spelling of a dynamic shape is simplified, and the same wherever it occurs.
             level.tensors[value] = Tensor(result.source, self._shape(value), result.data, result.splat)
 
-    def _decompose(self, operation: Operation, number: int, outer: tuple[Any, ...], refusal: Exception) -> None:
+    def _decompose(self, operation: Operation, number: int, outer: tuple[str, ...], refusal: Exception) -> None:
         checks = self._levels[number].scope.checks
         checks_before, failures = len(checks), []
-        for rule in rules_for(operation.target):
+        if self._decompositions is None:
+            raise refusal
+        for rule in self._decompositions.rules(operation):
             step = None
             try:
-                for step in self._spelled_out(operation, rule):
+                steps = self._decompositions.spelled_out(operation, rule, self._used)
+                self._used.update(value for each in steps for value in each.inputs)
+                for step in steps:
                     self._translate(step, number, outer)
                 return
             except pu.UnsupportedError as problem:
                 del checks[checks_before:]
-                if step is None or step.target is not operation.target:
+                if step is None or step.kind != operation.kind:
                     failures.append((step, problem))
         if not failures:
             raise refusal
@@ -230,35 +238,6 @@ class GraphTranslator:
         is_deepest = not str(cause).startswith("it needs ")
         raise pu.UnsupportedError(f"it needs {step.label}, and {cause}" if is_deepest else str(cause)) from cause
 
-    def _spelled_out(self, operation: Operation, rule: Any) -> list[Operation]:
-        key = argument_key(operation.arguments, lambda value: (value.dtype, value.shape))
-        given, expected = operands(operation), leaves(operation.result)
-        for pure in (False, True):
-            module = self._tracer.trace(operation, rule, key, pure)
-            inner = ModelGraph(given, [], [])
-            inner.outputs = read_module(module, given, inner.operations, inside=operation)
-            if len(inner.outputs) != len(expected) and expected != [None]:
-                raise pu.UnsupportedError(
-                    f"PyTorch's decomposition of it gives {len(inner.outputs)} results, not {len(expected)}"
-                )
-            if remove_mutation(inner):
-                break
-        else:
-            raise pu.UnsupportedError("PyTorch's decomposition of it writes to a tensor in place")
-        pairs = [(old, new) for old, new in zip(expected, inner.outputs) if old in self._used]
-        if not all(isinstance(new, TensorValue) for _, new in pairs):
-            raise pu.UnsupportedError("PyTorch's decomposition of it gives a result that is no tensor")
-        inner.outputs = [new for _, new in pairs]
-        if symbols_in(given):
-            self._guards.note_operations(inner.operations)
-        _settle_as_traced(inner, module)
-        fold_constants(inner)
-        drop_unused(inner)
-        alias = torch.ops.aten.alias.default
-        steps = [Operation.of(operation.name, alias, [new], {}, old, operation.where) for old, new in pairs]
-        self._used.update(value for step in (*inner.operations, *steps) for value in step.inputs)
-        return inner.operations + steps
-
     def _shape(self, value: TensorValue) -> list[Any]:
         return [self._extent(extent) if isinstance(extent, Symbolic) else extent for extent in value.shape]
 
@@ -269,7 +248,7 @@ class GraphTranslator:
             self._guards.required.append(sympy.Eq(expr, 1, evaluate=False))
             return 1
         if expr not in self._extents:
-            for part in sorted(expr.atoms(FloorDiv, Min, Max, Mod, PythonMod), key=str):
+            for part in sorted(compared_parts(expr), key=str):
                 self._require_fit(part, pu.i32)
             self._extents[expr] = as_expression(expr)
         return self._extents[expr]
@@ -286,7 +265,7 @@ class GraphTranslator:
             return self._tensor(leaf, number)
         if isinstance(leaf, Symbolic):
             return self._dynamic_number(operation, parameter, leaf)
-        return element_type(leaf) if isinstance(leaf, torch.dtype) else leaf
+        return language_type(leaf) if isinstance(leaf, ForeignType) else leaf
 
     def _dynamic_number(self, operation: Operation, parameter: str, number: Symbolic) -> Any:
         """A number that is computed from sizes.
@@ -297,20 +276,22 @@ class GraphTranslator:
         expr = number.expr
         if number in numbers_in([operation.inputs, operation.outputs]):
             return self._extent(number)
-        is_index = parameter in signature(operation.target).integers
+        is_index = operation.schema is not None and parameter in operation.schema.integers
         integer = pu.i32 if is_index or magnitude(expr) <= pu.i32.max else pu.i64
-        real = pu.f64 if any(value.dtype is torch.float64 for value in operation.outputs) else pu.f32
+        real = pu.f64 if any(value.dtype is pu.f64 for value in operation.outputs) else pu.f32
         self._require_fit(expr, integer)
         return as_expression(expr, integer, real)
 
     def _tensor(self, value: TensorValue, number: int) -> Tensor:
+        if isinstance(value.constant, ForeignConstant):
+            raise pu.UnsupportedError(value.constant.reason)
         if value.constant is not None:
             if value not in self._constants:
-                self._constants[value] = Tensor.constant(to_numpy(value.constant), _identifier(value.name))
+                self._constants[value] = Tensor.constant(value.constant, _identifier(value.name))
             return self._constants[value]
         level = self._levels[number]
         if value not in level.tensors:
-            tensor = Tensor.input(_identifier(value.name), element_type(value.dtype), self._shape(value))
+            tensor = Tensor.input(_identifier(value.name), language_type(value.dtype), self._shape(value))
             level.tensors[value], level.imported[tensor.source] = tensor, value
         return level.tensors[value]
 
@@ -360,8 +341,8 @@ class GraphTranslator:
 
 
 def _seed_operation() -> Operation:
-    seed = TensorValue("seed_of_call", torch.int64, ())
-    return Operation.of(seed.name, torch.ops.aten.randint.low, [pu.i64.min, pu.i64.max, []], {}, seed, "")
+    seed = TensorValue("seed_of_call", pu.i64, ())
+    return Operation(seed.name, "aten::randint.low", {"low": pu.i64.min, "high": pu.i64.max, "size": []}, seed, "")
 
 
 def _as_output(tensor: Tensor, name: str, others: list[pu.Func]) -> pu.Func:
@@ -374,20 +355,6 @@ def _as_output(tensor: Tensor, name: str, others: list[pu.Func]) -> pu.Func:
     return func
 
 
-def _settle_as_traced(inner: ModelGraph, module: torch.fx.GraphModule) -> None:
-    """Normalises the strides in a decomposition, which refer to the dense tensors that it was traced on."""
-    pairs = zip(inner.inputs, module.graph.find_nodes(op="placeholder"))
-    traced = {value: node.meta["val"] for value, node in pairs if isinstance(value, TensorValue)}
-    real = {value: value.example for value in traced}
-    try:
-        for value, example in traced.items():
-            value.example = example
-        settle_strides(inner)
-    finally:
-        for value, example in real.items():
-            value.example = example
-
-
 def _size_symbols(entries: list[Any]) -> set[Any]:
     """The symbols that are known not to be negative, and so can be Sizes."""
     return symbols_in(values_in(entries)) | {symbol for symbol in symbols_in(entries) if symbol.is_nonnegative}
@@ -396,7 +363,7 @@ def _size_symbols(entries: list[Any]) -> set[Any]:
 def _agree(value: TensorValue, tensor: Tensor) -> bool:
     pairs = [(a, b) for a, b in zip(value.shape, tensor.shape) if isinstance(a, int) and is_fixed(b)]
     same_rank = len(value.shape) == tensor.ndim
-    return tensor.dtype is element_type(value.dtype) and same_rank and all(a == b for a, b in pairs)
+    return tensor.dtype is value.dtype and same_rank and all(a == b for a, b in pairs)
 
 
 def _identifier(name: str) -> str:

@@ -21,8 +21,9 @@ from torch._subclasses.fake_tensor import is_fake
 from torch.export import ExportedProgram
 from torch.export.graph_signature import ConstantArgument, InputKind, OutputKind
 
-from .graph import SYMBOLIC_TYPES, ModelGraph, Operation, Symbolic, TensorValue, map_leaves, plain, values_in
-from .tensors import storage_key
+from ..graph import ModelGraph, Operation, Symbolic, map_leaves, numbers_in, values_in
+from .operations import SYMBOLIC_TYPES, computed_constants, known_value, operation_of, plain, traced_value
+from .tensors import constant_of, storage_key
 
 aten = torch.ops.aten
 _FRAME = re.compile(r'File "([^"]+)", line (\d+)')
@@ -45,7 +46,7 @@ def _source_line(stack_trace: str) -> str:
 def _described(name: str, example: Any) -> Any:
     if isinstance(example, list | tuple):
         return [_described(f"{name}_{position}", item) for position, item in enumerate(example)]
-    return TensorValue.traced(name, example) if isinstance(example, torch.Tensor) else plain(example)
+    return traced_value(name, example) if isinstance(example, torch.Tensor) else plain(example)
 
 
 def _inlined_body(node: torch.fx.Node) -> int | None:
@@ -54,6 +55,10 @@ def _inlined_body(node: torch.fx.Node) -> int | None:
     if name == "wrap_with_autocast" and not node.args[2]:
         return 4
     return 1 if name == "wrap_with_set_grad_enabled" else None
+
+
+def empty_graph(inputs: list[Any]) -> ModelGraph:
+    return ModelGraph(inputs, [], [], "PyTorch", computed_constants)
 
 
 def read_module(
@@ -84,7 +89,7 @@ def read_module(
                     f"Export lost the values of a tensor in the branch {name}. Pass the tensor to the branch as an "
                     "operand, or compile the original model and not a graph that was traced from it."
                 )
-            known[node] = TensorValue.known(name, attribute) if isinstance(attribute, torch.Tensor) else attribute
+            known[node] = known_value(name, attribute) if isinstance(attribute, torch.Tensor) else attribute
         elif node.op == "call_module" or packet in _NOTES:
             known[node] = None
         elif node.target is operator.getitem and isinstance(args[0], list):
@@ -96,7 +101,7 @@ def read_module(
         else:
             where = inside.where if inside else _source_line(node.meta.get("stack_trace") or "") or node.name
             known[node] = _described(name, example)
-            operations.append(Operation.of(name, node.target, args, kwargs, known[node], where))
+            operations.append(operation_of(name, node.target, args, kwargs, known[node], where))
     raise pu.FormatError("The exported graph has no outputs. Export the model again.")
 
 
@@ -105,7 +110,7 @@ def read_program(exported: ExportedProgram, state: Collection[str] = ()) -> Mode
     specs = exported.graph_signature
     changed = {spec.target for spec in specs.output_specs if spec.kind not in _OF_ARGUMENTS} | {*state}
     stored = exported.state_dict | exported.constants
-    graph = ModelGraph([], [], [])
+    graph = empty_graph([])
     placeholders, arguments, buffers = [], {}, {}  # an argument and a buffer may have the same name
     for node, spec in zip(exported.graph.find_nodes(op="placeholder"), specs.input_specs):
         entry: Any
@@ -120,12 +125,14 @@ def read_program(exported: ExportedProgram, state: Collection[str] = ()) -> Mode
                 f"The model's {spec.target} is on the meta device, with no values. Load its weights."
             )
         elif spec.target in changed:
-            entry = buffers[spec.target] = TensorValue.traced(node.name, node.meta["val"])
-            graph.state[entry] = spec.target, tensor.detach().cpu().clone()
+            entry = buffers[spec.target] = traced_value(node.name, node.meta["val"])
+            graph.state[entry] = spec.target, constant_of(tensor.detach().cpu().clone())
         else:
-            entry = TensorValue.known(node.name, tensor)
+            entry = known_value(node.name, tensor)
             graph.borrowed.add(storage_key(tensor))
         placeholders.append(entry)
+    hints = {str(n): n.example.node.hint for n in numbers_in(graph.inputs) if isinstance(n, Symbolic)}
+    graph.example_sizes = {name: hint for name, hint in hints.items() if type(hint) is int and hint >= 0}
     for result, spec_out in zip(read_module(exported.graph_module, placeholders, graph.operations), specs.output_specs):
         by_target = arguments if spec_out.kind in _OF_ARGUMENTS else buffers
         if spec_out.kind is OutputKind.USER_OUTPUT:

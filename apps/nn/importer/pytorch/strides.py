@@ -14,7 +14,9 @@ import pumice as pu
 import torch
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from .graph import ModelGraph, Operation, TensorValue, plain
+from ..graph import ModelGraph, Operation, TensorValue
+from .operations import operation_of, plain, target_of, traced_value
+from .tensors import torch_type
 
 aten = torch.ops.aten
 _READERS = "as_strided", "as_strided_copy", "as_strided_scatter"
@@ -50,7 +52,7 @@ def _settle(operation: Operation, producers: dict[TensorValue, Operation]) -> li
     name, base = next(iter(operation.arguments.items()))
     if operation.arguments["storage_offset"] is None:
         operation.arguments["storage_offset"] = plain(base.example.storage_offset())
-    writes = operation.target._opname == "as_strided_scatter"
+    writes = operation.is_one_of("as_strided_scatter")
     while not writes and (producer := producers.get(base)) and producer.has_schema and is_view(producer):
         # A lazy conjugate or negation shares its operand's memory, but not its values.
         if producer.first.dtype.itemsize != base.dtype.itemsize or _lazy_flags(producer.first) != _lazy_flags(base):
@@ -67,21 +69,21 @@ def _settle(operation: Operation, producers: dict[TensorValue, Operation]) -> li
     steps, dtype = [], operation.arguments[name].dtype
 
     def append(target: Any, argument: Any) -> TensorValue:
-        result = TensorValue.traced(f"{base.name}_memory", target(base.example, argument))
-        steps.append(Operation.of(result.name, target, [base, argument], {}, result, operation.where))
+        result = traced_value(f"{base.name}_memory", target(base.example, argument))
+        steps.append(operation_of(result.name, target, [base, argument], {}, result, operation.where))
         return result
 
     if not in_order:
         base = append(aten.permute.default, order)
     if base.dtype != dtype:
-        base = append(aten.view.dtype, dtype)
+        base = append(aten.view.dtype, torch_type(dtype))
     operation.arguments[name] = base
     steps.append(operation)
     if writes and not in_order:  # Its result is in memory order too, and must be put back.
         wanted, back = operation.result, [order.index(axis) for axis in range(len(order))]
         operation.result = TensorValue(f"{wanted.name}_memory", base.dtype, base.shape, example=base.example)
         steps.append(
-            Operation.of(wanted.name, aten.permute.default, [operation.result, back], {}, wanted, operation.where)
+            operation_of(wanted.name, aten.permute.default, [operation.result, back], {}, wanted, operation.where)
         )
     return steps
 
@@ -96,9 +98,10 @@ def reads_memory(graph: ModelGraph) -> bool:
 
 def is_view(operation: Operation) -> bool:
     """Whether the result shared its first operand's memory when it was traced."""
-    if not operation.target.is_view or not isinstance(operation.first, TensorValue):
+    target = target_of(operation)
+    if not target.is_view or not isinstance(operation.first, TensorValue):
         return False
-    if not operation.target.has_kernel_for_dispatch_key(torch._C.DispatchKey.CompositeImplicitAutograd):
+    if not target.has_kernel_for_dispatch_key(torch._C.DispatchKey.CompositeImplicitAutograd):
         return True
     # Such as reshape, which copies only if it must.
     source, result = operation.first.example, operation.outputs[0].example

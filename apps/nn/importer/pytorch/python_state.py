@@ -22,8 +22,9 @@ from torch._subclasses.fake_tensor import FakeTensor
 from torch.fx.experimental.proxy_tensor import get_proxy_mode, get_proxy_slot
 from torch.utils import _pytree as pytree
 
-from .graph import SYMBOLIC_TYPES, describe
+from ..graph import describe
 from .mutation import base_of, is_write
+from .operations import SYMBOLIC_TYPES
 
 aten = torch.ops.aten
 _MEMBER_TABLES = "_parameters", "_buffers", "_modules"

@@ -14,8 +14,8 @@ import pumice as pu
 from torch._decomp import decompositions
 from torch._refs import linalg
 
-from ..sizes import axis_of
-from .graph import ModelGraph
+from ...sizes import axis_of
+from ..graph import ModelGraph
 from .watching import replaced_attributes
 
 

@@ -15,7 +15,7 @@ import operator
 import re
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import pumice as pu
@@ -26,24 +26,11 @@ from torch.export import ExportedProgram
 from torch.utils._sympy import functions
 from torch.utils._sympy.printers import PythonPrinter
 
-from .graph import Operation, Symbolic, TensorValue, argument_key, describe, leaves, map_leaves, numbers_in, symbols_in
+from ..graph import Operation, Symbolic, TensorValue, argument_key, describe, leaves, map_leaves, numbers_in, symbols_in
+from ..symbols import evaluate
 from .modes import plain_inference
-from .symbols import evaluate
-
-
-def holds(condition: Any, sizes: dict[Any, Any]) -> bool:
-    try:
-        return bool(evaluate(condition, sizes))
-    except ZeroDivisionError:
-        return False
-
-
-def at_most(expr: Any, limit: int) -> Any:
-    return sympy.Le(expr, limit, evaluate=False)
-
-
-def at_least(expr: Any, limit: int) -> Any:
-    return sympy.Ge(expr, limit, evaluate=False)
+from .operations import call, target_of
+from .tensors import torch_type
 
 
 class ShapeChecks:
@@ -56,10 +43,10 @@ class ShapeChecks:
         def shape_only(leaf: Any) -> Any:
             return TensorValue(leaf.name, leaf.dtype, leaf.shape) if isinstance(leaf, TensorValue) else leaf
 
-        key = operation.target, argument_key(operation.arguments, lambda value: (value.dtype, value.shape))
+        key = operation.kind, argument_key(operation.arguments, lambda value: (value.dtype, value.shape))
         if key not in self._operations:
             arguments, result = map_leaves(shape_only, [operation.arguments, operation.result])
-            light = Operation(operation.name, operation.target, arguments, result, operation.where)
+            light = replace(operation, arguments=arguments, result=result)
             self._operations[key] = light, symbols_in([arguments, result])
 
     def first_failure(self, sizes: dict[Any, Any], involving: Any = None) -> tuple[str, set[Any]] | None:
@@ -70,7 +57,7 @@ class ShapeChecks:
 
         def operand(leaf: Any) -> Any:
             is_tensor = isinstance(leaf, TensorValue)
-            return torch.empty([*map(actual, leaf.shape)], dtype=leaf.dtype) if is_tensor else actual(leaf)
+            return torch.empty([*map(actual, leaf.shape)], dtype=torch_type(leaf.dtype)) if is_tensor else actual(leaf)
 
         mode = FakeTensorMode(allow_non_fake_inputs=True)
         for operation, symbols in self._operations.values():
@@ -82,7 +69,7 @@ class ShapeChecks:
                 _require_selected_element(operation, actual)
                 _run_if_empty(operation, actual)
                 with mode, plain_inference(), _quiet_fake_tensors():
-                    results = leaves(operation.call(operand))
+                    results = leaves(call(operation, operand))
                 pairs = [pair for pair in zip(leaves(operation.result), results) if isinstance(pair[0], TensorValue)]
                 shapes = [([*map(actual, traced.shape)], [*found.shape]) for traced, found in pairs]
             except Exception as problem:  # Operators refuse shapes with errors of many kinds.
@@ -105,16 +92,19 @@ def _run_if_empty(operation: Operation, actual: Callable[[Any], Any]) -> None:
 
     No data is involved, so the outcome is the one that eager mode has.
     """
-    if not operation.has_schema or operation.target.namespace != "aten" or len(operation.inputs) != 1:
+    if not operation.kind.startswith("aten::") or len(operation.inputs) != 1:
         return
     (tensor,) = operation.inputs
     shape = [actual(extent) for extent in tensor.shape]
-    if 0 not in shape or operation.is_random or operation.target.is_view or "as_strided" in operation.kind:
+    if 0 not in shape or operation.is_random or target_of(operation).is_view or "as_strided" in operation.kind:
         return
     if all(actual(n) is not None for n in numbers_in(operation.arguments) if isinstance(n, Symbolic)):
         # The CPU may lack a kernel for the tensor's type, which says nothing about its shape.
         with plain_inference(), suppress(NotImplementedError):
-            operation.call(lambda leaf: torch.empty(shape, dtype=tensor.dtype) if leaf is tensor else actual(leaf))
+            call(
+                operation,
+                lambda leaf: torch.empty(shape, dtype=torch_type(tensor.dtype)) if leaf is tensor else actual(leaf),
+            )
 
 
 def refuse_invalid_empty_operands(operations: Iterable[Operation]) -> None:

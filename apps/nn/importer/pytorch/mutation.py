@@ -18,9 +18,10 @@ from typing import Any
 
 import torch
 
+from ..folding import can_fold
+from ..graph import ElementType, ModelGraph, Operation, TensorValue, argument_key, map_leaves, values_in
 from .decompose import result_dtype
-from .folding import can_fold
-from .graph import ModelGraph, Operation, TensorValue, argument_key, map_leaves, signature, values_in
+from .operations import operation_of, signature, target_of
 
 # An operator that is made of others may return a view without saying so. These never do.
 _FRESH_COMPOSITES = frozenset({
@@ -63,7 +64,7 @@ def _written(operation: Operation) -> list[TensorValue]:
     if operation.arguments.get("training") or operation.arguments.get("use_input_stats"):
         return values_in([operation.arguments.get("running_mean"), operation.arguments.get("running_var")])
     declared = [
-        each.name for each in operation.target._schema.arguments if each.alias_info and each.alias_info.is_write
+        each.name for each in target_of(operation)._schema.arguments if each.alias_info and each.alias_info.is_write
     ]
     return values_in([operation.arguments[name] for name in declared])
 
@@ -81,20 +82,20 @@ def _pure_form(target: Any) -> Any:
     return next((each for each in overloads if parameters(each) == parameters(target)), None)
 
 
-def _make_pure(operation: Operation, dtypes: dict[Hashable, torch.dtype | None]) -> bool:
+def _make_pure(operation: Operation, dtypes: dict[Hashable, ElementType | None]) -> bool:
     """Swaps an in-place operator for its pure form, if that gives the same type. `dtypes` caches that slow test."""
-    pure = _pure_form(operation.target)
+    pure = _pure_form(target_of(operation))
     if pure is None or not isinstance(operation.result, TensorValue):
         return False
     arguments = dict(zip(signature(pure).names, operation.arguments.values()))
-    trial = Operation(operation.name, pure, arguments, operation.result, operation.where)
+    trial = operation_of(operation.name, pure, [], arguments, operation.result, operation.where)
     # An in-place operator keeps its type, where a pure comparison or sum of narrow integers would change it.
     key = pure, argument_key(arguments, lambda value: (value.dtype, not value.shape))
     if key not in dtypes:
         dtypes[key] = result_dtype(trial)
     if dtypes[key] != operation.result.dtype:
         return False
-    operation.target, operation.arguments = pure, arguments
+    operation.kind, operation.arguments, operation.schema = trial.kind, trial.arguments, trial.schema
     return True
 
 
@@ -126,7 +127,7 @@ def written_possible_copies(graph: ModelGraph) -> list[Operation]:
     for operation in graph.operations:
         for value in _written(operation):
             found += earlier.pop(bases.get(value, value), ())
-        if operation.has_schema and operation.arguments and _may_alias(operation.target):
+        if operation.has_schema and operation.arguments and _may_alias(target_of(operation)):
             for source in values_in(operation.first)[:1]:
                 bases |= dict.fromkeys(operation.outputs, bases.get(source, source))
                 if operation.is_one_of(*_VIEWS_IF_POSSIBLE) or operation.arguments.get("memory_format"):
@@ -146,7 +147,7 @@ def remove_mutation(graph: ModelGraph) -> bool:
     memories: dict[TensorValue, _AliasGroup] = {}
     foldable: set[TensorValue] = set()
     newest: dict[TensorValue, TensorValue] = {}
-    dtypes: dict[Hashable, torch.dtype | None] = {}
+    dtypes: dict[Hashable, ElementType | None] = {}
 
     def memory(value: TensorValue) -> _AliasGroup:
         return memories.get(value) or memories.setdefault(value, _AliasGroup([value], outlives_call=True))
@@ -170,11 +171,12 @@ def remove_mutation(graph: ModelGraph) -> bool:
             if not is_seen and _make_pure(operation, dtypes):
                 newest[written[0]] = operation.result
                 last_use[operation.result] = max(last_use.get(operation.result, 0), last_use.pop(written[0]))
-            elif not folds or shared.read_at_run_time:
+            # A constant that is a lazy conjugate becomes an array of its own, which a later write wouldn't reach.
+            elif not folds or shared.read_at_run_time or any(each.dtype.kind == "complex" for each in shared.members):
                 return False
         joined = _AliasGroup(operation.outputs)
-        if _may_alias(operation.target):
-            is_view = operation.has_schema and all(each.alias_info for each in operation.target._schema.returns)
+        if _may_alias(target_of(operation)):
+            is_view = operation.has_schema and all(each.alias_info for each in target_of(operation)._schema.returns)
             for value in values_in(operation.first) if is_view and operation.arguments else operation.inputs:
                 joined = _merged(joined, memory(value), memories)
         memories.update(dict.fromkeys(operation.outputs, joined))

@@ -14,18 +14,19 @@ from torch._prims_common import is_contiguous_or_false
 from torch.export import ExportedProgram, exported_program
 from torch.export.graph_signature import InputKind
 
+from ..folding import drop_unused, fold_constants, merge_duplicates
+from ..graph import ModelGraph, Symbolic, describe, symbols_in, values_in
+from ..symbols import at_least
 from .branches import without_literals
 from .exact_writes import EXPANSIONS, ExactWrites, joined_windows, written_argument
 from .exporting import observations
-from .folding import drop_unused, fold_constants, merge_duplicates
-from .graph import ModelGraph, Symbolic, describe, symbols_in, values_in
-from .guards import Guards, at_least, refuse_invalid_empty_operands
+from .guards import Guards, refuse_invalid_empty_operands
 from .modes import plain_inference
 from .mutation import base_of, is_write, may_hide_a_view, remove_mutation, written_possible_copies
 from .old_pytorch import correcting_old_rules, refuse_misshapen_states
 from .reader import read_program
 from .strides import is_view, reads_memory, settle_strides
-from .tensors import storage_key
+from .tensors import constant_of, storage_key
 from .watching import replaced_attributes
 
 aten = torch.ops.aten
@@ -56,7 +57,7 @@ def pure_graph(
         guards.required += [at_least(extent.expr, 2) for extent in copied if isinstance(extent, Symbolic)]
     for position, tensor in (frozen or {}).items():
         if graph.inputs[position] not in graph.updates:
-            graph.inputs[position].constant = tensor.detach().cpu()
+            graph.inputs[position].constant = constant_of(tensor)
             graph.borrowed.add(storage_key(tensor))
     arguments = [value for value in values_in(graph.inputs) if value.constant is None]
     # In an export that nobody watched, a `contiguous` may have been left out before any write to an argument.

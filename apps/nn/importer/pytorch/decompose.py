@@ -20,9 +20,11 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
-from .graph import Operation, Symbolic, TensorValue, describe, leaves, map_leaves, numbers_in, signature, symbols_in
+from ..graph import ElementType, Operation, Symbolic, TensorValue, describe, leaves, numbers_in, symbols_in
 from .modes import plain_inference
 from .old_pytorch import correcting_old_rules
+from .operations import call, signature, target_of, torch_arguments
+from .tensors import element_type, torch_type
 from .watching import watching_sizes
 
 
@@ -59,20 +61,19 @@ def _fake_operands(operation: Operation) -> tuple[FakeTensorMode, list[Any]]:
     shapes = next((n.example.node.shape_env for n in numbers_in(given) if isinstance(n, Symbolic)), None)
     with FakeTensorMode(shape_env=shapes or ShapeEnv(), allow_non_fake_inputs=True) as mode:
         return mode, [
-            torch.empty([*map(example, each.shape)], dtype=each.dtype)
+            torch.empty([*map(example, each.shape)], dtype=torch_type(each.dtype))
             if isinstance(each, TensorValue)
             else each.example
             for each in given
         ]
 
 
-def result_dtype(operation: Operation) -> torch.dtype | None:
+def result_dtype(operation: Operation) -> ElementType | None:
     """The type of the operation's result, or None if PyTorch can't tell without the real operands."""
     mode, fakes = _fake_operands(operation)
     remaining = iter(fakes)
     with mode, plain_inference(), suppress(RuntimeError):
-        dtype: torch.dtype = operation.call(lambda _: next(remaining)).dtype
-        return dtype
+        return element_type(call(operation, lambda _: next(remaining)).dtype)
     return None
 
 
@@ -84,7 +85,7 @@ class _AsRule:
 
     def __call__(self, *flat: Any) -> Any:
         remaining = iter(flat)
-        schema = signature(self.operation.target)
+        schema = signature(target_of(self.operation))
         arguments = self.operation.arguments
         positional = [arguments[name] for name in schema.positional]
         # Rules have their own defaults, which aren't always spelled as the schema's are.
@@ -95,9 +96,7 @@ class _AsRule:
             for name, value in arguments.items()
             if name not in schema.positional and schema.defaults.get(name, ...) != value
         }
-        args, kwargs = map_leaves(
-            lambda leaf: next(remaining) if isinstance(leaf, TensorValue | Symbolic) else leaf, [positional, keywords]
-        )
+        args, kwargs = torch_arguments([positional, keywords], lambda _: next(remaining))
         results = self.rule(*args, **kwargs)
         if results is NotImplemented:
             raise NotImplementedError("it doesn't handle these arguments")
@@ -127,7 +126,7 @@ class RuleTracer:
 
     def trace(self, operation: Operation, rule: Any, key: Hashable, pure: bool) -> torch.fx.GraphModule:
         """A module from `operands(operation)` to its flattened results."""
-        key = operation.target, rule, key, pure
+        key = operation.kind, rule, key, pure
         if key not in self._traces:
             self._traces[key] = self._traced(operation, rule, pure)
         found = self._traces[key]

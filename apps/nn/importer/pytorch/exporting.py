@@ -19,8 +19,8 @@ from torch.export.dynamic_shapes import _combine_args, _tree_map_with_path
 from torch.export.pt2_archive._package import load_pt2
 from torch.utils import _pytree as pytree
 
+from ..graph import describe
 from .assigned_buffers import unshared_buffers, writing_back
-from .graph import describe
 from .modes import calls_under_autocast, current_autocast, plain_inference
 from .old_pytorch import correcting_old_rules
 from .python_state import PythonStateError, noting_changed_attributes, refuse_python_state
