@@ -5,6 +5,7 @@ from .aot.generator import generator as generator
 from .autodiff.grad import grad as grad
 from .autoschedule import autoschedule as autoschedule
 from .compiler import Compiled as Compiled
+from .compiler import CompiledModule as CompiledModule
 from .compiler import build as build
 from .compiler import compile as compile
 from .compiler import explain as explain
@@ -86,6 +87,7 @@ from .frontend.math import sqrt as sqrt
 from .frontend.math import tan as tan
 from .frontend.math import tanh as tanh
 from .frontend.math import trunc as trunc
+from .frontend.module import Module as Module
 from .frontend.pipeline import Pipeline as Pipeline
 from .frontend.reductions import argmax as argmax
 from .frontend.reductions import argmin as argmin
@@ -97,7 +99,9 @@ from .frontend.reductions import sum as sum
 from .frontend.schedule import Schedule as Schedule
 from .frontend.sources import Input as Input
 from .frontend.sources import Source as Source
+from .frontend.sources import State as State
 from .frontend.sources import constant as constant
+from .frontend.sources import deferred_constant as deferred_constant
 from .frontend.text.files import parse as parse
 from .frontend.text.files import to_text as to_text
 from .frontend.variables import Param as Param
@@ -134,7 +138,9 @@ from .runtime.execution.device import Device as Device
 from .runtime.execution.device import devices as devices
 from .runtime.execution.device import get_device as get_device
 from .runtime.execution.executable import Executable as Executable
-from .runtime.execution.executable import load as load
+from .runtime.execution.module import LoadedModule as LoadedModule
+from .runtime.execution.module import load as load
+from .runtime.format.program import ModuleProgram as ModuleProgram
 from .runtime.format.program import Program as Program
 from .runtime.target import Target as Target
 from .runtime.vulkan.instance import DeviceInfo as DeviceInfo

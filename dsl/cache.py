@@ -1,11 +1,13 @@
 """Built programs, kept on disk so that a later process needn't compile them again.
 
-An entry is a .pmx manifest and the kernels. It holds no constants, only how to pack the pipeline's own.
+An entry has a .pmx manifest and the kernels of each program. It holds no constants, only how to pack the pipeline's
+own. It also has the range of each integer constant that the build relied on, since a large one is not in its key.
 """
 
 from __future__ import annotations
 
 import base64
+import functools
 import json
 import sys
 import zlib
@@ -15,7 +17,6 @@ from typing import Any
 
 import numpy as np
 import pumice.runtime
-from numpy.typing import NDArray
 from pumice.runtime import cache
 from pumice.runtime.format.pmx import manifest
 from pumice.runtime.format.pmx.fields import JsonField
@@ -23,8 +24,9 @@ from pumice.runtime.format.program import Program
 
 from . import __version__
 from .digest import Digest, UnknownObjectError
-from .frontend.sources import Constant
-from .lower.launch.prepack import Prepacked, prepacked
+from .frontend.sources import Constant, State
+from .lower.launch.assemble import state_spec
+from .lower.launch.prepack import packing_of, prepacked
 
 _KIND = "programs"
 
@@ -39,35 +41,49 @@ def _compiler_key() -> str:
 _COMPILER_KEY = _compiler_key()  # on import, so that it describes the code that is running
 
 
-def cached_program(build: Callable[[], Program], *inputs: object) -> Program:
+def cached_programs(build: Callable[[], Sequence[Program]], *inputs: object) -> Sequence[Program]:
     """What `build` returns, which must depend on nothing but `inputs`."""
     try:
         digest = Digest(*inputs)
     except UnknownObjectError:
         return build()
     key = cache.key(_COMPILER_KEY, digest.text)
-    if entry := cache.read(_KIND, key):
-        return decode_program(entry, digest.constants)
-    program = build()
-    if entry := encode_program(program, digest.constants):
+    if (entry := cache.read(_KIND, key)) and (found := decode_programs(entry, digest.arrays)):
+        return found
+    programs = build()
+    if entry := encode_programs(programs, digest.arrays):
         cache.write(_KIND, key, entry)
-    return program
+    return programs
 
 
-def encode_program(program: Program, sources: Sequence[Constant]) -> bytes | None:
-    positions, recipes = {source.serial: i for i, source in enumerate(sources)}, []
-    for constant in program.constants:
-        if not isinstance(constant, Prepacked) or constant.source_serial not in positions:
+def encode_programs(programs: Sequence[Program], sources: Sequence[Constant | State]) -> bytes | None:
+    positions, encoded = {source.serial: i for i, source in enumerate(sources)}, []
+    for program in programs:
+        packings = list(map(packing_of, program.constants))
+        if any(each.source_serial not in positions for each in packings):
             return None
-        recipes.append([positions[constant.source_serial], constant.source_strides, constant.size])
-    kernels = [base64.b64encode(kernel.spirv).decode() for kernel in program.kernels]
-    return zlib.compress(json.dumps(manifest.encode(program, kernels, recipes)).encode(), 1)
+        recipes = [[positions[each.source_serial], each.strides, each.size] for each in packings]
+        kernels = [base64.b64encode(kernel.spirv).decode() for kernel in program.kernels]
+        encoded.append(manifest.encode(program, kernels, recipes) | {"states": [each.name for each in program.states]})
+    ranges = [
+        (position, source.integer_range())
+        for position, source in enumerate(sources)
+        if isinstance(source, Constant) and source.range_was_read
+    ]
+    return zlib.compress(json.dumps({"programs": encoded, "ranges": ranges}).encode(), 1)
 
 
-def decode_program(entry: bytes, sources: Sequence[Constant]) -> Program:
-    def constant(recipe: JsonField) -> NDArray[Any]:
-        position, strides, size = recipe.value
-        return prepacked(sources[position], strides, size)
-
+def decode_programs(entry: bytes, sources: Sequence[Any]) -> list[Program]:
+    """Gives none if the entry was built for constants with other ranges."""
     root = JsonField(json.loads(zlib.decompress(entry)), "entry")
-    return Program(**vars(manifest.decode(root, base64.b64decode, constant)))
+    if any(sources[position].integer_range() != tuple(ends) for position, ends in root["ranges"].value):
+        return []
+    states = {source.name: state_spec(source) for source in sources if isinstance(source, State)}
+    packed = functools.cache(lambda position, strides, size: prepacked(sources[position], strides, size))
+
+    def program(field: JsonField) -> Program:
+        constants = [packed(position, tuple(strides), size) for position, strides, size in field["constants"].value]
+        own = [states[name] for name in field["states"].value]
+        return Program(**vars(manifest.decode(field, base64.b64decode, constants, own)))
+
+    return list(root["programs"].each(program))

@@ -10,17 +10,20 @@ from typing import Any
 
 import numpy as np
 from pumice.runtime.dtypes import DType
+from pumice.runtime.format.program import DeferredArray
 
 from .frontend.expr import Expr
 from .frontend.pipeline import Pipeline
 from .frontend.schedule import Schedule
-from .frontend.sources import Constant, Source
+from .frontend.sources import Constant, Source, State
 from .ir.expressions import RVarRef
 from .ir.node import IndexType, Node
 
 _PLAIN = frozenset({type(None), bool, int, str, bytes, DType, IndexType})
-# It changes when some other pipeline uses a Func, and matters only to the front end.
-_IGNORED_FIELD = "_used_at"
+# These record how other pipelines and builds have used an object, and have no effect on this build.
+_IGNORED_FIELDS = ("_used_at", "range_was_read")
+# Hashing a model's weights would take longer than loading them, so a larger array counts only by its type and shape.
+_MOST_HASHED_BYTES = 1 << 18
 
 
 class UnknownObjectError(Exception):
@@ -30,11 +33,11 @@ class UnknownObjectError(Exception):
 class Digest:
     """Objects are numbered as they are met and described by all their fields, so a new field is never left out.
 
-    `constants` lists the constant arrays, in an order that equal hashes share.
+    `arrays` lists the constants and states, in an order that equal hashes share. The hash may leave out their values.
     """
 
     def __init__(self, *roots: object) -> None:
-        self.constants: list[Constant] = []
+        self.arrays: list[Constant | State] = []
         self._numbers: dict[int, int] = {}
         self._objects: list[Any] = []
         self._serials: list[int] = []
@@ -67,6 +70,8 @@ class Digest:
             return ["dict", self._describe(list(value.items()))]
         if kind is frozenset and all(type(item) is str for item in value):
             return ["set", sorted(value)]
+        if isinstance(value, DeferredArray) or (isinstance(value, np.ndarray) and value.nbytes > _MOST_HASHED_BYTES):
+            return [kind is DeferredArray, value.dtype.name, value.shape]
         if isinstance(value, np.ndarray | np.generic):
             # In the order of memory, so that a transposed matrix isn't copied.
             content = hashlib.sha256(value.ravel("K").view(np.uint8).data).digest()
@@ -77,8 +82,8 @@ class Digest:
         if isinstance(item, Node) and not isinstance(item, RVarRef):
             return int(item.op), item.dtype, [self._number(arg) for arg in item.args], self._describe(item.payload)
         fields = self._fields(item)
-        if isinstance(item, Constant):
-            self.constants.append(item)
+        if isinstance(item, Constant | State):
+            self.arrays.append(item)
         if "serial" in fields:
             self._serials.append(fields.pop("serial"))
         return type(item).__name__, list(fields), self._describe(list(fields.values()))
@@ -89,7 +94,7 @@ class Digest:
         if isinstance(item, Expr):
             return {"node": item.node}
         if isinstance(item, Source | Pipeline | Schedule):
-            return {name: value for name, value in vars(item).items() if name != _IGNORED_FIELD}
+            return {name: value for name, value in vars(item).items() if name not in _IGNORED_FIELDS}
         if dataclasses.is_dataclass(item):
             return {field.name: getattr(item, field.name) for field in dataclasses.fields(item)}
         raise UnknownObjectError(type(item))

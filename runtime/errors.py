@@ -1,5 +1,9 @@
 """Every error that Pumice raises on purpose."""
 
+from __future__ import annotations
+
+from collections.abc import Iterable
+
 
 class PumiceError(Exception):
     """Base of all Pumice errors. The message names the cause and a fix."""
@@ -27,3 +31,13 @@ class DeviceError(PumiceError):
 
 class FormatError(PumiceError):
     """A file or text is damaged, or isn't in the expected format."""
+
+
+class UnknownNameError(ArgumentError, KeyError):
+    """A module has no entry or state of some name. It is a KeyError too, as those are looked up like keys."""
+
+    __str__ = Exception.__str__  # KeyError's would put the message in quotes.
+
+    @classmethod
+    def among(cls, names: Iterable[str], wanted: object, problem: str) -> UnknownNameError:
+        return cls(f"{problem} {wanted!r:.60}. It has {', '.join(names) or 'none'}.")

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 import threading
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -40,3 +41,20 @@ def copy_on_host(destination: NDArray[Any], source: NDArray[Any]) -> None:
     finally:
         for thread in threads:
             thread.join()
+
+
+def pieces_of(array: NDArray[Any], most_bytes: int) -> Iterator[NDArray[Any]]:
+    """Cuts an array into views of at most this size, whose elements in C order follow one another."""
+    if array.nbytes <= max(most_bytes, array.itemsize):
+        yield array
+    elif (row_bytes := array.nbytes // len(array)) > most_bytes:
+        for row in range(len(array)):
+            yield from pieces_of(array[row, ...], most_bytes)
+    else:
+        rows = most_bytes // row_bytes
+        yield from (array[start : start + rows] for start in range(0, len(array), rows))
+
+
+def bytes_of(array: NDArray[Any]) -> NDArray[np.uint8]:
+    """The elements in C order and the machine's byte order. They are copied only if they don't lie so already."""
+    return np.ascontiguousarray(array, array.dtype.newbyteorder("=")).reshape(-1).view(np.uint8)

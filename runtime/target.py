@@ -126,3 +126,13 @@ def as_target(target: object) -> Target:
         case str():
             return Target.named(target)
     raise ArgumentError(f"target= takes a pu.Target, such as device.target, or the name of one, not {target!r:.60}.")
+
+
+def as_targets(targets: object) -> list[Target]:
+    """What a `target=` argument that may be a list stands for. A target that is named twice counts once."""
+    if not isinstance(targets, list | tuple):
+        return [as_target(targets)]
+    if not targets:
+        raise ArgumentError('target= is an empty list. Name at least one target, such as "portable".')
+    found = list(map(as_target, targets))
+    return [target for position, target in enumerate(found) if target not in found[:position]]

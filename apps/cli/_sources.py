@@ -68,6 +68,8 @@ class SourceFile:
         if self.kind == ".pmx":
             self._check_options(options)
             program, examples = pu.aot.read(self.path)
+            if isinstance(program, pu.ModuleProgram):
+                raise click.UsageError(f"{self.path} holds a module. Load it with pumice.load.")
             return [Build(program, None, examples)]
         if self.kind == ".pt2":
             self._check_options(options)

@@ -83,7 +83,7 @@ def _on_device(
     if found.kind == ".pmx" and not wants_times:  # It may have been built for another device.
         return _untimed(found, options, "portable")
     if found.kind == ".pmx":
-        saved = pu.load(found.path, device=device)
+        saved = pu.Executable(found.builds(device.target, options)[0].program, device)
         inputs, sizes = saved.program.split_arguments(sample_arguments(saved.program, given))
         return pu.aot.explain(saved.program, saved.profile(*inputs, **sizes))
     pipeline, schedule = found.pipeline(device.target, options)

@@ -58,7 +58,7 @@ def write_c(
     }
     data = {weights_file: tables.weights} if weights_file else {}
     patterns = ["pumice*"]
-    if checked := [checked_example(program, example) for example in examples]:
+    if checked := [checked_example([program], example) for example in examples]:
         blobs = data[f"{name}.examples"] = Blobs()
         generated[f"verify/{name}_verify.c"] = runner(program, name, checked, blobs)
         patterns.append("verify/pumice*")

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 
+import numpy as np
 from pumice.runtime import cache
 from pumice.runtime.dtypes import DType, i64
 from pumice.runtime.errors import UnsupportedError
@@ -66,7 +67,7 @@ class Tables:
             self._list("pumice_range", "buffers", buffers),
             self._list("pumice_ref", "arenas", program.arenas),
             self._list("pumice_image", "images", images),
-            self._list("pumice_blob", "constants", [self.weights.add(data) for data in program.constants]),
+            self._list("pumice_blob", "constants", [self.weights.add(np.asarray(c)) for c in program.constants]),
             self._list("pumice_kernel", "kernels", [self._kernel(*pair) for pair in enumerate(program.kernels)]),
             self._list("pumice_step", "steps", self._steps(program.steps)),
             self._list("char *const", "traps", [string(message) for message in program.traps]),

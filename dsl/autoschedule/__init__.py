@@ -16,7 +16,7 @@ docs/internals/autoscheduler.md follows a larger example through every step.
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 from pumice.runtime.errors import ArgumentError
 from pumice.runtime.garbage import without_cycle_collection
@@ -26,7 +26,7 @@ from ..frontend.location import located
 from ..frontend.pipeline import Outputs, Pipeline, as_pipeline, refusing_deep_nesting
 from ..frontend.schedule import Schedule
 from ..frontend.variables import Param
-from ..lower.analysis.algorithm import Algorithm
+from ..lower.analysis.algorithm import Algorithm, Function
 from ..lower.analysis.bounds_inference import infer_bounds
 from .analysis.epilogues import find_epilogues
 from .analysis.graph import FuncGraph
@@ -63,17 +63,22 @@ def autoschedule(
 
 
 def choose_schedule(
-    algorithm: Algorithm, target: Target, estimates: Mapping[str, int] | None = None, choices: Choices | None = None
+    algorithm: Algorithm,
+    target: Target,
+    estimates: Mapping[str, int] | None = None,
+    choices: Choices | None = None,
+    fixed_orders: Mapping[Function, Sequence[int]] | None = None,
 ) -> Schedule:
     """`choices` can override any close decision, and afterwards holds the options that each one had."""
     choices = choices or Choices()
     graph = FuncGraph(algorithm, target, estimates or {}, choices)
+    graph.fixed_orders = fixed_orders or {}
     schedule, nests = _run_steps(graph)
     if any(nest.output in graph.must_share and nest.fused_into is None for nest in nests):
         # A Func that fits no buffer didn't end up in shared memory after all, so it has to be inlined.
         choices.options, choices.subjects = {}, {}
         graph = FuncGraph(algorithm, target, estimates or {}, choices)
-        graph.may_rely_on_shared_memory = False
+        graph.may_rely_on_shared_memory, graph.fixed_orders = False, fixed_orders or {}
         schedule, _ = _run_steps(graph)
     return schedule
 
@@ -90,7 +95,7 @@ def _run_steps(graph: FuncGraph) -> tuple[Schedule, list[FusedNest]]:
 def checked_estimates(pipeline: Pipeline, estimates: object) -> dict[str, int]:
     if not isinstance(estimates, Mapping | None):
         raise ArgumentError(f'estimates= takes sizes by name, such as {{"H": 1080}}, not {estimates!r}.')
-    names = [*pipeline.sizes, *[each.name for each in pipeline.inputs if isinstance(each, Param)]]
+    names = _estimable(pipeline)
     for name, value in (estimates or {}).items():
         if name not in names:
             raise ArgumentError(
@@ -100,3 +105,21 @@ def checked_estimates(pipeline: Pipeline, estimates: object) -> dict[str, int]:
         if not hasattr(value, "__index__") or not least <= value < 1 << 31:
             raise ArgumentError(f"The estimate of {name} is {value!r}. Give a 32-bit integer, at least 0 for a Size.")
     return {name: int(value) for name, value in (estimates or {}).items()}
+
+
+def estimates_by_entry(module: str, entries: Sequence[Pipeline], estimates: object) -> dict[str, dict[str, int]]:
+    """Gives each entry the estimates of its own Sizes and Params. Every estimate must be of use to some entry."""
+    if not isinstance(estimates, Mapping | None):
+        raise ArgumentError(f'estimates= takes sizes by name, such as {{"H": 1080}}, not {estimates!r}.')
+    names = {entry.name: _estimable(entry) for entry in entries}
+    known = dict.fromkeys(name for each in names.values() for name in each)
+    if unknown := [name for name in estimates or {} if name not in known]:
+        raise ArgumentError(
+            f"No entry of {module} that needs a schedule has a Size or Param {unknown[0]!r} to estimate. "
+            f"They have {', '.join(known) or 'none'}."
+        )
+    return {entry: {name: n for name, n in (estimates or {}).items() if name in own} for entry, own in names.items()}
+
+
+def _estimable(pipeline: Pipeline) -> list[str]:
+    return [*pipeline.sizes, *[each.name for each in pipeline.inputs if isinstance(each, Param)]]

@@ -37,7 +37,7 @@ class StorageLayouts:
     def __init__(self, graph: FuncGraph, nests: Sequence[FusedNest]) -> None:
         self._sizes = graph.sizes
         self._votes: dict[Function, Counter[int]] = {}
-        self._orders: dict[Function, list[int]] = {}
+        self._orders = {func: list(order) for func, order in graph.fixed_orders.items()}
         for nest in reversed(nests):
             if nest.fused_into is None:
                 self._cast_votes(nest)

@@ -130,7 +130,7 @@ def _path(pipeline: Pipeline, target: Target) -> Path:
 
 def _outline(source: Constant) -> str:
     """Stands for a constant in the pipeline's text. Its values are left out, as they don't change the best schedule."""
-    return json.dumps([source.dtype.name, source.data.shape])
+    return json.dumps([source.dtype.name, source.shape])
 
 
 def _hash(text: str) -> str:

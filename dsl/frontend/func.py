@@ -99,7 +99,7 @@ def when(condition: ExprLike, value: ExprLike | tuple[ExprLike, ...]) -> Any:
 class Func(Source):
     """A function over indices: a first definition for all points, then any updates, in order.
 
-    With `updates=`, it starts as that Input, has only updates, and writes the caller's array.
+    With `updates=`, it starts as that Input or State, has only updates, and writes that array in place.
     """
 
     def __init__(
@@ -124,7 +124,7 @@ class Func(Source):
         self._lifted = [0]  # one count, shared with the Funcs lifted out of this one
         if updates is not None:
             if not isinstance(updates, Input) or shape is not None or dtype is not None:
-                raise definition_error(f"{name}: updates= takes an Input, whose shape and dtype the Func then has")
+                raise definition_error(f"{name}: updates= takes an Input or a State, whose shape and dtype it then has")
             self.extents, self.ndim = updates.extents, updates.ndim
             self.set_types(updates.value_types)
             indices = tuple(Var(f"d{axis}").node for axis in range(self.ndim))

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from math import lcm
@@ -14,7 +14,7 @@ from ..ir.expressions import Dimension, Parameter, ParamRef, RVarRef, SizeRef
 from ..ir.node import Node
 from .func import Func
 from .location import checked_name, definition_error
-from .sources import Input, Source
+from .sources import Input, Source, State
 from .variables import Param
 
 MAX_STAGES = 20_000
@@ -80,13 +80,25 @@ def unique_names(sources: Iterable[Source], taken: Iterable[str] = ()) -> dict[S
 
 
 class Pipeline:
-    """Fixes a name and a signature. `outputs` is a Func, or a list of them for a call that returns a tuple."""
+    """Fixes a name and a signature. `outputs` is a Func, or a list of them for a call that returns a tuple.
 
-    def __init__(self, name: str, inputs: Sequence[Input | Param] | None, outputs: Func | Sequence[Func]) -> None:
+    `updates` lists Funcs that update a State or an Input in place, and that a call computes but doesn't return.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        inputs: Sequence[Input | Param] | None,
+        outputs: Func | Sequence[Func],
+        *,
+        updates: Sequence[Func] = (),
+    ) -> None:
         self.name = checked_name(name, "pu.Pipeline")
         self.returns_tuple = not isinstance(outputs, Func)
-        self.outputs = _checked_outputs(outputs)
-        self.sources = upstream(self.outputs)
+        self.updates = _checked_updates(updates)
+        self.outputs = () if self.updates and outputs in ([], ()) else _checked_outputs(outputs)
+        self.sources = upstream((*self.outputs, *self.updates))
+        self.states = tuple(sorted((each for each in self.sources if isinstance(each, State)), key=lambda s: s.serial))
         if (count := sum(len(each.definitions) for each in self.sources if isinstance(each, Func))) > MAX_STAGES:
             raise definition_error(f"{name} has {count:,} definitions, {TOO_MANY_STAGES}")
         symbols = _symbols(self.sources)
@@ -95,6 +107,7 @@ class Pipeline:
         if inputs is None:
             declared = [each for func in self.sources if isinstance(func, Func) for each in func.arguments]
             used = list({_declaration(argument): argument for argument in (*used, *declared)}.values())
+        used = [argument for argument in used if not isinstance(argument, State)]
         used.sort(key=lambda argument: _declaration(argument).serial)
         self.inputs = tuple(used) if inputs is None else _checked_inputs(inputs, used)
         symbols |= _symbols([argument for argument in self.inputs if isinstance(argument, Input)])
@@ -110,7 +123,7 @@ class Pipeline:
 
     def _check_signature(self) -> None:
         declared: dict[str, str] = dict.fromkeys(self.sizes, "a size")
-        for argument in self.inputs:
+        for argument in (*self.inputs, *self.states):
             where = _declaration(argument).where
             if argument.name in declared:
                 raise DefinitionError(
@@ -136,6 +149,8 @@ Outputs = Func | Sequence[Func] | Pipeline
 def as_pipeline(outputs: Outputs) -> Pipeline:
     if isinstance(outputs, Pipeline):
         return outputs
+    if isinstance(outputs, Mapping):
+        raise definition_error(f'this takes one pipeline, not {outputs!r:.80}; pass an entry, as in module["name"]')
     return Pipeline(_checked_outputs(outputs)[0].name, None, outputs)
 
 
@@ -146,8 +161,8 @@ def refusing_deep_nesting(pipeline: Pipeline) -> Iterator[None]:
         yield
     except RecursionError:
         raise DefinitionError(
-            f"{pipeline.outputs[0].where}: {pipeline.name} nests index arithmetic, or stages inside stages, too deeply "
-            "(about 100 levels are safe); give some of its Funcs a shape and compute_root()"
+            f"{(*pipeline.outputs, *pipeline.updates)[0].where}: {pipeline.name} nests index arithmetic, or stages "
+            "inside stages, too deeply (about 100 levels are safe); give some of its Funcs a shape and compute_root()"
         ) from None
 
 
@@ -173,9 +188,17 @@ def _checked_outputs(outputs: object) -> tuple[Func, ...]:
     return funcs
 
 
+def _checked_updates(updates: object) -> tuple[Func, ...]:
+    if not isinstance(updates, list | tuple) or not all(isinstance(each, Func) and each.in_place for each in updates):
+        raise definition_error(f"updates= takes a list of Funcs made with pu.Func(name, updates=...), not {updates!r}")
+    return _checked_outputs(updates) if updates else ()
+
+
 def _checked_inputs(given: object, used: list[Input | Param]) -> tuple[Input | Param, ...]:
     if not isinstance(given, list | tuple) or not all(isinstance(item, Input | Param) for item in given):
         raise definition_error(f"a Pipeline's inputs must be a list of Inputs and Params, not {given!r}")
+    if states := [item.name for item in given if isinstance(item, State)]:
+        raise definition_error(f"{states[0]} is a State, which no call passes; leave it out of the Pipeline's inputs")
     listed = set(map(_declaration, given))
     if missing := [argument.name for argument in used if _declaration(argument) not in listed]:
         raise definition_error(f"the outputs use {', '.join(missing)}; add that to the Pipeline's inputs")

@@ -1,13 +1,17 @@
-"""Things that can be indexed: inputs, constant arrays, and (in `func`) Funcs."""
+"""Things that can be indexed: inputs, states, constant arrays, and (in `func`) Funcs."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import math
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 from pumice.runtime.dtypes import DType, c64, f32, from_numpy, i32
+from pumice.runtime.errors import DefinitionError
+from pumice.runtime.format.deferred import DeferredArray
+from pumice.runtime.format.parts import MAX_EXTENT
 
 from ..ir.expressions import Call
 from ..ir.node import Node
@@ -142,11 +146,64 @@ class Input(Source):
         )
 
 
+class State(Input):
+    """An array that stays on the device between calls. It is read like an Input, and written by `pu.Func(updates=)`.
+
+    Its shape is fixed. `init` is a number, or an array that broadcasts to the shape.
+    """
+
+    def __init__(self, name: str, dtype: DType, shape: Sequence[int], init: ArrayLike = 0) -> None:
+        super().__init__(name, dtype, shape)
+        fixed = _fixed_shape(self)
+        try:
+            with np.errstate(invalid="raise", over="raise"):
+                given = np.asarray(init)
+                if given.dtype.kind in "OSU" or (given.dtype.kind == "c" and dtype is not c64):
+                    raise TypeError(f"it is {init!r:.60}")
+                data = given.astype(dtype.numpy)
+            if dtype.kind not in ("float", "complex") and not np.array_equal(data, given):
+                raise ValueError(f"{dtype} can't hold {init!r:.60}")
+            self.init: NDArray[Any] = np.broadcast_to(data, fixed) if data.size != 1 else data.reshape(())
+        except (TypeError, ValueError, FloatingPointError) as problem:
+            raise definition_error(
+                f"state {name} needs init= to be a number, or an array of shape {fixed}, that fits its type: {problem}"
+            ) from None
+
+    def __setitem__(self, key: object, value: object) -> NoReturn:
+        raise definition_error(
+            f"state {self.name} can't be assigned; update it through pu.Func(name, updates={self.name})"
+        )
+
+
+def _fixed_shape(source: Source) -> tuple[int, ...]:
+    shape = source.shape
+    if not all(isinstance(extent, int) for extent in shape):
+        raise definition_error(f"{source.name} needs a shape of fixed integers, not {shape}; give the largest it needs")
+    if (count := math.prod(max(extent, 1) for extent in shape)) > MAX_EXTENT:
+        raise definition_error(f"{source.name} has {count:,} elements, and the limit is {MAX_EXTENT:,}; split it")
+    return shape
+
+
 class Constant(Source):
-    def __init__(self, name: str, dtype: DType, data: NDArray[Any]) -> None:
+    """`is_shared` says that its array is the caller's, and may be mapped from a file."""
+
+    def __init__(self, name: str, dtype: DType, data: NDArray[Any] | DeferredArray, is_shared: bool = False) -> None:
         super().__init__(name, (dtype,), data.shape)
-        self.data = data
-        note_allocation(self, data.nbytes)
+        self.elements, self.is_shared = data, is_shared
+        self.range_was_read = False
+        if not isinstance(data, DeferredArray):
+            note_allocation(self, data.nbytes)
+
+    @property
+    def data(self) -> NDArray[Any]:
+        return self.elements.make() if isinstance(self.elements, DeferredArray) else self.elements
+
+    def integer_range(self) -> tuple[int, int] | None:
+        """Its least and greatest value, if they are known. This is all that a build reads of its elements."""
+        if isinstance(self.elements, DeferredArray) or not self.elements.size or not self.dtype.is_integer:
+            return None
+        self.range_was_read = True
+        return self.elements.min().item(), self.elements.max().item()
 
 
 def constant(values: ArrayLike, dtype: DType | None = None, *, name: str = "constant", copy: bool = True) -> Constant:
@@ -168,4 +225,28 @@ def constant(values: ArrayLike, dtype: DType | None = None, *, name: str = "cons
         raise definition_error(
             f"pu.constant needs a rectangular array of numbers that fit its type: {problem}"
         ) from None
-    return Constant(name, dtype, data)
+    return Constant(name, dtype, data, is_shared=not copy)
+
+
+def deferred_constant(
+    make: Callable[[], ArrayLike], dtype: DType, shape: Sequence[int], *, name: str = "constant"
+) -> Constant:
+    """A constant that `make()` gives each time that a program is loaded or saved, and that is dropped afterwards.
+
+    Several are made at once, on other threads. The compiler never sees the values, so clamp any used as an index.
+    """
+    if not callable(make):
+        raise definition_error(f"pu.deferred_constant takes a function that returns the array, not {make!r:.60}")
+    declared = Input(name, dtype, shape)
+    fixed = _fixed_shape(declared)
+
+    def checked() -> NDArray[Any]:
+        data = np.asarray(make())
+        if from_numpy(data.dtype) is not dtype or data.shape != fixed:
+            raise DefinitionError(
+                f"{declared.where}: {name} is declared as {dtype} of shape {fixed}, but its function gave "
+                f"{data.dtype} of shape {data.shape}; make them agree"
+            )
+        return data.astype(dtype.numpy, copy=False)
+
+    return Constant(name, dtype, DeferredArray(checked, dtype.numpy, fixed), is_shared=True)

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from ..frontend.pipeline import Pipeline
-from ..frontend.sources import Constant, Input
+from ..frontend.sources import Constant, Input, State
 from .facts import DispatchFacts
 from .kernels import inlined_into, storage_of, stored_from
 from .markup import Markup, shortened, svg, tag
@@ -28,9 +28,9 @@ def stage_graph(pipeline: Pipeline, launches: list[DispatchFacts]) -> Markup:
     }
     slowest = max((launch.seconds or 0 for launch in launches), default=0)
     shapes, edges, rows, y = [], [], dict[str, float](), float(_ROW / 2)
-    for given in pipeline.inputs:
+    for given in (*pipeline.inputs, *pipeline.states):
         if isinstance(given, Input):
-            shapes.append(_row(y, given.name, "input", ""))
+            shapes.append(_row(y, given.name, "state" if isinstance(given, State) else "input", ""))
             rows[given.name], y = y, y + _ROW
     for launch in launches:
         if (description := launch.description) is None:

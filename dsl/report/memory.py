@@ -34,7 +34,7 @@ def allocations(program: Program, known: Sequence[Amount]) -> list[BufferFacts]:
 
     outputs, found = {output.buffer for output in program.outputs}, []
     for number, buffer in enumerate(program.buffers):
-        kind = "output" if number in outputs else "input" if buffer.kind == "argument" else buffer.kind
+        kind = buffer.kind if buffer.kind != "argument" else "output" if number in outputs else "input"
         arena = buffer.source if buffer.kind == "temporary" else None
         offset = 0 if buffer.offset is None else known[buffer.offset]
         found.append(BufferFacts(buffer.name, kind, known[buffer.nbytes], waves(False, number), arena, offset))

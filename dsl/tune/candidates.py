@@ -24,11 +24,11 @@ from pumice.runtime.target import Target
 
 from ..autoschedule import choose_schedule
 from ..autoschedule.choices import Choices, Key
-from ..cache import decode_program, encode_program
+from ..cache import decode_programs, encode_programs
 from ..compiler import build
 from ..frontend.func import Func
 from ..frontend.pipeline import Pipeline
-from ..frontend.sources import Constant
+from ..frontend.sources import Constant, State
 from ..ir.node import walk
 from ..lower.analysis.algorithm import Algorithm
 from ..lower.analysis.bounds_inference import infer_bounds
@@ -55,14 +55,14 @@ class _BuildJob:
     sizes: Mapping[str, int]
 
     @property
-    def constants(self) -> list[Constant]:
-        return [source for source in self.algorithm.pipeline.sources if isinstance(source, Constant)]
+    def arrays(self) -> list[Constant | State]:
+        return [source for source in self.algorithm.pipeline.sources if isinstance(source, Constant | State)]
 
     def build(self, overrides: Mapping[Key, Any]) -> Candidate:
         choices, pipeline = Choices(overrides), self.algorithm.pipeline
         schedule = choose_schedule(self.algorithm, self.target, self.sizes, choices)
         try:
-            code = encode_program(build(pipeline, schedule=schedule, target=self.target), self.constants)
+            code = encode_programs([build(pipeline, schedule=schedule, target=self.target)], self.arrays)
         except (ScheduleError, UnsupportedError):
             if not overrides:
                 raise
@@ -86,7 +86,7 @@ class CandidateBuilder:
         return done
 
     def program(self, code: bytes) -> Program:
-        return decode_program(code, self._job.constants)
+        return decode_programs(code, self._job.arrays)[0]
 
 
 @contextmanager

@@ -76,7 +76,8 @@ class Measurer:
 
     def is_right(self, executable: Executable) -> bool:
         """Applies the caller's check. Without one, compares the results with those of the first program checked."""
-        fresh = {name: self._device.array(self._arrays[name]) for name in self._updated}
+        fresh = {name: self._device.array(self._arrays[name]) for name in self._updated if name in self._arrays}
+        executable.reset()
         outputs = executable(*(self._inputs | fresh).values(), **self._sizes)
         results = [np.asarray(each) for each in (outputs if isinstance(outputs, tuple) else (outputs,))]
         if self._check is not None:
@@ -86,6 +87,7 @@ class Measurer:
             except AssertionError:
                 return False
         results += [np.asarray(each) for each in fresh.values()]
+        results += [np.asarray(executable.state[name]) for name in self._updated if name not in fresh]
         self._reference = self._reference or results
         return all(_is_close(*pair, self._tolerance) for pair in zip(results, self._reference))
 

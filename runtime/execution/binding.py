@@ -40,13 +40,16 @@ class BufferBinding:
 
     Kernels use a device array in place if they can. They can't use a host array, a misaligned view, or an output that
     overlaps an input, so each of those gets a stand-in: a scratch buffer that is copied before or after the run. A
-    `dry` run is only for timing, so every output gets a stand-in that is never copied back.
+    `dry` run is only for timing, so every output and updated state gets a stand-in that is never copied back.
     """
 
-    def __init__(self, plan: RunPlan, scratch: Scratch, arrays: Sequence[AnyArray], dry: bool = False) -> None:
+    def __init__(
+        self, plan: RunPlan, scratch: Scratch, arrays: Sequence[AnyArray], states: Mapping[int, MemorySpan], dry: bool
+    ) -> None:
         self._loaded = loaded = plan.loaded
         self._scratch, self._memory, self._dry = scratch, loaded.memory, dry
-        self.spans = dict(loaded.constant_buffers)  # The keys are positions in Program.buffers.
+        self._states = states
+        self.spans = {**loaded.constant_buffers, **states}  # The keys are positions in Program.buffers.
         self.copies_in: list[tuple[MemorySpan, MemorySpan]] = []
         self.copies_out: list[tuple[MemorySpan, MemorySpan]] = []
         # These pair a position in `arrays` with mapped memory, which the host fills before a run or reads after it.
@@ -73,6 +76,9 @@ class BufferBinding:
                 self.copies_in.append((outside, inside))
             if inside != outside and is_returned:
                 self.copies_out.append((inside, outside))
+        for buffer in loaded.written_states if dry else ():
+            self.spans[buffer] = scratch.get("stand-in", buffer, states[buffer].nbytes)
+            self.copies_in.append((states[buffer], self.spans[buffer]))
         self._place_temporaries_and_traps(plan.values)
         self.reads_back = bool(self.host_outputs or self.traps)
 
@@ -84,12 +90,16 @@ class BufferBinding:
             raise ArgumentError(
                 f"{describe(declared)} belongs to another Device. Copy it over with device.array(a.numpy())."
             )
-        needs_stand_in = span.offset % self._memory.alignment != 0
+        states = {buffer for buffer, state in self._states.items() if span.overlaps(state)}
+        updated_states = states & self._loaded.written_states
+        needs_stand_in = span.offset % self._memory.alignment != 0 or bool(updated_states)
         if position in written:
+            if updated_states:
+                raise overlapping_outputs(declared.name, self._loaded.states[min(updated_states)])
             overlapping = {other for other in on_device if other != position and span.overlaps(on_device[other])}
             if clashes := overlapping & written:
                 raise overlapping_outputs(declared.name, self._loaded.arrays[min(clashes)].name)
-            needs_stand_in |= self._dry or bool(overlapping) or not array._owns_padding
+            needs_stand_in |= self._dry or bool(overlapping or states) or not array._owns_padding
         return self._scratch.get("stand-in", declared.buffer, span.nbytes) if needs_stand_in else span
 
     def _place_for_host(self, buffer: int, nbytes: int, is_read: bool) -> tuple[MemorySpan, MemorySpan]:

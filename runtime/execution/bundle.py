@@ -14,7 +14,7 @@ from ..errors import ArgumentError
 from ..format.examples import Example, call_arguments
 from ..format.program import read
 from .device import DeviceLike
-from .executable import Executable
+from .module import LoadedModule, on_device
 from .profile import Profile
 
 
@@ -49,24 +49,28 @@ class Verification:
 
 
 def verify(path: str | os.PathLike[str], *, device: DeviceLike = None) -> Verification:
-    """Runs each of a bundle's examples, and profiles the first."""
+    """Runs a bundle's examples in order, starting from the initial state, and profiles the first."""
     program, examples = read(path)
     if not examples:
         raise ArgumentError(
             f"{os.fspath(path)} has no examples to replay. Add some with program.save(path, examples=[...])."
         )
-    executable, comparisons = Executable(program, device), []
+    loaded = on_device(program, device)
+    entries = loaded if isinstance(loaded, LoadedModule) else {program.name: loaded}
+    comparisons = []
     for number, example in enumerate(examples):
-        inputs, sizes = program.split_arguments(call_arguments(program, example))
-        results = executable(*inputs, **sizes)
+        entry = entries[str(example.entry)]
+        inputs, sizes = entry.program.split_arguments(call_arguments(entry.program, example))
+        if number == 0:
+            profile = entry.profile(*inputs, **sizes)
+        results = entry(*inputs, **sizes)
         for output, got, expected in zip(
-            program.outputs, results if program.returns_tuple else [results], example.expected
+            entry.program.outputs, results if entry.program.returns_tuple else [results], example.expected
         ):
-            errors, matches = _compare(output.dtype, got.reshape(-1), expected.reshape(-1), example)
+            errors, matches = _compare(output.dtype, np.asarray(got).reshape(-1), expected.reshape(-1), example)
             wrong = matches.size - int(np.count_nonzero(matches))
             comparisons.append(OutputComparison(number, output.name, float(errors.max(initial=0)), wrong, matches.size))
-    inputs, sizes = program.split_arguments(call_arguments(program, examples[0]))
-    return Verification(tuple(comparisons), executable.profile(*inputs, **sizes))
+    return Verification(tuple(comparisons), profile)
 
 
 def _compare(

@@ -23,6 +23,7 @@ from ..vulkan.context import DeviceContext
 from ..vulkan.instance import DeviceInfo, shared_instance
 from ..vulkan.memory import DeviceMemory
 from .array import DeviceArray
+from .weights import WeightStore
 
 _ALIASES = {"lavapipe": "llvmpipe"}  # The driver reports another name than its own.
 
@@ -65,6 +66,7 @@ class Device:
         self.target: Target = with_stored_calibration(context.capabilities.target)
         self.quirks = context.capabilities.quirks
         self._memory = DeviceMemory(context)
+        self._weights = WeightStore(self._memory)
 
     def array(self, host: object) -> DeviceArray:
         """Copies an array to the device."""

@@ -2,20 +2,20 @@
 
 from __future__ import annotations
 
-import os
+import copy
 import threading
 import weakref
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any, Self, TypeVar
 
 import numpy as np
 
 from ..errors import ArgumentError
 from ..format import log
 from ..format.arguments import CallSignature, describe, host_array, integer_value, scalar_value
-from ..format.program import MAX_EXTENT, Array, Program, Scalar, read
+from ..format.program import MAX_EXTENT, Array, Program, Scalar
 from ..format.values import structural_refs
 from ..host_copy import copy_on_host
 from ..lru import Lru
@@ -26,12 +26,13 @@ from ..vulkan.transfer import new_host_array
 from . import timing
 from .array import DeviceArray, place_of
 from .binding import AnyArray, BufferBinding, Scratch
-from .device import DeviceLike, get_device
-from .loaded import LoadedProgram
+from .device import Device, DeviceLike, get_device
+from .loaded import LoadedProgram, load_first_that_fits
 from .outputs import CallOutputs
 from .plan import RunPlan
 from .profile import Profile
 from .recording import Recording, record
+from .state import DeviceState
 
 T = TypeVar("T")
 
@@ -47,15 +48,34 @@ class Executable:
 
     With NumPy arrays it waits and returns NumPy arrays. If any array is a DeviceArray, it returns device arrays without
     waiting. `out=` supplies the outputs: one array, or a tuple in which None stands for a new one.
+
+    `state` has its States by name, and `program` is the variant that was loaded.
     """
 
     def __init__(self, program: Program, device: DeviceLike = None) -> None:
         if not isinstance(program, Program):
             raise ArgumentError(f"Executable takes a Program, not {program!r:.60}. Make one with pu.build.")
-        self.program = program
-        self.device = get_device(device)
-        self._context, self._memory = self.device._context, self.device._memory
-        self._loaded = LoadedProgram(program, self._memory)
+        device = get_device(device)
+        (loaded,) = load_first_that_fits(program.name, [[each] for each in program.variants], device)
+        self._start(loaded, device, DeviceState(program.name, program.states, device))
+
+    @classmethod
+    def _of(cls, loaded: LoadedProgram, device: Device, state: DeviceState) -> Self:
+        """An entry of a module, whose weights are on the device already."""
+        entry = cls.__new__(cls)
+        entry._start(loaded, device, state)
+        return entry
+
+    def _with_state(self, state: DeviceState) -> Self:
+        other = copy.copy(self)
+        other._start(self._loaded, self.device, state)
+        return other
+
+    def _start(self, loaded: LoadedProgram, device: Device, state: DeviceState) -> None:
+        self.program = program = loaded.program
+        self.device, self.state, self._loaded = device, state, loaded
+        self._context, self._memory = device._context, device._memory
+        self._state_spans = {buffer: state[name]._span for buffer, name in loaded.states.items()}
         self._budget = self._loaded.budget
         self._signature = CallSignature(program)
         self._structural = structural_refs(program)
@@ -68,11 +88,11 @@ class Executable:
         parameters = self._signature.parameters
         self._arity = len(parameters) if len(parameters) == len(program.inputs) else -1
         self._parameters = [(i, parameter, isinstance(parameter, Array)) for i, parameter in enumerate(parameters)]
-        self._outputs = CallOutputs(self._loaded)
+        self._outputs = CallOutputs(loaded, state)
         self._array_positions = [i for i, _, is_array in self._parameters if is_array]
         takes_only_arrays = len(self._array_positions) == len(parameters)
-        returns_one_new_array = self._loaded.output_positions == [len(parameters)] and not program.returns_tuple
-        self._is_repeatable = takes_only_arrays and returns_one_new_array
+        returns_one_new_array = loaded.output_positions == [len(parameters)] and not program.returns_tuple
+        self._is_repeatable = takes_only_arrays and returns_one_new_array and loaded.returned[0] in loaded.outputs
         self._last_call: tuple[RunPlan, list[int]] | None = None  # This is its plan and values, for `_repeat`.
 
     def __call__(self, /, *args: Any, out: Any = None, **kwargs: Any) -> Any:
@@ -96,10 +116,15 @@ class Executable:
                 self._read_back(recording.binding, arrays)
         if out is not None or self._outputs.updated:
             self._outputs.restore_callers_objects(arrays, arguments, out)
-        positions = self._loaded.output_positions
-        if not self.program.returns_tuple:
-            return arrays[positions[0]]
-        return tuple([arrays[i] for i in positions[: len(positions) - self.program.hidden_outputs]])
+        return self._outputs.returned(arrays)
+
+    def reset(self, *names: str) -> None:
+        """Gives the states of these names, or else all of them, their initial values."""
+        self.state._reset(names)
+
+    def instance(self) -> Self:
+        """Another callable with the same kernels and weights, and a state of its own that starts from the beginning."""
+        return self._with_state(DeviceState(self.program.name, self.program.states, self.device))
 
     def profile(self, /, *args: Any, runs: Any = None, **kwargs: Any) -> Profile:
         """Times each step over several runs, by default ten. The caller's arrays are left as they were."""
@@ -222,7 +247,7 @@ class Executable:
 
     def _bind(self, plan: RunPlan, arrays: list[AnyArray], dry: bool = False) -> BufferBinding:
         self._context.collect()
-        binding = BufferBinding(plan, self._scratch, arrays, dry)
+        binding = BufferBinding(plan, self._scratch, arrays, self._state_spans, dry)
         if self._scratch.moved:
             self._recordings.clear()
             self._scratch.moved = False
@@ -286,8 +311,3 @@ class Executable:
                 self._read_back(recording.binding, arrays)
 
             return method(plan, self._bind(plan, arrays, dry=True), run), values
-
-
-def load(path: str | os.PathLike[str], *, device: DeviceLike = None) -> Executable:
-    """Loads a .pmx file, ready to call. Its kernels are code, so load only files that you trust."""
-    return Executable(read(path, examples=False).program, device)

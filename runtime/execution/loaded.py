@@ -2,43 +2,65 @@
 
 from __future__ import annotations
 
-from typing import Any
-
-from numpy.typing import NDArray
+from collections.abc import Mapping, Sequence
 
 from .. import spirv_tools
 from ..errors import UnsupportedError
 from ..format.program import Array, Copy, Kernel, Program
 from ..format.requirements import unmet_needs
 from ..format.spirv_scan import reads_workgroup_count
-from ..format.values import bound_buffers, fixed_values, walk
+from ..format.values import bound_buffers, walk
 from ..vulkan import transfer
 from ..vulkan.context import Handles
-from ..vulkan.memory import DeviceMemory, Lease, MemorySpan
+from ..vulkan.memory import DeviceMemory, MemorySpan
 from ..vulkan.pipelines import create_pipelines
-from ..vulkan.texture import DeviceImage, prepare
+from ..vulkan.texture import DeviceImage
 from .budget import SubmissionBudget
+from .device import Device
+from .weights import DeviceConstant, Use, buffer_uses, image_uses
+
+
+def load_first_that_fits(name: str, variants: Sequence[Sequence[Program]], device: Device) -> list[LoadedProgram]:
+    """Loads the entries of the first variant whose needs the device meets."""
+    capabilities, problems = device._context.capabilities, []
+    for entries in variants:
+        unmet = [unmet_needs(entry, capabilities.target, capabilities.subgroup_sizes) for entry in entries]
+        if not any(unmet):
+            weights = device._weights.load(entries)
+            with device._context.using():
+                return [LoadedProgram(entry, device._memory, weights) for entry in entries]
+        subject = "It" if len(variants) == 1 else f"Its variant for {entries[0].target.name}"
+        needs = dict.fromkeys(need for each in unmet for need in each)
+        problems.append(f"{subject} needs:\n" + "".join(f"  - {need}\n" for need in needs))
+    raise UnsupportedError(
+        f"'{name}' can't run on {capabilities.target.name}. {''.join(problems)}"
+        "Build it for this device's target, or choose another device."
+    )
 
 
 class LoadedProgram:
-    """Pipelines, constants, and facts about the program that every call needs."""
+    """Pipelines, constants, and facts about the program that every call needs. Make it under the context's lock."""
 
-    def __init__(self, program: Program, memory: DeviceMemory) -> None:
+    def __init__(self, program: Program, memory: DeviceMemory, weights: Mapping[Use, DeviceConstant]) -> None:
         self.program, self.memory, self.context = program, memory, memory.context
         self.target = self.context.capabilities.target
         has_copies = any(isinstance(step, Copy) for step in walk(program.steps))
         self.barrier_kind = "all" if has_copies else "compute"
         self.bound_buffers = bound_buffers(program)
-        # The arrays of a call: its inputs, then the outputs that don't update one of them.
+        # The name of the state in each buffer that holds one, and those of these buffers that a run writes.
+        self.states = {i: program.states[b.source].name for i, b in enumerate(program.buffers) if b.kind == "state"}
+        self.written_states = {output.buffer for output in program.outputs if output.buffer in self.states}
+        # The arrays of a call: its inputs, then the outputs that update neither one of them nor a state.
         self.inputs = [declared for declared in program.inputs if isinstance(declared, Array)]
+        self.outputs = [output for output in program.outputs if output.buffer not in self.states]
         by_buffer = {declared.buffer: declared for declared in self.inputs}
-        for output in program.outputs:
+        for output in self.outputs:
             by_buffer.setdefault(output.buffer, output)
         self.arrays = list(by_buffer.values())
-        positions = {buffer: i for i, buffer in enumerate(by_buffer)}
-        self.output_positions = [positions[output.buffer] for output in program.outputs]
+        self.positions = {buffer: i for i, buffer in enumerate(by_buffer)}
+        self.output_positions = [self.positions[output.buffer] for output in self.outputs]
+        self.returned = program.outputs[: len(program.outputs) - program.hidden_outputs]
 
-        self._require_support()
         has_short_submissions = "short_submissions" in self.context.capabilities.quirks
         self.budget = SubmissionBudget(self.target.compute_units, is_measured=has_short_submissions)
         self.first_divisible_axis = [_first_divisible_axis(kernel, has_short_submissions) for kernel in program.kernels]
@@ -46,39 +68,11 @@ class LoadedProgram:
             for kernel in program.kernels:
                 spirv_tools.validate(kernel.spirv, program.target.vulkan_version)
         self._handles = Handles(self.context)
-        self._leases: dict[int, Lease] = {}
-        self.constant_buffers: dict[int, MemorySpan] = {}
-        self.constant_images: dict[int, DeviceImage] = {}
-        with self.context.using():
-            self.pipelines = create_pipelines(self.context, self._handles, program.kernels)
-            self._upload_constants()
-
-    def _require_support(self) -> None:
-        if needs := unmet_needs(self.program, self.target, self.context.capabilities.subgroup_sizes):
-            raise UnsupportedError(
-                f"'{self.program.name}' can't run on {self.target.name}. It needs:\n"
-                + "".join(f"  - {need}\n" for need in needs)
-                + "Build it for this device's target, or choose another device."
-            )
-
-    def _upload_constants(self) -> None:
-        program, fixed = self.program, fixed_values(self.program)
-        items: list[tuple[MemorySpan | DeviceImage, NDArray[Any]]] = []
-        for i, buffer in enumerate(program.buffers):
-            if buffer.kind == "constant":
-                data = program.constants[buffer.source]
-                if buffer.source not in self._leases:
-                    self._leases[buffer.source] = self.memory.allocate(data.nbytes)
-                    items.append((self._leases[buffer.source].span, data))
-                self.constant_buffers[i] = self._leases[buffer.source].span.part(0, data.nbytes)
-        for i, image in enumerate(program.images):
-            if image.constant is not None:
-                self.constant_images[i] = DeviceImage(
-                    self.memory, image.dtype, tuple(fixed[ref] for ref in image.extent)
-                )
-                items.append((self.constant_images[i], program.constants[image.constant]))
-        prepare(self.context, self.constant_images.values())
-        transfer.upload(self.memory, items, one_by_one="serial_prepack" in self.context.capabilities.quirks)
+        self.pipelines = create_pipelines(self.context, self._handles, program.kernels)
+        buffers, images = ({i: weights[use] for i, use in uses(program).items()} for uses in (buffer_uses, image_uses))
+        self._weights = [*buffers.values(), *images.values()]  # These own the memory.
+        self.constant_buffers = {i: each.place for i, each in buffers.items() if isinstance(each.place, MemorySpan)}
+        self.constant_images = {i: each.place for i, each in images.items() if isinstance(each.place, DeviceImage)}
 
     def read_constants(self) -> list[tuple[int, bytes]]:
         """Each constant's position in Program.constants, with the bytes that the device holds for it."""

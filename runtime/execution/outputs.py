@@ -15,28 +15,31 @@ from .array import DeviceArray
 from .binding import AnyArray, overlapping_outputs
 from .loaded import LoadedProgram
 from .plan import RunPlan
+from .state import DeviceState
 
 
 class CallOutputs:
-    def __init__(self, loaded: LoadedProgram) -> None:
+    def __init__(self, loaded: LoadedProgram, state: DeviceState) -> None:
         self._loaded = loaded
         self._array_positions = [i for i, each in enumerate(loaded.program.inputs) if isinstance(each, Array)]
         self.updated = [i for i in loaded.output_positions if i < len(loaded.inputs)]
+        # What a call returns: a position in LoadedProgram.arrays, or a state's own array.
+        self._returned = [
+            state[loaded.states[each.buffer]] if each.buffer in loaded.states else loaded.positions[each.buffer]
+            for each in loaded.returned
+        ]
+
+    def returned(self, arrays: Sequence[Any]) -> Any:
+        results = [arrays[each] if type(each) is int else each for each in self._returned]
+        return tuple(results) if self._loaded.program.returns_tuple else results[0]
 
     def supplied(
         self, plan: RunPlan, arguments: Sequence[Any], arrays: list[AnyArray], out: Any
     ) -> dict[int, AnyArray]:
         """Returns the caller's arrays that the call will write, by their position in LoadedProgram.arrays."""
-        outputs, declared = self._loaded.program.outputs, self._loaded.arrays
-        hidden = self._loaded.program.hidden_outputs
-        given = (*_out_entries(out, len(outputs) - hidden), *[None] * hidden)
-        if len(given) != len(outputs):
-            names = ", ".join(output.name for output in outputs[: len(outputs) - hidden])
-            raise ArgumentError(
-                f"out= has {len(given) - hidden} arrays, but the outputs are ({names}). Pass one for each."
-            )
+        declared = self._loaded.arrays
         supplied: dict[int, AnyArray] = {}
-        for output, i, entry in zip(outputs, self._loaded.output_positions, given):
+        for output, i, entry in zip(self._loaded.outputs, self._loaded.output_positions, self._given(out)):
             if i < len(arrays):
                 updated = arguments[self._array_positions[i]]
                 if entry is not None and entry is not updated:
@@ -56,15 +59,28 @@ class CallOutputs:
 
     def restore_callers_objects(self, arrays: list[Any], arguments: Sequence[Any], out: Any) -> None:
         """Replaces the NumPy views in `arrays` with the tensors behind them, so the caller gets those back."""
-        for i, entry in zip(self._loaded.output_positions, _out_entries(out, len(self._loaded.program.outputs))):
+        for i, entry in zip(self._loaded.output_positions, self._given(out)):
             if i in self.updated:
                 arrays[i] = arguments[self._array_positions[i]]
             elif entry is not None:
                 arrays[i] = entry
 
-
-def _out_entries(out: Any, count: int) -> Sequence[Any]:
-    return [None] * count if out is None else out if isinstance(out, tuple | list) else [out]
+    def _given(self, out: Any) -> list[Any]:
+        """What `out=` gives for each of LoadedProgram.outputs, or None."""
+        loaded, given = self._loaded, []
+        entries = () if out is None else out if isinstance(out, tuple | list) else [out]
+        if out is not None and len(entries) != len(loaded.returned):
+            names = ", ".join(output.name for output in loaded.returned)
+            raise ArgumentError(f"out= has {len(entries)} arrays, but the outputs are ({names}). Pass one for each.")
+        for output, returned, entry in zip(loaded.returned, self._returned, entries):
+            if type(returned) is int:
+                given.append(entry)
+            elif entry is not None and entry is not returned:
+                state = loaded.states[output.buffer]
+                raise ArgumentError(
+                    f"{describe(output, 'Output')} updates the state '{state}' in place. Pass None for it in out=."
+                )
+        return given + [None] * (len(loaded.outputs) - len(given))
 
 
 def _writable(entry: Any, output: Array, shape: tuple[int, ...]) -> AnyArray:

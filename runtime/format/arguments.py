@@ -117,7 +117,7 @@ class CallSignature:
     def __init__(self, program: ProgramData) -> None:
         self.program = program
         self.parameters: list[Array | Scalar | SizeSpec] = [*program.inputs]
-        self.parameters += [size for size in program.sizes if size.source is None]
+        self.parameters += [size for size in program.sizes if size.is_keyword]
         self.evaluator = ValueEvaluator(program)
         self._names = [parameter.name for parameter in self.parameters]
 

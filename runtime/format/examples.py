@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import numbers
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -20,21 +20,27 @@ class Example:
     """A call's arguments by name, and the array that it should return, or a tuple of them.
 
     A float matches within `atol + rtol * abs(expected)`, and NaN matches NaN. An integer matches within `atol`.
-    The two parts of a complex value are compared as two floats.
+    The two parts of a complex value are compared as two floats. For a module, `entry` names the entry to call.
     """
 
     arguments: Mapping[str, Any]
     expected: Any
     rtol: float = 1e-4
     atol: float = 1e-5
+    entry: str | None = None
 
 
-def checked_example(program: ProgramData, example: Example) -> Example:
-    """Checks an example. The result has every argument as an array, in order, and its outputs as a tuple."""
+def checked_example(entries: Sequence[ProgramData], example: Example) -> Example:
+    """Checks an example. The result names its entry, and has every argument as an array and its outputs as a tuple."""
     if not isinstance(example, Example) or not isinstance(example.arguments, Mapping):
         raise ArgumentError(f'{example!r:.60} is not an example. Write Example({{"name": value, ...}}, expected).')
     if not all(isinstance(each, numbers.Real) and 0 <= each < math.inf for each in (example.rtol, example.atol)):
         raise ArgumentError("An example's rtol and atol must be finite, and at least 0.")
+    called = [each for each in entries if example.entry in (each.name, None)]
+    if len(called) != 1:
+        names = ", ".join(each.name for each in entries)
+        raise ArgumentError(f"An example has entry={example.entry!r:.60}. Name one of {names}.")
+    program = called[0]
     signature, arguments = CallSignature(program), {}
     checked: list[Any] = []
     for parameter, given in zip(signature.parameters, signature.bind((), example.arguments)):
@@ -49,7 +55,7 @@ def checked_example(program: ProgramData, example: Example) -> Example:
             checked.append(integer_value(parameter, _item(given), 0, MAX_EXTENT))
             arguments[parameter.name] = np.array(checked[-1], np.int64)
     expected = _checked_outputs(program, signature.evaluate(checked), example.expected)
-    return Example(arguments, expected, float(example.rtol), float(example.atol))
+    return Example(arguments, expected, float(example.rtol), float(example.atol), program.name)
 
 
 def _item(given: Any) -> Any:

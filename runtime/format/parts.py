@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 from typing import Any, Literal, NewType
 
@@ -9,6 +10,7 @@ from numpy.typing import NDArray
 
 from ..dtypes import DType
 from ..target import Target
+from .deferred import ConstantArray
 
 # A position in Program.values. Every number that may depend on a call's sizes is one of these.
 Ref = NewType("Ref", int)
@@ -44,23 +46,49 @@ class HostValue:
 
 @dataclass(frozen=True)
 class SizeSpec:
-    """A size that each call sets. `source` is the input and axis that give it. Without one, a keyword gives it."""
+    """A size that each call sets: from an argument's shape, stride or address, or else by keyword."""
 
     name: str
-    source: tuple[int, int] | None
+    source: tuple[int, int] | None  # the input and the axis whose extent it is
     multiple_of: int = 1
     max: int = MAX_EXTENT
+    stride_of: tuple[int, int] | None = None  # the argument's buffer and the axis whose stride it is
+    offset_of: int | None = None  # the buffer of the argument whose `offset` it is
+
+    @property
+    def is_keyword(self) -> bool:
+        return self.source is None and self.stride_of is None and self.offset_of is None
 
 
 @dataclass(frozen=True)
 class Array:
-    """A dense C-order array that the caller passes or receives. Bools take a byte, 0 or 1."""
+    """An array that the caller passes or receives. Bools take a byte, 0 or 1.
+
+    Without `strides` it is dense and in C order. With them, its first element lies `offset` elements into its buffer,
+    since a buffer can be bound only at an aligned address, and kernels write nothing but its elements.
+    """
 
     name: str
     dtype: DType
     shape: tuple[Ref, ...]
     buffer: int  # an output that shares an input's buffer updates that input in place
     where: str = ""  # the declaration's file and line, for errors
+    strides: tuple[Ref, ...] | None = None  # in elements
+    offset: Ref | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class StateSpec:
+    """A dense array that stays on the device from one call to the next."""
+
+    name: str
+    dtype: DType
+    shape: tuple[int, ...]
+    init: NDArray[Any]  # the initial elements, or with rank 0 the value of them all
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
 
 
 @dataclass(frozen=True)
@@ -87,12 +115,13 @@ class BufferSpec:
     """A range of device memory.
 
     An `argument` is the caller's. A `constant` holds Program.constants[source] and is filled once, on loading.
+    A `state` is the array of Program.states[source]. Each one that a run writes is among Program.outputs.
     A `temporary` lies `offset` bytes into arena `source`. A `trap` is zeroed before each run and read after it. A
     first word n > 0 is an error with the message Program.traps[n - 1], and `log.py` describes the rest.
     """
 
     name: str
-    kind: Literal["argument", "constant", "temporary", "trap"]
+    kind: Literal["argument", "constant", "state", "temporary", "trap"]
     nbytes: Ref
     source: int = 0
     offset: Ref | None = None
@@ -203,9 +232,10 @@ class ProgramData:
     buffers: tuple[BufferSpec, ...]
     arenas: tuple[Ref, ...]  # the bytes in each
     images: tuple[Image, ...]
-    constants: tuple[NDArray[Any], ...]
+    constants: tuple[ConstantArray, ...]
     kernels: tuple[Kernel, ...]
     steps: tuple[Step, ...]
     traps: tuple[str, ...] = ()
-    hidden_outputs: int = 0  # this many of the last outputs update inputs in place, and are not returned
+    hidden_outputs: int = 0  # this many of the last outputs update inputs or states, and are not returned
     prints: tuple[str, ...] = ()  # the templates of the lines that kernels log
+    states: tuple[StateSpec, ...] = ()  # In a module, every entry has them all.

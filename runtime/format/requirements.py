@@ -114,9 +114,10 @@ def _matrix_shapes_used(kernel: Kernel, target: Target) -> Iterator[MatrixShape]
 
 def _constant_needs(program: ProgramData) -> Iterator[DeviceNeed]:
     for buffer in (program.buffers[i] for i in sorted(bound_buffers(program))):
-        nbytes = program.constants[buffer.source].nbytes if buffer.kind == "constant" else 0
+        held = program.constants if buffer.kind == "constant" else program.states
+        nbytes = held[buffer.source].nbytes if buffer.kind in ("constant", "state") else 0
         if nbytes > Target.max_buffer_bytes:
-            yield DeviceNeed("BUFFER_BYTES", f"{nbytes:,} bytes in the constant '{buffer.name}'", (nbytes,))
+            yield DeviceNeed("BUFFER_BYTES", f"{nbytes:,} bytes in the {buffer.kind} '{buffer.name}'", (nbytes,))
     values = fixed_values(program)
     for image in program.images:
         if image.constant is not None:

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from ..host_copy import copy_on_host
-from .memory import DeviceMemory, MemorySpan, bound_bytes
+from ..host_copy import copy_on_host, pieces_of
+from .memory import DeviceMemory, Lease, MemorySpan
 from .texture import DeviceImage
 from .vk import OutOfMemoryError
 
@@ -21,23 +21,65 @@ _Piece = tuple[MemorySpan | DeviceImage, NDArray[np.uint8]]
 def upload(
     memory: DeviceMemory, items: Iterable[tuple[MemorySpan | DeviceImage, NDArray[Any]]], one_by_one: bool = False
 ) -> None:
-    """Fills each destination with an array's elements in C order, in as few submissions as staging allows."""
-    batch: list[_Piece] = []
-    batch_bytes = 0
+    """Fills each destination with an array's elements in C order, in as few submissions as staging allows.
+
+    The arrays may have any strides. Each is copied straight to mapped memory.
+    """
+    staging = _Staging(memory)
     for destination, source in items:
-        data = np.ascontiguousarray(source, source.dtype.newbyteorder("=")).reshape(-1).view(np.uint8)
-        if memory.unified and isinstance(destination, MemorySpan):
+        if isinstance(destination, DeviceImage):
+            staging.add(destination, source, one_by_one)
+        elif memory.unified:
             memory.context.wait(memory.context.submitted)
-            copy_on_host(destination.host()[: data.size], data)
-            continue
-        for piece in _pieces(destination, data):
-            if batch and (one_by_one or batch_bytes + piece[1].size > _STAGING_BYTES):
-                _send(memory, batch, batch_bytes)
-                batch, batch_bytes = [], 0
-            batch.append(piece)
-            batch_bytes += bound_bytes(piece[1].size)
-    if batch:
-        _send(memory, batch, batch_bytes)
+            _write(destination, source)
+        else:
+            offset = 0
+            for piece in pieces_of(source, _STAGING_BYTES) if source.size else ():
+                staging.add(destination.part(offset, piece.nbytes), piece, one_by_one)
+                offset += piece.nbytes
+    staging.send()
+    if staging.was_used:
+        memory.context.wait(memory.context.submitted)
+
+
+def _write(mapped: MemorySpan, source: NDArray[Any]) -> None:
+    elements = mapped.host()[: source.nbytes].view(source.dtype.newbyteorder("="))
+    copy_on_host(elements.reshape(source.shape), source)
+
+
+class _Staging:
+    """Gathers pieces in mapped memory, and sends them in batches. The host fills one while the last is on its way."""
+
+    def __init__(self, memory: DeviceMemory) -> None:
+        self._memory, self._context = memory, memory.context
+        self._batch: list[tuple[Lease, MemorySpan, MemorySpan | DeviceImage]] = []
+        self._in_flight: list[tuple[Lease, MemorySpan, MemorySpan | DeviceImage]] = []
+        self._nbytes = 0
+        self.was_used = False
+
+    def add(self, destination: MemorySpan | DeviceImage, data: NDArray[Any], is_alone: bool) -> None:
+        if not self.was_used:
+            self._context.wait(self._context.submitted)  # Staging memory may still serve its previous owner.
+            self.was_used = True
+        if is_alone or self._nbytes + data.nbytes > _STAGING_BYTES:
+            self.send()
+        lease = self._memory.allocate(data.nbytes, self._memory.host)
+        source = lease.span.part(0, data.nbytes)
+        _write(source, data)
+        self._batch.append((lease, source, destination))
+        self._nbytes += data.nbytes
+
+    def send(self) -> None:
+        if not self._batch:
+            return
+        self._context.wait(self._context.submitted)
+        with self._context.submitting() as commands:
+            for _, source, destination in self._batch:
+                if isinstance(destination, DeviceImage):
+                    destination.fill_from(source, commands)
+                else:
+                    source.copy_to(destination, commands)
+        self._in_flight, self._batch, self._nbytes = self._batch, [], 0
 
 
 def new_host_array(shape: tuple[int, ...], dtype: DTypeLike) -> NDArray[Any]:
@@ -73,18 +115,3 @@ def _pieces(place: MemorySpan | DeviceImage, data: NDArray[np.uint8]) -> Iterato
     for start in range(0, data.size, _STAGING_BYTES):
         piece = data[start : start + _STAGING_BYTES]
         yield place.part(start, piece.size), piece
-
-
-def _send(memory: DeviceMemory, batch: list[_Piece], nbytes: int) -> None:
-    context, staging, offset = memory.context, memory.allocate(nbytes, memory.host), 0
-    context.wait(context.submitted)
-    with context.submitting() as commands:
-        for destination, data in batch:
-            source = staging.span.part(offset, data.size)
-            copy_on_host(source.host(), data)
-            if isinstance(destination, DeviceImage):
-                destination.fill_from(source, commands)
-            else:
-                source.copy_to(destination, commands)
-            offset += bound_bytes(data.size)
-    context.wait(context.submitted)

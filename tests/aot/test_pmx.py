@@ -74,8 +74,9 @@ def test_the_format_covers_every_field_of_a_program():
     """A new field needs a place in the manifest, in docs/formats.md and in the C tables."""
     classes = [each for each in vars(parts).values() if dataclasses.is_dataclass(each) and each is not pu.Target]
     assert {each.__name__: len(dataclasses.fields(each)) for each in classes} == {
-        "HostValue": 2, "SizeSpec": 4, "Array": 5, "Scalar": 3, "ArgumentCheck": 3, "BufferSpec": 5, "Image": 4,
-        "Kernel": 9, "Uniform": 2, "Dispatch": 6, "Copy": 5, "BarrierStep": 0, "Repeat": 2, "ProgramData": 17,
+        "HostValue": 2, "SizeSpec": 6, "Array": 7, "Scalar": 3, "ArgumentCheck": 3, "BufferSpec": 5, "Image": 4,
+        "Kernel": 9, "Uniform": 2, "Dispatch": 6, "Copy": 5, "BarrierStep": 0, "Repeat": 2, "ProgramData": 18,
+        "StateSpec": 4,
     }  # fmt: skip
 
 
@@ -125,7 +126,7 @@ def test_damage_is_named(tmp_path):
     for _ in range(33):
         nested = {"kind": "repeat", "count": 0, "steps": [nested]}
     for root, changes, message in [
-        ({"format": "pumice-program", "version": 2}, {}, "has format version 2, but .* Upgrade Pumice"),
+        ({"format": "pumice-program", "version": 3}, {}, "has format version 3, but .* Upgrade Pumice"),
         (None, {code: members()[code][:-1] + b"x"}, "kernels/0.spv' is damaged"),
         (None, {data: members()[data][:-1] + b"x"}, "SHA-256"),
         (None, {code: None}, "no member 'kernels/0.spv'"),

@@ -102,6 +102,12 @@ def typical_sizes(algorithm: Algorithm, known: Mapping[str, int]) -> dict[str, i
     return guesses | dict(known)
 
 
+def estimated_work(algorithm: Algorithm, known: Mapping[str, int]) -> int:
+    """The iterations of all the updates, which is where the work of a model lies."""
+    sizes = SizeEstimates(typical_sizes(algorithm, known))
+    return sum(sizes.count(stage.axes) for func in algorithm.functions.values() for stage in func.stages[1:])
+
+
 def _size_names(extent: Node) -> set[str]:
     return {each.name for each in extent.free if each.op is Op.SIZE}
 

@@ -8,7 +8,7 @@ It also recognises the two kinds of Func that fusion treats specially:
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 from pumice.runtime.target import Target
 
@@ -36,6 +36,8 @@ class FuncGraph:
         # the assumption that the stencil template will keep it in shared memory.
         self.may_rely_on_shared_memory = True
         self.must_share: set[Function] = set()
+        # The storage orders of constants that another entry of the module has laid out already.
+        self.fixed_orders: Mapping[Function, Sequence[int]] = {}
         self.consumers: dict[Function, dict[Function, None]] = {func: {} for func in algorithm.functions.values()}
         self.fold_members: dict[FoldLoop | None, list[Function]] = {}
         for func in self.funcs:

@@ -36,8 +36,8 @@ def bounds_of_user_values(host_index: Callable[[Node], Node]) -> ValueBounds:
 def _possible_values(call: Call[Source]) -> list[Node]:
     """Expressions whose ranges cover all that `call` can give, or none if that is unknown."""
     source = call.callee
-    if isinstance(source, Constant) and source.data.size and source.dtype.is_integer:
-        return [build.const(source.dtype, extreme.item()) for extreme in (source.data.min(), source.data.max())]
+    if isinstance(source, Constant):
+        return [build.const(source.dtype, extreme) for extreme in source.integer_range() or ()]
     if not isinstance(source, Func) or source.fold is not None:
         return []
     options, pending = [], [definition.values[call.component] for definition in source.definitions]

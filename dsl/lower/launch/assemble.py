@@ -13,7 +13,7 @@ from dataclasses import replace
 from pumice.runtime.format import program as pm
 
 from ...frontend.func import Func
-from ...frontend.sources import Input
+from ...frontend.sources import Input, State
 from ...ir import index as ix
 from ...ir.buffers import Buffer, Space
 from ...ir.expressions import SizeRef
@@ -29,6 +29,10 @@ from .tasks import Launch, Relaunch, Task, Transfer, in_waves
 
 def assemble(program: ProgramIR, code: Mapping[KernelIR, CompiledKernel], host: HostValues) -> pm.Program:
     return _Assembler(program, code, host).program()
+
+
+def state_spec(state: State) -> pm.StateSpec:
+    return pm.StateSpec(state.name, state.dtype, state.shape, state.init)
 
 
 class _Assembler:
@@ -51,7 +55,8 @@ class _Assembler:
         outputs = [array for func in pipeline.outputs for array in self._arrays(functions[func])]
         updated = [f for f in pipeline.sources if isinstance(f, Func) and f.in_place and f not in pipeline.outputs]
         hidden = [array for func in updated for array in self._arrays(functions[func])]
-        arguments = set(self._buffers)
+        states = {self._memory.argument(functions[state])[0]: n for n, state in enumerate(pipeline.states)}
+        arguments = {*self._buffers, *states}
         waves = in_waves(self._lowered.tasks)
         steps = self._steps(waves)
         constants = [buffer for buffer in (*self._buffers, *self._images) if buffer in self._memory.constants]
@@ -63,6 +68,8 @@ class _Assembler:
             nbytes = host(buffer.nbytes)
             if buffer in places:
                 return pm.BufferSpec(buffer.name, "temporary", nbytes, places[buffer][0], host(places[buffer][1]))
+            if buffer in states:
+                return pm.BufferSpec(buffer.name, "state", nbytes, states[buffer])
             if buffer in numbers:
                 return pm.BufferSpec(buffer.name, "constant", nbytes, numbers[buffer])
             return pm.BufferSpec(buffer.name, "trap" if buffer is self._trap else "argument", nbytes)
@@ -95,6 +102,7 @@ class _Assembler:
             traps=tuple(self._lowered.context.trap_messages),
             prints=self._lowered.context.prints,
             hidden_outputs=len(hidden),
+            states=tuple(map(state_spec, pipeline.states)),
         )
 
     def _arrays(self, function: Function) -> list[pm.Array]:

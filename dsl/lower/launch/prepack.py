@@ -1,35 +1,86 @@
-"""Weight prepacking: rearranges a constant at build time into the order and padding in which its kernels read it."""
+"""Weight prepacking: rearranges a constant into the order and padding in which its kernels read it.
+
+A large array of the caller's is rearranged only as it is uploaded or saved, so that a model is never copied whole.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
+from pumice.runtime.format.program import ConstantArray, DeferredArray
 
 from ...frontend.sources import Constant
 
+_LEAST_DEFERRED_BYTES = 1 << 20
 
-class Prepacked(np.ndarray[Any, Any]):
-    """An array that records its source and strides, so that the program cache can store those and not the data."""
+
+class Packing(NamedTuple):
+    """Which constant an array holds, and how. The program cache stores this in place of the elements."""
 
     source_serial: int
-    source_strides: Sequence[int]
+    strides: tuple[int, ...]
+    size: int
 
 
-def prepacked(source: Constant, strides: Sequence[int], size: int) -> Prepacked:
+class Prepacked(np.ndarray[Any, Any]):
+    packing: Packing
+
+
+class PackedLater(DeferredArray):
+    packing: Packing
+
+
+def packing_of(constant: ConstantArray) -> Packing:
+    assert isinstance(constant, Prepacked | PackedLater)
+    return constant.packing
+
+
+def prepacked(source: Constant, strides: Sequence[int], size: int) -> Prepacked | PackedLater:
     """Lays the source out with these strides in `size` elements. If it is laid out so already, it isn't copied."""
-    data = source.data
-    wanted = [stride * data.itemsize for stride in strides]
-    if source.complex_at:
-        data = data[..., None].view(np.float32)
-        wanted.append(data.itemsize)
-    if size == data.size and all(n == 1 or have == want for n, have, want in zip(data.shape, data.strides, wanted)):
-        packed = np.lib.stride_tricks.as_strided(data, (size,), (data.itemsize,), writeable=False)
-    else:
-        packed = np.zeros(size, data.dtype)
-        if data.size:
-            np.ndarray(data.shape, data.dtype, packed, 0, wanted)[...] = data
-    result = packed.view(Prepacked)
-    result.source_serial, result.source_strides = source.serial, strides
+    elements = source.elements
+    if isinstance(elements, DeferredArray) or _is_worth_deferring(source, strides, size):
+        make = elements.make if isinstance(elements, DeferredArray) else lambda: elements
+        later = PackedLater(lambda: _packed(make(), strides, size), source.dtypes[0].numpy, (size,))
+        later.packing = Packing(source.serial, tuple(strides), size)
+        return later
+    result = np.ascontiguousarray(_packed(elements, strides, size)).reshape(-1).view(Prepacked)
+    result.packing = Packing(source.serial, tuple(strides), size)
     return result
+
+
+def _is_worth_deferring(source: Constant, strides: Sequence[int], size: int) -> bool:
+    if not source.is_shared or source.data.nbytes < _LEAST_DEFERRED_BYTES:
+        return False
+    view = _in_order(source.data, strides, size)
+    return view is None or not view.flags.c_contiguous
+
+
+def _packed(data: NDArray[Any], strides: Sequence[int], size: int) -> NDArray[Any]:
+    """An array whose elements, in C order, are the packed ones."""
+    if (view := _in_order(data, strides, size)) is not None:
+        return view
+    parts, steps = _components(data, strides)
+    packed = np.zeros(size, parts.dtype)
+    if parts.size:
+        np.ndarray(parts.shape, parts.dtype, packed, 0, [step * parts.itemsize for step in steps])[...] = parts
+    return packed
+
+
+def _in_order(data: NDArray[Any], strides: Sequence[int], size: int) -> NDArray[Any] | None:
+    """A read-only view with the axes in their packed order, unless there is padding."""
+    parts, steps = _components(data, strides)
+    if parts.size != size:
+        return None
+    view = parts.transpose(sorted(range(parts.ndim), key=lambda axis: -steps[axis]))
+    view.flags.writeable = False
+    return view
+
+
+def _components(data: NDArray[Any], strides: Sequence[int]) -> tuple[NDArray[Any], Sequence[int]]:
+    """The real numbers in an array, and their strides. A complex value is a last axis of two."""
+    if data.dtype.kind != "c":
+        return data, strides
+    return data[..., None].view(np.float32), [*[2 * stride for stride in strides], 1]

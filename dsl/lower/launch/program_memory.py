@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 from dataclasses import replace
-from typing import Any
 
-from numpy.typing import NDArray
+from pumice.runtime.format.program import ConstantArray
 
 from ...frontend.sources import Constant, Input
 from ...ir import build
@@ -27,7 +26,7 @@ class ProgramMemory:
     def __init__(self, plan: Plan) -> None:
         self._target = plan.target
         self._storage: dict[str, DenseStorage] = {}
-        self.constants: dict[Buffer, NDArray[Any]] = {}
+        self.constants: dict[Buffer, ConstantArray] = {}
         for source, function in plan.algorithm.functions.items():
             if isinstance(source, Input):
                 self._allocate(Placement(function, []))

@@ -23,7 +23,7 @@ from pumice.runtime.target import Target
 
 from ...autoschedule import choose_schedule
 from ...autoschedule.choices import Choices, Decision
-from ...cache import decode_program, encode_program
+from ...cache import decode_programs, encode_programs
 from ...compiler import build
 from ...frontend.expr import cast
 from ...frontend.func import Func
@@ -89,7 +89,7 @@ class ProductTimer:
     def time(self, jobs: Sequence[tuple[ProductShape, MatmulConfig]], target: Target) -> Iterator[ProductTime]:
         """All are compiled first, so that the device's clocks have to rise only once."""
         codes = (self._executor.map if self._executor else map)(partial(_build_product, target), jobs)
-        loaded = [(Executable(decode_program(code, ()), self._device), *job) for code, job in zip(codes, jobs)]
+        loaded = [(Executable(decode_programs(code, ())[0], self._device), *job) for code, job in zip(codes, jobs)]
         for shape, _ in jobs:
             if shape not in self._operands:
                 self._operands[shape] = [self._random_array(each) for each in _operands(shape)]
@@ -128,6 +128,6 @@ def _build_product(target: Target, job: tuple[ProductShape, MatmulConfig]) -> by
     out[i, j] = cast(a.dtype, total[i, j])
     pipeline = Pipeline("product", [a, b], out)
     schedule = choose_schedule(infer_bounds(pipeline), target, {}, _ForcedTile(config))
-    code = encode_program(build(pipeline, schedule=schedule, target=target), ())
+    code = encode_programs([build(pipeline, schedule=schedule, target=target)], ())
     assert code is not None
     return code

@@ -1,5 +1,5 @@
-"""The .pmx file: a saved Program, perhaps with examples. docs/formats.md specifies it."""
+"""The .pmx file: a saved pipeline or module, perhaps with examples. docs/formats.md specifies it."""
 
-from .file import read, write
+from .file import FileContents, read, write
 
-__all__ = ["read", "write"]
+__all__ = ["FileContents", "read", "write"]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import reprlib
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from typing import Any, TypeVar
 
 from ...errors import FormatError
@@ -28,6 +28,10 @@ class JsonField:
             raise FormatError(f"{self._path} lacks '{key}'")
         return JsonField(self.value[key], f"{self._path}.{key}")
 
+    def get(self, key: str) -> JsonField:
+        """A missing key reads as null."""
+        return JsonField(self.mapping().get(key), f"{self._path}.{key}")
+
     def mapping(self) -> dict[str, Any]:
         return self._of_type(dict, "an object")
 
@@ -45,6 +49,11 @@ class JsonField:
 
     def integer(self) -> int:
         return self._of_type(int, "an integer")
+
+    def position_in(self, table: Sequence[T]) -> T:
+        if not 0 <= self.integer() < len(table):
+            raise self.wrong(f"a position in a list of {len(table)}")
+        return table[self.integer()]
 
     def number(self) -> float:
         if type(self.value) not in (int, float) or not abs(self.value) < 1e300:

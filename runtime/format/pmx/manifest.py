@@ -1,4 +1,4 @@
-"""A Program as the JSON of format version 1, and back. Every key is spelled out here, since files outlive code."""
+"""A Program as JSON, and back. Every key is spelled out here, since files outlive code."""
 
 from __future__ import annotations
 
@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from ...dtypes import ARRAY_DTYPES, DTYPES, DType
 from ...profiles import target_from_json, target_to_json
 from ...target import FEATURES, Target
+from ..deferred import ConstantArray
 from ..parts import (
     ArgumentCheck,
     Array,
@@ -25,6 +26,7 @@ from ..parts import (
     Repeat,
     Scalar,
     SizeSpec,
+    StateSpec,
     Step,
     Uniform,
 )
@@ -43,10 +45,7 @@ def encode(program: ProgramData, kernel_files: Sequence[str], constants: Sequenc
         "outputs": list(map(_encode_argument, program.outputs)),
         "returns_tuple": program.returns_tuple,
         "hidden_outputs": program.hidden_outputs,
-        "sizes": [
-            {"name": size.name, "source": size.source, "multiple_of": size.multiple_of, "max": size.max}
-            for size in program.sizes
-        ],
+        "sizes": list(map(_encode_size, program.sizes)),
         "values": [[value.op, *map(int, value.operands)] for value in program.values],
         "checks": [
             {"condition": check.condition, "message": check.message, "details": check.details}
@@ -73,7 +72,25 @@ def _encode_argument(argument: Array | Scalar) -> Json:
     common = {"name": argument.name, "dtype": argument.dtype.name, "where": argument.where}
     if isinstance(argument, Scalar):
         return {"kind": "scalar", **common}
-    return {"kind": "array", **common, "shape": argument.shape, "buffer": argument.buffer}
+    layout = {} if argument.strides is None else {"strides": argument.strides, "offset": argument.offset}
+    return {"kind": "array", **common, "shape": argument.shape, "buffer": argument.buffer, **layout}
+
+
+def _encode_size(size: SizeSpec) -> Json:
+    origins = {"stride_of": size.stride_of, "offset_of": size.offset_of}
+    common = {"name": size.name, "source": size.source, "multiple_of": size.multiple_of, "max": size.max}
+    return common | {key: origin for key, origin in origins.items() if origin is not None}
+
+
+def encode_state(state: StateSpec, init: object) -> Json:
+    return {"name": state.name, "dtype": state.dtype.name, "shape": state.shape, "init": init}
+
+
+def needs_version_2(program: ProgramData) -> bool:
+    """Whether a reader of version 1 would misunderstand it."""
+    arrays = [each for each in (*program.inputs, *program.outputs) if isinstance(each, Array)]
+    has_strides = any(each.strides is not None for each in arrays)
+    return bool(program.states or program.prints) or has_strides or program.hidden_outputs == len(program.outputs)
 
 
 def _encode_kernel(kernel: Kernel, file: str) -> Json:
@@ -118,7 +135,10 @@ def _encode_step(step: Step) -> Json:
 
 
 def decode(
-    root: JsonField, spirv: Callable[[str], bytes], constant: Callable[[JsonField], NDArray[Any]]
+    root: JsonField,
+    spirv: Callable[[str], bytes],
+    constants: Sequence[ConstantArray],
+    states: Sequence[StateSpec],
 ) -> ProgramData:
     """Reads a manifest. It checks only types, and leaves `structure.check_program` to see that the parts agree."""
     return ProgramData(
@@ -133,13 +153,19 @@ def decode(
         buffers=root["buffers"].each(_buffer),
         arenas=root["arenas"].each(_ref),
         images=root["images"].each(_image),
-        constants=root["constants"].each(constant),
+        constants=tuple(constants),
         kernels=root["kernels"].each(lambda field: _kernel(field, spirv)),
         steps=root["steps"].each(_step),
         traps=root["traps"].each(JsonField.text),
         prints=root["prints"].each(JsonField.text) if "prints" in root.mapping() else (),
         hidden_outputs=root["hidden_outputs"].integer(),
+        states=tuple(states),
     )
+
+
+def decode_state(field: JsonField, array: Callable[[JsonField], NDArray[Any]]) -> StateSpec:
+    dtype = ARRAY_DTYPES[field["dtype"].one_of(ARRAY_DTYPES)]
+    return StateSpec(field["name"].text(), dtype, field["shape"].each(JsonField.integer), array(field["init"]))
 
 
 def _ref(field: JsonField) -> Ref:
@@ -168,13 +194,25 @@ def _array(field: JsonField) -> Array:
     field["kind"].one_of(("array",))
     shape, buffer = field["shape"].each(_ref), field["buffer"].integer()
     dtype = ARRAY_DTYPES[field["dtype"].one_of(ARRAY_DTYPES)]
-    return Array(field["name"].text(), dtype, shape, buffer, field["where"].text())
+    strides = field.get("strides").optional(lambda strides: strides.each(_ref))
+    offset = field.get("offset").optional(_ref)
+    return Array(field["name"].text(), dtype, shape, buffer, field["where"].text(), strides, offset)
 
 
 def _size(field: JsonField) -> SizeSpec:
-    pair = field["source"].optional(lambda source: source.items(2))
-    source = (pair[0].integer(), pair[1].integer()) if pair else None
-    return SizeSpec(field["name"].text(), source, field["multiple_of"].integer(), field["max"].integer())
+    return SizeSpec(
+        name=field["name"].text(),
+        source=field["source"].optional(_pair),
+        multiple_of=field["multiple_of"].integer(),
+        max=field["max"].integer(),
+        stride_of=field.get("stride_of").optional(_pair),
+        offset_of=field.get("offset_of").optional(JsonField.integer),
+    )
+
+
+def _pair(field: JsonField) -> tuple[int, int]:
+    first, second = field.items(2)
+    return first.integer(), second.integer()
 
 
 def _value(field: JsonField) -> HostValue:
@@ -190,7 +228,7 @@ def _check(field: JsonField) -> ArgumentCheck:
 def _buffer(field: JsonField) -> BufferSpec:
     return BufferSpec(
         name=field["name"].text(),
-        kind=field["kind"].one_of(("argument", "constant", "temporary", "trap")),
+        kind=field["kind"].one_of(("argument", "constant", "state", "temporary", "trap")),
         nbytes=_ref(field["bytes"]),
         source=field["source"].integer(),
         offset=field["offset"].optional(_ref),

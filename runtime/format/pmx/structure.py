@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Sequence, Sized
+from collections.abc import Iterable, Mapping, Sequence, Sized
 
+from ...dtypes import from_numpy
 from ...errors import FormatError
 from .. import log
-from ..parts import MAX_EXTENT, Array, Copy, Dispatch, ProgramData, Repeat, Scalar, Step, ValueOp
+from ..parts import MAX_EXTENT, Array, Copy, Dispatch, HostValue, ProgramData, Repeat, Scalar, StateSpec, Step, ValueOp
 from ..values import fixed_values
 
 OPERAND_COUNTS: dict[ValueOp, int] = {
@@ -16,9 +17,42 @@ OPERAND_COUNTS: dict[ValueOp, int] = {
 }  # fmt: skip
 MAX_DEPTH = 32  # of Repeats
 MAX_RANK = 64
+MAX_VARIANTS, MAX_ENTRIES, MAX_STATES = 64, 256, 4096
 MAX_VALUE_BITS = 4096  # Without a limit, a few squarings would fill any memory.
 MAX_BINDINGS = MAX_UNIFORM_WORDS = 4096
 _SPIRV_MAGIC, _SPIRV_HEADER_BYTES = (0x07230203).to_bytes(4, "little"), 20
+
+
+def check_variants(variants: Sequence[Sequence[ProgramData]], is_module: bool) -> None:
+    """Checks each target's programs, and that a caller sees the same module or pipeline whichever is loaded."""
+    _require(1 <= len(variants) <= MAX_VARIANTS, f"there must be from 1 to {MAX_VARIANTS} variants")
+    first, most = variants[0], MAX_ENTRIES if is_module else 1
+    _require(1 <= len(first) <= most, f"there must be from 1 to {most} entries")
+    _require(len({each.name for each in first}) == len(first), "two entries have one name")
+    _check_states(first[0].states)
+    for entries in variants:
+        _require(list(map(_interface, entries)) == list(map(_interface, first)), "its variants differ in their calls")
+        for program in entries:
+            _require(program.states == first[0].states, "its entries differ in their states")
+            check_program(program)
+
+
+def _interface(program: ProgramData) -> object:
+    arguments = [(each.name, each.dtype, isinstance(each, Array) and len(each.shape)) for each in program.inputs]
+    outputs = [(each.dtype, len(each.shape)) for each in program.outputs]
+    keywords = [size.name for size in program.sizes if size.is_keyword]
+    return program.name, arguments, keywords, outputs, program.returns_tuple, program.hidden_outputs
+
+
+def _check_states(states: Sequence[StateSpec]) -> None:
+    _require(len(states) <= MAX_STATES, f"there are more than {MAX_STATES} states")
+    _require(len({state.name for state in states}) == len(states), "two states have one name")
+    for state in states:
+        user, shape = f"state {state.name!r:.80}", state.shape
+        is_possible = len(shape) <= MAX_RANK and all(0 <= extent <= MAX_EXTENT for extent in shape)
+        _require(is_possible and math.prod(max(n, 1) for n in shape) <= MAX_EXTENT, f"{user} has an impossible shape")
+        fits = from_numpy(state.init.dtype) is state.dtype and state.init.shape in ((), shape)
+        _require(fits, f"{user} is unlike its initial value")
 
 
 def check_program(program: ProgramData) -> None:
@@ -76,30 +110,48 @@ def _check_values(program: ProgramData) -> None:
 
 
 def _check_signature(program: ProgramData) -> None:
-    names = [argument.name for argument in program.inputs] + [size.name for size in program.sizes if not size.source]
+    names = [argument.name for argument in program.inputs] + [size.name for size in program.sizes if size.is_keyword]
     _require(len(set(names)) == len(names), "two arguments have one name")
-    _require(0 <= program.hidden_outputs < len(program.outputs), "no output is returned")
+    returned = len(program.outputs) - program.hidden_outputs
+    _require(program.outputs and 0 <= returned <= len(program.outputs), "it has no outputs, or hides more than it has")
+    _require(returned or program.returns_tuple, "no output is returned")
     inputs = [argument for argument in program.inputs if isinstance(argument, Array)]
-    hidden = {output.buffer for output in program.outputs[len(program.outputs) - program.hidden_outputs :]}
-    _require(hidden <= {array.buffer for array in inputs}, "a hidden output updates no input")
+    states = {i for i, buffer in enumerate(program.buffers) if buffer.kind == "state"}
+    _require(states.isdisjoint(array.buffer for array in inputs), "an input is a state")
+    hidden = {output.buffer for output in program.outputs[returned:]}
+    _require(hidden <= {array.buffer for array in inputs} | states, "a hidden output updates no input")
     owners: dict[int, Array] = {}
     for arrays in (inputs, program.outputs):
         _require(len({array.buffer for array in arrays}) == len(arrays), "two inputs, or two outputs, share a buffer")
         for array in arrays:
             user = f"array {array.name!r:.80}"
             _require(len(array.shape) <= MAX_RANK, f"{user} has more than {MAX_RANK} axes")
-            _within(array.shape, program.values, user, "value")
+            _within((*array.shape, *(array.strides or ()), array.offset or 0), program.values, user, "value")
             owner = owners.setdefault(array.buffer, array)
             _require(owner.dtype is array.dtype and len(owner.shape) == len(array.shape), f"{user} is unlike its input")
+            _require((owner.strides, owner.offset) == (array.strides, array.offset), f"{user} is unlike its input")
+            _require((array.strides is None) == (array.offset is None), f"{user} needs both strides and an offset")
+            if array.strides is not None:
+                _require(len(array.strides) == len(array.shape), f"{user} needs a stride for each axis")
+                _require(array.buffer not in states, f"{user} is a state, but has strides")
     arguments = {i for i, buffer in enumerate(program.buffers) if buffer.kind == "argument"}
-    _require(owners.keys() == arguments, "the arrays don't match the buffers of kind 'argument'")
+    _require(owners.keys() - states == arguments, "the arrays don't match the buffers of kind 'argument'")
+    _check_sizes(program, owners)
+
+
+def _check_sizes(program: ProgramData, arrays: Mapping[int, Array]) -> None:
+    strides = {buffer: array.strides for buffer, array in arrays.items() if array.strides is not None}
     for size in program.sizes:
         user = f"size {size.name!r:.80}"
         _require(1 <= size.multiple_of < 1 << 63 and 0 <= size.max <= MAX_EXTENT, f"{user} has impossible limits")
+        _require([size.source, size.stride_of, size.offset_of].count(None) >= 2, f"{user} has two sources")
         if size.source:
             _within(size.source[:1], program.inputs, user, "input")
             source = program.inputs[size.source[0]]
             _within(size.source[1:], source.shape if isinstance(source, Array) else (), user, "axis")
+        if size.stride_of:
+            _within(size.stride_of[1:], strides.get(size.stride_of[0], ()), user, "stride")
+        _require(size.offset_of is None or size.offset_of in strides, f"{user} is the offset of no array with strides")
 
 
 def _check_memory(program: ProgramData) -> None:
@@ -113,6 +165,10 @@ def _check_memory(program: ProgramData) -> None:
             _require(fits, f"{user} doesn't fit the lines that are printed")
         if buffer.kind == "constant":
             _within([buffer.source], program.constants, user, "constant")
+        elif buffer.kind == "state":
+            _within([buffer.source], program.states, user, "state")
+            nbytes = HostValue("const", (program.states[buffer.source].nbytes,))
+            _require(program.values[buffer.nbytes] == nbytes, f"{user} and its state differ in size")
         elif buffer.kind == "temporary":
             _within([buffer.source], program.arenas, user, "arena")
     fixed = fixed_values(program)
