@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from itertools import groupby
 from typing import Any, overload
 
 from pumice.runtime.dtypes import f32
 
 from ..frontend.directives import axis_names
-from ..frontend.func import Fold, Func, open_fold
+from ..frontend.func import Func, by_fold, open_folds
 from ..frontend.location import definition_error, here
 from ..frontend.pipeline import Pipeline, refusing_deep_nesting
 from ..frontend.promotion import converted
@@ -42,7 +41,7 @@ def grad(output: Func | Sequence[Func], wrt: Any, cotangent: Cotangents = None) 
     Without a cotangent, `output` must have rank 0. Otherwise the cotangent is an Input or Func of the output's shape,
     and the result is the gradient of the sum of `output * cotangent`. A list of outputs takes a list of cotangents.
     """
-    if open_fold.get() is not None:
+    if open_folds.get():
         raise refusal(here(), "inside the step of a pu.fold", "call it outside, and step from Python")
     targets = [_checked_target(each) for each in (wrt if isinstance(wrt, list | tuple) else [wrt])]
     pairs = [_seeded(*pair) for pair in _paired(output, cotangent)]
@@ -66,7 +65,7 @@ def _checked_target(target: object) -> Differentiable:
         raise definition_error(f"pu.grad differentiates by Inputs, Params and Funcs, not by {target!r}")
     if isinstance(target, Func) and not target.definitions:
         raise definition_error(f"{target.name} is never defined, so nothing has a gradient by it")
-    if isinstance(target, Func) and target.fold is not None and target not in target.fold.states:
+    if isinstance(target, Func) and target.fold and (target.fold.parent or target not in target.fold.states):
         raise refusal(here(), f"by {target.name}, which exists only inside a fold's step", "use what it reads instead")
     _require_floats(target.name, target.dtypes if isinstance(target, Source) else (target.dtype,))
     return target if isinstance(target, Source) else target.node
@@ -140,30 +139,29 @@ def _start(forward: Pipeline, targets: Sequence[Differentiable]) -> Adjoints:
     }
     regions |= {param.node: RequiredRegion((), ix.TRUE) for param in forward.inputs if isinstance(param, Param)}
     active: set[Any] = set(targets)
-    for _, members in groupby(forward.sources, _group):
+    for _, members in by_fold(forward.sources):
         funcs = [each for each in members if isinstance(each, Func)]
         if any(not active.isdisjoint(definition.free) for func in funcs for definition in func.definitions):
             active.update(funcs)
     return Adjoints(IndexSpace(forward.sizes), regions, active, set(targets))
 
 
-def _group(source: Source) -> Source | Fold:
-    return source.fold or source if isinstance(source, Func) else source
-
-
 def _sweep(adjoints: Adjoints, forward: Pipeline) -> dict[Differentiable, dict[int, Func]]:
     """The adjoint of everything that has one."""
     found: dict[Any, dict[int, Func]] = {}
-    for group, members in groupby(reversed(forward.sources), _group):
-        if isinstance(group, Fold):
-            final = {state: adjoints.collect(state) for state in group.states}
-            found |= final
-            body = [each for each in members if isinstance(each, Func) and each not in final]
-            reverse_fold(adjoints, group, body[::-1], final)
-        else:
-            found[group] = adjoints.collect(group)
-            if isinstance(group, Func):
-                reverse_func(adjoints, group, found[group])
+    for fold, (source, *others) in reversed(by_fold(forward.sources)):
+        if fold is None:
+            found[source] = adjoints.collect(source)
+            if isinstance(source, Func):
+                reverse_func(adjoints, source, found[source])
+            continue
+        final = {state: adjoints.collect(state) for state in fold.states}
+        found |= final
+        body = [each for each in others if isinstance(each, Func) and each not in final]
+        if not (inner := [each for each in body if each.fold is not fold]):
+            reverse_fold(adjoints, fold, body, final)
+        elif any(final.values()):
+            raise refusal(inner[0].where, "a fold inside another", "write the inner one as an update, or join the two")
     return found | {each.node: adjoints.collect(each.node) for each in forward.inputs if isinstance(each, Param)}
 
 

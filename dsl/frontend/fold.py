@@ -6,12 +6,15 @@ import inspect
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from ..ir.expressions import Call, RVarRef, VarRef
+from ..ir.expressions import Call, RVarRef, VarRef, calls_in
+from .carried import ValueTypes
 from .expr import Expr, condition_node
-from .func import Fold, Func, open_fold
+from .func import Fold, Func, join_body, open_folds
 from .location import definition_error
 from .sources import Source
 from .variables import RVar, Var
+
+MOST_NESTED_FOLDS = 8
 
 
 def fold(
@@ -23,22 +26,29 @@ def fold(
     each state's next value: a Func, or an expression in the Vars of that state's `init`. Its Funcs may use `axis`.
 
     `until` takes the same Funcs, and gives one condition for the whole fold. It is tested before each step.
+    `step` may run other folds.
     """
     initial = [init] if isinstance(init, Source) else list(init) if isinstance(init, tuple | list) else []
     if not isinstance(axis, RVar) or not initial or not all(isinstance(source, Source) for source in initial):
         raise definition_error("pu.fold takes an RVar, then init=, a Func or a tuple of Funcs with the initial states")
-    if open_fold.get() is not None:
-        raise definition_error("a fold can't be nested in another's step; write the inner one as an update")
+    outer = open_folds.get()
+    if any(each.axis is axis.node for each in outer):
+        raise definition_error(f"a fold around this one already steps along {axis.name}; give it an RVar of its own")
+    if len(outer) >= MOST_NESTED_FOLDS:
+        raise definition_error(f"folds nest up to {MOST_NESTED_FOLDS} deep; step through several with one RVar")
     if axis.node.counter is not None:
         raise definition_error(f"a fold takes the same steps at all points, so {axis.name} can't have max=; use until=")
     group = Fold(axis.node)
     for source in initial:
         state = Func(f"{source.name}_state", None if source.extents is None else source.shape)
         state[_indices(source)] = source[_indices(source)]
+        if state.fold is not None:  # Its initial value comes from the step of a fold around this one.
+            state.fold.body.remove(state)
+            group.uses.append(state.fold)
         state.fold, state._used_at = group, state.where
         group.states.append(state)
     states = tuple(group.states)
-    token = open_fold.set(group)
+    token = open_folds.set((*outer, group))
     try:
         results = _called(step, axis, states)
         results = [results] if isinstance(init, Source) or not isinstance(results, tuple | list) else results
@@ -48,7 +58,11 @@ def fold(
         if until is not None:
             _stop_when(group, _called(until, axis, states))
     finally:
-        open_fold.reset(token)
+        open_folds.reset(token)
+    if used := [each for each in outer if each in group.uses]:
+        group.parent = used[-1]
+        group.parent.uses += used
+    group.uses.clear()
     return states[0] if isinstance(init, Source) else states
 
 
@@ -59,9 +73,8 @@ def _called(function: Callable[..., Any], axis: RVar, states: tuple[Func, ...]) 
 
 def _stop_when(group: Fold, condition: Any) -> None:
     node = condition_node(condition[()] if isinstance(condition, Source) else condition, "until=")
-    if loose := sorted(
-        item.name for item in node.free if isinstance(item, VarRef | RVarRef) and item is not group.axis
-    ):
+    free = node.free.difference(each.axis for each in open_folds.get())
+    if loose := sorted(item.name for item in free if isinstance(item, VarRef | RVarRef)):
         raise definition_error(
             f"until= gives one condition for the whole fold, but this one differs along {loose[0]}; "
             "reduce it, as in pu.max_over(abs(residual[k]), k) < 1e-6"
@@ -81,9 +94,7 @@ def _stop_when(group: Fold, condition: Any) -> None:
 def _in_body(group: Fold, name: str, indices: tuple[Expr, ...], value: Any) -> Func:
     func = Func(name)
     func[indices] = value
-    if func not in group.body:
-        func.fold = group
-        group.body.append(func)
+    join_body(group, func)
     return func
 
 
@@ -93,13 +104,23 @@ def _indices(source: Source) -> tuple[Expr, ...]:
     return tuple(Var(f"d{axis}") for axis in range(source.ndim))
 
 
+def _vars_of(value: Any, state: Func) -> tuple[Expr, ...]:
+    """The Vars of the state's `init`. If `value` uses others, those at which it reads the state."""
+    own = _indices(state)
+    nodes = ValueTypes.of(value, "a fold's step").nodes(value, "the next value")
+    used = {item for node in nodes for item in node.free if isinstance(item, VarRef)}
+    reads = {call.args for call in calls_in(nodes) if call.callee is state and len(call.args) == len(used)}
+    reads = {indices for indices in reads if set(indices) == used}
+    return own if used <= {var.node for var in own} or len(reads) != 1 else tuple(map(Expr, reads.pop()))
+
+
 def _next_value(group: Fold, state: Func, result: Any) -> Func:
     """`result` as a Func of the body, so that it is complete before any state changes."""
     if isinstance(result, Func) and result in group.body:
         next_value = result
     else:
         value = result[_indices(state)] if isinstance(result, Source) else result
-        next_value = _in_body(group, f"{state.name.removesuffix('_state')}_next", _indices(state), value)
+        next_value = _in_body(group, f"{state.name.removesuffix('_state')}_next", _vars_of(value, state), value)
     if (next_value.ndim, next_value.value_types) != (state.ndim, state.value_types):
         raise definition_error(
             f"{state.name} has rank {state.ndim} and type {state.value_types}, but its next value {next_value.name} "

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
-from typing import Any, cast
+from itertools import groupby
+from typing import Any, TypeVar, cast
 
 from pumice.runtime.dtypes import DType, bool_, c64
 
@@ -22,6 +23,7 @@ from .sources import Input, Shape, Source
 from .variables import Param, Var
 
 MAX_INLINE_REDUCTIONS = 2000
+S = TypeVar("S", bound=Source)
 
 
 @dataclass(frozen=True)
@@ -68,6 +70,8 @@ class Fold:
     states' final values.
 
     With `until`, the last state records whether the fold has stopped. Its next value also tells the others to stay.
+
+    A fold that uses the step of another, its `parent`, runs anew in each of those steps.
     """
 
     axis: RVarRef
@@ -75,6 +79,13 @@ class Fold:
     next_values: list[Func] = field(default_factory=list)
     body: list[Func] = field(default_factory=list)
     until: Func | None = None
+    parent: Fold | None = None
+    uses: list[Fold] = field(default_factory=list)  # while it is being defined, the folds whose steps it depends on
+
+    @property
+    def nest(self) -> tuple[Fold, ...]:
+        """The folds around it, outermost first, and then itself."""
+        return (*(self.parent.nest if self.parent else ()), self)
 
 
 @dataclass(frozen=True)
@@ -88,7 +99,8 @@ class ScanStep:
     values: tuple[Node, ...]
 
 
-open_fold: ContextVar[Fold | None] = ContextVar("open_fold", default=None)
+# The folds whose steps are being defined, outermost first.
+open_folds: ContextVar[tuple[Fold, ...]] = ContextVar("open_folds", default=())
 
 
 def when(condition: ExprLike, value: ExprLike | tuple[ExprLike, ...]) -> Any:
@@ -129,6 +141,11 @@ class Func(Source):
             self.set_types(updates.value_types)
             indices = tuple(Var(f"d{axis}").node for axis in range(self.ndim))
             self.definitions.append(Definition(indices, updates.calls(indices), TRUE, (), self.where))
+
+    @property
+    def folds(self) -> tuple[Fold, ...]:
+        """Its fold and those around that, outermost first."""
+        return self.fold.nest if self.fold else ()
 
     def __getitem__(self, key: Any) -> Any:
         if not self.definitions:
@@ -202,9 +219,8 @@ class Func(Source):
         return tuple(map(converted, operands, self.dtypes))
 
     def _definition(self, indices: tuple[Node, ...], values: tuple[Node, ...], condition: Node) -> Definition:
-        fold = open_fold.get()
         free = frozenset().union(*[node.free for node in (*indices, *values, condition)])
-        rvars = [item for item in _rvars(free) if fold is None or item is not fold.axis]
+        rvars = _rvars(free.difference(fold.axis for fold in open_folds.get()))
         return Definition(indices, values, condition, tuple(rvars), here())
 
     def _check_first(self, definition: Definition) -> None:
@@ -256,18 +272,25 @@ class Func(Source):
                         )
 
     def _record_uses(self, definition: Definition) -> None:
-        fold, free = open_fold.get(), definition.free
+        opened, free = open_folds.get(), definition.free
         used = [source for source in free if isinstance(source, Func) and source is not self]
+        steps = {fold for fold in opened if fold.axis in free or fold is self.fold}
         for source in used:
-            if source.fold is not None and source.fold is not fold and source not in source.fold.states:
+            # The final value of a state belongs to the step around its fold.
+            is_final = source.fold is not None and source.fold not in opened and source in source.fold.states
+            if (step := source.fold.parent if source.fold and is_final else source.fold) is None:
+                continue
+            if step not in opened:
                 raise definition_error(
                     f"{source.name} exists only inside its fold's step; make it a state to use it in {self.name}"
                 )
+            steps.add(step)
         for source in used:
             source._used_at = source._used_at or definition.where
-        if fold and self.fold is not fold and (fold.axis in free or any(source.fold is fold for source in used)):
-            self.fold = fold
-            fold.body.append(self)
+        if steps:
+            innermost = max(steps, key=opened.index)
+            innermost.uses += steps
+            join_body(innermost, self)
 
     def _append(self, written: Definition) -> None:
         reductions = _reductions(written)
@@ -336,6 +359,25 @@ class Func(Source):
         helper._record_uses(definition)
         helper._define_as_reduction(definition.indices, renamed)
         return helper.calls(arguments)
+
+
+def join_body(fold: Fold, func: Func) -> None:
+    if func.fold is not fold:
+        if func.fold is not None:
+            func.fold.body.remove(func)
+            fold.uses.append(func.fold)
+        func.fold = fold
+        fold.body.append(func)
+
+
+def by_fold(funcs: Iterable[S], depth: int = 0) -> list[tuple[Fold | None, list[S]]]:
+    """Groups neighbours that are in one fold, `depth` folds down. Each of the others is a group of its own."""
+
+    def key(source: S) -> tuple[Fold | None, S | None]:
+        folds = source.folds if isinstance(source, Func) else ()
+        return (folds[depth], None) if len(folds) > depth else (None, source)
+
+    return [(fold, list(group)) for (fold, _), group in groupby(funcs, key)]
 
 
 def _rvars(free: frozenset[Any]) -> list[RVarRef]:

@@ -47,18 +47,22 @@ def upstream(roots: Iterable[Source]) -> list[Source]:
     return order
 
 
-def _fold_members(source: Source) -> list[Source]:
-    if not isinstance(source, Func) or source.fold is None:
+def _fold_members(source: Source, depth: int = 0) -> list[Source]:
+    """The fold that is `depth` folds down around `source`, with those inside it: its states, and then its body."""
+    if not isinstance(source, Func) or len(source.folds) <= depth:
         return [source]
-    members: dict[Source, None] = dict.fromkeys(source.fold.states)
+    fold = source.folds[depth]
+    members: dict[Source, None] = dict.fromkeys(fold.states)
 
     def visit(func: Source) -> None:
-        if func not in members and isinstance(func, Func) and func.fold is source.fold:
-            for used in direct_uses(func):
+        if func not in members and isinstance(func, Func) and fold in func.folds:
+            group = _fold_members(func, depth + 1)
+            for used in [used for member in group for used in direct_uses(member) if used not in group]:
                 visit(used)
-            members[func] = None
+            members.update(dict.fromkeys(group))
 
-    for func in (*source.fold.next_values, source):
+    # What decides whether the fold stops comes first, so that the rest of a step can depend on that.
+    for func in (*(fold.next_values[-1:] if fold.until else ()), *fold.next_values, source):
         visit(func)
     return list(members)
 
@@ -181,7 +185,7 @@ def _checked_outputs(outputs: object) -> tuple[Func, ...]:
             raise DefinitionError(
                 f'{func.where}: output {func.name} needs a shape, as in pu.Func("{func.name}", shape=...)'
             )
-        if func.fold is not None and func not in func.fold.states:
+        if func.fold is not None and (func.fold.parent or func not in func.fold.states):
             raise DefinitionError(
                 f"{func.where}: {func.name} exists only inside its fold's step, so it can't be an output"
             )

@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from itertools import groupby
 from typing import Any
 
 import numpy as np
 from pumice.runtime.errors import ArgumentError
 from pumice.runtime.format import log
 
-from ..frontend.func import Fold, Func
+from ..frontend.func import Fold, Func, by_fold
 from ..frontend.pipeline import Outputs, Pipeline, as_pipeline, direct_uses
 from ..frontend.sources import Constant, Input, Source
 from .arguments import bind, checked, describe, destination
@@ -32,14 +31,11 @@ def interpret(outputs: Outputs, /, *args: Any, out: Any = None, **kwargs: Any) -
         machine.grids[source] = ValueGrid(tuple(map(range, array.shape)), parts, [None] * len(parts))
     funcs = [source for source in pipeline.sources if isinstance(source, Func)]
     results = list(dict.fromkeys([*pipeline.outputs, *[func for func in funcs if func.in_place]]))
-    groups = [list(group) for _, group in groupby(funcs, lambda func: func.fold or func)]
+    groups = [group for _, group in by_fold(funcs)]
     with np.errstate(all="ignore"):
         machine.regions.infer(groups, results)
         for group, dead in zip(groups, _last_uses(groups, results, machine.regions.deferred)):
-            if group[0].fold is None:
-                _compute(machine, group)
-            else:
-                _run_fold(machine, group[0].fold, group[len(group[0].fold.states) :])
+            _run(machine, group, 0)
             for source in dead:
                 machine.grids.pop(source, None)
     if machine.printed_lines > log.MOST_LINES:
@@ -75,17 +71,28 @@ def _compute(machine: ArrayEvaluator, funcs: Sequence[Func]) -> None:
             machine.grids[func] = realise(machine, func, machine.regions.boxes[func])
 
 
+def _run(machine: ArrayEvaluator, funcs: Sequence[Func], depth: int) -> None:
+    """Computes Funcs that are inside `depth` folds, and runs the folds among them."""
+    for fold, group in by_fold(funcs, depth):
+        if fold is None:
+            _compute(machine, group)
+        else:
+            _run_fold(machine, fold, group[len(fold.states) :])
+
+
 def _run_fold(machine: ArrayEvaluator, fold: Fold, body: Sequence[Func]) -> None:
     _compute(machine, fold.states)
     pairs = [pair for pair in zip(fold.states, fold.next_values) if pair[0] in machine.grids]
+    stops = fold.next_values[-1]
+    test_length = body.index(stops) + 1 if fold.until else 0
     for step in machine.regions.steps(fold.axis):
         machine.fold_step[fold.axis] = np.int32(step)
-        _compute(machine, body)
         if fold.until is not None:
-            stops = machine.grids[fold.next_values[-1]]
-            _require_no_fault(machine, fold.next_values[-1])
-            if stops.arrays[0]:
+            _run(machine, body[:test_length], len(fold.nest))
+            _require_no_fault(machine, stops)
+            if machine.grids[stops].arrays[0]:
                 break
+        _run(machine, body[test_length:], len(fold.nest))
         machine.grids |= {state: _values_on(machine, after, machine.grids[state].box) for state, after in pairs}
 
 

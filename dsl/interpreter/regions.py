@@ -9,7 +9,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from pumice.runtime.errors import ArgumentError
 from pumice.runtime.format.program import MAX_EXTENT
 
-from ..frontend.func import Definition, Fold, Func
+from ..frontend.func import Definition, Fold, Func, by_fold
 from ..frontend.sources import Source
 from ..ir.expressions import Call, ParamRef, RVarRef, SizeRef
 from ..ir.node import Node, Op, walk
@@ -70,12 +70,15 @@ class Regions:
         self._results = set(results)
         for func in results:
             self._request(func, self.shape(func), MAX_EXTENT**2)
-        for group in reversed(groups):
-            if group[0].fold is not None:
-                self._settle_fold(group[0].fold, group[len(group[0].fold.states) :])
-            for func in reversed(group):
-                if func.fold is None or is_state(func):
-                    self._visit(func)
+        self._visit_all([func for group in groups for func in group], 0)
+
+    def _visit_all(self, funcs: Sequence[Func], depth: int) -> None:
+        for fold, group in reversed(by_fold(funcs, depth)):
+            if fold is not None:
+                self._settle_fold(fold, group[len(fold.states) :])
+            for func in reversed(fold.states if fold else group):
+                self.deferred.discard(func)
+                self._visit(func)
 
     def working_box(self, func: Func, needed: Box) -> Box:
         """`needed`, and the points that updates carry values into it from."""
@@ -124,9 +127,7 @@ class Regions:
             for next_value, box in zip(fold.next_values, before):
                 if box is not None:
                     self._request(next_value, box, volume(box))
-            for func in reversed(body):
-                self.deferred.discard(func)
-                self._visit(func)
+            self._visit_all(body, len(fold.nest))
             if before == [self.boxes.get(state) for state in fold.states]:
                 break
 

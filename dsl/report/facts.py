@@ -129,8 +129,9 @@ class Facts:
             if description and len(variants) > 1:
                 notes.append(f"a variant that runs when {description.runs}")
             if repeats:
-                fold = description.root.function.fold if description else None
-                loop = f"the host's loop over {fold.axis.name}" if fold else "a loop that the host runs"
+                folds = description.root.function.folds[: len(repeats)] if description else ()
+                axes = " and ".join(fold.axis.name for fold in folds)
+                loop = f"the host's loop over {axes}" if folds else "a loop that the host runs"
                 notes.append(f"dispatched {' × '.join(map(str, repeats))} times, in {loop}")
             if time and time.count > 1:
                 notes.append(f"runs {time.count} times; the time is their sum")
@@ -151,7 +152,10 @@ def _merged(dispatches: Iterable[tuple[Dispatch, Repeats]]) -> list[tuple[Dispat
     places: dict[object, tuple[Dispatch, list[Repeats]]] = {}
     for number, (step, repeats) in enumerate(dispatches):
         places.setdefault((step.name, step.kernel, step.grid) if repeats else number, (step, []))[1].append(repeats)
-    return [(step, each[0] if len(each) == 1 else (_total([r[-1] for r in each]),)) for step, each in places.values()]
+    return [
+        (step, each[0] if len(each) == 1 else (*each[0][:-1], _total([r[-1] for r in each])))
+        for step, each in places.values()
+    ]
 
 
 def _times_by_kernel(steps: Iterable[StepTime]) -> dict[tuple[str, int | None], StepTime]:
@@ -170,8 +174,9 @@ def _total(counts: Sequence[Amount]) -> Amount:
 
 
 def _inside_host_loop(loops: str, description: KernelDescription, repeats: Repeats) -> str:
-    fold = description.root.function.fold
-    return f"for {fold.axis.name} < {repeats[-1]}, on the host:\n{indent(loops, '  ')}" if fold and repeats else loops
+    for fold, count in reversed(list(zip(description.root.function.folds, repeats))):
+        loops = f"for {fold.axis.name} < {count}, on the host:\n{indent(loops, '  ')}"
+    return loops
 
 
 def _substituting(sizes: dict[str, int]) -> Callable[[Node], Node]:

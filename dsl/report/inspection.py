@@ -47,6 +47,6 @@ def _find(pipeline: Pipeline, wanted: Func | str) -> Func:
     func = funcs.get(wanted) if isinstance(wanted, str) else next((f for f in funcs.values() if f is wanted), None)
     if func is None:
         raise ArgumentError(f"{wanted!r:.60} is no Func of {pipeline.name}. Pass one of: {', '.join(funcs):.300}.")
-    if func.fold is not None and func not in func.fold.states:
+    if func.fold is not None and (func.fold.parent or func not in func.fold.states):
         raise ArgumentError(f"{func.name} has other values at each step of its fold. Inspect a state of the fold.")
     return func

@@ -1,5 +1,7 @@
 """Random algorithms, as the lines of a script that defines `pipeline`."""
 
+from dataclasses import replace
+
 import pumice as pu
 from fuzz.expressions import BOUNDARIES, EXACT_UP_TO, SMALL, Expressions, Extent, Index, Table, key, type_name
 
@@ -292,12 +294,24 @@ class Algorithm:
         for state in states:
             scope, dtype = [axis, *scope_of(state)], state.dtypes[0]
             values.append(f"{at(state, scope[1:])} * 3 + {self.make.value(dtype, scope, 1)[0]}")
+        if states[0].shaped and self.choose.chance(35):
+            values[0] = self.inner_fold(states[0], axis)
         until = f", until=lambda {names}: {self.make.condition([axis])}" if self.choose.chance(35) else ""
         self.make.tables = outer
         self.lines.append(f"{names}, = pu.fold({axis.name}, [{names}], lambda {names}: [{key(values)}]{until})")
         for state in states:
             state.reads = 0
             self.add_func(state)
+
+    def inner_fold(self, state, outer_axis):
+        """The text of a fold that starts from `state`, in the step of that one's own fold."""
+        axis, own = self.rvar(), replace(state, name=self.name("inner"))
+        tables, scope = self.make.tables, [outer_axis, axis, *scope_of(state)]
+        self.make.tables = [*tables, own]
+        value = f"{at(own, scope[2:])} * 5 + {self.make.value(state.dtypes[0], scope, 1)[0]}"
+        until = f", until=lambda {own.name}: {self.make.condition(scope[:2])}" if self.choose.chance(35) else ""
+        self.make.tables = tables
+        return f"pu.fold({axis.name}, {state.name}, lambda {own.name}: {value}{until})"
 
     def finish(self):
         *earlier, last = self.funcs

@@ -126,9 +126,9 @@ class Scheduler:
 
     def schedule_fold(self, func):
         """The host runs a fold's loop, unless its states are computed inside their one consumer."""
-        fold, choose = func.fold, self.choose
+        fold, choose = func.folds[0], self.choose
         if fold not in self.folds:
-            users = {reader for state in fold.states for reader in self.readers[state] if reader.fold is not fold}
+            users = {reader for state in fold.states for reader in self.readers[state] if fold not in reader.folds}
             nests = [nest for user in users for nest in self.nests.get(user, [])]
             is_private = len(users) == len(nests) == 1 and set(fold.states).isdisjoint(self.pipeline.outputs)
             self.folds[fold] = nests[0] if is_private and nests[0].loops and choose.chance(80) else None

@@ -39,9 +39,10 @@ class FuncGraph:
         # The storage orders of constants that another entry of the module has laid out already.
         self.fixed_orders: Mapping[Function, Sequence[int]] = {}
         self.consumers: dict[Function, dict[Function, None]] = {func: {} for func in algorithm.functions.values()}
-        self.fold_members: dict[FoldLoop | None, list[Function]] = {}
+        self.fold_members: dict[FoldLoop, list[Function]] = {}  # with those of the folds inside each
         for func in self.funcs:
-            self.fold_members.setdefault(func.fold, []).append(func)
+            for fold in func.folds:
+                self.fold_members.setdefault(fold, []).append(func)
             for stage in func.stages:
                 for call in stage.calls:
                     if call.callee is not func:

@@ -126,7 +126,7 @@ class FusionCosts:
         return count * min(max(share_near_border, 0.1), 0.6)
 
     def _fold_steps(self, func: Function) -> int:
-        return self._graph.sizes.extent(func.fold.axis) if func.fold else 1
+        return prod(self._graph.sizes.extent(fold.axis) for fold in func.folds)
 
     def _point_cost(self, func: Function) -> PointCost:
         stage = func.stages[0]

@@ -55,7 +55,7 @@ def reserve_attention_folds(graph: FuncGraph) -> list[AttentionFold]:
     """Finds the folds that will use this template, and keeps fusion from inlining or regrouping their Funcs."""
     if not graph.machine.model.has_cheap_barriers:
         return []
-    matches = [found for fold, funcs in graph.fold_members.items() if fold and (found := _match(graph, fold, funcs))]
+    matches = [found for fold, funcs in graph.fold_members.items() if (found := _match(graph, fold, funcs))]
     folds_read_by = Counter(each.output for each in matches)
     matches = [each for each in matches if folds_read_by[each.output] == 1 and _fitting_tiles(graph, each)[1]]
     for each in matches:
@@ -71,7 +71,7 @@ def reserve_attention_folds(graph: FuncGraph) -> list[AttentionFold]:
 def _match(graph: FuncGraph, fold: FoldLoop, members: list[Function]) -> AttentionFold | None:
     readers = {reader for each in members for reader in graph.consumers[each] if reader.fold is not fold}
     rank = min(len(state.region) for state in fold.next_values)
-    if len(readers) != 1 or not rank or any(map(is_external, members)):
+    if len(readers) != 1 or not rank or any(is_external(each) or each.fold is not fold for each in members):
         return None
     output, products = readers.pop(), [each.stages[-1] for each in members if _is_product(each.stages[-1])]
     if not products or output.fold or len(output.stages) > 1 or len(output.region) != rank + 1:

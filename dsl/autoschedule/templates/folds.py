@@ -12,6 +12,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from math import prod
 
+from ...frontend.directives import StageSchedule
 from ...frontend.variables import Var
 from ...ir.node import Node
 from ...lower.analysis.algorithm import Axis, FoldLoop, Function
@@ -39,11 +40,13 @@ class FoldKernel:
 
 def match_fold(context: SchedulingContext, consumer: FusedNest, flow: Dataflow) -> FoldKernel | None:
     """Takes in all the nests of a fold, if this is a pure definition and the only one that reads that fold."""
-    folds = {func.fold for func in consumer.producers if func.fold}
     output = consumer.output
-    if len(folds) != 1 or consumer.stage.number or output.fold or len(output.stages) > 1 or not consumer.axes:
+    folds = {func.fold for func in consumer.producers if func.fold and func.fold not in output.folds}
+    if len(folds) != 1 or consumer.stage.number or output.is_state or len(output.stages) > 1 or not consumer.axes:
         return None
     (fold,) = folds
+    if fold.outer != output.folds:
+        return None
     funcs = [func for func in context.graph.fold_members[fold] if func in flow.writers]
     members = [nest for func in funcs for nest in flow.writers[func]]
     readers = {nest for func in funcs for nest in flow.readers.get(func, ())}
@@ -104,7 +107,7 @@ def _map_axes(
         self_reads = [call for call in nest.stage.calls if call.callee is own and call.args != nest.stage.indices]
         for call in (*nest.reads, *self_reads):
             func = nest.output if call.callee is own else call.callee
-            if func.fold is not fold:
+            if fold not in func.folds:
                 continue
             for d, index in enumerate(call.args):
                 used = {axis for var, axis in axis_of.items() if var in index.free and axis}
@@ -136,10 +139,13 @@ def schedule_fold(context: SchedulingContext, consumer: FusedNest, kernel: FoldK
     loops.bind(blocks, threads, inner)
 
     funcs = list(dict.fromkeys(nest.output for nest in kernel.members))
-    state = next(func for func in funcs if func.is_state)
-    assert state.fold is not None
-    around_fold = loops.stage, (threads or blocks)[-1].var
-    in_each_step = schedule[state.source], Var(state.fold.axis.name)
+    in_step: dict[FoldLoop | None, tuple[StageSchedule, Var]] = {
+        func.fold: (schedule[func.source], Var(func.fold.axis.name))
+        for func in reversed(funcs)
+        if func.fold and func.is_state
+    }
+    in_step[consumer.output.fold] = loops.stage, (threads or blocks)[-1].var
     for func in funcs:
-        stage = schedule[func.source].compute_at(*(around_fold if func.is_state else in_each_step))
+        assert func.fold is not None
+        stage = schedule[func.source].compute_at(*in_step[func.fold.parent if func.is_state else func.fold])
         stage.store_in("register" if kernel.is_in_registers else "shared")

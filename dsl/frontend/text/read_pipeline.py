@@ -8,7 +8,7 @@ from typing import Any
 
 from ..expr import When
 from ..fold import fold
-from ..func import Func
+from ..func import Func, join_body
 from ..location import serials
 from ..pipeline import MAX_STAGES, TOO_MANY_STAGES, Pipeline
 from ..sources import Input, Source
@@ -244,8 +244,7 @@ class PipelineReader(SyntaxEvaluator):
                     and func.definitions
                     and not (func.fold or func._used_at)
                 ):
-                    func.fold = group
-                    group.body.append(func)
+                    join_body(group, func)
             return results
 
         until = None if condition is None else lambda *_: self.value(condition)

@@ -123,8 +123,8 @@ class _PipelineWriter:
                 yield func.serial, partial(self._undeclared.setdefault, func)
                 for definition in self._written(func):
                     yield definition.serial, partial(self._definition, func, definition)
-                    if func.fold:
-                        ends[func.fold] = max(ends.get(func.fold, 0), definition.serial)
+                    for fold in func.folds:
+                        ends[fold] = max(ends.get(fold, 0), definition.serial)
         for fold in self._folds:
             yield fold.states[0].serial, partial(self._open_fold, fold)
             yield ends[fold] + 0.5, partial(self._close_fold, fold)
@@ -184,11 +184,11 @@ class _PipelineWriter:
         init = listing(initial) if initial[1:] else initial[0]
         until = f", until={spelling(self._names[fold.until])}[]" if fold.until else ""
         self._add(f"{states} = fold({spelling(self._symbols[fold.axis])}, init={init}{until}) {{")
-        self._expressions.indent *= 2
+        self._expressions.indent += "    "
 
     def _close_fold(self, fold: Fold) -> None:
         self._declare_waiting()
         results = fold.next_values[:-1] if fold.until else fold.next_values
         self._add(f"yield {', '.join(spelling(self._names[func]) for func in results)}")
-        self._expressions.indent = "    "
+        self._expressions.indent = self._expressions.indent.removeprefix("    ")
         self._add("}")

@@ -71,6 +71,11 @@ class Function:
         return tuple(Axis.over(name, span, d) for d, (name, span) in enumerate(zip(self.axis_names, self.region)))
 
     @property
+    def folds(self) -> tuple[FoldLoop, ...]:
+        """Its fold and those around that, outermost first."""
+        return (*self.fold.outer, self.fold) if self.fold else ()
+
+    @property
     def is_state(self) -> bool:
         return self.fold is not None and self in self.fold.next_values
 
@@ -134,6 +139,11 @@ class FoldLoop:
     axis: Axis
     next_values: dict[Function, Function] = field(default_factory=dict)
     stopped: Function | None = None  # with `until`, the state that says whether an earlier step ended the fold
+    outer: tuple[FoldLoop, ...] = ()  # the folds in whose steps it runs, outermost first
+
+    @property
+    def parent(self) -> FoldLoop | None:
+        return self.outer[-1] if self.outer else None
 
     @cached_property
     def counter(self) -> Local:

@@ -14,18 +14,18 @@ calls are refused never depends on one. `describe/compute_regions.py` repeats th
 from __future__ import annotations
 
 from dataclasses import replace
-from itertools import groupby
 
 from pumice.runtime.errors import DefinitionError
 from pumice.runtime.format.program import MAX_EXTENT
 
 from ...frontend.directives import axis_names
-from ...frontend.func import Definition, Fold, Func
-from ...frontend.pipeline import Pipeline
+from ...frontend.func import Definition, Fold, Func, by_fold
+from ...frontend.pipeline import Pipeline, direct_uses
 from ...frontend.sources import Input, Source
 from ...ir import build
 from ...ir import index as ix
 from ...ir.bounds import Box, Interval, covers, merge_boxes, nonempty
+from ...ir.effects import notices_in, with_path_conditions
 from ...ir.expressions import RVarRef, VarRef
 from ...ir.node import Node, Op, make
 from ...ir.reducers import recognise
@@ -65,8 +65,8 @@ class _Inference:
             self.functions[output].is_output = True
         for function in self.functions.values():
             self._declare(function)
-        for _, group in groupby(reversed(self.functions.values()), lambda function: function.fold or function):
-            self._infer(list(group))
+        for _, group in reversed(by_fold(self.functions)):
+            self._infer([self.functions[source] for source in _consumers_first(group, 0)])
         self.requirements.add_fit(list(self.host.must_fit), {}, ix.TRUE, f"a size in {self.pipeline.name}")
         return Algorithm(self.pipeline, self.functions, list(self.requirements.by_condition.values()), self.host.index)
 
@@ -82,7 +82,9 @@ class _Inference:
                 self.requirements.add(ix.TRUE, valid, escaped(message) + "{0}; pass sizes that make it valid", extent)
         if isinstance(source, Func) and source.fold is not None:
             if source.fold not in self.folds:
-                self.folds[source.fold] = FoldLoop(self._reduction_axis(source.fold.axis))
+                self.folds[source.fold] = FoldLoop(
+                    self._reduction_axis(source.fold.axis), outer=tuple(self.folds[each] for each in source.folds[:-1])
+                )
             function.fold = self.folds[source.fold]
             if source.fold.until and source is source.fold.states[-1] and source in self.live:
                 function.fold.stopped = function
@@ -97,14 +99,13 @@ class _Inference:
 
     def _infer(self, group: list[Function]) -> None:
         """Infers one Func, or a whole fold. Either may read itself outside its region, so repeat to a fixed point."""
-        ordered = sorted(group, key=lambda function: not function.is_state)
         for _ in range(len(group) + 3):
             pending = {function: len(self.required[function]) for function in group}
-            for function in ordered:
+            for function in group:
                 self._set_region(function)
                 pending[function] = len(self.required[function])
                 self._translate(function)
-            growing = [function for function in ordered if self._grows(function, pending[function])]
+            growing = [function for function in group if self._grows(function, pending[function])]
             if not growing:
                 return
         raise DefinitionError(
@@ -145,7 +146,7 @@ class _Inference:
                 step = replace(step, condition=build.invert(fold.next_values[fold.stopped].calls(())[0]))
             function.stages.append(step)
         for stage in function.stages:
-            ranges, runs = self._domain(stage.function, stage.axes, stepping=function.fold is not None)
+            ranges, runs = self._domain(stage.function, stage.axes)
             if function.is_state and stage.number == 0:
                 runs = function.is_needed
             for producer, regions in required_regions(stage, ranges, runs).items():
@@ -155,9 +156,9 @@ class _Inference:
                     for region in regions:
                         self.requirements.add_within(producer, region, stage)
 
-    def _domain(self, function: Function, axes: tuple[Axis, ...], stepping: bool) -> tuple[dict[Node, Interval], Node]:
+    def _domain(self, function: Function, axes: tuple[Axis, ...]) -> tuple[dict[Node, Interval], Node]:
         """The range of each variable of a stage, and the host condition under which it runs at all."""
-        axes += (function.fold.axis,) if function.fold and stepping else ()
+        axes += tuple(fold.axis for fold in function.folds)
         has_steps = nonempty(axis.span for axis in axes if axis.dimension is None)
         return {axis.var: axis.span for axis in axes}, build.all_of((function.is_needed, has_steps))
 
@@ -171,8 +172,9 @@ class _Inference:
         named = pure | {rvar: self._reduction_axis(rvar) for rvar in definition.rvars}
         variables: dict[Node, Node] = {node: axis.var for node, axis in named.items()}
         func = function.source
-        if isinstance(func, Func) and func.fold and function.fold:
-            variables[func.fold.axis] = function.fold.axis.var
+        if isinstance(func, Func):
+            variables |= {fold.axis: self.folds[fold].axis.var for fold in func.folds}
+            definition = _with_no_effects_after_stopping(func, definition)
         context = f"{definition.where}: {function.name}"
         translator = Translator(self.functions, self.pipeline.sizes, variables, self.value_bounds, context)
         indices = tuple(translator.bounded_index(index, function.name) for index in definition.indices)
@@ -189,9 +191,38 @@ class _Inference:
         stage = Stage(function, number, axes, indices, values, definition.where, condition, reducer)
         stage, positions = with_search_reducer(with_parallel_axes(stage))
         self.requirements.add_fit(
-            [*translator.must_fit, *positions, condition, *values], *self._domain(function, axes, True), context
+            [*translator.must_fit, *positions, condition, *values], *self._domain(function, axes), context
         )
         return stage
+
+
+def _consumers_first(sources: list[Source], depth: int) -> list[Source]:
+    """A fold's states come before its body, since only they are read from outside."""
+    ordered: list[Source] = []
+    for fold, group in reversed(by_fold(sources, depth)):
+        count = len(fold.states) if fold else 1
+        ordered += [*reversed(group[:count]), *_consumers_first(group[count:], depth + 1)]
+    return ordered
+
+
+def _with_no_effects_after_stopping(func: Func, definition: Definition) -> Definition:
+    """The step at which `until` holds is computed, and then discarded. It must not print, or fail a check."""
+    tests = [fold.until for fold in func.folds if fold.until and func not in fold.states]
+    if not tests or not notices_in(definition.expressions):
+        return definition
+    goes_on = build.all_of(build.invert(test.calls(())[0]) for test in tests if func not in _read_in_step(test))
+    terms = definition.reducer.terms if definition.reducer else ()
+    return definition.mapped(with_path_conditions([(root, goes_on) for root in (*definition.expressions, *terms)]))
+
+
+def _read_in_step(func: Func) -> set[Source]:
+    """`func`, and all that its fold's step computes for it."""
+    found, pending = set[Source](), list[Source]([func])
+    while pending:
+        if (source := pending.pop()) not in found and isinstance(source, Func) and func.fold in source.folds:
+            found.add(source)
+            pending += direct_uses(source) if func.fold and source not in func.fold.states else ()
+    return found
 
 
 def _needed_sources(pipeline: Pipeline) -> set[Source]:

@@ -184,7 +184,7 @@ class KernelDescription:
     device_storage: Mapping[Function, DenseStorage]  # for all else that it reads or writes
     runs: Node  # the host condition under which it is dispatched
     assumptions: Mapping[Node, Node]  # replacements that are right in those calls, from `specialize`
-    skipped_if: Function | None = None  # in the loop of a fold with `until`, the state that says that it has stopped
+    skipped_if: tuple[Function, ...] = ()  # the states that say whether the host's folds around it have stopped
     wide_sums_are_short: bool = False  # whether stages with several accumulators need no second ones in those calls
 
     @cached_property

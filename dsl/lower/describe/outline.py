@@ -37,7 +37,7 @@ def in_running_order(kernel: KernelDescription) -> list[StageInstance]:
     def rank(instance: StageInstance) -> tuple[int, bool, int]:
         function, number = instance.function, instance.nest.stage.number
         if function.is_state and number:  # A fold's states change at the end of its step.
-            return max([n for each, n in positions.items() if each.fold is function.fold], default=0), True, 0
+            return max([n for each, n in positions.items() if function.fold in each.folds], default=0), True, 0
         return positions.get(function, len(positions)), instance is kernel.root, number
 
     return sorted(kernel.stages, key=rank)

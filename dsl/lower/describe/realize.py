@@ -41,9 +41,10 @@ def describe_kernel(
     realizations = tuple(placer.realization(member) for member in members if member in placer.regions)
     inside = {member.function for member in members}
     used = [function for each in stages for function in (each.nest.destination, *each.nest.producers())]
-    fold, starts_fold = root.function.fold, root.function.is_state and nest.stage.number == 0
-    stopped = fold.stopped if fold and not starts_fold and fold.stopped is not root.function else None
-    used += [stopped] if stopped else []
+    starts_fold = root.function.is_state and nest.stage.number == 0
+    around = root.function.folds[:-1] if starts_fold else root.function.folds
+    stopped = tuple(fold.stopped for fold in around if fold.stopped and fold.stopped is not root.function)
+    used += stopped
     return KernelDescription(
         skipped_if=stopped,
         name=nest.destination.name if nest.initial is not None else nest.stage.name,
@@ -57,6 +58,16 @@ def describe_kernel(
         runs=runs,
         assumptions=MappingProxyType(dict(assumptions)),
     )
+
+
+def _by_inner_fold(members: Sequence[Placement]) -> list[tuple[FoldLoop | None, list[Placement]]]:
+    """Consumers first: each outermost fold whose states are among `members`, and each other member on its own."""
+    folds = {each.function.fold for each in members if each.function.is_state}
+    groups: dict[FoldLoop | Placement, list[Placement]] = {}
+    for member in reversed(members):
+        key = next((fold for fold in member.function.folds if fold in folds), None)
+        groups.setdefault(key or member, []).insert(0, member)
+    return [(key if isinstance(key, FoldLoop) else None, group) for key, group in groups.items()]
 
 
 class _Placer:
@@ -75,15 +86,14 @@ class _Placer:
         root = self._root
         sibling_boxes = {each: each.function.region for each in root.siblings}
         self._instantiate(root, self._root_nest, root.function.region, (), self.fitter.workgroup.group, sibling_boxes)
-        folds = {each.function.fold for each in members if each.function.is_state}
-        for member in reversed(members):
-            fold = member.function.fold
-            if fold is None or fold not in folds:
-                self._place(member)
-            elif fold not in self.fold_paths:
-                self._place_fold(fold, [each for each in members if each.function.fold is fold])
-            if member not in self.regions and member.fused_with is None:
-                self._unused.update(member.nests)
+        for fold, group in _by_inner_fold(members):
+            if fold is None:
+                self._place(group[0])
+            else:
+                self._place_fold(fold, group)
+            for member in group:
+                if member not in self.regions and member.fused_with is None:
+                    self._unused.update(member.nests)
 
     def realization(self, placement: Placement) -> Realization:
         region, stages = self.regions[placement], tuple(self.instances[nest] for nest in placement.nests)
@@ -134,7 +144,11 @@ class _Placer:
 
     def _place_fold(self, fold: FoldLoop, members: list[Placement]) -> None:
         """The body needs the states and they need it, so their boxes are grown together to a fixed point."""
-        states = [each for each in members if each.function.is_state]
+        states = [each for each in members if each.function in fold.next_values]
+        for member in members:  # A fold inside another is placed anew whenever that one's boxes grow.
+            self.regions.pop(member, None)
+            for nest in member.nests:
+                self.instances.pop(nest, None)
         assert states[0].compute_level is not None
         path, steps = self._path_to(states[0].compute_level, states[0]), self._assume(fold.axis.span.extent)
         loop = KernelLoop.new(Loop(fold.axis.name), Role.SERIAL, steps, len(path), path[-1].group)
@@ -148,10 +162,13 @@ class _Placer:
                     self._place(state, region_covering(new, old, state) if old else new)
             if settled:
                 return
-            for member in reversed(members):
-                level = member.compute_level
-                if not member.function.is_state and (not isinstance(level, LoopLevel) or level.nest in self.instances):
-                    self._place(member)
+            for inner, (first, *others) in _by_inner_fold([each for each in members if each not in states]):
+                if isinstance(level := first.compute_level, LoopLevel) and level.nest not in self.instances:
+                    continue
+                if inner is None:
+                    self._place(first)
+                else:
+                    self._place_fold(inner, [first, *others])
         problem = f"each step of the fold needs a larger part of {states[0].function.name} than the last"
         raise schedule_error(states[0].compute_directive, problem, None, ["compute_root()"])
 
@@ -165,12 +182,11 @@ class _Placer:
                 problem = "storage must be at or outside the loop where it is computed"
                 choices = [loop.name for loop in path if loop.name]
                 raise schedule_error(placement.store_at.directive, problem, None, choices)
-        fold = placement.function.fold
+        folds = set(placement.function.folds)
         consumers = [
             (nest, self.instances.get(nest))
             for nest in self._readers[placement.function]
-            if nest not in self._unused
-            and (fold is None or nest in self.instances or nest.stage.function.fold is not fold)
+            if nest not in self._unused and (nest in self.instances or folds.isdisjoint(nest.stage.function.folds))
         ]
         if not consumers:
             return None

@@ -57,11 +57,11 @@ def emit_statements(kernel: KernelDescription) -> KernelIR:
         workgroup = ix.hardware_id(Builtin.WORKGROUP, axis, min(grid[axis].hi, index_type.max))
         digits = ix.digits(workgroup, [loop.extent for loop in loops])
         ids |= {loop.var: digit for loop, digit in zip(loops, digits) if loop.var is not ix.ZERO}
-    if (fold := kernel.root.function.fold) is not None:  # A fold at the root is a loop that the host runs.
-        ids[fold.axis.var] = ix.add(fold.axis.span.lo, fold.counter)
+    host_folds = kernel.root.function.folds  # A fold at the root is a loop that the host runs.
+    ids |= {fold.axis.var: ix.add(fold.axis.span.lo, fold.counter) for fold in host_folds}
     body = emitter.stage(kernel.root)
-    if kernel.skipped_if is not None:
-        body = (If(build.invert(emitter.value_of(kernel.skipped_if)), body),)
+    if kernel.skipped_if:
+        body = (If(build.invert(build.any_of(map(emitter.value_of, kernel.skipped_if))), body),)
     if has_while_loops(kernel):
         body = expand_while_loops(body)
     emitted = KernelIR(
@@ -71,7 +71,7 @@ def emit_statements(kernel: KernelDescription) -> KernelIR:
         grid=tuple(ix.maximum(extent, 0) for extent in (build.select(kernel.runs, grid[0], ix.ZERO), *grid[1:])),
         offset_grid=any(extent.hi > limit for extent, limit in zip(grid, kernel.target.max_workgroups)),
         subgroup_size=kernel.workgroup.subgroup_size,
-        host_counters=(fold.counter,) if fold else (),
+        host_counters=tuple(fold.counter for fold in host_folds),
     )
     _check_shared_memory(kernel, emitted, emitter.memory.communal)
     return emitted

@@ -9,7 +9,7 @@ Afterwards each launch has a KernelDescription for each of its variants, but no 
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from itertools import groupby
 
@@ -39,25 +39,28 @@ class _TaskMaker:
     def __init__(self, program: ProgramIR) -> None:
         self._program, self._plan, self._memory = program, program.plan, program.memory
         self._specializations = [directive for directive in program.directives if directive.name == "specialize"]
+        self._roots = [each for each in self._plan.placements.values() if not (each.compute_level or each.fused_with)]
 
     def tasks(self) -> list[Task]:
-        roots = [each for each in self._plan.placements.values() if not (each.compute_level or each.fused_with)]
+        roots = self._roots
+        return self._in_order(with_progress(roots, len(roots), f"Lowering {self._plan.algorithm.pipeline.name}"), 0)
+
+    def _in_order(self, placements: Iterable[Placement], depth: int) -> list[Task]:
+        """The tasks of Funcs that are inside `depth` folds."""
         tasks: list[Task] = []
-        shown = with_progress(roots, len(roots), f"Lowering {self._plan.algorithm.pipeline.name}")
-        for key, group in groupby(shown, lambda placement: placement.function.fold or placement):
+        for key, group in groupby(placements, lambda each: (*each.function.folds[depth:], each)[0]):
             if isinstance(key, FoldLoop):
                 tasks += self._host_loop(key, list(group))
                 continue
             if key.function.updated_input:
-                tasks += self._snapshot(key.function.updated_input, roots[roots.index(key) :])
+                tasks += self._snapshot(key.function.updated_input, self._roots[self._roots.index(key) :])
             tasks += self._tasks_of(key, range(len(key.nests)))
         return tasks
 
     def _host_loop(self, fold: FoldLoop, placements: list[Placement]) -> list[Task]:
-        states = [each for each in placements if each.function.is_state]
-        others = [each for each in placements if not each.function.is_state]
+        states = [each for each in placements if each.function in fold.next_values]
         start = [task for state in states for task in self._tasks_of(state, [0])]
-        body = [task for each in others for task in self._tasks_of(each, range(len(each.nests)))]
+        body = self._in_order([each for each in placements if each not in states], len(fold.outer) + 1)
         copies = [task for state in states for task in self._tasks_of(state, [1])]
         return [*start, HostLoop(ix.maximum(fold.axis.span.extent, 0), (*body, *copies), fold)]
 

@@ -12,7 +12,7 @@ as its next value is.
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from ...ir import index as ix
@@ -23,9 +23,14 @@ from .tasks import HostLoop, Launch, Relaunch, Task
 
 
 def swap_fold_buffers(program: ProgramIR) -> None:
-    program.tasks = [
-        new for task in program.tasks for new in (_swapped(task, program) if isinstance(task, HostLoop) else (task,))
-    ]
+    def rewritten(tasks: Sequence[Task]) -> Iterator[Task]:
+        for task in tasks:
+            if isinstance(task, HostLoop):
+                yield from _swapped(replace(task, tasks=tuple(rewritten(task.tasks))), program)
+            else:
+                yield task
+
+    program.tasks = list(rewritten(program.tasks))
 
 
 def _swapped(loop: HostLoop, program: ProgramIR) -> tuple[HostLoop, ...]:
@@ -56,7 +61,9 @@ def _swaps(loop: HostLoop, program: ProgramIR) -> dict[Buffer, Buffer]:
 
 
 def _ignores_the_step(launch: Launch) -> bool:
-    roots = [(root, each.host_counters) for each in launch.kernels for root in (*expressions(each.body), *each.grid)]
+    roots = [
+        (root, each.host_counters[-1:]) for each in launch.kernels for root in (*expressions(each.body), *each.grid)
+    ]
     return not launch.textures and all(root.free.isdisjoint(counters) for root, counters in roots)
 
 

@@ -219,10 +219,10 @@ def _add_staged_copy(
     everyone = [each for each in plan.placements.values() if each.function is not original]
     if original.fold is not None:
         # A copy of a state holds either its current value or its final one.
-        inside = any(each.function.fold is original.fold for each in readers) or not original.is_state
-        copy.fold = original.fold if inside else None
+        inside = any(original.fold in each.function.folds for each in readers) or not original.is_state
+        copy.fold = original.fold if inside else original.fold.parent
         readers, everyone = (
-            [r for r in group if (r.function.fold is original.fold) == inside] for group in (readers, everyone)
+            [r for r in group if (original.fold in r.function.folds) == inside] for group in (readers, everyone)
         )
     for reader in readers if consumers else everyone:
         if reader.function is not original:

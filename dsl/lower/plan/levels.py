@@ -114,11 +114,12 @@ def _place_folds(plan: Plan) -> None:
             placement.compute_level = placement.compute_level or function.fold
             continue
         placed = [plan.placements[state] for state in function.fold.next_values if plan.placements[state].compute]
-        for state in placed:
-            if state.compute_level is function.fold or state.compute_level != placed[0].compute_level:
+        levels = [state.compute_level or function.fold.parent for state in placed]
+        for state, level in zip(placed, levels):
+            if level is function.fold or level != levels[0]:
                 problem = "the states of a fold are computed at one place, outside its loop"
                 raise schedule_error(state.compute_directive, problem, None, ["place one state; the others follow it"])
-        placement.compute_level = placed[0].compute_level if placed else None
+        placement.compute_level = levels[0] if levels else function.fold.parent
     for placement in plan.placements.values():
         fold = placement.compute_level
         if isinstance(fold, FoldLoop) and plan.placements[next(iter(fold.next_values))].compute_level is None:

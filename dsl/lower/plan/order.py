@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 
 from pumice.runtime.errors import ScheduleError
 
+from ..analysis.algorithm import FoldLoop
 from .errors import schedule_error
 from .placements import Placement, Plan
 
@@ -19,36 +20,33 @@ def producers_first(plan: Plan, roots: list[Placement], prepare: Callable[[Place
     """The placements that `roots` depend on. `prepare` is called on each just before its reads are looked at."""
     leaders = {each: _leader(plan, each) for each in plan.placements.values()}
 
-    def reads(reader: Placement) -> list[Placement]:
-        return [plan.placements[function] for nest in reader.nests for function in nest.producers()]
+    reads: dict[Placement, list[Placement]] = {}
 
-    def reads_outside_its_fold(reader: Placement) -> list[Placement]:
-        prepare(reader)
-        return [
-            each
-            for each in reads(reader)
-            if each.function.fold is None or each.function.fold is not reader.function.fold
-        ]
+    def all_reads(reader: Placement) -> list[Placement]:
+        if reader not in reads:
+            prepare(reader)
+            reads[reader] = [plan.placements[function] for nest in reader.nests for function in nest.producers()]
+        return reads[reader]
 
-    def reads_in_its_step(reader: Placement) -> list[Placement]:
-        return [
-            each for each in reads(reader) if each.function.fold is reader.function.fold and not each.function.is_state
-        ]
+    def ordered(members: list[Placement], wanted: list[Placement], depth: int) -> Iterator[Placement]:
+        """Orders the Funcs of one step, which is inside `depth` folds. Each fold among them is one group."""
+        keys = {each: (*each.function.folds[depth:], leaders[each])[0] for each in members}
 
-    order: list[Placement] = []
-    keys = {each: each.function.fold or leader for each, leader in leaders.items() if not each.inline}
-    for group in _ordered_groups(keys, roots, reads_outside_its_fold):
-        if group[0].function.fold is None:
-            order += group
-            continue
-        # A fold's states, then what their next values need of its body.
-        states = [each for each in group if each.function.is_state]
-        body = {each: leaders[each] for each in group if not each.function.is_state}
-        next_values = [each for state in states for each in reads_in_its_step(state)]
-        order += states
-        for siblings in _ordered_groups(body, next_values, reads_in_its_step):
-            order += siblings
-    return order
+        def reads_among_them(reader: Placement) -> list[Placement]:
+            is_fold = len(reader.function.folds) > depth
+            return [each for each in all_reads(reader) if each in keys and not (is_fold and keys[each] is keys[reader])]
+
+        for group in _ordered_groups(keys, [each for each in wanted if each in keys], reads_among_them):
+            if not isinstance(fold := keys[group[0]], FoldLoop):
+                yield from group
+                continue
+            # A fold's states, then what their next values need of its body.
+            states = [each for each in group if each.function in fold.next_values]
+            yield from states
+            body = [each for each in group if each not in states]
+            yield from ordered(body, [each for state in states for each in all_reads(state)], depth + 1)
+
+    return list(ordered([each for each in leaders if not each.inline], roots, 0))
 
 
 def _leader(plan: Plan, placement: Placement) -> Placement:
