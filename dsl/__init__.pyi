@@ -127,6 +127,7 @@ from .runtime.dtypes import u16 as u16
 from .runtime.dtypes import u32 as u32
 from .runtime.dtypes import u64 as u64
 from .runtime.errors import ArgumentError as ArgumentError
+from .runtime.errors import CheckError as CheckError
 from .runtime.errors import DefinitionError as DefinitionError
 from .runtime.errors import DeviceError as DeviceError
 from .runtime.errors import FormatError as FormatError

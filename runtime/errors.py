@@ -21,6 +21,10 @@ class ArgumentError(PumiceError):
     """A call's arguments don't fit the program."""
 
 
+class CheckError(ArgumentError):
+    """The condition of a `pu.require` failed. The message is the one that it was given."""
+
+
 class UnsupportedError(PumiceError):
     """The target, or Pumice itself, lacks something that was asked for."""
 

@@ -34,7 +34,7 @@ def print(value: ExprLike, *more: ExprLike | str, when: ExprLike | None = None) 
 
 
 def require(condition: ExprLike, value: ExprLike, message: str) -> Any:
-    """Gives `value`. If `condition` fails where that is used, the call raises an ArgumentError with `message`."""
+    """Gives `value`. If `condition` fails where that is used, the call raises a CheckError with `message`."""
     if not isinstance(message, str) or not message:
         raise definition_error('pu.require takes a condition, a value and a text, as in (i < n, i, "i is too large")')
     fails, types = make(Op.NOT, bool_, (condition_node(condition, "pu.require"),)), ValueTypes.of(value, "pu.require")

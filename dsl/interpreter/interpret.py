@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-from pumice.runtime.errors import ArgumentError
+from pumice.runtime.errors import ArgumentError, CheckError
 from pumice.runtime.format import log
 
 from ..frontend.func import Fold, Func, by_fold
@@ -110,7 +110,7 @@ def _values_on(machine: ArrayEvaluator, func: Func, box: Box) -> ValueGrid:
 def _require_no_fault(machine: ArrayEvaluator, func: Func) -> None:
     for faults in machine.grids[func].faults:
         if faults is not None and faults.max(initial=0) >= FIRST_FAILURE:
-            raise ArgumentError(list(machine.failures)[faults.max() - FIRST_FAILURE].parts[0])
+            raise CheckError(list(machine.failures)[faults.max() - FIRST_FAILURE].parts[0])
         if faults is not None and faults.any():
             point = np.unravel_index(np.argmax(faults != 0), faults.shape)
             source = list(machine.strays)[faults[point] - 1]

@@ -12,7 +12,7 @@ from typing import Any, Self, TypeVar
 
 import numpy as np
 
-from ..errors import ArgumentError
+from ..errors import ArgumentError, CheckError
 from ..format import log
 from ..format.arguments import CallSignature, describe, host_array, integer_value, scalar_value
 from ..format.program import MAX_EXTENT, Array, Program, Scalar
@@ -294,7 +294,7 @@ class Executable:
                 for line in log.logged_lines(self.program.prints, words) if self.program.prints else ():
                     print(line)
                 if code := int(words[log.ERROR_WORD]):
-                    raise ArgumentError(self.program.traps[code - 1])
+                    raise CheckError(self.program.traps[code - 1])
             for i, mapped in binding.host_outputs:
                 copy_on_host(arrays[i], mapped)
 

@@ -39,7 +39,7 @@ def lines(capsys):
 def test_a_check_gives_its_value_or_fails_the_call(runner):
     run = runner(pointwise(2 * pu.require(a[x] > 0, a[x], "a {must} be positive: 100%")))
     np.testing.assert_array_equal(run(NUMBERS), 2 * NUMBERS)
-    with pytest.raises(pu.ArgumentError, match=r"^a \{must\} be positive: 100%$"):
+    with pytest.raises(pu.CheckError, match=r"^a \{must\} be positive: 100%$"):
         run(np.where(NUMBERS == 30, 0, NUMBERS))
     np.testing.assert_array_equal(run(NUMBERS), 2 * NUMBERS)
 
@@ -51,7 +51,7 @@ def test_a_checked_index_needs_no_clamp(runner):
     rows = np.random.default_rng(0).random(38, np.float32)
     np.testing.assert_array_equal(run(NUMBERS, rows), rows[1:] + rows[:-1])
     for stray in (38, -(2**31), 2**31 - 1):
-        with pytest.raises(pu.ArgumentError, match="no such row"):
+        with pytest.raises(pu.CheckError, match="no such row"):
             run(np.append(NUMBERS, np.int32(stray)), rows)
 
 
@@ -61,7 +61,7 @@ def test_a_scatter_checks_where_it_writes(runner):
     counts[pu.require((a[r] >= 0) & (a[r] < 40), a[r], "no such bin")] += 1
     run = runner(counts)
     np.testing.assert_array_equal(run(NUMBERS // 2), np.bincount(NUMBERS // 2, minlength=40))
-    with pytest.raises(pu.ArgumentError, match="no such bin"):
+    with pytest.raises(pu.CheckError, match="no such bin"):
         run(NUMBERS + 3)
 
 
@@ -121,7 +121,7 @@ def test_a_product_checks_its_operands(device):
     run, arrays = pu.compile(out), [np.ones((70, 50), np.float32), np.ones((50, 90), np.float32)]
     np.testing.assert_array_equal(run(*arrays), np.full((70, 90), 50))
     arrays[0][69, 49] = 0
-    with pytest.raises(pu.ArgumentError, match="not positive"):
+    with pytest.raises(pu.CheckError, match="not positive"):
         run(*arrays)
 
 
