@@ -45,6 +45,10 @@ def test_dispatch_counts(outputs, count):
     assert dispatches(outputs()) == count
 
 
+def test_a_fold_of_large_products_keeps_its_tiles():
+    assert "tensorize" in text(catalogue.recurrent_layer(512, 5, 1024))
+
+
 def test_views_and_elementwise_chains_cost_no_kernel():
     source = pu.Input("source", pu.f32, (512, 512))
     latest = source

@@ -80,7 +80,9 @@ def _suits_shared_memory(context: SchedulingContext, kernel: FoldKernel, values:
     sizes, workgroups = context.sizes, context.sizes.count(kernel.independent_axes)
     size = sum(round_up(count * dtype.itemsize, 16) for func, count in values.items() for dtype in func.dtypes)
     step_operations = sum(sizes.count(nest.axes) * (nest.operations + 1) for nest in kernel.members) / workgroups
-    is_quick = step_operations <= _MAX_STEP_OPERATIONS or workgroups >= context.machine.compute_units
+    # A workgroup for each row of a matrix product would read the whole of the other operand, and use no tiles.
+    is_parallel = workgroups >= context.machine.compute_units and not any(nest.contraction for nest in kernel.members)
+    is_quick = step_operations <= _MAX_STEP_OPERATIONS or is_parallel
     return is_quick and size <= context.target.max_shared_bytes // 2
 
 
