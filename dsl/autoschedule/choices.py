@@ -46,6 +46,7 @@ class Decision(StrEnum):
     MATMUL_TILE = "tile"
     ATTENTION_TILE = "fold rows"
     LINES_PER_WORKGROUP = "lines"
+    RUN_LENGTH = "run"
 
 
 @dataclass

@@ -28,11 +28,13 @@ from .templates.loops import partial_results_name
 from .templates.matmul import schedule_matmul
 from .templates.normalizations import match_normalization, schedule_normalization
 from .templates.pointwise import schedule_pointwise
+from .templates.ragged import schedule_ragged
+from .templates.recurrences import match_recurrence, schedule_recurrence
 from .templates.reductions import schedule_reduction
 from .templates.row_chains import match_row_chain, schedule_row_chain
 from .templates.scans import match_scan, schedule_scan
 from .templates.scatters import schedule_scatter
-from .templates.sequences import schedule_in_order, schedule_ragged
+from .templates.sequences import schedule_in_order
 from .templates.stencils import match_stencils, schedule_stencils
 
 KernelWriter = Callable[[], None]  # Writes the directives of one kernel.
@@ -114,6 +116,8 @@ def _match_template(context: SchedulingContext, nest: FusedNest, flow: Dataflow)
             return partial(schedule_fold, context, nest, fold)
         if normalization := match_normalization(context, nest, flow):
             return partial(schedule_normalization, context, nest, normalization)
+    if recurrence := match_recurrence(context, nest):
+        return partial(schedule_recurrence, context, nest, recurrence)
     if chain := match_row_chain(context, nest, flow):
         return partial(schedule_row_chain, context, chain)
     if stencils := match_stencils(context, nest, flow):

@@ -16,10 +16,10 @@ from collections import Counter
 from collections.abc import Sequence
 
 from ..frontend.sources import Input
-from ..ir.expressions import Call, calls_in
-from ..ir.node import Node
 from ..lower.analysis.algorithm import Axis, Function
+from .analysis.accesses import Access
 from .analysis.contractions import Contraction
+from .analysis.estimates import Stride
 from .analysis.graph import FuncGraph, is_accumulation, is_external
 from .analysis.loop_nests import FusedNest
 
@@ -65,51 +65,50 @@ class StorageLayouts:
         order = [d for d in self.order(func) if shape[d] > 1]
         return order != sorted(order)
 
-    def is_contiguous(self, func: Function, indices: Sequence[Node], nest: FusedNest, axis: Axis) -> bool:
-        """Whether one step along `axis` moves `func[indices]` to the next element in memory."""
-        return bool(indices) and self._sizes.strides(indices, nest.axes, axis) == {self.order(func)[-1]: 1}
+    def is_contiguous(self, access: Access, axis: Axis) -> bool:
+        """Whether steps along `axis` go through neighbouring elements in memory, forwards or backwards."""
+        return bool(access.indices) and _walks_along(access, axis, self.order(access.func)[-1])
 
-    def contiguous_axis(self, call: Call[Function], nest: FusedNest) -> Axis | None:
-        """The axis along which a read is contiguous. If there are several, it is the longest."""
-        producer = call.callee
-        in_last_index = call.args[self.order(producer)[-1]].free if call.args else ()
-        axes = [axis for axis in nest.axes if axis.var in in_last_index and self._sizes.extent(axis) > 1]
-        axes = [axis for axis in axes if self.is_contiguous(producer, call.args, nest, axis)]
-        return max(axes, key=self._sizes.extent, default=None)
+    def contiguous_axis(self, access: Access) -> Axis | None:
+        """The axis along which an access is contiguous. If there are several, it is the longest."""
+        return self._axis_along(access, self.order(access.func)[-1]) if access.indices else None
 
-    def sort_by_stride(
-        self, func: Function, indices: Sequence[Node], nest: FusedNest, axes: Sequence[Axis]
-    ) -> list[Axis]:
-        """These axes, from the one with the largest stride through `func[indices]` to the one with the smallest."""
-        order = self.order(func)
+    def sort_by_stride(self, access: Access, axes: Sequence[Axis]) -> list[Axis]:
+        """These axes, from the one with the largest stride through memory to the one with the smallest."""
+        order = self.order(access.func)
 
-        def key(axis: Axis) -> tuple[int, int]:
-            strides = self._sizes.strides(indices, nest.axes, axis) if self._sizes.extent(axis) > 1 else {}
-            return min([(order.index(d), -abs(stride)) for d, stride in strides.items()], default=(-1, 0))
+        def key(axis: Axis) -> tuple[int, float]:
+            moves, period = access.stride(axis) if self._sizes.extent(axis) > 1 else Stride({})
+            return min([(order.index(d), -abs(move) / period) for d, move in moves.items()], default=(-1, 0))
 
         return sorted(axes, key=key)
 
     def output_axes(self, nest: FusedNest) -> list[Axis]:
         """The pure axes of a nest, in the order in which its output lies in memory."""
-        return self.sort_by_stride(nest.output, nest.indices, nest, nest.pure_axes)
+        return self.sort_by_stride(nest.accesses.write, nest.pure_axes)
+
+    def _axis_along(self, access: Access, dimension: int) -> Axis | None:
+        axes = [axis for axis in access.axes if axis.var in access.indices[dimension].free]
+        axes = [axis for axis in axes if self._sizes.extent(axis) > 1 and _walks_along(access, axis, dimension)]
+        return max(axes, key=self._sizes.extent, default=None)
 
     def _cast_votes(self, nest: FusedNest) -> None:
         self._vote_as_gather(nest)
         innermost = self.output_axes(nest)[-1:]
-        for call in nest.epilogue_reads:
-            self._vote(call, nest, innermost, _PLAIN_VOTE)
+        for read in nest.accesses.epilogue_reads:
+            self._vote(read, innermost, _PLAIN_VOTE)
         if nest.contraction is not None:
             self._vote_as_matmul(nest, nest.contraction)
             return
         longest = max(nest.reduction_axes, key=self._sizes.extent, default=None)
         weight = _WEAK_VOTE if self._sizes.count(nest.reduction_axes) >= _LONG_REDUCTION else _PLAIN_VOTE
-        for call in nest.loop_reads:
-            written = self._written_contiguous_axis(call, nest)
-            if longest is not None and self._is_matvec_matrix(call, longest):
-                self._vote(call, nest, [longest], _MATVEC_VOTE)
+        for read in nest.accesses.loop_reads:
+            written = self._written_contiguous_axis(read)
+            if longest is not None and self._is_matvec_matrix(read, longest):
+                self._vote(read, [longest], _MATVEC_VOTE)
             elif written is None or not written.reduction or self._sizes.extent(written) < _LONG_REDUCTION:
                 # Otherwise this is a long reduction along rows. That runs well in either layout, so it abstains.
-                self._vote(call, nest, innermost, weight)
+                self._vote(read, innermost, weight)
 
     def _vote_as_matmul(self, nest: FusedNest, product: Contraction) -> None:
         """Votes for K, except where an operand is a plain matrix with aligned rows, which stages well as it is."""
@@ -117,46 +116,57 @@ class StorageLayouts:
         k = max(reversed(product.depth), key=extent)
         has_one_k = self._sizes.count(product.depth) == extent(k)
         for factor, own_axes in zip(product.factors, (product.rows, product.columns)):
-            for call in calls_in((factor,)):
-                written, wanted = self._written_contiguous_axis(call, nest), k
+            for read in nest.accesses.reads_in(factor):
+                written, wanted = self._written_contiguous_axis(read), k
                 is_matrix = has_one_k and [axis for axis in own_axes if extent(axis) > 1] == [written]
                 if is_matrix and written is not None and extent(written) % _MIN_ROW == 0:
                     wanted = written
-                self._vote(call, nest, [wanted], _MATMUL_VOTE)
+                self._vote(read, [wanted], _MATMUL_VOTE)
 
     def _vote_as_gather(self, nest: FusedNest) -> None:
         """A nest that gathers whole rows several times, as a bilinear lookup does, should store along those rows."""
-        gathers = [call for call in nest.loop_reads if any(index.is_opaque for index in call.args)]
+        gathers = [read for read in nest.accesses.loop_reads if read.is_gather]
         if len(gathers) < 2:
             return
-        indices = gathers[0].args
+        indices = gathers[0].indices
         choosing = frozenset().union(*[index.free for index in indices if index.is_opaque])
         along_rows = [axis for axis in nest.pure_axes if axis.var in indices[-1].free and axis.var not in choosing]
         for d, index in enumerate(nest.indices):
             if any(index is axis.var and self._sizes.extent(axis) >= _MIN_ROW for axis in along_rows):
                 self._votes.setdefault(nest.output, Counter())[d] += _GATHER_VOTE
 
-    def _is_matvec_matrix(self, call: Call[Function], k: Axis) -> bool:
+    def _is_matvec_matrix(self, read: Access, k: Axis) -> bool:
         """Whether this reads a given array all along a long reduction, as a matrix-vector product reads its weights."""
-        is_given = not call.callee.stages
-        return is_given and self._sizes.extent(k) >= _LONG_REDUCTION and k.var in call.args
+        is_given, is_long = not read.func.stages, self._sizes.extent(k) >= _LONG_REDUCTION
+        return is_given and is_long and any(_walks_along(read, k, d) for d in range(len(read.indices)))
 
-    def _written_contiguous_axis(self, call: Call[Function], nest: FusedNest) -> Axis | None:
+    def _written_contiguous_axis(self, read: Access) -> Axis | None:
         """The axis along which a read would be contiguous if its producer kept the order that it was written in."""
-        shape = self._sizes.shape(call.callee)
-        last = max([d for d, extent in enumerate(shape) if extent > 1], default=None)
-        axes = [axis for axis in nest.axes if last is not None and axis.var in call.args[last].free]
-        axes = [axis for axis in axes if self._sizes.strides(call.args, nest.axes, axis) == {last: 1}]
-        return max(axes, key=self._sizes.extent, default=None)
+        last = max([d for d, extent in enumerate(self._sizes.shape(read.func)) if extent > 1], default=None)
+        return None if last is None else self._axis_along(read, last)
 
-    def _vote(self, call: Call[Function], nest: FusedNest, axes: Sequence[Axis], weight: int) -> None:
+    def _vote(self, read: Access, axes: Sequence[Axis], weight: int) -> None:
         """Votes for the dimension of the producer that each of these axes walks along, in steps of one or two."""
-        producer = call.callee
-        if isinstance(producer.source, Input) or len(call.args) < 2:
+        producer = read.func
+        if isinstance(producer.source, Input) or len(read.indices) < 2:
             return
         for axis in axes:
-            strides = self._sizes.strides(call.args, nest.axes, axis)
-            if len(strides) == 1:
-                ((d, stride),) = strides.items()
-                if abs(stride) <= 2 and (self._sizes.shape(producer)[d] >= _MIN_ROW or d == len(call.args) - 1):
+            moves = _vector_moves(read, axis)
+            if len(moves) == 1:
+                ((d, move),) = moves.items()
+                if abs(move) <= 2 and (self._sizes.shape(producer)[d] >= _MIN_ROW or d == len(read.indices) - 1):
                     self._votes.setdefault(producer, Counter())[d] += weight
+
+
+def _vector_moves(access: Access, axis: Axis) -> dict[int, int]:
+    """Its moves along an axis, if wide loads could follow them.
+
+    A reduction through packed words streams as any other does. Along a pure axis, such a read is a broadcast, as in
+    upsampling, and says nothing about where the kernel's traffic is.
+    """
+    moves, period = access.stride(axis)
+    return moves if period == 1 or axis.reduction else {}
+
+
+def _walks_along(access: Access, axis: Axis, dimension: int) -> bool:
+    return _vector_moves(access, axis) in ({dimension: 1}, {dimension: -1})

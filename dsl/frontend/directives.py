@@ -204,6 +204,10 @@ class StageSchedule:
         """
         return self._add("unique_indices")
 
+    def balance(self, loop: Loop, iterations: int) -> Self:
+        """Has the whole workgroup take any row in which this serial loop of a ragged RVar needs more `iterations`."""
+        return self._add("balance", *_names("balance", loop), _count("balance", iterations))
+
     def rfactor(self, loop: Loop, var: Var, name: str | None = None) -> Func:
         """A Func of partial results, one for each step of `loop`, which becomes its first index `var`.
 

@@ -149,7 +149,86 @@ def test_a_sparse_product_on_a_gpus_schedule(device):
     estimates = {"R": len(starts), "N": len(data), "M": 500}
     found = pu.Executable(pu.build(out, target=target, estimates=estimates), device)(starts, data, at, dense)
     assert found.tolist() == [each.sum() for each in np.split(data * dense[at], starts[1:-1])]
-    assert "gpu_threads(thread_, thread)" in str(pu.autoschedule(out, target=target, estimates=estimates))
+    assert "gpu_threads(thread, sharer).unroll(burst).balance(k" in str(
+        pu.autoschedule(out, target=target, estimates=estimates)
+    )
+
+
+def skewed_rows():
+    lengths = rng.integers(0, 9, 150)
+    lengths[[3, 31, 32, 63, 64, 149]] = 700, 13, 90, 260, 17, 333
+    starts = np.concatenate([[0], np.cumsum(lengths)]).astype(np.int32)
+    data = rng.integers(-50, 50, starts[-1], np.int32)
+    return starts, data, np.split(data, starts[1:-1])
+
+
+@pytest.mark.parametrize(("together", "threads"), [(16, 4), (70, 1), (3, 3)])
+def test_a_workgroup_takes_the_long_rows(check, together, threads):
+    starts, data, rows = skewed_rows()
+    least = [at + (each[:300].argmin() if len(each) else 0) for at, each in zip(starts, rows)]
+    sums = [each[:300].sum() for each in rows]
+    for reduction, expected in ((pu.sum, sums), (pu.argmin, least)):
+        (out, k), s = over_rows(lambda k, reduction=reduction: reduction(values[k], k), most=300), pu.Schedule()
+        stage = s[out].update(0).split(y, yo, yi, together).gpu_blocks(yo).gpu_threads(yi)
+        if threads > 1:
+            stage.split(k, k, ki, threads).gpu_threads(yi, ki)
+        stage.unroll(k, 2).balance(k, 1)
+        assert check(out, s, expected, starts, data).kernels[0].shared_bytes
+
+
+def on_a_gpu(out, device, starts, data):
+    target = replace(device.target, is_cpu=False, family="nvidia")
+    schedule = pu.autoschedule(out, target=target, estimates={"R": 1 << 20, "N": 1 << 23})
+    assert "balance" in str(schedule)
+    return pu.compile(out, schedule=schedule, device=device, checked=True)(starts, data)
+
+
+def test_rows_that_several_results_share_are_balanced(device):
+    (starts, data, rows), out, k = skewed_rows(), pu.Func("out", (ROWS, 20)), row()
+    table = rng.integers(0, 9, (8, 20), np.int32)
+    out[y, x] = 1 + pu.sum(pu.constant(table)[values[k] % 8, x], k)
+    assert on_a_gpu(out, device, starts, data).tolist() == [(1 + table[each % 8].sum(0)).tolist() for each in rows]
+
+
+@pytest.mark.parametrize("kind", ["integer sum", "float sum", "assignment", "search"])
+def test_ragged_scatters_run_in_parallel(device, kind):
+    (starts, data, _), bins, r = skewed_rows(), pu.Func("bins", (1000,)), pu.RVar("r", ROWS)
+    k, owners = row(r), np.repeat(np.arange(150), np.diff(starts))
+    at, places = (values[k] + 50) % 1000, data + 50
+    expected = np.zeros(1000)
+    if kind.endswith("sum"):
+        bins[x] = 0.0 if kind == "float sum" else 0
+        bins[at] += r
+        np.add.at(expected, places, owners)
+    elif kind == "assignment":
+        bins[x] = 0
+        bins[at] = k + r
+        expected[places] = np.arange(len(data)) + owners
+    else:
+        best = pu.Func("best", (1000,))
+        best[x] = -1, 0
+        best[at] = pu.when(r % 7 > best[at][0], (r % 7, k))
+        bins[x] = best[x][1]
+        order = np.argsort(-(owners % 7), kind="stable")[::-1]
+        expected[places[order]] = order
+    np.testing.assert_array_equal(on_a_gpu(bins, device, starts, data), expected)
+
+
+def test_what_cannot_be_balanced_is_refused():
+    def refused(out, message, directives):
+        s = pu.Schedule()
+        directives(s[out].update(0).split(y, yo, yi, 8).gpu_blocks(yo).gpu_threads(yi))
+        with pytest.raises(pu.ScheduleError, match=message):
+            pu.build(out, schedule=s)
+
+    out, k = over_rows(lambda k: pu.sum(values[k], k))
+    refused(out, "yi is no loop of an RVar whose extent depends on data", lambda stage: stage.balance(yi, 4))
+    refused(out, "k must stay a serial loop", lambda stage: stage.balance(k, 4).split(k, ko, ki, 4))
+    refused(out, "ko is outside it", lambda stage: stage.split(k, ko, ki, 64).balance(ki, 4))
+    hashed = pu.Func("hashed", (ROWS,))
+    hashed[y] = 1
+    hashed[y] = hashed[y] * 31 + values[k]
+    refused(hashed, "shares a row's steps between threads", lambda stage: stage.balance(k, 4))
 
 
 def test_text():

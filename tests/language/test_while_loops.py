@@ -56,6 +56,14 @@ def test_it_is_scheduled_like_any_expression(check, place):
     check(out, s, -np.diff(counts), NUMBERS)
 
 
+@pytest.mark.parametrize("most", [32, 37, 1000])
+def test_a_small_loop_ends_at_the_first_step_where_its_condition_fails(load, most):
+    """It is run several steps at a time, and this condition holds again after it has failed."""
+    limits, out = pu.Input("limits", pu.i32, ("N",)), pu.Func("out", ("N",))
+    out[x] = pu.while_loop(lambda n, total: n != limits[x], lambda n, total: (n + 1, total + n), (0, 0), most)[1]
+    assert load(out)(np.arange(50, dtype=np.int32)).tolist() == [sum(range(min(n, most))) for n in range(50)]
+
+
 def test_a_binary_search(load):
     def halved(low, high):
         middle = (low + high) // 2

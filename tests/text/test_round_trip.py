@@ -126,7 +126,7 @@ def test_every_directive():
     s[out].split(a, b, c, 4, "round").tile((a,), (b,), (c,), (2,)).fuse(a, b, c).reorder(a, b).reorder().unroll(a)
     s[out].vectorize(a, 4).gpu_blocks(a).gpu_threads(b, c).gpu_tile(a, b, c, 3, tail="shift").gpu_subgroups(a)
     s[out].update(2).gpu_lanes(a).tensorize(a, b, c).atomic().rfactor(a, b, name="rows")
-    s[out].update(2).gpu_matrix(a).gpu_matrix(a, b).deterministic().unique_indices()
+    s[out].update(2).gpu_matrix(a).gpu_matrix(a, b).deterministic().unique_indices().balance(a, 4)
     s[rows].compute_inline().compute_root().compute_at(out, a).compute_with(s[out].update(1), b).epilogue_of(out)
     s[rows].pipeline().pipeline(2).store_in("texture").store_at(out, c).reorder_storage(b, a).pad_storage(a, 0)
     s[s.stage(rows)].specialize((pu.Size("H") % 4 == 0) & ~(pu.Size("W") < 3)).unroll(a, 2)

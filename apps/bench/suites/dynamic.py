@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import pumice as pu
 
-from ..data_dependent import fourier, loops, scattering, warp
+from ..data_dependent import fourier, loops, recursive_blur, scattering, warp
 from ..registry import Case, benchmark
 
 
@@ -84,3 +84,15 @@ def sparse_rows(target: pu.Target) -> Case:
 def jacobi(target: pu.Target) -> Case:
     """Steps of a stencil, as a fold."""
     return loops.jacobi_case(*((128, 20) if target.is_cpu else (2048, 200)))
+
+
+@benchmark("recursive_blur")
+def blur_by_updates(target: pu.Target) -> Case:
+    """An exponential blur of an RGB image, both ways along both axes, as updates along RVars."""
+    return recursive_blur.case(*((96, 160) if target.is_cpu else (1536, 2560)), by_scan=False)
+
+
+@benchmark("recursive_blur_by_scan")
+def blur_by_scan(target: pu.Target) -> Case:
+    """The same, as four scans of linear maps."""
+    return recursive_blur.case(*((96, 160) if target.is_cpu else (1536, 2560)), by_scan=True)

@@ -12,10 +12,11 @@ Sampling only guides choices. Whatever makes a schedule legal is checked symboli
 from __future__ import annotations
 
 import operator
+from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import reduce
 from math import log2, prod
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -28,6 +29,7 @@ DEFAULT_SIZE = 1024
 DEFAULT_PARAM = 8
 TYPICAL_ELEMENTS = 1 << 23  # In one argument.
 TYPICAL_ITERATIONS = 1 << 35  # In one update.
+_LONGEST_PERIOD = 1024
 _HASH_PRIME = 1_000_003
 # These work on Python integers and NumPy arrays alike. A zero divisor counts as 1.
 _BINARY: dict[Op, Callable[[Any, Any], Any]] = {
@@ -112,6 +114,13 @@ def _size_names(extent: Node) -> set[str]:
     return {each.name for each in extent.free if each.op is Op.SIZE}
 
 
+class Stride(NamedTuple):
+    """How an access moves along an axis: after each `period` steps, each of these dimensions moves by so much."""
+
+    moves: dict[int, int]
+    period: int = 1
+
+
 class SizeEstimates:
     """The likely extents, strides and footprints, given the likely values of the pipeline's Sizes and Params."""
 
@@ -141,17 +150,31 @@ class SizeEstimates:
     def bytes(self, func: Function) -> int:
         return self.points(func) * point_bytes(func)
 
-    def strides(self, indices: Sequence[Node], axes: Sequence[Axis], along: Axis) -> dict[int, int]:
-        """How far each index moves with one step along one of a stage's `axes`. Those that stay are left out."""
+    def stride(self, indices: Sequence[Node], axes: Sequence[Axis], along: Axis) -> Stride:
+        """How these indices move along one of a stage's `axes`. Those that stay are left out."""
         moving = [d for d, index in enumerate(indices) if along.var in index.free]
         if all(indices[d] is along.var for d in moving):
-            return dict.fromkeys(moving, 1)
+            return Stride(dict.fromkeys(moving, 1))
         if along not in self._neighbours:
             middle = self._middle(axes)
             points = [middle | {along.var: middle[along.var] + step} for step in (0, 1)]
             self._neighbours[along] = [IndexSampler(self._estimates, point) for point in points]
         here, there = self._neighbours[along]
-        return {d: stride for d in moving if (stride := there(indices[d]) - here(indices[d]))}
+        moves = {d: move for d in moving if (move := there(indices[d]) - here(indices[d]))}
+        return Stride(moves) if moves else self._slow_stride({d: indices[d] for d in moving}, axes, along)
+
+    def _slow_stride(self, indices: Mapping[int, Node], axes: Sequence[Axis], along: Axis) -> Stride:
+        """For indices that stay still at most steps, as k // 8 does. Their commonest move counts, and not a carry."""
+        count = min(self.extent(along), 2 * _LONGEST_PERIOD)
+        first = self._evaluate(along.span.lo) + (self.extent(along) - count) // 2
+        sample = IndexSampler(self._estimates, self._middle(axes) | {along.var: first + np.arange(count)})
+        steps = np.diff([np.broadcast_to(sample(index), count) for index in indices.values()]).T
+        changes = np.flatnonzero(steps.any(axis=1))
+        if not len(changes):
+            return Stride({}, count)
+        ((move, _),) = Counter(map(tuple, steps[changes].tolist())).most_common(1)
+        period = int(np.median(np.diff(changes))) if len(changes) > 1 else max(count // 2, 1)
+        return Stride({d: distance for d, distance in zip(indices, move) if distance}, period)
 
     def footprint(self, reads: Iterable[Sequence[Node]], axes: Sequence[Axis], tile: Mapping[Axis, int]) -> int:
         """How many distinct elements these reads of one Func touch, over a tile in the middle of a stage."""

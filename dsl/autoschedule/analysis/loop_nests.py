@@ -17,15 +17,17 @@ from functools import cached_property
 
 from ...ir import build
 from ...ir.expressions import Call, IntConst, Intrinsic, Sum, calls_in
-from ...ir.node import Node, walk
+from ...ir.node import Node, Op, walk
 from ...lower.analysis.algorithm import Axis, Function, Stage, ragged_bounds
 from ...lower.analysis.searches import is_regrouped_exactly
 from ...lower.plan.inline import Inliner
 from ...lower.plan.inverse_reads import inverse_of_read
 from ..machine import count_operations
+from .accesses import AccessSummary
 from .butterflies import Butterfly, as_butterfly
 from .contractions import Contraction, as_contraction
 from .epilogues import Epilogue
+from .estimates import SizeEstimates
 from .graph import FuncGraph, accumulates, is_external, is_loop_carried, updates_in_place
 
 
@@ -36,6 +38,7 @@ class FusedNest:
     stage: Stage
     output: Function
     indices: tuple[Node, ...]
+    sizes: SizeEstimates
     # What is computed once for each result, outside the reduction's loops.
     init_and_epilogue: tuple[Node, ...] = ()
     contraction: Contraction | None = None
@@ -79,6 +82,10 @@ class FusedNest:
     def reads(self) -> list[Call[Function]]:
         return self.loop_reads + self.epilogue_reads
 
+    @cached_property
+    def accesses(self) -> AccessSummary:
+        return AccessSummary(self.sizes, self.axes, self.output, self.indices, self.loop_reads, self.epilogue_reads)
+
     @property
     def producers(self) -> list[Function]:
         return list(dict.fromkeys(call.callee for call in self.reads))
@@ -116,6 +123,10 @@ class FusedNest:
     @cached_property
     def is_ragged(self) -> bool:
         return bool(ragged_bounds(self.stage))
+
+    @cached_property
+    def has_while_loop(self) -> bool:
+        return any(node.op is Op.WHILE_LOOP for node in walk(self.expressions, lambda node: node.is_opaque))
 
     @cached_property
     def structure(self) -> str:
@@ -170,9 +181,9 @@ def build_nests(graph: FuncGraph, stored: set[Function], epilogues: dict[Functio
         if func not in needed:
             continue
         stages = after_inlining(func)
-        nests = _nests_of(stages)
+        nests = _nests_of(stages, graph.sizes)
         if func in epilogues:
-            (reduction,) = _nests_of(after_inlining(epilogues[func].reduction))
+            (reduction,) = _nests_of(after_inlining(epilogues[func].reduction), graph.sizes)
             if _attach_epilogue(reduction, stages[0]):
                 nests = [reduction]
         for nest in reversed(nests):
@@ -182,9 +193,9 @@ def build_nests(graph: FuncGraph, stored: set[Function], epilogues: dict[Functio
     return found[::-1]
 
 
-def _nests_of(stages: list[Stage]) -> list[FusedNest]:
+def _nests_of(stages: list[Stage], sizes: SizeEstimates) -> list[FusedNest]:
     """A nest for each definition of a Func. An accumulating update takes in the initial value before it."""
-    nests = [FusedNest(stage, stage.function, stage.indices) for stage in stages]
+    nests = [FusedNest(stage, stage.function, stage.indices, sizes) for stage in stages]
     if updates_in_place(stages[0].function):
         return nests[1:]
     if len(stages) > 1 and accumulates(stages[1]):

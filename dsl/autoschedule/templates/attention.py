@@ -4,6 +4,7 @@ The match is by structure, and needs no softmax:
 
 - One Func reads the fold's states. It has some batch axes, a row and a column.
 - Each product in a step multiplies a row by a matrix that the step loads for all rows, as it does the keys and values.
+  The operands may be Funcs of their own, or be read in place, as in `k[32*t + j, d]`. Those get `stage()` copies.
 - Every other Func has one value, or one short line of values, for each row, and reads only its own row.
 
 Any other fold is left to the general template in `folds.py`. `tiling/attention.py` shows the kernel that results.
@@ -14,6 +15,7 @@ from __future__ import annotations
 from collections import Counter
 from dataclasses import dataclass, field
 from math import prod
+from typing import NamedTuple
 
 from ...frontend.func import Func
 from ...frontend.variables import Var
@@ -21,6 +23,7 @@ from ...ir import index as ix
 from ...ir.expressions import Call, Const, calls_in
 from ...ir.node import Node
 from ...lower.analysis.algorithm import Axis, FoldLoop, Function, Stage
+from ...lower.analysis.factors import two_factors
 from ...lower.describe.tile_shapes import before_widening
 from ...tiling.attention import AttentionForm, AttentionSchedule, AttentionShape, AttentionTile
 from ...tiling.attention_tiles import candidate_tiles
@@ -36,6 +39,15 @@ _TYPICAL_TILE_ROWS = 32
 _MAX_UNDERUSE = 32
 
 
+class OperandCopy(NamedTuple):
+    """A read in a product that gets a `stage()` copy. Its block spans two `dimensions` of the Func that is read."""
+
+    product: Function
+    read: Call[Function]
+    dimensions: tuple[int, int]
+    is_query: bool
+
+
 @dataclass
 class AttentionFold:
     fold: FoldLoop
@@ -45,6 +57,7 @@ class AttentionFold:
     per_row: list[Function] = field(default_factory=list)
     matrices: list[Function] = field(default_factory=list)
     queries: list[Function] = field(default_factory=list)
+    copies: list[OperandCopy] = field(default_factory=list)
 
     @property
     def producers(self) -> list[Function]:
@@ -77,14 +90,8 @@ def _match(graph: FuncGraph, fold: FoldLoop, members: list[Function]) -> Attenti
     if not products or output.fold or len(output.stages) > 1 or len(output.region) != rank + 1:
         return None
     found = AttentionFold(fold, output, rank)
-    for product in products:
-        left, right = _operands(product)
-        if not isinstance(right, Call) or right.callee not in members or not _is_loaded_matrix(graph, product, right):
-            return None
-        found.matrices.append(right.callee)
-        query = left.callee if isinstance(left, Call) else None
-        if query and _is_only_read_by(graph, query, product) and not query.fold and not is_external(query):
-            found.queries.append(query)
+    if not all(_add_operands(graph, found, product) for product in products):
+        return None
     found.per_row = [each for each in members if each not in found.matrices]
     by_rows = [*found.per_row, *found.queries, output]
     if not all(_has_short_rows(each, output, rank) for each in by_rows):
@@ -92,13 +99,47 @@ def _match(graph: FuncGraph, fold: FoldLoop, members: list[Function]) -> Attenti
     return found if all(_reads_own_row(stage, by_rows, rank) for each in by_rows for stage in each.stages) else None
 
 
+def _add_operands(graph: FuncGraph, found: AttentionFold, product: Stage) -> bool:
+    """Returns False if the product doesn't suit. An operand that is no plain read is left for the tile to stage."""
+    if len(product.indices) != found.row_rank + 1:
+        return False
+    (left, right), (*_, row, column), k = _operands(product), product.indices, product.axes[-1].var
+    if row in right.free or column in left.free:
+        return False
+    if isinstance(right, Call) and right.callee.fold is found.fold and _is_loaded_matrix(graph, product, right):
+        found.matrices.append(right.callee)
+    elif any(call.callee.fold is found.fold for call in calls_in((right,))):
+        return False
+    elif isinstance(right, Call) and (dimensions := _block_dimensions(right, column, k)):
+        found.copies.append(OperandCopy(product.function, right, (min(dimensions), max(dimensions)), is_query=False))
+    if not isinstance(left, Call) or left.callee.fold or found.fold.axis.var in left.free:
+        return True
+    is_whole = left.args == (*product.indices[:-1], k) and _has_short_rows(left.callee, found.output, found.row_rank)
+    if is_whole and _is_only_read_by(graph, left.callee, product) and not is_external(left.callee):
+        found.queries.append(left.callee)
+    elif dimensions := _block_dimensions(left, row, k):
+        found.copies.append(OperandCopy(product.function, left, dimensions, is_query=True))
+    return True
+
+
+def _block_dimensions(read: Call[Function], first: Node, second: Node) -> tuple[int, int] | None:
+    """The dimensions that two variables step along, if a read covers a plain rectangle of its Func as they vary."""
+    match [[d for d, index in enumerate(read.args) if var in index.free] for var in (first, second)]:
+        case [[a], [b]] if a != b and not any(index.is_opaque for index in read.args):
+            is_dense = ix.coefficient_of(read.args[a], first) == ix.coefficient_of(read.args[b], second) == 1
+            return (a, b) if is_dense else None
+    return None
+
+
 def _is_product(stage: Stage) -> bool:
     return is_sum_of_products(stage) and stage.condition is ix.TRUE and len(stage.axes) == len(stage.indices) + 1
 
 
 def _operands(product: Stage) -> list[Node]:
+    """The factor that has the rows, and then the one that has the columns, whichever was written first."""
     assert product.reducer is not None
-    return [before_widening(factor) for factor in product.reducer.terms[0].args]
+    factors = map(before_widening, two_factors(product, product.reducer.terms[0]))
+    return sorted(factors, key=lambda factor: not factor.free.isdisjoint(product.indices[-1:]))
 
 
 def _is_only_read_by(graph: FuncGraph, func: Function, product: Stage) -> bool:
@@ -141,13 +182,14 @@ def _reads_own_row(stage: Stage, by_rows: list[Function], rank: int) -> bool:
 
 def _shape_of(graph: FuncGraph, found: AttentionFold, product: Stage) -> AttentionShape:
     (left, right), k = _operands(product), product.axes[-1]
+    copied = [copy.read.callee for copy in found.copies if copy.is_query]
     return AttentionShape(
         left.dtype,
         right.dtype,
         depth=graph.sizes.extent(k),
         columns=graph.sizes.shape(product.function)[-1],
-        is_transposed=right.args[-1] is k.var,
-        is_left_kept=isinstance(left, Call) and left.callee in found.queries,
+        is_transposed=any(k.var in index.free for call in calls_in((right,)) for index in call.args[-1:]),
+        is_left_kept=isinstance(left, Call) and left.callee in (*found.queries, *copied),
     )
 
 
@@ -178,6 +220,13 @@ def schedule_attention(context: SchedulingContext, found: AttentionFold, tuning_
         kernel.load_each_step(matrix.source, key, column)
     for query in found.queries:
         kernel.load_queries(query.source, *_vars(query.stages[0].axes[found.row_rank - 1 :]))
+    for copy in found.copies:
+        source, product = copy.read.callee.source, copy.product.source
+        assert isinstance(product, Func)
+        axes = [Var(f"d{d}") for d in range(source.ndim)]
+        staged = context.schedule.stage(source, product, axes, f"{copy.product.name}_{copy.read.callee.name}")
+        load = kernel.load_queries if copy.is_query else kernel.load_each_step
+        load(staged, axes[copy.dimensions[0]], axes[copy.dimensions[1]])
     left_operands = _left_operands(found)
     for func in found.per_row:
         stage = func.stages[0 if func.is_state else -1]

@@ -8,8 +8,8 @@ from typing import TypeVar
 from pumice.runtime.format.program import CHUNK_BYTES
 
 from ...frontend.schedule import Schedule
-from ...ir.expressions import Call
-from ...lower.analysis.algorithm import Axis, Function
+from ...lower.analysis.algorithm import Axis
+from ...tiling.integers import floor_power
 from ..analysis.estimates import fixed_extent
 from ..analysis.graph import FuncGraph
 from ..analysis.loop_nests import FusedNest
@@ -39,38 +39,30 @@ class SchedulingContext:
         """Kernels with the same structure and the same likely extents are tuned together."""
         return "x".join([nest.structure, *[str(self.sizes.extent(axis)) for axis in nest.axes]])
 
-    def largest_read(self, nest: FusedNest, reads: list[Call[Function]] | None = None) -> Call[Function] | None:
-        """The read that brings in the most bytes, of `reads` or else of all those in the innermost loop."""
-
-        def traffic(call: Call[Function]) -> int:
-            visited = self.sizes.count(axis for axis in nest.axes if axis.var in call.free)
-            return min(visited, self.sizes.points(call.callee)) * call.dtype.itemsize
-
-        return max(nest.loop_reads if reads is None else reads, key=traffic, default=None)
-
     def streamed_axis(self, nest: FusedNest) -> Axis | None:
         """The axis along which the largest read is contiguous."""
-        read = self.largest_read(nest)
-        return None if read is None else self.layouts.contiguous_axis(read, nest)
+        read = nest.accesses.largest_read
+        return None if read is None else self.layouts.contiguous_axis(read)
 
     def reduction_order(self, nest: FusedNest) -> list[Axis]:
         """The reduction axes, in the order in which the largest read lies in memory."""
-        read = self.largest_read(nest)
-        if read is None:
-            return nest.reduction_axes
-        return self.layouts.sort_by_stride(read.callee, read.args, nest, nest.reduction_axes)
+        read = nest.accesses.largest_read
+        return nest.reduction_axes if read is None else self.layouts.sort_by_stride(read, nest.reduction_axes)
 
     def vector_width(self, nest: FusedNest, axis: Axis) -> int:
         """The most neighbours along `axis` that are worth taking as one vector.
 
         That is 16 bytes of the narrowest type that is contiguous along the axis: 4 lanes of f32, or 8 of f16.
         """
-        dtypes = [call.dtype for call in nest.reads if self.layouts.contiguous_axis(call, nest) is axis]
-        if not axis.reduction and self.layouts.is_contiguous(nest.output, nest.indices, nest, axis):
-            dtypes += nest.output.dtypes
-        if not dtypes:
+        accesses = nest.accesses
+        # A small read that stays still for several steps, as the scales of quantised weights do, needs no vectors.
+        streams = [read for read in accesses.reads if read is accesses.largest_read or read.reuse((axis,)) == 1]
+        steps = [read.bytes_per_step(axis) for read in streams if self.layouts.contiguous_axis(read) is axis]
+        if not axis.reduction and self.layouts.is_contiguous(accesses.write, axis):
+            steps += [dtype.itemsize for dtype in nest.output.dtypes]
+        if not steps:
             return 1
-        lanes = min(CHUNK_BYTES // min(dtype.itemsize for dtype in dtypes), _MAX_LANES)
+        lanes = min(floor_power(CHUNK_BYTES / min(steps)), _MAX_LANES)
         if not axis.reduction:  # If the output's lanes need several stores, each is spread over more memory sectors.
             lanes = min(lanes, max(CHUNK_BYTES // max(dtype.itemsize for dtype in nest.output.dtypes), 4))
         is_stencil = not nest.reduction_axes and len(nest.reads) > max(2 * len(nest.producers), 2)

@@ -9,14 +9,14 @@ The axes of each kind are fused into one loop, and `tiling.cost_model` picks the
 
 from __future__ import annotations
 
-from ...ir.expressions import Call, calls_in
 from ...ir.node import Node
-from ...lower.analysis.algorithm import Axis, Function
+from ...lower.analysis.algorithm import Axis
 from ...lower.describe.tile_shapes import before_widening, matrix_unit
 from ...tiling.candidates import MatmulConfig
 from ...tiling.cost_model import MatmulProblem, ranked_configs
 from ...tiling.integers import ceil_div, ceil_power, round_up
 from ...tiling.resources import MatmulOperands
+from ..analysis.accesses import Access, largest
 from ..analysis.contractions import Contraction
 from ..analysis.estimates import fixed_extent
 from ..analysis.loop_nests import FusedNest
@@ -33,8 +33,8 @@ def schedule_matmul(context: SchedulingContext, nest: FusedNest) -> None:
     """Where no tile fits, or barriers are too dear for one, the product is scheduled as any other reduction."""
     product, sizes = nest.contraction, context.sizes
     assert product is not None
-    reads = [context.largest_read(nest, calls_in((factor,))) for factor in product.factors]
-    k_axes = _order_k_axes(context, nest, product, reads)
+    reads = [largest(nest.accesses.reads_in(factor)) for factor in product.factors]
+    k_axes = _order_k_axes(context, product, reads)
     padded = _padded_innermost_extent(context, k_axes)
     innermost = padded or sizes.extent(k_axes[-1])
     operands = _describe_operands(context, nest, product, reads)
@@ -71,35 +71,32 @@ def schedule_matmul(context: SchedulingContext, nest: FusedNest) -> None:
 
 
 def _describe_operands(
-    context: SchedulingContext, nest: FusedNest, product: Contraction, reads: list[Call[Function] | None]
+    context: SchedulingContext, nest: FusedNest, product: Contraction, reads: list[Access | None]
 ) -> MatmulOperands:
     a, b = (before_widening(factor).dtype for factor in product.factors)
     unit = matrix_unit(a, b, context.target)
     if unit is not None and unit.accumulator is not nest.stage.function.dtypes[0]:
         unit = None
-    left, right = (read is None or context.layouts.contiguous_axis(read, nest) in product.depth for read in reads)
+    left, right = (read is None or context.layouts.contiguous_axis(read) in product.depth for read in reads)
     factors = (
-        _read_factor(product, product.factors[0], product.rows),
-        _read_factor(product, product.factors[1], product.columns),
+        _read_factor(nest, product.factors[0], product.rows),
+        _read_factor(nest, product.factors[1], product.columns),
     )
     return MatmulOperands((a.itemsize, b.itemsize), unit, not a.is_float, (left, right), factors)
 
 
-def _read_factor(product: Contraction, factor: Node, own_axes: tuple[Axis, ...]) -> int:
+def _read_factor(nest: FusedNest, factor: Node, own_axes: tuple[Axis, ...]) -> int:
     """The bytes that are read for an element of this operand, over its own. Reads of a row's one value don't count."""
-    own, depth = ({axis.var for axis in axes} for axes in (own_axes, product.depth))
-    reads = [call for call in calls_in((factor,)) if own & call.free and depth & call.free]
-    read_bytes = sum(call.dtype.itemsize for call in reads)
+    reads = [read for read in nest.accesses.reads_in(factor) if any(map(read.uses, own_axes))]
+    read_bytes = sum(read.itemsize for read in reads if any(map(read.uses, nest.reduction_axes)))
     return min(max(read_bytes // before_widening(factor).dtype.itemsize, 1), _MAX_READ_FACTOR)
 
 
-def _order_k_axes(
-    context: SchedulingContext, nest: FusedNest, product: Contraction, reads: list[Call[Function] | None]
-) -> list[Axis]:
+def _order_k_axes(context: SchedulingContext, product: Contraction, reads: list[Access | None]) -> list[Axis]:
     """The reduction axes, in the order in which the operands lie in memory. A K-major operand has the last word."""
     layouts, axes = context.layouts, list(product.depth)
-    for read in sorted(filter(None, reads), key=lambda read: layouts.contiguous_axis(read, nest) in product.depth):
-        axes = layouts.sort_by_stride(read.callee, read.args, nest, axes)
+    for read in sorted(filter(None, reads), key=lambda read: layouts.contiguous_axis(read) in product.depth):
+        axes = layouts.sort_by_stride(read, axes)
     return axes
 
 

@@ -27,6 +27,7 @@ from .thread_tiles import ThreadTile, choose_thread_tile, is_unrolled_window, sp
 
 _RECTANGLES = ((4, 32), (8, 32), (8, 16), (2, 64), (16, 16), (16, 8))
 _MAX_UNROLL_FACTOR = 8
+_PATCH_WIDTH = 8
 
 
 @dataclass(frozen=True)
@@ -66,6 +67,12 @@ def choose_shape(
         decision = Decision.STENCIL_WORKGROUP_SHAPE if stencil_rows else Decision.WORKGROUP_SHAPE
         options = [shape for shape in _RECTANGLES if prod(shape) <= machine.max_threads]
         return PointwiseShape(axes, tile, row_axis, context.choose(nest, decision, best, options))
+
+    if nest.has_while_loop and len(axes) > 1 and min(map(extent, axes[-2:])) >= 64:
+        # A subgroup waits for its longest loop. The points of a compact patch differ less than those of a line.
+        best = max(machine.workgroup_threads // _PATCH_WIDTH, 1), min(_PATCH_WIDTH, machine.max_threads)
+        options = [shape for shape in _RECTANGLES if prod(shape) <= machine.max_threads]
+        return PointwiseShape(axes, tile, axes[-2], context.choose(nest, Decision.WORKGROUP_SHAPE, best, options))
 
     # A rectangle saves each thread a division, but wastes threads at the end of each row. Only the tuner tries it.
     is_wide = len(axes) > 1 and threads_per_row >= 64 and extent(axes[-2]) >= 16 and machine.max_threads >= 128

@@ -70,8 +70,8 @@ def _results_per_thread(
 
     Returns the loops of `axes`, and a list with the loop over one thread's results, which is empty if it has only one.
     """
-    sizes, read, pure = context.sizes, context.largest_read(nest), loops.over(axes)
-    sharing = [axis for axis in candidates if read is not None and axis.var not in read.free and sizes.extent(axis) > 1]
+    sizes, read, pure = context.sizes, nest.accesses.largest_read, loops.over(axes)
+    sharing = [axis for axis in candidates if read is not None and not read.uses(axis) and sizes.extent(axis) > 1]
     if not sharing or nest.operations > 100:
         return pure, []
     axis = min(sharing, key=sizes.extent)

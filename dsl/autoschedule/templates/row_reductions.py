@@ -47,15 +47,14 @@ class RowLoops(NamedTuple):
 
 def row_reduction_axis(context: SchedulingContext, nest: FusedNest) -> Axis | None:
     """The reduction axis along which the largest read is contiguous, if threads should share it."""
-    sizes, machine, read = context.sizes, context.machine, context.largest_read(nest)
+    sizes, machine, read = context.sizes, context.machine, nest.accesses.largest_read
     if not nest.is_reduction or read is None or machine.max_reduction_threads == 1:
         return None
     if sizes.count(nest.reduction_axes) < MIN_ROW_LENGTH:
         return None
-    reuse = sizes.count(axis for axis in nest.pure_axes if axis.var not in read.free)
-    if reuse >= 16 and sizes.count(nest.pure_axes) >= 4 * machine.busy_threads:
+    if read.reuse(nest.pure_axes) >= 16 and sizes.count(nest.pure_axes) >= 4 * machine.busy_threads:
         return None  # Threads are plentiful, and each does better to reuse its loads for several results.
-    axis = context.layouts.contiguous_axis(read, nest)
+    axis = context.layouts.contiguous_axis(read)
     return axis if axis is not None and axis.reduction else None
 
 

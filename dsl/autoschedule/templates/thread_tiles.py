@@ -16,8 +16,8 @@ from math import gcd, prod
 
 from pumice.runtime.format.program import CHUNK_BYTES
 
-from ...ir.node import Node, Op, walk
-from ...lower.analysis.algorithm import Axis, Function
+from ...ir.node import Op, walk
+from ...lower.analysis.algorithm import Axis
 from ..analysis.estimates import fixed_extent
 from ..analysis.loop_nests import FusedNest
 from ..choices import Decision
@@ -47,8 +47,7 @@ def split_off_channels(context: SchedulingContext, nest: FusedNest) -> tuple[lis
 def _is_worth_tiling(context: SchedulingContext, nest: FusedNest) -> bool:
     is_large = context.sizes.count(nest.axes) >= context.model.min_tiled_iterations
     # A subgroup waits for its longest loop, and points that are further apart differ more.
-    has_loop = any(node.op is Op.WHILE_LOOP for node in walk(nest.expressions, lambda node: node.is_opaque))
-    return is_large and (not nest.stage.number or nest.is_reduction) and not has_loop
+    return is_large and (not nest.stage.number or nest.is_reduction) and not nest.has_while_loop
 
 
 def is_unrolled_window(nest: FusedNest) -> bool:
@@ -67,10 +66,7 @@ class ThreadCost:
     """The loads and the code of one thread, as a function of its tile. What its points have in common counts once."""
 
     def __init__(self, context: SchedulingContext, nest: FusedNest) -> None:
-        self._sizes, self._nest = context.sizes, nest
-        self._reads: dict[Function, list[tuple[Node, ...]]] = {}
-        for call in nest.loop_reads:
-            self._reads.setdefault(call.callee, []).append(call.args)
+        self._nest = nest
         unrolled = nest.nested_axes + (nest.reduction_axes if is_unrolled_window(nest) else [])
         self._unrolled = {axis: context.sizes.extent(axis) for axis in unrolled}
         self._epilogue_size = count_operations(nest.init_and_epilogue) + LOAD_COST * len(nest.epilogue_reads)
@@ -81,11 +77,9 @@ class ThreadCost:
             self._operations[axes] = self._operations.get(axes, 0) + node_operations(node)
 
     def loads(self, tile: Mapping[Axis, int]) -> int:
-        axes = self._nest.axes
-        key = tuple(tile.get(axis, 1) for axis in axes)
+        key = tuple(tile.get(axis, 1) for axis in self._nest.axes)
         if key not in self._load_counts:
-            unrolled = {**tile, **self._unrolled}
-            self._load_counts[key] = sum(self._sizes.footprint(each, axes, unrolled) for each in self._reads.values())
+            self._load_counts[key] = self._nest.accesses.loads({**tile, **self._unrolled})
         return self._load_counts[key]
 
     def loads_per_point(self, tile: Mapping[Axis, int]) -> float:

@@ -36,7 +36,7 @@ def allreduce(
     group, threads = instance.group, instance.threads
     reducing = [loop for loop in threads if loop.reduction]
     pure = [loop for loop in threads if not loop.reduction]
-    masks = _shuffle_masks(instance, subgroup_size)
+    masks = shuffle_masks(instance, subgroup_size)
     slot = ix.variable("slot", partials[0].size, len(instance.path) + 2)
 
     def each_slot(*body: Statement) -> Body:
@@ -96,7 +96,7 @@ def _either(condition: Node, if_true: Values, if_false: Values) -> Values:
     return tuple(build.select(condition, a, b) for a, b in zip(if_true, if_false))
 
 
-def _shuffle_masks(instance: StageInstance, subgroup_size: int) -> list[int]:
+def shuffle_masks(instance: StageInstance, subgroup_size: int) -> list[int]:
     """The bits of a lane's number that are the lowest bits of its place among the threads that reduce together."""
     masks: list[int] = []
     stride = 1

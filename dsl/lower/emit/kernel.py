@@ -40,9 +40,10 @@ from .access import Iteration
 from .allocation import KernelMemory
 from .barriers import barrier_for, in_sequence, joined
 from .early_exit import useful_steps
+from .load_balancing import without_long_rows
 from .loops import loop_around
 from .prefetch import fetch_for, split_fill
-from .ragged_loops import require_no_divergent_barrier, trimmed_extents, with_interior_copy
+from .ragged_loops import require_no_divergent_barrier, trimmed_extents, without_branches
 from .stages import StageEmitter
 from .tile_operands import PlacedTile, TileLoops
 from .tiles import emit_tile
@@ -147,7 +148,7 @@ class _KernelEmitter:
         producers = {loop: [each.function for each in self._all_at(loop)] for loop in instance.loops}
         return StageEmitter(
             at=at,
-            enclose=partial(self._enclose, instance, trimmed_extents(at, producers)),
+            enclose=partial(self._enclose, instance, without_long_rows(instance, trimmed_extents(at, producers))),
             on_device=self._on_device,
             subgroup_size=self._kernel.workgroup.subgroup_size,
             is_new=self._is_new_to_window(instance),
@@ -169,7 +170,7 @@ class _KernelEmitter:
         """Puts `body` inside some of a stage's loops. Those in `extents` end early, there."""
         for loop in reversed(loops):
             if loop in extents and loop not in self._computed_at:
-                body = with_interior_copy(Iteration(instance, self.memory, self._on_device), loop, body)
+                body = without_branches(Iteration(instance, self.memory, self._on_device), loop, body)
             body = self._loop(loop, [*map(self.stage, self._siblings_at.get(loop, ())), body], extents.get(loop))
             if loop in extents:
                 require_no_divergent_barrier(instance, loop, extents[loop], body)

@@ -4,13 +4,14 @@
 
     becomes    for ko in min(M // 4, (n[y] + 3) // 4): ...
 
-The condition stays, so a loop only loses iterations that would have done nothing. Each test of it is a branch, which
-keeps loads from overlapping. So unrolled steps get a second copy without it, for when they are all inside the extent.
+The condition stays, so a loop only loses iterations that would have done nothing. Each test of it would be a branch,
+which keeps the loads of unrolled steps from overlapping. So steps that add to registers are predicated instead, and any
+others get a second copy without the test, for when they are all inside the extent.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Set
 from functools import partial
 
 from pumice.runtime.dtypes import i32
@@ -18,11 +19,24 @@ from pumice.runtime.format.program import MAX_EXTENT
 
 from ...ir import build
 from ...ir import index as ix
-from ...ir.buffers import Buffer, Space
+from ...ir.buffers import Buffer, Load, Space
 from ...ir.expressions import Builtin, HardwareId, ShuffleXor
-from ...ir.node import Node, Op, index_type
-from ...ir.statements import Barrier, Body, If, Let, map_expressions, walk_statements
+from ...ir.node import Node, Op, index_type, walk
+from ...ir.statements import (
+    Atomic,
+    Barrier,
+    Body,
+    If,
+    Let,
+    Statement,
+    Store,
+    expressions,
+    map_bodies,
+    map_expressions,
+    walk_statements,
+)
 from ..analysis.algorithm import Function, ragged_bounds
+from ..analysis.recurrences import is_speculable
 from ..describe.description import KernelLoop, StageInstance
 from ..kernel.partition_loops import unrolls_whole
 from ..plan.errors import schedule_error
@@ -43,7 +57,7 @@ def trimmed_extents(at: Iteration, computed_at: dict[KernelLoop, list[Function]]
     return found
 
 
-def with_interior_copy(at: Iteration, loop: KernelLoop, body: Body) -> Body:
+def without_branches(at: Iteration, loop: KernelLoop, body: Body) -> Body:
     """`body` is that of a trimmed loop."""
     instance = at.instance
     inner = instance.loops[instance.loops.index(loop) + 1 :]
@@ -58,8 +72,29 @@ def with_interior_copy(at: Iteration, loop: KernelLoop, body: Body) -> Body:
             tests[test(build.cast(i32, at.lower(counter)))] = test(build.cast(i32, at.lower(last(position))))
     if not tests:
         return body
+    writes = [each for each in walk_statements(body) if isinstance(each, Store | Atomic)]
+    if is_speculable(expressions(body)) and all(each.buffer.space is Space.REGISTER for each in writes):
+        return _predicated(body, build.all_of(tests), {each.var for each in (loop, *inner)})
     interior = map_expressions(body, build.substitution(dict.fromkeys(tests, ix.TRUE)))
     return (If(build.all_of(tests.values()), interior, body),)
+
+
+def _predicated(body: Body, is_inside: Node, steps: Set[Node]) -> Body:
+    """Every step is computed and only some are kept. The others read a buffer's first element, which stays cached."""
+    tested = set(walk((is_inside,)))
+
+    def rule(node: Node, args: tuple[Node, ...]) -> Node | None:
+        if not isinstance(node, Load) or node.buffer.space is not Space.GLOBAL or steps.isdisjoint(node.free):
+            return None
+        return node if node in tested else build.load(node.buffer, args[0], build.all_of((args[1], is_inside)))
+
+    def kept(statement: Statement) -> Statement:
+        if not isinstance(statement, Store):
+            return map_bodies(statement, lambda inner: tuple(map(kept, inner)))
+        (value,), old = statement.values, build.load(statement.buffer, statement.index)
+        return Store(statement.buffer, statement.index, (build.select(statement.guard, value, old),))
+
+    return tuple(map(kept, map_expressions(body, build.Rewriter(rule))))
 
 
 def _stepping_loops(instance: StageInstance, position: Node) -> Iterator[tuple[KernelLoop, int, Node]]:

@@ -11,7 +11,7 @@ and writes the Function's storage at every step.
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from ...ir import build
 from ...ir import index as ix
@@ -24,8 +24,10 @@ from ..plan.errors import schedule_error
 from ..plan.loops import SEQUENTIAL_ROLES
 from .access import Iteration
 from .allreduce import allreduce
+from .load_balancing import LongRow, for_each_long_row
 from .long_sums import is_long_sum, summed_in_f32, with_bounded_error
 from .loops import assignment, loops_around
+from .recurrences import emit_recurrence
 from .step_order import loops_outside_threads
 
 # More accumulators than this are not worth keeping in one thread's registers.
@@ -43,12 +45,44 @@ class StageEmitter:
     subgroup_size: int
     is_new: Node  # false at the points that an earlier iteration of a sliding window has already stored
     producers_inside: Sequence[Realization]  # what is computed inside the reduction's loops
+    is_helping: bool = False  # whether this is a thread's share of another's long row
 
     def body(self) -> Body:
         instance = self.at.instance
         outer, inner = instance.loops[: instance.reduction_start], instance.loops[instance.reduction_start :]
         is_reduction = inner or instance.nest.initial is not None
-        return self.enclose(outer, self._reduction(inner) if is_reduction else self._step_in_place())
+        body = emit_recurrence(self.at, self.on_device, self.subgroup_size, bool(self.producers_inside))
+        body = body or (self._reduction(inner) if is_reduction else self._step_in_place())
+        return self._long_rows_in_place() + self.enclose(outer, body)
+
+    def _long_rows_in_place(self) -> Body:
+        """The long rows of a balanced loop, unless they go into accumulators."""
+        instance = self.at.instance
+        if instance.nest.balanced is None or (
+            instance.nest.balanced.loop.reduction and instance.nest.stage.accumulates
+        ):
+            return ()
+
+        def work(row: LongRow) -> Body:
+            return row.enclose(instance.loops, replace(self, at=row.at)._step_in_place())
+
+        return for_each_long_row(self.at, self.on_device, work)
+
+    def _long_rows_into(self, registers: tuple[Buffer, ...], slot: Node, loops: LoopPath, pure: LoopPath) -> Body:
+        """Takes each long row of a balanced loop into the accumulators of its first thread."""
+        instance, reducer = self.at.instance, self.at.instance.nest.stage.reducer
+        sharing = [loop for loop in instance.threads if loop.reduction]
+
+        def work(row: LongRow) -> Body:
+            assert reducer is not None
+            helper = replace(self, at=row.at, is_helping=True)
+            body, totals = helper._accumulate(loops, pure, True, row.enclose, in_own_loop=True)
+            is_first = build.all_of((row.is_own, *[ix.less(self.on_device(loop.var), 1) for loop in sharing]))
+            own = tuple(build.load(buffer, slot) for buffer in registers)
+            merged = reducer.merge(own, totals) if sharing else reducer.append(own, totals)
+            return body + loops_around(pure, assignment(registers, slot, merged, is_first))
+
+        return for_each_long_row(self.at, self.on_device, work)
 
     def _reduction(self, loops: LoopPath) -> Body:
         instance, memory = self.at.instance, self.at.memory
@@ -71,7 +105,7 @@ class StageEmitter:
             problem = f"{late_index.function.name} says where {stage.name} merges its parts, after its reduction loops"
             choices = ["compute_at a loop outside them", "compute_root()"]
             raise schedule_error(late_index.storage_directive, problem, nest, choices)
-        if not fits_registers and (needs_partials or nest.epilogue is not None):
+        if not fits_registers and (needs_partials or nest.epilogue is not None or (nest.balanced and accumulates)):
             problem = (
                 f"{stage.name} would need {count} accumulators in each thread, and the limit is {MOST_ACCUMULATORS}"
             )
@@ -116,6 +150,8 @@ class StageEmitter:
         else:
             first, step = tuple(map(at.lower, nest.initial or own)), tuple(map(lower, stage.values))
         body = loops_around(pure, assignment(registers, slot, first))
+        if nest.balanced is not None and nest.balanced.loop.reduction and not self.is_helping:
+            body += self._long_rows_into(registers, slot, loops, pure)
         update = assignment(registers, slot, step, build.all_of((at.in_reduction, lower(stage.condition))))
         body += with_bounded_error(enclose(loops, update), summed_in_f32(stage, registers), at.instance, at.memory)
         if any(loop.reduction for loop in at.instance.threads):

@@ -7,23 +7,29 @@
                                        out[x] = n[0]
 
 Until here a loop is an expression like any other, so it is inlined, bounded and scheduled as they are.
+
+In a small loop, the branches and the counter cost as much as the arithmetic. So it takes several steps at a time, on
+trial: if the condition failed at any of them, it goes back, and takes those steps again one by one.
 """
 
 from __future__ import annotations
 
 from collections.abc import Hashable
 
+from pumice.runtime.dtypes import bool_
+
 from ...ir import build
 from ...ir import index as ix
 from ...ir import statements as st
 from ...ir.buffers import Buffer, Space
-from ...ir.expressions import While
+from ...ir.expressions import MathCall, While
 from ...ir.node import Node, Op, walk
+from ..analysis.recurrences import is_speculable
 from ..describe.description import KernelDescription
 from .loops import INNERMOST, assignment
 
-# Counting the steps of a body of so few nodes is a large part of its cost, so it is counted once for several copies.
-_SMALL_BODY, _COPIES = 40, 8
+_SMALL_BODY = 40  # nodes
+_TRIAL_STEPS = 8
 
 
 def has_while_loops(kernel: KernelDescription) -> bool:
@@ -75,18 +81,10 @@ class _Expander:
 
     def _run(self, loop: While, initial: tuple[Node, ...], guard: Node) -> list[Buffer]:
         registers = [Buffer(each.name, each.dtype, Space.REGISTER, ix.ONE) for each in loop.carried]
-        current = build.substitution({old: build.load(new, ix.ZERO) for old, new in zip(loop.carried, registers)})
-        following = tuple(map(current, loop.following))
-        step = st.Break(build.invert(current(loop.condition))), *assignment(registers, ix.ZERO, following)
-        is_small = sum(1 for _ in walk((loop.condition, *loop.following))) <= _SMALL_BODY
-        if is_small and not _has_loop([loop.condition, *loop.following]) and loop.max_steps.hi >= 4 * _COPIES:
-            # After a break in the first loop the condition still fails, so the second ends at once.
-            whole, left_over = ix.floordiv(loop.max_steps, _COPIES), ix.mod(loop.max_steps, _COPIES)
-            loops = _repeated(whole, _repeated(ix.const(_COPIES), step, st.LoopKind.UNROLLED)) + _repeated(
-                left_over, step
-            )
+        if _gains_from_trials(loop):
+            loops = _in_trials(loop, registers)
         else:
-            loops = _repeated(loop.max_steps, expand_while_loops(step))
+            loops = _repeated(loop.max_steps, expand_while_loops(_step(loop, registers)))
         self._statements += [
             *assignment(registers, ix.ZERO, initial),
             *(loops if guard is ix.TRUE else [st.If(guard, loops)]),
@@ -94,5 +92,45 @@ class _Expander:
         return registers
 
 
-def _repeated(count: Node, body: st.Body, kind: st.LoopKind = st.LoopKind.SERIAL) -> st.Body:
-    return () if count is ix.ZERO else (st.For(ix.variable("step", count, INNERMOST), count, body, kind),)
+def _step(loop: While, registers: list[Buffer]) -> st.Body:
+    current = build.substitution({old: build.load(new, ix.ZERO) for old, new in zip(loop.carried, registers)})
+    following = tuple(map(current, loop.following))
+    return st.Break(build.invert(current(loop.condition))), *assignment(registers, ix.ZERO, following)
+
+
+def _gains_from_trials(loop: While) -> bool:
+    """Steps that are thrown away must be cheap, so they may call no math function and read no memory."""
+    roots = loop.condition, *loop.following
+    step = list(walk(roots, lambda node: not node.free.isdisjoint(loop.carried)))
+    is_cheap = all(node.op not in (Op.LOAD, Op.MATH, Op.DIV, Op.FLOOR_DIV, Op.MOD) or _is_quick(node) for node in step)
+    return is_cheap and len(step) <= _SMALL_BODY and is_speculable(roots) and loop.max_steps.hi >= 4 * _TRIAL_STEPS
+
+
+def _is_quick(node: Node) -> bool:
+    return (
+        node.name in ("abs", "fma")
+        if isinstance(node, MathCall)
+        else node.op is not Op.LOAD and node.args[1].op is Op.CONST
+    )
+
+
+def _in_trials(loop: While, registers: list[Buffer]) -> st.Body:
+    values, conditions = tuple(build.load(each, ix.ZERO) for each in registers), []
+    for _ in range(_TRIAL_STEPS):
+        current = build.substitution(dict(zip(loop.carried, values)))
+        conditions.append(current(loop.condition))
+        values = tuple(map(current, loop.following))
+    flag = Buffer("has_failed", bool_, Space.REGISTER, ix.ONE)
+    has_failed = build.load(flag, ix.ZERO)
+    trial = (
+        st.Store(flag, ix.ZERO, (build.invert(build.all_of(conditions)),)),
+        st.Break(has_failed),
+        *assignment(registers, ix.ZERO, values),
+    )
+    left = build.select(has_failed, ix.const(_TRIAL_STEPS), ix.mod(loop.max_steps, _TRIAL_STEPS))
+    trials = _repeated(ix.floordiv(loop.max_steps, _TRIAL_STEPS), trial)
+    return st.Store(flag, ix.ZERO, (ix.FALSE,)), *trials, *_repeated(left, _step(loop, registers))
+
+
+def _repeated(count: Node, body: st.Body) -> st.Body:
+    return () if count is ix.ZERO else (st.For(ix.variable("step", count, INNERMOST), count, body),)

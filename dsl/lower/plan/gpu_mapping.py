@@ -10,6 +10,7 @@ from __future__ import annotations
 
 from ...ir.buffers import TEXEL_LANES, Space
 from ..analysis.algorithm import ragged_axes
+from ..analysis.recurrences import as_recurrence
 from .errors import schedule_error
 from .loops import THREAD_ROLES, UNROLLED_ROLES, Loop, LoopNest, Role
 from .placements import LoopLevel, Placement, Plan
@@ -101,7 +102,11 @@ def _check_parallel_steps(nest: LoopNest) -> None:
         in_workgroup = nest.role(loop) is not Role.BLOCK
         if not loop.reduction or nest.atomic or (in_workgroup and stage.reducer and stage.accumulates):
             continue
-        choices = [f"leave {loop.name} serial"]
+        recurrence = as_recurrence(stage)
+        is_scan = recurrence is not None and recurrence.scan_op is not None
+        if is_scan and nest.role(loop) in THREAD_ROLES:
+            continue
+        choices = [f"leave {loop.name} serial", *([f"gpu_threads({loop.name})"] if is_scan else [])]
         if stage.reducer is not None:
             if stage.reducer.ops is not None:
                 choices.append("atomic()")

@@ -6,10 +6,13 @@ from collections.abc import Sequence
 
 from ...frontend.directives import Directive
 from ...ir.statements import has_atomic
+from ..analysis.algorithm import ragged_axes
 from .errors import schedule_error
-from .loops import Loop, LoopNest, Role, TensorizedLoops
+from .loops import BalanceRequest, Loop, LoopNest, Role, TensorizedLoops
 
-LOOP_DIRECTIVES = frozenset({"split", "tile", "gpu_tile", "fuse", "reorder", "atomic", *[role.value for role in Role]})
+LOOP_DIRECTIVES = frozenset(
+    {"split", "tile", "gpu_tile", "fuse", "reorder", "atomic", "balance", *[role.value for role in Role]}
+)
 MOST_SPLITS = 256
 
 
@@ -50,6 +53,8 @@ class LoopEditor:
                 self._tensorize(row, column, depth, matrix_units, subgroups)
             case "atomic", ():
                 self._atomic()
+            case "balance", (loop, iterations):
+                self._balance(loop, iterations)
             case name, _:
                 raise AssertionError(f"lowering doesn't know the directive {name}")
         if not nest.reordered and not nest.keeps_reduction_order():
@@ -161,6 +166,18 @@ class LoopEditor:
                 problem = f"{needed}, not {op.name.lower()} of {dtype}"
                 raise self.error(problem, ["accumulate in i32, u32 or f32", "deterministic()", "rfactor"])
         self.nest.atomic = True
+
+    def _balance(self, name: str, iterations: int) -> None:
+        (loop,), nest = self.find(name), self.nest
+        ragged = [each.name for each in nest.loops if nest.axes_of(each) <= ragged_axes(nest.stage)]
+        if name not in ragged:
+            raise self.error(f"{name} is no loop of an RVar whose extent depends on data", ragged)
+        if loop.reduction and not nest.atomic and not nest.deterministic:
+            self.require_associative("shares a row's steps between threads")
+            if not (nest.stage.accumulates and nest.stage.reducer and nest.stage.reducer.commutes):
+                problem = "this shares a row's steps between threads, which needs them to commute and not to race"
+                raise self.error(problem, ["atomic() or deterministic() first, for a scatter"])
+        nest.balanced = BalanceRequest(loop, iterations, self.directive)
 
     def _gpu_matrix(self, row: str, column: str | None) -> None:
         loops = self.find(*filter(None, (row, column)))

@@ -74,6 +74,15 @@ class TensorizedLoops:
     subgroups: tuple[int, ...] | None
 
 
+@dataclass(frozen=True)
+class BalanceRequest:
+    """What `balance` asked for."""
+
+    loop: Loop
+    iterations: int
+    directive: Directive = field(compare=False)
+
+
 @dataclass(eq=False)
 class LoopNest:
     """A stage and its loops. It starts with a loop for each axis, and directives split, fuse, reorder and bind them.
@@ -98,6 +107,7 @@ class LoopNest:
     reordered: bool = False  # whether reduction steps have left their defined order
     atomic: bool = False
     deterministic: Directive | None = field(default=None, compare=False)  # what asked for `expand_scatters`
+    balanced: BalanceRequest | None = None
     tile: TensorizedLoops | None = None
     matrix: tuple[Loop, ...] = ()  # the row, and perhaps the column, that gpu_matrix lays out like a tile's
     replicas: Mapping[Loop, int] = field(default_factory=dict)  # thread loops that only repeat work, with their extents

@@ -28,7 +28,7 @@ from ...ir.bounds import Interval
 from ...ir.node import Node, Op, index_type
 from ...ir.reducers import Reducer, identity
 from ...ir.statements import has_atomic
-from ..analysis.algorithm import Function, Requirement, Stage, escaped
+from ..analysis.algorithm import Axis, Function, Requirement, Stage, escaped, ragged_axes
 from ..analysis.searches import Search, as_search
 from ..math import fixed_point, ordered_words
 from ..math.floats import bits, isnan
@@ -76,14 +76,32 @@ def expand_scatters(plan: Plan) -> None:
                 placement.nests[position] = LoopNest.of(merge)
 
 
+def _step_words(stage: Stage) -> list[list[Axis]]:
+    """The RVars, grouped into the 32-bit words that number a step.
+
+    The `max` of a ragged RVar may be far beyond its real extents, so it starts a new word if one might not hold it.
+    """
+    words: list[list[Axis]] = [[]]
+    ragged = ragged_axes(stage)
+    for axis in (axis for axis in stage.axes if axis.dimension is None):
+        together = [*words[-1], axis]
+        if words[-1] and not ragged.isdisjoint(together) and ix.product(_extents(together)).hi > MAX_EXTENT:
+            words.append([])
+        words[-1].append(axis)
+    return words
+
+
+def _extents(axes: list[Axis]) -> list[Node]:
+    return [ix.maximum(axis.span.extent, 1) for axis in axes]
+
+
 class _Expansion:
     """Derives the passes of one update. Their results are read at the update's own indices, until the very end."""
 
     def __init__(self, plan: Plan, placement: Placement, nest: LoopNest, directive: Directive) -> None:
         self._plan, self._placement, self._nest, self._directive = plan, placement, nest, directive
         self._stage, self._function = nest.stage, placement.function
-        self._steps = [axis for axis in nest.stage.axes if axis.dimension is None]
-        self._extents = [ix.maximum(axis.span.extent, 1) for axis in self._steps]
+        self._words = _step_words(nest.stage)
         self._axes = self._function.new_axes()
         self._point = tuple(axis.var for axis in self._axes)
         # What each call to the Func, or to a result of a pass, becomes in the pointwise update.
@@ -108,11 +126,13 @@ class _Expansion:
         return Stage(self._function, stage.number, self._axes, self._point, values, stage.where, move(condition))
 
     def _check(self) -> None:
-        stage, count = self._stage, ix.product(self._extents)
+        stage = self._stage
         for each in self._plan.directives:
             if (each.name, each.subject, each.definition) == ("specialize", self._function.source, stage.number):
                 raise schedule_error(each, "a deterministic update has one schedule", None, ["no specialize"])
-        if count.hi > MAX_EXTENT:
+        for count in (ix.product(_extents(axes)) for axes in self._words):
+            if count.hi <= MAX_EXTENT:
+                continue
             message = (
                 f"{escaped(f'{stage.where}: {stage.name}')} would scatter {{0}} times, and the limit is {MAX_EXTENT}"
             )
@@ -132,13 +152,15 @@ class _Expansion:
             words = ordered_words.encode(key, search.op)
             best = self._greatest(words, is_number)
             competes = reduce(and_, map(Term.equals, words, best), is_number)
-        offsets = [ix.sub(axis.var, axis.span.lo) for axis in self._steps]
-        number = Term(ix.linearised(offsets, self._extents)).cast(u32)
-        winner = self._pass("winner", Op.MAX, number + 1 if later_wins else ~number, competes)
-        found = build.substitute((winner - 1 if later_wins else ~winner).bitcast(i32).node, self._at_point)
-        step = ix.clamp(build.cast(index_type, found), 0, ix.sub(ix.product(self._extents), 1))
-        digits = ix.digits(step, self._extents)
-        self._at_point |= {axis.var: ix.add(axis.span.lo, digit) for axis, digit in zip(self._steps, digits)}
+        for axes in self._words:
+            extents = _extents(axes)
+            number = Term(ix.linearised([ix.sub(axis.var, axis.span.lo) for axis in axes], extents)).cast(u32)
+            rank = number + 1 if later_wins else ~number
+            winner = self._pass("winner", Op.MAX, rank, competes)
+            competes &= rank.equals(winner)
+            found = build.substitute((winner - 1 if later_wins else ~winner).bitcast(i32).node, self._at_point)
+            step = ix.clamp(build.cast(index_type, found), 0, ix.sub(ix.product(extents), 1))
+            self._at_point |= {axis.var: ix.add(axis.span.lo, at) for axis, at in zip(axes, ix.digits(step, extents))}
         # A search must still beat what the point held before.
         compared = [part for part in build.conjuncts(stage.condition) if self._function in part.free]
         return build.all_of((winner.differs(0).node, *compared))

@@ -1,0 +1,107 @@
+"""The template for an update with a ragged RVar, whose extent depends on data.
+
+That RVar's loop can end early only if it stays a loop of its own. A few threads stride along each row, with several
+loads in flight. Nothing tells how the lengths are distributed, so a row that turns out long goes to the workgroup:
+
+    total.update(0).split(k, k, sharer, 8).split(k, k, burst, 4).split(y, block, row, 32)
+         .gpu_blocks(block).gpu_threads(row, sharer).unroll(burst).balance(k, 4)
+"""
+
+from __future__ import annotations
+
+from itertools import takewhile
+
+from ...ir.expressions import calls_in
+from ...lower.analysis.algorithm import Axis, ragged_axes, ragged_bounds
+from ...lower.plan.scatters import has_exact_atomics, why_not_deterministic
+from ...tiling.integers import ceil_div, ceil_power, floor_power
+from ..analysis.loop_nests import FusedNest
+from ..machine import LOAD_COST
+from .context import SchedulingContext
+from .loops import LoopVar, StageLoops, trip_count
+
+_MOST_UNROLLED_STEPS = 4
+_UNROLLED_OPERATIONS = 256
+_ROUNDS_ALONE = 4  # A row's own threads take up to this many times the typical row's rounds.
+
+
+def schedule_ragged(context: SchedulingContext, nest: FusedNest) -> None:
+    loops, sizes, machine, ragged = context.loops(nest), context.sizes, context.machine, ragged_axes(nest.stage)
+    is_scatter = _allow_scatter(context, nest, loops)
+    # An extent may depend on the axes before its own, so only the leading ones can be spread over the grid.
+    leading = takewhile(lambda axis: axis not in ragged, nest.stage.axes)
+    spread = [axis for axis in leading if is_scatter or not axis.reduction]
+    serial_axes = [axis for axis in nest.stage.axes if axis not in spread]
+    serial, last = loops.over(serial_axes), serial_axes[-1]
+    counts = [count for _, count in ragged_bounds(nest.stage)]
+    row_axes = [axis for axis in nest.stage.axes if any(axis.var in count.free for count in counts)]
+    typical = _typical_length(context, nest, last, sizes.count(row_axes))
+    burst_length = min(_MOST_UNROLLED_STEPS, floor_power(_UNROLLED_OPERATIONS / (nest.operations + LOAD_COST)))
+
+    # Where results share a row, as the columns of a dense operand do, neighbouring threads take neighbouring ones.
+    column_axes = [axis for axis in context.layouts.output_axes(nest) if axis in spread and axis not in row_axes]
+    rows = loops.over(axis for axis in spread if axis not in column_axes)
+    blocks, columns = list[LoopVar](), list[LoopVar]()
+    if column_axes and (not rows or _is_contiguous_along(context, nest, column_axes[-1])):
+        width = min(
+            machine.subgroup_threads if rows else machine.workgroup_threads, ceil_power(sizes.count(column_axes))
+        )
+        blocks, columns = loops.spread_over_threads(loops.over(column_axes), width)
+    sharing = list[LoopVar]()
+    if last in ragged and (nest.may_regroup or is_scatter or not last.reduction):
+        wanted = 1 if columns else ceil_power(typical / (burst_length if nest.may_regroup else 2))
+        wanted = max(min(wanted, machine.subgroup_threads), floor_power(machine.busy_threads / sizes.count(spread)))
+        room = machine.workgroup_threads // trip_count(columns)
+        if (threads := min(wanted, machine.max_reduction_threads, ceil_power(sizes.extent(last)), room)) > 1:
+            serial[-1], sharer = loops.split(serial[-1], threads, "sharer")
+            sharing = [sharer]
+    serial[-1], burst = loops.split(serial[-1], burst_length, "burst")
+    row_threads = list[LoopVar]()
+    if rows := [loop for loop in rows if loop.reduction == rows[-1].reduction]:
+        size = min(2 * machine.workgroup_threads, machine.max_threads)  # A larger workgroup is quicker on a long row.
+        together = min(max(size // trip_count([*columns, *sharing]), 1), ceil_power(trip_count(rows)))
+        row_blocks, row_threads = loops.spread_over_threads(rows, together)
+        blocks = [*blocks, *row_blocks]
+    loops.bind(blocks, [*row_threads, *sharing, *columns], serial, [burst])
+
+    first = serial_axes[0]
+    commutes = nest.may_regroup and nest.stage.reducer is not None and nest.stage.reducer.commutes
+    may_balance = first in ragged and (commutes or is_scatter or not any(axis.reduction for axis in serial_axes))
+    if may_balance and trip_count(row_threads) > 1 and context.model.has_cheap_barriers:
+        steps = _typical_length(context, nest, first, sizes.count(axis for axis in row_axes if axis in spread))
+        rounds = _ROUNDS_ALONE * ceil_div(steps, trip_count([*sharing, burst]) if first is last else 1)
+        if not serial[0].is_fixed or serial[0].extent > 2 * rounds:
+            loops.stage.balance(serial[0].var, min(rounds, 1 << 24))
+
+
+def _allow_scatter(context: SchedulingContext, nest: FusedNest, loops: StageLoops) -> bool:
+    """Lets the steps of a scatter run in parallel, if they can and need to. Returns whether it did."""
+    stage, sizes = nest.stage, context.sizes
+    if nest.may_regroup or not nest.reduction_axes:
+        return False
+    if has_exact_atomics(stage):
+        loops.stage.atomic()
+        return True
+    threads = sizes.count(axis for axis in nest.pure_axes if axis not in ragged_axes(stage))
+    fits = sizes.points(stage.function) * 8 <= context.target.max_buffer_bytes
+    if why_not_deterministic(stage) or not fits or 4 * threads > max(context.machine.busy_threads, 4):
+        return False
+    loops.stage.deterministic()
+    return True
+
+
+def _is_contiguous_along(context: SchedulingContext, nest: FusedNest, axis: Axis) -> bool:
+    accesses = (*nest.accesses.loop_reads, nest.accesses.write)
+    return any(context.layouts.is_contiguous(access, axis) for access in accesses)
+
+
+def _typical_length(context: SchedulingContext, nest: FusedNest, axis: Axis, rows: int) -> int:
+    """The rows are taken to divide between them the longest dimension that they step along."""
+    sizes = context.sizes
+    lengths = [
+        extent
+        for access in (*nest.accesses.loop_reads, nest.accesses.write)
+        for extent, index in zip(sizes.shape(access.func), access.indices)
+        if axis.var in index.free and not any(axis.var in call.free for call in calls_in((index,)))
+    ]
+    return max(min(ceil_div(max(lengths, default=0), rows), sizes.extent(axis)), 1)
