@@ -17,6 +17,7 @@ from .importer.pytorch.load import pure_graph
 from .importer.rewrites import rewrite
 from .model import CompiledModel
 from .program_guards import warn_of_unchecked_guards, with_guards
+from .step_limits import DEFAULT_LIMIT
 from .variants import VariantCompiler
 from .weights import WeightCopies
 
@@ -61,13 +62,15 @@ def pipeline(
     dynamic_shapes: Any = None,
     precision: str | None = None,
     name: str | None = None,
+    max_steps: int = DEFAULT_LIMIT,
 ) -> pu.Pipeline:
     """The model as one pipeline, to schedule, tune or explain.
 
     Its inputs are the model's tensor arguments, then any buffers that it changes. Its outputs are the model's, then
     the new values of what it changes, then one integer for each check on indices, which is positive if it failed.
+    A call fails if a `torch.while_loop` that states no limit hasn't ended after `max_steps` steps.
     """
-    options = Options(precision, fallback=False)
+    options = Options(precision, fallback=False, max_steps=max_steps)
     exported, graph = _imported(model, example_inputs, dynamic_shapes)
     whole = translated(exported, graph, options, None, WeightCopies()).whole(name or _name_of(model)).pipeline
     warn_of_unchecked_guards(exported, graph)
@@ -83,12 +86,13 @@ def build(
     precision: str | None = None,
     storage: str | None = None,
     name: str | None = None,
+    max_steps: int = DEFAULT_LIMIT,
 ) -> pu.Program:
     """`pipeline(model)` as a Program for `target`, by default the portable one. It needs no Vulkan."""
     if not isinstance(target, pu.Target | str | None):
         raise pu.ArgumentError(f"target= takes a pu.Target, such as device.target, or the name of one, not {target!r}")
     target = pu.Target.named(target) if isinstance(target, str) else target
-    options, target = Options(precision, False, storage), target or pu.Target.portable()
+    options, target = Options(precision, False, storage, max_steps=max_steps), target or pu.Target.portable()
     exported, graph = _imported(model, example_inputs, dynamic_shapes)
     whole = translated(exported, graph, options, target, WeightCopies()).whole(name or _name_of(model)).pipeline
     return with_guards(pu.build(whole, target=target, **scheduling(whole, graph, target, options)), exported, graph)

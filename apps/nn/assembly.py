@@ -23,6 +23,7 @@ from .importer.pytorch.reader import GENERATED_FILE
 from .importer.pytorch.spelling import TracedDecompositions
 from .importer.translate import GraphTranslator, Part
 from .model import CompiledModel, LoadedGraph, LoadedPart
+from .step_limits import HIGHEST_LIMIT
 from .weights import WeightCopies
 
 
@@ -36,12 +37,15 @@ class Options:
     fallback: bool = True
     storage: str | None = None
     draws_seed: bool = False  # whether random operators run on the device, from a seed that each call draws
+    max_steps: int | None = None  # of a loop that states no limit; with None, the host finds one for each call
 
     def __post_init__(self) -> None:
         if self.precision not in (None, "fp16"):
             raise pu.ArgumentError(f'precision is {self.precision!r}. Give "fp16", or None to keep the model\'s types.')
         if self.storage not in (None, "buffer", "texture"):
             raise pu.ArgumentError(f'storage is {self.storage!r}. Give "buffer" or "texture".')
+        if self.max_steps is not None and not (type(self.max_steps) is int and 0 < self.max_steps <= HIGHEST_LIMIT):
+            raise pu.ArgumentError(f"max_steps is {self.max_steps!r}. Give an int from 1 to {HIGHEST_LIMIT:,}.")
 
 
 def chosen_device(device: Any) -> pu.Device:
@@ -54,7 +58,9 @@ def translated(
 ) -> GraphTranslator:
     weights.detach(graph)
     decompositions = TracedDecompositions(graph.guards)
-    translator = GraphTranslator(graph, options.precision == "fp16", target, options.draws_seed, decompositions)
+    translator = GraphTranslator(
+        graph, options.precision == "fp16", target, options.draws_seed, decompositions, options.max_steps
+    )
     graph.guards.finish(graph.inputs)
     spell = SizeNames(argument_names(exported), graph.inputs).spell
     left = [each for each in translator.fallbacks if each.reason]

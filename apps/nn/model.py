@@ -23,6 +23,7 @@ from .importer.pytorch.operations import call, plain
 from .importer.pytorch.tensors import tensor_of, to_numpy, to_torch
 from .importer.symbols import evaluate
 from .importer.translate import Fallback, Part
+from .step_limits import StepLimits
 
 _KEPT_VARIANTS = 32
 
@@ -37,6 +38,9 @@ class LoadedPart:
     def __init__(self, part: Part, compiled: pu.Compiled | None) -> None:
         self.inputs, self.outputs, self.checks, self.compiled = part.inputs, part.outputs, part.checks, compiled
         self.run: Callable[..., Any] = compiled or partial(pu.interpret, part.pipeline)
+        self.limits = StepLimits(part.loop_flags)
+        if part.loop_flags:
+            self.run = partial(self.limits.run, self.run)
         # Sizes that no input's shape gives are passed by keyword.
         extents = [extent for value in part.inputs for extent in value.shape if isinstance(extent, Symbolic)]
         self.size_names = set(part.pipeline.sizes) - {str(extent) for extent in extents}
@@ -178,7 +182,8 @@ class CompiledModel:
         graph, sizes = self._graph_for(flat)
         part, compiled = _only_part(graph)
         values, sizes, _ = graph.run(flat, sizes, self._buffers, graph.steps.index(part))
-        return compiled, *_arguments(part, values, sizes)
+        arrays, keywords = _arguments(part, values, sizes)
+        return compiled, arrays, keywords | part.limits.sizes
 
     def _graph_for(self, flat: Sequence[Any]) -> tuple[LoadedGraph, dict[Any, Any]]:
         """A graph that is valid for these arguments, and the values of its dynamic sizes."""

@@ -10,13 +10,19 @@ from typing import Any
 
 import pumice as pu
 
+from .step_limits import DEFAULT_LIMIT
+
 
 @dataclass(frozen=True)
 class DataCheck:
-    """`failed` is a Func of rank 0 that is positive when the data was bad."""
+    """`failed` is a Func of rank 0 that is positive when the data was bad.
+
+    With `limit`, the name of a Size, it is instead how many more steps than that a loop needs.
+    """
 
     failed: pu.Func
     message: str
+    limit: str | None = None
 
 
 @dataclass
@@ -28,6 +34,8 @@ class DefinitionScope:
     checks: list[DataCheck] = field(default_factory=list)
     # Gives the seed of the call, and a number that no other random tensor of the model has.
     new_stream: Callable[[], tuple[pu.Expr, int]] | None = None
+    max_steps: int | None = DEFAULT_LIMIT  # of a loop that states no limit; with None, the host finds one for each call
+    loop_steps: list[pu.Expr] = field(default_factory=list)  # the step of each loop whose body is being defined
     halved: dict[pu.Source, Any] = field(default_factory=dict)  # each operand's f16 Tensor, so it is rounded once
 
 

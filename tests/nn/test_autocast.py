@@ -34,7 +34,7 @@ def test_autocast_around_compiling_applies_to_every_call_and_variant(device):
 
 def test_autocast_around_a_call_leaves_operators_on_the_cpu_alone():
     def chosen(a):
-        return torch.cond(a.sum() > 0, lambda a: a @ a.t(), lambda a: -a @ a.t(), (a,)) + 1
+        return torch.cond(a.sum() > 0, lambda a: a @ a.t(), lambda a: torch.special.airy_ai(a) @ a.t(), (a,)) + 1
 
     a = torch.rand(4, 8)
     with pytest.warns(nn.FallbackWarning):

@@ -157,8 +157,7 @@ def test_a_branch_may_hold_a_tensor_literal(writes):
             y[0] = 1
         return torch.cond(y.sum() > 0, lambda y: y + torch.tensor([1.0, 2.0]), lambda y: y * torch.tensor(3.0), (y,))
 
-    with pytest.warns(nn.FallbackWarning, match="cond"):
-        compiled = nn.interpret(model, (torch.ones(2),))
+    compiled = nn.interpret(model, (torch.ones(2),), fallback=False)
     for x, expected in (3.0, [2 if writes else 7, 8]), (-3.0, [3 if writes else -18, -18]):
         assert compiled(torch.full((2,), x)).tolist() == expected
 

@@ -96,7 +96,6 @@ def test_a_branch_may_hold_a_tensor_literal():
     def chosen(x):
         return torch.cond(x.sum() > 0, lambda x: x + torch.tensor([1.0, 2.0]), lambda x: x * torch.tensor(3.0), (x,))
 
-    compiled = jit(chosen, fallback=True)
-    with pytest.warns(UserWarning, match="cond"):
-        assert compiled(torch.ones(2)).tolist() == [2, 3]
+    compiled = jit(chosen)
+    assert compiled(torch.ones(2)).tolist() == [2, 3]
     assert compiled(-torch.ones(2)).tolist() == [-3, -3]

@@ -245,3 +245,13 @@ class ModelGraph:
             for operation in self.operations:
                 operation.arguments = map_leaves(replace, operation.arguments)
             self.outputs, self.updates = map_leaves(replace, self.outputs), map_leaves(replace, self.updates)
+
+
+@dataclass(frozen=True, eq=False)
+class Subgraph:
+    """The body of a branch or a loop, as an argument. A definition gets it as a function on Tensors.
+
+    It may hold constants and use the model's sizes, but any other tensor must come in through its inputs.
+    """
+
+    graph: ModelGraph

@@ -49,6 +49,12 @@ _INTEGER_FUNCTIONS: dict[str, Callable[..., Any]] = {
     "PythonMod": operator.mod,
     "Identity": lambda x: x,
     "Abs": abs,
+    "Equality": operator.eq,
+    "Unequality": operator.ne,
+    "StrictLessThan": operator.lt,
+    "LessThan": operator.le,
+    "StrictGreaterThan": operator.gt,
+    "GreaterThan": operator.ge,
 }
 _PYTHON_FUNCTIONS: dict[str, Callable[..., Any]] = _INTEGER_FUNCTIONS | {
     "Max": max,
@@ -61,12 +67,6 @@ _PYTHON_FUNCTIONS: dict[str, Callable[..., Any]] = _INTEGER_FUNCTIONS | {
     "TruncToInt": math.trunc,
     "FloorToInt": math.floor,
     "CeilToInt": math.ceil,
-    "Equality": operator.eq,
-    "Unequality": operator.ne,
-    "StrictLessThan": operator.lt,
-    "LessThan": operator.le,
-    "StrictGreaterThan": operator.gt,
-    "GreaterThan": operator.ge,
     "And": lambda *args: all(args),
     "Or": lambda *args: any(args),
     "Not": operator.not_,
@@ -102,6 +102,8 @@ def as_expression(expr: Any, integer: pu.DType = pu.i32, real: pu.DType = pu.f32
         case "IntTrueDiv" | "FloatTrueDiv":
             a, b = converted(*expr.args)
             return pu.cast(real, a) / pu.cast(real, b)
+        case "And" | "Or":
+            return reduce(operator.and_ if kind == "And" else operator.or_, converted(*expr.args))
         case "ToFloat":
             return pu.cast(real, *converted(*expr.args))
         case "OpaqueUnaryFn_sqrt":

@@ -23,6 +23,7 @@ from pumice.toolkit import MAX_EXTENT
 from ..registry import lookup
 from ..scope import DefinitionScope, within
 from ..sizes import is_fixed, same_shape
+from ..step_limits import DEFAULT_LIMIT
 from ..tensor import Tensor
 from .graph import (
     ForeignConstant,
@@ -30,6 +31,7 @@ from .graph import (
     ModelGraph,
     Operation,
     OperatorSchema,
+    Subgraph,
     Symbolic,
     TensorValue,
     language_type,
@@ -47,12 +49,16 @@ _MAX_DECOMPOSITION_DEPTH = 8
 
 @dataclass
 class Part:
-    """A pipeline that reads `inputs`. It returns `outputs`, then a flag for each of `checks`, positive on failure."""
+    """A pipeline that reads `inputs`. It returns `outputs`, then a flag for each of `checks`, positive on failure.
+
+    If it has `loop_flags`, it must be run by a `StepLimits` of those.
+    """
 
     pipeline: pu.Pipeline
     inputs: list[TensorValue]
     outputs: list[TensorValue]
     checks: list[str]
+    loop_flags: dict[int, str]
 
 
 @dataclass
@@ -89,13 +95,17 @@ class GraphTranslator:
         target: pu.Target | None = None,
         draws_seed: bool = False,
         decompositions: Decompositions | None = None,
+        max_steps: int | None = DEFAULT_LIMIT,
     ) -> None:
-        """With `draws_seed`, random operators run on the device, from a seed that the host draws before each call."""
+        """With `draws_seed`, random operators run on the device, from a seed that the host draws before each call.
+
+        `max_steps` limits the loops that state no limit. With None, the host finds one for each call.
+        """
         self._seed, self._streams = _seed_operation() if draws_seed else None, count()
         self._graph, self._allow_f64 = graph, target is None or "float64" in target.features
         limits = target or DefinitionScope().target
         self._levels: dict[int, _PartitionLevel] = defaultdict(
-            lambda: _PartitionLevel(DefinitionScope("t", half_operands, limits))
+            lambda: _PartitionLevel(DefinitionScope("t", half_operands, limits, max_steps=max_steps))
         )
         self._level_of: dict[Any, int] = {}  # of TensorValues and symbols; the graph's inputs have level 0
         self._sizes = _size_symbols(graph.inputs)
@@ -149,8 +159,6 @@ class GraphTranslator:
         self._level_of.update(dict.fromkeys(operation.outputs, number))
 
     def _translate(self, operation: Operation, number: int, outer: tuple[str, ...]) -> None:
-        if not operation.has_schema:
-            raise pu.UnsupportedError("it has no definition")
         if operation.is_random:
             self._check_random(operation)
         if symbols_in([operation.arguments, operation.result]) - self._sizes:
@@ -179,7 +187,7 @@ class GraphTranslator:
         return self._tensor(self._seed.result, number)[()], next(self._streams)
 
     def _apply_definition(self, operation: Operation, number: int) -> None:
-        definition = lookup(operation.kind, operation.is_complex)
+        definition = lookup(operation.kind, operation.is_complex) if operation.has_schema else None
         if definition is None:
             raise pu.UnsupportedError("it has no definition" + (" for complex tensors" if operation.is_complex else ""))
         level, schema = self._levels[number], operation.schema or OperatorSchema()
@@ -231,6 +239,8 @@ class GraphTranslator:
         if not failures:
             raise refusal
         step, cause = failures[0]
+        if not operation.has_schema:
+            raise cause
         if step is None or lookup(operation.kind, operation.is_complex) is not None:
             why = str(cause) if step is None else f"its decomposition needs {step.label}, and {cause}"
             raise pu.UnsupportedError(f"{refusal}, and {why}") from cause
@@ -265,7 +275,23 @@ class GraphTranslator:
             return self._tensor(leaf, number)
         if isinstance(leaf, Symbolic):
             return self._dynamic_number(operation, parameter, leaf)
+        if isinstance(leaf, Subgraph):
+            return partial(self._call, leaf.graph, number)
         return language_type(leaf) if isinstance(leaf, ForeignType) else leaf
+
+    def _call(self, body: ModelGraph, number: int, *arguments: Tensor) -> list[Tensor]:
+        """Translates the body of a branch or a loop. A definition may ask for that more than once."""
+        level = self._levels[number]
+        name = level.scope.name
+        level.tensors.update(zip(body.inputs, arguments, strict=True))
+        self._used.update(body.roots, *[operation.inputs for operation in body.operations])
+        for operation in body.operations:
+            try:
+                self._translate(operation, number, ())
+            except pu.UnsupportedError as refusal:
+                raise pu.UnsupportedError(f"its body has {operation.label}, and {refusal}") from refusal
+        level.scope.name = name
+        return [self._tensor(value, number) for value in body.outputs]
 
     def _dynamic_number(self, operation: Operation, parameter: str, number: Symbolic) -> Any:
         """A number that is computed from sizes.
@@ -337,7 +363,8 @@ class GraphTranslator:
         listed = None if inputs is None else [self._tensor(value, number).source for value in inputs]
         pipeline = pu.Pipeline(_identifier(name), listed, funcs if len(funcs) > 1 or inputs is None else funcs[0])  # type: ignore[arg-type]
         messages = [f"{check.failed.where}: {check.message}." for check in level.scope.checks]
-        return Part(pipeline, [level.imported[each] for each in pipeline.inputs], outputs, messages)  # type: ignore[index]
+        loops = {n: check.limit for n, check in enumerate(level.scope.checks, len(outputs)) if check.limit}
+        return Part(pipeline, [level.imported[each] for each in pipeline.inputs], outputs, messages, loops)  # type: ignore[index]
 
 
 def _seed_operation() -> Operation:

@@ -15,6 +15,7 @@ from ..promotion import map_elements
 from ..registry import operator
 from ..sizes import Extent, broadcast_shapes, fixed, same_shape
 from ..tensor import Index, Tensor, define, require, splat
+from .control_flow import stepped
 from .views import squeeze, transpose, unsqueeze
 
 _MAX_ORDER = 512
@@ -28,19 +29,6 @@ def matrix_shape(a: Tensor) -> tuple[int, int]:
     if min(rows, columns) > _MAX_ORDER:
         raise pu.UnsupportedError(f"a matrix may have at most {_MAX_ORDER} rows and columns")
     return rows, columns
-
-
-def stepped(count: int, start: list[Tensor], step: Callable[..., list[Tensor]]) -> list[Tensor]:
-    """Replaces the tensors `count` times by what `step(j, *tensors)` gives."""
-    if not count or any(each.is_empty for each in start):
-        return start
-    j = pu.RVar("column", count)
-    states = pu.fold(j, [each.func() for each in start], lambda *now: _sources(step(j, *map(Tensor, now))))
-    return [Tensor(state) for state in states]
-
-
-def _sources(tensors: list[Tensor]) -> list[pu.Source]:
-    return [each.source for each in tensors]
 
 
 def identity_like(a: Tensor, rows: Extent, columns: Extent) -> Tensor:
@@ -89,7 +77,7 @@ def lu_factor(a: Tensor, pivot: bool = True, check_errors: bool = False) -> LUFa
     (rows, columns), batch = matrix_shape(a), a.shape[:-2]
     r = pu.RVar("row", rows)
 
-    def step(j: pu.RVar, m: Tensor, pivots: Tensor) -> list[Tensor]:
+    def step(j: pu.Expr, m: Tensor, pivots: Tensor) -> list[Tensor]:
         best = define(batch, lambda i: pu.argmax(pu.select(r < j, -1, pu.abs(m[(*i, r, j)])), r), "pivot")
 
         def element(i: Index) -> pu.Expr:
@@ -152,7 +140,7 @@ def solve_triangular(a: Tensor, B: Tensor, upper: bool, left: bool = True, unitr
     (order, _), batch = matrix_shape(a), broadcast_shapes(a.shape[:-2], B.shape[:-2])
     shape = (*batch, *B.shape[-2:])
 
-    def step(count: pu.RVar, x: Tensor) -> list[Tensor]:
+    def step(count: pu.Expr, x: Tensor) -> list[Tensor]:
         j = order - 1 - count if upper else count
 
         def element(i: Index) -> pu.Expr:
@@ -254,7 +242,7 @@ def cholesky(a: Tensor, upper: bool = False, check_errors: bool = False) -> tupl
     """It reads only the triangle that it gives."""
     order, _ = matrix_shape(a)
 
-    def step(j: pu.RVar, m: Tensor) -> list[Tensor]:
+    def step(j: pu.Expr, m: Tensor) -> list[Tensor]:
         def element(i: Index) -> pu.Expr:
             *outer, row, column = i
             root = pu.sqrt(m[(*outer, j, j)])

@@ -8,7 +8,8 @@ from ..registry import operator
 from ..sizes import fixed
 from ..tensor import Index, Tensor, define, splat
 from . import views
-from .elimination import identity_like, matrix_shape, stepped, triangle
+from .control_flow import stepped
+from .elimination import identity_like, matrix_shape, triangle
 
 
 def _reflected(x: Tensor, vector: Tensor, scale: Tensor) -> Tensor:
@@ -35,7 +36,7 @@ def geqrf(a: Tensor) -> list[Tensor]:
     (rows, columns), batch = matrix_shape(a), a.shape[:-2]
     r = pu.RVar("row", rows)
 
-    def step(j: pu.RVar, m: Tensor, scales: Tensor) -> list[Tensor]:
+    def step(j: pu.Expr, m: Tensor, scales: Tensor) -> list[Tensor]:
         def below(i: Index) -> pu.Expr:
             return pu.select(r > j, m[(*i, r, j)], 0)
 
@@ -76,7 +77,7 @@ def multiplied_by_q(
     matrix_shape(packed)
     count = fixed(input2.shape[-1], "the number of reflections")
 
-    def step(done: pu.RVar, x: Tensor) -> list[Tensor]:
+    def step(done: pu.Expr, x: Tensor) -> list[Tensor]:
         j = done if transpose else count - 1 - done
         return [_reflected(x, _vector(packed, j), define(x.shape[:-2], lambda i: input2[(*i, j)], "scale"))]
 

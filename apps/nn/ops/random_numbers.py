@@ -17,6 +17,7 @@ from .running import cumsum
 from .sorting import searchsorted, sort, topk
 
 _SIGNIFICANT_BITS = {pu.bf16: 8, pu.f16: 11, pu.f32: 24}
+_ODD_MULTIPLIER = 0x2545F4914F6CDD1D
 
 
 class _Draw:
@@ -27,6 +28,8 @@ class _Draw:
         if scope.new_stream is None:
             raise pu.UnsupportedError("it is random, and there is no seed")
         self._shape, (self._seed, self._stream) = shape, scope.new_stream()
+        for step in scope.loop_steps:  # Each step of a loop draws with a key of its own.
+            self._seed = self._seed * _ODD_MULTIPLIER + pu.cast(pu.i64, step)
 
     def _counter(self, index: Index) -> tuple[pu.Expr, int]:
         position = pu.cast(pu.u32, 0)

@@ -18,6 +18,7 @@ from ..folding import drop_unused, fold_constants, merge_duplicates
 from ..graph import ModelGraph, Symbolic, describe, symbols_in, values_in
 from ..symbols import at_least
 from .branches import without_literals
+from .device_numbers import keep_numbers_on_device
 from .exact_writes import EXPANSIONS, ExactWrites, joined_windows, written_argument
 from .exporting import observations
 from .guards import Guards, refuse_invalid_empty_operands
@@ -65,6 +66,7 @@ def pure_graph(
     graph.guards = guards
     _drop_guard_assertions(graph)
     settle_strides(graph)
+    keep_numbers_on_device(graph)
     fold_constants(graph)
     merge_duplicates(graph)
     drop_unused(graph)

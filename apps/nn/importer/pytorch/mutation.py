@@ -100,11 +100,10 @@ def _make_pure(operation: Operation, dtypes: dict[Hashable, ElementType | None])
 
 
 def _mutates_inside(operation: Operation) -> bool:
-    """A branch of `torch.cond` may write to tensors of its own. It runs in PyTorch, so no one else sees that."""
+    """Whether the body of a branch or a loop writes to a tensor."""
     bodies = [each for each in operation.arguments.get("args", ()) if isinstance(each, torch.fx.GraphModule)]
-    writes = [node for body in bodies for node in body.graph.nodes if is_write(node)]
-    is_local = operation.kind == "cond" and all(base_of(node).op == "call_function" for node in writes)
-    return (bool(writes) and not is_local) or operation.kind == "wrap_with_autocast"
+    nested = [each for body in bodies for each in body.modules() if isinstance(each, torch.fx.GraphModule)]
+    return any(is_write(node) for body in nested for node in body.graph.nodes) or operation.kind == "wrap_with_autocast"
 
 
 def is_write(node: torch.fx.Node) -> bool:

@@ -9,7 +9,8 @@ import pumice as pu
 import torch
 
 from ..folding import drop_unused, fold_constants
-from ..graph import ModelGraph, Operation, TensorValue, argument_key, leaves, symbols_in
+from ..graph import ModelGraph, Operation, Subgraph, TensorValue, argument_key, leaves, symbols_in
+from .control_flow import CONTROL_FLOW, control_flow_steps
 from .decompose import RuleTracer, operands, rules_for
 from .guards import Guards
 from .mutation import remove_mutation
@@ -25,9 +26,14 @@ class TracedDecompositions:
         self._guards, self._tracer = guards, RuleTracer(guards.required)
 
     def rules(self, operation: Operation) -> Sequence[Any]:
-        return rules_for(target_of(operation))
+        if not operation.has_schema:
+            return [control_flow_steps] if operation.kind in CONTROL_FLOW else []
+        is_ours = any(isinstance(each, Subgraph) for each in operation.arguments.values())
+        return [] if is_ours else rules_for(target_of(operation))
 
     def spelled_out(self, operation: Operation, rule: Any, used: Container[TensorValue]) -> list[Operation]:
+        if not operation.has_schema:
+            return control_flow_steps(operation, self._guards)
         key = argument_key(operation.arguments, lambda value: (value.dtype, value.shape))
         given, expected = operands(operation), leaves(operation.result)
         for pure in (False, True):

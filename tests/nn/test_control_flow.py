@@ -1,0 +1,173 @@
+"""Branches and loops that depend on data, against eager mode."""
+
+import numpy as np
+import pumice as pu
+import pytest
+from nn.support import torch
+from pumice.apps import nn
+from pumice.apps.nn import step_limits
+from pumice.runtime.execution.executable import Executable
+from torch._higher_order_ops import map as map_rows
+from torch._higher_order_ops import scan
+
+ROWS = ({0: torch.export.Dim("rows")},)
+
+
+def assert_calls_agree(compiled, model, *calls):
+    with torch.no_grad():
+        for arguments in calls:
+            torch.testing.assert_close(compiled(*arguments), model(*arguments), rtol=1e-4, atol=1e-5)
+
+
+class Gated(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        layers = torch.nn.Linear(8, 32), torch.nn.BatchNorm1d(32), torch.nn.ReLU(inplace=True), torch.nn.Linear(32, 8)
+        self.expert = torch.nn.Sequential(*layers).eval()
+
+    def forward(self, x):
+        y, total = torch.cond(x.mean() > 0, lambda x: (self.expert(x), x.sum(1)), lambda x: (x.sin(), x.amax(1)), (x,))
+        return y * total[:, None]
+
+
+def shrunk_until_small(x):
+    return torch.while_loop(lambda n, x: x.abs().max() > 1, lambda n, x: (n + 1, x * 0.9), (torch.tensor(0), x))
+
+
+def test_a_branch_with_weights_and_a_dynamic_batch(device):
+    model = Gated()
+    compiled = nn.compile(model, (torch.randn(4, 8),), dynamic_shapes=ROWS, fallback=False)
+    assert_calls_agree(compiled, model, *[(torch.randn(rows, 8) + mean,) for rows in (5, 100) for mean in (-1, 1)])
+    assert len(compiled.programs) == 1
+
+
+def test_only_the_chosen_branch_checks_its_indices(device):
+    def model(x, at):
+        return torch.cond(x.sum() > 0, lambda x: x[at] * 2, lambda x: x[:2] + 1, (x,))
+
+    x = torch.arange(5.0)
+    compiled = nn.compile(model, (x, torch.tensor([0, 1])), fallback=False)
+    assert_calls_agree(compiled, model, (x, torch.tensor([4, 1])), (-x, torch.tensor([9, 1])))
+    with pytest.raises(IndexError, match=r"test_control_flow.py.*out of range"):
+        compiled(x, torch.tensor([9, 1]))
+
+
+def test_predicates_from_sizes_and_items():
+    def model(x):
+        y = torch.cond(x.shape[0] > 3, torch.sin, torch.cos, (x,))
+        return torch.cond((x > 0).sum().item() % 2 == 0, torch.exp, torch.neg, (y,)) + x[x.argmax()]
+
+    compiled = nn.interpret(model, (torch.randn(4),), dynamic_shapes=ROWS, fallback=False)
+    assert_calls_agree(compiled, model, *[(torch.rand(n),) for n in (2, 3, 4, 5)])
+
+
+def test_a_loop_runs_for_as_long_as_its_data_says(device):
+    compiled = nn.compile(shrunk_until_small, (torch.ones(3, 5),), dynamic_shapes=ROWS, fallback=False)
+    calls = [(torch.rand(7, 5) * scale,) for scale in (0.5, 2, 1e12, 3)]
+    assert_calls_agree(compiled, shrunk_until_small, *calls)
+    steps, _ = compiled(compiled.device.array(np.full((2, 5), 1e3, np.float32)))
+    assert steps.numpy() == 66 and len(compiled.programs) == 1
+
+
+def test_a_loop_that_never_ends_is_an_error(device, monkeypatch):
+    compiled = nn.compile(shrunk_until_small, (torch.ones(2),))
+    monkeypatch.setattr(step_limits, "HIGHEST_LIMIT", 256)
+    with pytest.raises(pu.ArgumentError, match="hasn't ended after"):
+        compiled(torch.full((2,), torch.inf))
+    assert compiled(torch.ones(2) * 2)[0] == 7
+
+
+def test_a_built_loop_has_a_limit(device):
+    run = Executable(nn.build(shrunk_until_small, (torch.ones(2),), max_steps=7), device)
+    steps, x = run(np.float32([2, 1]))
+    assert steps == 7 and np.allclose(x, np.float32([2, 1]) * 0.9**7)
+    with pytest.raises(pu.ArgumentError, match=r"hasn't ended after 7 steps. Give a higher max_steps"):
+        run(np.float32([2.2, 1]))
+    with pytest.raises(pu.ArgumentError, match="max_steps is 0"):
+        nn.build(shrunk_until_small, (torch.ones(2),), max_steps=0)
+
+
+@pytest.mark.parametrize("ends_early", [False, True])
+def test_a_counter_is_a_loops_own_limit(ends_early):
+    def model(x):
+        def goes_on(i, total):
+            return (i <= x.shape[0] + 1) & (total.sum() < 30) if ends_early else i <= x.shape[0] + 1
+
+        return torch.while_loop(goes_on, lambda i, total: (i + 1, total + x.mean(0)), (torch.tensor(2), x.sum(0) * 0))
+
+    pipeline = nn.pipeline(model, (torch.ones(4, 2),), dynamic_shapes=ROWS, max_steps=1)
+    for x in torch.ones(3, 2), torch.ones(40, 2):
+        torch.testing.assert_close([*map(torch.tensor, pu.interpret(pipeline, x.numpy()))], [*model(x)])
+
+
+def test_an_int_counter_indexes_and_writes(device):
+    def model(x):
+        def step(i, h):
+            h = h.clone()
+            h[i] = h[i - 1] * 0.5 + x[i] * i
+            return i + 1, h
+
+        return torch.while_loop(lambda i, h: i < x.shape[0], step, (1, x.clone()))[1]
+
+    run, x = (
+        Executable(nn.build(model, (torch.randn(6, 3),), dynamic_shapes=ROWS, max_steps=1), device),
+        torch.randn(9, 3),
+    )
+    for rows in x, x[:2]:
+        found, *failures = run(rows.numpy())
+        torch.testing.assert_close(torch.from_numpy(found), model(rows))
+        assert failures and not any(each > 0 for each in failures)
+
+
+def test_scan_and_map(device):
+    class Recurrent(torch.nn.RNNCell):
+        def forward(self, x):
+            def step(h, row):
+                h = torch.tanh(row @ self.weight_ih.T + h @ self.weight_hh.T)
+                return h, h.sum(1)
+
+            return scan(step, x.new_zeros(2, 16), x), map_rows(lambda row: row.cumsum(1), x)
+
+    model = Recurrent(4, 16).requires_grad_(False)
+    compiled = nn.compile(model, (torch.randn(5, 2, 4),), dynamic_shapes=ROWS, fallback=False)
+    assert_calls_agree(compiled, model, (torch.randn(9, 2, 4),))
+
+
+def test_branches_and_loops_nest(device):
+    def collatz(n):
+        def step(n, count):
+            return torch.cond(n % 2 == 0, lambda n: n // 2, lambda n: 3 * n + 1, (n,)), count + 1
+
+        return torch.while_loop(lambda n, _: n != 1, step, (n, torch.zeros_like(n)))[1]
+
+    def total_steps(n):
+        return torch.while_loop(lambda n, _: n > 0, lambda n, s: (n - 9, s + collatz(n)), (n, torch.tensor(0)))[1]
+
+    compiled = nn.compile(total_steps, (torch.tensor(3),), fallback=False)
+    assert [compiled(torch.tensor(n)) for n in (0, 27)] == [0, 111 + 20 + 19]
+
+
+def test_each_step_draws_new_numbers():
+    def model(x):
+        return torch.while_loop(lambda i, x: i < 100, lambda i, x: (i + 1, x + torch.randn(500)), (torch.tensor(0), x))
+
+    assert 9 < nn.interpret(model, (torch.zeros(500),), fallback=False)(torch.zeros(500))[1].std() < 11
+
+
+def test_a_body_that_needs_the_cpu_takes_its_loop_there():
+    def model(x):
+        return torch.while_loop(lambda i, x: i < 3, lambda i, x: (i + 1, torch.special.airy_ai(x)), (0, x))
+
+    x = torch.randn(4)
+    with pytest.warns(nn.FallbackWarning, match="while_loop.*its body has aten.special_airy_ai"):
+        assert_calls_agree(nn.interpret(model, (x,)), model, (x,))
+
+
+def test_torch_compile(device):
+    gated = Gated().requires_grad_(False)
+
+    def model(x):
+        return shrunk_until_small(gated(x))
+
+    compiled = torch.compile(model, backend="pumice", fullgraph=True, options={"fallback": False})
+    assert_calls_agree(compiled, model, *[(torch.randn(4, 8) + mean,) for mean in (-9, 9)])
