@@ -33,6 +33,7 @@ MODULES = (
 )
 # Users get these from calls, and never import them.
 RETURNED = (
+    "pumice.runtime.execution.pending.PendingCall",
     "pumice.runtime.execution.profile.Profile",
     "pumice.runtime.format.program.Kernel",
 )
@@ -45,8 +46,10 @@ NOT_PROMISED = {
     "complex_at",
     "grouped",
     "index_nodes",
+    "layout_sizes",
     "node",
     "of",
+    "set_strides",
     "set_types",
 }
 NOT_CONSTRUCTED_BY_USERS = {

@@ -24,7 +24,7 @@ _TRUTH = {"true": True, "1": True, "false": False, "0": False}
 
 def read_arguments(program: Program, words: Mapping[str, str]) -> dict[str, Any]:
     """Turns NAME=VALUE words into a call's arguments. The value of an array is the name of its file."""
-    parameters: list[Parameter] = [*program.inputs, *[size for size in program.sizes if size.source is None]]
+    parameters: list[Parameter] = [*program.inputs, *[size for size in program.sizes if size.is_keyword]]
     names = [parameter.name for parameter in parameters]
     unknown, missing = [name for name in words if name not in names], [name for name in names if name not in words]
     if unknown or missing:
@@ -38,12 +38,13 @@ def sample_arguments(program: Program, words: Mapping[str, str]) -> dict[str, An
     """Like `read_arguments`, but an array without a file is random, and any size may be given."""
     if missing := unknown_numbers(program, words):
         raise click.UsageError(f"{program.name} needs {', '.join(missing)}. Give each as NAME=NUMBER.")
-    parameters: dict[str, Parameter] = {each.name: each for each in (*program.inputs, *program.sizes)}
+    named = [size for size in program.sizes if size.source or size.is_keyword]
+    parameters: dict[str, Parameter] = {each.name: each for each in (*program.inputs, *named)}
     if unknown := [name for name in words if name not in parameters]:
         raise click.UsageError(f"{program.name} has no input or size {unknown[0]}. It has {', '.join(parameters)}.")
     given = {name: _read(program, parameters[name], text) for name, text in words.items()}
     sizes = []
-    for size in program.sizes:
+    for size in named:
         array = given.get(program.inputs[size.source[0]].name) if size.source else None
         if array is not None and size.source:
             sizes.append(array.shape[size.source[1]] if size.source[1] < array.ndim else 0)
@@ -52,7 +53,7 @@ def sample_arguments(program: Program, words: Mapping[str, str]) -> dict[str, An
                 raise click.UsageError(f"{size.name} is {stated}, but {file} has the shape {array.shape}. Remove one.")
         else:
             sizes.append(given.pop(size.name) if size.source else given[size.name])
-    values = program.evaluate(given | {size.name: number for size, number in zip(program.sizes, sizes)})
+    values = program.evaluate(given | {size.name: number for size, number in zip(named, sizes)})
     for each in program.inputs:
         if isinstance(each, Array) and each.name not in given:
             given[each.name] = _random(each, [values[ref] for ref in each.shape])
@@ -61,7 +62,7 @@ def sample_arguments(program: Program, words: Mapping[str, str]) -> dict[str, An
 
 def unknown_numbers(program: Program, words: Mapping[str, str]) -> list[str]:
     """Returns the names of the sizes and Params for which the words give no value."""
-    sizes = [s for s in program.sizes if s.source is None or program.inputs[s.source[0]].name not in words]
+    sizes = [s for s in program.sizes if s.is_keyword or (s.source and program.inputs[s.source[0]].name not in words)]
     scalars = [each for each in program.inputs if isinstance(each, Scalar)]
     needed: list[Parameter] = [*sizes, *scalars]
     return [each.name for each in needed if each.name not in words]

@@ -12,10 +12,12 @@ caller's layout.
 
 from __future__ import annotations
 
+import math
 from collections import Counter
 from collections.abc import Sequence
 
 from ..frontend.sources import Input
+from ..ir.node import Node, Op
 from ..lower.analysis.algorithm import Axis, Function
 from .analysis.accesses import Access
 from .analysis.contractions import Contraction
@@ -33,6 +35,11 @@ _MATMUL_VOTE = 32
 _GATHER_VOTE = 64
 
 
+def _likely_stride(declared: Node) -> float:
+    """A stride that each call chooses is taken to be larger than any fixed one, as a row's pitch is."""
+    return int(declared) if declared.op is Op.CONST else math.inf
+
+
 class StorageLayouts:
     def __init__(self, graph: FuncGraph, nests: Sequence[FusedNest]) -> None:
         self._sizes = graph.sizes
@@ -48,6 +55,8 @@ class StorageLayouts:
             shape = self._sizes.shape(func)
             order = sorted(range(len(shape)), key=lambda d: shape[d] > 1)  # Dimensions of one element go first.
             is_argument = is_external(func) or isinstance(func.source, Input)
+            if is_argument and (strides := (func.updated_input or func.source).strides):
+                order.sort(key=lambda d: (shape[d] > 1, -_likely_stride(strides[d])))
             has_other_updates = len(func.stages) > 1 and not is_accumulation(func)
             if self._votes.get(func) and not (is_argument or has_other_updates or func.fold):
                 ((winner, _),) = self._votes[func].most_common(1)

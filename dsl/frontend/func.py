@@ -112,6 +112,7 @@ class Func(Source):
     """A function over indices: a first definition for all points, then any updates, in order.
 
     With `updates=`, it starts as that Input or State, has only updates, and writes that array in place.
+    `strides` and `align` are as for an Input, and apply where the Func is an output.
     """
 
     def __init__(
@@ -121,6 +122,8 @@ class Func(Source):
         dtype: DType | tuple[DType, ...] | None = None,
         *,
         updates: Input | None = None,
+        strides: Shape | None = None,
+        align: int | None = None,
     ) -> None:
         dtypes = () if dtype is None else dtype if isinstance(dtype, tuple) else (dtype,)
         super().__init__(name, tuple(checked_dtype(each, may_be_complex=True) for each in dtypes), shape)
@@ -134,9 +137,13 @@ class Func(Source):
         self.scan_step: ScanStep | None = None
         self._used_at: str | None = None
         self._lifted = [0]  # one count, shared with the Funcs lifted out of this one
-        if updates is not None:
-            if not isinstance(updates, Input) or shape is not None or dtype is not None:
-                raise definition_error(f"{name}: updates= takes an Input or a State, whose shape and dtype it then has")
+        if updates is None:
+            self.set_strides(strides, align)
+        else:
+            if not isinstance(updates, Input) or any(each is not None for each in (shape, dtype, strides, align)):
+                raise definition_error(
+                    f"{name}: updates= takes an Input or a State, whose shape, dtype and strides it has"
+                )
             self.extents, self.ndim = updates.extents, updates.ndim
             self.set_types(updates.value_types)
             indices = tuple(Var(f"d{axis}").node for axis in range(self.ndim))

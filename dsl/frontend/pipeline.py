@@ -15,6 +15,7 @@ from ..ir.node import Node
 from .func import Func
 from .location import checked_name, definition_error
 from .sources import Input, Source, State
+from .strides import offset_size, stride_sizes, with_strides
 from .variables import Param
 
 MAX_STAGES = 20_000
@@ -107,19 +108,31 @@ class Pipeline:
             raise definition_error(f"{name} has {count:,} definitions, {TOO_MANY_STAGES}")
         symbols = _symbols(self.sources)
         used: list[Input | Param] = [source for source in self.sources if isinstance(source, Input)]
-        used += [Param.of(node) for node in symbols if isinstance(node, ParamRef)]
+        in_strides = _stride_symbols([*self.outputs, *[each for each in used if isinstance(each, Input)]])
+        used += [Param.of(node) for node in symbols | in_strides if isinstance(node, ParamRef)]
         if inputs is None:
             declared = [each for func in self.sources if isinstance(func, Func) for each in func.arguments]
             used = list({_declaration(argument): argument for argument in (*used, *declared)}.values())
         used = [argument for argument in used if not isinstance(argument, State)]
         used.sort(key=lambda argument: _declaration(argument).serial)
         self.inputs = tuple(used) if inputs is None else _checked_inputs(inputs, used)
-        symbols |= _symbols([argument for argument in self.inputs if isinstance(argument, Input)])
-        self.sizes = _merged_sizes(symbols)
+        arrays = [argument for argument in self.inputs if isinstance(argument, Input)]
+        symbols |= _symbols(arrays)
+        strided = with_strides((*arrays, *self.outputs))
+        self.sizes = _merged_sizes(symbols | _stride_symbols(strided))
         self._check_signature()
         scalars = [argument.name for argument in self.inputs if isinstance(argument, Param)]
-        arrays = [argument for argument in self.inputs if isinstance(argument, Input)]
         self.names = unique_names({*self.sources, *arrays}, [*scalars, *self.sizes])
+        # The Sizes that no caller names, since they come from where the arrays lie.
+        self.stride_sizes = stride_sizes(strided, symbols)
+        self.offset_sizes = {array: offset_size(array, self.names[array]) for array in strided}
+        for size in self.offset_sizes.values():
+            if self.sizes.setdefault(size.name, size.dimension) is not size.dimension or size.name in scalars:
+                raise definition_error(f"the name {size.name} is needed for that array's offset; rename what has it")
+
+    @property
+    def layout_sizes(self) -> set[str]:
+        return {*self.stride_sizes, *[size.name for size in self.offset_sizes.values()]}
 
     def uses(self, source: Source) -> list[Source]:
         """What one of `sources` reads directly."""
@@ -219,6 +232,10 @@ def _symbols(sources: Iterable[Source]) -> set[Node]:
     symbols = {item for item in free if isinstance(item, Node)}
     axes = [symbol for symbol in symbols if isinstance(symbol, RVarRef)]
     return symbols.union(*[axis.start.free | axis.extent.free for axis in axes])
+
+
+def _stride_symbols(arrays: Iterable[Source]) -> set[Node]:
+    return {symbol for array in arrays for stride in array.strides or () for symbol in stride.free}
 
 
 def _merged_sizes(symbols: set[Node]) -> dict[str, Dimension]:

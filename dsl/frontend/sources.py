@@ -19,7 +19,7 @@ from .expr import ComplexExpr, Expr, ExprLike, as_node, checked_dtype
 from .location import checked_name, definition_error, here, serials
 from .memory_pressure import note_allocation
 from .misuse import MissingAttributeError, ValueTuple, misuse
-from .variables import public_size, shape_nodes
+from .variables import public_size, shape_nodes, size_node
 
 Shape = Sequence["ExprLike | str"]
 MAX_RANK = 32
@@ -32,6 +32,9 @@ class Source:
     # A point holds one or more real components, and `dtypes` has their types. A complex value is two f32 components,
     # and this lists the first of each such pair.
     complex_at: tuple[int, ...] = ()
+    # An argument may declare strides. Then `align` is the number of bytes that its address is a multiple of, if any.
+    strides: tuple[Node, ...] | None = None
+    align: int | None = None
 
     def __init__(self, name: str, dtypes: tuple[DType, ...], shape: Shape | None) -> None:
         self.name = checked_name(name, f"pu.{type(self).__name__}")
@@ -51,6 +54,19 @@ class Source:
             self.dtypes += (f32, f32) if dtype is c64 else (dtype,)
         if complex_at:
             self.complex_at = tuple(complex_at)
+
+    def set_strides(self, strides: Shape | None, align: int | None) -> None:
+        if align is not None and (strides is None or type(align) is not int or align not in (1, 2, 4, 8, 16)):
+            raise definition_error(f"align= of {self.name} goes with strides=, and is 1, 2, 4, 8 or 16 bytes")
+        if strides is None:
+            return
+        if isinstance(strides, str) or not isinstance(strides, Sequence) or len(strides) != len(self.extents or ()):
+            raise definition_error(
+                f'{self.name} needs a shape, and a stride for each of its axes, as in strides=("pitch", 1), '
+                f"not {strides!r:.60}"
+            )
+        self.strides = tuple(size_node(each, f"stride {axis} of {self.name}") for axis, each in enumerate(strides))
+        self.align = align
 
     def grouped(self, components: Sequence[T]) -> list[tuple[T, ...]]:
         """The components of each value: two for a complex value, and one for any other."""
@@ -133,12 +149,19 @@ class Source:
 
 
 class Input(Source):
-    """An array passed with each call. In `shape`, a name is sized at the call and an int is fixed."""
+    """An array passed with each call. In `shape`, a name is sized at the call and an int is fixed.
 
-    def __init__(self, name: str, dtype: DType, shape: Shape) -> None:
+    It is dense and in C order, unless `strides` gives each axis's stride in elements, as an int, a name or an
+    expression. It may then start at any element, or with `align`, at any multiple of that many bytes.
+    """
+
+    def __init__(
+        self, name: str, dtype: DType, shape: Shape, *, strides: Shape | None = None, align: int | None = None
+    ) -> None:
         super().__init__(name, (checked_dtype(dtype, may_be_complex=True),), shape)
         if self.extents is None:
             raise definition_error(f'input {name} needs a shape, such as ("H", "W")')
+        self.set_strides(strides, align)
 
     def __setitem__(self, key: object, value: object) -> NoReturn:
         raise definition_error(

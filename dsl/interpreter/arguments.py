@@ -22,6 +22,7 @@ def bind(pipeline: Pipeline, positional: Sequence[Any], keywords: Mapping[str, A
     """The argument for each input, and for each size that no input's shape gives."""
     arrays = [declared for declared in pipeline.inputs if isinstance(declared, Input)]
     sourced = {extent.name for array in arrays for extent in array.extents or () if isinstance(extent, SizeRef)}
+    sourced |= pipeline.layout_sizes
     inputs, sizes = [item.name for item in pipeline.inputs], [name for name in pipeline.sizes if name not in sourced]
     given = dict(zip(inputs, positional))
     if len(positional) > len(inputs):
@@ -53,6 +54,7 @@ def checked(pipeline: Pipeline, given: Mapping[str, Any]) -> tuple[dict[Input, D
         for extent, length in zip(declared.extents or (), array.shape):
             if isinstance(extent, SizeRef):
                 sizes.setdefault(extent.name, length)
+    sizes |= dict.fromkeys(pipeline.layout_sizes, 0)  # No definition reads these.
     for name, size in pipeline.sizes.items():
         length = integer_value(SizeSpec(name, None), sizes[name], 0, MAX_EXTENT)
         if length > size.hi or length % size.multiple_of:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import operator
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, NoReturn
 
@@ -13,8 +12,10 @@ from numpy.typing import DTypeLike, NDArray
 from ..dtypes import DType
 from ..errors import ArgumentError
 from ..format.arguments import host_array, require_dtype
+from ..format.strides import dense_strides, elements_spanned, same_places
 from ..vulkan import transfer
 from ..vulkan.memory import Lease, MemorySpan, bound_bytes
+from .elements import Elements
 
 if TYPE_CHECKING:
     from .device import Device
@@ -28,9 +29,9 @@ def place_of(span: MemorySpan, offset: int = 0, owns_padding: bool = True) -> in
 
 
 class DeviceArray:
-    """A dense C-order array in device memory. Make one with `Device.array` or `Device.empty`."""
+    """An array in device memory. `Device.array` and `Device.empty` make dense ones, and slicing gives views."""
 
-    __slots__ = ("_check", "_layout", "_lease", "_offset", "_owns_padding", "_place", "device")
+    __slots__ = ("_check", "_layout", "_lease", "_offset", "_owns_padding", "_place", "_strides", "device")
 
     def __init__(
         self,
@@ -40,11 +41,14 @@ class DeviceArray:
         offset: int = 0,
         owns_padding: bool = True,
         check: Callable[[], None] | None = None,
+        strides: tuple[int, ...] | None = None,
     ) -> None:
         self.device, self._lease, self._layout, self._offset, self._check = device, lease, layout, offset, check
         # Whether a kernel may overwrite the rest of the last 16-byte chunk. In a view that may be a neighbour's data.
         self._owns_padding = owns_padding
-        self._place = place_of(lease.span, offset, owns_padding)
+        self._strides = strides  # These are in elements, and None if it is dense and in C order.
+        place = place_of(lease.span, offset, owns_padding)
+        self._place = place if strides is None else (place, strides)
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -67,19 +71,34 @@ class DeviceArray:
         return self.size * self.dtype.itemsize
 
     @property
+    def strides(self) -> tuple[int, ...]:
+        """The bytes from one element to the next along each axis, as in NumPy."""
+        return self._elements.byte_strides
+
+    @property
     def _span(self) -> MemorySpan:
-        return self._lease.span.part(self._offset, self.nbytes)
+        """The bytes from its first element to its last."""
+        count = self.size if self._strides is None else elements_spanned(self.shape, self._strides)
+        return self._lease.span.part(self._offset, count * self.dtype.itemsize)
+
+    @property
+    def _elements(self) -> Elements:
+        return Elements(self._span, self.shape, self.dtype, self._strides)
 
     def numpy(self) -> NDArray[Any]:
         """Waits for the device, and returns a copy."""
         if self._check:
             self._check()
+        elements = self._elements
         with self.device._context.using():
-            return transfer.download(self.device._memory, self._span).view(self.dtype).reshape(self.shape)
+            found = elements.view(transfer.download(self.device._memory, elements.span))
+        return found if self._strides is None else found.copy()
 
     def checked(self, check: Callable[[], None]) -> DeviceArray:
         """Returns a view that calls `check` before each read by the host, so that unfinished work can still raise."""
-        return DeviceArray(self.device, self._lease, self._layout, self._offset, self._owns_padding, check)
+        return DeviceArray(
+            self.device, self._lease, self._layout, self._offset, self._owns_padding, check, self._strides
+        )
 
     def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> NDArray[Any]:
         if copy is False:
@@ -93,11 +112,21 @@ class DeviceArray:
         require_dtype(source.dtype, self._layout[1], subject)
         if source.shape != self.shape:
             raise ArgumentError(f"{subject} has shape {source.shape}, but the array has {self.shape}. Reshape it.")
+        elements, memory = self._elements, self.device._memory
         with self.device._context.using():
-            transfer.upload(self.device._memory, [(self._span, source)])
+            if self._strides is not None:  # What lies between the elements must stay as it is.
+                whole = transfer.download(memory, elements.span)
+                elements.view(whole)[...] = source
+                source = whole
+            transfer.upload(memory, [(elements.span, source)])
 
     def reshape(self, *shape: int | Sequence[int]) -> DeviceArray:
-        """A view of the same elements. One extent may be -1."""
+        """A view of the same elements. One extent may be -1. The array must be dense."""
+        if self._strides is not None:
+            raise ArgumentError(
+                f"A view with the strides {self.strides} can't be reshaped, since it isn't dense. Reshape it first, "
+                "and slice it afterwards."
+            )
         template: Any = np.broadcast_to(np.uint8(0), self.shape)  # This takes no memory, and reshapes by NumPy's rules.
         try:
             reshaped = template.reshape(*shape).shape
@@ -106,24 +135,47 @@ class DeviceArray:
         layout = reshaped, self._layout[1]
         return DeviceArray(self.device, self._lease, layout, self._offset, self._owns_padding, self._check)
 
-    def __getitem__(self, index: int | slice) -> DeviceArray:
-        """A view of one entry, or a run of entries, along the first axis."""
+    def transpose(self, *axes: int | Sequence[int]) -> DeviceArray:
+        """A view with the axes in this order, by default reversed."""
+        template: Any = np.broadcast_to(np.uint8(0), range(self.ndim))  # Each extent is the number of its axis.
         try:
-            rows = range(self.shape[0])[index]
+            order = template.transpose(*axes).shape
+        except (TypeError, ValueError) as error:
+            raise ArgumentError(f"A device array of shape {self.shape} can't be transposed so: {error}.") from None
+        strides = self._strides or dense_strides(self.shape)
+        return self._view(0, tuple(self.shape[axis] for axis in order), tuple(strides[axis] for axis in order))
+
+    def __getitem__(self, index: Any) -> DeviceArray:
+        """A view, by NumPy's rules for integers, slices with a positive step, and `...`."""
+        keys = list(index) if isinstance(index, tuple) else [index]
+        at = next((position for position, key in enumerate(keys) if key is ...), len(keys))
+        named = len(keys) - (at < len(keys))
+        keys[at : at + 1] = [slice(None)] * (self.ndim - named)
+        start, shape, strides = 0, [], []
+        try:
+            for key, extent, stride in zip(keys, self.shape, self._strides or dense_strides(self.shape), strict=True):
+                chosen = range(extent)[key]
+                if isinstance(chosen, range):
+                    if chosen.step < 0:
+                        raise ValueError
+                    shape.append(len(chosen))
+                    strides.append(stride * chosen.step)
+                start += stride * (chosen.start if isinstance(chosen, range) else chosen)
         except (IndexError, TypeError, ValueError):
-            rows = None
-        if rows is None or (isinstance(rows, range) and rows.step != 1):
             raise ArgumentError(
                 f"A device array of shape {self.shape} can't be indexed by {index!r}. "
-                "Use an index inside the first axis or a slice of it with step 1, or call .numpy() first."
-            )
-        start, count = (rows.start, len(rows)) if isinstance(rows, range) else (operator.index(rows), 1)
-        shape = (count, *self.shape[1:]) if isinstance(rows, range) else self.shape[1:]
-        row_bytes = math.prod(self.shape[1:]) * self.dtype.itemsize
-        nbytes, reaches_end = count * row_bytes, start + count == self.shape[0]
-        owns_padding = nbytes > 0 and (nbytes == bound_bytes(nbytes) or (reaches_end and self._owns_padding))
-        offset = self._offset + start * row_bytes if nbytes else 0
-        return DeviceArray(self.device, self._lease, (shape, self._layout[1]), offset, owns_padding, self._check)
+                "Use an integer inside each axis or a slice with a positive step, or call .numpy() first."
+            ) from None
+        return self._view(start, tuple(shape), tuple(strides))
+
+    def _view(self, start: int, shape: tuple[int, ...], strides: tuple[int, ...]) -> DeviceArray:
+        """The view whose first element is `start` elements after this one's."""
+        dtype, is_dense = self._layout[1], same_places(shape, strides, dense_strides(shape))
+        start, nbytes = start * dtype.itemsize, math.prod(shape) * dtype.itemsize
+        has_own_end = nbytes == bound_bytes(nbytes) or (self._owns_padding and start + nbytes == self.nbytes)
+        offset, owns_padding = self._offset + start if nbytes else 0, is_dense and nbytes > 0 and has_own_end
+        own_strides = None if is_dense else strides
+        return DeviceArray(self.device, self._lease, (shape, dtype), offset, owns_padding, self._check, own_strides)
 
     def __len__(self) -> int:
         if not self.shape:

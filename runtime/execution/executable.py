@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import copy
 import threading
-import weakref
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
@@ -12,11 +11,10 @@ from typing import Any, Self, TypeVar
 
 import numpy as np
 
-from ..errors import ArgumentError, CheckError
-from ..format import log
+from ..errors import ArgumentError
 from ..format.arguments import CallSignature, describe, host_array, integer_value, scalar_value
 from ..format.program import MAX_EXTENT, Array, Program, Scalar
-from ..format.values import structural_refs
+from ..format.strides import Strided, dense_strides
 from ..host_copy import copy_on_host
 from ..lru import Lru
 from ..vulkan import pipelines
@@ -25,10 +23,12 @@ from ..vulkan.memory import Lease
 from ..vulkan.transfer import new_host_array
 from . import timing
 from .array import DeviceArray, place_of
-from .binding import AnyArray, BufferBinding, Scratch
+from .binding import AnyArray, BufferBinding, Scratch, spans_in_place
+from .call import CallPlanner, CheckedCall
 from .device import Device, DeviceLike, get_device
 from .loaded import LoadedProgram, load_first_that_fits
 from .outputs import CallOutputs
+from .pending import PendingCall, Transit, report_trap, spans_with_room
 from .plan import RunPlan
 from .profile import Profile
 from .recording import Recording, record
@@ -76,24 +76,24 @@ class Executable:
         self.device, self.state, self._loaded = device, state, loaded
         self._context, self._memory = device._context, device._memory
         self._state_spans = {buffer: state[name]._span for buffer, name in loaded.states.items()}
-        self._budget = self._loaded.budget
+        self._state_buffers = {state[name]._lease: buffer for buffer, name in loaded.states.items()}
+        self._budget = loaded.budget
         self._signature = CallSignature(program)
-        self._structural = structural_refs(program)
+        self._planner = CallPlanner(loaded)
         self._scratch = Scratch(self._memory)
         self._lock = threading.Lock()  # Calls share the scratch memory, so each holds this throughout.
         self._last_serial = 0
-        self._checked: Lru[tuple[RunPlan, list[int]]] = Lru(_BUDGET, _MIN_ENTRIES)
-        self._plans: weakref.WeakValueDictionary[tuple[int, ...], RunPlan] = weakref.WeakValueDictionary()
+        self._checked: Lru[CheckedCall] = Lru(_BUDGET, _MIN_ENTRIES)
         self._recordings: Lru[Recording] = Lru(_BUDGET, _MIN_ENTRIES)
         parameters = self._signature.parameters
         self._arity = len(parameters) if len(parameters) == len(program.inputs) else -1
         self._parameters = [(i, parameter, isinstance(parameter, Array)) for i, parameter in enumerate(parameters)]
         self._outputs = CallOutputs(loaded, state)
         self._array_positions = [i for i, _, is_array in self._parameters if is_array]
-        takes_only_arrays = len(self._array_positions) == len(parameters)
+        takes_only_arrays = len(self._array_positions) == len(parameters) and not self._signature.strided
         returns_one_new_array = loaded.output_positions == [len(parameters)] and not program.returns_tuple
         self._is_repeatable = takes_only_arrays and returns_one_new_array and loaded.returned[0] in loaded.outputs
-        self._last_call: tuple[RunPlan, list[int]] | None = None  # This is its plan and values, for `_repeat`.
+        self._last_call: CheckedCall | None = None  # This is for `_repeat`.
 
     def __call__(self, /, *args: Any, out: Any = None, **kwargs: Any) -> Any:
         context = self._context
@@ -104,19 +104,35 @@ class Executable:
             with context.lock:
                 if out is None and self._last_call and (result := self._repeat(arguments)) is not None:
                     return result
-                plan, values, params, arrays, places = self._prepare(arguments, out)
-                key = tuple(places)
-                recording = self._recordings.get(key)
-                if recording is None or self._scratch.moved:
-                    recording = record(plan, self._bind(plan, arrays))
-                    self._recordings.add(key, recording, max(plan.weight, _MIN_WEIGHT))
-                self._submit(recording, values, params, arrays)
-                self._last_call = (plan, values) if self._is_repeatable and not recording.binding.reads_back else None
-            if recording.binding.reads_back:
-                self._read_back(recording.binding, arrays)
-        if out is not None or self._outputs.updated:
-            self._outputs.restore_callers_objects(arrays, arguments, out)
-        return self._outputs.returned(arrays)
+                call, params, arrays, places = self._prepare(arguments, out)
+                self._last_call = transit = binding = None
+                if call.plan.is_elastic:
+                    transit = self._submit_with_transit(call, params, arrays, out)
+                else:
+                    key = tuple(places)
+                    recording = self._recordings.get(key)
+                    if recording is None or self._scratch.moved:
+                        recording = self._record(key, call.plan, self._bind(call, arrays))
+                    self._submit(recording, call.values, params, arrays)
+                    binding = recording.binding
+                    self._last_call = call if self._is_repeatable and not binding.reads_back else None
+            if binding and binding.reads_back:
+                self._read_back(binding, arrays)
+        if transit and transit.reads_back:
+            transit.finish()
+        return self._outputs.results(arrays, arguments, out)
+
+    def submit(self, /, *args: Any, out: Any = None, **kwargs: Any) -> PendingCall:
+        """Queues a call without waiting for it or for earlier ones. Its `result()` gives new outputs as NumPy arrays.
+
+        Host arguments are copied at once, so they may be reused.
+        """
+        self._context.require_usable()
+        arguments, out = self._arguments(args, kwargs, out)
+        with self._lock, self._context.lock:
+            call, params, arrays, _ = self._prepare(arguments, out, on_host=True)
+            transit = self._submit_with_transit(call, params, arrays, out)
+        return PendingCall(self._context, transit, partial(self._outputs.results, arrays, arguments, out))
 
     def reset(self, *names: str) -> None:
         """Gives the states of these names, or else all of them, their initial values."""
@@ -160,32 +176,31 @@ class Executable:
         The device idles until the submission, so this does the least that it can before it. For any other call it
         returns None.
         """
-        assert self._last_call is not None
-        plan, values = self._last_call
+        call = self._last_call
+        assert call is not None
         places: list[object] = []
         for argument in arguments:
-            if type(argument) is not DeviceArray or argument._layout != plan.layouts[len(places)]:
+            if type(argument) is not DeviceArray or argument._layout != call.layouts[len(places)]:
                 return None
             places.append(argument._place)
-        layout, _, freed = plan.results[0]
+        layout, _, freed, _ = call.results[0]
         if not freed or self._scratch.moved or self._context.failure:
             return None
         span = freed.pop()
         try:
-            recording = self._recordings.get((*places, place_of(span), plan))
+            recording = self._recordings.get((*places, place_of(span), call.plan))
             if recording is not None:
-                self._submit(recording, values, {}, arguments)
+                self._submit(recording, call.values, {}, arguments)
         finally:
             lease = Lease(span, freed)  # If it is dropped, the region is free again.
         return None if recording is None else DeviceArray(self.device, lease, layout)
 
     def _prepare(
-        self, arguments: Sequence[Any], out: Any
-    ) -> tuple[RunPlan, list[int], dict[int, int], list[Any], list[object]]:
-        """Checks a call and finds its outputs.
+        self, arguments: Sequence[Any], out: Any, on_host: bool = False, exact: bool = False
+    ) -> tuple[CheckedCall, dict[int, int], list[Any], list[object]]:
+        """Checks a call and finds its outputs. `on_host` asks for NumPy results, and `exact` for no elastic plan.
 
-        Returns its plan, Program.values, the Params by position, the arrays in the order of LoadedProgram.arrays, and
-        the key of its recording.
+        Returns the call, the Params by position, its LoadedProgram.arrays, and the key of its recording.
         """
         if self._context.failure:
             self._context.require_usable()
@@ -215,44 +230,93 @@ class Executable:
                 key.append((argument.shape, argument.dtype))
                 places.append(None)
             arrays.append(argument)
-        plan, values = self._checked.get(tuple(key)) or self._check(tuple(key), arrays, params)
+        strided = self._strided(arrays, out) if self._signature.strided else None
+        if strided:
+            key.extend(strided.items())
+        call = self._checked.get(tuple(key)) or self._check(tuple(key), arrays, params, strided, exact)
+        if call.plan.is_elastic and exact:
+            self._planner.make_exact(call)
+        elif call.plan.is_elastic:
+            self._planner.note_elastic(call)
 
         supplied = None
         if out is not None or self._outputs.updated:
-            supplied = self._outputs.supplied(plan, arguments, arrays, out)
+            supplied = self._outputs.supplied(call, arguments, arrays, out)
             on_device = on_device or any(type(array) is DeviceArray for array in supplied.values())
-        for layout, nbytes, freed in plan.results:
+        for layout, nbytes, freed, strides in call.results:
             result = supplied.get(len(arrays)) if supplied else None
-            if result is None and on_device:
+            if result is None and on_device and not on_host:
                 lease = Lease(freed.pop(), freed) if freed else self._memory.allocate(nbytes)
-                result = DeviceArray(self.device, lease, layout)
+                result = DeviceArray(self.device, lease, layout, 0, strides is None, None, strides)
             elif result is None:
                 result = new_host_array(layout[0], layout[1].numpy)
             arrays.append(result)
             places.append(result._place if type(result) is DeviceArray else None)
-        places.append(plan)
-        return plan, values, params, arrays, places
+        places.append(call.plan)
+        return call, params, arrays, places
+
+    def _strided(self, inputs: Sequence[AnyArray], out: Any) -> dict[int, Strided]:
+        """How each device array lies that is given for an argument with declared strides, by the argument's buffer."""
+        loaded, found = self._loaded, {}
+        for declared, array in (*zip(loaded.inputs, inputs), *zip(loaded.outputs, self._outputs.given(out))):
+            if declared.strides is not None and type(array) is DeviceArray and declared.buffer not in found:
+                offset = array._span.offset % self._memory.alignment // array.dtype.itemsize
+                found[declared.buffer] = Strided(array.shape, array._strides or dense_strides(array.shape), offset)
+        return found
 
     def _check(
-        self, key: tuple[object, ...], arrays: list[AnyArray], params: dict[int, int]
-    ) -> tuple[RunPlan, list[int]]:
+        self,
+        key: tuple[object, ...],
+        arrays: list[AnyArray],
+        params: dict[int, int],
+        strided: Mapping[int, Strided] | None,
+        exact: bool,
+    ) -> CheckedCall:
         given = dict(zip(self._array_positions, arrays)) | params
-        values = self._signature.evaluate([given[i] for i in range(len(given))])
-        structure = tuple([values[ref] for ref in self._structural])
-        plan = self._plans.get(structure)
-        if plan is None:
-            plan = self._plans[structure] = RunPlan(self._loaded, values)
-        self._checked.add(key, (plan, values), max(plan.weight, _MIN_WEIGHT))
-        return plan, values
+        values = self._signature.evaluate([given[i] for i in range(len(given))], strided)
+        call = self._planner.call(values, may_be_elastic=not exact)
+        self._checked.add(key, call, max(call.plan.weight, _MIN_WEIGHT))
+        return call
 
-    def _bind(self, plan: RunPlan, arrays: list[AnyArray], dry: bool = False) -> BufferBinding:
+    def _bind(self, call: CheckedCall, arrays: list[AnyArray], dry: bool = False) -> BufferBinding:
+        in_place = spans_in_place(call, arrays, self._state_buffers, dry)
         self._context.collect()
-        binding = BufferBinding(plan, self._scratch, arrays, self._state_spans, dry)
+        binding = BufferBinding(call.plan, self._scratch, self._state_spans)
+        binding.place_with_copies(call, arrays, in_place, dry)
+        self._note_new_scratch()
+        return binding
+
+    def _note_new_scratch(self) -> None:
         if self._scratch.moved:
             self._recordings.clear()
             self._scratch.moved = False
         self._last_serial = self._context.submitted  # New scratch memory may still serve its previous owner.
-        return binding
+
+    def _record(self, key: tuple[object, ...], plan: RunPlan, binding: BufferBinding) -> Recording:
+        recording = record(plan, binding)
+        self._recordings.add(key, recording, max(plan.weight, _MIN_WEIGHT))
+        return recording
+
+    def _submit_with_transit(self, call: CheckedCall, params: dict[int, int], arrays: list[Any], out: Any) -> Transit:
+        plan, loaded = call.plan, self._loaded
+        in_place = tuple(spans_in_place(call, arrays, self._state_buffers))
+        if plan.is_elastic:
+            given = zip(loaded.output_positions, self._outputs.given(out))
+            new = [i for i, entry in given if entry is None and i >= len(loaded.inputs)]
+            in_place = spans_with_room(call, arrays, in_place, new)
+        recording = self._recordings.get((plan, in_place))
+        if recording is None or self._scratch.moved:
+            self._context.collect()
+            binding = BufferBinding(plan, self._scratch, self._state_spans)
+            binding.place_without_copies(in_place)
+            self._note_new_scratch()
+            recording = self._record((plan, in_place), plan, binding)
+        transit = Transit(recording, call, arrays, in_place)
+        try:
+            transit.submit(params)
+        finally:
+            self._last_serial = self._context.submitted
+        return transit
 
     def _submit(
         self, recording: Recording, values: list[int], params: Mapping[int, int], arrays: Sequence[Any]
@@ -291,10 +355,7 @@ class Executable:
         self._context.wait(self._last_serial)  # This takes no lock, so other threads can submit meanwhile.
         with self._context.using():
             for words in binding.trap_words:
-                for line in log.logged_lines(self.program.prints, words) if self.program.prints else ():
-                    print(line)
-                if code := int(words[log.ERROR_WORD]):
-                    raise CheckError(self.program.traps[code - 1])
+                report_trap(self.program, words)
             for i, mapped in binding.host_outputs:
                 copy_on_host(arrays[i], mapped)
 
@@ -304,10 +365,10 @@ class Executable:
         out = kwargs.pop("out", None)
         self._context.require_usable()
         with self._lock, self._context.using():
-            plan, values, params, arrays, _ = self._prepare(*self._arguments(args, kwargs, out))
+            call, params, arrays, _ = self._prepare(*self._arguments(args, kwargs, out), exact=True)
 
             def run(recording: Recording) -> None:
-                self._submit(recording, values, params, arrays)
+                self._submit(recording, call.values, params, arrays)
                 self._read_back(recording.binding, arrays)
 
-            return method(plan, self._bind(plan, arrays, dry=True), run), values
+            return method(call.plan, self._bind(call, arrays, dry=True), run), call.values

@@ -9,7 +9,7 @@ from ..errors import UnsupportedError
 from ..format.program import Array, Copy, Kernel, Program
 from ..format.requirements import unmet_needs
 from ..format.spirv_scan import reads_workgroup_count
-from ..format.values import bound_buffers, walk
+from ..format.values import bound_buffers, structural_refs, walk
 from ..vulkan import transfer
 from ..vulkan.context import Handles
 from ..vulkan.memory import DeviceMemory, MemorySpan
@@ -47,6 +47,7 @@ class LoadedProgram:
         has_copies = any(isinstance(step, Copy) for step in walk(program.steps))
         self.barrier_kind = "all" if has_copies else "compute"
         self.bound_buffers = bound_buffers(program)
+        self.varying_refs = frozenset(structural_refs(program))
         # The name of the state in each buffer that holds one, and those of these buffers that a run writes.
         self.states = {i: program.states[b.source].name for i, b in enumerate(program.buffers) if b.kind == "state"}
         self.written_states = {output.buffer for output in program.outputs if output.buffer in self.states}

@@ -13,8 +13,8 @@ from ..format.arguments import describe, host_array, require_dtype
 from ..format.program import Array
 from .array import DeviceArray
 from .binding import AnyArray, overlapping_outputs
+from .call import CheckedCall
 from .loaded import LoadedProgram
-from .plan import RunPlan
 from .state import DeviceState
 
 
@@ -29,17 +29,20 @@ class CallOutputs:
             for each in loaded.returned
         ]
 
-    def returned(self, arrays: Sequence[Any]) -> Any:
+    def results(self, arrays: list[Any], arguments: Sequence[Any], out: Any) -> Any:
+        """What the call returns."""
+        if out is not None or self.updated:
+            self._restore_callers_objects(arrays, arguments, out)
         results = [arrays[each] if type(each) is int else each for each in self._returned]
         return tuple(results) if self._loaded.program.returns_tuple else results[0]
 
     def supplied(
-        self, plan: RunPlan, arguments: Sequence[Any], arrays: list[AnyArray], out: Any
+        self, call: CheckedCall, arguments: Sequence[Any], arrays: list[AnyArray], out: Any
     ) -> dict[int, AnyArray]:
         """Returns the caller's arrays that the call will write, by their position in LoadedProgram.arrays."""
         declared = self._loaded.arrays
         supplied: dict[int, AnyArray] = {}
-        for output, i, entry in zip(self._loaded.outputs, self._loaded.output_positions, self._given(out)):
+        for output, i, entry in zip(self._loaded.outputs, self._loaded.output_positions, self.given(out)):
             if i < len(arrays):
                 updated = arguments[self._array_positions[i]]
                 if entry is not None and entry is not updated:
@@ -47,25 +50,25 @@ class CallOutputs:
                         f"{describe(output, 'Output')} updates '{declared[i].name}' in place. Pass None for it in out=."
                     )
                 entry = updated
-            if type(entry) is DeviceArray and entry._layout == plan.layouts[i]:
+            if type(entry) is DeviceArray and entry._layout == call.layouts[i]:
                 supplied[i] = entry
             elif entry is not None:
-                supplied[i] = _writable(entry, output, plan.layouts[i][0])
+                supplied[i] = _writable(entry, output, call.layouts[i][0])
         on_host = [(i, array) for i, array in supplied.items() if isinstance(array, np.ndarray)]
         for (i, first), (j, second) in itertools.combinations(on_host, 2):
             if np.shares_memory(first, second):
                 raise overlapping_outputs(declared[i].name, declared[j].name)
         return supplied
 
-    def restore_callers_objects(self, arrays: list[Any], arguments: Sequence[Any], out: Any) -> None:
+    def _restore_callers_objects(self, arrays: list[Any], arguments: Sequence[Any], out: Any) -> None:
         """Replaces the NumPy views in `arrays` with the tensors behind them, so the caller gets those back."""
-        for i, entry in zip(self._loaded.output_positions, self._given(out)):
+        for i, entry in zip(self._loaded.output_positions, self.given(out)):
             if i in self.updated:
                 arrays[i] = arguments[self._array_positions[i]]
             elif entry is not None:
                 arrays[i] = entry
 
-    def _given(self, out: Any) -> list[Any]:
+    def given(self, out: Any) -> list[Any]:
         """What `out=` gives for each of LoadedProgram.outputs, or None."""
         loaded, given = self._loaded, []
         entries = () if out is None else out if isinstance(out, tuple | list) else [out]

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from ..errors import ArgumentError
-from ..format.program import BarrierStep, Copy, Dispatch, Repeat, Step, Uniform
+from ..format.program import BarrierStep, Copy, Dispatch, Ref, Repeat, Step, Uniform
 from ..vulkan.memory import bound_bytes, round_up
 from ..vulkan.texture import DeviceImage, prepare
 from ..vulkan.vk import Handle, vk
@@ -23,6 +22,7 @@ class PlannedDispatch(NamedTuple):
     step: Dispatch
     grid: tuple[int, ...]
     uniform_offset: int
+    grid_offset: int | None = None  # where in the uniform buffer each call writes its grid, if the grid may change
 
 
 Command = PlannedDispatch | Copy | BarrierStep
@@ -32,20 +32,18 @@ class RunPlan:
     """A program's steps unrolled into a list of commands. Making one checks the device's limits.
 
     Calls share a plan if they agree on every grid, buffer size and loop count, which are the `structural_refs`.
+
+    A plan with `room` is elastic, and serves many sizes. `room` is Program.values at the largest of them, and sizes the
+    buffers. The grids that depend on the sizes are read from the uniform buffer, by indirect dispatches.
     """
 
-    def __init__(self, loaded: LoadedProgram, values: list[int]) -> None:
+    def __init__(self, loaded: LoadedProgram, values: list[int], room: list[int] | None = None) -> None:
         program, memory = loaded.program, loaded.memory
         self.loaded, self.values = loaded, values
-        self.layouts = [(tuple(values[ref] for ref in array.shape), array.dtype) for array in loaded.arrays]
-        self.nbytes = [math.prod(shape) * dtype.itemsize for shape, dtype in self.layouts]
+        self.room, self.is_elastic = room or values, room is not None
+        self._varying = loaded.varying_refs if room else frozenset()
         extents = {i: tuple(values[ref] for ref in image.extent) for i, image in enumerate(program.images)}
         self._check_limits(extents)
-        # For each output to allocate: its layout, its size, and the freed regions that would suit it.
-        self.results = [
-            (layout, nbytes, memory.device.cache_for(nbytes))
-            for layout, nbytes in list(zip(self.layouts, self.nbytes))[len(loaded.inputs) :]
-        ]
 
         self.commands: list[Command] = []
         self._uniforms = _Uniforms(loaded.context.capabilities.limits.minUniformBufferOffsetAlignment)
@@ -79,6 +77,8 @@ class RunPlan:
             word &= 0xFFFFFFFF
             for position in positions:
                 words[position] = word
+        for grid, offset in uniforms.grids.items():
+            words[offset // 4 : offset // 4 + 3] = [max(values[ref], 0) for ref in grid]
         block, offset, _ = self.uniform_memory.span
         for start, size, data in uniforms.pieces:
             vk.vkCmdUpdateBuffer(commands, block.buffer, offset + start, size, data)
@@ -93,7 +93,7 @@ class RunPlan:
         program, target = self.loaded.program, self.loaded.target
         for i in self.loaded.bound_buffers:
             buffer = program.buffers[i]
-            if bound_bytes(nbytes := self.values[buffer.nbytes]) > target.max_buffer_bytes:
+            if bound_bytes(nbytes := self.room[buffer.nbytes]) > target.max_buffer_bytes:
                 raise self._refuse(f"{nbytes:,} bytes for '{buffer.name}'; the limit is {target.max_buffer_bytes:,}")
         for i, extent in extents.items():
             if max(extent) > (limit := target.max_image_3d if len(extent) == 3 else target.max_image_2d):
@@ -111,15 +111,19 @@ class RunPlan:
         values, commands, limits = self.values, self.commands, self.loaded.target.max_workgroups
         for step in steps:
             if isinstance(step, Dispatch):
-                grid = tuple(values[ref] for ref in step.grid)
-                if min(grid) <= 0:
+                grid, is_indirect = tuple(values[ref] for ref in step.grid), not self._varying.isdisjoint(step.grid)
+                if min(grid) <= 0 and not is_indirect:
                     continue
                 kernel = self.loaded.program.kernels[step.kernel]
-                if not kernel.offset_grid and any(count > limit for count, limit in zip(grid, limits)):
+                if (
+                    not kernel.offset_grid
+                    and min(grid) > 0
+                    and any(count > limit for count, limit in zip(grid, limits))
+                ):
                     raise self._refuse(f"{grid} workgroups for '{step.name}'; the limit is {limits}")
-                commands.append(
-                    PlannedDispatch(step, grid, self._uniforms.place(step.uniforms, kernel.uniform_words, counters))
-                )
+                uniform_offset = self._uniforms.place(step.uniforms, kernel.uniform_words, counters)
+                grid_offset = self._uniforms.place_grid(step.grid) if is_indirect else None
+                commands.append(PlannedDispatch(step, grid, uniform_offset, grid_offset))
             elif isinstance(step, Repeat):
                 for turn in range(values[step.count]):
                     self._flatten(step.steps, (*counters, turn))
@@ -133,7 +137,14 @@ class _Uniforms:
     def __init__(self, alignment: int) -> None:
         self._alignment = alignment
         self._slots: dict[tuple[Uniform | int, ...], int] = {}
+        self.grids: dict[tuple[Ref, ...], int] = {}
         self.nbytes = 0
+
+    def place_grid(self, grid: tuple[Ref, ...]) -> int:
+        offset = self.grids.setdefault(grid, self.nbytes)
+        if offset == self.nbytes:
+            self.nbytes += round_up(bound_bytes(4 * len(grid)), self._alignment)
+        return offset
 
     def place(self, uniforms: Sequence[Uniform], count: int, counters: tuple[int, ...]) -> int:
         if not count:

@@ -35,12 +35,14 @@ class Recording:
         self._start()
 
     def add_inputs(self) -> None:
-        for source, destination in self.binding.copies_in:
-            source.copy_to(destination, self.commands)
+        for copy in self.binding.copies_in:
+            copy.record(self.commands)
         for block, offset, nbytes in self.binding.traps:
             vk.vkCmdFillBuffer(self.commands, block.buffer, offset, nbytes, 0)
         if self.binding.copies_in or self.binding.traps:
             self._context.barrier(self.commands)
+        if self.plan.is_elastic:
+            self._context.barrier(self.commands, "indirect")
 
     def add(self, command: Command) -> None:
         spans, values = self.binding.spans, self.plan.values
@@ -56,8 +58,8 @@ class Recording:
     def finish(self) -> None:
         if self.binding.copies_out:
             self._context.barrier(self.commands)
-        for source, destination in self.binding.copies_out:
-            source.copy_to(destination, self.commands)
+        for copy in self.binding.copies_out:
+            copy.record(self.commands)
         if self.binding.reads_back:
             self._context.barrier(self.commands, "host")
         self._end()
@@ -81,7 +83,9 @@ class Recording:
         self._start()
 
     def _launch(self, launch: PlannedDispatch) -> None:
-        step, grid, uniform_offset = launch
+        step, grid, uniform_offset, grid_offset = launch
+        if grid_offset is not None:  # The plan serves only calls in which all such grids fit one submission.
+            grid = (1, 1, 1)
         kernel, pipeline = self._loaded.program.kernels[step.kernel], self._loaded.pipelines[step.kernel]
         weight, compute = self._workgroup_weight(step, grid), vk.PIPELINE_BIND_POINT_COMPUTE
         offsets = [uniform_offset] if kernel.uniform_words else []
@@ -99,7 +103,10 @@ class Recording:
             if kernel.offset_grid:
                 words, stage = vk.ffi.new("uint32_t[]", origin), vk.SHADER_STAGE_COMPUTE_BIT
                 vk.vkCmdPushConstants(commands, pipeline.layout, stage, 0, GRID_OFFSET_BYTES, words)
-            if kernel.offset_grid or origin == _ORIGIN:
+            if grid_offset is not None:
+                block, start, _ = self.plan.uniform_memory.span
+                vk.vkCmdDispatchIndirect(commands, block.buffer, start + grid_offset)
+            elif kernel.offset_grid or origin == _ORIGIN:
                 vk.vkCmdDispatch(commands, *counts)
             else:
                 vk.vkCmdDispatchBase(commands, *origin, *counts)

@@ -40,7 +40,7 @@ class DeviceState(Mapping[str, DeviceArray]):
         require_dtype(source.dtype, self._specs[name].dtype, subject)
         if source.shape != array.shape:
             raise ArgumentError(f"{subject} has shape {source.shape}, but {array.shape} is needed. Reshape it.")
-        if not isinstance(source, DeviceArray) or source.device is not device or source._check:
+        if not isinstance(source, DeviceArray) or source.device is not device or source._check or source._strides:
             array.copy_from(np.asarray(source))
         elif source._span != array._span:
             with device._context.using(), device._context.submitting() as commands:

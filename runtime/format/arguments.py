@@ -16,6 +16,7 @@ from numpy.typing import NDArray
 from ..dtypes import DType, bf16, from_numpy
 from ..errors import ArgumentError
 from .parts import MAX_EXTENT, Array, ProgramData, Scalar, SizeSpec
+from .strides import Strided, may_overlap_itself, same_places, set_layout_sizes, strided_arrays
 from .values import ValueEvaluator
 
 _FLOAT_CODES = {"f16": "<e", "f32": "<f", "f64": "<d"}
@@ -119,6 +120,7 @@ class CallSignature:
         self.parameters: list[Array | Scalar | SizeSpec] = [*program.inputs]
         self.parameters += [size for size in program.sizes if size.is_keyword]
         self.evaluator = ValueEvaluator(program)
+        self.strided = strided_arrays(program)
         self._names = [parameter.name for parameter in self.parameters]
 
     def awaits(self, name: str, positional: Sequence[object]) -> bool:
@@ -143,8 +145,11 @@ class CallSignature:
         usage = ", ".join(f"{p.name}=..." if isinstance(p, SizeSpec) else p.name for p in self.parameters)
         raise ArgumentError(f"'{self.program.name}' {problem}. Call it as {self.program.name}({usage}).")
 
-    def evaluate(self, arguments: Sequence[Any]) -> list[int]:
-        """Checks a call and returns Program.values. Each argument is an array, or has already been made an int."""
+    def evaluate(self, arguments: Sequence[Any], on_device: Mapping[int, Strided] | None = None) -> list[int]:
+        """Checks a call and returns Program.values. Each argument is an array, or has already been made an int.
+
+        `on_device` has, by buffer, the device arrays that are given for arguments that declare strides.
+        """
         program = self.program
         arrays = [(p, argument) for p, argument in zip(program.inputs, arguments) if isinstance(p, Array)]
         for declared, array in arrays:
@@ -156,17 +161,25 @@ class CallSignature:
                 )
             _check_extents(declared, array.shape, "Argument")
         by_keyword = iter(arguments[len(program.inputs) :])
-        sizes = [arguments[s.source[0]].shape[s.source[1]] if s.source else next(by_keyword) for s in program.sizes]
+        sizes = [
+            arguments[s.source[0]].shape[s.source[1]] if s.source else next(by_keyword) if s.is_keyword else 0
+            for s in program.sizes
+        ]
+        params = {position: arguments[position] for position in self.evaluator.params}
+        if self.strided:
+            set_layout_sizes(program, sizes, lambda sizes: self.evaluator(sizes, params), on_device or {})
         for spec, size in zip(program.sizes, sizes):
             self._check_size(spec, size)
-        values = self.evaluator(sizes, {position: arguments[position] for position in self.evaluator.params})
+        values = self.evaluator(sizes, params)
         for declared, array in arrays:
             if array.shape != (shape := tuple(values[ref] for ref in declared.shape)):
-                given = ", ".join(f"{spec.name} = {size}" for spec, size in zip(program.sizes, sizes))
+                given = ", ".join(f"{s.name} = {n}" for s, n in zip(program.sizes, sizes) if s.source or s.is_keyword)
                 raise ArgumentError(
                     f"{describe(declared)} has shape {array.shape}, but {shape} is needed"
                     f"{f' when {given}' if given else ''}. Pass an array of that shape."
                 )
+        for declared in self.strided:
+            self._check_strides(declared, values, (on_device or {}).get(declared.buffer))
         for check in program.checks:
             if not values[check.condition]:
                 raise ArgumentError(_fill(check.message, [values[ref] for ref in check.details]))
@@ -174,8 +187,31 @@ class CallSignature:
             _check_extents(output, tuple(values[ref] for ref in output.shape), "Output")
         return values
 
+    def _check_strides(self, declared: Array, values: Sequence[int], given: Strided | None) -> None:
+        shape, strides = (tuple(values[ref] for ref in refs) for refs in (declared.shape, declared.strides or ()))
+        if given and given.shape == shape and not same_places(shape, given.strides, strides):
+            raise ArgumentError(
+                f"{describe(declared)} has the strides {given.strides}, in elements, but {strides} are needed. "
+                'Pass an array with those, or declare a stride by a name, such as "pitch", to accept any.'
+            )
+        is_only_read = given is not None and all(each.buffer != declared.buffer for each in self.program.outputs)
+        if min(strides, default=0) < 0 or (not is_only_read and may_overlap_itself(shape, strides)):
+            raise ArgumentError(
+                f"{describe(declared)} would have the shape {shape} and the strides {strides}, in elements, "
+                "which are negative or overlap. Pass a smaller array, or declare larger strides."
+            )
+
     def _check_size(self, spec: SizeSpec, size: int) -> None:
         origin = ""
+        if spec.offset_of is not None and size % spec.multiple_of:
+            array = next(each for each in self.strided if each.buffer == spec.offset_of)
+            raise ArgumentError(
+                f"{describe(array)} must start on a multiple of {spec.multiple_of * array.dtype.itemsize} bytes. "
+                "Start the slice elsewhere, or declare a smaller align."
+            )
+        if spec.stride_of:
+            array = next(each for each in self.strided if each.buffer == spec.stride_of[0])
+            origin = f", the stride of axis {spec.stride_of[1]} of {describe(array, 'argument')}"
         if spec.source:
             origin = f", from axis {spec.source[1]} of {describe(self.program.inputs[spec.source[0]], 'argument')}"
         if size > spec.max:

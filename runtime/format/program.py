@@ -39,6 +39,7 @@ from .parts import (
     Uniform,
     ValueOp,
 )
+from .strides import set_layout_sizes
 from .values import ValueEvaluator
 
 __all__ = [
@@ -95,10 +96,11 @@ class Program(ProgramData):
         """Computes `values` from the sizes and integer Params, given by name. Shapes and grids index the result."""
         evaluator = ValueEvaluator(self)
         try:
-            sizes = [numbers[size.name] for size in self.sizes]
+            sizes = [numbers[size.name] if size.source or size.is_keyword else 0 for size in self.sizes]
             params = {position: numbers[self.inputs[position].name] for position in evaluator.params}
         except KeyError as missing:
             raise ArgumentError(f"The sizes in '{self.name}' depend on {missing}. Give a number for it.") from None
+        set_layout_sizes(self, sizes, lambda sizes: evaluator(sizes, params), {})
         return evaluator(sizes, params)
 
     def split_arguments(self, arguments: Mapping[str, Any]) -> tuple[list[Any], dict[str, Any]]:

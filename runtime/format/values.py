@@ -92,7 +92,7 @@ def structural_refs(program: ProgramData) -> list[Ref]:
     refs = set(program.arenas)
     for declared in (*program.inputs, *program.outputs):
         if isinstance(declared, Array):
-            refs.update(declared.shape)
+            refs.update(declared.shape, declared.strides or (), () if declared.offset is None else [declared.offset])
     for buffer in program.buffers:
         refs.update(ref for ref in (buffer.nbytes, buffer.offset) if ref is not None)
     for image in program.images:

@@ -78,7 +78,7 @@ class Handles:
 
 
 class DeviceContext:
-    """An open device and its queue. Callers must hold `lock` for every method except `wait`."""
+    """An open device and its queue. Callers must hold `lock` for every method except `wait` and `has_finished`."""
 
     def __init__(self, instance: VulkanInstance, info: DeviceInfo) -> None:
         self.instance, self.info = instance, info
@@ -151,7 +151,7 @@ class DeviceContext:
             yield
 
     def barrier(self, commands: Handle, kind: str = "all") -> None:
-        """Records a barrier between `all` device work, between `compute` dispatches, or before `host` reads."""
+        """Records a barrier between `all` work or `compute` dispatches, or before `host` or `indirect` reads."""
         vk.vkCmdPipelineBarrier(commands, *self._barriers[kind])
 
     def begin(self, owner: Handles | None = None) -> Handle:
@@ -240,6 +240,21 @@ class DeviceContext:
                     self.completed += 1
                     self._signalled_fences.append(self._in_flight.popleft())
 
+    def has_finished(self, serial: int) -> bool:
+        """Whether the submission with that serial has finished. It never blocks, and needs no lock."""
+        if self.completed < serial and self._waiting.acquire(blocking=False):
+            try:
+                self.require_usable()
+                while self.completed < serial and self._in_flight:
+                    if result := vk.vkGetFenceStatus(self.handle, self._in_flight[0][0]):
+                        self.check(result, "wait for the device")
+                        break
+                    self.completed += 1
+                    self._signalled_fences.append(self._in_flight.popleft())
+            finally:
+                self._waiting.release()
+        return self.completed >= serial
+
     def collect(self) -> None:
         while self.garbage and self.garbage[0][0] <= self.completed:
             self._destroy(self.garbage.popleft()[1])
@@ -308,4 +323,5 @@ def _barriers() -> dict[str, tuple[object, ...]]:
         "all": arguments(stages, writes, stages, reads | writes),
         "compute": arguments(compute, shader_write, compute, vk.ACCESS_SHADER_READ_BIT | shader_write),
         "host": arguments(stages, writes, vk.PIPELINE_STAGE_HOST_BIT, vk.ACCESS_HOST_READ_BIT),
+        "indirect": arguments(stages, writes, vk.PIPELINE_STAGE_DRAW_INDIRECT_BIT, vk.ACCESS_INDIRECT_COMMAND_READ_BIT),
     }

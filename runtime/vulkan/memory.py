@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import bisect
 import itertools
-from collections import defaultdict
+from collections import defaultdict, deque
 from typing import NamedTuple
 
 import numpy as np
@@ -202,6 +202,9 @@ class DeviceMemory:
         self.unified, self.reads_in_place = choice.is_unified, choice.reads_in_place
         self.device = self._heap(choice.device, holds_buffers=True, mapped=self.unified)
         self.host = self._heap(choice.host, holds_buffers=True, mapped=True)
+        # The host writes to these regions without waiting, so each is held until the device has finished with it.
+        self._in_transit = Heap(context, choice.host, self._types[choice.host].heap_bytes, True, True)
+        self._held: deque[tuple[int, Lease]] = deque()
         self.alignment: int = max(CHUNK_BYTES, context.capabilities.limits.minStorageBufferOffsetAlignment)
 
     def for_images(self, allowed: int) -> Heap:
@@ -214,13 +217,22 @@ class DeviceMemory:
             return heap.allocate(nbytes)
         except OutOfMemoryError:
             pass
-        for other in self._heaps.values():
+        for other in (*self._heaps.values(), self._in_transit):
             other.release_idle_blocks()
         return heap.allocate(nbytes)
 
+    def idle_host_memory(self, nbytes: int) -> Lease:
+        """Mapped memory that no submitted work uses. Once some does, pass it to `hold_while_in_use`."""
+        while self._held and self._held[0][0] <= self.context.completed:
+            self._held.popleft()
+        return self.allocate(nbytes, self._in_transit)
+
+    def hold_while_in_use(self, lease: Lease) -> None:
+        self._held.append((self.context.submitted, lease))
+
     @property
     def reserved_bytes(self) -> int:
-        return sum(block.size for heap in self._heaps.values() for block in heap.blocks)
+        return sum(block.size for heap in (*self._heaps.values(), self._in_transit) for block in heap.blocks)
 
     def _allowed(self, bits: int) -> dict[int, MemoryType]:
         return {index: entry for index, entry in self._types.items() if bits >> index & 1}
@@ -236,7 +248,7 @@ class DeviceMemory:
 
 def _create_buffer(owner: Handles, context: DeviceContext, size: int) -> tuple[Handle, Handle]:
     usage = vk.BUFFER_USAGE_STORAGE_BUFFER_BIT | vk.BUFFER_USAGE_UNIFORM_BUFFER_BIT
-    usage |= vk.BUFFER_USAGE_TRANSFER_SRC_BIT | vk.BUFFER_USAGE_TRANSFER_DST_BIT
+    usage |= vk.BUFFER_USAGE_TRANSFER_SRC_BIT | vk.BUFFER_USAGE_TRANSFER_DST_BIT | vk.BUFFER_USAGE_INDIRECT_BUFFER_BIT
     buffer, requirements = owner.create("Buffer", size=size, usage=usage), struct("VkMemoryRequirements")
     vk.vkGetBufferMemoryRequirements(context.handle, buffer, requirements)
     return buffer, requirements

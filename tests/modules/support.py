@@ -74,7 +74,7 @@ class Traffic:
 
     def _counting(self, name, function):
         def counted(*arguments):
-            self.copied += arguments[4].size if name == "vkCmdCopyBuffer" else 0
+            self.copied += sum(arguments[4][n].size for n in range(arguments[3])) if name == "vkCmdCopyBuffer" else 0
             self.dispatches += "Dispatch" in name
             self.recordings += name == "vkAllocateDescriptorSets"
             return function(*arguments)

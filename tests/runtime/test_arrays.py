@@ -40,9 +40,13 @@ def test_a_view_keeps_its_memory(device):
 @pytest.mark.parametrize(
     "misuse",
     [
-        lambda a: a[::2],
+        lambda a: a[::-1],
+        lambda a: a[:, :2].reshape(12),
+        lambda a: a.transpose(0, 0),
+        lambda a: a[..., ...],
+        lambda a: a[[0, 1]],
         lambda a: a[6],
-        lambda a: a[0, 1],
+        lambda a: a[0, 1, 2],
         lambda a: a.reshape(7),
         lambda a: a.copy_from(np.zeros((6, 5))),
         lambda a: a.copy_from(np.zeros(5, np.float32)),

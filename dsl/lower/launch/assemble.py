@@ -13,7 +13,7 @@ from dataclasses import replace
 from pumice.runtime.format import program as pm
 
 from ...frontend.func import Func
-from ...frontend.sources import Input, State
+from ...frontend.sources import Input, Source, State
 from ...ir import index as ix
 from ...ir.buffers import Buffer, Space
 from ...ir.expressions import SizeRef
@@ -77,6 +77,8 @@ class _Assembler:
         requirements = [*self._lowered.requirements, *[_addressable(buffer) for buffer in places]]
         # A call's own check counts a complex value as one element, but kernels address it as two.
         requirements += [_addressable(b) for array in self._complex_arguments() for b in self._memory.argument(array)]
+        strided = [self._memory.argument(functions[array])[0] for array in pipeline.offset_sizes]
+        requirements += map(_addressable, strided)
         checks = {
             host(each.condition): pm.ArgumentCheck(host(each.condition), each.message, tuple(map(host, each.details)))
             for each in requirements
@@ -111,9 +113,17 @@ class _Assembler:
         shape = tuple(self._host(span.extent) for span in function.region)
         names = [f"{function.name}_{n}" for n in range(len(buffers))] if len(buffers) > 1 else [function.name]
         return [
-            pm.Array(name, dtype, shape, self._number(buffer), function.source.where)
+            pm.Array(name, dtype, shape, self._number(buffer), function.source.where, *self._layout(function))
             for name, dtype, buffer in zip(names, function.source.value_types, buffers)
         ]
+
+    def _layout(self, function: Function) -> tuple[tuple[pm.Ref, ...] | None, pm.Ref | None]:
+        """An argument's strides and offset. A lone Size is not rounded to its multiple, so a runtime can find it."""
+        array, algorithm = function.updated_input or function.source, self._algorithm
+        if array.strides is None:
+            return None, None
+        nodes = [each if isinstance(each, SizeRef) else algorithm.host_index(each) for each in array.strides]
+        return tuple(map(self._host, nodes)), self._host(algorithm.pipeline.offset_sizes[array])
 
     def _complex_arguments(self) -> list[Function]:
         functions = self._algorithm.functions.values()
@@ -127,8 +137,15 @@ class _Assembler:
             for axis, extent in enumerate(item.extents or () if isinstance(item, Input) else ()):
                 if isinstance(extent, SizeRef):
                     sources.setdefault(extent.name, (position, axis))
+
+        def buffer(array: Source) -> int:
+            return self._number(self._memory.argument(self._algorithm.functions[array])[0])
+
+        strides = {name: (buffer(array), axis) for name, (array, axis) in pipeline.stride_sizes.items()}
+        offsets = {size.name: buffer(array) for array, size in pipeline.offset_sizes.items()}
         return tuple(
-            pm.SizeSpec(name, sources.get(name), size.multiple_of, size.hi) for name, size in pipeline.sizes.items()
+            pm.SizeSpec(name, sources.get(name), size.multiple_of, size.hi, strides.get(name), offsets.get(name))
+            for name, size in pipeline.sizes.items()
         )
 
     def _number(self, buffer: Buffer) -> int:

@@ -13,7 +13,7 @@ from ...ir.bounds import nonempty
 from ...ir.buffers import TEXEL_LANES, Buffer, Space
 from ...ir.node import Node
 from ..analysis.algorithm import Function
-from ..describe.layouts import DenseStorage, buffers_for, dense_layout
+from ..describe.layouts import DenseStorage, Layout, buffers_for, dense_layout
 from ..kernel.textures import texel_extents
 from ..plan.errors import schedule_error
 from ..plan.placements import Placement, Plan
@@ -24,7 +24,7 @@ class ProgramMemory:
     """Storage by Function name, which the plans of all a schedule's variants share."""
 
     def __init__(self, plan: Plan) -> None:
-        self._target = plan.target
+        self._target, self._algorithm = plan.target, plan.algorithm
         self._storage: dict[str, DenseStorage] = {}
         self.constants: dict[Buffer, ConstantArray] = {}
         for source, function in plan.algorithm.functions.items():
@@ -50,6 +50,9 @@ class ProgramMemory:
     def _allocate(self, placement: Placement) -> None:
         function = placement.function
         is_callers = function.is_output or isinstance(function.source, Input)
+        if is_callers and function.source.strides is not None:
+            self._storage[function.name] = self._strided(function)
+            return
         layout = dense_layout(placement, function.region, is_callers)
         # Even a region that this call doesn't need is there, since the untaken arm of a select may load from it.
         size = layout.size if is_callers else build.select(nonempty(function.region), layout.size, ix.ZERO)
@@ -67,3 +70,11 @@ class ProgramMemory:
             self.constants[buffers[0]] = prepacked(
                 function.source, list(map(int, layout.strides)), int(buffers[0].size)
             )
+
+    def _strided(self, function: Function) -> DenseStorage:
+        """The storage of an argument that declares strides. Its buffer ends with its last element."""
+        index, source = self._algorithm.host_index, function.source
+        strides, offset = tuple(map(index, source.strides or ())), index(self._algorithm.pipeline.offset_sizes[source])
+        last = ix.add(offset, *[ix.mul(span.hi, stride) for span, stride in zip(function.region, strides)])
+        size = build.select(nonempty(function.region), ix.add(last, 1), ix.ZERO)
+        return DenseStorage(buffers_for(function, Space.GLOBAL, size), Layout(function.region, strides, size), offset)
