@@ -40,6 +40,7 @@ RETURNED = (
 # These are there for the compiler's own use.
 NOT_PROMISED = {
     "accepts",
+    "align",
     "call_flat",
     "calls",
     "check_rank",
@@ -51,6 +52,7 @@ NOT_PROMISED = {
     "of",
     "set_strides",
     "set_types",
+    "stride_nodes",
 }
 NOT_CONSTRUCTED_BY_USERS = {
     "Compiled",

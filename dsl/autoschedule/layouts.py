@@ -55,7 +55,7 @@ class StorageLayouts:
             shape = self._sizes.shape(func)
             order = sorted(range(len(shape)), key=lambda d: shape[d] > 1)  # Dimensions of one element go first.
             is_argument = is_external(func) or isinstance(func.source, Input)
-            if is_argument and (strides := (func.updated_input or func.source).strides):
+            if is_argument and (strides := (func.updated_input or func.source).stride_nodes):
                 order.sort(key=lambda d: (shape[d] > 1, -_likely_stride(strides[d])))
             has_other_updates = len(func.stages) > 1 and not is_accumulation(func)
             if self._votes.get(func) and not (is_argument or has_other_updates or func.fold):

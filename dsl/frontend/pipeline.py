@@ -235,7 +235,7 @@ def _symbols(sources: Iterable[Source]) -> set[Node]:
 
 
 def _stride_symbols(arrays: Iterable[Source]) -> set[Node]:
-    return {symbol for array in arrays for stride in array.strides or () for symbol in stride.free}
+    return {symbol for array in arrays for stride in array.stride_nodes or () for symbol in stride.free}
 
 
 def _merged_sizes(symbols: set[Node]) -> dict[str, Dimension]:

@@ -33,7 +33,7 @@ class Source:
     # and this lists the first of each such pair.
     complex_at: tuple[int, ...] = ()
     # An argument may declare strides. Then `align` is the number of bytes that its address is a multiple of, if any.
-    strides: tuple[Node, ...] | None = None
+    stride_nodes: tuple[Node, ...] | None = None
     align: int | None = None
 
     def __init__(self, name: str, dtypes: tuple[DType, ...], shape: Shape | None) -> None:
@@ -65,7 +65,7 @@ class Source:
                 f'{self.name} needs a shape, and a stride for each of its axes, as in strides=("pitch", 1), '
                 f"not {strides!r:.60}"
             )
-        self.strides = tuple(size_node(each, f"stride {axis} of {self.name}") for axis, each in enumerate(strides))
+        self.stride_nodes = tuple(size_node(each, f"stride {axis} of {self.name}") for axis, each in enumerate(strides))
         self.align = align
 
     def grouped(self, components: Sequence[T]) -> list[tuple[T, ...]]:

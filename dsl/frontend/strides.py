@@ -20,7 +20,7 @@ from .sources import Source
 
 
 def with_strides(arguments: Iterable[Source]) -> list[Source]:
-    found = [each for each in arguments if each.strides is not None]
+    found = [each for each in arguments if each.stride_nodes is not None]
     for each in found:
         if len(each.value_types) > 1:
             raise DefinitionError(
@@ -41,7 +41,7 @@ def stride_sizes(arrays: Sequence[Source], used_elsewhere: Iterable[Node]) -> di
     taken = {node.name for node in used_elsewhere if isinstance(node, SizeRef)}
     found: dict[str, tuple[Source, int]] = {}
     for array in arrays:
-        for axis, stride in enumerate(array.strides or ()):
+        for axis, stride in enumerate(array.stride_nodes or ()):
             if isinstance(stride, SizeRef) and stride.name not in taken:
                 found.setdefault(stride.name, (array, axis))
     return found

@@ -120,9 +120,9 @@ class _Assembler:
     def _layout(self, function: Function) -> tuple[tuple[pm.Ref, ...] | None, pm.Ref | None]:
         """An argument's strides and offset. A lone Size is not rounded to its multiple, so a runtime can find it."""
         array, algorithm = function.updated_input or function.source, self._algorithm
-        if array.strides is None:
+        if array.stride_nodes is None:
             return None, None
-        nodes = [each if isinstance(each, SizeRef) else algorithm.host_index(each) for each in array.strides]
+        nodes = [each if isinstance(each, SizeRef) else algorithm.host_index(each) for each in array.stride_nodes]
         return tuple(map(self._host, nodes)), self._host(algorithm.pipeline.offset_sizes[array])
 
     def _complex_arguments(self) -> list[Function]:

@@ -50,7 +50,7 @@ class ProgramMemory:
     def _allocate(self, placement: Placement) -> None:
         function = placement.function
         is_callers = function.is_output or isinstance(function.source, Input)
-        if is_callers and function.source.strides is not None:
+        if is_callers and function.source.stride_nodes is not None:
             self._storage[function.name] = self._strided(function)
             return
         layout = dense_layout(placement, function.region, is_callers)
@@ -74,7 +74,10 @@ class ProgramMemory:
     def _strided(self, function: Function) -> DenseStorage:
         """The storage of an argument that declares strides. Its buffer ends with its last element."""
         index, source = self._algorithm.host_index, function.source
-        strides, offset = tuple(map(index, source.strides or ())), index(self._algorithm.pipeline.offset_sizes[source])
+        strides, offset = (
+            tuple(map(index, source.stride_nodes or ())),
+            index(self._algorithm.pipeline.offset_sizes[source]),
+        )
         last = ix.add(offset, *[ix.mul(span.hi, stride) for span, stride in zip(function.region, strides)])
         size = build.select(nonempty(function.region), ix.add(last, 1), ix.ZERO)
         return DenseStorage(buffers_for(function, Space.GLOBAL, size), Layout(function.region, strides, size), offset)
