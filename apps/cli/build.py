@@ -11,6 +11,7 @@ import pumice as pu
 from pumice.aot import Example, write_c
 from pumice.toolkit import find_target
 
+from ._depfile import Dependencies
 from ._options import assignments, target_option
 from ._sources import SourceFile
 
@@ -46,6 +47,16 @@ _FORMATS = ("c", "spv", "pmx", "asm")
 )
 @click.option("--rtol", default=Example.rtol, show_default=True, help="The example's relative tolerance.")
 @click.option("--atol", default=Example.atol, show_default=True, help="The example's absolute tolerance.")
+@click.option(
+    "--depfile",
+    type=click.Path(dir_okay=False, path_type=Path),
+    help="Also write a Makefile rule that lists every file the build imported or opened.",
+)
+@click.option(
+    "--depfile-target",
+    type=click.Path(path_type=Path),
+    help="That rule's target. Default: the files written.",
+)
 def command(
     source: str,
     options: tuple[str, ...],
@@ -55,6 +66,8 @@ def command(
     example: tuple[str, ...],
     rtol: float,
     atol: float,
+    depfile: Path | None,
+    depfile_target: Path | None,
 ) -> None:
     """Compile ahead of time, with no need of Vulkan.
 
@@ -76,6 +89,7 @@ def command(
     formats = [name.strip().lower() for names in emit for name in names.split(",") if name.strip()]
     if not formats or not set(formats) <= set(_FORMATS):
         raise click.UsageError(f"Can't emit {','.join(emit)!r}. Choose from {', '.join(_FORMATS)}.")
+    dependencies = Dependencies() if depfile else None
     found, given = SourceFile(source), assignments(options)
     if target and found.kind == ".pmx":
         raise click.UsageError(f"{found.path} is compiled for its own target. Remove --target, or build from source.")
@@ -85,14 +99,18 @@ def command(
     [(stem, count)] = Counter(pu.aot.file_stem(each.program).lower() for each in builds).most_common(1)
     if count > 1:
         raise click.UsageError(f"{count} pipelines would be written to files named {stem}. Rename one.")
+    written = []
     for program, pipeline, examples in builds:
         if example:
             from ._calls import interpreted_example
 
             pipeline = pipeline or found.pipeline(chosen, given)[0]
             examples = [interpreted_example(program, pipeline, assignments(example), rtol, atol)]
-        for path in _write(program, examples, formats, folder):
-            click.echo(path)
+        lines = list(_write(program, examples, formats, folder))
+        click.echo("\n".join(map(str, lines)))
+        written += [line for line in lines if isinstance(line, Path)]
+    if dependencies and depfile:
+        dependencies.write(depfile, [depfile_target] if depfile_target else written, found.path, written)
 
 
 def _write(program: pu.Program, examples: Sequence[Example], formats: list[str], folder: Path) -> Iterator[Path | str]:

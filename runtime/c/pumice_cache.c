@@ -46,7 +46,7 @@ pumice_status pumice_cache_open(pumice_device *device, const char *digest, VkPip
     uint32_t seed = entry_path(device, digest, path);
     unsigned char *data = NULL;
     size_t nbytes = 0;
-    FILE *file = device->cache_directory[0] ? fopen(path, "rb") : NULL;
+    FILE *file = device->cache_directory[0] ? pumice_open_file(path, false) : NULL;
     pumice_status status = file ? read_entry(device, file, seed, &data, &nbytes) : PUMICE_OK;
     if (file) fclose(file);
     if (!status) status = create_cache(device, data, nbytes, cache);
@@ -61,10 +61,10 @@ static void write_entry(const pumice_device *device, const char *digest, const v
     entry_header header = {nbytes, pumice_checksum(seed, &nbytes, sizeof nbytes), pumice_checksum(seed, data, nbytes)};
     snprintf(partial, sizeof partial, "%s.%lu.%" PRIxPTR ".partial", path, pumice_process_id(), (uintptr_t)device);
     pumice_make_directories(partial);
-    FILE *file = fopen(partial, "wb");
+    FILE *file = pumice_open_file(partial, true);
     if (!file) return;
     bool written = fwrite(&header, sizeof header, 1, file) == 1 && fwrite(data, 1, nbytes, file) == nbytes;
-    if (fclose(file) != 0 || !written || !pumice_replace_file(partial, path)) remove(partial);
+    if (fclose(file) != 0 || !written || !pumice_replace_file(partial, path)) pumice_remove_file(partial);
 }
 
 pumice_status pumice_cache_save(pumice_device *device, const char *digest, VkPipelineCache cache) {

@@ -31,7 +31,7 @@ static pumice_status open_weights(uploader *up, const pumice_load_options *optio
         return options->weights_nbytes == tables->weights_nbytes ? PUMICE_OK : wrong_weights(up);
     }
     up->path = options->weights_path ? options->weights_path : tables->weights_file;
-    up->file = fopen(up->path, "rb");
+    up->file = pumice_open_file(up->path, false);
     if (up->file) return PUMICE_OK;
     return pumice_fail(
         PUMICE_ERROR_FORMAT,

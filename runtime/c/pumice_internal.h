@@ -174,7 +174,9 @@ typedef enum pumice_barrier_kind {
     PUMICE_BARRIER_HOST
 } pumice_barrier_kind;
 
-#ifdef __GNUC__
+#if defined(__MINGW_PRINTF_FORMAT)
+#define PUMICE_PRINTF(position) __attribute__((format(__MINGW_PRINTF_FORMAT, position, position + 1)))
+#elif defined(__GNUC__)
 #define PUMICE_PRINTF(position) __attribute__((format(printf, position, position + 1)))
 #else
 #define PUMICE_PRINTF(position)
@@ -194,12 +196,25 @@ void *pumice_open_loader(void);
 const char *pumice_driver_advice(void);
 PFN_vkGetInstanceProcAddr pumice_loader_entry(void *loader);
 void pumice_close_loader(void *loader);
-void pumice_default_cache_directory(char path[PUMICE_PATH_BYTES]);
-void pumice_make_directories(char *path);
-bool pumice_replace_file(const char *source, const char *destination);
-bool pumice_seek(FILE *file, uint64_t offset);
 unsigned long pumice_process_id(void);
 double pumice_seconds(void);
+
+/* pumice_files.c */
+bool pumice_path_from(char path[PUMICE_PATH_BYTES], const char *variable, const char *rest);
+void pumice_default_cache_directory(char path[PUMICE_PATH_BYTES]);
+void pumice_make_directories(char *path);
+FILE *pumice_open_file(const char *path, bool is_write);
+bool pumice_replace_file(const char *source, const char *destination);
+void pumice_remove_file(const char *path);
+bool pumice_seek(FILE *file, uint64_t offset);
+int pumice_descriptor_of(FILE *file);
+bool pumice_file_size(int descriptor, uint64_t *nbytes);
+const unsigned char *pumice_map_file(int descriptor, uint64_t offset, size_t nbytes);
+void pumice_unmap_file(const unsigned char *data, uint64_t offset, size_t nbytes);
+#ifdef _WIN32
+#define PUMICE_WIDE_LENGTH 4096
+bool pumice_widen(const char *text, wchar_t wide[PUMICE_WIDE_LENGTH]);
+#endif
 
 /* pumice_checksum.c */
 uint32_t pumice_checksum(uint32_t so_far, const void *data, size_t nbytes);

@@ -1,38 +1,21 @@
-/* Everything that standard C lacks: shared libraries, folders, large files and a clock. */
+/* What differs between systems, other than files: where the Vulkan loader is, the process's number and a clock. */
 #if !defined(_WIN32) && !defined(_POSIX_C_SOURCE)
 #define _POSIX_C_SOURCE 200809L
 #endif
-#ifndef _FILE_OFFSET_BITS
-#define _FILE_OFFSET_BITS 64
-#endif
 #include "pumice_internal.h"
 
-/* Sets `path` to a variable's value and then `rest`, if the variable is set and the result fits. */
-static bool path_from(char path[PUMICE_PATH_BYTES], const char *variable, const char *rest) {
-    const char *value = getenv(variable);
-    if (value && *value && snprintf(path, PUMICE_PATH_BYTES, "%s%s", value, rest) < PUMICE_PATH_BYTES) return true;
-    path[0] = '\0';
-    return false;
-}
-
 #ifdef _WIN32
-#include <direct.h>
 #include <windows.h>
 
 static void *open_library(const char *path) {
-    return (void *)LoadLibraryA(path);
+    wchar_t wide[PUMICE_WIDE_LENGTH];
+    return pumice_widen(path, wide) ? (void *)LoadLibraryW(wide) : NULL;
 }
 static void *open_usual_loader(void) {
     return open_library("vulkan-1.dll");
 }
 const char *pumice_driver_advice(void) {
     return "Install the latest driver from your GPU's maker, which includes Vulkan.";
-}
-static void user_cache(char path[PUMICE_PATH_BYTES]) {
-    path_from(path, "LOCALAPPDATA", "/pumice/Cache");
-}
-static void make_directory(const char *path) {
-    _mkdir(path);
 }
 
 PFN_vkGetInstanceProcAddr pumice_loader_entry(void *loader) {
@@ -41,12 +24,6 @@ PFN_vkGetInstanceProcAddr pumice_loader_entry(void *loader) {
 
 void pumice_close_loader(void *loader) {
     FreeLibrary((HMODULE)loader);
-}
-bool pumice_replace_file(const char *source, const char *destination) {
-    return MoveFileExA(source, destination, MOVEFILE_REPLACE_EXISTING) != 0;
-}
-bool pumice_seek(FILE *file, uint64_t offset) {
-    return _fseeki64(file, (int64_t)offset, SEEK_SET) == 0;
 }
 unsigned long pumice_process_id(void) {
     return GetCurrentProcessId();
@@ -61,7 +38,6 @@ double pumice_seconds(void) {
 
 #else
 #include <dlfcn.h>
-#include <sys/stat.h>
 #include <time.h>
 #include <unistd.h>
 
@@ -111,8 +87,8 @@ static void *open_usual_loader(void) {
     loader = dlopen(names[0], RTLD_NOW | RTLD_LOCAL | RTLD_NOLOAD);
 #endif
     char path[PUMICE_PATH_BYTES];
-    if (!loader && (path_from(path, "XDG_DATA_HOME", "/pumice/driver/lib/libvulkan.so.1") ||
-                    path_from(path, "HOME", "/.local/share/pumice/driver/lib/libvulkan.so.1")))
+    if (!loader && (pumice_path_from(path, "XDG_DATA_HOME", "/pumice/driver/lib/libvulkan.so.1") ||
+                    pumice_path_from(path, "HOME", "/.local/share/pumice/driver/lib/libvulkan.so.1")))
         loader = open_library(path);
     for (size_t i = 0; !loader && i < PUMICE_COUNT(names); i++) loader = open_library(names[i]);
     return loader;
@@ -123,14 +99,6 @@ const char *pumice_driver_advice(void) {
 }
 #endif
 
-static void user_cache(char path[PUMICE_PATH_BYTES]) {
-    if (!path_from(path, "XDG_CACHE_HOME", "/pumice")) path_from(path, "HOME", "/.cache/pumice");
-}
-
-static void make_directory(const char *path) {
-    mkdir(path, 0777);
-}
-
 PFN_vkGetInstanceProcAddr pumice_loader_entry(void *loader) {
     void *symbol = dlsym(loader, "vkGetInstanceProcAddr");
     PFN_vkGetInstanceProcAddr entry;
@@ -140,12 +108,6 @@ PFN_vkGetInstanceProcAddr pumice_loader_entry(void *loader) {
 
 void pumice_close_loader(void *loader) {
     dlclose(loader);
-}
-bool pumice_replace_file(const char *source, const char *destination) {
-    return rename(source, destination) == 0;
-}
-bool pumice_seek(FILE *file, uint64_t offset) {
-    return fseeko(file, (off_t)offset, SEEK_SET) == 0;
 }
 unsigned long pumice_process_id(void) {
     return (unsigned long)getpid();
@@ -160,18 +122,5 @@ double pumice_seconds(void) {
 
 void *pumice_open_loader(void) {
     char path[PUMICE_PATH_BYTES];
-    return path_from(path, "PUMICE_VULKAN_LOADER", "") ? open_library(path) : open_usual_loader();
-}
-
-void pumice_default_cache_directory(char path[PUMICE_PATH_BYTES]) {
-    if (!path_from(path, "PUMICE_CACHE_DIR", "")) user_cache(path);
-}
-
-/* Makes the folders above a file. A failure shows when the file is opened. */
-void pumice_make_directories(char *path) {
-    for (char *slash = strchr(path + 1, '/'); slash; slash = strchr(slash + 1, '/')) {
-        *slash = '\0';
-        make_directory(path);
-        *slash = '/';
-    }
+    return pumice_path_from(path, "PUMICE_VULKAN_LOADER", "") ? open_library(path) : open_usual_loader();
 }

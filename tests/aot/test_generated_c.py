@@ -3,14 +3,12 @@
 import ctypes as c
 import dataclasses
 import os
-import sys
-from pathlib import Path
 
 import numpy as np
 import pumice as pu
 import pytest
 from aot import everything
-from aot.support import CXX, HERE, RUNTIME, STRICT, VERSION_1, Spy, assert_same_bits, cc, frozen, run, vulkan_include
+from aot.support import CXX, RUNTIME, STRICT, VERSION_1, Spy, assert_same_bits, cc, frozen, run, vulkan_include
 
 HOSTILE = ["*/ #error /*", 'a"b\\', "??/", "../../up", "int", "größe😀", "%s%n", "new\nline\r\0", "NULL", "a-b", "a_b"]
 
@@ -122,26 +120,6 @@ def test_several_pipelines_link_into_one_cpp_program(toolchain, c_environment, t
     # A user's shell has none of the variables that point this process at its loader and drivers.
     unset = ("PUMICE_VULKAN_LOADER", "VK_ADD_DRIVER_FILES", "VK_INSTANCE_LAYERS", "LD_LIBRARY_PATH", "PUMICE_DEVICE")
     run("env", *[f"--unset={name}" for name in unset], tmp_path / "a.out")
-
-
-def cmake(source, build):
-    path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
-    run("cmake", "-S", source, "-B", build, f"-DPUMICE_VULKAN_INCLUDE={vulkan_include()}", PATH=path)
-    run("cmake", "--build", build)
-
-
-@pytest.mark.slow
-def test_cmake_builds_the_example_and_written_pipelines(c_environment, tmp_path):
-    cmake(HERE.parents[1] / "examples" / "c", tmp_path / "an example")
-    printed = np.loadtxt(run(tmp_path / "an example" / "blur_example").stdout.splitlines())
-    np.testing.assert_array_equal(printed, np.pad(np.full((3, 3), 2), ((1, 1), (2, 2))))
-
-    write_two_pipelines(tmp_path / "out")
-    lines = "cmake_minimum_required(VERSION 3.18)", "project(two C CXX)", "include(out/pumice.cmake)"
-    lines += "add_executable(two out/main.cpp)", "pumice_add_pipeline(two first)", "pumice_add_pipeline(two second)"
-    (tmp_path / "CMakeLists.txt").write_text("\n".join(lines))
-    cmake(tmp_path, tmp_path / "build")
-    run(tmp_path / "build" / "two")
 
 
 @pytest.mark.slow

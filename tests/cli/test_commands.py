@@ -203,3 +203,14 @@ def test_an_input_updated_in_place_can_be_saved_and_bundled(pumice):
     assert (np.load("a.npy").tolist(), np.load("kv.npy").tolist()) == ([1, 2], [2, 3])
     pumice("build p.pum --example a=a.npy")
     pumice("verify p.pmx")
+
+
+def test_a_depfile_lists_what_a_generator_imports_and_opens(pumice):
+    Path("depfile_helper.py").write_text("import json\nLENGTH = json.load(open('the #1 length.json'))")
+    Path("the #1 length.json").write_text("4")
+    Path("shapes.py").write_text("from depfile_helper import LENGTH\n" + GENERATORS)
+    pumice("build shapes.py:ramp length=4 -o out --depfile out/ramp.d")
+    target, *inputs = Path("out/ramp.d").read_text().rstrip().split(" \\\n  ")
+    assert target == f"{Path.cwd()}/out/ramp.pmx:" and pu.__file__ in inputs and json.__file__ not in inputs
+    own = [Path(path).name for path in inputs if path.startswith(str(Path.cwd()))]
+    assert own == ["depfile_helper.py", "shapes.py", r"the\ \#1\ length.json"]

@@ -138,7 +138,7 @@ static pumice_status print_profile(session *s, const pumice_example *example) {
 static pumice_status open_session(session *s, const char *folder, const char *examples_file) {
     char path[4 * PUMICE_PATH_BYTES];
     snprintf(path, sizeof path, "%s/%s", folder, examples_file);
-    s->file = fopen(path, "rb");
+    s->file = pumice_open_file(path, false);
     if (!s->file)
         return pumice_fail(PUMICE_ERROR_FORMAT, "%s can't be read. Give the folder that holds it as the argument.",
                            path);
