@@ -16,7 +16,7 @@ from functools import reduce
 
 from pumice.runtime.dtypes import bool_, i32
 
-from ..ir.build import Rewriter, const
+from ..ir.build import Rewriter, const, substitution_as_written
 from ..ir.expressions import Call, Reduce, RVarRef
 from ..ir.index import TRUE
 from ..ir.node import Node, Op, make, walk
@@ -61,7 +61,12 @@ class RaggedRewriter:
             result = node.over(counters(node.rvars), args, self.condition(node.rvars))
             is_position = node.kind.startswith("arg") and node.component
             if is_position and (rvar := node.rvars[node.component - 1]).counter is not None:
-                return _from_start(self(rvar.start), result)
+                # The start may depend on earlier RVars, which are now at their own best steps.
+                best = {
+                    each: Reduce(result.kind, result.args, result.rvars, i32, n)
+                    for n, each in enumerate(result.rvars, 1)
+                }
+                return _from_start(substitution_as_written(dict[Node, Node](best.items()))(self(rvar.start)), result)
             return result
         return node.with_args(args)
 

@@ -4,7 +4,7 @@ import numpy as np
 import pumice as pu
 import pytest
 
-y, x, yo, xo, yi, xi = pu.vars("y x yo xo yi xi")
+y, x, yo, xo, yi, xi, ko, ki = pu.vars("y x yo xo yi xi ko ki")
 a = pu.Input("a", pu.i32, ("N",))
 NUMBERS = np.arange(1, 38, dtype=np.int32)
 
@@ -114,11 +114,17 @@ def test_the_padding_of_a_tile_has_no_effects(device, capsys, space):
     assert lines(capsys) == sorted(f"{n + 3} at {n}" for n in range(35))
 
 
-def test_a_product_checks_its_operands(device):
+@pytest.mark.parametrize("as_tiles", [False, True])
+def test_a_product_checks_its_operands(device, as_tiles):
     left, right, k = pu.Input("left", pu.f32, (70, 50)), pu.Input("right", pu.f32, (50, 90)), pu.RVar("k", 50)
     out = pu.Func("out", (70, 90))
     out[y, x] = pu.sum(pu.require(left[y, k] > 0, left[y, k], "not positive") * right[k, x], k)
-    run, arrays = pu.compile(out), [np.ones((70, 50), np.float32), np.ones((50, 90), np.float32)]
+    s = pu.Schedule()
+    s[out].update(0).tile((y, x, k), (yo, xo, ko), (yi, xi, ki), (32, 32, 16)).gpu_blocks(yo, xo).tensorize(yi, xi, ki, False)
+    run, arrays = (
+        pu.compile(out, schedule=s if as_tiles else None),
+        [np.ones((70, 50), np.float32), np.ones((50, 90), np.float32)],
+    )
     np.testing.assert_array_equal(run(*arrays), np.full((70, 90), 50))
     arrays[0][69, 49] = 0
     with pytest.raises(pu.CheckError, match="not positive"):

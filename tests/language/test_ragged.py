@@ -257,3 +257,12 @@ def test_a_split_loop_that_is_trimmed_to_one_iteration(device):
     s = pu.Schedule()
     s[out].update(0).split(k, ko, ki, 4)
     assert pu.compile(out, schedule=s, device=device)(np.array([2, 0, 1], np.int32)).tolist() == [3, 1, 2]
+
+
+def test_a_search_whose_start_depends_on_an_earlier_rvar(device):
+    table, row = pu.Input("table", pu.i32, (3, 8)), pu.RVar("row", 3)
+    column, best = pu.RVar("column", 2, start=2 * row, max=2), pu.Func("best")
+    best[()] = pu.argmax(table[row, column], row, column)
+    values = np.zeros((3, 8), np.int32)
+    values[0, 7], values[2, 5] = 9, 4
+    assert [int(each) for each in pu.compile(best)(values)] == [2, 5]

@@ -174,3 +174,13 @@ def test_a_fold_swaps_its_buffers_for_any_number_of_steps(check, steps):
     program = check(list(outputs), pu.Schedule(), (p, q), NUMBERS, steps)
     pairs, _ = [step for step in program.steps if isinstance(step, Repeat)]
     assert [step.name for step in pairs.steps if isinstance(step, Dispatch)] == ["out_next", "out_next_1"] * 2
+
+
+@pytest.mark.parametrize("in_kernel", [False, True])
+def test_a_fold_that_stops_at_once_keeps_its_initial_values(device, in_kernel):
+    t, s = pu.RVar("t", 3), pu.Schedule()
+    state = pu.fold(t, a, lambda state: state[x] * 3, until=lambda state: t < 7)
+    out = pointwise(state[x] + 1)
+    s[out].gpu_tile(x, xo, xi, 16)
+    s[state].compute_at(out, xi) if in_kernel else s[state].compute_root().store_in("texture")
+    np.testing.assert_array_equal(pu.compile(out, schedule=s)(NUMBERS), NUMBERS + 1)

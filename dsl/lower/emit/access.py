@@ -72,6 +72,11 @@ class Iteration:
         """
         instance = self.instance
         axes = {axis for axis in instance.spans if axis.var in value.free}
+        if instance.tile and not axes:  # An operand is already in terms of the loops, of which one is left open.
+            is_operand = any(loop.reduction and loop.var in value.free for loop in instance.loops)
+            left_open = {loop.var for loop in instance.loops if loop.role is Role.TILE}
+            axes = {axis for axis in instance.spans if left_open.isdisjoint(self._coordinates[axis.var].free)}
+            axes = {axis for axis in axes if is_operand or not axis.reduction}
         tests = [self._place(guard) for loop, guard in instance.guards if axes & set(instance.nest.axes_of(loop))]
         for axis in (axis for axis in instance.spans if axis in axes):
             at, (lo, hi) = self._coordinates[axis.var], map(self._place, axis.span)

@@ -239,7 +239,9 @@ class _KernelEmitter:
         extent, holds = useful_steps(
             fold, loop, [Iteration(each, self.memory, self._on_device) for each in next_values]
         )
-        ends = (Break(self.value_of(fold.stopped)),) if fold.stopped and loop.repeats else ()
+        # Nothing reads `stopped` if the condition has turned out to be a constant.
+        stopped = fold.stopped if fold.stopped in self._kernel.realization_of and loop.repeats else None
+        ends = (Break(self.value_of(stopped)),) if stopped else ()
         body = self._loop(loop, [*copies, (barrier_for(shared),) if shared else (), ends], extent)
         if holds is ix.TRUE:
             return body

@@ -18,7 +18,7 @@ from ...ir import build
 from ...ir import index as ix
 from ...ir.buffers import Buffer, Space
 from ...progress import with_progress
-from ..analysis.algorithm import FoldLoop
+from ..analysis.algorithm import FoldLoop, Function
 from ..describe.description import KernelDescription
 from ..describe.realize import describe_kernel
 from ..describe.sum_lengths import split_by_sum_length
@@ -40,6 +40,7 @@ class _TaskMaker:
         self._program, self._plan, self._memory = program, program.plan, program.memory
         self._specializations = [directive for directive in program.directives if directive.name == "specialize"]
         self._roots = [each for each in self._plan.placements.values() if not (each.compute_level or each.fused_with)]
+        self._kept_stand_ins: dict[Function, tuple[Buffer, ...]] = {}
 
     def tasks(self) -> list[Task]:
         roots = self._roots
@@ -84,6 +85,8 @@ class _TaskMaker:
         stand_ins: dict[Buffer, Buffer] = {}
         for function, storage in textures.items():
             buffers = tuple(replace(buffer, space=Space.GLOBAL, texels=()) for buffer in storage.buffers)
+            if _may_keep_its_value(function):
+                buffers = self._kept_stand_ins.setdefault(function, buffers)
             stand_ins |= zip(buffers, storage.buffers)
             self._memory[function] = replace(storage, buffers=buffers)
         launches = [Launch(self._variants(placement, position)) for position in positions]
@@ -91,6 +94,7 @@ class _TaskMaker:
             self._memory[function] = storage
         if textures and launches:
             is_whole = len(launches) == 1 and placement.nests[positions[0]].stage.is_pointwise
+            is_whole = is_whole and not _may_keep_its_value(placement.function)
             launches[-1] = replace(launches[-1], textures=stand_ins, may_write_texels=is_whole)
         return [launch for launch in launches if launch.descriptions or launch.textures]
 
@@ -129,6 +133,11 @@ class _TaskMaker:
                 kernel = describe_kernel(plan, root, root.nests[position], storage, runs, assumptions(condition))
                 found += split_by_sum_length(kernel)
         return tuple(found)
+
+
+def _may_keep_its_value(function: Function) -> bool:
+    """Once a fold has stopped, no step writes a state, so the buffer that fills its texture must still hold it."""
+    return function.is_state and any(fold.stopped for fold in function.folds)
 
 
 def _roots_by_name(plan: Plan) -> dict[str, Placement]:
