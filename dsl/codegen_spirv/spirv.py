@@ -104,6 +104,7 @@ class Opcode:
     Branch = 249
     BranchConditional = 250
     Return = 253
+    GroupNonUniformShuffle = 345
     GroupNonUniformShuffleXor = 346
     TypeCooperativeMatrixKHR = 4456
     CooperativeMatrixLoadKHR = 4457

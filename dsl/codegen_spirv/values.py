@@ -11,8 +11,10 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
+from pumice.runtime.dtypes import u32
+
 from ..ir.buffers import Buffer, Increment, Lane, Load, Space, Texel
-from ..ir.expressions import ShuffleXor
+from ..ir.expressions import Builtin, HardwareId, Shuffle
 from ..ir.index import TRUE
 from ..ir.node import Node, Op
 from ..ir.statements import KernelIR
@@ -43,7 +45,7 @@ class Values:
         self._rules[Op.UNIFORM] = lambda code, node: self._launch.uniform(node.position)
         self._rules[Op.LOAD], self._rules[Op.TEXEL] = self._load, self._texel
         self._rules[Op.INCREMENT] = self._increment
-        self._rules[Op.LANE], self._rules[Op.SHUFFLE_XOR] = _lane, _shuffle
+        self._rules[Op.LANE], self._rules[Op.SHUFFLE] = _lane, self._shuffle
         if survey.negates_i32:  # A negation can reach a minimum through a variable, where only the driver sees it.
             self._rules[Op.MIN] = self._rules[Op.MAX] = extremum_beside_negations
         self._known: dict[Node, Any] = {}
@@ -108,16 +110,20 @@ class Values:
         location = self.memory.atomic_location(node.buffer, Cell(node.dtype, 1), node.args[0])
         return code.fresh(Opcode.AtomicIAdd, code.module.scalar(node.dtype), *location, code.module.word(1))
 
+    def _shuffle(self, code: FunctionBuilder, node: Shuffle, x: Id, lane: Id | None = None) -> Id:
+        module, word = code.module, code.module.scalar(u32)
+        module.require("subgroups", Capability.GroupNonUniform, Capability.GroupNonUniformShuffle)
+        scope, mask = module.word(ExecutionScope.Subgroup), module.word(node.mask)
+        if lane is None:
+            return code.fresh(Opcode.GroupNonUniformShuffleXor, module.scalar(node.dtype), scope, x, mask)
+        own = self._launch.builtin(HardwareId(Builtin.LANE, 0, node.mask))
+        first = code.pure(Opcode.BitwiseAnd, word, own, module.word(u32.max ^ node.mask))
+        source = code.pure(Opcode.BitwiseOr, word, first, code.pure(Opcode.BitwiseAnd, word, lane, mask))
+        return code.fresh(Opcode.GroupNonUniformShuffle, module.scalar(node.dtype), scope, x, source)
+
     def _texel(self, code: FunctionBuilder, node: Texel, *operands: Id) -> Packed:
         return self.textures[node.buffer].fetch(list(operands[:-1]), None if node.guard is TRUE else operands[-1])
 
 
 def _lane(code: FunctionBuilder, node: Lane, vector: Packed) -> Id:
     return unpack(code, vector, node.dtype, node.position)
-
-
-def _shuffle(code: FunctionBuilder, node: ShuffleXor, x: Id) -> Id:
-    module = code.module
-    module.require("subgroups", Capability.GroupNonUniform, Capability.GroupNonUniformShuffle)
-    scope, mask = module.word(ExecutionScope.Subgroup), module.word(node.mask)
-    return code.fresh(Opcode.GroupNonUniformShuffleXor, module.scalar(node.dtype), scope, x, mask)

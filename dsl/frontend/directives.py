@@ -262,6 +262,10 @@ class StageSchedule:
         """Adds unused elements to an axis, to spread its neighbours over shared memory banks."""
         return self._add("pad_storage", *_names("pad_storage", axis), _count("pad_storage", count, least=0))
 
+    def fold_storage(self, axis: Loop, count: int) -> Self:
+        """With `store_at`, keeps only `count` neighbouring positions of an axis, as a circular buffer."""
+        return self._add("fold_storage", *_names("fold_storage", axis), _count("fold_storage", count))
+
 
 def axis_names(source: Source) -> tuple[str, ...]:
     if isinstance(source, Func) and source.definitions:

@@ -467,14 +467,17 @@ class NativeCall(Intrinsic):
         return interned(cls, Op.NATIVE, dtype, args, (name,))
 
 
-class ShuffleXor(Node):
-    """Its operand in the lane of this subgroup whose number differs by `mask`. It may only be the value of a Let."""
+class Shuffle(Node):
+    """Its operand in another lane of this subgroup. In a finished kernel it may only be the value of a Let.
+
+    That lane's number is this one's with the bits of `mask` flipped, or, given an index `lane`, replaced by that.
+    """
 
     __slots__ = FIELDS = ("mask",)
     mask: int
 
-    def __new__(cls, value: Node, mask: int) -> ShuffleXor:
-        return interned(cls, Op.SHUFFLE_XOR, value.dtype, (value,), (mask,))
+    def __new__(cls, value: Node, mask: int, lane: Node | None = None) -> Shuffle:
+        return interned(cls, Op.SHUFFLE, value.dtype, (value,) if lane is None else (value, lane), (mask,))
 
     @property
     def payload(self) -> tuple[object, ...]:

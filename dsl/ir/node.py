@@ -51,7 +51,7 @@ class Op(IntEnum):
     LOAD = auto()
     TEXEL = auto()
     LANE = auto()
-    SHUFFLE_XOR = auto()
+    SHUFFLE = auto()
     NATIVE = auto()
 
     # Integers wrap. FLOOR_DIV and MOD (integers only) floor, and give 0 for a zero divisor. DIV is for floats.

@@ -276,6 +276,13 @@ def map_expressions(body: Iterable[Statement], change: Callable[[Node], Node]) -
     return tuple(result)
 
 
+def map_writes(body: Body, change: Callable[[Store | Atomic], Statement]) -> Body:
+    return tuple(
+        change(each) if isinstance(each, Store | Atomic) else map_bodies(each, lambda inner: map_writes(inner, change))
+        for each in body
+    )
+
+
 def written_buffer(statement: Statement) -> Buffer | None:
     """The memory, other than fragments, that this statement itself writes."""
     if isinstance(statement, GuardedWrite) or (isinstance(statement, FragmentMove) and statement.store):

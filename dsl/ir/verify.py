@@ -16,13 +16,13 @@ from .listing import format_body
 from .node import Node, Op, index_type, walk
 
 _ARITY = {
-    **dict.fromkeys((Op.NEG, Op.NOT, Op.CAST, Op.BITCAST, Op.LANE, Op.SHUFFLE_XOR, Op.NONNEGATIVE), 1),
+    **dict.fromkeys((Op.NEG, Op.NOT, Op.CAST, Op.BITCAST, Op.LANE, Op.NONNEGATIVE), 1),
     **dict.fromkeys((Op.ADD, Op.SUB, Op.MUL, Op.DIV, Op.FLOOR_DIV, Op.MOD, Op.MIN, Op.MAX, Op.LOAD), 2),
     **dict.fromkeys((Op.AND, Op.OR, Op.XOR, Op.SHL, Op.SHR, Op.LT, Op.LE, Op.EQ, Op.NE), 2),
     Op.SELECT: 3,
 }
 _UNLOWERED = frozenset({Op.CALL, Op.VAR, Op.RVAR, Op.REDUCE, Op.CARRIED, Op.WHILE_LOOP, Op.TRIP_COUNT})
-_ONLY_IN_LETS = frozenset({Op.SHUFFLE_XOR, Op.INCREMENT})
+_ONLY_IN_LETS = frozenset({Op.SHUFFLE, Op.INCREMENT})
 _NOT_FOR_INDICES = frozenset({Op.ADD, Op.SUB, Op.MUL, Op.NEG, *COMPARISONS})
 _NOT_FOR_FLOATS = frozenset({Op.FLOOR_DIV, Op.MOD, Op.AND, Op.OR, Op.XOR, Op.NOT, Op.SHL, Op.SHR})
 _ATOMIC = frozenset({Op.ADD, Op.MUL, Op.MIN, Op.MAX, Op.AND, Op.OR, Op.XOR})
@@ -122,7 +122,7 @@ def _check_node(node: Node) -> None:
     elif op in (Op.SUM, Op.PRODUCT, Op.NONNEGATIVE):
         result = bool_ if op is Op.NONNEGATIVE else index_type
         _require(dtype is result and _all_are(index_type, args), f"{op.name} takes indices", node)
-    elif op not in (Op.CAST, Op.MATH, Op.NATIVE, Op.EFFECT):
+    elif op not in (Op.CAST, Op.MATH, Op.NATIVE, Op.EFFECT, Op.SHUFFLE):
         result = bool_ if op in COMPARISONS else operand
         _require(dtype is result and _all_are(operand, args), "the types differ", node)
         barred = _NOT_FOR_FLOATS if operand.is_float else _NOT_FOR_INDICES if operand is index_type else ()

@@ -10,7 +10,7 @@ from pumice.ir import build
 from pumice.ir import index as ix
 from pumice.ir import statements as st
 from pumice.ir.buffers import Space
-from pumice.ir.expressions import Builtin, ShuffleXor
+from pumice.ir.expressions import Builtin, Shuffle
 from pumice.ir.node import Op
 from pumice.runtime.dtypes import DTYPES, bf16, bool_, f16, f32, f64, i8, i32, i64, u8, u32
 from pumice.runtime.spirv_tools import disassemble
@@ -134,7 +134,7 @@ def test_shuffles_of_every_type(request, name):
         if dtype is not f64 or "float64" in device.target.features:
             data, swapped = buffer(dtype, 2 * size), build.local("swapped", dtype)
             arrays[data] = random_values(dtype, 2 * size, rng)
-            body += [st.Let(swapped, ShuffleXor(build.load(data, index), 3))]
+            body += [st.Let(swapped, Shuffle(build.load(data, index), 3))]
             body += [st.Store(data, index, (swapped,))]
     for data, found in run(device, device.target, body, arrays, 2 * size, subgroup_size=size).items():
         assert not differences(found, arrays[data][np.arange(2 * size) ^ 3]).any(), data.dtype

@@ -271,6 +271,8 @@ class Scheduler:
             calls.append(f"pipeline({choose.between(1, 2)})")
         elif roles[level] == "serial" and level - 1 in bounded and choose.chance(30):
             calls.append(f"store_at({host.subject}, v.{host.loops[level - 1].name})")
+            if axis_names(func) and choose.chance(50):
+                calls.append(f"fold_storage(v.{choose.pick(axis_names(func))}, {choose.pick([6, 8, 32])})")
         self.lines.append(".".join([handle, *calls]))
         for nest in nests:
             nest.copies = host.copies

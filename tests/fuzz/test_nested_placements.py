@@ -16,7 +16,7 @@ y, x, yo, xo, yi, xi, u, v = pu.vars("y x yo xo yi xi u v")
 def chain(draw):
     source = pu.Input("source", pu.i32, ("H", "W"))
     funcs = [pu.repeat_edge(source)]
-    count = draw.randint(3, 4)
+    count = draw.randint(3, 5)
     for number in range(count):
         func = pu.Func(f"f{number}", source.shape if number == count - 1 else None)
         before = [funcs[-1], funcs[-1] if draw.random() < 0.8 else draw.choice(funcs)]
@@ -30,7 +30,7 @@ def chain(draw):
 
 def loops_of(draw, stage, is_root):
     """Gives a stage loops, and returns those that something could be computed at."""
-    kind = draw.choice(["threads", "threads", "rows", "lanes"] + ["serial"] * (0 if is_root else 5))
+    kind = draw.choice(["threads", "threads", "rows", "lanes", "lanes"] + ["serial"] * (0 if is_root else 5))
     if kind == "serial":
         return [y, x]
     stage.tile((y, x), (y, x), (u, v), (draw.randint(1, 2), draw.randint(1, 2)))
@@ -57,9 +57,11 @@ def scheduled(draw, funcs):
             s[func].store_in(storage)
         if level and draw.random() < 0.2:
             s[func].store_at(*around[draw.randrange(level)])
+            if draw.random() < 0.6:
+                s[func].fold_storage(draw.choice([y, x]), draw.choice([5, 8, 16]))
         elif storage == "shared" and draw.random() < 0.1:
             s[func].pipeline(draw.randint(1, 2))
-        own = [y, x] if storage == "register" and draw.random() < 0.8 else loops_of(draw, stage_of(func), False)
+        own = [y, x] if storage == "register" and draw.random() < 0.6 else loops_of(draw, stage_of(func), False)
         around = around[: level + 1] + [(stage_of(func), loop) for loop in own]
     return s
 

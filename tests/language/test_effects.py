@@ -120,7 +120,9 @@ def test_a_product_checks_its_operands(device, as_tiles):
     out = pu.Func("out", (70, 90))
     out[y, x] = pu.sum(pu.require(left[y, k] > 0, left[y, k], "not positive") * right[k, x], k)
     s = pu.Schedule()
-    s[out].update(0).tile((y, x, k), (yo, xo, ko), (yi, xi, ki), (32, 32, 16)).gpu_blocks(yo, xo).tensorize(yi, xi, ki, False)
+    s[out].update(0).tile((y, x, k), (yo, xo, ko), (yi, xi, ki), (32, 32, 16)).gpu_blocks(yo, xo).tensorize(
+        yi, xi, ki, False
+    )
     run, arrays = (
         pu.compile(out, schedule=s if as_tiles else None),
         [np.ones((70, 50), np.float32), np.ones((50, 90), np.float32)],

@@ -202,5 +202,8 @@ def test_a_failed_export_leaves_later_compilations_whole(device, compiled_models
     branching = Stateful(lambda module, y: 1 if y.sum() > 0 else 2)
     with pytest.raises(pu.UnsupportedError, match="can't trace"):
         nn.compile(branching, (torch.randn(4),), device=device)
+    remembering = Stateful(lambda module, y: setattr(module, "last", y + getattr(module, "last", 0)))
+    with pytest.raises(pu.UnsupportedError, match="next call depends"):
+        nn.build(remembering, (torch.randn(4),))
     assert not torch.nn.modules.module._global_buffer_registration_hooks
     test_the_modules_own_buffers_change(replaced, compiled_models)

@@ -102,7 +102,7 @@ def choose_thread_tile(
     stencils in shared memory has its row axis already, and gives it as `stencil_rows`. The tuner may exceed the maxima.
     """
     if not _is_worth_tiling(context, nest):
-        return {}, None
+        return {}, stencil_rows
     return _ThreadTiler(context, nest, stencil_rows).choose(max_rows, max_lanes)
 
 

@@ -73,6 +73,7 @@ def infer_compute_region(
         if store_path != path:
             between = {loop for loop in path[len(store_path) :] if loop.role not in THREAD_ROLES}
             outer_box = _required_box(placement, users, fixed - between, threads, space, assume)
+            outer_box = _folded(placement, box, outer_box)
         return ComputeRegion(path, box, outer_box, space, group, is_private)
 
     region = region_in(space)
@@ -81,6 +82,19 @@ def infer_compute_region(
     if placement.space is not None or is_private:
         raise _size_error(placement, region, users[0])
     return region_in(Space.GLOBAL)
+
+
+def _folded(placement: Placement, box: Box, stored: Box) -> Box:
+    """Storage folding: along a folded axis there is room only for what one iteration needs."""
+    for dimension, count in placement.folded.items():
+        if box[dimension].extent.hi > count:
+            function, extent = placement.function, box[dimension].extent
+            problem = (
+                f"one iteration needs {extent} positions of {function.name} along {function.axis_names[dimension]}"
+            )
+            choices = [f"fold_storage by {extent} or more", "compute_at a loop further in"]
+            raise schedule_error(placement.fold_storage, problem, None, choices)
+    return tuple(Interval.sized(0, placement.folded[d]) if d in placement.folded else s for d, s in enumerate(stored))
 
 
 def region_holds(region: ComputeRegion, other: ComputeRegion, function: Function) -> bool:

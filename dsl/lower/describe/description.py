@@ -165,6 +165,7 @@ class Realization:
     # Its storage is either dense, or spread over threads' registers as the loops of `register_owner` are.
     layout: Layout | None
     register_owner: StageInstance | None
+    has_lanes: bool  # whether it is in the registers of lanes, which may read each other's
     siblings: tuple[Function, ...]  # those that share its loops
     prefetch_buffers: int  # what `pipeline` gave it, or 0
     compute_directive: Directive | None = field(compare=False)

@@ -24,9 +24,10 @@ class Layout:
     box: Box
     strides: tuple[Node, ...]
     size: Node
+    folded: tuple[int, ...] = ()  # the dimensions along which positions wrap round
 
     def mapped(self, change: Callable[[Node], Node]) -> Layout:
-        return Layout(mapped_box(self.box, change), tuple(map(change, self.strides)), self.size)
+        return Layout(mapped_box(self.box, change), tuple(map(change, self.strides)), self.size, self.folded)
 
 
 @dataclass(frozen=True)
@@ -38,6 +39,8 @@ class DenseStorage:
     def address(self, indices: Sequence[Node]) -> tuple[Node, list[Node]]:
         """An element's position, and the conditions under which there is one."""
         offsets = [ix.sub(index, span.lo) for index, span in zip(indices, self.layout.box)]
+        for d in self.layout.folded:
+            offsets[d] = ix.mod(offsets[d], self.layout.box[d].extent)
         return ix.add(self.base, *map(ix.mul, offsets, self.layout.strides)), inside_box(offsets, self.layout.box)
 
 
@@ -72,7 +75,7 @@ def dense_layout(placement: Placement, box: Box, is_callers: bool = False) -> La
         if d == placement.order[-1] and len(box) > 1 and not is_callers:
             extent = ix.round_up(extent, _row_multiple(placement, d))
         size = ix.mul(size, extent)
-    return Layout(box, tuple(strides), size)
+    return Layout(box, tuple(strides), size, tuple(placement.folded) if placement.store_level else ())
 
 
 def vector_width(nest: LoopNest, dimension: int) -> int:

@@ -111,6 +111,7 @@ class _Placer:
             stages=stages,
             layout=None if owner else dense_layout(placement, region.stored_box),
             register_owner=owner,
+            has_lanes=owner is stages[0] and not owner.tile and bool(placement.nests[0].having(Role.LANE)),
             siblings=tuple(each.function for each in placement.siblings),
             prefetch_buffers=prefetch.buffers if prefetch else 0,
             compute_directive=placement.compute_directive,

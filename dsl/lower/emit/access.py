@@ -56,8 +56,13 @@ class Iteration:
 
     def _load(self, node: Node, args: tuple[Node, ...]) -> Node | None:
         if isinstance(node, Call):
+            storage = self.memory.storage[node.callee]
+            if not isinstance(storage, DenseStorage) and (
+                value := storage.exchanged(args, node.component, self.instance)
+            ):
+                return value
             index, guard = self.address(node.callee, args, may_be_untaken=self._may_wrap_when_untaken(node))
-            buffers = self.memory.storage[node.callee].buffers
+            buffers = storage.buffers
             return build.load(buffers[node.component], element_index(buffers, node.component, index), guard)
         if isinstance(node, Effect):
             return Effect(node.notice, args[0], args[1], args[2:]).only_if(self._is_real(node))

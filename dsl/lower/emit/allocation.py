@@ -55,6 +55,19 @@ class KernelMemory:
         used = sum(buffer.nbytes.hi for buffer in self.communal if buffer.space is Space.SHARED)
         return self.kernel.target.max_shared_bytes - used
 
+    @property
+    def fresh_in(self) -> dict[Buffer, frozenset[Node]]:
+        """For each communal buffer, the variables of the loops in each of whose iterations it is computed anew."""
+        return {
+            buffer: frozenset(loop.var for loop in each.region.path)
+            for buffer, each in self.communal.items()
+            if each.region.outer_box is None and not each.prefetch_buffers
+        }
+
+    @property
+    def has_exchanges(self) -> bool:
+        return any(each.has_lanes for each in self.kernel.realizations)
+
     def scratch_for_workgroups(self, name: str, dtype: DType, size: int) -> tuple[Buffer, Node]:
         """Device memory with `size` elements for each workgroup, and where this workgroup's part starts."""
         blocks = [loop for loop in self.kernel.root.loops if loop.role is Role.BLOCK]
@@ -76,7 +89,7 @@ class KernelMemory:
         if realization.layout is None:
             assert realization.register_owner is not None
             box = mapped_box(region.stored_box, self._on_device)
-            return DistributedStorage(realization.register_owner, box, self._on_device)
+            return DistributedStorage(realization.register_owner, box, self._on_device, realization.has_lanes)
         layout, copies = realization.layout.mapped(self._on_device), self._copies(realization)
         counts = [count for _, count in copies]
         stride = ix.round_up(layout.size, 16) if any(count is not ix.ONE for count in counts) else layout.size

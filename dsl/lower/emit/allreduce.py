@@ -13,7 +13,7 @@ from math import prod
 from ...ir import build
 from ...ir import index as ix
 from ...ir.buffers import Buffer, Space
-from ...ir.expressions import ShuffleXor
+from ...ir.expressions import Shuffle
 from ...ir.node import Node
 from ...ir.reducers import Reducer, Values
 from ...ir.statements import Barrier, Body, For, Let, LoopKind, Statement
@@ -45,7 +45,7 @@ def allreduce(
     mine = tuple(build.load(buffer, slot) for buffer in partials)
     body, commutes = Body(), reducer.commutes
     for mask in masks:
-        lets = [Let(build.local("other", value.dtype), ShuffleXor(value, mask)) for value in mine]
+        lets = [Let(build.local("other", value.dtype), Shuffle(value, mask)) for value in mine]
         pair: tuple[Values, Values] = mine, tuple(let.var for let in lets)
         if not commutes:
             is_earlier = ix.less(ix.mod(ix.floordiv(group.rank, mask), 2), 1)

@@ -40,14 +40,19 @@ from .access import Iteration
 from .allocation import KernelMemory
 from .barriers import barrier_for, in_sequence, joined
 from .early_exit import useful_steps
+from .exchanges import expand_exchanges
 from .load_balancing import without_long_rows
 from .loops import loop_around
 from .prefetch import fetch_for, split_fill
 from .ragged_loops import require_no_divergent_barrier, trimmed_extents, without_branches
+from .shared_reuse import reuse_shared_memory
 from .stages import StageEmitter
 from .tile_operands import PlacedTile, TileLoops
 from .tiles import emit_tile
 from .while_loops import expand_while_loops, has_while_loops
+
+# A kernel that takes less than this part of the shared memory keeps no other off its compute unit, so reuse gains nothing.
+SHARE_WORTH_REUSING = 0.25
 
 
 def emit_statements(kernel: KernelDescription) -> KernelIR:
@@ -61,6 +66,10 @@ def emit_statements(kernel: KernelDescription) -> KernelIR:
     host_folds = kernel.root.function.folds  # A fold at the root is a loop that the host runs.
     ids |= {fold.axis.var: ix.add(fold.axis.span.lo, fold.counter) for fold in host_folds}
     body = emitter.stage(kernel.root)
+    if emitter.memory.has_exchanges:
+        body = expand_exchanges(body, kernel.workgroup)
+    if emitter.memory.spare_shared_bytes < (1 - SHARE_WORTH_REUSING) * kernel.target.max_shared_bytes:
+        body = reuse_shared_memory(body, emitter.memory.fresh_in)
     if kernel.skipped_if:
         body = (If(build.invert(build.any_of(map(emitter.value_of, kernel.skipped_if))), body),)
     if has_while_loops(kernel):

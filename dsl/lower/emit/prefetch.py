@@ -18,7 +18,10 @@ from ...ir import build
 from ...ir import index as ix
 from ...ir.buffers import Buffer, Space
 from ...ir.node import Node
-from ...ir.statements import Body, For, If, LoopKind, Statement, Store, map_expressions
+from ...ir.statements import Body, For, If, LoopKind, Statement, Store, map_expressions, walk_statements
+
+# More values than this can't stay in registers, so unrolling the loops that index them would only bloat the kernel.
+_MOST_REGISTERS = 128
 
 
 def split_fill(fill: Body, targets: Container[Buffer], loops: tuple[For, ...] = ()) -> tuple[Body, Body]:
@@ -31,7 +34,11 @@ def split_fill(fill: Body, targets: Container[Buffer], loops: tuple[For, ...] = 
     for statement in fill:
         if isinstance(statement, For):
             inner_fetch, inner_commit = split_fill(statement.body, targets, (*loops, statement))
-            kind = LoopKind.UNROLLED if inner_commit and statement.kind is LoopKind.SERIAL else statement.kind
+            held = [
+                each.buffer for each in walk_statements(inner_fetch) if isinstance(each, Store) and each.buffer.packed
+            ]
+            unrolls = inner_commit and all(int(each.size) <= _MOST_REGISTERS for each in held)
+            kind = LoopKind.UNROLLED if unrolls and statement.kind is LoopKind.SERIAL else statement.kind
             fetch.append(replace(statement, body=inner_fetch, kind=kind))
             if inner_commit:
                 commit.append(replace(statement, body=inner_commit, kind=kind))

@@ -20,14 +20,13 @@ from pumice.runtime.format.program import MAX_EXTENT
 from ...ir import build
 from ...ir import index as ix
 from ...ir.buffers import Buffer, Load, Space
-from ...ir.expressions import Builtin, HardwareId, ShuffleXor
+from ...ir.expressions import Builtin, HardwareId, Shuffle
 from ...ir.node import Node, Op, index_type, walk
 from ...ir.statements import (
     Atomic,
     Barrier,
     Body,
     If,
-    Let,
     Statement,
     Store,
     expressions,
@@ -126,10 +125,8 @@ def _require_known_before(
 
 def require_no_divergent_barrier(instance: StageInstance, loop: KernelLoop, extent: Node, body: Body) -> None:
     """Threads that wait for each other inside a loop must all take the same number of its iterations."""
-    meets = any(
-        isinstance(each, Barrier) or (isinstance(each, Let) and isinstance(each.value, ShuffleXor))
-        for each in walk_statements(body)
-    )
+    shuffles = any(isinstance(node, Shuffle) for node in walk(expressions(body), lambda node: node.is_opaque))
+    meets = shuffles or any(isinstance(each, Barrier) for each in walk_statements(body))
     if meets and not _is_uniform(extent.free):
         problem = (
             f"the extent of {loop.name} depends on data and differs between the threads of a workgroup, "

@@ -23,7 +23,7 @@ from math import prod
 from ...ir import build
 from ...ir import index as ix
 from ...ir.buffers import Buffer, Space
-from ...ir.expressions import ShuffleXor
+from ...ir.expressions import Shuffle
 from ...ir.node import Node
 from ...ir.reducers import Values
 from ...ir.statements import Barrier, Body, For, Let, LoopKind
@@ -150,7 +150,7 @@ class _RecurrenceEmitter:
         body = total.set(summaries.identity) + loops_around(self._run, step) + earlier.set(summaries.identity)
         masks = shuffle_masks(self._at.instance, self._subgroup_size)
         for mask in masks:
-            lets = [Let(build.local("other", value.dtype), ShuffleXor(value, mask)) for value in total.values]
+            lets = [Let(build.local("other", value.dtype), Shuffle(value, mask)) for value in total.values]
             mine, other = total.values, tuple(let.var for let in lets)
             is_later = ix.less(0, ix.mod(ix.floordiv(self._at.instance.group.rank, mask), 2))
             pair = ([build.select(is_later, *each) for each in zip(*both)] for both in ((other, mine), (mine, other)))

@@ -18,7 +18,7 @@ from pumice.runtime.errors import UnsupportedError
 from ...ir import build
 from ...ir import statements as st
 from ...ir.buffers import Lane, Load
-from ...ir.expressions import Const, Local, ShuffleXor
+from ...ir.expressions import Const, Local, Shuffle
 from ...ir.index import TRUE
 from ...ir.node import Node, Op, walk
 from ..kernel.context import KernelContext
@@ -51,7 +51,7 @@ def emulate_types(kernel: st.KernelIR, context: KernelContext) -> st.KernelIR:
 
 
 def _is_unusual_shuffle(node: Node) -> bool:
-    return node.op is Op.SHUFFLE_XOR and node.dtype.bits != 32
+    return node.op is Op.SHUFFLE and node.dtype.bits != 32
 
 
 class _Emulator:
@@ -99,7 +99,7 @@ class _Emulator:
             yield from self.memory.atomic(
                 s.buffer, self._node(s.index), s.op, self._value(s.value), self._node(s.guard)
             )
-        elif isinstance(s, st.Let) and isinstance(s.value, ShuffleXor) and _is_unusual_shuffle(s.value):
+        elif isinstance(s, st.Let) and isinstance(s.value, Shuffle) and _is_unusual_shuffle(s.value):
             yield from self._shuffle(s.var, s.value)
         elif isinstance(s, st.Let) and s.var.dtype in self._held.missing:
             yield from self._let(s.var, self._value(s.value))
@@ -123,8 +123,9 @@ class _Emulator:
         self._done[variable] = Pair(Word(lets[0].var), Word(lets[1].var)) if isinstance(value, Pair) else lets[0].var
         return lets
 
-    def _shuffle(self, variable: Local, shuffle: ShuffleXor) -> list[st.Let]:
+    def _shuffle(self, variable: Local, shuffle: Shuffle) -> list[st.Let]:
         words = self._held.to_words(variable.dtype, self._value(shuffle.args[0]))
-        lets = self._bind_parts(variable, [ShuffleXor(word.node, shuffle.mask) for word in words])
+        lane = [self._node(index) for index in shuffle.args[1:]]
+        lets = self._bind_parts(variable, [Shuffle(word.node, shuffle.mask, *lane) for word in words])
         self._done[variable] = self._held.from_words(variable.dtype, [Word(let.var) for let in lets])
         return lets

@@ -47,7 +47,7 @@ def _partitioned(body: st.Body) -> st.Body:
 
 def _shuffles(statement: st.Statement) -> bool:
     """Lanes that shuffle must run together, and a test for the interior could send them down different branches."""
-    return any(isinstance(s, st.Let) and s.value.op is Op.SHUFFLE_XOR for s in st.walk_statements((statement,)))
+    return any(isinstance(s, st.Let) and s.value.op is Op.SHUFFLE for s in st.walk_statements((statement,)))
 
 
 def unrolls_whole(statement: st.Statement) -> bool:

@@ -20,7 +20,7 @@ from ...ir import build
 from ...ir import index as ix
 from ...ir import statements as st
 from ...ir.buffers import Space
-from ...ir.expressions import Builtin, HardwareId, ShuffleXor
+from ...ir.expressions import Builtin, HardwareId, Shuffle
 from ...ir.node import Node
 from .context import KernelContext
 
@@ -31,7 +31,7 @@ def choose_subgroup_size(kernel: st.KernelIR, context: KernelContext) -> st.Kern
     if not statements or any(isinstance(each, st.FragmentStatement) for each in statements):
         return kernel
     values = [each.value for each in statements if isinstance(each, st.Let)]
-    masks = [value.mask for value in values if isinstance(value, ShuffleXor)]
+    masks = [value.mask for value in values if isinstance(value, Shuffle)]
     size = _roomy_size(kernel, max(narrowest, 1 << max(masks).bit_length()), context.target) if masks else 0
     return kernel if size == kernel.subgroup_size else _renumbered(kernel, size)
 

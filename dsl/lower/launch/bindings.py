@@ -58,15 +58,12 @@ def _through(body: st.Body, views: dict[Buffer, Buffer], starts: dict[Buffer, No
             return None
         return build.load(views[buffer], ix.add(args[0], starts[buffer]), args[1])
 
-    def stores(body: st.Body) -> st.Body:
-        return tuple(
-            replace(each, buffer=views[each.buffer], index=ix.add(each.index, starts[each.buffer]))
-            if isinstance(each, st.Store | st.Atomic) and each.buffer in views
-            else st.map_bodies(each, stores)
-            for each in body
-        )
+    def store(old: st.Store | st.Atomic) -> st.Statement:
+        if old.buffer not in views:
+            return old
+        return replace(old, buffer=views[old.buffer], index=ix.add(old.index, starts[old.buffer]))
 
-    return stores(st.map_expressions(body, build.Rewriter(load, frozenset(views))))
+    return st.map_writes(st.map_expressions(body, build.Rewriter(load, frozenset(views))), store)
 
 
 def _check_images(launch: Launch, target: Target) -> None:

@@ -23,7 +23,7 @@ from .placements import ComputeRequest, EpilogueRequest, NamedLoop, Placement, P
 from .rfactor import rfactor
 from .scatters import why_not_deterministic
 
-_LAYOUT_DIRECTIVES = ("store_in", "reorder_storage", "pad_storage")
+_LAYOUT_DIRECTIVES = ("store_in", "reorder_storage", "pad_storage", "fold_storage")
 
 
 def apply_directives(plan: Plan) -> None:
@@ -140,6 +140,8 @@ def _lay_out(placement: Placement, directive: Directive) -> None:
                 raise schedule_error(directive, "an axis is named twice", None, function.axis_names)
             replacements = iter(dimensions)
             placement.order = tuple(next(replacements) if d in dimensions else d for d in placement.order)
+        case "fold_storage", (axis, count):
+            placement.folded[_dimension(function, axis, directive)], placement.fold_storage = count, directive
         case "pad_storage", (axis, count):
             placement.padding[_dimension(function, axis, directive)], placement.pad_storage = count, directive
         case _:

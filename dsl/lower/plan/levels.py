@@ -56,6 +56,9 @@ def _resolve(plan: Plan, placement: Placement, readers: list[LoopNest]) -> None:
             problem = f"{function.name} must also be computed at this loop or one inside it"
             raise schedule_error(asked.directive, problem, None, ["compute_at"])
         placement.store_level = level
+    if placement.folded and (placement.store_level is None or function.is_state):
+        problem = "only a Func that is stored outside the loop where it is computed has old points to overwrite"
+        raise schedule_error(placement.fold_storage, problem, None, ["store_at a loop outside its compute_at"])
     if asked := placement.compute_with:
         level, leader = _find_level(plan, asked, function), plan.placement(asked.source, asked.directive)
         if not isinstance(level, LoopLevel) or leader is placement or leader.compute_with or function.is_state:

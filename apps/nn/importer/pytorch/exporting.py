@@ -22,7 +22,7 @@ from torch.utils import _pytree as pytree
 from ..graph import describe
 from .assigned_buffers import unshared_buffers, writing_back
 from .modes import calls_under_autocast, current_autocast, plain_inference
-from .old_pytorch import correcting_old_rules
+from .old_pytorch import correcting_old_rules, removing_leaked_hooks
 from .python_state import PythonStateError, noting_changed_attributes, refuse_python_state
 from .tensors import storage_key
 from .watching import Observations, replaced_attributes, watching
@@ -90,18 +90,13 @@ def _export_with_state(
 def _export(
     module: torch.nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], dynamic_shapes: Any
 ) -> ExportedProgram:
-    hooks = torch.nn.modules.module._global_buffer_registration_hooks
-    earlier_hooks = set(hooks)
     try:
-        return torch.export.export(module, args, kwargs, dynamic_shapes=dynamic_shapes, strict=False)
+        with removing_leaked_hooks():
+            return torch.export.export(module, args, kwargs, dynamic_shapes=dynamic_shapes, strict=False)
     except pu.PumiceError:
         raise
     except Exception as problem:  # The model's own code ran, and may have raised anything.
         raise pu.UnsupportedError(f"torch.export can't trace the model: {describe(problem, whole=True)}") from problem
-    finally:
-        # An export that fails leaves its hook on all modules, which keeps the model alive and breaks Dynamo's graphs.
-        for key in hooks.keys() - earlier_hooks:
-            del hooks[key]
 
 
 def _dynamic_axes(module: Any, args: Any, kwargs: Any, dynamic_shapes: Any) -> dict[int, dict[int, Any]]:

@@ -1,4 +1,4 @@
-"""Workarounds for two operators that PyTorch 2.11 traces with an extra axis.
+"""Workarounds for PyTorch 2.11, whose exports leave a hook behind, and which traces two operators with an extra axis.
 
 One is an LSTM's final states, unless the batch is 1. The other is a norm along an axis of size 1 that is named by a
 negative number.
@@ -11,6 +11,7 @@ from contextlib import contextmanager
 from typing import Any
 
 import pumice as pu
+import torch
 from torch._decomp import decompositions
 from torch._refs import linalg
 
@@ -39,6 +40,18 @@ def correcting_old_rules() -> Iterator[None]:
         [(rules, "one_layer_lstm", corrected), (linalg, "_check_vector_norm_args", counting_from_the_front)]
     ):
         yield
+
+
+@contextmanager
+def removing_leaked_hooks() -> Iterator[None]:
+    """An export that raises leaves its hook on all modules, which keeps the model alive and breaks Dynamo's graphs."""
+    hooks = torch.nn.modules.module._global_buffer_registration_hooks
+    earlier = set(hooks)
+    try:
+        yield
+    finally:
+        for key in hooks.keys() - earlier:
+            del hooks[key]
 
 
 def refuse_misshapen_states(graph: ModelGraph) -> None:

@@ -24,6 +24,7 @@ from torch.utils import _pytree as pytree
 
 from ..graph import describe
 from .mutation import base_of, is_write
+from .old_pytorch import removing_leaked_hooks
 from .operations import SYMBOLIC_TYPES
 
 aten = torch.ops.aten
@@ -224,7 +225,8 @@ def refuse_python_state(
         "register_buffer and update it with copy_, or use torch.compile."
     )
     try:
-        torch.export.export(_TwoCalls(module, kept), (fresh_inputs(), fresh_inputs()), strict=False)
+        with removing_leaked_hooks():
+            torch.export.export(_TwoCalls(module, kept), (fresh_inputs(), fresh_inputs()), strict=False)
     except _TracedBoth as traced:
         if not _calls_agree(*traced.args):
             raise PythonStateError(message) from None
