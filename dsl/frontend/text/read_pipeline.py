@@ -6,9 +6,10 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any
 
-from ..expr import When
+from ...ir.expressions import Call
+from ..expr import Expr, When
 from ..fold import fold
-from ..func import Func, join_body
+from ..func import Func, join_body, open_folds
 from ..location import serials
 from ..pipeline import MAX_STAGES, TOO_MANY_STAGES, Pipeline
 from ..sources import Input, Source
@@ -234,18 +235,23 @@ class PipelineReader(SyntaxEvaluator):
                 state.name = name.value
                 self.bind(name, state)
             results = run()
-            group = states[0].fold
-            assert group is not None
             for func in results if isinstance(results, tuple) else (results,):
-                # One that uses neither the axis nor a state would otherwise be copied into the body.
-                if (
-                    isinstance(func, Func)
-                    and func.serial > start
-                    and func.definitions
-                    and not (func.fold or func._used_at)
-                ):
-                    join_body(group, func)
+                adopt(func)
             return results
 
-        until = None if condition is None else lambda *_: self.value(condition)
+        def adopt(func: object) -> None:
+            """A Func that uses neither the axis nor a state would otherwise be copied into the body."""
+            opened = open_folds.get()
+            is_new = isinstance(func, Func) and func.serial > start and func.definitions and not func._used_at
+            if is_new and isinstance(func, Func) and func.fold in (None, *opened[:-1]):
+                join_body(opened[-1], func)
+
+        def test(*states: Func) -> Any:
+            assert condition is not None
+            value = self.value(condition)
+            if isinstance(value, Expr) and isinstance(value.node, Call) and not value.node.args:
+                adopt(value.node.callee)
+            return value
+
+        until = None if condition is None else test
         self.attempt(at, fold, *self.call(at, _fold_arguments, call), step, until)

@@ -51,7 +51,7 @@ from .tile_operands import PlacedTile, TileLoops
 from .tiles import emit_tile
 from .while_loops import expand_while_loops, has_while_loops
 
-# A kernel that takes less than this part of the shared memory keeps no other off its compute unit, so reuse gains nothing.
+# A kernel with less than this part of the shared memory keeps no other off its compute unit, so reuse gains nothing.
 SHARE_WORTH_REUSING = 0.25
 
 
