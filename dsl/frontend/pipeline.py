@@ -12,6 +12,7 @@ from pumice.runtime.errors import DefinitionError
 
 from ..ir.expressions import Dimension, Parameter, ParamRef, RVarRef, SizeRef
 from ..ir.node import Node
+from .derived import formula_of
 from .func import Func
 from .location import checked_name, definition_error
 from .sources import Input, Source, State
@@ -109,7 +110,7 @@ class Pipeline:
         symbols = _symbols(self.sources)
         used: list[Input | Param] = [source for source in self.sources if isinstance(source, Input)]
         in_strides = _stride_symbols([*self.outputs, *[each for each in used if isinstance(each, Input)]])
-        used += [Param.of(node) for node in symbols | in_strides if isinstance(node, ParamRef)]
+        used += [Param.of(node) for node in symbols | in_strides if isinstance(node, ParamRef) and not formula_of(node)]
         if inputs is None:
             declared = [each for func in self.sources if isinstance(func, Func) for each in func.arguments]
             used = list({_declaration(argument): argument for argument in (*used, *declared)}.values())
@@ -119,6 +120,10 @@ class Pipeline:
         arrays = [argument for argument in self.inputs if isinstance(argument, Input)]
         symbols |= _symbols(arrays)
         strided = with_strides((*arrays, *self.outputs))
+        # Each expression that the host computes for a shape or an RVar, with the Param that stands for it.
+        self.derived = {
+            formula: each for each in sorted(filter(formula_of, symbols), key=repr) if (formula := formula_of(each))
+        }
         self.sizes = _merged_sizes(symbols | _stride_symbols(strided))
         self._check_signature()
         scalars = [argument.name for argument in self.inputs if isinstance(argument, Param)]
@@ -231,7 +236,8 @@ def _symbols(sources: Iterable[Source]) -> set[Node]:
             free.update([source.fold.axis] if source.fold else [])
     symbols = {item for item in free if isinstance(item, Node)}
     axes = [symbol for symbol in symbols if isinstance(symbol, RVarRef)]
-    return symbols.union(*[axis.start.free | axis.extent.free for axis in axes])
+    symbols = symbols.union(*[axis.start.free | axis.extent.free for axis in axes])
+    return symbols.union(*[formula.free for each in symbols if (formula := formula_of(each))])
 
 
 def _stride_symbols(arrays: Iterable[Source]) -> set[Node]:

@@ -11,6 +11,7 @@ from pumice.runtime.format.program import MAX_EXTENT
 from ..ir.build import Rewriter, const
 from ..ir.expressions import Const, Dimension, IntConst, Parameter, ParamRef, RVarRef, SizeRef, VarRef
 from ..ir.node import Node, Op, make, walk
+from .derived import with_derived_params
 from .expr import Expr, ExprLike, as_node, checked_dtype, clamp
 from .location import checked_name, definition_error, here, serials
 from .promotion import converted
@@ -134,11 +135,12 @@ def _without_shifts(root: Node) -> Node:
 
 
 def size_node(size: object, what: str, signed: bool = False, hint: str = "") -> Node:
-    node = Size(size).node if isinstance(size, str) else _without_shifts(as_node(size))
+    node = Size(size).node if isinstance(size, str) else _without_shifts(with_derived_params(as_node(size)))
     if not node.dtype.is_integer or not is_host_expression(node):
         raise definition_error(
             f"{what} is {node}, but must be built from integers, Sizes and integer Params with + - * // % "
-            f"pu.minimum, pu.maximum, pu.select and shifts by constants, in i32 or i64{hint}"
+            f"pu.minimum, pu.maximum, pu.select and shifts by constants, in i32 or i64, or be f32 arithmetic on "
+            f"Sizes and Params that is cast to i32{hint}"
         )
     if isinstance(node, Const) and not (-MAX_EXTENT if signed else 0) <= node.value <= MAX_EXTENT:
         raise definition_error(f"{what} is {node}, but must be between 0 and {MAX_EXTENT}")

@@ -13,9 +13,10 @@ from pumice.runtime.format.program import MAX_EXTENT, Scalar, SizeSpec
 from ..frontend.pipeline import Pipeline
 from ..frontend.sources import Input
 from ..frontend.variables import Param
-from ..ir.expressions import SizeRef
+from ..ir.expressions import Const, SizeRef
+from ..ir.node import Node, walk
 from .intervals import exact_value
-from .operations import Data
+from .operations import Data, apply
 
 
 def bind(pipeline: Pipeline, positional: Sequence[Any], keywords: Mapping[str, Any]) -> dict[str, Any]:
@@ -61,6 +62,15 @@ def checked(pipeline: Pipeline, given: Mapping[str, Any]) -> tuple[dict[Input, D
             need = f"its max is {size.hi}" if length > size.hi else f"must be a multiple of {size.multiple_of}"
             raise ArgumentError(f"Size '{name}' is {length}, but {need}. Resize the data, or change the Size.")
         scalars[name] = np.int32(length)
+    for formula in pipeline.derived:
+        values: dict[Node, Data] = {}
+        for node in walk((formula,)):
+            if node.args:
+                with np.errstate(all="ignore"):
+                    values[node] = apply(node, [values[arg] for arg in node.args])
+            else:
+                values[node] = node.dtype.numpy.type(node.value) if isinstance(node, Const) else scalars[repr(node)]
+        scalars[repr(formula)] = values[formula]
     for declared, array in arrays.items():
         shape = tuple(exact_value(extent, scalars) for extent in declared.extents or ())
         if array.shape != shape:

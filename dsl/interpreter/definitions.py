@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 from itertools import product
 
 import numpy as np
@@ -12,13 +11,12 @@ from pumice.runtime.errors import ArgumentError, DefinitionError
 from pumice.runtime.format.program import MAX_EXTENT
 
 from ..frontend.func import Definition, Func
-from ..ir.effects import notices_in, with_path_conditions
 from ..ir.expressions import Call
-from ..ir.index import TRUE
 from ..ir.node import Node, Op, make, walk
 from .evaluator import ArrayEvaluator, PointValues, merged, unless_clear
 from .grid import ValueGrid, chunks, coordinates, strided_view
 from .operations import UFUNCS, Data
+from .printing import has_prints, print_lines
 from .regions import Box, volume
 
 _ASSOCIATIVE = (Op.ADD, Op.MUL, Op.MIN, Op.MAX, Op.AND, Op.OR, Op.XOR)
@@ -32,10 +30,12 @@ def realise(machine: ArrayEvaluator, func: Func, box: Box) -> ValueGrid:
         )
     shape = tuple(map(len, box))
     grid = ValueGrid(box, [np.empty(shape, dtype.numpy) for dtype in func.dtypes], [None] * len(func.dtypes))
-    first, *updates = map(_printing_where_used, func.definitions)
+    first, *updates = func.definitions
     for chunk in chunks(box):
         key = (*[slice(part.start - axis.start, part.stop - axis.start) for part, axis in zip(chunk, box)], ...)
-        for part, value in enumerate(machine.evaluate(first.values, dict(zip(first.indices, coordinates(chunk))))):
+        point = dict(zip(first.indices, coordinates(chunk)))
+        print_lines(machine, dict.fromkeys(first.values, np.True_), point)
+        for part, value in enumerate(machine.evaluate(first.values, point)):
             grid.arrays[part][key] = value.data
             if value.fault is not None:
                 grid.fault_array(part)[key] = value.fault
@@ -46,14 +46,6 @@ def realise(machine: ArrayEvaluator, func: Func, box: Box) -> ValueGrid:
         del machine.grids[func]
     grid.faults = list(map(unless_clear, grid.faults))
     return grid
-
-
-def _printing_where_used(definition: Definition) -> Definition:
-    """Both arms of a select are evaluated everywhere, but only the one that is taken may print."""
-    if all(notice.kind != "print" for notice in notices_in(definition.expressions)):
-        return definition
-    uses = [(root, definition.condition) for root in (*definition.indices, *definition.values)]
-    return replace(definition, reducer=None).mapped(with_path_conditions([(definition.condition, TRUE), *uses]))
 
 
 class _Update:
@@ -76,7 +68,7 @@ class _Update:
         if not volume(list(self.ranges.values())):
             return
         self._trim_ragged_rvars()
-        is_plain = self.definition.condition.op is Op.CONST
+        is_plain = self.definition.condition.op is Op.CONST and not has_prints(self.definition.values)
         if not self.ordered or not self.reads_itself:
             for point, shape in self._points([*self.independent, *self.ordered]):
                 self._assign(point, shape)
@@ -106,6 +98,8 @@ class _Update:
         """The offsets to write at, where writing happens (None for everywhere), and the values of `roots`."""
         nodes = self.definition.indices
         condition, *results = self.machine.evaluate((self.definition.condition, *nodes, *roots), point)
+        uses = dict.fromkeys((*nodes, *roots), condition.data) | {self.definition.condition: np.True_}
+        print_lines(self.machine, uses, point)
         indices, values = results[: len(nodes)], results[len(nodes) :]
         offsets, outside = self.machine.locate(self.grid, nodes, [index.data for index in indices])
         active, fault = condition.data, merged([index.fault for index in indices])

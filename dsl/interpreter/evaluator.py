@@ -7,7 +7,6 @@ from functools import reduce
 from typing import Any, NamedTuple
 
 import numpy as np
-from pumice.runtime.format import log
 
 from ..frontend.func import Func
 from ..frontend.sources import Source
@@ -48,7 +47,6 @@ class ArrayEvaluator:
         self.strays: dict[Source, int] = {}  # the fault that reading each source out of bounds gives
         self.failures: dict[Notice, int] = {}  # the fault that each check gives, which outranks those
         self.printed_lines = 0
-        self._stepping: Data = np.True_  # the points at which the loops that are running haven't stopped
         self._scalars = scalars
         self._converted_nan = False
         self._carried: dict[Node, PointValues] = {}  # the current values of the loops that are running
@@ -62,10 +60,10 @@ class ArrayEvaluator:
                 values[node] = self._call(node, [values[arg] for arg in node.args])
             elif isinstance(node, While):
                 if (key := (node.carried, node.args)) not in loops:
-                    loops[key] = self._loop(node, point)
+                    loops[key] = self.run_loop(node, point)
                 values[node] = loops[key][node.component]
             elif isinstance(node, Effect):
-                values[node] = self._effect(node, [values[arg] for arg in node.args], point)
+                values[node] = self._effect(node, values[node.value], values[node.happens])
             elif node.args:
                 values[node] = self._operate(node, [values[arg] for arg in node.args])
             elif isinstance(node, Const):
@@ -93,44 +91,41 @@ class ArrayEvaluator:
     def _order(self, roots: tuple[Node, ...]) -> list[tuple[Node, list[Node]]]:
         """Each node, operands first, with the operands that nothing needs after it."""
         if roots not in self._orders:
-            dead: dict[Node, list[Node]] = {node: [] for node in _outside_loops(roots)}
+            dead: dict[Node, list[Node]] = {node: [] for node in outside_loops(roots)}
             uses = {arg: node for node in dead if node.op is not Op.WHILE_LOOP for arg in node.args if arg not in roots}
             for arg, last_user in uses.items():
                 dead[last_user].append(arg)
             self._orders[roots] = list(dead.items())
         return self._orders[roots]
 
-    def _loop(self, loop: While, point: Mapping[Node, Data]) -> list[PointValues]:
-        """Steps all points together, and keeps the values of those that have stopped."""
-        current, outer = self.evaluate(loop.initial, point), self._stepping
-        active = outer
+    def run_loop(
+        self, loop: While, point: Mapping[Node, Data], active: Data = np.True_,
+        observe: Callable[[tuple[Node, ...], Data], None] = lambda roots, active: None,
+    ) -> list[PointValues]:  # fmt: skip
+        """Steps all points together, and keeps the values of those that have stopped. `observe` sees each step."""
+        current = self.evaluate(loop.initial, point)
         for _ in range(exact_value(loop.max_steps, self._scalars)):
             self._carried |= zip(loop.carried, current)
+            observe((loop.condition,), active)
             (holds,) = self.evaluate((loop.condition,), point)
             # Where the condition itself is unknown, so is every result.
             unknown = None if holds.fault is None else unless_clear(holds.fault * active)
             current = [PointValues(each.data, merged([each.fault, unknown])) for each in current]
-            active = self._stepping = active & holds.data
+            active = active & holds.data
             if not active.any():
                 break
             self._carried |= zip(loop.carried, current)
+            observe(loop.following, active)
             current = [_chosen(active, *pair) for pair in zip(self.evaluate(loop.following, point), current)]
-        self._stepping = outer
         return current
 
-    def _effect(self, node: Effect, args: list[PointValues], point: Mapping[Node, Data]) -> PointValues:
+    def _effect(self, node: Effect, value: PointValues, happens: PointValues) -> PointValues:
         """A failed check is a fault of the value, so it matters only if a result depends on that."""
-        value, happens, *shown = args
-        if node.notice.kind == "require":
-            code = self.failures.setdefault(node.notice, FIRST_FAILURE + len(self.failures))
-            failed = unless_clear(happens.data * np.int32(code))
-            return PointValues(value.data, merged([value.fault, happens.fault, failed]))
-        columns = np.broadcast_arrays(happens.data & self._stepping, *[each.data for each in shown], *point.values())
-        chosen, room = columns[0], max(log.MOST_LINES - self.printed_lines, 0)
-        for values in zip(*[column[chosen][:room] for column in columns[1 : 1 + len(shown)]]):
-            print(log.filled(log.template(node.notice.parts), values))
-        self.printed_lines += int(chosen.sum())
-        return value
+        if node.notice.kind == "print":
+            return value
+        code = self.failures.setdefault(node.notice, FIRST_FAILURE + len(self.failures))
+        failed = unless_clear(happens.data * np.int32(code))
+        return PointValues(value.data, merged([value.fault, happens.fault, failed]))
 
     def _operate(self, node: Node, args: list[PointValues]) -> PointValues:
         data = apply(node, [arg.data for arg in args])
@@ -183,7 +178,7 @@ class ArrayEvaluator:
         return PointValues(data.reshape(shape), unless_clear(fault.reshape(shape)))
 
 
-def _outside_loops(roots: Sequence[Node]) -> list[Node]:
+def outside_loops(roots: Sequence[Node]) -> list[Node]:
     """Like `walk`, but a loop has no operands: it evaluates them itself, at each step."""
     loops: list[Node] = []
 

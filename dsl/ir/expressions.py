@@ -121,6 +121,19 @@ class Parameter:
     serial: int
 
 
+@dataclass(frozen=True, eq=False, slots=True)
+class DerivedParameter(Parameter):
+    """An i32 that the host computes from Sizes and other Params, with f32 arithmetic on the way."""
+
+    formula: Node
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, DerivedParameter) and other.formula is self.formula
+
+    def __hash__(self) -> int:
+        return hash(self.formula)
+
+
 class ParamRef(Symbol):
     """A number that is passed with each call: in its own type, or as an index."""
 

@@ -27,7 +27,16 @@ typedef enum pumice_op {
     PUMICE_OP_MAX,
     PUMICE_OP_LT,
     PUMICE_OP_EQ,
-    PUMICE_OP_SELECT
+    PUMICE_OP_SELECT,
+    PUMICE_OP_FADD,
+    PUMICE_OP_FMUL,
+    PUMICE_OP_FDIV,
+    PUMICE_OP_FMIN,
+    PUMICE_OP_FMAX,
+    PUMICE_OP_FFLOOR,
+    PUMICE_OP_FRINT,
+    PUMICE_OP_FLOAT,
+    PUMICE_OP_INT
 } pumice_op;
 
 typedef struct pumice_value {

@@ -1,4 +1,6 @@
 /* Evaluating a program's values: exactly, or not at all. */
+#include <string.h>
+
 #include "pumice_program.h"
 
 size_t pumice_state_length(const pumice_tables *tables) {
@@ -43,6 +45,39 @@ static bool apply(pumice_op op, int64_t a, int64_t b, int64_t *result) {
     return true;
 }
 
+static float as_float(int64_t bits) {
+    uint32_t word = (uint32_t)bits;
+    float value;
+    memcpy(&value, &word, sizeof value);
+    return value;
+}
+
+/* Rounds to the nearest whole number, ties to even, with no need for the maths library. From 2^23 on, all are whole. */
+static float nearest_whole(float x) {
+    if (!(x > -8388608.f && x < 8388608.f)) return x;
+    volatile float shifted = x + (x < 0 ? -8388608.f : 8388608.f);
+    return shifted - (x < 0 ? -8388608.f : 8388608.f);
+}
+
+/* An f32 is held as its bits. */
+static int64_t apply_float(pumice_op op, int64_t first, int64_t second) {
+    float a = as_float(first), b = as_float(second), result;
+    switch (op) {
+    case PUMICE_OP_INT: return a != a ? 0 : a >= 2147483648.f ? INT32_MAX : a <= -2147483648.f ? INT32_MIN : (int32_t)a;
+    case PUMICE_OP_FADD: result = a + b; break;
+    case PUMICE_OP_FMUL: result = a * b; break;
+    case PUMICE_OP_FDIV: result = a / b; break;
+    case PUMICE_OP_FMIN: result = a != a || a < b ? a : b; break;
+    case PUMICE_OP_FMAX: result = a != a || a > b ? a : b; break;
+    case PUMICE_OP_FFLOOR: result = nearest_whole(a) > a ? nearest_whole(a) - 1 : nearest_whole(a); break;
+    case PUMICE_OP_FRINT: result = nearest_whole(a); break;
+    default: result = (float)(int32_t)(uint32_t)first;
+    }
+    uint32_t word;
+    memcpy(&word, &result, sizeof word);
+    return word;
+}
+
 /* Returns whether every value fits 64 bits. Without arguments, sizes and Params are zero. */
 bool pumice_evaluate(const pumice_tables *tables, const pumice_argument *arguments, int64_t *values) {
     bool exact = true;
@@ -58,6 +93,8 @@ bool pumice_evaluate(const pumice_tables *tables, const pumice_argument *argumen
             exact &= values[i] >= 0 || tables->parameters.items[operands[0]].dtype != PUMICE_U64;
         } else if (op == PUMICE_OP_SELECT) {
             values[i] = values[operands[values[operands[0]] ? 1 : 2]];
+        } else if (op >= PUMICE_OP_FADD) {
+            values[i] = apply_float(op, values[operands[0]], op < PUMICE_OP_FFLOOR ? values[operands[1]] : 0);
         } else {
             exact &= apply(op, values[operands[0]], values[operands[1]], &values[i]);
         }

@@ -28,7 +28,8 @@ SUBMISSION_WORK = 64
 # Without that count, an invocation is taken to do at most this many operations.
 INVOCATION_OPERATIONS = 1 << 13
 
-ValueOp = Literal["const", "size", "param", "add", "mul", "div", "mod", "min", "max", "lt", "eq", "select"]
+FloatOp = Literal["fadd", "fmul", "fdiv", "fmin", "fmax", "ffloor", "frint", "float", "int"]
+ValueOp = Literal["const", "size", "param", "add", "mul", "div", "mod", "min", "max", "lt", "eq", "select", FloatOp]
 
 
 @dataclass(frozen=True)
@@ -36,8 +37,10 @@ class HostValue:
     """One exact integer, computed on the host from earlier values.
 
     The operand of `const` is the number; of `size`, a position in Program.sizes; of `param`, the position of an
-    integer or bool Scalar in Program.inputs. Other operands are Refs. `div` and `mod` floor, and give 0 for a zero
+    integer, bool or f32 Scalar in Program.inputs. Other operands are Refs. `div` and `mod` floor, and give 0 for a zero
     divisor. `lt` and `eq` give 0 or 1. `select` takes (condition, if nonzero, if zero).
+
+    An f32 is held as its bits. A FloatOp works on those, and `float` and `int` convert as `pu.cast` does.
     """
 
     op: ValueOp

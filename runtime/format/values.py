@@ -5,8 +5,34 @@ from __future__ import annotations
 import operator
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
+import numpy as np
+
 from .parts import Array, Copy, Dispatch, ProgramData, Ref, Repeat, Step
 
+
+def _float(bits: int) -> np.float32:
+    return np.uint32(bits & 0xFFFFFFFF).view(np.float32)
+
+
+def _on_floats(operation: Callable[..., np.float32]) -> Callable[..., int]:
+    def apply(*operands: int) -> int:
+        with np.errstate(all="ignore"):
+            return int(operation(*map(_float, operands)).view(np.uint32))
+
+    return apply
+
+
+_FLOAT_OPERATIONS: dict[str, Callable[..., int]] = {
+    "fadd": _on_floats(np.add),
+    "fmul": _on_floats(np.multiply),
+    "fdiv": _on_floats(np.divide),
+    "fmin": _on_floats(np.minimum),
+    "fmax": _on_floats(np.maximum),
+    "ffloor": _on_floats(np.floor),
+    "frint": _on_floats(np.rint),
+    "float": lambda whole: int(np.float32((whole + 2**31) % 2**32 - 2**31).view(np.uint32)),
+    "int": lambda bits: int(min(max(float(np.nan_to_num(_float(bits))), -(2**31)), 2**31 - 1)),
+}
 _OPERATIONS: dict[str, Callable[..., int]] = {
     "add": operator.add,
     "mul": operator.mul,
@@ -17,6 +43,7 @@ _OPERATIONS: dict[str, Callable[..., int]] = {
     "lt": lambda a, b: int(a < b),
     "eq": lambda a, b: int(a == b),
     "select": lambda condition, a, b: a if condition else b,
+    **_FLOAT_OPERATIONS,
 }
 _FORMS = {
     "add": "({} + {})", "mul": "({} * {})", "div": "({} // {})", "mod": "({} % {})", "min": "min({}, {})",
@@ -61,6 +88,8 @@ def amounts(program: ProgramData, values: Sequence[int] = ()) -> list[Amount]:
             found.append(first)
         elif value.op in ("size", "param"):
             found.append((program.sizes if value.op == "size" else program.inputs)[first].name)
+        elif value.op in _FLOAT_OPERATIONS:
+            found.append("?")
         elif value.op == "select" and found[value.operands[2]] == 0:  # This only guards an empty region.
             found.append(found[value.operands[1]])
         else:

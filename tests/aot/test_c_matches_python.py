@@ -151,3 +151,14 @@ def test_prints_and_checks(c_device, device, capfd):
     with pytest.raises(CError, match="a is zero"):
         call(np.zeros(5000, np.float32))
     assert capfd.readouterr().out.splitlines()[4096].startswith("... and 904 more lines")
+
+
+def test_shapes_from_float_arithmetic(compare, device):
+    a, scale = pu.Input("a", pu.f32, ("N",)), pu.Param("scale", pu.f32)
+    size = (a.shape[0] - 1) * pu.clamp(abs(scale), 0.25, 4.0)
+    outputs = [pu.Func(f.__name__, (pu.cast(pu.i32, f(size / 2 - 0.5)),)) for f in (pu.floor, pu.ceil, pu.rint)]
+    for out in outputs:
+        out[x] = x
+    program = pu.build(pu.Pipeline("scaled", [a, scale], outputs), target=device.target)
+    results = compare(program, *[(noise(8), each) for each in (0.0, np.nan, -np.inf, 1.3, -2.0)])
+    assert [len(each) for each in results] == [6, 7, 6]

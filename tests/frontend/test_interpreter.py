@@ -22,7 +22,9 @@ def test_it_imports_nothing_that_simplifies_or_lowers():
     for path in Path(grid.__file__).parent.glob("*.py"):
         imports = [node for node in ast.walk(ast.parse(path.read_text())) if isinstance(node, ast.ImportFrom)]
         assert all(
-            node.module.startswith(("frontend.", "ir.node", "ir.expressions")) for node in imports if node.level == 2
+            node.module.startswith(("frontend.", "ir.node", "ir.expressions", "ir.effects"))
+            for node in imports
+            if node.level == 2
         ), path
 
 

@@ -1,5 +1,7 @@
 """Pure definitions: indices, sizes, types, boundaries and outputs."""
 
+from functools import partial
+
 import numpy as np
 import pumice as pu
 import pytest
@@ -287,3 +289,17 @@ def test_a_tested_index_into_the_state_of_a_fold(load):
     doubled = pu.fold(pu.RVar("k", 3), start, lambda state: state[x] * 2)
     out[x] = pu.select((a[x] < 0) | (a[x] >= 7), -1, doubled[a[x]])
     assert load(out)(WILD).tolist() == [-1, -1, 8, 0, -1, -1, 48]
+
+
+def test_a_float_param_sets_the_width_of_a_window(device):
+    signal, sigma, x = pu.Input("signal", pu.f32, ("N",)), pu.Param("sigma", pu.f32), pu.Var("x")
+    radius, squares, out = pu.cast(pu.i32, 3 * sigma), pu.Func("squares"), pu.Func("out", ("N",))
+    k, s = pu.RVar("k", 2 * radius + 1), pu.Schedule()
+    squares[x] = pu.repeat_edge(signal)[x] ** 2
+    out[x] = pu.sum(squares[x + k - radius], k) / (2 * radius + 1)
+    s[squares].compute_root()
+    values, text = np.random.default_rng(0).random(50, np.float32), pu.parse(pu.to_text(out))[0]
+    for run in (pu.compile(out), pu.compile(text), pu.compile(out, schedule=s), partial(pu.interpret, out)):
+        for given, width in ((0.2, 1), (1.5, 9), (30.0, 181)):
+            expected = np.convolve(np.pad(values**2, width // 2, "edge"), np.ones(width) / width, "valid")
+            np.testing.assert_allclose(run(values, given), expected, rtol=1e-5)

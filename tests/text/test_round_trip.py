@@ -36,6 +36,8 @@ def structure(outputs, schedule):
     def payload(node):
         if node.op is Op.RVAR:
             return node.name, axes.setdefault(node, len(axes)), plain((node.start, node.extent))
+        if node.op is Op.CARRIED:  # Its name means nothing.
+            return axes.setdefault(node, len(axes))
         return node.name if node.op in (Op.SIZE, Op.PARAM) else plain(node.payload)
 
     def described(source):

@@ -20,6 +20,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ...frontend.derived import formula_of
 from ...frontend.sources import Source
 from ...ir.expressions import Const, ParamRef, SizeRef, Sum
 from ...ir.node import Node, Op, index_type
@@ -59,6 +60,8 @@ class IndexSampler:
         op = node.op
         if isinstance(node, SizeRef):
             return self._sizes.get(node.name, min(DEFAULT_SIZE, node.hi))
+        if (formula := formula_of(node)) and (sizes := [each for each in formula.free if isinstance(each, SizeRef)]):
+            return max(map(self, sizes))  # A Size that is scaled is taken to stay about the same.
         if isinstance(node, ParamRef):
             return self._sizes.get(node.name, min(DEFAULT_PARAM, node.hi))
         if isinstance(node, Sum):

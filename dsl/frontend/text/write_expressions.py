@@ -16,6 +16,7 @@ from ...ir.effects import Effect
 from ...ir.expressions import Call, Const, MathCall, Reduce, Symbol, While
 from ...ir.index import TRUE
 from ...ir.node import Node, Op, walk
+from ..derived import formula_of
 from ..sources import Source
 from .vocabulary import ATOM, COMPARISON, OPERATORS, PREFIX, Namer, listing, literal, spelling
 
@@ -125,6 +126,10 @@ class ExpressionWriter:
         if isinstance(node, Const):
             text = number(node.value, node.dtype)
             return _Text(text if node.dtype is bool_ else f"{node.dtype}({text})")
+        if formula := formula_of(node):
+            inner = ExpressionWriter(self._lines, self._namer, self._sources, self._symbols)
+            inner.indent = self.indent
+            return _Text(inner.write((formula,))[0])
         if isinstance(node, Symbol):
             return _Text(spelling(self._symbols.get(node) or node.name))
         if isinstance(node, Call):

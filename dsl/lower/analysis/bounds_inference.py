@@ -25,9 +25,10 @@ from ...frontend.sources import Input, Source
 from ...ir import build
 from ...ir import index as ix
 from ...ir.bounds import Box, Interval, covers, merge_boxes, nonempty
-from ...ir.effects import notices_in, with_path_conditions
+from ...ir.effects import notices_in
 from ...ir.expressions import RVarRef, VarRef
 from ...ir.node import Node, Op, make
+from ...ir.path_conditions import with_path_conditions
 from ...ir.reducers import recognise
 from .algorithm import Algorithm, Axis, FoldLoop, Function, Stage, copy_stage, escaped
 from .races import with_parallel_axes
@@ -163,6 +164,8 @@ class _Inference:
         return {axis.var: axis.span for axis in axes}, build.all_of((function.is_needed, has_steps))
 
     def _stage(self, function: Function, number: int, definition: Definition) -> Stage:
+        if self.pipeline.derived:  # The host's value is used throughout, since a device might round otherwise.
+            definition = definition.mapped(build.substitution_as_written(self.pipeline.derived))
         definition = with_tested_indices_clamped(function.source, _as_search(function.source, definition))
         pure: dict[Node, Axis] = {
             index: Axis.over(index.name, function.region[d], d)

@@ -18,15 +18,17 @@ from math import prod
 from pumice.runtime.dtypes import bool_, i32, i64
 from pumice.runtime.errors import DefinitionError
 
+from ...frontend.derived import formula_of
 from ...frontend.func import Func
 from ...frontend.promotion import converted
 from ...frontend.sources import Source
 from ...ir import build
 from ...ir import index as ix
 from ...ir.bounds import ValueBounds
-from ...ir.effects import Effect, Notice, effects_in, notices_in, with_path_conditions, without_effects
+from ...ir.effects import Effect, Notice, effects_in, notices_in
 from ...ir.expressions import Call, Dimension, IntConst, Local, ParamRef, SizeRef, While
 from ...ir.node import Node, Op, fits_index, index_type, walk
+from ...ir.path_conditions import with_path_conditions, without_effects
 from .algorithm import Function
 from .tested_indices import clamp_in_selects
 from .user_values import bounds_of_user_values
@@ -151,6 +153,9 @@ class Translator:
             self._data_free[node] = ix.mul(ix.floordiv(whole, size.multiple_of), size.multiple_of)
             return build.cast(dtype, whole)
         if op is Op.VAR or op is Op.RVAR:
+            return build.cast(dtype, self._data_free[node])
+        if isinstance(node, ParamRef) and formula_of(node):
+            self._data_free[node] = ParamRef(index_type, node.parameter)
             return build.cast(dtype, self._data_free[node])
         if isinstance(node, ParamRef) and dtype is bool_:
             return ix.less(0, ParamRef(index_type, node.parameter))

@@ -19,6 +19,7 @@ from ...ir.buffers import Space
 from ...ir.effects import Effect
 from ...ir.expressions import Call, Local
 from ...ir.node import Node, Op, fits_index, walk
+from ...ir.path_conditions import only_if
 from ...ir.reducers import Values
 from ...ir.statements import Atomic, Body
 from ..analysis.algorithm import Function
@@ -65,7 +66,7 @@ class Iteration:
             buffers = storage.buffers
             return build.load(buffers[node.component], element_index(buffers, node.component, index), guard)
         if isinstance(node, Effect):
-            return Effect(node.notice, args[0], args[1], args[2:]).only_if(self._is_real(node))
+            return only_if(self._is_real(node), node.notice, args)
         if not args:
             return self._place(node) if node.op in (Op.LOCAL, Op.SIZE, Op.PARAM) else None
         return args[0] if node.op is Op.TRIP_COUNT else None

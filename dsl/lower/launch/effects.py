@@ -19,8 +19,9 @@ from ...ir import build
 from ...ir import index as ix
 from ...ir import statements as st
 from ...ir.buffers import Buffer, Increment, Space
-from ...ir.effects import Effect, Notice, effects_in, notices_in, without_effects
+from ...ir.effects import Effect, Notice, effects_in, notices_in
 from ...ir.node import Node, Op, index_type
+from ...ir.path_conditions import only_if, without_effects
 from ..kernel.context import KernelContext
 from .program_ir import ProgramIR
 from .tasks import Launch, launches_in, map_launches
@@ -67,7 +68,7 @@ class _EffectExpander:
             for effect in effects_in(st.operands(each)):
                 if (key := (effect.notice, effect.args[1:])) not in done:
                     done.add(key)
-                    result += self._report(effect if effect in in_guard else effect.only_if(guard))
+                    result += self._report(effect if effect in in_guard else only_if(guard, effect.notice, effect.args))
             result.append(st.map_bodies(st.map_operands(each, self._plain), self.body))
             if isinstance(each, st.Break):  # It ends one step of a loop, and the next one has its own effects.
                 done.clear()

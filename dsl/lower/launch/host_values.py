@@ -10,13 +10,21 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from functools import reduce
 
+import numpy as np
+from pumice.runtime.dtypes import f32
 from pumice.runtime.format.program import HostValue, Ref, ValueOp
 
-from ...ir.expressions import IntConst, Parameter, ParamRef, SizeRef, Sum
+from ...frontend.derived import formula_of
+from ...ir import build
+from ...ir.expressions import Const, IntConst, MathCall, Parameter, ParamRef, SizeRef, Sum
 from ...ir.node import Node, Op, walk
 
 _OPS: dict[Op, ValueOp] = {
     Op.FLOOR_DIV: "div", Op.MOD: "mod", Op.MIN: "min", Op.MAX: "max", Op.AND: "min", Op.OR: "max", Op.SELECT: "select",
+    Op.ADD: "add", Op.MUL: "mul",
+}  # fmt: skip
+_FLOAT_OPS: dict[Op, ValueOp] = {
+    Op.ADD: "fadd", Op.MUL: "fmul", Op.DIV: "fdiv", Op.MIN: "fmin", Op.MAX: "fmax", Op.CAST: "float",
 }  # fmt: skip
 
 
@@ -48,6 +56,15 @@ class HostValues:
             return self._add("const", int(node))
         if isinstance(node, SizeRef):
             return self._add("size", self._sizes.index(node.name))
+        if formula := formula_of(node):
+            return self(formula)
+        if node.dtype is f32 and op is not Op.PARAM:
+            return self._float(node, args)
+        if op is Op.CAST:
+            return self._add("int", *args)
+        if op is Op.NEG or op is Op.SUB:
+            negated = self._add("mul", args[-1], self._add("const", -1))
+            return self._add("add", args[0], negated) if op is Op.SUB else negated
         if isinstance(node, ParamRef):
             return self._add("param", self._positions[node.parameter])
         if isinstance(node, Sum):
@@ -71,3 +88,26 @@ class HostValues:
                 "lt", args[0], args[1] if op is Op.LT else self._add("add", args[1], self._add("const", 1))
             )
         return self._add(_OPS[op], *args)
+
+    def _float(self, node: Node, args: list[Ref]) -> Ref:
+        """A part of a derived Param's formula. The table holds an f32 as its bits."""
+
+        def negated(ref: Ref) -> Ref:
+            return self._add("fmul", ref, self(build.const(f32, -1)))
+
+        match node.name if isinstance(node, MathCall) else node.op:
+            case Op.CONST if isinstance(node, Const):
+                return self._add("const", int(np.float32(node.value).view(np.uint32)))
+            case Op.NEG:
+                return negated(args[0])
+            case Op.SUB:
+                return self._add("fadd", args[0], negated(args[1]))
+            case "abs":
+                return self._add("fmax", args[0], negated(args[0]))
+            case "floor":
+                return self._add("ffloor", args[0])
+            case "ceil":
+                return negated(self._add("ffloor", negated(args[0])))
+            case "rint":
+                return self._add("frint", args[0])
+        return self._add(_FLOAT_OPS[node.op], *args)

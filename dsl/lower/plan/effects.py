@@ -8,8 +8,9 @@ in its stage's region, and happens only where its value is used.
 
 from __future__ import annotations
 
-from ...ir.effects import notices_in, with_path_conditions
+from ...ir.effects import notices_in
 from ...ir.index import TRUE
+from ...ir.path_conditions import with_path_conditions
 from .placements import Plan
 
 

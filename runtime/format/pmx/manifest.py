@@ -88,6 +88,8 @@ def encode_state(state: StateSpec, init: object) -> Json:
 
 def needs_version_2(program: ProgramData) -> bool:
     """Whether a reader of version 1 would misunderstand it."""
+    if any(value.op == "int" for value in program.values):
+        return True
     arrays = [each for each in (*program.inputs, *program.outputs) if isinstance(each, Array)]
     has_strides = any(each.strides is not None for each in arrays)
     return bool(program.states or program.prints) or has_strides or program.hidden_outputs == len(program.outputs)

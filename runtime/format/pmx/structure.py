@@ -4,16 +4,30 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Mapping, Sequence, Sized
+from typing import get_args
 
 from ...dtypes import from_numpy
 from ...errors import FormatError
 from .. import log
-from ..parts import MAX_EXTENT, Array, Copy, Dispatch, HostValue, ProgramData, Repeat, Scalar, StateSpec, Step, ValueOp
+from ..parts import (
+    MAX_EXTENT,
+    Array,
+    Copy,
+    Dispatch,
+    FloatOp,
+    HostValue,
+    ProgramData,
+    Repeat,
+    Scalar,
+    StateSpec,
+    Step,
+    ValueOp,
+)
 from ..values import fixed_values
 
 OPERAND_COUNTS: dict[ValueOp, int] = {
     "const": 1, "size": 1, "param": 1, "add": 2, "mul": 2, "div": 2, "mod": 2, "min": 2, "max": 2, "lt": 2, "eq": 2,
-    "select": 3,
+    "select": 3, "fadd": 2, "fmul": 2, "fdiv": 2, "fmin": 2, "fmax": 2, "ffloor": 1, "frint": 1, "float": 1, "int": 1,
 }  # fmt: skip
 MAX_DEPTH = 32  # of Repeats
 MAX_RANK = 64
@@ -96,13 +110,15 @@ def _check_values(program: ProgramData) -> None:
             bound = MAX_EXTENT
         elif value.op == "param":
             dtype = _scalar(program, operands[0], user).dtype
-            _require(not dtype.is_float, f"{user} reads a float")
+            _require(not dtype.is_float or dtype.bits == 32, f"{user} reads a float that isn't f32")
             bound = 1 << dtype.bits
         else:
             _within(operands, bounds, user, "earlier value")
             given = [bounds[operand] for operand in operands]
             if value.op in ("lt", "eq"):
                 bound = 1
+            elif value.op in get_args(FloatOp):
+                bound = 1 << 32
             else:
                 bound = sum(given) if value.op == "add" else math.prod(given) if value.op == "mul" else max(given)
         _require(bound.bit_length() <= MAX_VALUE_BITS, f"{user} may need more than {MAX_VALUE_BITS} bits")
