@@ -97,11 +97,8 @@ def _requests(subject: Pipeline | Module, schedule: object, target: Target, esti
     """A request for a pipeline, or for each entry of a module."""
     if isinstance(subject, Pipeline):
         return [BuildRequest(subject, _scheduling(subject, schedule, target, estimates), target)]
-    if not isinstance(schedule, Mapping | None):
-        example = f'{{"{next(iter(subject))}": s}}'
-        raise ArgumentError(f"schedule= takes a module's schedules by entry, such as {example}, not {schedule!r:.60}")
-    schedules = {subject[name].name: each for name, each in (schedule or {}).items()}
-    chosen = [entry for entry in subject.values() if schedules.get(entry.name) is None]
+    schedules = subject.checked_schedules(schedule)
+    chosen = [entry for name, entry in subject.items() if name not in schedules]
     own = estimates_by_entry(subject.name, chosen, estimates)
     return [
         BuildRequest(entry, _scheduling(entry, schedules.get(name), target, own.get(name)), target)
@@ -279,14 +276,34 @@ def compile(
         return CompiledModule(subject, built, ModuleProgram(subject.name, dict(zip(subject, programs))), device)
 
 
+@overload
+def explain(
+    outputs: Module,
+    *,
+    schedule: Schedules = None,
+    target: Target | str | None = None,
+    estimates: Mapping[str, int] | None = None,
+) -> dict[str, Explanation]: ...
+@overload
 def explain(
     outputs: Outputs,
     *,
     schedule: Schedule | None = None,
     target: Target | str | None = None,
     estimates: Mapping[str, int] | None = None,
-) -> Explanation:
-    """What `build` makes of a schedule. Needs no Vulkan."""
-    pipeline, target = as_pipeline(outputs), as_target(target)
-    (built,) = _build(_requests(pipeline, schedule, target, estimates), False)
-    return Explanation(Facts(built.program, pipeline, built.schedule, descriptions=built.kernels))
+) -> Explanation: ...
+def explain(
+    outputs: Outputs | Module,
+    *,
+    schedule: Schedules = None,
+    target: Target | str | None = None,
+    estimates: Mapping[str, int] | None = None,
+) -> Explanation | dict[str, Explanation]:
+    """What `build` makes of a schedule, or for a Module, a dict with that of each entry. Needs no Vulkan."""
+    subject = outputs if isinstance(outputs, Module) else as_pipeline(outputs)
+    requests = _requests(subject, schedule, as_target(target), estimates)
+    found = {
+        pipeline.name: Explanation(Facts(built.program, pipeline, built.schedule, descriptions=built.kernels))
+        for (pipeline, _, _), built in zip(requests, _build(requests, False))
+    }
+    return found if isinstance(subject, Module) else found[subject.name]

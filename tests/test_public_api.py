@@ -44,6 +44,7 @@ NOT_PROMISED = {
     "call_flat",
     "calls",
     "check_rank",
+    "checked_schedules",
     "complex_at",
     "grouped",
     "index_nodes",

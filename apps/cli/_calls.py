@@ -17,6 +17,7 @@ from pumice.toolkit import MAX_EXTENT, Array, Scalar, SizeSpec
 
 from ._arrays import read_array
 from ._options import typed_path
+from ._sources import chosen_entry
 
 Parameter = Array | Scalar | SizeSpec
 _TRUTH = {"true": True, "1": True, "false": False, "0": False}
@@ -79,11 +80,26 @@ def _random(declared: Array, shape: list[int]) -> NDArray[Any]:
 
 
 def interpreted_example(
-    program: Program, pipeline: pu.Pipeline, words: Mapping[str, str], rtol: float, atol: float
+    program: Program | pu.ModuleProgram,
+    source: Any,
+    entry: str | None,
+    words: Mapping[str, str],
+    rtol: float,
+    atol: float,
 ) -> Example:
+    """`source` is the pipeline or module that the program was built from."""
+    if isinstance(program, pu.ModuleProgram):
+        entry = str(chosen_entry(program, entry))
+        program, source = program[entry], source[entry]
+    else:
+        chosen_entry(program, entry)
     arguments = read_arguments(program, words)
     inputs, sizes = program.split_arguments(copy.deepcopy(arguments))  # An input may be updated in place.
-    return Example(arguments, pu.interpret(pipeline, *inputs, **sizes), rtol, atol)
+    return Example(arguments, pu.interpret(source, *inputs, **sizes), rtol, atol, program.name)
+
+
+def argument_names(program: Program) -> list[str]:
+    return [each.name for each in program.inputs] + [size.name for size in program.sizes if size.is_keyword]
 
 
 def _read(program: Program, parameter: Parameter, text: str) -> Any:

@@ -16,13 +16,14 @@ FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
 device_option = click.option(
     "--device", "-d", metavar="DEVICE", help="An index or part of a name from `pumice devices`. Default: the best one."
 )
+entry_option = click.option("--entry", metavar="NAME", help="Which entry, if SOURCE is a module.")
 
 
-def target_option(remark: str) -> Callable[[F], F]:
+def target_option(remark: str, multiple: bool = False) -> Callable[[F], F]:
     from pumice.toolkit import PROFILES
 
     choices = f"{', '.join(PROFILES)}, or a file from `pumice devices --json` or `pumice calibrate`"
-    return click.option("--target", "-t", metavar="TARGET", help=f"{choices}. {remark}")
+    return click.option("--target", "-t", multiple=multiple, metavar="TARGET", help=f"{choices}. {remark}")
 
 
 def typed_path(text: str) -> Path:

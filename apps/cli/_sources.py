@@ -20,8 +20,8 @@ _MODEL_OPTIONS = ("precision", "storage")
 
 
 class Build(NamedTuple):
-    program: pu.Program
-    pipeline: pu.Pipeline | None = None
+    program: pu.Program | pu.ModuleProgram
+    pipeline: pu.Pipeline | pu.Module | None = None
     examples: Sequence[Example] = ()
 
 
@@ -45,8 +45,8 @@ class SourceFile:
     def option_names(self) -> Collection[str]:
         return self._generator.options if self._generator else _MODEL_OPTIONS if self.kind == ".pt2" else ()
 
-    def pipelines(self, target: pu.Target, options: Mapping[str, str]) -> list[tuple[pu.Pipeline, pu.Schedule | None]]:
-        """One, unless it is a .pum file of several and none was named."""
+    def pipelines(self, target: pu.Target, options: Mapping[str, str]) -> list[tuple[Any, Any]]:
+        """A pipeline or module with its schedule or schedules. A .pum file may have several, unless one was named."""
         if self._generator is not None:
             with self._users_code():
                 return [self._generator.generate(target, self._generator.parse_options(options))]
@@ -56,26 +56,32 @@ class SourceFile:
         if self.kind == ".pt2":
             return [(_nn().pipeline(self.path, precision=options.get("precision"), name=self.path.stem), None)]
         parsed = pu.parse(self.path)
-        return [parsed[name] for name in ([self.name] if self.name else parsed.pipelines)]
+        return [parsed[name] for name in ([self.name] if self.name else parsed.names)]
 
-    def pipeline(self, target: pu.Target, options: Mapping[str, str]) -> tuple[pu.Pipeline, pu.Schedule | None]:
+    def pipeline(self, target: pu.Target, options: Mapping[str, str]) -> tuple[Any, Any]:
         pairs = self.pipelines(target, options)
         if len(names := [pipeline.name for pipeline, _ in pairs]) > 1:
             raise click.UsageError(f"{self.path} has {', '.join(names)}. Choose one, as in {self.path}:{names[0]}.")
         return pairs[0]
 
-    def builds(self, target: pu.Target, options: Mapping[str, str], only_one: bool = False) -> list[Build]:
+    def builds(
+        self, target: pu.Target | Sequence[pu.Target], options: Mapping[str, str], only_one: bool = False
+    ) -> list[Build]:
+        """With several targets, each program has a variant for each."""
+        targets = [target] if isinstance(target, pu.Target) else list(target)
         if self.kind == ".pmx":
             self._check_options(options)
             program, examples = pu.aot.read(self.path)
-            if isinstance(program, pu.ModuleProgram):
-                raise click.UsageError(f"{self.path} holds a module. Load it with pumice.load.")
             return [Build(program, None, examples)]
         if self.kind == ".pt2":
             self._check_options(options)
-            return [Build(_nn().build(self.path, target=target, name=self.path.stem, **options))]
-        pairs = [self.pipeline(target, options)] if only_one else self.pipelines(target, options)
-        return [Build(pu.build(pipeline, schedule=schedule, target=target), pipeline) for pipeline, schedule in pairs]
+            programs = [_nn().build(self.path, target=each, name=self.path.stem, **options) for each in targets]
+            return [Build(pu.aot.combine_variants(programs))]
+        if self._generator is not None and self._generator.takes_target and len(targets) > 1:
+            builds = [self.builds(each, options)[0] for each in targets]
+            return [Build(pu.aot.combine_variants([each.program for each in builds]), builds[0].pipeline)]
+        pairs = [self.pipeline(targets[0], options)] if only_one else self.pipelines(targets[0], options)
+        return [Build(pu.build(pipeline, schedule=schedule, target=targets), pipeline) for pipeline, schedule in pairs]
 
     def _check_options(self, options: Mapping[str, str]) -> None:
         if unknown := [name for name in options if name not in self.option_names]:
@@ -90,7 +96,7 @@ class SourceFile:
             names = runpy.run_path(str(self.path), run_name="generators")
         generators = [name for name, value in names.items() if isinstance(value, Generator)]
         found = names.get(self.name or (generators[0] if len(generators) == 1 else ""))
-        if isinstance(found, pu.Pipeline):
+        if isinstance(found, pu.Pipeline | pu.Module):
             return Generator(lambda: found)
         if not isinstance(found, Generator) and not inspect.isfunction(found):
             advice = f"Its generators are {', '.join(generators)}" if generators else "Mark one with @pu.generator"
@@ -111,6 +117,21 @@ class SourceFile:
             ]
             where = f"{self.path}:{lines[-1]}" if lines else self.path
             raise click.ClickException(f"{where}: {type(error).__name__}: {error}") from error
+
+
+def chosen_entry(subject: object, entry: str | None) -> str | None:
+    """The entry that --entry names, if `subject` is a module of any kind. For a pipeline it is None."""
+    names = subject.entries if isinstance(subject, pu.ModuleProgram) else subject
+    if not isinstance(names, Mapping):
+        if entry is not None:
+            raise click.UsageError("--entry goes with a module, but this is one pipeline. Remove it.")
+        return None
+    if entry is None and len(names) == 1:
+        return str(*names)
+    if entry not in names:
+        problem = "This is a module" if entry is None else f"There is no entry {entry}"
+        raise click.UsageError(f"{problem}. Choose with --entry from {', '.join(names)}.")
+    return entry
 
 
 def _nn() -> Any:

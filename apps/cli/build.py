@@ -21,7 +21,7 @@ _FORMATS = ("c", "spv", "pmx", "asm")
 @click.command("build")
 @click.argument("source")
 @click.argument("options", nargs=-1, metavar="[OPTION=VALUE]...")
-@target_option("Default: portable.")
+@target_option("Default: portable. With several, as in a,b,portable, loading takes the first that fits.", multiple=True)
 @click.option(
     "-e",
     "--emit",
@@ -45,6 +45,7 @@ _FORMATS = ("c", "spv", "pmx", "asm")
     metavar="NAME=VALUE",
     help="An input of a call to bundle with its interpreted outputs, as for `run`.",
 )
+@click.option("--entry", metavar="NAME", help="The entry of a module that --example calls.")
 @click.option("--rtol", default=Example.rtol, show_default=True, help="The example's relative tolerance.")
 @click.option("--atol", default=Example.atol, show_default=True, help="The example's absolute tolerance.")
 @click.option(
@@ -60,10 +61,11 @@ _FORMATS = ("c", "spv", "pmx", "asm")
 def command(
     source: str,
     options: tuple[str, ...],
-    target: str | None,
+    target: tuple[str, ...],
     emit: tuple[str, ...],
     folder: Path,
     example: tuple[str, ...],
+    entry: str | None,
     rtol: float,
     atol: float,
     depfile: Path | None,
@@ -93,19 +95,20 @@ def command(
     found, given = SourceFile(source), assignments(options)
     if target and found.kind == ".pmx":
         raise click.UsageError(f"{found.path} is compiled for its own target. Remove --target, or build from source.")
-    chosen = find_target(target or "portable")
-    builds = found.builds(chosen, given, only_one=bool(example))
+    names = [name for word in target for name in ([word] if Path(word).is_file() else word.split(","))]
+    chosen = [find_target(name.strip()) for name in names or ["portable"]]
+    builds = found.builds(chosen, given, only_one=bool(example or entry))
     # Some file systems ignore case.
     [(stem, count)] = Counter(pu.aot.file_stem(each.program).lower() for each in builds).most_common(1)
     if count > 1:
         raise click.UsageError(f"{count} pipelines would be written to files named {stem}. Rename one.")
     written = []
     for program, pipeline, examples in builds:
-        if example:
+        if example or entry:
             from ._calls import interpreted_example
 
-            pipeline = pipeline or found.pipeline(chosen, given)[0]
-            examples = [interpreted_example(program, pipeline, assignments(example), rtol, atol)]
+            pipeline = pipeline or found.pipeline(chosen[0], given)[0]
+            examples = [interpreted_example(program, pipeline, entry, assignments(example), rtol, atol)]
         lines = list(_write(program, examples, formats, folder))
         click.echo("\n".join(map(str, lines)))
         written += [line for line in lines if isinstance(line, Path)]
@@ -113,13 +116,17 @@ def command(
         dependencies.write(depfile, [depfile_target] if depfile_target else written, found.path, written)
 
 
-def _write(program: pu.Program, examples: Sequence[Example], formats: list[str], folder: Path) -> Iterator[Path | str]:
+def _write(
+    program: pu.Program | pu.ModuleProgram, examples: Sequence[Example], formats: list[str], folder: Path
+) -> Iterator[Path | str]:
     stem = pu.aot.file_stem(program)
     if "asm" in formats:  # This comes first, so that nothing is written if spirv-dis is missing.
         yield from pu.aot.write_kernels(program, folder, as_text=True)
     if "spv" in formats:
         yield from pu.aot.write_kernels(program, folder)
     if "c" in formats:
+        if isinstance(program, pu.ModuleProgram) or program.fallbacks:
+            raise click.UsageError("C is written for one pipeline and one target. Emit pmx instead.")
         paths = write_c(program, folder, examples=examples)
         own = [path for path in paths if path.stem in (stem, f"{stem}_verify")]
         yield from own

@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 import click
+import numpy as np
 import pumice as pu
 from pumice.toolkit import Array, replacing
 
 from ._options import assignments, device_option, typed_path
-from ._sources import SourceFile
+from ._sources import SourceFile, chosen_entry
 
 
 @click.command("run")
@@ -18,42 +21,66 @@ from ._sources import SourceFile
 @click.option(
     "-o", "--output", "outputs", multiple=True, metavar="[NAME=]FILE", help="A .npy or an image; one an output."
 )
+@click.option(
+    "--entry", "entries", multiple=True, metavar="NAME", help="An entry of a module. Several are called in order."
+)
 @click.option("--profile", is_flag=True, help="Print each kernel's time.")
 @device_option
-def command(source: str, words: tuple[str, ...], outputs: tuple[str, ...], profile: bool, device: str | None) -> None:
-    """Run a pipeline on arrays and images.
+def command(
+    source: str,
+    words: tuple[str, ...],
+    outputs: tuple[str, ...],
+    entries: tuple[str, ...],
+    profile: bool,
+    device: str | None,
+) -> None:
+    """Run a pipeline or a module on arrays and images.
 
     SOURCE is FILE.pum, FILE.pum:NAME, FILE.pmx, FILE.py:NAME or MODEL.pt2. Give each array input a .npy file or an
     image, and each other input a number. An image is fitted to its input's type and channels; as floats it spans
-    0 to 1. Outputs that have no -o are printed.
+    0 to 1. Outputs that have no -o are printed. A state is read from STATE=FILE, and saved by -o STATE=FILE.
 
     \b
     Example:
       pumice run blur.pum img=photo.png gain=1 -o blurred.png
       pumice run stats.pmx data=data.npy -o mean=mean.npy -o spread=spread.npy
+      pumice run counter.pum --entry add --entry read a=values.npy
     """
-    from pumice import Executable
-
-    from ._arrays import check_format, encode_array
-    from ._calls import read_arguments
+    from ._arrays import check_format, encode_array, read_array
+    from ._calls import argument_names, read_arguments
 
     found, given = SourceFile(source), assignments(words)
     options = {name: given.pop(name) for name in found.option_names if name in given}
     with pu.Device(device) as opened:
-        program = found.builds(opened.target, options, only_one=True)[0].program
-        names = [output.name for output in program.outputs]
-        paths = _destinations(names, outputs)
+        built = found.builds(opened.target, options, only_one=True)[0].program
+        names = [chosen_entry(built, entry) for entry in entries] or [chosen_entry(built, None)]
+        programs = [built[str(name)] if isinstance(built, pu.ModuleProgram) else built for name in names]
+        last, states = programs[-1], {each.name: each for each in built.states}
+        results = [each.name for each in last.outputs[: len(last.outputs) - last.hidden_outputs]]
+        results += [each.name for each in last.outputs[len(results) :] if last.buffers[each.buffer].kind != "state"]
+        paths = _destinations(results, [name for name in states if name not in results], outputs)
         for path in paths.values():
             check_format(path)
-        inputs, sizes = program.split_arguments(read_arguments(program, given))
-        executable = Executable(program, opened)
-        if profile:
-            click.echo(executable.profile(*inputs, **sizes))
-        results = executable(*inputs, **sizes)
-    # Outputs beyond those that the call returns are inputs that it updated in place.
-    by_buffer = {each.buffer: value for each, value in zip(program.inputs, inputs) if isinstance(each, Array)}
-    returned = list(results) if program.returns_tuple else [results]
-    arrays = dict(zip(names, returned + [by_buffer[each.buffer] for each in program.outputs[len(returned) :]]))
+        initial = {
+            name: read_array(typed_path(given.pop(name)), state.dtype, state.shape)
+            for name, state in states.items()
+            if name in given and not any(name in argument_names(each) for each in programs)
+        }
+        # A word goes to each entry that takes it. Each entry is left to refuse a word that none takes.
+        taken = {name for each in programs for name in argument_names(each)}
+        calls = [
+            read_arguments(each, {n: text for n, text in given.items() if n in argument_names(each) or n not in taken})
+            for each in programs
+        ]
+        loaded = pu.LoadedModule(built, opened) if isinstance(built, pu.ModuleProgram) else pu.Executable(built, opened)
+        for name, array in initial.items():
+            loaded.state[name] = array
+        for program, arguments in zip(programs, calls):
+            executable = loaded[program.name] if isinstance(loaded, pu.LoadedModule) else loaded
+            arrays = _call(executable, arguments, profile)
+        arrays = {name: arrays[name] for name in results} | {
+            n: loaded.state[n].numpy() for n in paths if n not in results
+        }
     files = {path: encode_array(arrays[name], path) for name, path in paths.items()}
     for path, data in files.items():
         with replacing(path) as file:
@@ -63,12 +90,25 @@ def command(source: str, words: tuple[str, ...], outputs: tuple[str, ...], profi
         click.echo(f"{heading} -> {paths[name]}" if name in paths else f"{heading}\n{array}")
 
 
-def _destinations(names: list[str], outputs: tuple[str, ...]) -> dict[str, Path]:
+def _call(executable: pu.Executable, arguments: Mapping[str, Any], profile: bool) -> dict[str, Any]:
+    """Returns the outputs by name, with those that update an input and that the call doesn't return."""
+    program = executable.program
+    inputs, sizes = program.split_arguments(arguments)
+    if profile:
+        click.echo(executable.profile(*inputs, **sizes))
+    results = executable(*inputs, **sizes)
+    by_buffer = {each.buffer: value for each, value in zip(program.inputs, inputs) if isinstance(each, Array)}
+    arrays = {each.name: by_buffer[each.buffer] for each in program.outputs if each.buffer in by_buffer}
+    returned = results if program.returns_tuple else [results]
+    return arrays | {each.name: np.asarray(array) for each, array in zip(program.outputs, returned)}
+
+
+def _destinations(names: list[str], states: list[str], outputs: tuple[str, ...]) -> dict[str, Path]:
     """Assigns files to outputs. Those given without NAME= go to the remaining outputs, in order."""
     is_named = {word: "=" in word and "/" not in word.partition("=")[0] for word in outputs}
     named = assignments(word for word in outputs if is_named[word])
-    if unknown := [name for name in named if name not in names]:
-        raise click.UsageError(f"There is no output {unknown[0]}. The outputs are {', '.join(names)}.")
+    if unknown := [name for name in named if name not in names + states]:
+        raise click.UsageError(f"There is no output {unknown[0]}. The outputs are {', '.join(names + states)}.")
     unnamed = [word for word in outputs if not is_named[word]]
     free = [name for name in names if name not in named]
     if len(unnamed) > len(free):

@@ -8,8 +8,8 @@ import click
 import pumice as pu
 from pumice.toolkit import replacing
 
-from ._options import assignments, device_option
-from ._sources import SourceFile
+from ._options import assignments, device_option, entry_option
+from ._sources import SourceFile, chosen_entry
 
 
 @click.command("tune")
@@ -18,9 +18,16 @@ from ._sources import SourceFile
 @click.option("-b", "--budget", type=click.FloatRange(0), default=20, show_default=True, help="Seconds to search for.")
 @click.option("-o", "--output", type=click.Path(dir_okay=False, path_type=Path), help="Write the schedule to a file.")
 @click.option("--save/--no-save", default=True, help="Whether later compiles for this device use the result.")
+@entry_option
 @device_option
 def command(
-    source: str, words: tuple[str, ...], budget: float, output: Path | None, save: bool, device: str | None
+    source: str,
+    words: tuple[str, ...],
+    budget: float,
+    output: Path | None,
+    save: bool,
+    entry: str | None,
+    device: str | None,
 ) -> None:
     """Search for a faster schedule by measuring on a device, and print it.
 
@@ -38,7 +45,8 @@ def command(
     found, given = SourceFile(source), assignments(words)
     options = {name: given.pop(name) for name in found.option_names if name in given}
     with pu.Device(device) as opened:
-        pipeline, _ = found.pipeline(opened.target, options)
+        subject, _ = found.pipeline(opened.target, options)
+        pipeline: pu.Pipeline = subject if (name := chosen_entry(subject, entry)) is None else subject[name]
         arguments = sample_arguments(pu.build(pipeline, target=opened.target), given)
         outcome = search(pipeline, arguments, budget=budget, device=opened, save=save)
     if output is None:

@@ -7,3 +7,4 @@ from .saved import file_stem as file_stem
 from .saved import read as read
 from .saved import verify as verify
 from .saved import write_kernels as write_kernels
+from .variants import combine_variants as combine_variants

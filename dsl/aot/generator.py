@@ -8,18 +8,19 @@ import inspect
 import numbers
 import types
 import typing
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Generic, Literal, ParamSpec
 
 from pumice.runtime.dtypes import ARRAY_DTYPES, DType
 from pumice.runtime.errors import ArgumentError, DefinitionError
-from pumice.runtime.format.program import Program
-from pumice.runtime.target import Target, as_target
+from pumice.runtime.target import Target, as_targets
 
 from ..frontend.func import Func
+from ..frontend.module import Module
 from ..frontend.pipeline import Pipeline
 from ..frontend.schedule import Schedule
+from .variants import combine_variants
 
 P = ParamSpec("P")
 _TRUTH = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}
@@ -104,7 +105,10 @@ def _type_of(default: Any) -> Any:
 
 
 class Generator(Generic[P]):
-    """A function marked with `@pu.generator`. Calling it returns a Pipeline and its Schedule, which may be None."""
+    """A function marked with `@pu.generator`. Calling it returns a Pipeline and its Schedule, which may be None.
+
+    It may instead give a Module, and a dict of its entries' schedules.
+    """
 
     def __init__(self, function: Callable[P, Any]) -> None:
         if not inspect.isfunction(function):
@@ -130,7 +134,7 @@ class Generator(Generic[P]):
         holder = types.SimpleNamespace(__annotations__={"type": parameter.annotation})
         return typing.get_type_hints(holder, inspect.unwrap(self._function).__globals__)["type"]
 
-    def __call__(self, *args: P.args, **kwargs: P.kwargs) -> tuple[Pipeline, Schedule | None]:
+    def __call__(self, *args: P.args, **kwargs: P.kwargs) -> tuple[Any, Any]:
         try:
             bound = self._signature.bind_partial(*args, **kwargs)
             if (target := self._signature.parameters.get("target")) and target.default is target.empty:
@@ -142,21 +146,34 @@ class Generator(Generic[P]):
             if name in self.options and not self.options[name].accepts(value):
                 raise self._wrong(name, value)
         result = typing.cast(Any, self._function)(**bound.arguments)
-        is_pair = isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], Schedule | None)
+        is_pair = isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], Schedule | dict | None)
         outputs, schedule = result if is_pair else (result, None)
-        if not isinstance(outputs, Pipeline | Func | list | tuple):
+        if isinstance(outputs, Module):
+            return outputs, outputs.checked_schedules(schedule)
+        if not isinstance(outputs, Pipeline | Func | list | tuple) or isinstance(schedule, dict):
             raise DefinitionError(f"The generator {self.name} must return (pipeline, schedule), not {result!r:.60}.")
         return outputs if isinstance(outputs, Pipeline) else Pipeline(self.name, None, outputs), schedule
 
-    def build(self, *, target: Target | str | None = None, **options: Any) -> Program:
-        """Builds the Program for these options. A parameter named `target` receives the target, by default portable."""
+    def build(self, *, target: Target | str | Sequence[Target | str] | None = None, **options: Any) -> Any:
+        """Builds the Program or ModuleProgram for these options, and for one target or a list. The default is portable.
+
+        A parameter named `target` receives the target, so then the function is called once for each.
+        """
         from ..compiler import build
 
-        pipeline, schedule = self.generate(target := as_target(target), options)
-        return build(pipeline, schedule=schedule, target=target)
+        programs, targets = [], as_targets(target)
+        for group in [[each] for each in targets] if self.takes_target else [targets]:
+            pipeline, schedule = self.generate(group[0], options)
+            programs.append(build(pipeline, schedule=schedule, target=group))
+        return programs[0] if len(programs) == 1 else combine_variants(programs)
 
-    def generate(self, target: Target, options: Mapping[str, Any]) -> tuple[Pipeline, Schedule | None]:
-        given = {"target": target} if "target" in self._signature.parameters else {}
+    @property
+    def takes_target(self) -> bool:
+        """Whether the function has a parameter named `target`."""
+        return "target" in self._signature.parameters
+
+    def generate(self, target: Target, options: Mapping[str, Any]) -> tuple[Any, Any]:
+        given = {"target": target} if self.takes_target else {}
         return typing.cast(Generator[...], self)(**options, **given)
 
     def parse_options(self, words: Mapping[str, str]) -> dict[str, Any]:

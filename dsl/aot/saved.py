@@ -10,7 +10,7 @@ from pumice.runtime.execution.bundle import verify
 from pumice.runtime.execution.profile import Profile
 from pumice.runtime.files import replacing
 from pumice.runtime.format.examples import Example
-from pumice.runtime.format.program import Program, read
+from pumice.runtime.format.program import ModuleProgram, Program, read
 from pumice.runtime.spirv_tools import disassemble
 
 from .c_text import prefix, word
@@ -21,15 +21,18 @@ if TYPE_CHECKING:
 __all__ = ["Example", "explain", "file_stem", "read", "verify", "write_kernels"]
 
 
-def file_stem(program: Program) -> str:
+def file_stem(program: Program | ModuleProgram) -> str:
     """The program's name as its files and C functions spell it, in ASCII letters, digits and underscores."""
     return prefix(program.name)
 
 
-def write_kernels(program: Program, directory: str | os.PathLike[str], *, as_text: bool = False) -> list[Path]:
+def write_kernels(
+    program: Program | ModuleProgram, directory: str | os.PathLike[str], *, as_text: bool = False
+) -> list[Path]:
     """Writes each kernel to STEM.NUMBER.KERNEL.spv, or its disassembly to a .spvasm file, and returns the paths."""
     files = {}
-    for number, kernel in enumerate(program.kernels):
+    variants = [each.entries.values() if isinstance(each, ModuleProgram) else [each] for each in program.variants]
+    for number, kernel in enumerate(kernel for entries in variants for entry in entries for kernel in entry.kernels):
         name = f"{file_stem(program)}.{number}.{word(kernel.name) or 'kernel'}.{'spvasm' if as_text else 'spv'}"
         files[Path(directory, name)] = disassemble(kernel.spirv).encode() if as_text else kernel.spirv
     for path, data in files.items():

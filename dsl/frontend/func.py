@@ -180,6 +180,11 @@ class Func(Source):
         self._record_uses(written)
         self.written.append(written)
         self._append(self._without_ragged_rvars(written))
+        if self.in_place and len(self.definitions) == 2 and not (first := self.definitions[1]).rvars:
+            # The first update writes each point once, so until then the point still has the array's old value. Reading
+            # it there saves a copy of the array.
+            own = dict[Node, Node](zip(self.in_place.calls(first.indices), self.calls(first.indices)))
+            self.definitions[1] = replace(first, values=tuple(map(substitution_as_written(own), first.values)))
 
     def _without_ragged_rvars(self, written: Definition) -> Definition:
         if not ragged_rvars(written.expressions):

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
 
-from pumice.runtime.errors import DefinitionError, UnknownNameError
+from pumice.runtime.errors import ArgumentError, DefinitionError, UnknownNameError
 from pumice.runtime.format.pmx.structure import MAX_ENTRIES, MAX_STATES
 
 from .location import checked_name, definition_error
 from .pipeline import Pipeline
+from .schedule import Schedule
 from .sources import State
 
 
@@ -41,6 +42,15 @@ class Module(Mapping[str, Pipeline]):
         for kind, count, limit in (("entries", len(entries), MAX_ENTRIES), ("states", len(named), MAX_STATES)):
             if count > limit:
                 raise definition_error(f"{name} has {count:,} {kind}, and the limit is {limit:,}; merge some")
+
+    def checked_schedules(self, given: object) -> dict[str, Schedule]:
+        """What a `schedule=` argument gives for this module. An entry that it leaves out is scheduled automatically."""
+        if given is None:
+            return {}
+        if not isinstance(given, Mapping) or not all(isinstance(each, Schedule | None) for each in given.values()):
+            example = f'{{"{next(iter(self))}": s}}'
+            raise ArgumentError(f"schedule= takes a module's schedules by entry, such as {example}, not {given!r:.60}")
+        return {self[name].name: schedule for name, schedule in given.items() if schedule is not None}
 
     def __getitem__(self, name: str) -> Pipeline:
         if not isinstance(name, str) or name not in self._entries:

@@ -10,20 +10,36 @@ from pumice.runtime.errors import ArgumentError, CheckError
 from pumice.runtime.format import log
 
 from ..frontend.func import Fold, Func, by_fold
+from ..frontend.module import Module
 from ..frontend.pipeline import Outputs, Pipeline, as_pipeline, direct_uses
 from ..frontend.sources import Constant, Input, Source
 from .arguments import bind, checked, describe, destination
 from .definitions import realise
 from .evaluator import FIRST_FAILURE, ArrayEvaluator
 from .grid import ValueGrid, coordinates
+from .modules import HostState, InterpretedModule
 from .regions import Box, volume
 
 
-def interpret(outputs: Outputs, /, *args: Any, out: Any = None, **kwargs: Any) -> Any:
-    """What the definitions give, evaluated by NumPy with no schedule and no device. Call it as a compiled pipeline."""
-    pipeline = as_pipeline(outputs)
+def interpret(outputs: Outputs | Module, /, *args: Any, out: Any = None, **kwargs: Any) -> Any:
+    """What the definitions give, evaluated by NumPy with no schedule and no device. Call it as a compiled pipeline.
+
+    A pipeline's States start from their initial values each time. Given only a Module, it returns one to use as a
+    compiled module is used, whose state is NumPy arrays.
+    """
+    if not isinstance(outputs, Module):
+        pipeline = as_pipeline(outputs)
+        return _call(pipeline, HostState(pipeline.name, pipeline.states), *args, out=out, **kwargs)
+    if args or kwargs or out is not None:
+        raise ArgumentError(f'{outputs.name} is a module. Call an entry, as in pu.interpret(module)["name"](...).')
+    return InterpretedModule(outputs, _call)
+
+
+def _call(pipeline: Pipeline, state: HostState, /, *args: Any, out: Any = None, **kwargs: Any) -> Any:
     given = bind(pipeline, args, kwargs)
     arrays, scalars = checked(pipeline, given)
+    arrays |= {each: state[each.name] for each in pipeline.states}
+    given |= {each.name: state[each.name] for each in pipeline.states}
     machine = ArrayEvaluator(scalars, realise)
     constants = {source: source.data for source in pipeline.sources if isinstance(source, Constant)}
     for source, array in (*arrays.items(), *constants.items()):

@@ -167,3 +167,23 @@ def test_bad_definitions_are_refused():
     ]:
         with pytest.raises(pu.ArgumentError, match=message):
             pu.build(module, **options)
+
+
+def test_old_values_are_read_before_the_update_unless_that_is_impossible(staged, traffic):
+    cache, position = pu.State("cache", pu.i32, (100, 8), init=3), pu.State("position", pu.i32, ())
+    stepped, written = pu.Func("stepped", updates=position), pu.Func("written", updates=cache)
+    at, before, both = pu.clamp(position[()], 0, 99), pu.Func("before", (8,)), pu.Func("both", (8,))
+    stepped[()] = position[()] + 1
+    written[at, j] = cache[at, j] + j
+    before[j] = cache[at, 7 - j]
+    both[j] = written[at, j] * cache[at, j]
+    ahead = pu.Func("ahead", (8,))
+    ahead[j] = cache[pu.clamp(stepped[()], 0, 99), j]
+    for last, copied, wanted in [(before, 0, [3] * 8), (ahead, 4, [3] * 8), (both, 3200, 3 * (3 + np.arange(8)))]:
+        run, out = pu.compile([stepped, written, last], device=staged), staged.empty(8, pu.i32)
+        traffic.clear()
+        for _ in range(2):
+            run(out=(None, None, out))
+        assert traffic.copied == copied
+        assert_array_equal(out, wanted)
+        assert_array_equal(run.state["cache"][:3], [3 + np.arange(8), 3 + np.arange(8), [3] * 8])

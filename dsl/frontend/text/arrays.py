@@ -5,13 +5,14 @@ from __future__ import annotations
 import base64
 import math
 import textwrap
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 from pumice.runtime.dtypes import DType, bool_, c64
 
 from ..location import definition_error
-from ..sources import Constant, constant
+from ..sources import Constant, State, constant
 from .vocabulary import listing
 from .write_expressions import number
 
@@ -37,6 +38,19 @@ def read_constant(values: Any, dtype: DType | None = None, shape: Any = None) ->
         raise definition_error(f"{len(data)} bytes don't fill {dtype}{list(shape)}; correct the type or the shape")
     words = np.frombuffer(data, f"<u{dtype.itemsize}").astype(f"=u{dtype.itemsize}", copy=False).reshape(shape)
     return constant(np.asarray(words != 0) if dtype is bool_ else words.view(dtype.numpy), dtype, copy=False)
+
+
+def read_state(name: str, dtype: DType, shape: Any, init: Any = 0) -> State:
+    return State(name, dtype, shape, init.data if isinstance(init, Constant) else init)
+
+
+def write_state(state: State, spell_constant: Callable[[Constant], str]) -> str:
+    arguments, init = [str(state.dtype), listing(map(str, state.shape))], state.init
+    if init.ndim or state.dtype is c64 or (state.dtype.is_float and np.isnan(init)):
+        arguments.append(f"init={spell_constant(Constant(state.name, state.dtype, init))}")
+    elif any(init.tobytes()):
+        arguments.append(f"init={number(init.item(), state.dtype)}")
+    return f"State({', '.join(arguments)})"
 
 
 def write_constant(source: Constant) -> str:

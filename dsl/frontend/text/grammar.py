@@ -11,10 +11,12 @@ from lark.lexer import Lexer
 
 from .document import Document, Token
 from .syntax import (
+    Block,
     Chain,
     Declaration,
     Infix,
     Items,
+    ModuleSyntax,
     PipelineSyntax,
     Prefix,
     ScheduleSyntax,
@@ -23,7 +25,7 @@ from .syntax import (
     Trailer,
     start_of,
 )
-from .tokens import tokenize
+from .tokens import BLOCK_WORDS, tokenize
 
 _DESCRIPTIONS = {
     "NAME": "a name", "LITERAL": "a value", "INFIX": "an operator", "ASSIGN": "`=`", "OPEN_ROUND": "`(`",
@@ -58,8 +60,17 @@ class _Builder(Transformer[Any, Any]):
     def schedule(self, parts: list[Any]) -> ScheduleSyntax:
         return ScheduleSyntax(*parts)
 
-    def declaration(self, parts: list[Any]) -> Declaration:
+    def module(self, parts: list[Any]) -> ModuleSyntax:
+        return ModuleSyntax(parts[0], parts[1:])
+
+    def dense(self, parts: list[Any]) -> Declaration:
         return Declaration(*parts)
+
+    def strided(self, parts: list[Any]) -> Declaration:
+        name, dtype, shape, word, *arguments = parts
+        if word.value != "strides":
+            raise UnexpectedToken(word, {"COMMA"})  # type: ignore[no-untyped-call]
+        return Declaration(name, dtype, shape, self.call(arguments))
 
     def shape(self, parts: list[Any]) -> list[Any]:
         return parts[1:]
@@ -132,10 +143,10 @@ def _parser() -> Lark:
     return Lark(grammar, parser="lalr", lexer=_NoLexer, transformer=_Builder(), start=["file", "statements"])
 
 
-def parse_document(document: Document, bare_directives: bool = False) -> list[PipelineSyntax | ScheduleSyntax]:
+def parse_document(document: Document, bare_directives: bool = False) -> list[Block]:
     """With `bare_directives`, statements that stand in no block are read as a schedule."""
     tokens = tokenize(document)
-    is_bare = bare_directives and tokens[0].type not in ("pipeline", "schedule")
+    is_bare = bare_directives and tokens[0].type not in BLOCK_WORDS
     terminals = {terminal.pattern.value: terminal.name for terminal in _parser().terminals}
     state: Any = _parser().parse_interactive("", "statements" if is_bare else "file").parser_state
     for position, token in enumerate(tokens):
@@ -153,7 +164,7 @@ def _complaint(token: Any, previous: Token, expected: list[str]) -> str:
     found = (
         _DESCRIPTIONS[token.type] if token.type in ("_END", "$END") and token.value != ";" else f"`{token.value!s:.40}`"
     )
-    if "`pipeline`" in expected and token.value not in ("//", "/"):
+    if "`module`" in expected and token.value not in ("//", "/"):
         hint = "a file holds `pipeline name(inputs) -> outputs { ... }` and `schedule name { ... }`"
     elif token.value in _HINTS and (token.value not in ("&", "|") or token.value == previous.value):
         hint = _HINTS[token.value]

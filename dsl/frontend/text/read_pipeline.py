@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -11,10 +11,10 @@ from ..expr import Expr, When
 from ..fold import fold
 from ..func import Func, join_body, open_folds
 from ..location import serials
-from ..pipeline import MAX_STAGES, TOO_MANY_STAGES, Pipeline
-from ..sources import Input, Source
+from ..pipeline import MAX_STAGES, TOO_MANY_STAGES, Pipeline, upstream
+from ..sources import Input, Source, State
 from ..variables import Param, RVar, Size, Var, shape_nodes
-from .arrays import read_constant
+from .arrays import read_constant, read_state
 from .document import Document, Token
 from .evaluate import SyntaxEvaluator
 from .read_loops import RunBlock, read_reduce, read_while_loop, without_keyword
@@ -22,11 +22,15 @@ from .syntax import Chain, Declaration, Items, PipelineSyntax, Statement, Syntax
 from .vocabulary import directives
 
 # These take their name from the left of the `=`, unless their first argument is a string.
-_DECLARERS: dict[str, Callable[..., Any]] = {"Func": Func, "RVar": RVar, "Size": Size, "Var": Var}
+_DECLARERS: dict[str, Callable[..., Any]] = {"Func": Func, "RVar": RVar, "Size": Size, "State": read_state, "Var": Var}
 
 
 def _fold_arguments(axis: RVar, init: Any) -> tuple[RVar, Any]:
     return axis, init
+
+
+def _strides_arguments(*strides: Any, align: int | None = None) -> tuple[tuple[Any, ...], int | None]:
+    return strides, align
 
 
 def _statements(body: list[Statement]) -> Iterator[Statement]:
@@ -50,8 +54,13 @@ def _sole_call(syntax: Syntax) -> tuple[str, Trailer] | tuple[None, None]:
 class PipelineReader(SyntaxEvaluator):
     unknown_name_hint = "define it first, or if it is a Var, use it as an index on the left"
 
-    def __init__(self, document: Document, syntax: PipelineSyntax) -> None:
+    def __init__(self, document: Document, syntax: PipelineSyntax, shared: Mapping[str, Any] | None = None) -> None:
+        """`shared` has the names of the enclosing module. The pipeline's own signature and bindings hide them."""
         super().__init__(document)
+        own = {each.name.value for each in (*syntax.inputs, *syntax.outputs)}
+        own.update(*map(_bound_names, _statements(syntax.body)))
+        self.scope |= {name: value for name, value in (shared or {}).items() if name not in own}
+        self._updates: dict[Func, None] = {}
         self._syntax = syntax
         self._outputs = {output.name.value: output for output in syntax.outputs}
         self._bindings = {name: i for i, statement in enumerate(syntax.body) for name in _bound_names(statement)}
@@ -73,9 +82,21 @@ class PipelineReader(SyntaxEvaluator):
             if self.scope[name].extents is None and self.scope[name].ndim:
                 raise self.error(output.name, f"the output {name} needs a shape, as in {name}[H, W]")
         inputs, outputs = ([self.scope[each.name.value] for each in part] for part in (syntax.inputs, syntax.outputs))
-        return self.attempt(  # type: ignore[no-any-return]
-            syntax.name, Pipeline, syntax.name.value, inputs, outputs if syntax.returns_tuple else outputs[0]
-        )
+        used = set(upstream([*outputs, *self._updates]))
+        funcs = [each for each in self.scope.values() if isinstance(each, Func) and each not in used]
+        updates = [*self._updates, *dict.fromkeys(each for each in funcs if isinstance(each.in_place, State))]
+        results = outputs if syntax.returns_tuple else outputs[0]
+        pipeline: Pipeline = self.attempt(syntax.name, Pipeline, syntax.name.value, inputs, results, updates=updates)
+        return pipeline
+
+    def read_shared(self) -> dict[str, Any]:
+        """Reads the body as the statements of a module, and returns the names that they define."""
+        for statement in self._syntax.body:
+            if statement.kind != "assignment" or statement.block is not None or not _bound_names(statement):
+                problem = "outside its pipelines, a module only names things such as `w = constant(...)` and States"
+                raise self.error(statement.target or statement.value, problem)
+            self._run(statement)
+        return self.scope
 
     def _declare_implicit_names(self) -> None:
         """A name that nothing else defines is a Size in the signature, and a Var on the left of a definition."""
@@ -85,8 +106,8 @@ class PipelineReader(SyntaxEvaluator):
             name_of(side.head) for side in left_sides
         }
         explicit.update(*map(_bound_names, statements))
-        for token in names_in(extent for declaration in declarations for extent in declaration.shape or ()):
-            if token.value not in explicit:
+        for token in names_in(extent for declaration in declarations for extent in declaration.sizes):
+            if token.value not in explicit and isinstance(self.scope.get(token.value), Source | None):
                 self.scope[token.value] = Size(token.value)
         for name in (name_of(index) for side in left_sides for index in side.trailers[0].arguments):
             if name and name not in explicit and name not in self.scope:
@@ -100,8 +121,16 @@ class PipelineReader(SyntaxEvaluator):
         if declaration.shape is None:
             self.bind(name, self.attempt(name, Param, name.value, dtype))
         else:
-            self._hoist(declaration.shape)
+            self._hoist(declaration.sizes)
             self.bind(name, self.attempt(name, Input, name.value, dtype, list(map(self.value, declaration.shape))))
+            self._apply_strides(declaration, self.scope[name.value])
+
+    def _apply_strides(self, declaration: Declaration, array: Source) -> None:
+        if declaration.strides is not None:
+            at = Token("NAME", "strides", declaration.name.offset, declaration.name.line)
+            if isinstance(array, Func) and array.in_place:
+                raise self.error(at, f"{array.name} has the strides of the array that it updates; remove these")
+            self.attempt(at, array.set_strides, *self.call(at, _strides_arguments, declaration.strides))
 
     def _hoist(self, shape: list[Syntax]) -> None:
         """Runs the bindings that an input's shape needs, such as a Size's constraints, ahead of their turn."""
@@ -123,6 +152,12 @@ class PipelineReader(SyntaxEvaluator):
         value = statement.value
         if statement.kind == "yield":
             raise self.error(value, "`yield` belongs on the last line of a block")
+        if statement.kind == "effect" and (call := _sole_call(value))[0] == "compute" and call[1] is not None:
+            for argument in call[1].arguments:
+                if not isinstance(func := self.value(argument), Func) or func.in_place is None:
+                    raise self.error(argument, "compute(...) takes a Func that was declared with updates=")
+                self._updates[func] = None
+            return
         if statement.kind == "effect":
             if isinstance(value, Chain) and value.trailers[0].at.value in directives():
                 raise self.error(
@@ -189,6 +224,7 @@ class PipelineReader(SyntaxEvaluator):
                 actual = f"the shape {list(func.extents)}" if func.extents else f"rank {func.ndim}"
                 raise self.error(name, f"{name.value} already has {actual}; correct or remove the shape here")
             func.extents, func.ndim = extents, len(extents)
+            self._apply_strides(output, func)
 
     def _define(self, statement: Statement, target: Chain) -> None:
         at, operator = target.at, statement.operator

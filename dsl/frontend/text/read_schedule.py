@@ -13,7 +13,7 @@ from ..sources import Source
 from ..variables import Param, Size
 from .document import Document, Text, Token, suggestion
 from .evaluate import SyntaxEvaluator
-from .syntax import Chain, ScheduleSyntax, Statement, Trailer
+from .syntax import Chain, ModuleSyntax, ScheduleSyntax, Statement, Trailer
 from .vocabulary import directives
 
 
@@ -22,7 +22,9 @@ def read_schedule_text(text: Text, pipeline: Pipeline, schedule: DirectiveList) 
     from .grammar import parse_document  # It imports lark, which only reading needs.
 
     document = Document(text)
-    blocks = [block for block in parse_document(document, bare_directives=True) if isinstance(block, ScheduleSyntax)]
+    outer = parse_document(document, bare_directives=True)
+    inner = [member for block in outer if isinstance(block, ModuleSyntax) for member in block.members]
+    blocks = [block for block in (*outer, *inner) if isinstance(block, ScheduleSyntax)]
     if len(blocks) > 1:
         blocks = [block for block in blocks if block.name and block.name.value == pipeline.name]
     if len(blocks) != 1:

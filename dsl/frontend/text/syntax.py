@@ -65,6 +65,12 @@ class Declaration:
     name: Token
     dtype: Token | None
     shape: list[Syntax] | None
+    strides: Trailer | None = None
+
+    @property
+    def sizes(self) -> list[Syntax]:
+        """The expressions in its shape and its strides."""
+        return [*(self.shape or ()), *(self.strides.arguments if self.strides else ())]
 
 
 @dataclass(slots=True)
@@ -81,6 +87,15 @@ class ScheduleSyntax:
     at: Token
     name: Token | None
     body: list[Statement]
+
+
+@dataclass(slots=True)
+class ModuleSyntax:
+    name: Token
+    members: list[PipelineSyntax | ScheduleSyntax | Statement]
+
+
+Block: TypeAlias = PipelineSyntax | ScheduleSyntax | ModuleSyntax
 
 
 def start_of(syntax: Syntax) -> Token:

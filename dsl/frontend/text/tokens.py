@@ -27,6 +27,9 @@ _SYMBOLS = {
     "=": "ASSIGN", "+": "SIGN", "-": "SIGN", "~": "TILDE", "**": "POWER", "(": "OPEN_ROUND", "[": "OPEN_SQUARE",
     ";": "_END",
 }  # fmt: skip
+BLOCK_WORDS = ("pipeline", "schedule", "module")
+# `module`, and the other two inside a module, are ordinary names unless a name or a brace follows.
+_BLOCK_START = re.compile(r"[^\S\n]*+[^\W\d]|[^\S\n]*+[`{]")
 _CLOSERS = {"(": ")", "[": "]", "{": "}"}
 _CAN_END = frozenset({"NAME", "LITERAL", ")", "]", "}"})
 _HINTS = {
@@ -43,7 +46,7 @@ def tokenize(document: Document) -> list[Token]:
     """Punctuation that carries no meaning has its own text as its type. The last token is $END."""
     tokens: list[Token] = []
     brackets: list[Token] = []
-    line, previous = 1, ""
+    line, previous, outermost = 1, "", ""  # `outermost` is the word that began the current block of the file.
     line_break: Token | None = None
     for match in _PATTERN.finditer(document.text):
         group = match.lastgroup
@@ -58,13 +61,14 @@ def tokenize(document: Document) -> list[Token]:
             continue
         if group == "symbol":
             token.type = _SYMBOLS.get(text, text)
-        elif group == "word" and (text in ("let", "yield") or (text in ("pipeline", "schedule") and not brackets)):
-            token.type = "NAME" if previous in ("pipeline", "schedule", "->", ",", ".") else text
+        elif group == "word" and (text in ("let", "yield") or _opens_block(match, len(brackets), outermost)):
+            token.type = "NAME" if previous in (*BLOCK_WORDS, "->", ",", ".") else text
+            outermost = text if token.type in BLOCK_WORDS and not brackets else outermost
         else:
             _read_value(document, token, group)
         if line_break is not None:
-            in_statements = brackets or tokens[0].type not in ("pipeline", "schedule")
-            if in_statements and token.type not in (".", "{"):
+            in_statements = brackets or tokens[0].type not in BLOCK_WORDS
+            if in_statements and token.type not in (".", "{", "->"):
                 tokens.append(line_break)
             line_break = None
         if group == "symbol" and text in "([{}])":
@@ -77,6 +81,13 @@ def tokenize(document: Document) -> list[Token]:
         raise document.error(brackets[-1], f"this bracket is never closed; add a {_CLOSERS[brackets[-1].value]}")
     end = len(document.text.rstrip())
     return [*tokens, Token("$END", "", end, document.text.count("\n", 0, end) + 1)]
+
+
+def _opens_block(word: re.Match[str], depth: int, outermost: str) -> bool:
+    text = word["word"]
+    if text not in BLOCK_WORDS or depth > (outermost == "module"):
+        return False
+    return (depth == 0 and text != "module") or _BLOCK_START.match(word.string, word.end()) is not None
 
 
 def _track_bracket(document: Document, token: Token, brackets: list[Token]) -> None:

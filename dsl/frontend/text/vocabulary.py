@@ -69,7 +69,7 @@ RANDOM: dict[str, Callable[..., Any]] = {
 
 # What a bare name means when it is passed to a parameter.
 Kind = Literal["dtype", "loop", "level", "word", "operation", "value"]
-_NOT_FUNCTIONS = ("located", "vars", "fold", "while_loop", "interpret")
+_NOT_FUNCTIONS = ("located", "vars", "fold", "while_loop", "interpret", "deferred_constant")
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 
 from pumice.runtime.format.program import MAX_EXTENT
@@ -13,17 +13,22 @@ from ...ir.node import Node, Op
 from ..func import Definition, Fold, Func
 from ..pipeline import Pipeline, direct_uses
 from ..ragged import ragged_rvars
-from ..sources import Constant, Input
+from ..sources import Constant, Input, Source, State
 from ..variables import Param
-from .arrays import write_constant
+from .arrays import write_constant, write_state
 from .vocabulary import Namer, listing, literal, spelling
 from .write_expressions import ExpressionWriter
 
 _AUGMENTED = {Op.ADD: "+=", Op.SUB: "-=", Op.MUL: "*="}
 
 
-def write_pipeline(pipeline: Pipeline, spell_constant: Callable[[Constant], str] = write_constant) -> str:
-    return _PipelineWriter(pipeline, spell_constant).text()
+def write_pipeline(
+    pipeline: Pipeline,
+    spell_constant: Callable[[Constant], str] = write_constant,
+    shared: Mapping[Source, str] | None = None,
+) -> str:
+    """`shared` has the constants and states that an enclosing module declares, with their names there."""
+    return _PipelineWriter(pipeline, spell_constant, shared or {}).text()
 
 
 def _with_shared_reductions(funcs: Sequence[Func]) -> set[Func]:
@@ -41,7 +46,10 @@ def _with_shared_reductions(funcs: Sequence[Func]) -> set[Func]:
 
 
 class _PipelineWriter:
-    def __init__(self, pipeline: Pipeline, spell_constant: Callable[[Constant], str]) -> None:
+    def __init__(
+        self, pipeline: Pipeline, spell_constant: Callable[[Constant], str], shared: Mapping[Source, str]
+    ) -> None:
+        self._shared, self._shared_names = shared, set(shared.values())
         self._pipeline, self._names, self._spell_constant = pipeline, pipeline.names, spell_constant
         funcs = [source for source in pipeline.sources if isinstance(source, Func)]
         # Reading `until=` makes a fold's last state, and that one's next value, anew.
@@ -57,7 +65,8 @@ class _PipelineWriter:
         axes = axes.difference(rvar.counter for rvar in ragged).union(ragged)
         self._axes = sorted(axes | {fold.axis for fold in self._folds}, key=lambda axis: axis.serial)
         indices = [index for func in self._funcs for definition in self._written(func) for index in definition.indices]
-        namer = Namer([*self._names.values(), *pipeline.sizes, *[argument.name for argument in pipeline.inputs]])
+        arguments = [argument.name for argument in pipeline.inputs]
+        namer = Namer([*self._names.values(), *pipeline.sizes, *arguments, *self._shared_names])
         self._symbols: dict[Node, str] = {
             var: namer.fresh(var.name) for var in dict.fromkeys(indices) if isinstance(var, VarRef)
         }
@@ -77,6 +86,8 @@ class _PipelineWriter:
         for _, write in sorted(self._events(), key=lambda event: event[0]):
             write()
         self._declare_waiting()
+        if pipeline.updates:
+            self._add(f"compute({', '.join(spelling(self._names[func]) for func in pipeline.updates)})")
         results = listing(outputs) if pipeline.returns_tuple else outputs[0]
         return "\n".join([f"pipeline {spelling(pipeline.name)}({inputs}) -> {results} {{", *sizes, *self._lines, "}\n"])
 
@@ -91,29 +102,39 @@ class _PipelineWriter:
     def _shape(self, extents: Sequence[Node] | None) -> str:
         return "" if extents is None else f"[{', '.join(self._expressions.write(extents))}]"
 
+    def _layout(self, array: Source) -> str:
+        if array.stride_nodes is None:
+            return self._shape(array.extents)
+        arguments = self._expressions.write(array.stride_nodes)
+        if array.align is not None:
+            arguments.append(f"align={array.align}")
+        return f"{self._shape(array.extents)} strides({', '.join(arguments)})"
+
     def _input(self, argument: Input | Param) -> str:
-        shape = self._shape(argument.extents) if isinstance(argument, Input) else ""
+        shape = self._layout(argument) if isinstance(argument, Input) else ""
         return f"{spelling(argument.name)}: {argument.dtype}{shape}"
 
     def _output(self, func: Func) -> str:
-        return spelling(self._names[func]) + ("" if func.in_place else self._shape(func.extents))
+        return spelling(self._names[func]) + ("" if func.in_place else self._layout(func))
 
     def _size_declarations(self) -> Iterator[str]:
         arrays = [each for each in (*self._pipeline.inputs, *self._outputs) if not isinstance(each, Param)]
-        visible = [node for array in arrays for node in array.extents or () if node.op is Op.SIZE or not self._lines]
+        written = [node for array in arrays for node in (*(array.extents or ()), *(array.stride_nodes or ()))]
+        visible = [node for node in written if node.op is Op.SIZE or not self._lines]
+        offsets = {size.name for size in self._pipeline.offset_sizes.values()}
         implicit = {symbol.name for extent in visible for symbol in extent.free}
         for name, size in self._pipeline.sizes.items():
             limits = [f"multiple_of={size.multiple_of}"] if size.multiple_of > 1 else []
             if size.hi < MAX_EXTENT:
                 limits.append(f"max={size.hi}")
-            if limits or name not in implicit:
+            if (limits or name not in implicit) and name not in offsets:
                 yield f"    {spelling(name)} = Size({', '.join(limits)})"
 
     def _events(self) -> Iterator[tuple[float, Callable[[], None]]]:
         ends: dict[Fold, int] = {}
         for source in self._pipeline.sources:
-            if isinstance(source, Constant):
-                yield source.serial, partial(self._constant, source)
+            if isinstance(source, Constant | State) and source not in self._shared:
+                yield source.serial, partial(self._array, source)
         for axis in self._axes:
             yield axis.serial, partial(self._axis, axis)
         for func in self._funcs:
@@ -129,9 +150,10 @@ class _PipelineWriter:
             yield fold.states[0].serial, partial(self._open_fold, fold)
             yield ends[fold] + 0.5, partial(self._close_fold, fold)
 
-    def _constant(self, source: Constant) -> None:
+    def _array(self, source: Constant | State) -> None:
         self._declare_waiting()
-        self._add(f"{spelling(self._names[source])} = {self._spell_constant(source)}")
+        text = write_state(source, self._spell_constant) if isinstance(source, State) else self._spell_constant(source)
+        self._add(f"{spelling(self._names[source])} = {text}")
 
     def _axis(self, axis: RVarRef) -> None:
         if axis.counter is not None:
@@ -156,7 +178,7 @@ class _PipelineWriter:
                 arguments.append(f"updates={spelling(func.in_place.name)}")
             elif func.extents is not None and func not in self._outputs:
                 arguments.append(f"shape={listing(self._expressions.write(func.extents))}")
-            if arguments or func is not until:
+            if arguments or func is not until or name in self._shared_names:
                 self._add(f"{spelling(name)} = Func({', '.join(arguments)})")
             if func is until:
                 return

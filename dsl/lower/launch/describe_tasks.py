@@ -28,6 +28,7 @@ from ..plan.placements import Placement, Plan
 from ..plan.variants import assumptions, select_directives, variants
 from .program_ir import ProgramIR
 from .tasks import CopiedRange, HostLoop, Launch, Task, Transfer, launches_in
+from .update_order import with_updates_delayed
 
 
 def describe_kernels(program: ProgramIR) -> None:
@@ -39,7 +40,8 @@ class _TaskMaker:
     def __init__(self, program: ProgramIR) -> None:
         self._program, self._plan, self._memory = program, program.plan, program.memory
         self._specializations = [directive for directive in program.directives if directive.name == "specialize"]
-        self._roots = [each for each in self._plan.placements.values() if not (each.compute_level or each.fused_with)]
+        roots = [each for each in self._plan.placements.values() if not (each.compute_level or each.fused_with)]
+        self._roots = with_updates_delayed(self._plan, roots)
         self._kept_stand_ins: dict[Function, tuple[Buffer, ...]] = {}
 
     def tasks(self) -> list[Task]:

@@ -74,10 +74,8 @@ class ProgramMemory:
     def _strided(self, function: Function) -> DenseStorage:
         """The storage of an argument that declares strides. Its buffer ends with its last element."""
         index, source = self._algorithm.host_index, function.source
-        strides, offset = (
-            tuple(map(index, source.stride_nodes or ())),
-            index(self._algorithm.pipeline.offset_sizes[source]),
-        )
+        strides = tuple(map(index, source.stride_nodes or ()))
+        offset = index(self._algorithm.pipeline.offset_sizes[source])
         last = ix.add(offset, *[ix.mul(span.hi, stride) for span, stride in zip(function.region, strides)])
         size = build.select(nonempty(function.region), ix.add(last, 1), ix.ZERO)
         return DenseStorage(buffers_for(function, Space.GLOBAL, size), Layout(function.region, strides, size), offset)
