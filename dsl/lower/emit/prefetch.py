@@ -34,10 +34,10 @@ def split_fill(fill: Body, targets: Container[Buffer], loops: tuple[For, ...] = 
     for statement in fill:
         if isinstance(statement, For):
             inner_fetch, inner_commit = split_fill(statement.body, targets, (*loops, statement))
-            held = [
+            registers = [
                 each.buffer for each in walk_statements(inner_fetch) if isinstance(each, Store) and each.buffer.packed
             ]
-            unrolls = inner_commit and all(int(each.size) <= _MOST_REGISTERS for each in held)
+            unrolls = inner_commit and all(int(each.size) <= _MOST_REGISTERS for each in registers)
             kind = LoopKind.UNROLLED if unrolls and statement.kind is LoopKind.SERIAL else statement.kind
             fetch.append(replace(statement, body=inner_fetch, kind=kind))
             if inner_commit:
