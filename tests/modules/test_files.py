@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 import pumice as pu
 import pytest
+import safetensors.numpy
 from aot.test_pmx import ODD_VALUES, places
 from modules.support import counter, j, x
 from modules.test_text import awkward
@@ -183,3 +184,8 @@ def test_a_file_past_4_gib_is_written_and_read_in_little_memory(tmp_path):
         assert_array_equal(pu.Executable(last)(), [count - 1] * 4)
     finally:
         path.unlink(missing_ok=True)
+
+
+def test_the_safetensors_library_reads_the_members(everything):
+    found = safetensors.numpy.load(everything["constants/0.safetensors"])
+    assert sorted(each.tolist() for each in found.values()) == [[0, 1, 2, 3], [1, 2, 3, 4]]

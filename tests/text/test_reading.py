@@ -166,6 +166,11 @@ def test_printing_imports_no_parser():
 def test_the_manuals_examples_run(text, device):
     pipeline, schedule = pu.parse(text)
     noise = np.random.default_rng(1).standard_normal
+    if isinstance(pipeline, pu.Module):
+        for running in (pu.compile(pipeline, schedule=schedule, device=device), pu.interpret(pipeline)):
+            running["add"](np.ones(4, np.float32))
+            assert running["read"]().tolist() == [16] * 4
+        return
     arguments = [noise([21] * each.ndim, np.float32) if isinstance(each, pu.Input) else 0.5 for each in pipeline.inputs]
     found = pu.compile(pipeline, schedule=schedule, device=device)(*arguments)
     expected = pu.interpret(pipeline, *arguments)
