@@ -32,7 +32,7 @@ def test_samples(dtype, name, device):
     assert outcome.status == "passed", outcome
 
 
-@pytest.mark.parametrize("name", ["unique_consecutive", "linalg.eigvalsh", "tensor_split"])
+@pytest.mark.parametrize("name", ["histogram", "linalg.eigvalsh", "tensor_split"])
 def test_refusals_leave_the_results_right(name, device):
     outcome = check(name, "f32", limit=3)
     assert outcome.status == "refused", outcome

@@ -40,7 +40,7 @@ def test_linear_operators_work_by_parts():
 
 def test_an_operator_that_is_not_linear_is_never_taken_from_its_real_definition():
     def model(z):
-        return z.prod(), z.var(), torch.vdot(z, z), z.sqrt(), z.tanh()
+        return z.prod(), z.var(), torch.vdot(z, z), z.asinh()
 
     z = noise(5)
     with pytest.warns(nn.FallbackWarning, match="no definition for complex tensors"):
@@ -151,3 +151,45 @@ def test_each_call_takes_its_seed_from_pytorchs_generator(device):
     assert not torch.equal(first[0], second[0]) and len(compiled.programs) == 1
     with pytest.raises(pu.UnsupportedError, match="it is random"):
         nn.build(model, (logits,))
+
+
+def test_elementary_functions_of_complex_numbers():
+    def model(z):
+        return (
+            z.sqrt(),
+            z.sin(),
+            z.cos(),
+            z.tan(),
+            z.sinh(),
+            z.cosh(),
+            z.tanh(),
+            (z + 50).tanh(),
+            z**0.3,
+            (z + 9).log10(),
+        )
+
+    z = torch.cat([torch.randn(500, dtype=torch.complex64) * 3, torch.tensor([0, -4, complex(-4, -0.0), 2j])])
+    found = nn.interpret(model, (z,), fallback=False)(z)
+    torch.testing.assert_close(found, model(z), rtol=1e-5, atol=1e-6)
+
+
+def test_the_inverse_of_a_short_time_transform():
+    window = torch.hann_window(10) + 0.1
+
+    def model(z):
+        plain = torch.istft(z, 12, 3, 10, window)
+        return plain, torch.istft(z, 12, 5, 10, window, normalized=True, length=20)
+
+    compiled = nn.interpret(model, (noise(7, 9),), fallback=False)
+    torch.testing.assert_close(compiled(z := noise(7, 9)), model(z))
+    with pytest.raises(IndexError, match="leave a sample uncovered"):
+        nn.interpret(lambda z: torch.istft(z, 12, 3, window=torch.hann_window(12), center=False), (z,))(z)
+
+
+@pytest.mark.slow
+def test_torch_compile_adds_up_the_windows_of_istft(device):
+    def model(z):
+        return torch.istft(z, 12, 3, window=torch.ones(12))
+
+    compiled = torch.compile(model, backend="pumice", options={"fallback": False})
+    torch.testing.assert_close(compiled(z := noise(2, 7, 9)), model(z))

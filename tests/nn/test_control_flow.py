@@ -69,6 +69,7 @@ def test_a_loop_runs_for_as_long_as_its_data_says(device):
     assert steps.numpy() == 66 and len(compiled.programs) == 1
 
 
+@pytest.mark.slow
 def test_a_loop_that_never_ends_is_an_error(device, monkeypatch):
     compiled = nn.compile(shrunk_until_small, (torch.ones(2),))
     monkeypatch.setattr(step_limits, "HIGHEST_LIMIT", 256)
@@ -119,6 +120,7 @@ def test_an_int_counter_indexes_and_writes(device):
         assert failures and not any(each > 0 for each in failures)
 
 
+@pytest.mark.slow
 def test_scan_and_map(device):
     class Recurrent(torch.nn.RNNCell):
         def forward(self, x):
@@ -133,6 +135,7 @@ def test_scan_and_map(device):
     assert_calls_agree(compiled, model, (torch.randn(9, 2, 4),))
 
 
+@pytest.mark.slow
 def test_branches_and_loops_nest(device):
     def collatz(n):
         def step(n, count):
@@ -163,6 +166,7 @@ def test_a_body_that_needs_the_cpu_takes_its_loop_there():
         assert_calls_agree(nn.interpret(model, (x,)), model, (x,))
 
 
+@pytest.mark.slow
 def test_torch_compile(device):
     gated = Gated().requires_grad_(False)
 

@@ -279,8 +279,8 @@ def test_a_users_operator_is_refused_an_argument_that_it_lacks():
 class Uncovered(torch.nn.Module):
     def forward(self, x):
         y = undefined(x.relu()) + undefined(x * 2)
-        found = (y > 1).long().unique()
-        return y, found * 2, torch.fft.rfft(y).tanh().abs() + (y > 1).sum().item()
+        found = (y > 1).long().unique(dim=0)
+        return y, found * 2, torch.fft.rfft(y).asinh().abs() + (y > 1).sum().item()
 
 
 def test_fallbacks_give_one_warning_and_the_right_result():
@@ -290,7 +290,7 @@ def test_fallbacks_give_one_warning_and_the_right_result():
         compiled = nn.interpret(Uncovered(), (x,))
     (warning,) = [each for each in caught if each.category is nn.FallbackWarning]
     assert warning.filename == __file__
-    assert {"pumice_tests.undefined.default", "aten._unique2.default"} < set(compiled.fallbacks)
+    assert {"pumice_tests.undefined.default", "aten.unique_dim.default"} < set(compiled.fallbacks)
     assert all(name in str(warning.message) for name in compiled.fallbacks)
     for each in x, x * 3:
         torch.testing.assert_close(compiled(each), Uncovered()(each))
@@ -301,7 +301,7 @@ def test_without_fallback_one_error_lists_everything():
         nn.interpret(Uncovered(), (torch.randn(4, 6),), fallback=False)
     message, line = str(caught.value), Uncovered.forward.__code__.co_firstlineno
     assert message.count(f"test_importer.py:{line + 1}: pumice_tests.undefined.default(float32[4, 6])") == 2
-    assert f"test_importer.py:{line + 2}: aten._unique2.default(int64[4, 6])" in message
+    assert f"test_importer.py:{line + 2}: aten.unique_dim.default(int64[4, 6])" in message
     assert "complex64[4, 4]" in message
 
 

@@ -15,6 +15,12 @@ def doubled_where_positive(x):
     return y
 
 
+def peaks_cleared(x):
+    y, mask = x.clone(), x[:, :, 0] > 0
+    y[mask, x.argmax(2)[mask]] = 0
+    return y
+
+
 def columns_replaced(x):
     y, mask = x.clone(), x[0, :, 0] > 0
     y[:, mask] = x[:1, mask].flip(1)
@@ -28,12 +34,23 @@ MASKED = {
     "broadcast": lambda x: x.masked_select(x[0, 0] > 0),
     "where": lambda x: torch.where(x > 0),
     "static": lambda x: torch.nonzero_static(x > 0, size=40, fill_value=-7),
+    "beside another index": lambda x: x[(mask := x[:, :, 0] > 0), x.argmax(2)[mask]],
+    "unique": lambda x: (x.unique(return_inverse=True, return_counts=True), x.long().unique()),
+    "runs": lambda x: (x > 0).unique_consecutive(return_inverse=True, return_counts=True),
+    "bincount": lambda x: ((bins := x.flatten().relu().int()).bincount(), bins.bincount(x.flatten(), 5)),
+    "repeats": lambda x: (
+        x.repeat_interleave(x[0, :, 0].relu().long(), 1),
+        torch.repeat_interleave(x[0, 0].int().abs()),
+    ),
+    "histogram": lambda x: (x.histc(6, -3, 3), x.histc(17)),
     "assigned": doubled_where_positive,
+    "assigned beside another index": peaks_cleared,
     "assigned rows": columns_replaced,
 }
+QUICK = "inner axes", "unique"
 
 
-@pytest.mark.parametrize("name", [n if n == "inner axes" else pytest.param(n, marks=pytest.mark.slow) for n in MASKED])
+@pytest.mark.parametrize("name", [n if n in QUICK else pytest.param(n, marks=pytest.mark.slow) for n in MASKED])
 def test_shapes_that_a_mask_decides(device, name):
     x = torch.randint(-9, 9, (3, 5, 7), generator=torch.Generator().manual_seed(0)).float()
     model = compiled(MASKED[name], x, device)
@@ -45,10 +62,22 @@ def test_shapes_that_a_mask_decides(device, name):
 
 @pytest.mark.slow
 def test_a_mask_of_dynamic_size(device):
-    model = compiled(lambda x: x[x > 0], torch.randn(9, 3), device, dynamic_shapes=({0: torch.export.Dim.AUTO},))
+    def function(x):
+        return x[x > 0], (x * 99).long().unique(return_inverse=True, return_counts=True)
+
+    model = compiled(function, torch.randn(9, 3), device, dynamic_shapes=({0: torch.export.Dim.AUTO},))
     for rows in (2, 50_000):
         x = torch.randn(rows, 3)
-        assert torch.equal(model(x), x[x > 0])
+        torch.testing.assert_close(model(x), function(x), rtol=0, atol=0)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("function", [torch.bincount, torch.repeat_interleave])
+def test_a_negative_bin_or_count_is_an_error(device, function):
+    model = compiled(lambda x: function(x), torch.tensor([1, 2, 3]), device)
+    for bad in [1, -1, 3], [-1, -2, -3]:
+        with pytest.raises(pu.ArgumentError, match=r"out of range|negative"):
+            model(torch.tensor(bad))
 
 
 @pytest.mark.slow

@@ -38,9 +38,15 @@ _ATTENTION_KERNELS = (
 )
 
 
+def _comes_from(node: Node, function: Any) -> bool:
+    return any(source is function for _, source in node.meta.get("source_fn_stack", ()))
+
+
 def restore_composites(graph: Graph) -> None:
     for node in graph.nodes:
-        node.target = _SUBSTITUTES.get(node.target, node.target)
+        # In `istft`, `unfold_backward` is meant to add windows up. Anywhere else it stands for a write through them.
+        if node.target is not aten.unfold_backward.default or not _comes_from(node, torch.istft):
+            node.target = _SUBSTITUTES.get(node.target, node.target)
     for restore in (_skip_copy, _restore_matmul, _restore_attention_kernel, _restore_spelled_out_attention):
         for node in list(graph.nodes):
             restore(node)

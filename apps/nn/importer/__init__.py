@@ -3,7 +3,7 @@
 graph      the graph itself: types are the language's, constants are NumPy arrays, and sizes are SymPy expressions
 folding    computes what doesn't depend on the inputs, and drops repeated and unused work
 rewrites   replaces patterns that have a faster form
-masks      splits an operation whose shape a mask decides at the point where the host reads its count
+masks      splits an operation whose shape the data decides at the point where the host reads its count
 translate  turns operators into Funcs, through the reader's decompositions if they have no definition
 """
 

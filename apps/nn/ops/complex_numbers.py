@@ -7,6 +7,7 @@ operator that is linear, such as a view, a sum or a gather, is its real definiti
 from __future__ import annotations
 
 import functools
+import math
 import operator as python
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -97,6 +98,37 @@ def _angle(z: Any) -> pu.Expr:
     return pu.arctan2(z.imag, z.real)
 
 
+def _log(z: Any) -> Any:
+    return pu.complex(pu.log(abs(z)), _angle(z))
+
+
+def _sqrt(z: Any) -> Any:
+    """The larger part comes from a sum that can't cancel, and the smaller from dividing by that."""
+    larger = pu.sqrt(abs(z) / 2 + pu.abs(z.real) / 2)
+    smaller = pu.select(larger == 0, 0, pu.abs(z.imag) / (2 * larger))
+    real, imag = pu.select(z.real >= 0, (larger, smaller), (smaller, larger))
+    return pu.complex(real, pu.copysign(imag, z.imag))
+
+
+def _sinh(z: Any) -> Any:
+    return pu.complex(pu.sinh(z.real) * pu.cos(z.imag), pu.cosh(z.real) * pu.sin(z.imag))
+
+
+def _cosh(z: Any) -> Any:
+    return pu.complex(pu.cosh(z.real) * pu.cos(z.imag), pu.sinh(z.real) * pu.sin(z.imag))
+
+
+def _tanh(z: Any) -> Any:
+    """Beyond 20 the result no longer depends on the real part, whose hyperbolic sine would soon overflow."""
+    x = pu.select(pu.abs(z.real) > 20, pu.copysign(20.0, z.real), z.real)
+    sine, cosine = pu.sinh(x), pu.cos(z.imag)
+    return pu.complex(sine * pu.cosh(x), pu.sin(z.imag) * cosine) / (sine * sine + cosine * cosine)
+
+
+def _times_i(z: Any, sign: int = 1) -> Any:
+    return pu.complex(-sign * z.imag, sign * z.real)
+
+
 _unary("real", lambda z: z.real)
 _unary("imag", lambda z: z.imag)
 _unary("conj _conj conj_physical _conj_physical", pu.conj)
@@ -104,7 +136,16 @@ _unary("neg", python.neg)
 _unary("abs", pu.abs)
 _unary("angle", _angle)
 _unary("exp", pu.exp)
-_unary("log", lambda z: pu.complex(pu.log(abs(z)), _angle(z)))
+_unary("log", _log)
+_unary("log2", lambda z: _log(z) / math.log(2))
+_unary("log10", lambda z: _log(z) / math.log(10))
+_unary("sqrt", _sqrt)
+_unary("sinh", _sinh)
+_unary("cosh", _cosh)
+_unary("tanh", _tanh)
+_unary("sin", lambda z: _times_i(_sinh(_times_i(z)), -1))
+_unary("cos", lambda z: _cosh(_times_i(z)))
+_unary("tan", lambda z: _times_i(_tanh(_times_i(z)), -1))
 _unary("reciprocal", lambda z: 1 / z)
 _unary("sgn", lambda z: pu.select(z == 0, 0, z / abs(z)))
 _unary("isnan", lambda z: pu.isnan(z.real) | pu.isnan(z.imag))
@@ -133,9 +174,12 @@ complex_operator("rsub")(lambda x, other, alpha=1: add(other, x, -alpha))
 
 @complex_operator("pow.Tensor_Scalar")
 def power(x: Tensor, exponent: Any) -> Tensor:
-    if not isinstance(exponent, int | float) or not float(exponent).is_integer():
-        raise pu.UnsupportedError("a complex power needs a whole exponent")
-    return map_elements(lambda z: as_complex(z) ** int(exponent), x)
+    if not isinstance(exponent, int | float) or (exponent < 0 and not float(exponent).is_integer()):
+        raise pu.UnsupportedError("a complex power needs a whole or a positive exponent")
+    if float(exponent).is_integer():
+        return map_elements(lambda z: as_complex(z) ** int(exponent), x)
+    magnitude, angle = map_elements(lambda z: abs(z) ** exponent, x), map_elements(lambda z: _angle(z) * exponent, x)
+    return polar(magnitude, angle)
 
 
 @complex_operator("where.self", "where.ScalarOther", "where.ScalarSelf", "where.Scalar")

@@ -1,4 +1,4 @@
-"""The three transforms that every function of `torch.fft`, and `stft`, decomposes into."""
+"""The three transforms that every function of `torch.fft`, and `stft`, decomposes into; and `istft`."""
 
 from __future__ import annotations
 
@@ -10,8 +10,10 @@ import pumice as pu
 from pumice.apps.algorithms import fft
 
 from ..registry import complex_operator
-from ..sizes import Extent, is_fixed, replaced, same
-from ..tensor import Index, Tensor, define
+from ..sizes import Extent, is_fixed, replaced, same, smaller
+from ..tensor import Index, Tensor, define, require
+from .slicing import overlap_add
+from .views import transpose
 
 
 def _transformed(x: Tensor, axes: Sequence[int], inverse: bool) -> Tensor:
@@ -61,3 +63,41 @@ def complex_to_real(x: Tensor, dim: Sequence[int], normalization: int, last_dim_
 
     signal: Any = _transformed(define(shape, mirrored, "whole"), [last], True)
     return _normalized(define(shape, lambda i: signal[i].real), _points(shape, dim), normalization, True)
+
+
+@complex_operator("istft")
+def istft(
+    x: Tensor,
+    n_fft: Extent,
+    hop_length: Extent = None,
+    win_length: Extent = None,
+    window: Tensor | None = None,
+    center: bool = True,
+    normalized: bool = False,
+    onesided: bool | None = None,
+    length: Extent = None,
+) -> Tensor:
+    """PyTorch's decomposition of it takes a step for each sample of a window, and doesn't check the envelope."""
+    if (
+        onesided is False
+        or not is_fixed(n_fft, hop_length, win_length)
+        or (window is not None and window.dtype is not pu.f32)
+    ):
+        raise pu.UnsupportedError("it needs a one-sided spectrum, and a real window of a fixed length")
+    hop, width, count = hop_length or n_fft // 4, win_length or n_fft, x.shape[-1]
+    left, total = (n_fft - width) // 2, n_fft + hop * (count - 1)
+    taper = pu.constant_exterior(define([width], lambda i: 1.0 if window is None else window[i], "window").source, 0)
+    frames = complex_to_real(transpose(x, -2, -1), [-1], 1 if normalized else 2, n_fft)
+    tapered = define(frames.shape, lambda i: frames[i] * taper[i[-1] - left], "tapered")
+    squares = define((count, n_fft), lambda i: taper[i[-1] - left] ** 2, "squares")
+    signal, envelope = (overlap_add(each, (*each.shape[:-2], total), -1, n_fft, hop) for each in (tapered, squares))
+    start = n_fft // 2 if center else 0
+    wanted = total - 2 * start if length is None else length
+    covered = smaller(wanted, total - start)
+    require([covered], lambda i: envelope[i[0] + start] >= 1e-11, "The windows of istft leave a sample uncovered")
+
+    def element(i: Index) -> pu.Expr:
+        at = pu.minimum(i[-1] + start, total - 1)
+        return pu.select(i[-1] < covered, signal[(*i[:-1], at)] / envelope[at], 0)
+
+    return define((*x.shape[:-2], wanted), element)

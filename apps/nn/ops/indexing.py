@@ -61,7 +61,7 @@ def advanced_layout(x: Tensor, given: Mapping[int, Tensor]) -> tuple[Shape, list
 def index(x: Tensor, indices: Sequence[Tensor | None]) -> Tensor:
     given = {axis: each for axis, each in enumerate(indices) if each is not None}
     if any(each.dtype in (pu.bool_, pu.u8) for each in given.values()):
-        raise pu.UnsupportedError("a mask must be the only index, of a tensor that isn't empty")
+        raise pu.UnsupportedError("there may be only one mask, of a tensor that isn't empty")
     picked, others, first = advanced_layout(x, given)
     shape = [x.shape[axis] for axis in others]
     shape[first:first] = picked

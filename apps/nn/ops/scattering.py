@@ -17,10 +17,10 @@ from ..registry import operator
 from ..sizes import Extent, axis_of, broadcast_shapes, flat_index, is_fixed, product, replaced, same
 from ..tensor import Index, Tensor, checked_indices, define, index_vars, new_func, reduction_vars, require, splat
 from .elementwise import choose, scaled
-from .indexing import advanced_layout
+from .indexing import advanced_layout, count_nonzero, nonzero_static
 from .reductions import as_number
 from .running import cumsum
-from .slicing import as_strided
+from .slicing import as_strided, unbind
 from .sorting import searchsorted
 from .views import reshape, with_an_axis
 
@@ -140,7 +140,9 @@ def index_fill(x: Tensor, dim: int, index: Tensor, value: Operand) -> Tensor:
 def index_put(x: Tensor, indices: Sequence[Tensor | None], values: Tensor, accumulate: bool = False) -> Tensor:
     given = {axis: each for axis, each in enumerate(indices) if each is not None}
     if any(each.dtype in (pu.bool_, pu.u8) for each in given.values()):
-        return _put_under_mask(x, given, values, accumulate)
+        if len(given) == 1:
+            return _put_under_mask(x, given, values, accumulate)
+        return index_put(x, _masks_as_positions(indices), values, accumulate)
     picked, others, first = advanced_layout(x, given)
     if x.is_empty or any(each.is_empty for each in given.values()):
         return x
@@ -153,11 +155,29 @@ def index_put(x: Tensor, indices: Sequence[Tensor | None], values: Tensor, accum
     return scattered(x, tuple(at), value, "sum" if accumulate else None)
 
 
+def _masks_as_positions(indices: Sequence[Tensor | None]) -> list[Tensor | None]:
+    """Beside an index with several positions, a mask must select as many elements, or else just one."""
+    masks = [each for each in indices if each is not None and each.dtype in (pu.bool_, pu.u8)]
+    length = broadcast_shapes([1], *[each.shape for each in indices if each is not None and each not in masks])[-1]
+    if same(length, 1) or any(mask.is_empty or not mask.ndim for mask in masks):
+        raise pu.UnsupportedError("a mask must be the only index, or stand beside one with several positions")
+
+    def columns(mask: Tensor) -> list[Tensor | None]:
+        count, rows = count_nonzero(mask)[()], nonzero_static(mask, length, fill_value=0)
+        require((), lambda _: (count == length) | (count == 1), "A mask selects another number than the other indices")
+        stretched = define(
+            rows.shape, lambda i: pu.select(count == 1, rows[pu.minimum(i[0], 0), i[1]], rows[i]), "positions"
+        )
+        return [*unbind(stretched, 1)]
+
+    return [
+        spelled for each in indices for spelled in (columns(each) if each is not None and each in masks else [each])
+    ]
+
+
 def _put_under_mask(x: Tensor, given: dict[int, Tensor], values: Tensor, accumulate: bool) -> Tensor:
-    (first, mask), *others = given.items()
+    ((first, mask),) = given.items()
     after = x.ndim - first - mask.ndim
-    if others:
-        raise pu.UnsupportedError("a mask must be the only index")
     if x.is_empty:
         return x
     if all(same(extent, 1) for extent in values.shape[: max(values.ndim - after, 0)]):

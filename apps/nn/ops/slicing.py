@@ -8,6 +8,7 @@ from typing import Any
 
 import pumice as pu
 
+from ..promotion import to_dtype, widen
 from ..registry import operator
 from ..sizes import Extent, Shape, axis_of, ceil_div, fixed, is_fixed, larger, replaced, same, smaller, unflat_index
 from ..tensor import Index, Tensor, define, splat
@@ -104,6 +105,23 @@ def unfold(x: Tensor, dimension: int, size: int, step: int) -> Tensor:
     axis, step = axis_of(dimension, x.ndim), within_i32(step)
     shape = (*replaced(x.shape, axis, (x.shape[axis] - size) // step + 1), size)
     return define(shape, lambda i: x[replaced(i[:-1], axis, i[axis] * step + i[-1])])
+
+
+@operator("unfold_backward")
+def overlap_add(windows: Tensor, input_sizes: Sequence[Extent], dim: int, size: int, step: int) -> Tensor:
+    """Puts windows back where `unfold` took them from. Each element sums those of the windows that cover it."""
+    if not input_sizes or windows.is_empty or not windows.dtype.is_float:
+        raise pu.UnsupportedError("it needs an axis, and some windows of floats")
+    axis, size, step = axis_of(dim, len(input_sizes)), fixed(size, "a window's size"), within_i32(step)
+    count, k = windows.shape[axis], pu.RVar("k", ceil_div(size, step))
+
+    def element(i: Index) -> pu.Expr:
+        window, offset = i[axis] // step - k, i[axis] % step + k * step
+        at = (*replaced(i, axis, pu.clamp(window, 0, count - 1)), pu.minimum(offset, size - 1))
+        term = widen(windows.broadcast_at(at, (*replaced(input_sizes, axis, count), size)))
+        return pu.sum(pu.select((window >= 0) & (window < count) & (offset < size), term, 0), k)
+
+    return to_dtype(define(input_sizes, element, "total"), windows.dtype)
 
 
 def diagonal_layout(shape: Shape, offset: int, dim1: int, dim2: int) -> tuple[int, int, Extent]:
