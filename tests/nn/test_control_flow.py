@@ -101,6 +101,24 @@ def test_a_counter_is_a_loops_own_limit(ends_early):
         torch.testing.assert_close([*map(torch.tensor, pu.interpret(pipeline, x.numpy()))], [*model(x)])
 
 
+def test_a_copy_of_a_counter_is_not_taken_for_it():
+    def model(x):
+        start = torch.tensor(0), torch.tensor(7), x
+        return torch.while_loop(lambda i, j, x: j < 5, lambda i, j, x: (i + 1, i + 1, x * 2), start)[2]
+
+    assert nn.interpret(model, (torch.ones(1),), fallback=False)(torch.ones(1)) == 1
+
+
+def test_a_later_step_checks_its_index():
+    def model(x, steps):
+        return torch.while_loop(lambda i, _: i < steps.sum(), lambda i, total: (i + 1, total + x[i]), (0, x[0] * 0))[1]
+
+    compiled = nn.interpret(model, (torch.ones(3), torch.tensor([2])), fallback=False)
+    assert compiled(torch.arange(3.0), torch.tensor([3])) == 3
+    with pytest.raises(IndexError, match="out of range"):
+        compiled(torch.arange(3.0), torch.tensor([4]))
+
+
 def test_an_int_counter_indexes_and_writes(device):
     def model(x):
         def step(i, h):

@@ -15,12 +15,13 @@ import pumice as pu
 from ..promotion import convert
 from ..registry import complex_operator, operator
 from ..scope import DataCheck, current_scope
-from ..sizes import Extent, is_fixed, larger, most, same, smaller
+from ..sizes import Extent, is_fixed, larger, most, same, same_shape, smaller
 from ..step_limits import FIRST_LIMIT, HIGHEST_LIMIT
 from ..tensor import Scalar, Tensor, define, new_func, splat
 from .views import reshape
 
 Body = Callable[..., list[Tensor]]
+_ROWS_NEED_A_COUNT = "it has a row for each step, and the number of steps depends on the data"
 
 
 def stepped(
@@ -38,6 +39,11 @@ def stepped(
 
     def next_values(*states: pu.Func) -> list[pu.Source]:
         results, sources = step(t, *tensors(states)), list[pu.Source]()
+        for old, new in zip(start, results, strict=True):
+            if not same_shape(old.shape, new.shape):
+                raise pu.UnsupportedError(
+                    f"a result's shape must be the same each time, not {old.shape} and {new.shape}"
+                )
         for result in [results[position] for position in kept]:
             sources.append(result.func() if result.source in sources else result.source)
         return sources
@@ -55,11 +61,12 @@ def _with_checks_apart(body: Body, *arguments: Any) -> tuple[list[Tensor], list[
 
 
 def _checked_steps(
-    count: Extent, start: Sequence[Tensor], step: Body, until: Callable[..., Any] | None, checks: Sequence[DataCheck]
+    count: Extent, start: Sequence[Tensor], step: Body, until: Callable[..., Any] | None = None
 ) -> list[Tensor]:
-    """`stepped`, for a step that makes these checks on its data. One more state has the highest flag of each so far."""
+    """`stepped`, for a step that may check its data. If it does, one more state keeps each check's highest flag."""
+    unchecked, checks = _with_checks_apart(stepped, count, start, step, until)
     if not checks:
-        return stepped(count, start, step, until)
+        return unchecked
 
     def step_and_check(t: pu.Expr, highest: Tensor, *states: Tensor) -> list[Tensor]:
         results, made = _with_checks_apart(step, t, *states)
@@ -84,9 +91,8 @@ def _zeros(shape: Sequence[Extent], dtype: pu.DType) -> Tensor:
     return define(shape, lambda _: pu.cast(dtype, 0), "zeros")
 
 
-def _if(holds: pu.Expr, body: Body, operands: Sequence[Any], otherwise: list[Tensor] | None) -> list[Tensor]:
+def _if(holds: pu.Expr, body: Body, operands: Sequence[Any], otherwise: list[Tensor]) -> list[Tensor]:
     """What the body gives if the condition holds, as a fold of one step that may end before it."""
-    trial, checks = _with_checks_apart(body, *operands)
 
     def step(_: pu.Expr, taken: Tensor, *__: Tensor) -> list[Tensor]:
         def inside(x: Tensor) -> Tensor:
@@ -95,8 +101,8 @@ def _if(holds: pu.Expr, body: Body, operands: Sequence[Any], otherwise: list[Ten
 
         return [taken, *body(*[inside(x) if isinstance(x, Tensor) and x.data is None else x for x in operands])]
 
-    start = [define((), lambda _: holds, "taken"), *(otherwise or [_zeros(x.shape, x.dtype) for x in trial])]
-    return _checked_steps(1, start, step, lambda _, taken, *__: ~taken[()], checks)[1:]
+    start = [define((), lambda _: holds, "taken"), *otherwise]
+    return _checked_steps(1, start, step, lambda _, taken, *__: ~taken[()])[1:]
 
 
 @operator("pumice::cond", fold=False)
@@ -108,7 +114,8 @@ def cond(predicate: Tensor | Scalar, if_true: Body, if_false: Body, operands: Se
     if isinstance(predicate, int | float):
         return (if_true if predicate else if_false)(*operands)
     holds = _only_element(predicate, pu.bool_)
-    return _if(~holds, if_false, operands, _if(holds, if_true, operands, None))
+    zeros = [_zeros(x.shape, x.dtype) for x in _with_checks_apart(if_false, *operands)[0]]
+    return _if(~holds, if_false, operands, _if(holds, if_true, operands, zeros))
 
 
 @operator("pumice::loop", fold=False)
@@ -137,22 +144,20 @@ def loop(
         finally:
             scope.loop_steps.pop()
 
-    trial, checks = _with_checks_apart(run_body, pu.cast(pu.i32, 0), *carried)
-    stacked = trial[len(carried) + (going is not None) :]
     if going is None and not isinstance(count, Tensor):
         if is_fixed(count) and count > HIGHEST_LIMIT:
             raise pu.UnsupportedError(f"a loop may have at most {HIGHEST_LIMIT:,} steps")
-        return _counted_loop(larger(count, 0), carried, stacked, run_body, checks)
-    if stacked or scanned:
-        raise pu.UnsupportedError("it has a row for each step, and the number of steps depends on the data")
+        return _counted_loop(larger(count, 0), carried, run_body)
+    if scanned:
+        raise pu.UnsupportedError(_ROWS_NEED_A_COUNT)
     if going is None:
-        return _open_loop(count, True, carried, lambda *now: [splat((), True, pu.bool_), *run_body(*now)], checks)
-    return _open_loop(count, going, carried, run_body, checks)
+        return _open_loop(count, True, carried, lambda *now: [splat((), True, pu.bool_), *run_body(*now)])
+    return _open_loop(count, going, carried, run_body)
 
 
-def _counted_loop(
-    count: Extent, carried: Sequence[Tensor], rows: Sequence[Tensor], body: Body, checks: Sequence[DataCheck]
-) -> list[Tensor]:
+def _counted_loop(count: Extent, carried: Sequence[Tensor], body: Body) -> list[Tensor]:
+    rows = _with_checks_apart(body, pu.cast(pu.i32, 0), *carried)[0][len(carried) :]
+
     def step(t: pu.Expr, *states: Tensor) -> list[Tensor]:
         def with_row(stack: Tensor, row: Tensor) -> Tensor:
             return define(stack.shape, lambda i: pu.select(i[0] == t, row[i[1:]], stack[i]), "stacked")
@@ -160,16 +165,10 @@ def _counted_loop(
         results = body(t, *states[: len(carried)])
         return [*results[: len(carried)], *map(with_row, states[len(carried) :], results[len(carried) :])]
 
-    return _checked_steps(count, [*carried, *[_zeros((count, *x.shape), x.dtype) for x in rows]], step, None, checks)
+    return _checked_steps(count, [*carried, *[_zeros((count, *x.shape), x.dtype) for x in rows]], step)
 
 
-def _open_loop(
-    count: Extent,
-    going: Tensor | Scalar,
-    carried: Sequence[Tensor],
-    body: Body,
-    checks: Sequence[DataCheck],
-) -> list[Tensor]:
+def _open_loop(count: Extent, going: Tensor | Scalar, carried: Sequence[Tensor], body: Body) -> list[Tensor]:
     """Its first state counts the steps that are known to be needed: those so far, and one more if the loop goes on."""
     scope = current_scope()
     name, is_bounded = f"{scope.name}_limit", count is not None and not isinstance(count, Tensor)
@@ -182,10 +181,12 @@ def _open_loop(
 
     def step(t: pu.Expr, _: Tensor, *states: Tensor) -> list[Tensor]:
         goes_on, *results = body(t, *states)
+        if len(results) > len(states):
+            raise pu.UnsupportedError(_ROWS_NEED_A_COUNT)
         return [needed(t + 1, goes_on), *results]
 
     def at_most(limit: Extent) -> list[Tensor]:
-        return _checked_steps(limit, [needed(0, going), *carried], step, lambda t, steps, *_: steps[()] <= t, checks)
+        return _checked_steps(limit, [needed(0, going), *carried], step, lambda t, steps, *_: steps[()] <= t)
 
     if is_bounded and most(count) <= FIRST_LIMIT:
         return at_most(larger(count, 0))[1:]

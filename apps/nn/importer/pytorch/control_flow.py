@@ -164,7 +164,7 @@ def _trip_count(body: ModelGraph, start: Sequence[TensorValue]) -> tuple[Any, bo
         test = producers.get(value)
         if test and test.is_one_of("__and__", "bitwise_and", "logical_and"):
             tests += test.inputs
-        elif test and test.is_one_of("lt", "le") and test.first in following:
+        elif test and test.is_one_of("lt", "le") and following.count(test.first) == 1:
             position = following.index(test.first)
             bound = test.arguments["other"]
             if (made := producers.get(bound)) and made.is_one_of("scalar_tensor") and bound.dtype is pu.i64:
