@@ -125,8 +125,6 @@ def _write(
     if "spv" in formats:
         yield from pu.aot.write_kernels(program, folder)
     if "c" in formats:
-        if isinstance(program, pu.ModuleProgram) or program.fallbacks:
-            raise click.UsageError("C is written for one pipeline and one target. Emit pmx instead.")
         paths = write_c(program, folder, examples=examples)
         own = [path for path in paths if path.stem in (stem, f"{stem}_verify")]
         yield from own

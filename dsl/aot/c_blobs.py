@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
+import hashlib
 import zlib
-from collections.abc import Iterator
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,24 +12,23 @@ from pumice.runtime.format.program import CHUNK_BYTES
 
 from .c_text import braces
 
+NO_BLOB = "{0, 0, 0}"
+
 
 class Blobs:
-    def __init__(self) -> None:
-        self.nbytes = 0
-        self._arrays: list[NDArray[Any]] = []
+    """Writes each array to a file as it is added, so that none has to stay in memory. Equal bytes are written once."""
+
+    def __init__(self, file: BinaryIO) -> None:
+        self.nbytes, self._file = 0, file
+        self._by_digest: dict[bytes, str] = {}
 
     def add(self, array: NDArray[Any]) -> str:
-        """Appends an array, and returns the C initialiser of the pumice_blob that locates it."""
-        entry = braces([self.nbytes, array.nbytes, f"0x{zlib.crc32(_bytes_of(array)):08x}"])
-        self._arrays.append(array)
-        self.nbytes += array.nbytes + -array.nbytes % CHUNK_BYTES
-        return entry
-
-    def pieces(self) -> Iterator[bytes | memoryview]:
-        for array in self._arrays:
-            yield _bytes_of(array)
-            yield bytes(-array.nbytes % CHUNK_BYTES)
-
-
-def _bytes_of(array: NDArray[Any]) -> memoryview:
-    return np.ascontiguousarray(array, array.dtype.newbyteorder("=")).reshape(-1).view(np.uint8).data
+        """Returns the C initialiser of the pumice_blob that locates the array."""
+        data = np.ascontiguousarray(array, array.dtype.newbyteorder("=")).reshape(-1).view(np.uint8).data
+        digest = hashlib.sha256(data).digest()
+        if digest not in self._by_digest:
+            self._by_digest[digest] = braces([self.nbytes, len(data), f"0x{zlib.crc32(data):08x}"])
+            padding = bytes(-len(data) % CHUNK_BYTES)
+            self._file.writelines([data, padding])
+            self.nbytes += len(data) + len(padding)
+        return self._by_digest[digest]

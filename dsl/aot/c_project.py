@@ -1,23 +1,27 @@
-"""Writing a Program and the C runtime into a folder that any C compiler can build."""
+"""Writing a pipeline or a module, and the C runtime, into a folder that any C compiler can build."""
 
 from __future__ import annotations
 
+import io
 import os
 from collections.abc import Iterable
+from contextlib import ExitStack
 from pathlib import Path
+from typing import BinaryIO
 
 import pumice.runtime
 from pumice.runtime.errors import ArgumentError, FormatError, UnsupportedError
 from pumice.runtime.files import replacing
 from pumice.runtime.format.examples import Example, checked_example
-from pumice.runtime.format.pmx.structure import check_program
-from pumice.runtime.format.program import Program
+from pumice.runtime.format.pmx.structure import check_variants
+from pumice.runtime.format.program import ModuleProgram, Program, distinct_constants
 
 from .c_blobs import Blobs
 from .c_interface import definitions, header
 from .c_runner import runner
-from .c_tables import TABLES_VERSION, Tables
+from .c_tables import TABLES_VERSION, is_uniform, tables
 from .c_text import MARK, prefix
+from .variants import entries_by_variant
 
 # Compilers are slow on long arrays.
 MAX_EMBEDDED_BYTES = 256 << 10
@@ -29,7 +33,7 @@ def runtime_directory() -> Path:
 
 
 def write_c(
-    program: Program,
+    program: Program | ModuleProgram,
     directory: str | os.PathLike[str],
     *,
     name: str | None = None,
@@ -41,39 +45,44 @@ def write_c(
     NAME is `name` or the program's own, made fit for C. Constants over 256 KiB go to NAME.weights, unless
     `embed_weights` decides. With examples, verify/NAME_verify.c is a program that replays them from NAME.examples.
     """
-    if not isinstance(program, Program):
-        raise ArgumentError(f"write_c takes a Program, not {program!r:.60}. Make one with pu.build.")
+    if not isinstance(program, Program | ModuleProgram):
+        raise ArgumentError(f"write_c takes a Program or a ModuleProgram, not {program!r:.60}. Make one with pu.build.")
+    variants = entries_by_variant(program)
     try:
-        check_program(program)
+        check_variants(variants, isinstance(program, ModuleProgram))
     except FormatError as problem:
         raise UnsupportedError(f"'{program.name}' can't be written as C, because {problem}.") from None
     name = prefix(program.name if name is None else name)
     if embed_weights is None:
-        embed_weights = sum(constant.nbytes for constant in program.constants) <= MAX_EMBEDDED_BYTES
+        constants = distinct_constants(entry for entries in variants for entry in entries)
+        initial = [state.init for state in program.states if not is_uniform(state)]
+        embed_weights = sum(each.nbytes for each in (*constants, *initial)) <= MAX_EMBEDDED_BYTES
     weights_file = None if embed_weights else f"{name}.weights"
-    tables = Tables(program, name, weights_file)
-    generated = {
-        f"{name}.h": header(program, name, weights_file),
-        f"{name}.c": _preamble(name) + tables.source + definitions(program, name),
-    }
-    data = {weights_file: tables.weights} if weights_file else {}
-    patterns = ["pumice*"]
-    if checked := [checked_example([program], example) for example in examples]:
-        blobs = data[f"{name}.examples"] = Blobs()
-        generated[f"verify/{name}_verify.c"] = runner(program, name, checked, blobs)
-        patterns.append("verify/pumice*")
-
+    checked = [checked_example(variants[0], example) for example in examples]
     folder, runtime = Path(directory), runtime_directory()
-    for file in generated:
+    sources = [f"{name}.h", f"{name}.c", *([f"verify/{name}_verify.c"] if checked else [])]
+    for file in sources:
         _require_replaceable(folder / file)
-    files: dict[str, Iterable[bytes | memoryview]] = {file: [text.encode()] for file, text in generated.items()}
-    files |= {file: blobs.pieces() for file, blobs in data.items()}
-    for source in sorted(path for pattern in patterns for path in runtime.glob(pattern)):
-        files[source.relative_to(runtime).as_posix()] = [source.read_bytes()]
-    for file, pieces in files.items():
+
+    data: list[str] = []
+    # The data files take their places only once nothing is left that could be refused.
+    with ExitStack() as pending:
+
+        def data_file(file: str) -> BinaryIO:
+            data.append(file)
+            return pending.enter_context(replacing(folder / file))
+
+        described = tables(program, name, weights_file, data_file(weights_file) if weights_file else io.BytesIO())
+        texts = [header(program, name, weights_file), _preamble(name) + described + definitions(program, name)]
+        if checked:
+            texts.append(runner(variants[0], name, checked, Blobs(data_file(f"{name}.examples"))))
+    patterns = ["pumice*", "verify/pumice*"] if checked else ["pumice*"]
+    copied = {path.relative_to(runtime).as_posix(): path for each in patterns for path in sorted(runtime.glob(each))}
+    contents = {file: text.encode() for file, text in zip(sources, texts)}
+    for file, content in (contents | {file: path.read_bytes() for file, path in copied.items()}).items():
         with replacing(folder / file) as output:
-            output.writelines(pieces)
-    return [folder / file for file in files]
+            output.write(content)
+    return [folder / file for file in (*sources, *data, *copied)]
 
 
 def _preamble(name: str) -> str:
@@ -81,7 +90,7 @@ def _preamble(name: str) -> str:
 #include "{name}.h"
 #include "pumice_tables.h"
 
-#if PUMICE_TABLES_VERSION != {TABLES_VERSION}
+#if PUMICE_MODULE_TABLES_VERSION != {TABLES_VERSION}
 #error "This file and the runtime come from different versions of Pumice. Build every pipeline with one."
 #endif
 

@@ -14,6 +14,7 @@ from pumice.runtime.format.program import ModuleProgram, Program, read
 from pumice.runtime.spirv_tools import disassemble
 
 from .c_text import prefix, word
+from .variants import entries_by_variant
 
 if TYPE_CHECKING:
     from ..report.explanation import Explanation
@@ -31,7 +32,7 @@ def write_kernels(
 ) -> list[Path]:
     """Writes each kernel to STEM.NUMBER.KERNEL.spv, or its disassembly to a .spvasm file, and returns the paths."""
     files = {}
-    variants = [each.entries.values() if isinstance(each, ModuleProgram) else [each] for each in program.variants]
+    variants = entries_by_variant(program)
     for number, kernel in enumerate(kernel for entries in variants for entry in entries for kernel in entry.kernels):
         name = f"{file_stem(program)}.{number}.{word(kernel.name) or 'kernel'}.{'spvasm' if as_text else 'spv'}"
         files[Path(directory, name)] = disassemble(kernel.spirv).encode() if as_text else kernel.spirv

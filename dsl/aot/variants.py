@@ -23,7 +23,7 @@ def combine_variants(programs: Sequence[AnyProgram]) -> AnyProgram:
     """
     if not programs or {type(each) for each in programs} not in ({Program}, {ModuleProgram}):
         raise ArgumentError(f"combine_variants takes a list of Programs or of ModulePrograms, not {programs!r:.60}.")
-    variants = [_entries(variant) for each in programs for variant in each.variants]
+    variants = [entries for each in programs for entries in entries_by_variant(each)]
     if len(variants) == 1:
         return programs[0]
     first, states = programs[0], variants[0][0].states
@@ -45,8 +45,9 @@ def combine_variants(programs: Sequence[AnyProgram]) -> AnyProgram:
     return cast(AnyProgram, from_variants(joined, first.name if isinstance(first, ModuleProgram) else None))
 
 
-def _entries(variant: Program | ModuleProgram) -> list[Program]:
-    return list(variant.entries.values()) if isinstance(variant, ModuleProgram) else [variant]
+def entries_by_variant(program: Program | ModuleProgram) -> list[list[Program]]:
+    """For each target, the module's entries, or the pipeline alone."""
+    return [list(each.entries.values()) if isinstance(each, ModuleProgram) else [each] for each in program.variants]
 
 
 def _states_of(program: Program) -> list[object]:

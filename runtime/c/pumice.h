@@ -1,7 +1,8 @@
 /* The Pumice runtime: runs pipelines that were compiled ahead of time. Each pipeline's own header includes this one.
  *
- * Zero every options struct before filling it in. Zero always asks for the default, and later versions add fields
- * only at the end. One thread at a time may use a device and the things made from it.
+ * Zero every options struct before filling it in, and set its `size`, if it has one, to its sizeof. Zero always asks
+ * for the default, and later versions add fields only at the end. One thread at a time may use a device and the things
+ * made from it.
  */
 #ifndef PUMICE_H
 #define PUMICE_H
@@ -103,7 +104,24 @@ pumice_array pumice_buffer_array(pumice_buffer *buffer, uint64_t offset, pumice_
 /* The size of all the elements; UINT64_MAX if the description makes no sense. */
 uint64_t pumice_array_nbytes(const pumice_array *array);
 
-/* ---- Pipelines: see NAME_create in each one's header ---- */
+/* ---- Views: arrays with a row pitch, interleaved channels or a crop, and images ---- */
+
+struct pumice_vulkan_image;
+
+/* Describes elements that need not be dense, and owns nothing. NAME_run_views and NAME_record take these. */
+typedef struct pumice_view {
+    size_t size;
+    pumice_array array;                      /* the dtype, the shape, and where the first element lies */
+    int64_t strides[PUMICE_MAX_RANK];        /* in elements, and none negative */
+    const struct pumice_vulkan_image *image; /* if set, the elements are its texels: see pumice_vulkan.h */
+} pumice_view;
+
+/* `strides` has one for each axis. NULL means that the array is dense. */
+pumice_view pumice_view_of(pumice_array array, const int64_t *strides);
+/* Narrows a view to `extent` elements from `start` along one axis. */
+pumice_status pumice_view_crop(pumice_view *view, int axis, int64_t start, int64_t extent);
+
+/* ---- Pipelines and modules: see NAME_create in each one's header ---- */
 
 typedef struct pumice_load_options {
     /* For a pipeline whose weights are in a side file: its path. By default NAME.weights, in the current folder. */
@@ -114,6 +132,24 @@ typedef struct pumice_load_options {
     /* Hands kernels to the driver one at a time, to measure what the default of one call for all gains. */
     bool one_by_one;
 } pumice_load_options;
+
+/* For NAME_create_with. */
+typedef struct pumice_create_options {
+    size_t size;
+    pumice_load_options load;
+    /* An open file to take the weights from instead, as AAsset_openFileDescriptor64 gives on Android. Pumice neither
+     * closes it nor moves its position, and needs it only until NAME_create_with returns. */
+    bool has_weights_descriptor;
+    int weights_descriptor;
+    /* Where the weights start, in that file or in the one at load.weights_path. */
+    uint64_t weights_offset;
+    /* Of several targets that were built, the one to load. By default the first whose needs the device meets. */
+    const char *target;
+} pumice_create_options;
+
+/* For NAME_record: see pumice_vulkan.h. The second is what a VkCommandBuffer points to. */
+typedef struct pumice_frame pumice_frame;
+struct VkCommandBuffer_T;
 
 #ifdef __cplusplus
 }

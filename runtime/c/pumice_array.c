@@ -17,6 +17,13 @@ uint32_t pumice_dtype_bytes(pumice_dtype dtype) {
     return dtypes[(size_t)dtype < PUMICE_COUNT(dtypes) ? (size_t)dtype : 0].nbytes;
 }
 
+/* Adds a shape or strides to the error message. */
+void pumice_append_tuple(const int64_t *numbers, int count) {
+    pumice_append("(");
+    for (int i = 0; i < count; i++) pumice_append("%s%" PRId64, i ? ", " : "", numbers[i]);
+    pumice_append(count == 1 ? ",)" : ")");
+}
+
 uint64_t pumice_f32_bits(float number) {
     uint32_t bits;
     memcpy(&bits, &number, sizeof bits);

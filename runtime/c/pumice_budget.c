@@ -16,7 +16,8 @@ void pumice_budget_start(pumice_program *program) {
 }
 
 bool pumice_is_worth_measuring(const pumice_program *program, const pumice_recording *recording) {
-    return program->measurements_left > 0 && 8 * recording->fullest >= program->budget;
+    /* A recording for a capacity does less work than it counts, so its time would mislead. */
+    return program->measurements_left > 0 && !recording->is_for_capacity && 8 * recording->fullest >= program->budget;
 }
 
 void pumice_budget_adjust(pumice_program *program, const pumice_recording *recording, double longest_seconds) {

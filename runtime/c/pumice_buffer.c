@@ -6,7 +6,7 @@ static pumice_status create(pumice_device *device, VkBuffer borrowed, uint64_t n
     pumice_buffer *buffer;
     PUMICE_NEW(device, buffer, pumice_buffer, 1);
     buffer->device = device;
-    buffer->serial = ++device->buffers_made;
+    buffer->serial = ++device->serials;
     buffer->nbytes = buffer->block.span.nbytes = nbytes;
     buffer->block.span.buffer = borrowed;
     device->references++;
@@ -46,17 +46,11 @@ static pumice_status move(pumice_device *device, pumice_span place, pumice_span 
     return PUMICE_OK;
 }
 
-static pumice_status transfer(pumice_buffer *buffer, uint64_t offset, unsigned char *data, uint64_t nbytes,
-                              bool is_write) {
-    pumice_device *device = buffer->device;
-    if (offset > buffer->nbytes || nbytes > buffer->nbytes - offset)
-        return pumice_fail(PUMICE_ERROR_ARGUMENT,
-                           "%" PRIu64 " bytes at offset %" PRIu64 " don't fit a buffer of %" PRIu64
-                           ". Copy less, or use a larger buffer.",
-                           nbytes, offset, buffer->nbytes);
+/* Copies between `data` and a span of device memory, after earlier work, and waits for the copy. */
+pumice_status pumice_transfer(pumice_device *device, pumice_span place, unsigned char *data, bool is_write) {
+    uint64_t nbytes = place.nbytes;
     PUMICE_TRY(pumice_wait(device, device->submitted));
     if (!nbytes) return PUMICE_OK;
-    pumice_span place = pumice_part(buffer->block.span, offset, nbytes);
     if (!is_write && !device->reads_in_place) place.host = NULL;
     if (place.host) return move(device, place, place, data, is_write);
 
@@ -69,6 +63,16 @@ static pumice_status transfer(pumice_buffer *buffer, uint64_t offset, unsigned c
     }
     pumice_block_destroy(device, &staging);
     return status;
+}
+
+static pumice_status transfer(pumice_buffer *buffer, uint64_t offset, unsigned char *data, uint64_t nbytes,
+                              bool is_write) {
+    if (offset > buffer->nbytes || nbytes > buffer->nbytes - offset)
+        return pumice_fail(PUMICE_ERROR_ARGUMENT,
+                           "%" PRIu64 " bytes at offset %" PRIu64 " don't fit a buffer of %" PRIu64
+                           ". Copy less, or use a larger buffer.",
+                           nbytes, offset, buffer->nbytes);
+    return pumice_transfer(buffer->device, pumice_part(buffer->block.span, offset, nbytes), data, is_write);
 }
 
 static pumice_status checked_transfer(pumice_buffer *buffer, uint64_t offset, void *data, size_t nbytes,
@@ -84,6 +88,24 @@ pumice_status pumice_buffer_write(pumice_buffer *buffer, uint64_t offset, const 
 
 pumice_status pumice_buffer_read(pumice_buffer *buffer, uint64_t offset, void *data, size_t nbytes) {
     return checked_transfer(buffer, offset, data, nbytes, false);
+}
+
+/* Checks that an array has `nbytes` of memory, on the host or on this device. */
+pumice_status pumice_check_place(const pumice_device *device, const char *subject, const pumice_array *array,
+                                 uint64_t nbytes) {
+    const pumice_buffer *buffer = array->buffer;
+    if (!buffer)
+        return array->host || !nbytes ? PUMICE_OK
+                                      : PUMICE_REFUSE("%s has no memory. Set its host or its buffer.", subject);
+    if (array->host) return PUMICE_REFUSE("%s has both host memory and a buffer. Set only one.", subject);
+    if (buffer->device != device)
+        return PUMICE_REFUSE("%s belongs to another device. Create the pipeline and its buffers on the same one.",
+                             subject);
+    if (array->offset > buffer->nbytes || nbytes > buffer->nbytes - array->offset)
+        return PUMICE_REFUSE("%s needs %" PRIu64 " bytes at offset %" PRIu64 ", but its buffer has %" PRIu64
+                             ". Use a larger buffer.",
+                             subject, nbytes, array->offset, buffer->nbytes);
+    return PUMICE_OK;
 }
 
 void pumice_buffer_destroy(pumice_buffer *buffer) {

@@ -53,6 +53,12 @@ pumice_status pumice_null_argument(const pumice_device *device, const char *name
     return pumice_report(device, pumice_fail(PUMICE_ERROR_ARGUMENT, "The %s is NULL. Pass a valid pointer.", name));
 }
 
+pumice_status pumice_check_struct_size(const char *subject, const char *type, size_t given, size_t expected) {
+    if (given == expected) return PUMICE_OK;
+    return pumice_fail(PUMICE_ERROR_ARGUMENT, "%s has a %s whose size field is %" PRIu64 ". Set it to sizeof(%s).",
+                       subject, type, (uint64_t)given, type);
+}
+
 void *pumice_allocate(const pumice_device_options *options, uint64_t count, size_t item_bytes) {
     if (count <= SIZE_MAX / item_bytes) {
         size_t nbytes = PUMICE_MAX((size_t)count * item_bytes, 1);

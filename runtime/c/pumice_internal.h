@@ -42,6 +42,8 @@ extern "C" {
         if (status_) return status_;    \
     } while (0)
 
+#define PUMICE_REFUSE(...) pumice_fail(PUMICE_ERROR_ARGUMENT, __VA_ARGS__)
+
 /* Points `pointer` at `count` zeroed items, or returns an error. */
 #define PUMICE_NEW(device, pointer, type, count)                                        \
     do {                                                                                \
@@ -84,7 +86,8 @@ extern "C" {
     X(CreateDescriptorPool) X(DestroyDescriptorPool) X(AllocateDescriptorSets) X(UpdateDescriptorSets) \
     X(CreateQueryPool) X(DestroyQueryPool) X(GetQueryPoolResults) X(CmdBindPipeline) X(CmdBindDescriptorSets) \
     X(CmdPushConstants) X(CmdDispatch) X(CmdPipelineBarrier) X(CmdCopyBuffer) X(CmdCopyBufferToImage) \
-    X(CmdFillBuffer) X(CmdUpdateBuffer) X(CmdResetQueryPool) X(CmdWriteTimestamp) X(CmdDispatchBase)
+    X(CmdFillBuffer) X(CmdUpdateBuffer) X(CmdResetQueryPool) X(CmdWriteTimestamp) X(CmdDispatchBase) \
+    X(CmdDispatchIndirect) X(CmdCopyImageToBuffer)
 /* clang-format on */
 
 #define PUMICE_DECLARE_FUNCTION(name) PFN_vk##name name;
@@ -128,7 +131,7 @@ struct pumice_device {
     VkCommandPool command_pool;
     pumice_slot slots[PUMICE_MAX_IN_FLIGHT];
     uint64_t submitted, completed; /* counts of submissions */
-    uint64_t buffers_made;
+    uint64_t serials;              /* given out to buffers and handles */
 };
 
 /* Some bytes of a VkBuffer. `host` points at them if they are mapped. */
@@ -150,7 +153,9 @@ typedef struct pumice_block {
 typedef struct pumice_pool {
     pumice_block *blocks;
     bool is_staging;
-    bool moved; /* a block was freed, so commands recorded earlier may refer to nothing */
+    bool moved;        /* a block was freed, so commands recorded earlier may refer to nothing */
+    bool is_pinned;    /* the application's commands refer to its blocks, so none may be freed */
+    uint64_t expected; /* if known, how many more bytes will be taken from it */
 } pumice_pool;
 
 struct pumice_buffer {
@@ -166,12 +171,15 @@ typedef struct pumice_texture {
     VkImageView view;
     VkExtent3D extent;
     bool is_prepared; /* in the GENERAL layout */
+    bool is_borrowed; /* from another entry */
 } pumice_texture;
 
 typedef enum pumice_barrier_kind {
     PUMICE_BARRIER_ALL,
     PUMICE_BARRIER_COMPUTE,
-    PUMICE_BARRIER_HOST
+    PUMICE_BARRIER_HOST,
+    PUMICE_BARRIER_GRIDS,      /* before dispatches read their grids from memory */
+    PUMICE_BARRIER_APPLICATION /* against any commands at all */
 } pumice_barrier_kind;
 
 #if defined(__MINGW_PRINTF_FORMAT)
@@ -188,6 +196,7 @@ void pumice_append(const char *format, ...) PUMICE_PRINTF(1);
 pumice_status pumice_vk(pumice_device *device, VkResult result, const char *action);
 pumice_status pumice_report(const pumice_device *device, pumice_status status);
 pumice_status pumice_null_argument(const pumice_device *device, const char *name);
+pumice_status pumice_check_struct_size(const char *subject, const char *type, size_t given, size_t expected);
 void *pumice_allocate(const pumice_device_options *options, uint64_t count, size_t item_bytes);
 void pumice_release(const pumice_device *device, void *memory);
 
@@ -230,7 +239,8 @@ pumice_status pumice_open_device(pumice_device *device, const VkDeviceCreateInfo
 bool pumice_has_feature(const pumice_device *device, const char *name);
 
 /* pumice_needs.c */
-pumice_status pumice_require_support(pumice_device *device, const pumice_tables *tables);
+pumice_status pumice_choose_variant(pumice_device *device, const pumice_module_tables *tables, const char *target,
+                                    const pumice_variant **chosen);
 
 /* pumice_quirks.c */
 pumice_status pumice_find_quirks(pumice_device *device, uint32_t driver_id, uint32_t traits);
@@ -264,9 +274,31 @@ pumice_status pumice_pool_take(pumice_device *device, pumice_pool *pool, uint64_
 void pumice_pool_rewind(pumice_pool *pool);
 void pumice_pool_destroy(pumice_device *device, pumice_pool *pool);
 
+/* pumice_buffer.c */
+pumice_status pumice_transfer(pumice_device *device, pumice_span place, unsigned char *data, bool is_write);
+pumice_status pumice_check_place(const pumice_device *device, const char *subject, const pumice_array *array,
+                                 uint64_t nbytes);
+
 /* pumice_array.c */
+void pumice_append_tuple(const int64_t *numbers, int count);
 const char *pumice_dtype_name(pumice_dtype dtype);
 uint32_t pumice_dtype_bytes(pumice_dtype dtype);
+
+/* pumice_views.c */
+void pumice_dense_strides(const pumice_array *array, int64_t *strides);
+uint64_t pumice_extent_bytes(const pumice_array *array, const int64_t *strides);
+void pumice_refuse_strides(const char *subject, const pumice_view *view);
+bool pumice_overlaps_itself(const pumice_view *view);
+bool pumice_views_overlap(const pumice_view *a, const pumice_view *b);
+
+/* pumice_images.c */
+pumice_status pumice_check_image(const pumice_device *device, const char *subject, const pumice_view *view,
+                                 bool is_input);
+bool pumice_is_same_image(const pumice_vulkan_image *a, const pumice_vulkan_image *b);
+bool pumice_images_overlap(const pumice_vulkan_image *a, const pumice_vulkan_image *b);
+VkImageLayout pumice_final_layout(const pumice_vulkan_image *image);
+void pumice_copy_image(pumice_device *device, VkCommandBuffer commands, const pumice_vulkan_image *image,
+                       VkImageLayout layout, pumice_span texels, bool is_read);
 
 /* pumice_texture.c */
 pumice_status pumice_texture_create(pumice_device *device, const pumice_image *image, VkExtent3D extent,

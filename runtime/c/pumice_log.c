@@ -1,9 +1,4 @@
 /* Prints the lines that kernels logged with pu.print. runtime/format/log.py describes the trap buffer's layout. */
-#include <inttypes.h>
-#include <stdio.h>
-#include <stdlib.h>
-#include <string.h>
-
 #include "pumice_program.h"
 
 enum { COUNT_WORD = 1, HEADER_WORDS = 2, MOST_LINES = 4096 };
@@ -59,12 +54,12 @@ static void print_line(const char *text, const uint32_t *words) {
     putchar('\n');
 }
 
-void pumice_print_log(const pumice_tables *tables, const uint32_t *trap, uint64_t nbytes) {
+void pumice_print_log(const pumice_entry *entry, const uint32_t *trap, uint64_t nbytes) {
     uint64_t line_words = (nbytes / sizeof *trap - HEADER_WORDS) / MOST_LINES;
     uint32_t count = trap[COUNT_WORD];
     for (uint32_t i = 0; i < count && i < MOST_LINES; i++) {
         const uint32_t *line = trap + HEADER_WORDS + i * line_words;
-        if (line[0] < tables->prints.count) print_line(tables->prints.items[line[0]], line + 1);
+        if (line[0] < entry->prints.count) print_line(entry->prints.items[line[0]], line + 1);
     }
     if (count > MOST_LINES)
         printf("... and %" PRIu32 " more lines. Choose the points to print with when=.\n", count - MOST_LINES);

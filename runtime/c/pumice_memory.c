@@ -98,7 +98,8 @@ static pumice_status create_buffer(pumice_device *device, uint64_t nbytes, VkBuf
     PUMICE_STRUCT(VkBufferCreateInfo, info, BUFFER_CREATE_INFO);
     info.size = nbytes;
     info.usage = VK_BUFFER_USAGE_STORAGE_BUFFER_BIT | VK_BUFFER_USAGE_UNIFORM_BUFFER_BIT |
-                 VK_BUFFER_USAGE_TRANSFER_SRC_BIT | VK_BUFFER_USAGE_TRANSFER_DST_BIT;
+                 VK_BUFFER_USAGE_TRANSFER_SRC_BIT | VK_BUFFER_USAGE_TRANSFER_DST_BIT |
+                 VK_BUFFER_USAGE_INDIRECT_BUFFER_BIT;
     PUMICE_CREATE(device, Buffer, info, *buffer);
     device->vk.GetBufferMemoryRequirements(device->handle, *buffer, needs);
     return PUMICE_OK;
@@ -161,7 +162,7 @@ static pumice_status grow(pumice_device *device, pumice_pool *pool, uint64_t nby
     pumice_block **link = &pool->blocks;
     while (*link) {
         held += (*link)->span.nbytes;
-        if ((*link)->used) {
+        if ((*link)->used || pool->is_pinned) {
             link = &(*link)->next;
         } else {
             remove_block(device, link);
@@ -169,7 +170,8 @@ static pumice_status grow(pumice_device *device, pumice_pool *pool, uint64_t nby
         }
     }
     PUMICE_NEW(device, *link, pumice_block, 1);
-    uint64_t roomy = PUMICE_MIN(PUMICE_MAX(2 * held, SMALLEST_BLOCK), LARGEST_SHARED_BLOCK);
+    uint64_t roomy =
+        PUMICE_MIN(pool->expected ? pool->expected : PUMICE_MAX(2 * held, SMALLEST_BLOCK), LARGEST_SHARED_BLOCK);
     pumice_status status = pumice_block_create(device, PUMICE_MAX(nbytes, roomy), pool->is_staging, *link);
     if (status) remove_block(device, link);
     *added = *link;
@@ -183,6 +185,7 @@ pumice_status pumice_pool_take(pumice_device *device, pumice_pool *pool, uint64_
     if (!block) PUMICE_TRY(grow(device, pool, size, &block));
     *span = pumice_part(block->span, block->used, nbytes);
     block->used += size;
+    pool->expected -= PUMICE_MIN(pool->expected, size);
     return PUMICE_OK;
 }
 

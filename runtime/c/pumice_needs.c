@@ -1,4 +1,4 @@
-/* Whether a device can run a program. */
+/* Choosing the variant of a module whose needs a device meets. */
 #include "pumice_internal.h"
 
 /* VkCooperativeMatrixPropertiesKHR, which is newer than some headers. */
@@ -63,22 +63,48 @@ static pumice_status is_met(pumice_device *device, const pumice_need *need, bool
     return PUMICE_OK;
 }
 
-pumice_status pumice_require_support(pumice_device *device, const pumice_tables *tables) {
-    pumice_status status = PUMICE_OK;
-    for (uint32_t i = 0; i < tables->needs.count; i++) {
-        const pumice_need *need = &tables->needs.items[i];
+/* Adds each unmet need to the error message. */
+static pumice_status list_unmet(pumice_device *device, const pumice_variant *variant, bool *all_met) {
+    *all_met = true;
+    for (uint32_t i = 0; i < variant->needs.count; i++) {
+        const pumice_need *need = &variant->needs.items[i];
         bool met;
         PUMICE_TRY(is_met(device, need, &met));
         if (met) continue;
-        if (!status)
-            status = pumice_fail(PUMICE_ERROR_UNSUPPORTED, "'%s' can't run on %s. It needs:\n", tables->name,
-                                 device->properties.deviceName);
+        *all_met = false;
         pumice_append("  - %s", need->text);
         if (need->kind < PUMICE_LIMIT_COUNT) pumice_append("; the device allows %" PRIu64, device->limits[need->kind]);
         pumice_append("\n");
     }
-    if (status && device->is_borrowed)
-        pumice_append("Features count only if pumice_vulkan.device_info switches them on. ");
-    if (status) pumice_append("Build it for this device's target, or choose another device.");
-    return status;
+    return PUMICE_OK;
+}
+
+static pumice_status no_such_target(const pumice_module_tables *tables, const char *target) {
+    PUMICE_REFUSE("'%s' wasn't built for the target '%s'. Leave the target out, or choose from:", tables->name, target);
+    for (uint32_t i = 0; i < tables->variants.count; i++)
+        pumice_append(" %s%s", tables->variants.items[i].target, i + 1 < tables->variants.count ? "," : ".");
+    return PUMICE_ERROR_ARGUMENT;
+}
+
+/* Finds the first variant that the device can run. Unless `target` is NULL, only those of that name count. */
+pumice_status pumice_choose_variant(pumice_device *device, const pumice_module_tables *tables, const char *target,
+                                    const pumice_variant **chosen) {
+    pumice_fail(PUMICE_ERROR_UNSUPPORTED, "'%s' can't run on %s. ", tables->name, device->properties.deviceName);
+    bool any_tried = false;
+    for (uint32_t i = 0; i < tables->variants.count; i++) {
+        *chosen = &tables->variants.items[i];
+        if (target && strcmp(target, (*chosen)->target) != 0) continue;
+        any_tried = true;
+        if (tables->variants.count > 1)
+            pumice_append("Built for '%s', it needs:\n", (*chosen)->target);
+        else
+            pumice_append("It needs:\n");
+        bool all_met;
+        PUMICE_TRY(list_unmet(device, *chosen, &all_met));
+        if (all_met) return pumice_fail(PUMICE_OK, "%s", "");
+    }
+    if (!any_tried) return no_such_target(tables, target);
+    if (device->is_borrowed) pumice_append("Features count only if pumice_vulkan.device_info switches them on. ");
+    pumice_append("Build it for this device's target, or choose another device.");
+    return PUMICE_ERROR_UNSUPPORTED;
 }

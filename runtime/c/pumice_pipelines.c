@@ -29,7 +29,7 @@ static pumice_status create_layouts(pumice_device *device, const pumice_kernel *
     }
     PUMICE_CREATE(device, DescriptorSetLayout, set, pipeline->set_layout);
 
-    VkPushConstantRange grid_offset = {VK_SHADER_STAGE_COMPUTE_BIT, 0, PUMICE_GRID_OFFSET_BYTES};
+    VkPushConstantRange grid_offset = {VK_SHADER_STAGE_COMPUTE_BIT, 0, PUMICE_GRID_BYTES};
     PUMICE_STRUCT(VkPipelineLayoutCreateInfo, layout, PIPELINE_LAYOUT_CREATE_INFO);
     layout.setLayoutCount = 1;
     layout.pSetLayouts = &pipeline->set_layout;
@@ -57,7 +57,7 @@ static int first_divisible_axis(const pumice_device *device, const pumice_kernel
 }
 
 static pumice_status describe_kernel(pumice_program *program, uint32_t i, workshop *work) {
-    const pumice_kernel *kernel = &program->tables->kernels.items[i];
+    const pumice_kernel *kernel = &program->entry.kernels.items[i];
     PUMICE_TRY(create_layouts(program->device, kernel, work->bindings, &program->pipelines[i]));
     VkComputePipelineCreateInfo *info = &work->infos[i];
     info->sType = VK_STRUCTURE_TYPE_COMPUTE_PIPELINE_CREATE_INFO;
@@ -83,10 +83,10 @@ static pumice_status describe_kernel(pumice_program *program, uint32_t i, worksh
 
 static pumice_status create_all(pumice_program *program, bool one_by_one, workshop *work) {
     pumice_device *device = program->device;
-    const pumice_tables *tables = program->tables;
-    uint32_t count = tables->kernels.count, most_bindings = 0;
+    const pumice_entry *entry = &program->entry;
+    uint32_t count = entry->kernels.count, most_bindings = 0;
     for (uint32_t i = 0; i < count; i++)
-        most_bindings = PUMICE_MAX(most_bindings, tables->kernels.items[i].binding_count);
+        most_bindings = PUMICE_MAX(most_bindings, entry->kernels.items[i].binding_count);
     PUMICE_NEW(device, program->pipelines, pumice_pipeline, count);
     PUMICE_NEW(device, work->infos, VkComputePipelineCreateInfo, count);
     PUMICE_NEW(device, work->subgroup_sizes, VkPipelineShaderStageRequiredSubgroupSizeCreateInfo, count);
@@ -95,7 +95,7 @@ static pumice_status create_all(pumice_program *program, bool one_by_one, worksh
     for (uint32_t i = 0; i < count; i++) PUMICE_TRY(describe_kernel(program, i, work));
 
     bool was_cached;
-    PUMICE_TRY(pumice_cache_open(device, tables->kernel_digest, &work->cache, &was_cached));
+    PUMICE_TRY(pumice_cache_open(device, entry->kernel_digest, &work->cache, &was_cached));
     /* Some drivers reward making them all in one call. */
     VkResult result = VK_SUCCESS;
     for (uint32_t first = 0, batch = one_by_one ? 1 : count; first < count && result >= 0; first += batch)
@@ -105,20 +105,20 @@ static pumice_status create_all(pumice_program *program, bool one_by_one, worksh
     const char *failed = NULL;
     for (uint32_t i = 0; i < count; i++) {
         program->pipelines[i].handle = work->handles[i];
-        if (!work->handles[i] && !failed) failed = tables->kernels.items[i].name;
+        if (!work->handles[i] && !failed) failed = entry->kernels.items[i].name;
     }
     char action[256];
-    snprintf(action, sizeof action, "create the pipeline of kernel '%.200s'", failed ? failed : tables->name);
+    snprintf(action, sizeof action, "create the pipeline of kernel '%.200s'", failed ? failed : entry->name);
     PUMICE_TRY(pumice_vk(device, result, action));
-    return was_cached ? PUMICE_OK : pumice_cache_save(device, tables->kernel_digest, work->cache);
+    return was_cached ? PUMICE_OK : pumice_cache_save(device, entry->kernel_digest, work->cache);
 }
 
 pumice_status pumice_pipelines_create(pumice_program *program, bool one_by_one) {
     pumice_device *device = program->device;
-    if (!program->tables->kernels.count) return PUMICE_OK;
+    if (!program->entry.kernels.count) return PUMICE_OK;
     workshop work = {NULL, NULL, NULL, NULL, VK_NULL_HANDLE};
     pumice_status status = create_all(program, one_by_one, &work);
-    for (uint32_t i = 0; work.infos && i < program->tables->kernels.count; i++)
+    for (uint32_t i = 0; work.infos && i < program->entry.kernels.count; i++)
         device->vk.DestroyShaderModule(device->handle, work.infos[i].stage.module, NULL);
     device->vk.DestroyPipelineCache(device->handle, work.cache, NULL);
     pumice_release(device, work.infos);
@@ -130,7 +130,7 @@ pumice_status pumice_pipelines_create(pumice_program *program, bool one_by_one) 
 
 void pumice_pipelines_destroy(pumice_program *program) {
     pumice_device *device = program->device;
-    for (uint32_t i = 0; program->pipelines && i < program->tables->kernels.count; i++) {
+    for (uint32_t i = 0; program->pipelines && i < program->entry.kernels.count; i++) {
         device->vk.DestroyPipeline(device->handle, program->pipelines[i].handle, NULL);
         device->vk.DestroyPipelineLayout(device->handle, program->pipelines[i].layout, NULL);
         device->vk.DestroyDescriptorSetLayout(device->handle, program->pipelines[i].set_layout, NULL);

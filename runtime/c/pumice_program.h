@@ -1,4 +1,4 @@
-/* What the runtime's files share about a loaded program. */
+/* What the runtime's files share about a loaded module, its entries and their calls. */
 #ifndef PUMICE_PROGRAM_H
 #define PUMICE_PROGRAM_H
 
@@ -10,7 +10,9 @@ extern "C" {
 
 #define PUMICE_MAX_EXTENT INT64_C(2130706432)
 #define PUMICE_MAX_DEPTH 32
-#define PUMICE_GRID_OFFSET_BYTES 12
+#define PUMICE_GRID_BYTES 12
+
+typedef struct pumice_module pumice_module;
 
 typedef struct pumice_pipeline {
     VkDescriptorSetLayout set_layout;
@@ -19,52 +21,121 @@ typedef struct pumice_pipeline {
     int first_divisible_axis; /* its grid may be cut along this axis and the later ones */
 } pumice_pipeline;
 
-/* Where one of the program's buffers lies. Kernels see `inside`; the caller's data is at `outside`. */
+/* How kernels reach an argument. For the last two they use a stand-in, which is copied before or after the run. */
+typedef enum pumice_route {
+    PUMICE_ROUTE_NUMBER,
+    PUMICE_ROUTE_IN_PLACE,
+    PUMICE_ROUTE_HOST_COPY,
+    PUMICE_ROUTE_DEVICE_COPY
+} pumice_route;
+
+/* One argument of the call in hand. */
+typedef struct pumice_operand {
+    pumice_view view;
+    uint64_t bits;
+    pumice_route route;
+    /* What kernels see: the strides, the elements before the first one, and the bytes up to the end of the last. */
+    int64_t strides[PUMICE_MAX_RANK], lead;
+    uint64_t nbytes;
+} pumice_operand;
+
+/* Where one of the program's buffers lies. Kernels see `inside`, and the host sees `outside`, if it needs to. */
 typedef struct pumice_place {
     pumice_span inside, outside;
-    bool is_copied; /* the two differ */
+    bool is_staged; /* the two differ */
 } pumice_place;
 
-/* Command buffers to replay, for one set of sizes and buffers. */
+/* The memory, descriptors and commands of a run. It is replayed by later calls, unless it belongs to a frame. */
 typedef struct pumice_recording {
     struct pumice_recording *next;
+    pumice_program *program;
+    pumice_handle *handle; /* set only in a frame, which keeps it alive */
+    pumice_frame *frame;
     uint64_t *key;
-    pumice_place *places; /* one for each buffer */
+    int64_t *values;          /* those that its memory and commands were made for */
+    bool is_for_capacity;     /* it also serves smaller values: see pumice_capacity.c */
+    uint32_t repeats;         /* the calls in a row that it has served with the same values */
+    pumice_place *places;     /* one for each buffer */
+    pumice_texture *textures; /* one for each image, all borrowed */
     pumice_span uniforms;
+    uint64_t grids_offset; /* for a capacity, where each step's grid lies among the uniforms */
+    uint32_t *words;       /* the host's copy of the uniforms */
     bool writes_host_memory, reads_back;
     VkDescriptorPool descriptor_pool;
     VkDescriptorSet *sets; /* one for each step */
     VkCommandBuffer *submissions;
     uint32_t submission_count;
-    uint64_t fullest; /* the most invocations in any submission */
+    uint64_t fullest;       /* the most invocations in any submission */
     VkQueryPool timestamps; /* only for a profile */
 } pumice_recording;
 
+/* One entry, loaded. */
 struct pumice_program {
-    const pumice_tables *tables;
+    pumice_entry entry;
+    pumice_module *module;
     pumice_device *device;
     pumice_pipeline *pipelines;
-    pumice_pool constant_pool;
     pumice_span *constants;
     pumice_texture *textures; /* those that aren't constant have the extents of the latest recording */
-
-    /* Runs are ordered and leave nothing behind, so all recordings share this memory. */
-    pumice_pool scratch, staging, uniform_pool;
-    bool textures_moved;
-    uint64_t last_submission;
+    pumice_pool uniform_pool;
     pumice_recording *recordings; /* most recently used first */
+    bool textures_moved;
 
     /* The most invocations in one submission: see pumice_budget.c. */
     uint64_t budget;
     int measurements_left;
     bool budget_changed;
 
-    /* The call in hand: its values, followed by the bits of each argument. That decides every uniform. */
+    /* The call in hand. */
+    pumice_handle *handle;
+    pumice_operand *operands;
+    int64_t *stride_sizes; /* for each size that is a stride; negative until it is known */
     int64_t *values;
     uint64_t *key;
-    /* The same for the uniforms that the device will hold once submitted work has run. */
+    /* Whose uniforms the device will hold once submitted work has run, if any, and for which numbers. */
+    const pumice_recording *uploaded_for;
     int64_t *uploaded;
-    bool has_uploaded;
+};
+
+/* All that the instances of a module share. */
+struct pumice_module {
+    pumice_device *device;
+    size_t handle_count;
+    pumice_module_tables tables; /* its variants are read only while it loads */
+    const char *target;
+    pumice_program *programs;
+    uint32_t program_count;
+    pumice_pool constant_pool;
+    pumice_span *initial_states;
+    /* Runs are ordered and leave nothing behind, so the recordings of every entry share this memory. */
+    pumice_pool scratch, staging;
+    uint64_t last_submission;
+};
+
+/* An instance of a module. */
+struct pumice_handle {
+    pumice_module *module;
+    size_t references;
+    uint64_t serial;
+    pumice_pool state_pool;
+    pumice_span *states;
+};
+
+typedef struct pumice_frame_texture {
+    struct pumice_frame_texture *next;
+    pumice_texture texture;
+    pumice_dtype dtype;
+    uint32_t rank;
+    uint64_t last_call; /* the latest to use it since the frame's reset, or 0 */
+} pumice_frame_texture;
+
+struct pumice_frame {
+    pumice_device *device;
+    pumice_recording *recordings; /* in order */
+    uint64_t calls;
+    /* The recordings run one after another, so they share the scratch memory and the textures, but not the staging. */
+    pumice_pool scratch, staging;
+    pumice_frame_texture *textures;
 };
 
 /* One turn of a step other than a Repeat. Dispatches of an empty grid have none. */
@@ -74,56 +145,93 @@ typedef struct pumice_turn {
     uint32_t counters[PUMICE_MAX_DEPTH];
 } pumice_turn;
 
-typedef pumice_status (*pumice_visitor)(pumice_program *program, const pumice_turn *turn, void *context);
+typedef pumice_status (*pumice_visitor)(pumice_recording *recording, const pumice_turn *turn, void *context);
 
-/* pumice_values.c */
-size_t pumice_state_length(const pumice_tables *tables);
-int64_t pumice_size_given(const pumice_size *size, const pumice_argument *arguments);
-bool pumice_evaluate(const pumice_tables *tables, const pumice_argument *arguments, int64_t *values);
-uint64_t pumice_amount(const pumice_program *program, pumice_ref ref);
-VkExtent3D pumice_image_extent(const pumice_program *program, const pumice_image *image);
+/* ---- Loading ---- */
 
-/* pumice_arguments.c */
-pumice_status pumice_check_inputs(pumice_program *program, const pumice_argument *arguments);
-pumice_status pumice_check_storage(pumice_program *program, const pumice_argument *arguments);
-void pumice_expected_layout(const pumice_program *program, const pumice_parameter *parameter, pumice_array *array);
-bool pumice_arrays_overlap(const pumice_array *a, const pumice_array *b);
+/* pumice_program.c */
+void pumice_handle_release(pumice_handle *handle);
+
+/* pumice_constants.c */
+pumice_status pumice_upload_constants(pumice_module *module, const pumice_create_options *options);
 
 /* pumice_pipelines.c */
 VkDescriptorType pumice_descriptor_type(pumice_binding_kind kind);
 pumice_status pumice_pipelines_create(pumice_program *program, bool one_by_one);
 void pumice_pipelines_destroy(pumice_program *program);
 
-/* pumice_constants.c */
-pumice_status pumice_upload_constants(pumice_program *program, const pumice_load_options *options);
+/* pumice_state.c */
+pumice_status pumice_states_create(pumice_handle *handle);
+
+/* ---- Checking a call ---- */
+
+/* pumice_values.c */
+size_t pumice_number_count(const pumice_entry *entry);
+int64_t pumice_size_given(const pumice_program *program, const pumice_size *size);
+bool pumice_derive(const pumice_entry *entry, int64_t *values);
+bool pumice_evaluate(pumice_program *program);
+uint64_t pumice_amount(const int64_t *values, pumice_ref ref);
+VkExtent3D pumice_image_extent(const int64_t *values, const pumice_image *image);
+
+/* pumice_arguments.c */
+pumice_status pumice_accept_call(pumice_program *program, pumice_handle *handle, const pumice_argument *arguments,
+                                 const pumice_view *const *views);
+
+/* pumice_strides.c */
+const pumice_ref *pumice_declared_strides(const pumice_entry *entry, uint32_t parameter);
+void pumice_forget_strides(pumice_program *program);
+void pumice_choose_strides(pumice_program *program);
+pumice_status pumice_apply_strides(pumice_program *program, uint32_t parameter);
+
+/* pumice_routes.c */
+pumice_status pumice_choose_route(pumice_program *program, uint32_t parameter);
+uint64_t pumice_bound_offset(const pumice_operand *operand);
+bool pumice_has_device_copies(const pumice_program *program, bool inwards);
+void pumice_copy_on_host(const pumice_recording *recording, bool inwards);
+void pumice_copy_on_device(const pumice_recording *recording, VkCommandBuffer commands, bool inwards);
+
+/* ---- Recording and running it ---- */
 
 /* pumice_steps.c */
-pumice_status pumice_check_limits(pumice_program *program, uint64_t *uniform_bytes);
-pumice_status pumice_walk(pumice_program *program, pumice_visitor visit, void *context);
-pumice_status pumice_write_uniforms(pumice_program *program, pumice_span uniforms, VkCommandBuffer commands);
+pumice_status pumice_check_limits(pumice_recording *recording, uint64_t *uniform_bytes);
+pumice_status pumice_walk(pumice_recording *recording, pumice_visitor visit, void *context);
+void pumice_write_uniforms(pumice_recording *recording, VkCommandBuffer commands);
+
+/* pumice_capacity.c */
+bool pumice_serves_call(const pumice_recording *recording);
+bool pumice_has_settled(pumice_recording *recording);
+void pumice_choose_capacity(pumice_recording *recording, const pumice_recording *earlier);
+bool pumice_is_indirect(const pumice_recording *recording, const pumice_step *step);
+uint64_t pumice_grid_offset(const pumice_recording *recording, const pumice_step *step);
 
 /* pumice_binding.c */
-pumice_status pumice_bind(pumice_program *program, const pumice_argument *arguments, pumice_recording *recording);
+pumice_status pumice_bind(pumice_recording *recording);
+
+/* pumice_descriptors.c */
+pumice_status pumice_describe(pumice_recording *recording);
+
+/* pumice_recording.c */
+pumice_status pumice_recording_create(pumice_program *program, pumice_frame *frame, pumice_recording **recording);
+bool pumice_is_one_piece(const pumice_recording *recording, const pumice_step *step);
+pumice_status pumice_record(pumice_recording *recording, uint32_t timestamp_count);
+void pumice_record_into(pumice_recording *recording, VkCommandBuffer commands);
+void pumice_recordings_destroy(pumice_recording **first);
 
 /* pumice_budget.c */
 void pumice_budget_start(pumice_program *program);
 bool pumice_is_worth_measuring(const pumice_program *program, const pumice_recording *recording);
 void pumice_budget_adjust(pumice_program *program, const pumice_recording *recording, double longest_seconds);
 
-/* pumice_descriptors.c */
-pumice_status pumice_describe(pumice_program *program, pumice_recording *recording);
+/* pumice_run.c */
+size_t pumice_key_length(const pumice_entry *entry);
+pumice_status pumice_replay(pumice_recording *recording);
+pumice_status pumice_check_traps(const pumice_recording *recording);
 
-/* pumice_recording.c */
-pumice_status pumice_record(pumice_program *program, pumice_recording *recording, uint32_t timestamp_count);
-void pumice_recordings_destroy(pumice_program *program, pumice_recording **first);
+/* pumice_frame.c */
+pumice_status pumice_frame_lend_texture(pumice_recording *recording, uint32_t image);
 
 /* pumice_log.c */
-void pumice_print_log(const pumice_tables *tables, const uint32_t *trap, uint64_t nbytes);
-
-/* pumice_run.c */
-size_t pumice_key_length(const pumice_tables *tables);
-pumice_status pumice_replay(pumice_program *program, const pumice_recording *recording,
-                            const pumice_argument *arguments);
+void pumice_print_log(const pumice_entry *entry, const uint32_t *trap, uint64_t nbytes);
 
 #ifdef __cplusplus
 }

@@ -19,6 +19,13 @@ void pumice_barrier(pumice_device *device, VkCommandBuffer commands, pumice_barr
     if (kind == PUMICE_BARRIER_HOST) {
         after = VK_PIPELINE_STAGE_HOST_BIT;
         barrier.dstAccessMask = VK_ACCESS_HOST_READ_BIT;
+    } else if (kind == PUMICE_BARRIER_GRIDS) {
+        after = VK_PIPELINE_STAGE_DRAW_INDIRECT_BIT;
+        barrier.dstAccessMask = VK_ACCESS_INDIRECT_COMMAND_READ_BIT;
+    } else if (kind == PUMICE_BARRIER_APPLICATION) {
+        before = after = VK_PIPELINE_STAGE_ALL_COMMANDS_BIT;
+        barrier.srcAccessMask = VK_ACCESS_MEMORY_WRITE_BIT;
+        barrier.dstAccessMask = VK_ACCESS_MEMORY_READ_BIT | VK_ACCESS_MEMORY_WRITE_BIT;
     }
     device->vk.CmdPipelineBarrier(commands, before, after, 0, 1, &barrier, 0, NULL, 0, NULL);
 }

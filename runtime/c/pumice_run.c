@@ -1,95 +1,106 @@
-/* Calling a program: check the arguments, find or make their recording, and replay it. */
+/* Calling an entry: check the arguments, find or make their recording, and replay it. */
 #include "pumice_program.h"
 
-#define MAX_RECORDINGS 32
+#define RECORDINGS_PER_INSTANCE 32
 
-size_t pumice_key_length(const pumice_tables *tables) {
-    return tables->structural.count + 2 * (size_t)tables->parameters.count;
+size_t pumice_key_length(const pumice_entry *entry) {
+    return 1 + 3 * (size_t)entry->parameters.count;
 }
 
-/* Calls with equal keys can share a recording. */
-static void make_key(pumice_program *program, const pumice_argument *arguments) {
-    const pumice_tables *tables = program->tables;
+/* The key says where a call's data lies. Calls with equal keys can share a recording, if it serves their sizes. */
+static void make_key(pumice_program *program) {
     uint64_t *next = program->key;
-    for (uint32_t i = 0; i < tables->structural.count; i++)
-        *next++ = (uint64_t)program->values[tables->structural.items[i]];
-    for (uint32_t i = 0; i < tables->parameters.count; i++) {
-        const pumice_buffer *buffer = arguments[i].array ? arguments[i].array->buffer : NULL;
-        *next++ = buffer ? buffer->serial : 0;
-        *next++ = buffer ? arguments[i].array->offset : 0;
+    *next++ = program->module->tables.states.count ? program->handle->serial : 0;
+    for (uint32_t i = 0; i < program->entry.parameters.count; i++) {
+        const pumice_operand *operand = &program->operands[i];
+        bool is_in_place = operand->route == PUMICE_ROUTE_IN_PLACE;
+        *next++ = operand->route;
+        *next++ = is_in_place ? operand->view.array.buffer->serial : 0;
+        *next++ = is_in_place ? pumice_bound_offset(operand) : 0;
     }
 }
 
-static void forget_stale_recordings(pumice_program *program) {
-    if (program->scratch.moved || program->staging.moved || program->uniform_pool.moved || program->textures_moved ||
-        program->budget_changed)
-        pumice_recordings_destroy(program, &program->recordings);
-    program->scratch.moved = program->staging.moved = program->uniform_pool.moved = program->textures_moved = false;
-    program->budget_changed = false;
+static void forget_stale_recordings(pumice_module *module) {
+    for (pumice_program *program = module->programs; program < module->programs + module->program_count; program++) {
+        if (program->uniform_pool.moved) program->uploaded_for = NULL;
+        if (module->scratch.moved || module->staging.moved || program->uniform_pool.moved || program->textures_moved ||
+            program->budget_changed)
+            pumice_recordings_destroy(&program->recordings);
+        program->uniform_pool.moved = program->textures_moved = program->budget_changed = false;
+    }
+    module->scratch.moved = module->staging.moved = false;
+}
+
+static bool has_key(const pumice_recording *recording) {
+    const pumice_program *program = recording->program;
+    return memcmp(recording->key, program->key, pumice_key_length(&program->entry) * sizeof *program->key) == 0;
 }
 
 /* Takes the recording of the call in hand out of the list. If there is none, makes room for one. */
 static pumice_recording *take_recording(pumice_program *program) {
-    size_t key_bytes = pumice_key_length(program->tables) * sizeof *program->key;
     pumice_recording **link = &program->recordings;
-    for (int seen = 1; *link; seen++, link = &(*link)->next) {
+    for (size_t seen = 1; *link; seen++, link = &(*link)->next) {
         pumice_recording *recording = *link;
-        if (memcmp(recording->key, program->key, key_bytes) == 0) {
+        if (has_key(recording) && pumice_serves_call(recording)) {
             *link = recording->next;
+            recording->next = NULL;
             return recording;
         }
-        if (seen == MAX_RECORDINGS) break;
+        if (seen >= RECORDINGS_PER_INSTANCE * program->module->handle_count) break;
     }
-    pumice_recordings_destroy(program, link);
+    pumice_recordings_destroy(link);
     return NULL;
 }
 
-static pumice_status new_recording(pumice_program *program, const pumice_argument *arguments, pumice_recording **made) {
-    size_t key_length = pumice_key_length(program->tables);
-    PUMICE_NEW(program->device, *made, pumice_recording, 1);
+static void keep_recording(pumice_recording *recording) {
+    recording->next = recording->program->recordings;
+    recording->program->recordings = recording;
+}
+
+static pumice_status new_recording(pumice_program *program, bool must_be_exact, pumice_recording **made) {
+    size_t key_length = pumice_key_length(&program->entry);
+    PUMICE_TRY(pumice_recording_create(program, NULL, made));
     PUMICE_NEW(program->device, (*made)->key, uint64_t, key_length);
     memcpy((*made)->key, program->key, key_length * sizeof *program->key);
-    PUMICE_TRY(pumice_bind(program, arguments, *made));
-    forget_stale_recordings(program);
-    return pumice_record(program, *made, 0);
+    const pumice_recording *earlier = program->recordings;
+    while (earlier && !has_key(earlier)) earlier = earlier->next;
+    if (earlier && !must_be_exact) pumice_choose_capacity(*made, earlier);
+    PUMICE_TRY(pumice_bind(*made));
+    forget_stale_recordings(program->module);
+    return pumice_record(*made, 0);
 }
 
-/* Copies the host's inputs in, or its outputs out. */
-static void exchange(const pumice_program *program, const pumice_recording *recording, const pumice_argument *arguments,
-                     bool inwards) {
-    for (uint32_t i = 0; i < program->tables->parameters.count; i++) {
-        const pumice_parameter *parameter = &program->tables->parameters.items[i];
-        const pumice_array *array = arguments[i].array;
-        if (!array || !array->host) continue;
-        const pumice_span *mapped = &recording->places[parameter->buffer].outside;
-        if (inwards && parameter->is_input) memcpy(mapped->host, array->host, (size_t)mapped->nbytes);
-        if (!inwards && parameter->is_output) memcpy(array->host, mapped->host, (size_t)mapped->nbytes);
-    }
-}
-
-static pumice_status check_traps(const pumice_tables *tables, const pumice_recording *recording) {
-    for (uint32_t i = 0; i < tables->buffers.count; i++) {
-        if (tables->buffers.items[i].kind != PUMICE_RANGE_TRAP) continue;
+/* Prints what the kernels of a finished run logged, and returns the error that they found, if any. */
+pumice_status pumice_check_traps(const pumice_recording *recording) {
+    const pumice_entry *entry = &recording->program->entry;
+    for (uint32_t i = 0; i < entry->buffers.count; i++) {
+        if (entry->buffers.items[i].kind != PUMICE_RANGE_TRAP) continue;
         const pumice_span *trap = &recording->places[i].outside;
-        if (tables->prints.count) pumice_print_log(tables, (const uint32_t *)(const void *)trap->host, trap->nbytes);
+        if (entry->prints.count) pumice_print_log(entry, (const uint32_t *)(const void *)trap->host, trap->nbytes);
         uint32_t code;
         memcpy(&code, trap->host, sizeof code);
-        if (code > tables->traps.count)
-            return pumice_fail(PUMICE_ERROR_DEVICE, "A kernel of '%s' misbehaved. Update the driver.", tables->name);
-        if (code) return pumice_fail(PUMICE_ERROR_ARGUMENT, "%s", tables->traps.items[code - 1]);
+        if (code > entry->traps.count)
+            return pumice_fail(PUMICE_ERROR_DEVICE, "A kernel of '%s' misbehaved. Update the driver.", entry->name);
+        if (code) return PUMICE_REFUSE("%s", entry->traps.items[code - 1]);
     }
     return PUMICE_OK;
 }
 
-static pumice_status submit_all(pumice_program *program, const pumice_recording *recording, VkCommandBuffer prologue) {
+static pumice_status submit(pumice_program *program, VkCommandBuffer prologue, VkCommandBuffer commands) {
+    PUMICE_TRY(pumice_submit(program->device, prologue, commands));
+    program->module->last_submission = program->device->submitted;
+    return PUMICE_OK;
+}
+
+static pumice_status submit_all(const pumice_recording *recording, VkCommandBuffer prologue) {
+    pumice_program *program = recording->program;
     pumice_device *device = program->device;
     bool is_measured = pumice_is_worth_measuring(program, recording);
     double longest = 0;
     if (is_measured) PUMICE_TRY(pumice_wait(device, device->submitted));
     for (uint32_t i = 0; i < recording->submission_count; i++) {
         double start = is_measured ? pumice_seconds() : 0;
-        PUMICE_TRY(pumice_submit(device, i ? NULL : prologue, recording->submissions[i]));
-        program->last_submission = device->submitted;
+        PUMICE_TRY(submit(program, i ? NULL : prologue, recording->submissions[i]));
         if (!is_measured) continue;
         PUMICE_TRY(pumice_wait(device, device->submitted));
         double seconds = pumice_seconds() - start;
@@ -99,64 +110,77 @@ static pumice_status submit_all(pumice_program *program, const pumice_recording 
     return PUMICE_OK;
 }
 
-pumice_status pumice_replay(pumice_program *program, const pumice_recording *recording,
-                            const pumice_argument *arguments) {
+/* Whether the device will hold the uniforms of the call in hand already. Exact recordings of one size agree on them. */
+static bool has_uniforms(const pumice_recording *recording) {
+    const pumice_program *program = recording->program;
+    const pumice_recording *holder = program->uploaded_for;
+    if (!recording->uniforms.nbytes) return true;
+    if (!holder || (holder != recording && (holder->is_for_capacity || recording->is_for_capacity))) return false;
+    return holder->uniforms.buffer == recording->uniforms.buffer &&
+           memcmp(program->uploaded, program->values, pumice_number_count(&program->entry) * sizeof(int64_t)) == 0;
+}
+
+/* Submits the recording, after the commands that only this call needs before it. */
+static pumice_status submit_with_inputs(pumice_recording *recording) {
+    pumice_program *program = recording->program;
+    bool needs_uniforms = !has_uniforms(recording);
+    if (!needs_uniforms && !pumice_has_device_copies(program, true)) return submit_all(recording, NULL);
+    VkCommandBuffer prologue;
+    PUMICE_TRY(pumice_begin_once(program->device, &prologue));
+    if (needs_uniforms) pumice_write_uniforms(recording, prologue);
+    pumice_copy_on_device(recording, prologue, true);
+    PUMICE_TRY(pumice_end(program->device, prologue));
+    program->uploaded_for = NULL;
+    PUMICE_TRY(submit_all(recording, prologue));
+    memcpy(program->uploaded, program->values, pumice_number_count(&program->entry) * sizeof(int64_t));
+    program->uploaded_for = recording;
+    return PUMICE_OK;
+}
+
+pumice_status pumice_replay(pumice_recording *recording) {
+    pumice_program *program = recording->program;
     pumice_device *device = program->device;
     if (recording->writes_host_memory) {
-        PUMICE_TRY(pumice_wait(device, program->last_submission));
-        exchange(program, recording, arguments, true);
+        PUMICE_TRY(pumice_wait(device, program->module->last_submission));
+        pumice_copy_on_host(recording, true);
     }
-    size_t state_bytes = pumice_state_length(program->tables) * sizeof *program->values;
-    VkCommandBuffer prologue = NULL;
-    if (recording->uniforms.nbytes &&
-        !(program->has_uploaded && memcmp(program->uploaded, program->values, state_bytes) == 0)) {
-        program->has_uploaded = false;
-        PUMICE_TRY(pumice_begin_once(device, &prologue));
-        PUMICE_TRY(pumice_write_uniforms(program, recording->uniforms, prologue));
-        PUMICE_TRY(pumice_end(device, prologue));
-    }
-    PUMICE_TRY(submit_all(program, recording, prologue));
-    if (prologue) {
-        memcpy(program->uploaded, program->values, state_bytes);
-        program->has_uploaded = true;
+    PUMICE_TRY(submit_with_inputs(recording));
+    if (pumice_has_device_copies(program, false)) {
+        VkCommandBuffer epilogue;
+        PUMICE_TRY(pumice_begin_once(device, &epilogue));
+        pumice_copy_on_device(recording, epilogue, false);
+        PUMICE_TRY(pumice_end(device, epilogue));
+        PUMICE_TRY(submit(program, NULL, epilogue));
     }
     if (!recording->reads_back) return PUMICE_OK;
     PUMICE_TRY(pumice_wait(device, device->submitted));
-    PUMICE_TRY(check_traps(program->tables, recording));
-    exchange(program, recording, arguments, false);
+    PUMICE_TRY(pumice_check_traps(recording));
+    pumice_copy_on_host(recording, false);
     return PUMICE_OK;
 }
 
-static pumice_status run(pumice_program *program, const pumice_argument *arguments) {
-    PUMICE_TRY(pumice_require_usable(program->device));
-    PUMICE_TRY(pumice_check_inputs(program, arguments));
-    PUMICE_TRY(pumice_check_storage(program, arguments));
-    forget_stale_recordings(program);
-    make_key(program, arguments);
+static pumice_status run(pumice_program *program) {
+    forget_stale_recordings(program->module);
+    make_key(program);
     pumice_recording *recording = take_recording(program);
-    pumice_status status = recording ? PUMICE_OK : new_recording(program, arguments, &recording);
+    bool has_settled = recording && pumice_has_settled(recording);
+    if (has_settled) {
+        keep_recording(recording);
+        recording = NULL;
+    }
+    pumice_status status = recording ? PUMICE_OK : new_recording(program, has_settled, &recording);
     if (status) {
-        pumice_recordings_destroy(program, &recording);
+        pumice_recordings_destroy(&recording);
         return status;
     }
-    recording->next = program->recordings;
-    program->recordings = recording;
-    return pumice_replay(program, recording, arguments);
+    keep_recording(recording);
+    return pumice_replay(recording);
 }
 
-pumice_status pumice_program_run(pumice_program *program, const pumice_argument *arguments) {
-    if (!program) return pumice_null_argument(NULL, "handle");
-    return pumice_report(program->device, run(program, arguments));
-}
-
-pumice_status pumice_program_shapes(pumice_program *program, const pumice_argument *arguments) {
-    if (!program) return pumice_null_argument(NULL, "handle");
-    PUMICE_TRY(pumice_report(program->device, pumice_check_inputs(program, arguments)));
-    for (uint32_t i = 0; i < program->tables->parameters.count; i++) {
-        const pumice_parameter *parameter = &program->tables->parameters.items[i];
-        /* NAME_shapes takes its outputs without const. */
-        if (!parameter->is_input && arguments[i].array)
-            pumice_expected_layout(program, parameter, (pumice_array *)(uintptr_t)arguments[i].array);
-    }
-    return PUMICE_OK;
+pumice_status pumice_entry_run(pumice_handle *handle, uint32_t entry, const pumice_argument *arguments,
+                               const pumice_view *const *views) {
+    if (!handle) return pumice_null_argument(NULL, "handle");
+    pumice_program *program = &handle->module->programs[entry];
+    pumice_status status = pumice_accept_call(program, handle, arguments, views);
+    return pumice_report(program->device, status ? status : run(program));
 }

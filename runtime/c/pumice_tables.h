@@ -1,5 +1,5 @@
-/* How generated code describes a program to the runtime. It mirrors pumice.runtime.format.program, which gives the meaning of
- * each part. Applications don't use this header, and it may change in any version. */
+/* How generated code describes a program to the runtime. It mirrors pumice.runtime.format.parts, which gives the
+ * meaning of each part. Applications don't use this header, and it may change in any version. */
 #ifndef PUMICE_TABLES_H
 #define PUMICE_TABLES_H
 
@@ -9,7 +9,7 @@
 extern "C" {
 #endif
 
-#define PUMICE_TABLES_VERSION 1
+#define PUMICE_MODULE_TABLES_VERSION 1
 #define PUMICE_NONE UINT32_MAX
 
 /* A position in pumice_tables.values. */
@@ -54,6 +54,10 @@ typedef struct pumice_parameter {
     bool is_input, is_output;
 } pumice_parameter;
 
+/* A size whose `axis` is one of these is an array's stride on an axis, or its offset into the bound range. */
+#define PUMICE_STRIDE_OF(axis) (PUMICE_MAX_RANK + (axis))
+#define PUMICE_OFFSET_OF (2 * PUMICE_MAX_RANK)
+
 typedef struct pumice_size {
     const char *name;
     uint32_t parameter, axis; /* no axis if the parameter is the size itself */
@@ -71,7 +75,8 @@ typedef enum pumice_range_kind {
     PUMICE_RANGE_ARGUMENT,
     PUMICE_RANGE_CONSTANT,
     PUMICE_RANGE_TEMPORARY,
-    PUMICE_RANGE_TRAP
+    PUMICE_RANGE_TRAP,
+    PUMICE_RANGE_STATE
 } pumice_range_kind;
 
 /* One of Program.buffers. */
@@ -181,14 +186,12 @@ typedef struct pumice_need {
         uint32_t count;    \
     }
 
-typedef struct pumice_tables {
+/* One entry of a module, for one target. A lone pipeline is a module of one entry. */
+typedef struct pumice_entry {
     const char *name;
     const char *kernel_digest; /* names the pipeline cache */
-    const char *weights_file;  /* NULL if the weights are embedded */
-    const uint32_t *weights;
-    uint64_t weights_nbytes;
-    PUMICE_LIST(pumice_need) needs;
     PUMICE_LIST(pumice_parameter) parameters;
+    PUMICE_LIST(pumice_ref *const) strides; /* none, or for each parameter its declared strides or NULL */
     PUMICE_LIST(pumice_size) sizes;
     PUMICE_LIST(pumice_value) values;
     PUMICE_LIST(pumice_ref) structural; /* the varying values that shape a run's commands */
@@ -196,12 +199,37 @@ typedef struct pumice_tables {
     PUMICE_LIST(pumice_range) buffers;
     PUMICE_LIST(pumice_ref) arenas;
     PUMICE_LIST(pumice_image) images;
-    PUMICE_LIST(pumice_blob) constants;
+    PUMICE_LIST(pumice_blob) constants; /* entries and variants that share a constant list the same blob */
     PUMICE_LIST(pumice_kernel) kernels;
     PUMICE_LIST(pumice_step) steps;
     PUMICE_LIST(char *const) traps;
     PUMICE_LIST(char *const) prints; /* the templates of the lines that kernels log */
-} pumice_tables;
+} pumice_entry;
+
+typedef struct pumice_variant {
+    const char *target;
+    PUMICE_LIST(pumice_need) needs;
+    PUMICE_LIST(pumice_entry) entries;
+} pumice_variant;
+
+typedef struct pumice_state {
+    const char *name;
+    pumice_dtype dtype;
+    int rank;
+    int64_t shape[PUMICE_MAX_RANK];
+    /* It starts as the bytes of `initial`, repeated to fill it. If there are none, every 32 bits start as `word`. */
+    pumice_blob initial;
+    uint32_t word;
+} pumice_state;
+
+typedef struct pumice_module_tables {
+    const char *name;
+    const char *weights_file; /* NULL if the weights are embedded */
+    const uint32_t *weights;
+    uint64_t weights_nbytes;
+    PUMICE_LIST(pumice_state) states;
+    PUMICE_LIST(pumice_variant) variants;
+} pumice_module_tables;
 
 /* One for each parameter. An integer is extended to 64 bits by its own signedness; a float is its bits. */
 typedef struct pumice_argument {
@@ -212,14 +240,63 @@ typedef struct pumice_argument {
 uint64_t pumice_f32_bits(float number);
 uint64_t pumice_f64_bits(double number);
 
+/* The functions behind those of a generated header. */
+typedef struct pumice_handle pumice_handle;
+
+pumice_status pumice_handle_create(const pumice_module_tables *tables, pumice_device *device,
+                                   const pumice_load_options *options, pumice_handle **handle);
+pumice_status pumice_handle_create_with(const pumice_module_tables *tables, pumice_device *device,
+                                        const pumice_create_options *options, pumice_handle **handle);
+pumice_status pumice_handle_create_instance(pumice_handle *original, pumice_handle **handle);
+const char *pumice_handle_target(const pumice_handle *handle);
+void pumice_handle_destroy(pumice_handle *handle);
+
+pumice_status pumice_handle_reset(pumice_handle *handle, const char *name);
+pumice_status pumice_handle_state_shape(pumice_handle *handle, const char *name, pumice_array *array);
+pumice_status pumice_handle_state_read(pumice_handle *handle, const char *name, const pumice_array *array);
+pumice_status pumice_handle_state_write(pumice_handle *handle, const char *name, const pumice_array *array);
+
+/* Unless `views` is NULL, it too has one for each parameter, and takes the place of the arguments' arrays. */
+pumice_status pumice_entry_run(pumice_handle *handle, uint32_t entry, const pumice_argument *arguments,
+                               const pumice_view *const *views);
+pumice_status pumice_entry_record(pumice_handle *handle, uint32_t entry, const pumice_argument *arguments,
+                                  const pumice_view *const *views, pumice_frame *frame,
+                                  struct VkCommandBuffer_T *commands);
+/* Sets the dtype, rank and shape of each argument that is only an output. */
+pumice_status pumice_entry_shapes(pumice_handle *handle, uint32_t entry, const pumice_argument *arguments);
+/* Runs once with the steps kept apart, and gives the device seconds of each, summed over its turns. */
+pumice_status pumice_entry_profile(pumice_handle *handle, uint32_t entry, const pumice_argument *arguments,
+                                   double *seconds);
+
+/* ---- What the code that Pumice 0.1.0 generated needs: see pumice_compatibility.c ---- */
+
+#define PUMICE_TABLES_VERSION 1
+
+typedef struct pumice_tables {
+    const char *name, *kernel_digest, *weights_file;
+    const uint32_t *weights;
+    uint64_t weights_nbytes;
+    PUMICE_LIST(pumice_need) needs;
+    PUMICE_LIST(pumice_parameter) parameters;
+    PUMICE_LIST(pumice_size) sizes;
+    PUMICE_LIST(pumice_value) values;
+    PUMICE_LIST(pumice_ref) structural;
+    PUMICE_LIST(pumice_check) checks;
+    PUMICE_LIST(pumice_range) buffers;
+    PUMICE_LIST(pumice_ref) arenas;
+    PUMICE_LIST(pumice_image) images;
+    PUMICE_LIST(pumice_blob) constants;
+    PUMICE_LIST(pumice_kernel) kernels;
+    PUMICE_LIST(pumice_step) steps;
+    PUMICE_LIST(char *const) traps;
+} pumice_tables;
+
 typedef struct pumice_program pumice_program;
 
 pumice_status pumice_program_create(const pumice_tables *tables, pumice_device *device,
                                     const pumice_load_options *options, pumice_program **program);
-/* Sets the dtype, rank and shape of each argument that is only an output. */
 pumice_status pumice_program_shapes(pumice_program *program, const pumice_argument *arguments);
 pumice_status pumice_program_run(pumice_program *program, const pumice_argument *arguments);
-/* Runs once with the steps kept apart, and gives the device seconds of each, summed over its turns. */
 pumice_status pumice_program_profile(pumice_program *program, const pumice_argument *arguments, double *seconds);
 void pumice_program_destroy(pumice_program *program);
 

@@ -1,15 +1,18 @@
 /* Evaluating a program's values: exactly, or not at all. */
-#include <string.h>
-
 #include "pumice_program.h"
 
-size_t pumice_state_length(const pumice_tables *tables) {
-    return (size_t)tables->values.count + tables->parameters.count;
+/* A call's numbers are the entry's values, followed by the bits of each argument. They decide every uniform. */
+size_t pumice_number_count(const pumice_entry *entry) {
+    return (size_t)entry->values.count + entry->parameters.count;
 }
 
-int64_t pumice_size_given(const pumice_size *size, const pumice_argument *arguments) {
-    const pumice_argument *argument = &arguments[size->parameter];
-    return size->axis == PUMICE_NONE ? (int64_t)argument->bits : argument->array->shape[size->axis];
+int64_t pumice_size_given(const pumice_program *program, const pumice_size *size) {
+    const pumice_operand *operand = &program->operands[size->parameter];
+    if (size->axis == PUMICE_NONE) return (int64_t)operand->bits;
+    if (size->axis == PUMICE_OFFSET_OF) return operand->lead;
+    if (size->axis >= PUMICE_STRIDE_OF(0))
+        return PUMICE_MAX(program->stride_sizes[size - program->entry.sizes.items], 0);
+    return operand->view.array.shape[size->axis];
 }
 
 static bool product_fits(int64_t a, int64_t b) {
@@ -78,39 +81,48 @@ static int64_t apply_float(pumice_op op, int64_t first, int64_t second) {
     return word;
 }
 
-/* Returns whether every value fits 64 bits. Without arguments, sizes and Params are zero. */
-bool pumice_evaluate(const pumice_tables *tables, const pumice_argument *arguments, int64_t *values) {
+/* Computes the other values from the sizes and Params among them. Returns whether every one fits 64 bits. */
+bool pumice_derive(const pumice_entry *entry, int64_t *values) {
     bool exact = true;
-    for (uint32_t i = 0; i < tables->values.count; i++) {
-        const int64_t *operands = tables->values.items[i].operands;
-        pumice_op op = tables->values.items[i].op;
-        if (op == PUMICE_OP_CONST) {
+    for (uint32_t i = 0; i < entry->values.count; i++) {
+        const int64_t *operands = entry->values.items[i].operands;
+        pumice_op op = entry->values.items[i].op;
+        if (op == PUMICE_OP_CONST)
             values[i] = operands[0];
-        } else if (op == PUMICE_OP_SIZE) {
-            values[i] = arguments ? pumice_size_given(&tables->sizes.items[operands[0]], arguments) : 0;
-        } else if (op == PUMICE_OP_PARAM) {
-            values[i] = arguments ? (int64_t)arguments[operands[0]].bits : 0;
-            exact &= values[i] >= 0 || tables->parameters.items[operands[0]].dtype != PUMICE_U64;
-        } else if (op == PUMICE_OP_SELECT) {
+        else if (op == PUMICE_OP_SELECT)
             values[i] = values[operands[values[operands[0]] ? 1 : 2]];
-        } else if (op >= PUMICE_OP_FADD) {
+        else if (op >= PUMICE_OP_FADD)
             values[i] = apply_float(op, values[operands[0]], op < PUMICE_OP_FFLOOR ? values[operands[1]] : 0);
-        } else {
+        else if (op != PUMICE_OP_SIZE && op != PUMICE_OP_PARAM)
             exact &= apply(op, values[operands[0]], values[operands[1]], &values[i]);
-        }
     }
-    for (uint32_t i = 0; arguments && i < tables->parameters.count; i++)
-        values[tables->values.count + i] = (int64_t)arguments[i].bits;
     return exact;
 }
 
-/* A value that counts something, so that anything negative means none. */
-uint64_t pumice_amount(const pumice_program *program, pumice_ref ref) {
-    return ref == PUMICE_NONE || program->values[ref] < 0 ? 0 : (uint64_t)program->values[ref];
+/* Computes the numbers of the call in hand. Returns whether every one fits 64 bits. */
+bool pumice_evaluate(pumice_program *program) {
+    const pumice_entry *entry = &program->entry;
+    int64_t *values = program->values;
+    bool exact = true;
+    for (uint32_t i = 0; i < entry->values.count; i++) {
+        const pumice_value *value = &entry->values.items[i];
+        int64_t source = value->operands[0];
+        if (value->op == PUMICE_OP_SIZE) values[i] = pumice_size_given(program, &entry->sizes.items[source]);
+        if (value->op != PUMICE_OP_PARAM) continue;
+        values[i] = (int64_t)program->operands[source].bits;
+        exact &= values[i] >= 0 || entry->parameters.items[source].dtype != PUMICE_U64;
+    }
+    for (uint32_t i = 0; i < entry->parameters.count; i++)
+        values[entry->values.count + i] = (int64_t)program->operands[i].bits;
+    return pumice_derive(entry, values) && exact;
 }
 
-VkExtent3D pumice_image_extent(const pumice_program *program, const pumice_image *image) {
-    const int64_t *values = program->values;
+/* A value that counts something, so that anything negative means none. */
+uint64_t pumice_amount(const int64_t *values, pumice_ref ref) {
+    return ref == PUMICE_NONE || values[ref] < 0 ? 0 : (uint64_t)values[ref];
+}
+
+VkExtent3D pumice_image_extent(const int64_t *values, const pumice_image *image) {
     VkExtent3D extent = {(uint32_t)values[image->extent[0]], (uint32_t)values[image->extent[1]],
                          image->rank == 3 ? (uint32_t)values[image->extent[2]] : 1};
     return extent;

@@ -88,12 +88,25 @@ CArray = structure(
     *pointers("host", "buffer"),
     ("offset", c.c_uint64),
 )
+CreateOptions = structure(
+    ("size", c.c_size_t),
+    ("load", LoadOptions),
+    ("has_weights_descriptor", c.c_bool),
+    ("weights_descriptor", c.c_int),
+    ("weights_offset", c.c_uint64),
+    ("target", c.c_char_p),
+)
+CView = structure(("size", c.c_size_t), ("array", CArray), ("strides", c.c_int64 * 16), *pointers("image"))
 
 
 class CError(Exception):
     def __init__(self, status, message):
         super().__init__(message)
         self.status = status
+
+
+def _word(address):
+    return c.c_uint64.from_address(address).value
 
 
 class Spy:
@@ -107,6 +120,7 @@ class Spy:
 
     def __init__(self):
         self.shaders, self.cache_sizes, self.batches, self.recorded, self.submits, self._kept = [], [], [], [], [], []
+        self.allocated, self.copied = [], []  # bytes
         self.delays = []  # The next submissions take this many seconds longer.
         self._watchers = {
             b"vkCreateShaderModule": (4, lambda _, info, *rest: self._note_shader(self.ShaderInfo.from_address(info))),
@@ -116,6 +130,8 @@ class Spy:
             ),
             b"vkCreateComputePipelines": (6, lambda _, cache, count, *rest: self.batches.append(count & 0xFFFFFFFF)),
             b"vkCreateDescriptorPool": (4, lambda *arguments: self.recorded.append(arguments)),
+            b"vkAllocateMemory": (4, lambda _, info, *rest: self.allocated.append(_word(info + 16))),
+            b"vkCmdCopyBuffer": (5, self._note_copy),
             b"vkQueueSubmit": (4, self._note_submit),
         }
         real = c.cast(c.CDLL(os.environ["PUMICE_VULKAN_LOADER"]).vkGetInstanceProcAddr, c.c_void_p).value
@@ -123,6 +139,9 @@ class Spy:
 
     def _note_shader(self, info):
         self.shaders.append(c.string_at(info.code, info.size))
+
+    def _note_copy(self, commands, source, destination, count, regions):
+        self.copied += [_word(regions + 24 * i + 16) for i in range(count & 0xFFFFFFFF)]
 
     def _note_submit(self, *arguments):
         self.submits.append(arguments)
@@ -144,6 +163,11 @@ class Spy:
             return self._address(kind(lambda *arguments: watch(*arguments) or kind(address)(*arguments)))
 
         return self._address(self.Find(find))
+
+
+def spied(open_c, **options):
+    spy = Spy()
+    return spy, open_c(vulkan=c.addressof(spy.vulkan), **options)
 
 
 class Toolchain:
@@ -196,7 +220,8 @@ class CDevice:
             destroy(handle)
 
     def load(self, program, load_options=None, **options):
-        return CProgram(self, program, load_options, options)
+        handle = CHandle(self, program, options).create(load_options)
+        return handle if isinstance(program, pu.ModuleProgram) else CProgram(handle, program)
 
     def buffer(self, content):
         handle = self.own(self.api.pumice_buffer_destroy, c.c_void_p())
@@ -219,40 +244,89 @@ def described(array, buffer=None, offset=0):
     return CArray(code, array.ndim, shape, None if buffer else array.ctypes.data, buffer, offset)
 
 
-class CProgram:
-    """Called like an Executable, but by position alone."""
+def viewed(view, whole=None, buffer=None):
+    """A pumice_view for a NumPy view, or for the same part of a buffer that holds a copy of `whole`."""
+    place = (None, buffer, view.ctypes.data - whole.ctypes.data) if buffer else (view.ctypes.data, None, 0)
+    array = CArray(DTYPE_CODES[from_numpy(view.dtype)], view.ndim, view.shape, *place)
+    return CView(c.sizeof(CView), array, tuple(stride // view.itemsize for stride in view.strides))
 
-    def __init__(self, device, program, load_options, options):
-        self.program, self._check = program, device.check
+
+class CHandle:
+    """A NAME_handle, with the functions that belong to no entry. Indexing it gives an entry."""
+
+    def __init__(self, device, program, options):
+        self.device, self.program, self._options = device, program, options
         self._library, self.header = device.toolchain.library(program, **options)
-        self.handle = device.own(self._function("destroy"), c.c_void_p())
-        load_options = load_options or LoadOptions(os.fsencode(self.header.with_suffix(".weights")))
-        self._check(self._function("create")(device.handle, c.byref(load_options), c.byref(self.handle)))
+        self.handle = device.own(self.function("destroy"), c.c_void_p())
 
-    def _function(self, name):
+    def function(self, name):
         return getattr(self._library, f"{self.header.stem}_{name}")
 
     def call(self, name, *arguments):
-        """Calls NAME_run or NAME_shapes, with all its arguments."""
+        self.device.check(self.function(name)(self.handle, *arguments))
+
+    def create(self, options):
+        options = options or LoadOptions(os.fsencode(self.header.with_suffix(".weights")))
+        create = self.function("create_with" if isinstance(options, CreateOptions) else "create")
+        self.device.check(create(self.device.handle, c.byref(options), c.byref(self.handle)))
+        return self
+
+    def instance(self):
+        other = CHandle(self.device, self.program, self._options)
+        self.call("create_instance", c.byref(other.handle))
+        return other
+
+    def destroy(self):
+        self.function("destroy")(self.handle)
+        self.handle.value = None
+
+    @property
+    def target(self):
+        self.function("target").restype = c.c_char_p
+        return self.function("target")(self.handle).decode()
+
+    def read(self, name):
+        layout = CArray()
+        self.call("state_shape", name.encode(), c.byref(layout))
+        result = np.ones(layout.shape[: layout.rank], list(DTYPE_CODES)[layout.dtype - 1].numpy)
+        self.call("state_read", name.encode(), c.byref(described(result)))
+        return result
+
+    def write(self, name, array):
+        self.call("state_write", name.encode(), _c_argument(array, None))
+
+    def __getitem__(self, entry):
+        return CProgram(self, self.program[entry], f"{entry}_")
+
+
+class CProgram:
+    """Called like an Executable, but by position alone. It doesn't return the states that it writes."""
+
+    def __init__(self, owner, program, prefix=""):
+        self.owner, self.program, self.header, self._prefix = owner, program, owner.header, prefix
+
+    def call(self, name, *arguments, before=()):
+        """Calls NAME_run or another of an entry's functions, with all its arguments."""
         converted = map(_c_argument, arguments, itertools.chain(self.program.inputs, itertools.repeat(None)))
-        self._check(self._function(name)(self.handle, *converted))
+        self.owner.call(self._prefix + name, *before, *converted)
 
     def __call__(self, *arguments):
         arrays = {p.buffer: given for p, given in zip(self.program.inputs, arguments) if isinstance(p, Array)}
-        fresh = {output: CArray() for output in self.program.outputs if output.buffer not in arrays}
+        outputs = [output for output in self.program.outputs if self.program.buffers[output.buffer].kind != "state"]
+        fresh = {output: CArray() for output in outputs if output.buffer not in arrays}
         self.call("shapes", *arguments, *fresh.values())
         for output, layout in fresh.items():
             assert layout.dtype == DTYPE_CODES[output.dtype]
             arrays[output.buffer] = np.ones(layout.shape[: layout.rank], output.dtype.numpy)
         self.call("run", *arguments, *(arrays[output.buffer] for output in fresh))
-        results = tuple(arrays[output.buffer] for output in self.program.outputs)
-        results = results[: len(results) - self.program.hidden_outputs]
-        return results if self.program.returns_tuple else results[0]
+        returned = self.program.outputs[: len(self.program.outputs) - self.program.hidden_outputs]
+        results = tuple(arrays[output.buffer] for output in returned if output in outputs)
+        return results if self.program.returns_tuple or not results else results[0]
 
 
 def _c_argument(value, declared):
-    if value is None or isinstance(value, np.ndarray | CArray):
-        return value if value is None else c.byref(value if isinstance(value, CArray) else described(value))
+    if value is None or isinstance(value, np.ndarray | c.Structure):
+        return value if value is None else c.byref(described(value) if isinstance(value, np.ndarray) else value)
     dtype = declared.dtype if declared else pu.i64
     if dtype.is_float and dtype.bits == 16:
         return c.c_uint16(scalar_value(declared, value))

@@ -19,12 +19,12 @@ from aot.support import (
     UNSUPPORTED,
     CError,
     LoadOptions,
-    Spy,
     Vulkan,
     assert_same_bits,
     cc,
     described,
     frozen,
+    spied,
 )
 from pumice.aot import c_device_tables
 from pumice.runtime.execution.budget import FIRST_INVOCATIONS, INVOCATIONS_PER_WORK, TARGET_SECONDS
@@ -42,11 +42,6 @@ def assert_right(loaded, **options):
     arguments = everything.arguments(**options)
     expected = everything.expected(*arguments)
     assert_same_bits(loaded(*arguments), expected)
-
-
-def spied(open_c, **options):
-    spy = Spy()
-    return spy, open_c(vulkan=c.addressof(spy.vulkan), **options)
 
 
 def test_every_kind_of_step_at_changing_sizes(each_c_device):

@@ -8,7 +8,8 @@ import numpy as np
 import pumice as pu
 import pytest
 from aot import everything
-from aot.support import CXX, RUNTIME, STRICT, VERSION_1, Spy, assert_same_bits, cc, frozen, run, vulkan_include
+from aot.support import CXX, HERE, RUNTIME, STRICT, VERSION_1, Spy, assert_same_bits, cc, frozen, run, vulkan_include
+from pumice.runtime.format.program import StateSpec
 
 HOSTILE = ["*/ #error /*", 'a"b\\', "??/", "../../up", "int", "größe😀", "%s%n", "new\nline\r\0", "NULL", "a-b", "a_b"]
 
@@ -125,3 +126,22 @@ def test_several_pipelines_link_into_one_cpp_program(toolchain, c_environment, t
 @pytest.mark.slow
 def test_the_optimiser_finds_nothing_to_warn_of(tmp_path):
     cc("-O3", "-c", "-Wshadow", "-Wconversion", *RUNTIME.rglob("*.c"), cwd=tmp_path)
+
+
+def test_c_that_the_first_release_generated_runs_on_this_runtime(c_device):
+    def as_released(source):
+        return (HERE / "released" / ("everything.h" if b"#ifndef" in source else "everything.c")).read_bytes()
+
+    loaded = c_device.load(frozen(), edit=as_released)
+    assert b"run_views" not in loaded.header.read_bytes()
+    assert_same_bits(loaded(*everything.arguments()), everything.expected(*everything.arguments()))
+
+
+def test_entries_and_states_of_any_name_get_functions_of_their_own(tmp_path):
+    state = StateSpec("".join(HOSTILE), pu.i32, (2,), np.int32([1, 2]))
+    names = [*HOSTILE, "state", "create", "", "/"]
+    entries = {name: dataclasses.replace(frozen(), name=name, states=(state,)) for name in names}
+    header, source, *_ = pu.aot.write_c(pu.ModuleProgram("odd", entries), tmp_path)
+    assert header.read_bytes().isascii() and header.read_text().count("_run(") == len(names)
+    assert source.read_text().count("0x07230203") == len(frozen().kernels)  # Equal kernels are stored once.
+    cc("-fsyntax-only", source)

@@ -1,5 +1,5 @@
 /* Replays a bundle's examples, as `pumice verify` does, on a device without Python. */
-#include "../pumice_internal.h"
+#include "../pumice_program.h"
 
 #include <math.h>
 
@@ -8,16 +8,22 @@
 #define PROFILE_RUNS 5
 
 typedef struct session {
-    const pumice_tables *tables;
+    const pumice_module_tables *tables;
     pumice_device *device;
-    pumice_program *program;
+    pumice_handle *handle;
     FILE *file;
-    pumice_array *arrays; /* these two have an entry for each parameter */
+    uint32_t most_parameters;
+    pumice_array *arrays; /* these two have room for the parameters of any entry */
     pumice_argument *arguments;
+    pumice_array state;
     unsigned char *expected;
     double *seconds;
     bool matches;
 } session;
+
+static const pumice_entry *entry_of(const session *s, const pumice_example *example) {
+    return &s->handle->module->programs[example->entry].entry;
+}
 
 static double from_half(uint64_t bits) {
     int exponent = (int)(bits >> 10 & 31);
@@ -64,10 +70,11 @@ static pumice_status read_blob(session *s, const pumice_blob *blob, void *data) 
 }
 
 static pumice_status load_arguments(session *s, const pumice_example *example) {
-    for (uint32_t i = 0; i < s->tables->parameters.count; i++) {
-        const pumice_parameter *parameter = &s->tables->parameters.items[i];
+    for (uint32_t i = 0; i < entry_of(s, example)->parameters.count; i++) {
+        const pumice_parameter *parameter = &entry_of(s, example)->parameters.items[i];
         const pumice_example_argument *source = &example->arguments[i];
         s->arguments[i].bits = source->bits;
+        s->arguments[i].array = NULL;
         if (parameter->buffer == PUMICE_NONE) continue;
         pumice_release(s->device, s->arrays[i].host);
         s->arrays[i] = pumice_host_array(NULL, parameter->dtype, parameter->rank, source->shape);
@@ -78,9 +85,18 @@ static pumice_status load_arguments(session *s, const pumice_example *example) {
     return PUMICE_OK;
 }
 
+static pumice_status read_state(session *s, const char *name) {
+    pumice_release(s->device, s->state.host);
+    s->state.host = NULL;
+    PUMICE_TRY(pumice_handle_state_shape(s->handle, name, &s->state));
+    PUMICE_NEW(s->device, s->state.host, unsigned char, pumice_array_nbytes(&s->state));
+    return pumice_handle_state_read(s->handle, name, &s->state);
+}
+
 static pumice_status check_output(session *s, const pumice_example *example, size_t number, uint32_t position) {
     const pumice_example_argument *source = &example->arguments[position];
-    const pumice_array *array = &s->arrays[position];
+    if (source->state) PUMICE_TRY(read_state(s, source->state));
+    const pumice_array *array = source->state ? &s->state : &s->arrays[position];
     pumice_release(s->device, s->expected);
     PUMICE_NEW(s->device, s->expected, unsigned char, source->expected.nbytes);
     PUMICE_TRY(read_blob(s, &source->expected, s->expected));
@@ -113,11 +129,13 @@ static double median(const double *first, size_t stride) {
 }
 
 static pumice_status print_profile(session *s, const pumice_example *example) {
-    size_t count = s->tables->steps.count;
+    const pumice_entry *entry = entry_of(s, example);
+    size_t count = entry->steps.count;
     PUMICE_NEW(s->device, s->seconds, double, PROFILE_RUNS *count);
     for (size_t run = 0; run < PROFILE_RUNS; run++) {
         PUMICE_TRY(load_arguments(s, example)); /* a run may update them */
-        pumice_status status = pumice_program_profile(s->program, s->arguments, s->seconds + run * count);
+        PUMICE_TRY(pumice_handle_reset(s->handle, NULL));
+        pumice_status status = pumice_entry_profile(s->handle, example->entry, s->arguments, s->seconds + run * count);
         if (status != PUMICE_ERROR_UNSUPPORTED) PUMICE_TRY(status);
         if (status) {
             puts(pumice_error_message());
@@ -125,10 +143,10 @@ static pumice_status print_profile(session *s, const pumice_example *example) {
         }
     }
     double total = 0;
-    printf("\n%s on %s\n%12s  step\n", s->tables->name, pumice_device_name(s->device), "time (us)");
+    printf("\n%s on %s\n%12s  step\n", entry->name, pumice_device_name(s->device), "time (us)");
     for (size_t i = 0; i < count; i++) {
         double seconds = median(s->seconds + i, count);
-        if (s->tables->steps.items[i].name) printf("%12.1f  %s\n", seconds * 1e6, s->tables->steps.items[i].name);
+        if (entry->steps.items[i].name) printf("%12.1f  %s\n", seconds * 1e6, entry->steps.items[i].name);
         total += seconds;
     }
     printf("%12.1f  total\n", total * 1e6);
@@ -147,38 +165,46 @@ static pumice_status open_session(session *s, const char *folder, const char *ex
     memset(&options, 0, sizeof options);
     options.weights_path = path;
     PUMICE_TRY(pumice_device_create(NULL, &s->device));
-    PUMICE_NEW(s->device, s->arrays, pumice_array, s->tables->parameters.count);
-    PUMICE_NEW(s->device, s->arguments, pumice_argument, s->tables->parameters.count);
-    return pumice_program_create(s->tables, s->device, &options, &s->program);
+    PUMICE_TRY(pumice_handle_create(s->tables, s->device, &options, &s->handle));
+    const pumice_module *module = s->handle->module;
+    for (uint32_t i = 0; i < module->program_count; i++)
+        s->most_parameters = PUMICE_MAX(s->most_parameters, module->programs[i].entry.parameters.count);
+    PUMICE_NEW(s->device, s->arrays, pumice_array, s->most_parameters);
+    PUMICE_NEW(s->device, s->arguments, pumice_argument, s->most_parameters);
+    return PUMICE_OK;
 }
 
 static pumice_status replay(session *s, const pumice_example *examples, size_t count) {
     for (size_t number = 0; number < count; number++) {
         PUMICE_TRY(load_arguments(s, &examples[number]));
-        PUMICE_TRY(pumice_program_run(s->program, s->arguments));
-        for (uint32_t i = 0; i < s->tables->parameters.count; i++)
+        PUMICE_TRY(pumice_entry_run(s->handle, examples[number].entry, s->arguments, NULL));
+        for (uint32_t i = 0; i < examples[number].count; i++)
             if (examples[number].arguments[i].name) PUMICE_TRY(check_output(s, &examples[number], number, i));
     }
     return print_profile(s, &examples[0]);
 }
 
-int pumice_verify_main(int argc, char **argv, const pumice_tables *tables, const char *examples_file,
+int pumice_verify_main(int argc, char **argv, const pumice_module_tables *tables, const char *examples_file,
                        const pumice_example *examples, size_t count) {
     if (argc > 2 || (argc == 2 && argv[1][0] == '-')) {
         fprintf(stderr, "Usage: %s [FOLDER]\nReplays FOLDER/%s. PUMICE_DEVICE picks the device.\n", argv[0],
                 examples_file);
         return 2;
     }
-    session s = {tables, NULL, NULL, NULL, NULL, NULL, NULL, NULL, true};
+    session s;
+    memset(&s, 0, sizeof s);
+    s.tables = tables;
+    s.matches = true;
     pumice_status status = open_session(&s, argc == 2 ? argv[1] : ".", examples_file);
     if (!status) status = replay(&s, examples, count);
     if (status) fprintf(stderr, "%s\n", pumice_error_message());
-    for (uint32_t i = 0; s.arrays && i < tables->parameters.count; i++) pumice_release(s.device, s.arrays[i].host);
+    for (uint32_t i = 0; s.arrays && i < s.most_parameters; i++) pumice_release(s.device, s.arrays[i].host);
     pumice_release(s.device, s.arrays);
     pumice_release(s.device, s.arguments);
+    pumice_release(s.device, s.state.host);
     pumice_release(s.device, s.expected);
     pumice_release(s.device, s.seconds);
-    pumice_program_destroy(s.program);
+    pumice_handle_destroy(s.handle);
     pumice_device_destroy(s.device);
     if (s.file) fclose(s.file);
     return status ? 2 : !s.matches;

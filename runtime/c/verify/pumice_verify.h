@@ -14,15 +14,18 @@ typedef struct pumice_example_argument {
     uint64_t bits;
     int64_t shape[PUMICE_MAX_RANK];
     pumice_blob given, expected;
+    const char *state; /* if the output is a state */
 } pumice_example_argument;
 
 typedef struct pumice_example {
-    const pumice_example_argument *arguments; /* one for each parameter */
+    uint32_t entry;
+    const pumice_example_argument *arguments; /* one for each parameter, then one for each state to compare */
+    uint32_t count;
     double rtol, atol;
 } pumice_example;
 
 /* Prints errors and a profile. Returns 0 if every output matches, 1 if one doesn't, and 2 after an error. */
-int pumice_verify_main(int argc, char **argv, const pumice_tables *tables, const char *examples_file,
+int pumice_verify_main(int argc, char **argv, const pumice_module_tables *tables, const char *examples_file,
                        const pumice_example *examples, size_t count);
 
 #ifdef __cplusplus
