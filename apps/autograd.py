@@ -62,7 +62,7 @@ def function(
 
 def _check(pipeline: pu.Pipeline) -> None:
     shown = {str(size) for each in pipeline.inputs if isinstance(each, pu.Input) for size in each.shape}
-    if missing := sorted(set(pipeline.sizes) - shown):
+    if missing := sorted(set(pipeline.sizes) - shown - pipeline.layout_sizes):
         raise pu.UnsupportedError(
             f"No input of {pipeline.name} has an axis of the size {missing[0]}, and a torch.autograd.Function takes no "
             "keyword arguments. Make it a pu.Param."

@@ -71,7 +71,7 @@ class Digest:
         if kind is frozenset and all(type(item) is str for item in value):
             return ["set", sorted(value)]
         if isinstance(value, DeferredArray) or (isinstance(value, np.ndarray) and value.nbytes > _MOST_HASHED_BYTES):
-            return [kind is DeferredArray, value.dtype.name, value.shape]
+            return [isinstance(value, DeferredArray), value.dtype.name, value.shape]
         if isinstance(value, np.ndarray | np.generic):
             # In the order of memory, so that a transposed matrix isn't copied.
             content = hashlib.sha256(value.ravel("K").view(np.uint8).data).digest()

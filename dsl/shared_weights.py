@@ -35,7 +35,8 @@ class ConstantLayouts:
                 if [(each.name, each.args) for each in first] != [(each.name, each.args) for each in directives]:
                     raise ScheduleError(
                         f"{directives[0].where}: another entry's schedule ({first[0].where}) gives {constant.name} a "
-                        "different layout, but a module holds each constant once; keep one of the two"
+                        "different layout, but a module holds each constant once; keep one of the two, or start from "
+                        "pu.autoschedule(module)"
                     )
 
     def orders(self, algorithm: Algorithm) -> dict[Function, list[int]]:

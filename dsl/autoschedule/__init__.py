@@ -17,18 +17,22 @@ docs/internals/autoscheduler.md follows a larger example through every step.
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from typing import overload
 
 from pumice.runtime.errors import ArgumentError
 from pumice.runtime.garbage import without_cycle_collection
 from pumice.runtime.target import Target, as_target
 
 from ..frontend.location import located
+from ..frontend.module import Module
 from ..frontend.pipeline import Outputs, Pipeline, as_pipeline, refusing_deep_nesting
 from ..frontend.schedule import Schedule
 from ..frontend.variables import Param
 from ..lower.analysis.algorithm import Algorithm, Function
 from ..lower.analysis.bounds_inference import infer_bounds
+from ..shared_weights import ConstantLayouts
 from .analysis.epilogues import find_epilogues
+from .analysis.estimates import estimated_work
 from .analysis.graph import FuncGraph
 from .analysis.loop_nests import FusedNest, build_nests
 from .choices import Choices
@@ -39,27 +43,56 @@ from .templates.attention import reserve_attention_folds
 from .textures import prefer_textures
 
 
+@overload
+def autoschedule(
+    outputs: Module,
+    *,
+    target: Target | str | None = None,
+    estimates: Mapping[str, int] | None = None,
+    storage: str = "buffer",
+) -> dict[str, Schedule]: ...
+@overload
 def autoschedule(
     outputs: Outputs,
     *,
     target: Target | str | None = None,
     estimates: Mapping[str, int] | None = None,
     storage: str = "buffer",
-) -> Schedule:
+) -> Schedule: ...
+def autoschedule(
+    outputs: Outputs | Module,
+    *,
+    target: Target | str | None = None,
+    estimates: Mapping[str, int] | None = None,
+    storage: str = "buffer",
+) -> Schedule | dict[str, Schedule]:
     """A schedule for `target`, by default any Vulkan device: the one that `pu.build` uses if nothing has been tuned.
 
     `estimates` gives the likely values of Sizes and integer Params by name. The schedule is right for any values.
     With `storage="texture"`, inputs, constants and intermediates are kept in textures wherever they fit.
+    For a Module it gives a schedule for each entry, and these agree on the layouts of their constants.
     """
     if storage not in ("buffer", "texture"):
         raise ArgumentError(f'storage= takes "buffer" or "texture", not {storage!r}.')
-    pipeline, target = as_pipeline(outputs), as_target(target)
-    sizes = checked_estimates(pipeline, estimates)
-    with without_cycle_collection(), refusing_deep_nesting(pipeline):
-        schedule = choose_schedule(infer_bounds(pipeline), target, sizes)
-    if storage == "texture":
-        prefer_textures(pipeline, schedule, target)
-    return schedule
+    pipelines = list(outputs.values()) if isinstance(outputs, Module) else [as_pipeline(outputs)]
+    target, layouts, algorithms, schedules = as_target(target), ConstantLayouts(), {}, {}
+    if isinstance(outputs, Module):
+        estimates_of = estimates_by_entry(outputs.name, pipelines, estimates)
+        sizes = {each: checked_estimates(each, estimates_of[each.name]) for each in pipelines}
+    else:
+        sizes = {pipelines[0]: checked_estimates(pipelines[0], estimates)}
+    with without_cycle_collection():
+        for pipeline in pipelines:
+            with refusing_deep_nesting(pipeline):
+                algorithms[pipeline] = infer_bounds(pipeline)
+        for pipeline in sorted(pipelines, key=lambda each: estimated_work(algorithms[each], sizes[each])):
+            algorithm = algorithms[pipeline]
+            with refusing_deep_nesting(pipeline):
+                schedule = choose_schedule(algorithm, target, sizes[pipeline], None, layouts.orders(algorithm))
+            if storage == "texture":
+                prefer_textures(pipeline, schedule, target)
+            schedules[pipeline.name] = layouts.apply(schedule, pipeline)
+    return {name: schedules[name] for name in outputs} if isinstance(outputs, Module) else schedules[pipelines[0].name]
 
 
 def choose_schedule(

@@ -16,7 +16,7 @@ from pumice.runtime.target import Target
 from ..frontend.func import Func
 from ..frontend.pipeline import Pipeline
 from ..frontend.schedule import Schedule
-from ..frontend.sources import Source
+from ..frontend.sources import Source, State
 
 _TEXEL_LANES = 4
 _NOT_AT_ROOT = frozenset({"compute_inline", "compute_at"})
@@ -38,7 +38,11 @@ def prefer_textures(pipeline: Pipeline, schedule: Schedule, target: Target) -> N
         is_inline = source.parent or source in with_epilogue or directives[source] & _NOT_AT_ROOT
         return not is_inline and bool(directives[source] or len(source.definitions) > 1)
 
+    updated = {source.in_place for source in pipeline.sources if isinstance(source, Func)}
+
     def is_movable(source: Source) -> bool:
+        if source in updated or isinstance(source, State):  # Every call would copy the whole of a state.
+            return False
         if isinstance(source, Func) and (source in pipeline.outputs or source.fold or source.in_place):
             return False
         return is_stored(source) and not directives[source] & _PREVENT_A_MOVE and _fits_an_image(source, target)

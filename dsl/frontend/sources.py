@@ -229,6 +229,16 @@ class Constant(Source):
         return self.elements.min().item(), self.elements.max().item()
 
 
+class _MadeByUser(DeferredArray):
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A pipeline is pickled only for the workers of a build, which need just the array's type and shape."""
+        return _MadeByUser, (_left_behind, self.dtype, self.shape)
+
+
+def _left_behind() -> NoReturn:
+    raise DefinitionError("the function of a pu.deferred_constant isn't pickled with it; pickle the built program")
+
+
 def constant(values: ArrayLike, dtype: DType | None = None, *, name: str = "constant", copy: bool = True) -> Constant:
     """An array built into the program. Python numbers become i32, f32 or c64; a NumPy array keeps its type.
 
@@ -272,4 +282,4 @@ def deferred_constant(
             )
         return data.astype(dtype.numpy, copy=False)
 
-    return Constant(name, dtype, DeferredArray(checked, dtype.numpy, fixed), is_shared=True)
+    return Constant(name, dtype, _MadeByUser(checked, dtype.numpy, fixed), is_shared=True)

@@ -41,11 +41,16 @@ class Measurer:
         self._arrays = {name: _to_numpy(arguments[name], name) for name in arguments if name in arrays}
         self._sizes = dict(arguments)
         self._inputs = {each.name: self._sizes.pop(each.name) for each in pipeline.inputs}
-        self._inputs |= {name: device.array(array) for name, array in self._arrays.items()}
+        # Only a host array is sure to suit an input that declares strides. Its transfers are not timed.
+        self._strided = {each.name for each in pipeline.offset_sizes}
+        self._inputs |= {name: self._copy_of(name) for name in self._arrays}
         self._updated = [each.in_place.name for each in pipeline.sources if isinstance(each, Func) and each.in_place]
         self._reference: list[NDArray[Any]] | None = None
         self._control: Executable | None = None
         self._control_seconds = math.inf
+
+    def _copy_of(self, name: str) -> DeviceArray | NDArray[Any]:
+        return self._arrays[name].copy() if name in self._strided else self._device.array(self._arrays[name])
 
     def time(self, executable: Executable) -> float:
         self._warm_up(executable)
@@ -76,7 +81,7 @@ class Measurer:
 
     def is_right(self, executable: Executable) -> bool:
         """Applies the caller's check. Without one, compares the results with those of the first program checked."""
-        fresh = {name: self._device.array(self._arrays[name]) for name in self._updated if name in self._arrays}
+        fresh = {name: self._copy_of(name) for name in self._updated if name in self._arrays}
         executable.reset()
         outputs = executable(*(self._inputs | fresh).values(), **self._sizes)
         results = [np.asarray(each) for each in (outputs if isinstance(outputs, tuple) else (outputs,))]

@@ -13,7 +13,7 @@ import numpy as np
 
 from ..errors import ArgumentError
 from ..format.arguments import CallSignature, describe, host_array, integer_value, scalar_value
-from ..format.program import MAX_EXTENT, Array, Program, Scalar
+from ..format.program import MAX_EXTENT, Array, ModuleProgram, Program, Scalar
 from ..format.strides import Strided, dense_strides
 from ..host_copy import copy_on_host
 from ..lru import Lru
@@ -53,6 +53,8 @@ class Executable:
     """
 
     def __init__(self, program: Program, device: DeviceLike = None) -> None:
+        if isinstance(program, ModuleProgram):
+            raise ArgumentError(f"'{program.name}' is a module. Load it with pu.LoadedModule.")
         if not isinstance(program, Program):
             raise ArgumentError(f"Executable takes a Program, not {program!r:.60}. Make one with pu.build.")
         device = get_device(device)

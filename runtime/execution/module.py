@@ -22,6 +22,8 @@ class LoadedModule(Mapping[str, Executable]):
     """
 
     def __init__(self, program: ModuleProgram, device: DeviceLike = None) -> None:
+        if isinstance(program, Program):
+            raise ArgumentError(f"'{program.name}' is one pipeline. Load it with pu.Executable.")
         if not isinstance(program, ModuleProgram):
             raise ArgumentError(f"LoadedModule takes a ModuleProgram, not {program!r:.60}. Make one with pu.build.")
         self.device = get_device(device)

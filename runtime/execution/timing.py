@@ -127,6 +127,8 @@ def seconds_per_run(plan: RunPlan, binding: BufferBinding, run: Run) -> float:
     once = float(watch.measure(run)[0])
     repeats = max(1, min(int(_BATCH_SECONDS / max(once, 1e-6)), MAX_DISPATCHES // max(len(plan.commands), 4)))
     samples = [once]
+    if plan.loaded.written_states:  # A second run would start from another state, such as a full cache.
+        repeats = 1
     if repeats > 1:
         watch, samples = batch(repeats), []
     deadline = time.perf_counter() + _BUDGET_SECONDS

@@ -6,12 +6,11 @@ import math
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Any, NoReturn
+from typing import Any
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from ..errors import PumiceError
 from ..host_copy import available_cores
 
 # Arrays are made ahead of their use, on several threads, until this many bytes of them are waiting.
@@ -35,12 +34,8 @@ class DeferredArray:
         return np.array(self.make(), dtype, copy=copy, order="C").reshape(self.shape)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """Only the workers of a build are sent one, and they need just its type and shape."""
-        return DeferredArray, (_left_behind, self.dtype, self.shape)
-
-
-def _left_behind() -> NoReturn:
-    raise PumiceError("A deferred constant's elements were not pickled. Save the program to a .pmx file instead.")
+        """It is pickled as its elements, since `make` may not be picklable."""
+        return np.asarray, (np.asarray(self),)
 
 
 ConstantArray = NDArray[Any] | DeferredArray

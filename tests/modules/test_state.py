@@ -107,6 +107,8 @@ def test_prefill_then_decode(device):
         assert_allclose(running["decode"](tokens[count - 1]), decoded(tokens[:count], weights()), rtol=1e-3, atol=1e-3)
     with pytest.raises(pu.ArgumentError, match="the cache is full"):
         running["decode"](tokens[8])
+    running.state["position"] = np.int32(7)
+    assert running["decode"].time(tokens[8]) > 0
     running.reset("position")
     assert_allclose(running["decode"](tokens[0]), decoded(tokens[:1], weights()), rtol=1e-3, atol=1e-3)
 
@@ -155,7 +157,7 @@ def test_bad_definitions_are_refused():
         (lambda: pu.Module("m", []), "a list of Pipelines"),
         (lambda: pu.Module("m", [module["add"], module["add"]]), "two entries named add"),
         (lambda: pu.Module("m", [module["add"], pu.Pipeline("p", [], twin)]), "another state named total"),
-        (lambda: pu.autoschedule(module), "pass an entry"),
+        (lambda: pu.tune(module, []), "pass an entry"),
     ]:
         with pytest.raises(pu.DefinitionError, match=message):
             mistake()

@@ -154,3 +154,10 @@ def test_wrong_strides_are_refused_and_change_nothing(device):
     ]:
         with pytest.raises(pu.DefinitionError, match=message):
             mistake()
+
+
+def test_a_pipeline_with_strides_can_be_tuned(device, monkeypatch, tmp_path):
+    monkeypatch.setenv("PUMICE_CACHE_DIR", str(tmp_path))
+    pipeline, data = doubling(strides=(1, "pitch")), noise((3, 5), np.float32)
+    schedule = pu.tune(pipeline, [data], budget=0.01, device=device)
+    assert_array_equal(pu.compile(pipeline, schedule=schedule, device=device)(data), 2 * data)

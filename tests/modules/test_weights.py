@@ -1,6 +1,7 @@
 """A weight is stored, uploaded and held once, and a large one is never copied whole on the host."""
 
 import gc
+import pickle
 import tracemalloc
 import zipfile
 
@@ -46,6 +47,14 @@ def test_entries_that_prefer_different_layouts_share_one(staged, traffic, tmp_pa
     assert traffic.copied == weights().nbytes
     other["prefill"](tokens[:5])
     assert_allclose(other["decode"](tokens[5]), decoded(tokens, weights()), rtol=1e-3, atol=1e-3)
+
+
+def test_a_modules_automatic_schedules_agree_on_its_textures(device):
+    module, token = decoder(), random_tokens(1)
+    running = pu.compile(module, schedule=pu.autoschedule(module, storage="texture"), device=device)
+    first, second = ([*entry._loaded.constant_images.values()] for entry in running.values())
+    assert first == second and len(first) == 1
+    assert_allclose(running["decode"](token[0]), decoded(token, weights()), rtol=1e-3, atol=1e-3)
 
 
 def test_a_written_layout_holds_for_every_entry(device):
@@ -143,6 +152,8 @@ def test_a_deferred_constant_is_made_only_to_be_loaded_or_saved(device, tmp_path
     for running in (pu.load(tmp_path / "a.pmx", device=device), pu.LoadedModule(program, device)):
         assert_allclose(running["decode"](token[0]), decoded(token, weights()), rtol=1e-3, atol=1e-3)
     assert len(made) == 2
+    assert_array_equal(pickle.loads(pickle.dumps(program)).constants, program.constants)
+    assert pickle.loads(pickle.dumps(table)).shape == (64, 64)
     wrong = pu.deferred_constant(weights, pu.f32, (64, 32), name="wrong")
     with pytest.raises(pu.DefinitionError, match=r"wrong is declared as f32 of shape \(64, 32\), but .* \(64, 64\)"):
         pu.compile(lookup(wrong), device=device)
