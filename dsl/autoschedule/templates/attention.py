@@ -66,9 +66,11 @@ class AttentionFold:
 
 def reserve_attention_folds(graph: FuncGraph) -> list[AttentionFold]:
     """Finds the folds that will use this template, and keeps fusion from inlining or regrouping their Funcs."""
-    if not graph.machine.model.has_cheap_barriers:
-        return []
     matches = [found for fold, funcs in graph.fold_members.items() if (found := _match(graph, fold, funcs))]
+    if not graph.machine.model.has_cheap_barriers:
+        # The general template takes these folds. It too needs their readers to be stored, a row at a time.
+        graph.reserved |= dict.fromkeys((each.output for each in matches), 1)
+        return []
     folds_read_by = Counter(each.output for each in matches)
     matches = [each for each in matches if folds_read_by[each.output] == 1 and _fitting_tiles(graph, each)[1]]
     for each in matches:

@@ -27,6 +27,9 @@ from .loops import trip_count
 AxisMap = dict[tuple[Function, int], Axis | None]
 
 _MAX_VALUES_PER_THREAD = 48
+_MAX_VALUES_PER_CPU_THREAD = 1536  # There, values beyond the registers are in the cache, and barriers are slow.
+_CPU_LANES = 8
+_MAX_REPEATED_STEPS = 256  # The steps of reductions that a point may take, although its neighbours take the same ones.
 # If a step has more operations than this, and there are few workgroups, a dispatch for each step is quicker.
 _MAX_STEP_OPERATIONS = 1 << 19
 
@@ -36,6 +39,7 @@ class FoldKernel:
     members: list[FusedNest]
     independent_axes: list[Axis]
     is_in_registers: bool
+    takes_rows: bool  # Whether each thread of a CPU takes a whole row.
 
 
 def match_fold(context: SchedulingContext, consumer: FusedNest, flow: Dataflow) -> FoldKernel | None:
@@ -61,6 +65,10 @@ def match_fold(context: SchedulingContext, consumer: FusedNest, flow: Dataflow) 
         independent = [axis for axis in independent if axis not in axis_map]
     if any((func, d) not in axis_map for func in funcs for d in range(len(func.region))):
         return None  # The consumer doesn't depend on some Func of the fold.
+    repeating = _axes_that_repeat_work(context, members, independent, axis_map) if context.target.is_cpu else set()
+    if repeating:
+        independent = [axis for axis in independent if axis not in repeating]
+        axis_map = {place: axis if axis in independent else None for place, axis in axis_map.items()}
     if not independent and not fixed_extent(consumer.axes[0]):
         return None
 
@@ -68,12 +76,27 @@ def match_fold(context: SchedulingContext, consumer: FusedNest, flow: Dataflow) 
         func: prod(max(span.extent.hi, 1) for d, span in enumerate(func.region) if axis_map[func, d] is None)
         for func in funcs
     }
-    kernel = FoldKernel(members, independent, sum(values.values()) <= _MAX_VALUES_PER_THREAD)
+    most = _MAX_VALUES_PER_CPU_THREAD if repeating else _MAX_VALUES_PER_THREAD
+    kernel = FoldKernel(members, independent, sum(values.values()) <= most, bool(repeating))
     if not kernel.is_in_registers and not _suits_shared_memory(context, kernel, values):
         return None
     for nest in members:
         nest.fused_into = consumer
     return kernel
+
+
+def _axes_that_repeat_work(
+    context: SchedulingContext, members: list[FusedNest], independent: list[Axis], axis_map: AxisMap
+) -> set[Axis]:
+    """The axes whose points would each repeat one long reduction, as a head's columns would attention's scores."""
+    repeating = set()
+    for nest in (nest for nest in members if nest.is_reduction):
+        mapped = [axis_map[nest.output, d] for d in range(len(nest.output.region))]
+        own = [axis for axis in nest.pure_axes if axis.dimension is None or mapped[axis.dimension] is None]
+        lacking = [axis for axis in independent if axis not in mapped]
+        if any(mapped) and context.sizes.count([*own, *nest.reduction_axes]) > _MAX_REPEATED_STEPS:
+            repeating |= {axis for axis in lacking if fixed_extent(axis)}
+    return repeating
 
 
 def _suits_shared_memory(context: SchedulingContext, kernel: FoldKernel, values: dict[Function, int]) -> bool:
@@ -131,7 +154,10 @@ def schedule_fold(context: SchedulingContext, consumer: FusedNest, kernel: FoldK
         first = loops[consumer.axes[0]]
         outer = [loops.split(first, first.extent, "point", "whole")[0]]
     inner = [loop for loop in loops.current if loop not in outer]
-    if kernel.is_in_registers:
+    if kernel.is_in_registers and kernel.takes_rows:
+        # A workgroup stays within one batch, so its threads read the same operands, which then need no gathers.
+        blocks, threads = loops.spread_over_threads(outer[-1:], _CPU_LANES)
+    elif kernel.is_in_registers:
         size = machine.workgroup_threads
         if trip_count(outer) < size * machine.compute_units:
             size = min(machine.min_workgroup_threads, size)
