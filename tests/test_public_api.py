@@ -29,6 +29,7 @@ MODULES = (
     "pumice.apps.autograd",
     "pumice.apps.imaging",
     "pumice.apps.linalg",
+    "pumice.apps.llm",
     "pumice.apps.nn",
 )
 # Users get these from calls, and never import them.
@@ -65,6 +66,8 @@ NOT_CONSTRUCTED_BY_USERS = {
     "DeviceInfo",
     "Explanation",
     "Expr",
+    "GenerationStatistics",
+    "LanguageModel",
     "ModuleProgram",
     "Program",
     "Source",
@@ -76,7 +79,8 @@ INSTANCE_ATTRIBUTES = {
     "Compiled": {"device", "pipeline", "program", "state"},
     "CompiledModule": {"device", "module", "program", "state"},
     "ComplexExpr": {"imag", "real"},
-    "Device": {"info", "name", "quirks", "target"},
+    "LanguageModel": {"context", "device", "statistics", "stop_tokens", "vocabulary"},
+    "Device": {"info", "memory_bytes", "name", "quirks", "target"},
     "Executable": {"device", "program", "state"},
     "Func": {"name"},
     "Generator": {"name", "options"},

@@ -30,7 +30,9 @@ def row(result: Result) -> str:
     cells.append(_figure(result.build_seconds, 1))
     note = f"  (the peer failed, {result.peer_error})" if result.peer_error else ""
     if result.extras:
-        note += "\n    " + "; ".join(f"{name}: {value:.3g}" for name, value in result.extras.items())
+        note += "\n    " + "; ".join(
+            f"{name}: {value:{',.0f' if 999 < value < 1e6 else '.3g'}}" for name, value in result.extras.items()
+        )
     return _line(result.name, result.size, cells).rstrip() + note
 
 

@@ -1,8 +1,9 @@
-"""What a command's SOURCE may be: FILE.pum[:NAME], FILE.py:NAME, MODEL.pt2 or FILE.pmx."""
+"""What a command's SOURCE may be: FILE.pum[:NAME], FILE.py:NAME, MODEL.pt2, MODEL.gguf or FILE.pmx."""
 
 from __future__ import annotations
 
 import inspect
+import re
 import runpy
 import sys
 import traceback
@@ -15,8 +16,8 @@ import click
 import pumice as pu
 from pumice.aot import Example
 
-_SUFFIXES = (".pum", ".py", ".pt2", ".pmx")
-_MODEL_OPTIONS = ("precision", "storage")
+_SUFFIXES = (".pum", ".py", ".pt2", ".gguf", ".pmx")
+_MODEL_OPTIONS = {".pt2": ("precision", "storage"), ".gguf": ("context", "quantize")}
 
 
 class Build(NamedTuple):
@@ -37,13 +38,13 @@ class SourceFile:
             raise click.UsageError(f"There is no file {self.path}.")
         if self.kind not in _SUFFIXES:
             raise click.UsageError(
-                f"Can't tell what {self.path} is. Give FILE.pum, FILE.py:NAME, MODEL.pt2 or FILE.pmx."
+                f"Can't tell what {self.path} is. Give FILE.pum, FILE.py:NAME, MODEL.pt2, MODEL.gguf or FILE.pmx."
             )
         self._generator = self._find_generator() if self.kind == ".py" else None
 
     @property
     def option_names(self) -> Collection[str]:
-        return self._generator.options if self._generator else _MODEL_OPTIONS if self.kind == ".pt2" else ()
+        return self._generator.options if self._generator else _MODEL_OPTIONS.get(self.kind, ())
 
     def pipelines(self, target: pu.Target, options: Mapping[str, str]) -> list[tuple[Any, Any]]:
         """A pipeline or module with its schedule or schedules. A .pum file may have several, unless one was named."""
@@ -53,6 +54,8 @@ class SourceFile:
         self._check_options(options)
         if self.kind == ".pmx":
             raise click.UsageError(f"{self.path} is already compiled. Give the file that it was built from.")
+        if self.kind == ".gguf":
+            raise click.UsageError(f"{self.path} is a language model. Use `pumice generate`, `chat` or `build`.")
         if self.kind == ".pt2":
             return [(_nn().pipeline(self.path, precision=options.get("precision"), name=self.path.stem), None)]
         parsed = pu.parse(self.path)
@@ -77,11 +80,21 @@ class SourceFile:
             self._check_options(options)
             programs = [_nn().build(self.path, target=each, name=self.path.stem, **options) for each in targets]
             return [Build(pu.aot.combine_variants(programs))]
+        if self.kind == ".gguf":
+            self._check_options(options)
+            return [Build(pu.aot.combine_variants([self._language_model(each, options) for each in targets]))]
         if self._generator is not None and self._generator.takes_target and len(targets) > 1:
             builds = [self.builds(each, options)[0] for each in targets]
             return [Build(pu.aot.combine_variants([each.program for each in builds]), builds[0].pipeline)]
         pairs = [self.pipeline(targets[0], options)] if only_one else self.pipelines(targets[0], options)
         return [Build(pu.build(pipeline, schedule=schedule, target=targets), pipeline) for pipeline, schedule in pairs]
+
+    def _language_model(self, target: pu.Target, options: Mapping[str, str]) -> pu.ModuleProgram:
+        from .. import llm
+
+        context = click.INT(options["context"]) if "context" in options else None
+        name = re.sub(r"^(?=\d)|\W", "_", self.path.stem, flags=re.ASCII)
+        return llm.build(self.path, quantize=options.get("quantize"), context=context, target=target, name=name)
 
     def _check_options(self, options: Mapping[str, str]) -> None:
         if unknown := [name for name in options if name not in self.option_names]:

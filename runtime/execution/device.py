@@ -67,6 +67,7 @@ class Device:
         self.quirks = context.capabilities.quirks
         self._memory = DeviceMemory(context)
         self._weights = WeightStore(self._memory)
+        self.memory_bytes = self._memory.device.capacity  # All of it: other programs may be using some.
 
     def array(self, host: object) -> DeviceArray:
         """Copies an array to the device."""

@@ -133,7 +133,7 @@ class Heap:
         self.context, self.memory_type, self.holds_buffers, self.mapped = context, memory_type, holds_buffers, mapped
         self.blocks: list[MemoryBlock] = []
         self._cached: defaultdict[int, list[MemorySpan]] = defaultdict(list)
-        self._capacity = capacity
+        self.capacity = capacity
         self._idle_limit = min(capacity // 16, 4096 * _MIB)
 
     def cache_for(self, nbytes: int) -> list[MemorySpan]:
@@ -141,7 +141,7 @@ class Heap:
         return self._cached[_size_class(nbytes)]
 
     def allocate(self, nbytes: int) -> Lease:
-        limit = min(self.context.capabilities.max_allocation, self._capacity)
+        limit = min(self.context.capabilities.max_allocation, self.capacity)
         if nbytes > limit:
             raise OutOfMemoryError(
                 f"Could not allocate {nbytes:,} bytes: {self.context.info.name} allows {limit:,} in one piece. "

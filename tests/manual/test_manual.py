@@ -36,7 +36,9 @@ def blocks(page):
 
 
 def pages_with(language):
-    return [pytest.param(page, id=page.stem) for page in PAGES if language in dict(blocks(page))]
+    """The page on language models downloads one, so it is slow."""
+    chosen = [page for page in PAGES if language in dict(blocks(page))]
+    return [pytest.param(page, id=page.stem, marks=[pytest.mark.slow] if page.stem == "llm" else []) for page in chosen]
 
 
 @pytest.fixture
@@ -68,7 +70,7 @@ def run_shell(line):
             assert (ROOT / script).is_file()
         case ["pumice", "calibrate", *arguments]:
             run("pumice", "calibrate", *arguments, "--budget", "0", "--no-save")
-        case ["pumice", "bench" | "tune" as name, *arguments]:
+        case ["pumice" | ".venv/bin/pumice", "bench" | "tune" | "generate" | "chat" as name, *arguments]:
             main.get_command(click.Context(main), name).make_context(name, arguments)
         case _:
             run("sh", "-c", line.replace("~/.local/share/pumice/driver/include", shlex.quote(str(vulkan_include()))))

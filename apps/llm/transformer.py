@@ -1,0 +1,203 @@
+"""The decoder that all the architectures share. It has no schedule: the autoscheduler makes its kernels.
+
+Every activation has a row for each token. Sums and the residual stream are f32, and what a product reads is f16.
+"""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+import pumice as pu
+
+from .attention import KEY_BLOCK, attend
+from .checkpoint import Hyperparameters
+from .weights import ModelWeights
+
+t, n, h, e, slot = pu.vars("t n h e slot")  # A token, a column, a head, an element of a head, and a chosen expert.
+
+
+class Transformer:
+    """The caches and other state of a model, and the entries that step it."""
+
+    def __init__(self, sizes: Hyperparameters, weights: ModelWeights, context: int, chunk: int, splits: int) -> None:
+        self.sizes, self.weights, self.chunk, self.splits = sizes, weights, chunk, splits
+        self.vocabulary = weights.shape("token_embd.weight", 2)[0]
+        shape = sizes.kv_heads, math.ceil(context / KEY_BLOCK) * KEY_BLOCK, sizes.head_dim
+        self.caches = [
+            (pu.State(f"keys_{layer}", pu.f16, shape), pu.State(f"values_{layer}", pu.f16, shape))
+            for layer in range(len(sizes.windows))
+        ]
+        self.hidden = pu.State("hidden", pu.f16, (chunk, sizes.width))  # What the last prefill gave the output layer.
+        self.logits = pu.State("logits", pu.f32, (self.vocabulary,))  # Those of the last token.
+        self.token = pu.State("token", pu.i32, (1,))  # The last one that was sampled.
+
+    def prefill(self) -> pu.Pipeline:
+        """Appends up to a chunk of tokens to the cache, from the position `start`."""
+        count, start = pu.Size("T", max=self.chunk), pu.Param("start", pu.i32)
+        tokens = pu.Input("tokens", pu.i32, (count,))
+        run = ForwardPass(self, tokens, start, self.chunk, splits=1)
+        hidden, r = pu.Func("new_hidden", updates=self.hidden), pu.RVar("r", count)
+        hidden[r, n] = run.hidden[r, n]
+        last = define("last", (1, self.sizes.width), run.hidden[count - 1, n])
+        return pu.Pipeline("prefill", [tokens, start], [], updates=[*run.updates, hidden, self._store_logits(last)])
+
+    def decode(self) -> pu.Pipeline:
+        """Appends the sampled token to the cache, at `position`."""
+        position = pu.Param("position", pu.i32)
+        run = ForwardPass(self, self.token, position, 1, self.splits)
+        return pu.Pipeline("decode", [position], [], updates=[*run.updates, self._store_logits(run.hidden)])
+
+    def all_logits(self, rows: int) -> pu.Pipeline:
+        """The logits of `rows` tokens of the last prefill, from its token number `first`."""
+        first = pu.Param("first", pu.i32)
+        some = define("some", (rows, self.sizes.width), pu.repeat_edge(self.hidden)[first + t, n])
+        return pu.Pipeline("all_logits", [first], self._output_layer(some))
+
+    def _store_logits(self, hidden: pu.Source) -> pu.Func:
+        logits = pu.Func("new_logits", updates=self.logits)
+        logits[n] = self._output_layer(hidden)[0, n]
+        return logits
+
+    def _output_layer(self, hidden: pu.Source) -> pu.Func:
+        name = "output" if "output.weight" in self.weights else "token_embd"
+        logits, cap = linear(self.weights, name, hidden, self.vocabulary), self.sizes.logit_cap
+        return define("capped", logits.shape, pu.tanh(logits[t, n] / cap) * cap) if cap else logits
+
+
+class ForwardPass:
+    """Takes tokens through all the layers. `hidden` is the result, and `updates` write the caches."""
+
+    def __init__(self, model: Transformer, tokens: pu.Source, start: pu.Expr, max_tokens: int, splits: int) -> None:
+        self._model, self._sizes, self._weights = model, model.sizes, model.weights
+        self._count, self._start, self._max_tokens, self._splits = tokens.shape[0], start, max_tokens, splits
+        self._rotations = self._rotation(self._sizes.frequencies), self._rotation(self._sizes.window_frequencies)
+        self.updates: list[pu.Func] = []
+
+        table = self._weights.matrix("token_embd.weight", model.vocabulary, self._sizes.width)
+        embedded = table[pu.clamp(tokens[t], 0, model.vocabulary - 1), n] * self._sizes.embedding_scale
+        x = define("embedded", (self._count, self._sizes.width), embedded)
+        for layer in range(len(self._sizes.windows)):
+            block = f"blk.{layer}"
+            attended = self._attention(layer, self._norm(f"{block}.attn_norm", x, pu.f16))
+            x = self._add(x, attended, f"{block}.post_attention_norm")
+            feed_forward = self._experts if f"{block}.ffn_gate_inp.weight" in self._weights else self._feed_forward
+            x = self._add(x, feed_forward(block, self._norm(f"{block}.ffn_norm", x, pu.f16)), f"{block}.post_ffw_norm")
+        self.hidden = self._norm("output_norm", x, pu.f16)
+
+    def _add(self, x: pu.Func, change: pu.Func, norm: str) -> pu.Func:
+        if f"{norm}.weight" in self._weights:
+            change = self._norm(norm, change, pu.f32)
+        return define("residual", x.shape, x[t, n] + change[t, n])
+
+    def _norm(self, name: str, x: pu.Func, dtype: pu.DType) -> pu.Func:
+        """RMSNorm along the last axis."""
+        length, row = x.shape[-1], (t, h)[: x.ndim - 1]
+        k, squares, out = pu.RVar("k", length), pu.Func("squares"), pu.Func("normed", x.shape)
+        squares[row] = pu.sum(x[(*row, k)] * x[(*row, k)], k)
+        gain = self._weights.vector(f"{name}.weight", length)
+        out[(*row, n)] = pu.cast(dtype, x[(*row, n)] * pu.rsqrt(squares[row] / length + self._sizes.epsilon) * gain[n])
+        return out
+
+    def _attention(self, layer: int, x: pu.Func) -> pu.Func:
+        sizes, block, window = self._sizes, f"blk.{layer}", self._sizes.windows[layer]
+        rotation = self._rotations[window is not None]
+        queries = self._heads(f"{block}.attn_q", x, sizes.heads, rotation)
+        keys = self._heads(f"{block}.attn_k", x, sizes.kv_heads, rotation)
+        values = self._heads(f"{block}.attn_v", x, sizes.kv_heads, None)
+        all_keys, all_values = map(self._append, self._model.caches[layer], (keys, values))
+        attended = attend(
+            queries, all_keys, all_values, self._start,
+            scale=sizes.attention_scale, window=window, max_tokens=self._max_tokens, splits=self._splits,
+        )  # fmt: skip
+        return linear(self._weights, f"{block}.attn_output", attended, sizes.width)
+
+    def _heads(self, name: str, x: pu.Func, heads: int, rotation: pu.Func | None) -> pu.Func:
+        """Queries, keys or values, as `[token, head, element]`."""
+        head_dim = self._sizes.head_dim
+        flat, split = linear(self._weights, name, x, heads * head_dim), pu.Func("split", (self._count, heads, head_dim))
+        split[t, h, e] = flat[t, h * head_dim + e]
+        if f"{name}_norm.weight" in self._weights:
+            split = self._norm(f"{name}_norm", split, pu.f32)
+        value = split[t, h, e]
+        if rotation is not None:
+            (cos, sin), even, odd = rotation[t, e // 2], split[t, h, e // 2 * 2], split[t, h, e // 2 * 2 + 1]
+            value = pu.select(e % 2 == 0, even * cos - odd * sin, even * sin + odd * cos)
+        out = pu.Func("heads", split.shape)
+        out[t, h, e] = pu.saturating_cast(pu.f16, value)
+        return out
+
+    def _rotation(self, frequencies: np.ndarray) -> pu.Func:
+        angle = pu.cast(pu.f32, self._start + t) * pu.constant(frequencies, pu.f32, name="frequencies")[n]
+        return define("rotation", (self._count, len(frequencies)), (pu.cos(angle), pu.sin(angle)))
+
+    def _append(self, cache: pu.State, rows: pu.Func) -> pu.Func:
+        r = 0 if self._max_tokens == 1 else pu.RVar("r", self._count)
+        appended = pu.Func(f"new_{cache.name}", updates=cache)
+        appended[h, self._start + r, e] = rows[r, h, e]
+        self.updates.append(appended)
+        return appended
+
+    def _feed_forward(self, block: str, x: pu.Func) -> pu.Func:
+        inner = self._weights.shape(f"{block}.ffn_gate.weight", 2)[0]
+        gate, up = (linear(self._weights, f"{block}.ffn_{part}", x, inner) for part in ("gate", "up"))
+        gated = define("gated", gate.shape, self._gated(gate[t, n], up[t, n]))
+        return linear(self._weights, f"{block}.ffn_down", gated, self._sizes.width)
+
+    def _gated(self, gate: pu.Expr, up: pu.Expr) -> pu.Expr:
+        # The usual approximation of GELU, x (1 + tanh(y)) / 2, equals x sigmoid(2 y).
+        steepened = math.sqrt(8 / math.pi) * (gate + 0.044715 * gate * gate * gate) if self._sizes.uses_gelu else gate
+        return pu.saturating_cast(pu.f16, gate * pu.sigmoid(steepened) * up)
+
+    def _experts(self, block: str, x: pu.Func) -> pu.Func:
+        """A mixture of experts. Each token reads the rows of its chosen experts, and no others."""
+        experts, inner, width = *self._weights.shape(f"{block}.ffn_gate_exps.weight", 3)[:2], self._sizes.width
+        expert, share = self._route(linear(self._weights, f"{block}.ffn_gate_inp", x, experts))
+
+        def product(part: str, rows: int, columns: int, *row: pu.Var, of: pu.Func) -> pu.Expr:
+            matrix = self._weights.matrix(f"{block}.ffn_{part}_exps.weight", experts, rows, columns)
+            k, first = pu.RVar("k", columns), pu.clamp(expert[t, slot], 0, experts - 1) * rows
+            out = pu.Func(part, (*expert.shape, rows))
+            out[t, slot, n] = pu.sum(matrix[first + n, k] * pu.cast(pu.f32, of[(*row, k)]), k)
+            result: pu.Expr = out[t, slot, n]
+            return result
+
+        gated, weighted = pu.Func("gated", (*expert.shape, inner)), pu.Func("weighted")
+        gated[t, slot, n] = self._gated(product("gate", inner, width, t, of=x), product("up", inner, width, t, of=x))
+        weighted[t, slot, n] = share[t, slot] * product("down", width, inner, t, slot, of=gated)
+        r = pu.RVar("r", expert.shape[1])
+        return define("mixed", x.shape, pu.sum(weighted[t, r, n], r))
+
+    def _route(self, scores: pu.Func) -> tuple[pu.Func, pu.Func]:
+        """Each token's best experts, and their shares of its result."""
+        experts, chosen = scores.shape[1], self._sizes.chosen_experts
+        if not 1 <= chosen <= experts:
+            raise pu.FormatError(f"The model chooses {chosen} of its {experts} experts, which can't be right.")
+        r, k = pu.RVar("r", experts), pu.RVar("k", chosen)
+        is_ahead = (scores[t, r] > scores[t, n]) | ((scores[t, r] == scores[t, n]) & (r < n))
+        rank = define("rank", scores.shape, pu.sum(pu.cast(pu.i32, is_ahead), r))
+        expert = define("expert", (self._count, chosen), pu.sum(pu.select(rank[t, r] == n, r, 0), r))
+        best = define("best", expert.shape, pu.repeat_edge(scores)[t, expert[t, n]])
+        among, over = (best[t, k], k) if self._sizes.normalizes_experts else (scores[t, r], r)
+        share = pu.exp(best[t, n] - best[t, 0]) / pu.sum(pu.exp(among - best[t, 0]), over)
+        return expert, define("share", expert.shape, share)
+
+
+def linear(weights: ModelWeights, name: str, x: pu.Source, rows: int) -> pu.Func:
+    """`x @ matrix.T + bias`, in f32."""
+    tokens, columns = x.shape
+    k = pu.RVar("k", columns)
+    weight = weights.matrix(f"{name}.weight", rows, columns)[n, k]
+    is_one_token = isinstance(tokens, int) and tokens == 1
+    if not is_one_token:
+        weight = pu.cast(pu.f32, pu.cast(pu.f16, weight))  # Matrix units take operands of 16 bits.
+    out = define(name.rpartition(".")[2], (tokens, rows), pu.sum(weight * pu.cast(pu.f32, x[t, k]), k))
+    if f"{name}.bias" in weights:
+        return define("biased", out.shape, out[t, n] + weights.vector(f"{name}.bias", rows)[n])
+    return out
+
+
+def define(name: str, shape: tuple[int | pu.Expr, ...], value: object) -> pu.Func:
+    func = pu.Func(name, shape)
+    func[t, n] = value
+    return func
