@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import math
 import weakref
+from collections.abc import Sequence
 
 from ..format.strides import dense_strides, same_places
 from ..vulkan.memory import MemorySpan
+from .array import DeviceArray
 from .elements import Elements
 from .growth import ElasticPlan, room_to_grow
 from .loaded import LoadedProgram
@@ -57,9 +59,9 @@ class CallPlanner:
         self._last_values: list[int] | None = None
         self._steady: tuple[tuple[int, ...], int] = (), 0  # This is the last elastic call's structure, and its repeats.
 
-    def call(self, values: list[int], may_be_elastic: bool) -> CheckedCall:
+    def call(self, values: list[int], inputs: Sequence[object], may_be_elastic: bool) -> CheckedCall:
         structure = tuple([values[ref] for ref in self._structural])
-        plan = self._exact.get(structure) or (self._elastic_plan(values) if may_be_elastic else None)
+        plan = self._exact.get(structure) or (self._elastic_plan(values, inputs) if may_be_elastic else None)
         self._last_values = values
         return CheckedCall(self._loaded, values, structure, plan or self._exact_plan(structure, values))
 
@@ -79,10 +81,12 @@ class CallPlanner:
             plan = self._exact[structure] = RunPlan(self._loaded, values)
         return plan
 
-    def _elastic_plan(self, values: list[int]) -> ElasticPlan | None:
+    def _elastic_plan(self, values: list[int], inputs: Sequence[object]) -> ElasticPlan | None:
         if found := next((plan for plan in self._elastic if plan.serves(values)), None):
             return found
-        room = self._last_values and room_to_grow(self._loaded, self._last_values, values)
+        given = zip(self._loaded.inputs, inputs)
+        allocated = {each.buffer: array._lease.span.nbytes for each, array in given if isinstance(array, DeviceArray)}
+        room = self._last_values and room_to_grow(self._loaded, self._last_values, values, allocated)
         if not room or not (plan := ElasticPlan(self._loaded, values, room)).serves(values):
             return None
         self._elastic = [plan, *self._elastic[: _KEPT_ELASTIC_PLANS - 1]]

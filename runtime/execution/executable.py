@@ -276,7 +276,7 @@ class Executable:
     ) -> CheckedCall:
         given = dict(zip(self._array_positions, arrays)) | params
         values = self._signature.evaluate([given[i] for i in range(len(given))], strided)
-        call = self._planner.call(values, may_be_elastic=not exact)
+        call = self._planner.call(values, arrays, may_be_elastic=not exact)
         self._checked.add(key, call, max(call.plan.weight, _MIN_WEIGHT))
         return call
 

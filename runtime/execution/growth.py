@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import math
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from ..format.program import Copy, Ref, Repeat
 from ..format.values import ValueEvaluator, walk
@@ -55,8 +55,13 @@ class ElasticPlan(RunPlan):
         return invocations <= loaded.budget.invocations
 
 
-def room_to_grow(loaded: LoadedProgram, earlier: Sequence[int], values: list[int]) -> list[int] | None:
-    """Program.values for the largest sizes that an elastic plan should serve, if one can serve both these calls."""
+def room_to_grow(
+    loaded: LoadedProgram, earlier: Sequence[int], values: list[int], allocated: Mapping[int, int]
+) -> list[int] | None:
+    """Program.values for the largest sizes that an elastic plan should serve, if one can serve both these calls.
+
+    `allocated` has, by buffer, the bytes of the whole device array that an input is part of. Growing that far is free.
+    """
     program, refs = loaded.program, _size_refs(loaded)
     results = [program.buffers[array.buffer].nbytes for array in loaded.arrays[len(loaded.inputs) :]]
     if sum(values[ref] for ref in results if ref in refs) > _MOST_COPIED_BYTES:
@@ -64,7 +69,10 @@ def room_to_grow(loaded: LoadedProgram, earlier: Sequence[int], values: list[int
     if any(values[ref] != earlier[ref] for ref in _fixed_refs(loaded)):
         return None
     evaluate, found = ValueEvaluator(program), None
-    own = [program.buffers[i].nbytes for i, buffer in enumerate(program.buffers) if buffer.kind == "argument"]
+    in_use = [(ref, values[ref]) for ref in program.arenas]
+    for array in loaded.arrays:
+        ref = program.buffers[array.buffer].nbytes
+        in_use.append((ref, max(values[ref], allocated.get(array.buffer, 0))))
     for scale in _SCALES:
         sizes, params = [0] * len(program.sizes), {}
         for ref, value in enumerate(program.values):
@@ -79,7 +87,7 @@ def room_to_grow(loaded: LoadedProgram, earlier: Sequence[int], values: list[int
                     largest = loaded.memory.alignment if spec.offset_of is not None else spec.max
                     sizes[position] = min(-(-number // spec.multiple_of) * spec.multiple_of, largest)
         room = evaluate(sizes, params)
-        spare = sum(room[ref] - values[ref] for ref in (*program.arenas, *own))
+        spare = sum(max(room[ref] - nbytes, 0) for ref, nbytes in in_use)
         if spare > _MOST_SPARE_BYTES or any(bound_bytes(room[ref]) > loaded.target.max_buffer_bytes for ref in refs):
             break
         if all(room[ref] >= values[ref] for ref in refs):

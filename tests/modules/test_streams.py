@@ -33,7 +33,9 @@ def check(results, length):
 
 
 @pytest.mark.parametrize("kind", ["param", "host", "view", "strided"])
-def test_a_growing_length_records_nothing_anew(staged, traffic, kind):
+def test_a_growing_length_records_nothing_anew(staged, traffic, monkeypatch, kind):
+    if kind != "host":  # The keys take more than this, but they are on the device already.
+        monkeypatch.setattr(growth, "_MOST_SPARE_BYTES", 72_000)
     layout = {"strides": ("pitch", 1)} if kind == "strided" else {}
     run = pu.compile(attention(kind == "param", **layout), device=staged)
     keys = staged.array(ROWS)[:, 8:40] if layout else staged.array(ROWS[:, 8:40])
