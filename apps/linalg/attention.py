@@ -41,12 +41,15 @@ class Attention:
     bool `mask` is true where a key may be seen. With `causal`, query i sees keys 0 to i. A query that sees no key gives
     zeros, or NaN without `zero_unseen`. `block` is how many queries and keys are taken at a time, which changes results
     only by rounding. The result is called `name`, and has `dtype` or else the type of `query`.
+
+    With `length`, which may be read from an array, only that many keys are in use, and the others cost no time.
     """
 
     def __init__(
         self, query: pu.Source, key: pu.Source, value: pu.Source, mask: pu.Source | None = None, *,
         scale: float | pu.Expr | None = None, causal: bool = False, block: tuple[int, int] = (128, 32),
         zero_unseen: bool = True, dtype: pu.DType | None = None, name: str = "out",
+        length: int | pu.Expr | None = None,
     ) -> None:  # fmt: skip
         _check_shapes(query, key, value, mask)
         require_positive("The sides of a block", *block)
@@ -56,6 +59,7 @@ class Attention:
                 f"The heads have {head_dim} and {value_dim} values, but they are kept in registers. Give fixed numbers."
             )
         self._query, self._key, self._value, self._mask, self._causal = query, key, value, mask, causal
+        self._length = length
         self._scale = max(head_dim, 1) ** -0.5 if scale is None else scale
         self._block_queries, self._block_keys = block
         self._head_dim, self._value_dim = _padded(head_dim), _padded(value_dim)
@@ -104,11 +108,13 @@ class Attention:
         new_acc = define("new_acc", i, e, value=acc[(*row, e)] * rescale)
         narrowed = pu.cast(self._value.dtype, probabilities[(*row, r)])
         new_acc[(*row, e)] += widened(narrowed) * widened(values[(*batch, r, e)])
-        if not self._causal:
+        if not self._causal and self._length is None:
             return new_max, new_sum, new_acc
 
         # Once no query of a workgroup can see this block, its states stop changing, and the compiler ends the loop.
-        is_visible = self._step * self._block_keys < (i // self._block_queries + 1) * self._block_queries
+        last_query = (i // self._block_queries + 1) * self._block_queries
+        end = last_query if self._causal or self._length is None else self._length
+        is_visible = self._step * self._block_keys < end
         return (
             define("next_max", i, value=pu.select(is_visible, new_max[row], row_max[row])),
             define("next_sum", i, value=pu.select(is_visible, new_sum[row], row_sum[row])),
@@ -126,11 +132,15 @@ class Attention:
                         f"{query_heads} heads can't share the {heads} of {source.name}. Give a multiple of {heads}."
                     )
                 batch[-1] //= max(query_heads // max(heads, 1), 1)
-        is_inside = (position < source.shape[-2]) & (e < source.shape[-1])
+        is_inside = self._is_key(position) & (e < source.shape[-1])
         return pu.select(is_inside, broadcast(source, batch, position, e), 0)
 
+    def _is_key(self, position: pu.Expr) -> pu.Expr:
+        exists: pu.Expr = position < self._value.shape[-2]
+        return exists if self._length is None else exists & (position < self._length)
+
     def _scale_and_mask(self, score: pu.Expr, position: pu.Expr) -> pu.Expr:
-        logit, is_seen, mask = score * (self._scale * self._logit_factor), position < self._value.shape[-2], self._mask
+        logit, is_seen, mask = score * (self._scale * self._logit_factor), self._is_key(position), self._mask
         if self._causal:
             is_seen &= position <= i
         if mask is not None:
@@ -170,7 +180,7 @@ class Attention:
             kernel.compute_each_step(f[name]).update(0).gpu_matrix(i, self._r)
         new_acc = kernel.compute_each_step(f["new_acc"]).update(0)
         kernel.multiply(new_acc, (i, e, self._r), self._value_dim, self._block_keys, on_matrix_units)
-        if self._causal:
+        if "next_acc" in f:
             for name, column in (("next_max", None), ("next_sum", None), ("next_acc", e)):
                 kernel.compute_each_step(f[name]).gpu_matrix(i, column)
         return s

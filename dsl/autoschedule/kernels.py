@@ -19,6 +19,7 @@ from ..frontend.variables import Var
 from ..lower.analysis.algorithm import Function
 from .analysis.graph import FuncGraph, is_external
 from .analysis.loop_nests import Dataflow, FusedNest
+from .fusion.sibling_writes import match_sibling_writes, schedule_sibling_write
 from .layouts import StorageLayouts
 from .templates.attention import AttentionFold, schedule_attention
 from .templates.context import SchedulingContext
@@ -95,6 +96,8 @@ def _form_kernels(
             kernels[consumer] = partial(schedule_attention, context, fold, context.tuning_key(consumer))
             for producer in (nest for func in fold.producers for nest in flow.writers.get(func, ())):
                 producer.fused_into = consumer
+    for group in match_sibling_writes(context, nests, flow):
+        kernels |= {nest: partial(schedule_sibling_write, context, nest, group[0]) for nest in group}
     for nest in reversed(nests):
         if nest.fused_into is None and nest not in kernels:
             kernels[nest] = _match_template(context, nest, flow)

@@ -233,8 +233,8 @@ class StageSchedule:
         """Computes, in each iteration of a consumer's loop, what that iteration needs. Updates are searched first."""
         return self._add("compute_at", *_level("compute_at", consumer, loop))
 
-    def compute_with(self, sibling: Func | StageSchedule, loop: Loop) -> Self:
-        """Shares a sibling's loops, from the outermost down to `loop`."""
+    def compute_with(self, sibling: Func | StageSchedule, loop: Loop | None = None) -> Self:
+        """Shares a sibling's loops, from the outermost down to `loop`. Funcs of rank 0 have none, so leave it out."""
         return self._add("compute_with", *_level("compute_with", sibling, loop))
 
     def epilogue_of(self, reduction: Func) -> Self:
@@ -319,8 +319,9 @@ def _tiling(
     return lists
 
 
-def _level(directive: str, stage: object, loop: Loop) -> tuple[Source, int | None, str]:
+def _level(directive: str, stage: object, loop: Loop | None) -> tuple[Source, int | None, str | None]:
     """A loop of a Func: (Func, which definition if the user said, the loop's name)."""
+    name = None if loop is None and directive == "compute_with" else _names(directive, loop)[0]
     if isinstance(stage, StageSchedule):
-        return stage._blank.subject, stage._blank.definition, _names(directive, loop)[0]
-    return _source(stage, f"{directive} takes"), None, _names(directive, loop)[0]
+        return stage._blank.subject, stage._blank.definition, name
+    return _source(stage, f"{directive} takes"), None, name

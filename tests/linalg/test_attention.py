@@ -90,3 +90,20 @@ def test_the_schedule_fits_the_target(target, dtype, depth):
     attention = Attention(operand, operand, operand, causal=True)
     (kernel,) = pu.build(attention.out, schedule=attention.schedule(target), target=target).kernels
     assert kernel.shared_bytes <= target.max_shared_bytes
+
+
+@pytest.mark.parametrize("causal", [False, True])
+def test_a_length_from_memory_hides_the_other_keys(device, normal, close, causal):
+    arrays = [normal(pu.f32, 1, n, 8) for n in (20, 70, 70)]
+    inputs, length = [pu.Input(name, pu.f32, x.shape) for name, x in zip("qkv", arrays)], pu.Input("n", pu.i32, ())
+    attention = Attention(*inputs, causal=causal, block=(16, 8), length=length[()])
+    compiled = pu.compile(
+        pu.Pipeline("attend", [*inputs, length], attention.out), schedule=attention.schedule(device.target, 2)
+    )
+    for used in 70, 17, 1:
+        for array in arrays[1:]:
+            array[:, used:] = np.nan
+        close(
+            compiled(*arrays, np.array(used, np.int32)),
+            attended(arrays[0], *[x[:, :used] for x in arrays[1:]], causal=causal),
+        )

@@ -19,6 +19,7 @@ from ..analysis.butterflies import as_butterfly, stays_butterfly
 from ..analysis.contractions import as_contraction
 from ..analysis.epilogues import Epilogue
 from ..analysis.graph import FuncGraph, is_view
+from ..analysis.packed_constants import unpacking_funcs
 from ..analysis.permutations import continues_row_chain
 from ..choices import Decision
 from ..machine import LOAD_COST, SHARED_LOAD_COST
@@ -36,7 +37,7 @@ _TUNING_RANGE = 4  # The tuner may reverse a decision if the two costs are withi
 def choose_stored(graph: FuncGraph, epilogues: dict[Function, Epilogue]) -> set[Function]:
     """The Funcs that are not inlined. Whether one goes to shared or to device memory is settled by the templates."""
     stored = {func for func in graph.funcs if graph.must_store(func) or func in epilogues}
-    inside_epilogues = {func for epilogue in epilogues.values() for func in epilogue.between}
+    always_inlined = {func for epilogue in epilogues.values() for func in epilogue.between} | unpacking_funcs(graph)
     costs = FusionCosts(graph, stored, epilogues)
     undecided: dict[Function, Uses] = {func: {} for func in graph.funcs if func not in stored}
     shared_by: dict[Stage, Stage] = {}
@@ -62,7 +63,7 @@ def choose_stored(graph: FuncGraph, epilogues: dict[Function, Epilogue]) -> set[
         func, uses = undecided.popitem()  # The last, so consumers go first.
         if not uses:
             continue
-        if func not in inside_epilogues and _is_worth_storing(graph, costs, func, uses, shared_by):
+        if func not in always_inlined and _is_worth_storing(graph, costs, func, uses, shared_by):
             stored.add(func)
             record_reads(func.stages[0])
         else:

@@ -128,8 +128,9 @@ def wants_subgroups(nest: LoopNest) -> bool:
 
 def paired_loops(leader: LoopNest, sibling: Placement, nest: LoopNest) -> list[tuple[Loop, Loop]]:
     """The loops that compute_with makes one: each of the leader's with that of the sibling's `nest`."""
-    assert sibling.compute_with and sibling.fused_with and sibling.fused_with.loop
-    count = leader.loops.index(leader.successor(sibling.fused_with.loop)) + 1
+    assert sibling.compute_with and sibling.fused_with
+    last = sibling.fused_with.loop
+    count = 0 if last is None else leader.loops.index(leader.successor(last)) + 1
     count = max([count, *[leader.loops.index(loop) + 1 for loop in leader.having(Role.BLOCK)]])
     pairs = list(zip(leader.loops[:count], nest.loops))
     alike = all(leader.role(a) is nest.role(b) and not a.reduction and not b.reduction for a, b in pairs)

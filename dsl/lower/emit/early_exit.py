@@ -2,15 +2,21 @@
 
     for t in T: state = select(32*t <= last_row, new, state)    becomes    for t in min(T, last_row // 32 + 1): ...
 
-This is how causal attention skips the keys that its mask hides.
+This is how causal attention skips the keys that its mask hides, and attention over a cache those that aren't in use.
 """
 
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import Any
 
+from pumice.runtime.dtypes import i32
+from pumice.runtime.format.program import MAX_EXTENT
+
+from ...ir import build
 from ...ir import index as ix
-from ...ir.node import Node, Op
+from ...ir.buffers import Buffer, Space
+from ...ir.node import Node, Op, index_type
 from ..analysis.algorithm import FoldLoop
 from ..describe.description import KernelLoop
 from .access import Iteration
@@ -26,14 +32,30 @@ def useful_steps(fold: FoldLoop, loop: KernelLoop, next_values: Sequence[Iterati
     if len(conditions) != 1 or len(next_values) != len(fold.next_values) or not loop.repeats or fold.stopped:
         return loop.extent, ix.TRUE
     (condition,) = conditions
-    if condition.op is not Op.NONNEGATIVE or condition.is_opaque:
+    if (room := _room_left(condition)) is None:
         return loop.extent, ix.TRUE
-    slope = ix.split_terms(condition.args[0])[0].get(loop.var, 0)
-    margin, path = ix.sub(condition.args[0], ix.mul(loop.var, slope)), next_values[0].instance.outer
+    slope = ix.split_terms(room)[0].get(loop.var, 0)
+    margin, path = ix.sub(room, ix.mul(loop.var, slope)), next_values[0].instance.outer
     outer_vars = {each.var for each in path[: path.index(loop)]}
-    if slope >= 0 or not all(symbol.is_host or symbol in outer_vars for symbol in margin.free):
+    if slope >= 0 or not all(symbol in outer_vars or _is_same_everywhere(symbol) for symbol in margin.free):
         return loop.extent, ix.TRUE
     return ix.minimum(loop.extent, ix.add(ix.floordiv(margin, -slope), 1)), condition
+
+
+def _room_left(condition: Node) -> Node | None:
+    """An index that is negative just where the condition fails. It may compare an index with a length from memory."""
+    if condition.op is Op.NONNEGATIVE:
+        return condition.args[0]
+    if condition.op is not Op.LT or condition.args[0].dtype is not i32:
+        return None
+    position, length = (build.cast(index_type, each) for each in condition.args)
+    if position.is_opaque or position.lo < 0 or position.hi >= MAX_EXTENT:
+        return None
+    return ix.sub(ix.clamp(length, 0, MAX_EXTENT), ix.add(position, 1))
+
+
+def _is_same_everywhere(symbol: Any) -> bool:
+    return symbol.space is Space.GLOBAL if isinstance(symbol, Buffer) else bool(symbol.is_host)
 
 
 def _condition_of_change(fold: FoldLoop, at: Iteration) -> Node:

@@ -24,6 +24,7 @@ from ..describe.realize import describe_kernel
 from ..describe.sum_lengths import split_by_sum_length
 from ..kernel.textures import texture_filler
 from ..plan.errors import schedule_error
+from ..plan.loops import LoopNest
 from ..plan.placements import Placement, Plan
 from ..plan.variants import assumptions, select_directives, variants
 from .program_ir import ProgramIR
@@ -34,6 +35,13 @@ from .update_order import with_updates_delayed
 def describe_kernels(program: ProgramIR) -> None:
     program.tasks = _TaskMaker(program).tasks()
     program.descriptions = [each for launch in launches_in(program.tasks) for each in launch.descriptions]
+
+
+def _reads_only_what_it_writes(nest: LoopNest, function: Function) -> bool:
+    """Whether each point is written at most once, by a step that reads no other point of `function`."""
+    stage = nest.stage
+    is_own_point = all(call.args == stage.indices for call in stage.calls if call.callee is function)
+    return is_own_point and not any(axis.reduction for axis in stage.axes)
 
 
 class _TaskMaker:
@@ -55,8 +63,9 @@ class _TaskMaker:
             if isinstance(key, FoldLoop):
                 tasks += self._host_loop(key, list(group))
                 continue
-            if key.function.updated_input:
-                tasks += self._snapshot(key.function.updated_input, self._roots[self._roots.index(key) :])
+            for writer in (key, *key.siblings):
+                if writer.function.updated_input:
+                    tasks += self._snapshot(writer, self._roots[self._roots.index(key) :])
             tasks += self._tasks_of(key, range(len(key.nests)))
         return tasks
 
@@ -67,11 +76,13 @@ class _TaskMaker:
         copies = [task for state in states for task in self._tasks_of(state, [1])]
         return [*start, HostLoop(ix.maximum(fold.axis.span.extent, 0), (*body, *copies), fold)]
 
-    def _snapshot(self, updated: Input, later: list[Placement]) -> list[Task]:
+    def _snapshot(self, writer: Placement, later: list[Placement]) -> list[Task]:
         """Copies an Input that is updated in place, for the stages that must still read its original values."""
-        function = self._plan.functions[updated]
+        assert writer.function.updated_input is not None
+        function = self._plan.functions[writer.function.updated_input]
         computed = {each for root in later for nest in root.nests for each in self._plan.computed_by(root, nest)}
-        if not any(function in nest.producers() for each in computed for nest in each.nests):
+        readers = [nest for each in computed for nest in each.nests if function in nest.producers()]
+        if not readers or (readers == writer.nests[:1] and _reads_only_what_it_writes(readers[0], function)):
             return []
         (live,) = set(self._memory[function].buffers)
         before = replace(live, name=f"{live.name}.before")

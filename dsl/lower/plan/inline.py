@@ -71,7 +71,7 @@ def _feeds_a_tile(plan: Plan, site: NamedLoop) -> bool:
     """A tensorized update stages its own operands, in the layout that its matrix units want."""
     function = plan.functions.get(site.source)
     consumer = plan.placements.get(function) if function else None
-    loops = [nest.named(site.name) for nest in consumer.nests if nest.tile] if consumer else []
+    loops = [nest.named(site.name) for nest in consumer.nests if nest.tile] if consumer and site.name else []
     return any(loop is not None and loop.reduction for loop in loops)
 
 

@@ -98,10 +98,14 @@ def _find_level(plan: Plan, asked: NamedLoop, producer: Function) -> LoopLevel |
     if epilogue := plan.placements[consumer].epilogue_of:
         nests = [*plan.placement(epilogue.reduction, epilogue.directive).nests, *nests]
     searched = nests[1:] + nests[:1] if asked.definition is None else nests[asked.definition : asked.definition + 1]
-    levels = [LoopLevel(nest, loop) for nest in searched if (loop := nest.named(asked.name))]
+    if asked.name is None:
+        levels = [LoopLevel(nest) for nest in searched if not nest.loops]
+    else:
+        levels = [LoopLevel(nest, loop) for nest in searched if (loop := nest.named(asked.name))]
     if not levels:
         choices = [f"{directive.name}({consumer.name}, {loop.name})" for nest in nests for loop in nest.loops]
-        raise schedule_error(directive, f"{consumer.name} has no loop {asked.name}", (searched or nests)[0], choices)
+        problem = "has loops, so name the last one to share" if asked.name is None else f"has no loop {asked.name}"
+        raise schedule_error(directive, f"{consumer.name} {problem}", (searched or nests)[0], choices)
     return next((level for level in levels if producer in level.nest.producers()), levels[0])
 
 

@@ -23,7 +23,7 @@ class NamedLoop:
 
     source: Source
     definition: int | None
-    name: str
+    name: str | None  # None names the whole of a stage that has no pure loops
     directive: Directive
 
 
