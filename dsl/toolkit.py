@@ -4,6 +4,7 @@ It has the classes of a Program's parts, and the helpers with which a tool behav
 """
 
 from pumice.runtime.driver import install as install_driver
+from pumice.runtime.errors import UnknownNameError
 from pumice.runtime.files import replacing
 from pumice.runtime.format.parts import (
     MAX_EXTENT,
@@ -20,7 +21,7 @@ from pumice.runtime.format.parts import (
 from pumice.runtime.garbage import without_cycle_collection
 from pumice.runtime.profiles import PROFILES, find_target, target_to_json
 from pumice.runtime.spirv_tools import validation_enabled
-from pumice.runtime.target import FEATURES
+from pumice.runtime.target import FEATURES, as_targets
 
 __all__ = [
     "FEATURES",
@@ -35,6 +36,8 @@ __all__ = [
     "Repeat",
     "Scalar",
     "SizeSpec",
+    "UnknownNameError",
+    "as_targets",
     "find_target",
     "install_driver",
     "replacing",

@@ -4,6 +4,9 @@ from .api import interpret as interpret
 from .api import pipeline as pipeline
 from .assembly import FallbackWarning as FallbackWarning
 from .debug import compare as compare
+from .methods import CompiledMethods as CompiledMethods
+from .methods import build_methods as build_methods
+from .methods import compile_methods as compile_methods
 from .model import CompiledModel as CompiledModel
 from .promotion import pointwise as pointwise
 from .registry import operator as operator

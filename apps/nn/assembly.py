@@ -7,8 +7,9 @@ import inspect
 import os
 import traceback
 import warnings
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, TypeVar
 
 import pumice as pu
 import torch
@@ -17,14 +18,18 @@ from torch.export import ExportedProgram
 
 from .calling import Interface
 from .importer.graph import ModelGraph
+from .importer.pytorch.device_numbers import keep_numbers_on_device
 from .importer.pytorch.exporting import argument_names
 from .importer.pytorch.guards import SizeNames
 from .importer.pytorch.reader import GENERATED_FILE
 from .importer.pytorch.spelling import TracedDecompositions
+from .importer.stateful import InPlaceTranslator
 from .importer.translate import GraphTranslator, Part
 from .model import CompiledModel, LoadedGraph, LoadedPart
 from .step_limits import HIGHEST_LIMIT
 from .weights import WeightCopies
+
+Translator = TypeVar("Translator", bound=GraphTranslator)
 
 
 class FallbackWarning(UserWarning):
@@ -52,13 +57,29 @@ def chosen_device(device: Any) -> pu.Device:
     return pu.get_device(device)
 
 
+def least_of(targets: Sequence[pu.Target]) -> pu.Target:
+    """All variants are built from one set of definitions, which must keep to the limits of every target."""
+    return replace(
+        targets[-1],
+        features=frozenset.intersection(*[each.features for each in targets]),
+        max_buffer_bytes=min(each.max_buffer_bytes for each in targets),
+        max_shared_bytes=min(each.max_shared_bytes for each in targets),
+    )
+
+
+def model_name(model: Any) -> str:
+    return type(model).__name__ if hasattr(model, "forward") else "model"
+
+
 @without_cycle_collection()
 def translated(
-    exported: ExportedProgram, graph: ModelGraph, options: Options, target: pu.Target | None, weights: WeightCopies
-) -> GraphTranslator:
+    exported: ExportedProgram, graph: ModelGraph, options: Options, target: pu.Target | None, weights: WeightCopies,
+    translating: Callable[..., Translator],
+) -> Translator:  # fmt: skip
+    keep_numbers_on_device(graph)  # Once more, since the rewrites may have taken some out of the shapes.
     weights.detach(graph)
     decompositions = TracedDecompositions(graph.guards)
-    translator = GraphTranslator(
+    translator = translating(
         graph, options.precision == "fp16", target, options.draws_seed, decompositions, options.max_steps
     )
     graph.guards.finish(graph.inputs)
@@ -110,7 +131,10 @@ def loaded_graph(
         keywords = scheduling(part.pipeline, graph, device.target, options)
         return LoadedPart(part, pu.compile(part.pipeline, device=device, **keywords))
 
-    steps = translated(exported, graph, options, device.target if device else None, weights).steps(name)
+    # A pipeline with a loop may be run again with a higher limit, so it must leave its inputs as they were.
+    may_repeat = any(not each.has_schema for each in graph.operations)
+    translating = GraphTranslator if may_repeat or not graph.updates else InPlaceTranslator
+    steps = translated(exported, graph, options, device.target if device else None, weights, translating).steps(name)
     return LoadedGraph(Interface(exported, graph), graph, [loaded(s) if isinstance(s, Part) else s for s in steps])
 
 

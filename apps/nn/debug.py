@@ -90,7 +90,7 @@ def compare(
     interface = Interface(exported, graph)
     expected = _reference_values(graph, interface, inputs)
     origins = {value: operation for operation in graph.operations for value in operation.outputs}
-    rewrite(graph)
+    rewrite(graph, precision=precision)
     kept = {*graph.roots, *[value for operation in graph.operations for value in operation.inputs]}
     watched = [value for value in origins if value in kept]
     compiled = assembled(exported, replace(graph, outputs=watched, updates={}), "compared", options, opened)

@@ -28,7 +28,7 @@ from .step_limits import StepLimits
 _KEPT_VARIANTS = 32
 
 
-class BadIndexError(pu.ArgumentError, IndexError):
+class BadIndexError(pu.CheckError, IndexError):
     """The data that a model was given failed a check, such as an index that lies beyond its table."""
 
 
@@ -38,6 +38,7 @@ class LoadedPart:
     def __init__(self, part: Part, compiled: pu.Compiled | None) -> None:
         self.inputs, self.outputs, self.checks, self.compiled = part.inputs, part.outputs, part.checks, compiled
         self.run: Callable[..., Any] = compiled or partial(pu.interpret, part.pipeline)
+        self.in_place = part.in_place
         self.limits = StepLimits(part.loop_flags)
         if part.loop_flags:
             self.run = partial(self.limits.run, self.run)
@@ -57,6 +58,7 @@ class LoadedGraph:
         self.buffer_names = {value: name for value, (name, _) in graph.state.items()}
         self.initial_buffers = {name: tensor_of(start) for name, start in graph.state.values()}
         self.written_arguments = [value for value in graph.updates if value not in graph.state]
+        self.in_place = {old for step in steps if isinstance(step, LoadedPart) for old in step.in_place}
         self._repeated = {n for n, each in enumerate(graph.outputs) if each in (*graph.inputs, *graph.outputs[:n])}
 
     def run(
@@ -71,13 +73,23 @@ class LoadedGraph:
         flags: list[tuple[Any, str]] = []
         for step in self.steps[:stop]:
             if isinstance(step, LoadedPart):
-                arrays, keywords = _arguments(step, values, sizes)
-                results = step.run(*arrays, **keywords)
+                # An array on the host is written to only once the call has succeeded, so the part gets a copy.
+                on_host = [old for old in step.inputs if old in step.in_place and type(values[old]) is not DeviceArray]
+                copies = {old: np.array(to_numpy(_as_torch(values[old])), order="C") for old in on_host}
+                results = self._run_part(step, values | copies if copies else values, sizes)
+                values.update({self.updates[old]: copy for old, copy in copies.items()})
                 values.update(zip(step.outputs, results))
                 flags += zip(results[len(step.outputs) :], step.checks)
             else:
                 sizes = run_in_pytorch(step.operation, values, sizes)
         return values, sizes, flags
+
+    def _run_part(self, part: LoadedPart, values: dict[Any, Any], sizes: dict[Any, Any]) -> Any:
+        arrays, keywords = _arguments(part, values, sizes)
+        try:
+            return part.run(*arrays, **keywords) or ()
+        except pu.CheckError as failure:
+            raise BadIndexError(self.interface.names.spell(str(failure))) from None
 
     def raise_failures(self, flags: list[tuple[Any, str]]) -> None:
         for flag, message in flags:
@@ -217,14 +229,16 @@ class CompiledModel:
     def _commit(self, graph: LoadedGraph, values: dict[Any, Any]) -> None:
         """Gives the buffers and the arguments that the model writes to their new values."""
         updated = {
-            old: values[new] if new.constant is None else tensor_of(new.constant) for old, new in graph.updates.items()
+            old: values[new] if new.constant is None else tensor_of(new.constant)
+            for old, new in graph.updates.items()
+            if old not in graph.in_place or type(values[old]) is not DeviceArray
         }
         for old, new in updated.items():
             if old in graph.buffer_names:
                 is_borrowed = any(new is values[each] for each in graph.inputs)
                 self._buffers[graph.buffer_names[old]] = self._kept(_as_torch(new) if is_borrowed else new)
         # Every new value is read before any is written, since one may be another argument as it was.
-        copies = [(values[old], _as_torch(updated[old]).clone()) for old in graph.written_arguments]
+        copies = [(values[old], _as_torch(updated[old]).clone()) for old in graph.written_arguments if old in updated]
         for argument, new in copies:
             if isinstance(argument, DeviceArray):
                 argument.copy_from(to_numpy(new))

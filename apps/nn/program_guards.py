@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import warnings
+from collections.abc import Mapping
 from dataclasses import replace
 from functools import reduce
 from typing import Any
@@ -26,6 +27,9 @@ _FOLDS: dict[str, Any] = {
 
 def _is_not_equal_test(guard: Any) -> bool:
     """Whether it says `a != b`. Older PyTorch spells `stride != 1` as `max(1, h) * max(1, w) > 1`."""
+    if isinstance(guard, sympy.Lt) and guard.lhs == 1:  # `1 < n + 1` can fail only where the shape checks are run.
+        shift, size = guard.rhs.as_coeff_Add()
+        return bool(size.is_Symbol and shift > 0)
     if isinstance(guard, sympy.Gt) and guard.rhs == 1:
         return all(isinstance(factor, Max) and 1 in factor.args for factor in sympy.Mul.make_args(guard.lhs))
     return isinstance(guard, sympy.Ne)
@@ -58,9 +62,12 @@ def _conditions(exported: ExportedProgram, graph: ModelGraph) -> list[Any]:
 class _ProgramValues:
     """Appends SymPy expressions to the values that a runtime computes before each call."""
 
-    def __init__(self, program: pu.Program) -> None:
+    def __init__(self, program: pu.Program, params: Mapping[str, str]) -> None:
         self.values = list(program.values)
-        self.sizes = {size.name: position for position, size in enumerate(program.sizes)}
+        # How each symbol is read: as one of the Program's sizes, or as one of its inputs.
+        self.sizes = {size.name: ("size", position) for position, size in enumerate(program.sizes)}
+        inputs = [each.name for each in program.inputs]
+        self.sizes |= {symbol: ("param", inputs.index(name)) for symbol, name in params.items()}
 
     def _add(self, op: Any, *operands: int) -> Any:
         self.values.append(HostValue(op, operands))
@@ -71,7 +78,7 @@ class _ProgramValues:
 
     def add(self, expr: Any) -> Any:
         if expr.is_Symbol:
-            return self._add("size", self.sizes[expr.name])
+            return self._add(*self.sizes[expr.name])
         if expr.is_Integer:
             return self._add("const", int(expr))
         if (simpler := integer_form(expr)) is not None:
@@ -96,10 +103,13 @@ class _ProgramValues:
         return reduce(lambda a, b: self._add(_FOLDS[kind], a, b), operands)
 
 
-def with_guards(program: pu.Program, exported: ExportedProgram, graph: ModelGraph) -> pu.Program:
+def with_guards(
+    program: pu.Program, exported: ExportedProgram, graph: ModelGraph, params: Mapping[str, str] | None = None
+) -> pu.Program:
+    """`params` names the Param that stands for each symbol which isn't a Size."""
     if not symbols_in(graph.inputs):
         return program
-    names, host, checks = SizeNames(argument_names(exported), graph.inputs), _ProgramValues(program), []
+    names, host, checks = SizeNames(argument_names(exported), graph.inputs), _ProgramValues(program, params or {}), []
     for condition in _conditions(exported, graph):
         # An integer argument that no kernel reads is no argument of the Program, so it keeps its example's value.
         absent = {
@@ -119,7 +129,8 @@ def with_guards(program: pu.Program, exported: ExportedProgram, graph: ModelGrap
         message = f"{actual}, but the model was traced assuming {assumed}; build it for these sizes"
         checks.append(ArgumentCheck(tested, message, tuple(host.add(expr) for _, expr in places)))
     checks += [replace(check, message=names.spell(check.message)) for check in program.checks]
-    return replace(program, values=tuple(host.values), checks=tuple(checks))
+    fallbacks = tuple(with_guards(each, exported, graph, params) for each in program.fallbacks)
+    return replace(program, values=tuple(host.values), checks=tuple(checks), fallbacks=fallbacks)
 
 
 def warn_of_unchecked_guards(exported: ExportedProgram, graph: ModelGraph) -> None:

@@ -10,6 +10,7 @@ from typing import Any
 
 import pumice as pu
 
+from .contents import Contents
 from .step_limits import DEFAULT_LIMIT
 
 
@@ -23,6 +24,7 @@ class DataCheck:
     failed: pu.Func
     message: str
     limit: str | None = None
+    subject: object = field(default=None, kw_only=True)  # equal for checks that test the same thing
 
 
 @dataclass
@@ -32,11 +34,15 @@ class DefinitionScope:
     # The limits that definitions keep to. Without a device, those of a desktop GPU, with small buffers.
     target: pu.Target = field(default_factory=lambda: pu.Target(max_shared_bytes=48 << 10))
     checks: list[DataCheck] = field(default_factory=list)
+    checks_in_kernels: bool = False  # whether an index is checked where it is used, and not by one of `checks`
+    merges_checks: bool = False  # whether operators that use the same indices may share one of `checks`
+    constants: dict[Contents, pu.Source] = field(default_factory=dict)  # The entries of a module share this.
     # Gives the seed of the call, and a number that no other random tensor of the model has.
     new_stream: Callable[[], tuple[pu.Expr, int]] | None = None
     max_steps: int | None = DEFAULT_LIMIT  # of a loop that states no limit; with None, the host finds one for each call
     loop_steps: list[pu.Expr] = field(default_factory=list)  # the step of each loop whose body is being defined
     halved: dict[pu.Source, Any] = field(default_factory=dict)  # each operand's f16 Tensor, so it is rounded once
+    greatest: dict[pu.Source, Any] = field(default_factory=dict)  # the most keys that any row of a mask uses
 
 
 _current: ContextVar[DefinitionScope | None] = ContextVar("scope", default=None)

@@ -9,8 +9,9 @@ import numpy as np
 import pumice as pu
 from numpy.typing import NDArray
 
+from .contents import Contents, without_repeats
 from .scope import DataCheck, current_scope
-from .sizes import Extent, Shape, product, replaced, same
+from .sizes import Extent, Shape, is_fixed, product, replaced, same
 
 Index: TypeAlias = tuple[Any, ...]
 # An Expr here is a number computed from dynamic sizes.
@@ -41,9 +42,11 @@ class Tensor:
 
     @staticmethod
     def constant(data: NDArray[Any], name: str = "constant") -> Tensor:
-        """Shares `data`, which must not change until the program is loaded. Repeated elements are stored once."""
-        compact = data[(*[slice(None) if stride else slice(1) for stride in data.strides], ...)]
-        stored = Tensor(_in_buffers(compact, name), data=compact)
+        """Shares `data`, which must not change until the program is loaded. Nothing is stored twice."""
+        compact, known = without_repeats(data), current_scope().constants
+        if (key := Contents(compact)) not in known:
+            known[key] = _in_buffers(compact, name)
+        stored = Tensor(known[key], data=compact)
         if not data.size or _is_uniform(compact):
             value = compact.flat[0].item() if data.size else 0
             return Tensor(splat(data.shape, value, stored.dtype).source, data=data, splat=value)
@@ -134,46 +137,51 @@ def splat(shape: Sequence[Extent], value: bool | int | float, dtype: pu.DType) -
     return Tensor(define(shape, lambda _: pu.cast(dtype, value)).source, splat=value)
 
 
-def require(shape: Sequence[Extent], holds: Callable[[Index], pu.Expr], message: str) -> None:
+def require(shape: Sequence[Extent], holds: Callable[[Index], pu.Expr], message: str, subject: object = None) -> None:
     """Makes a compiled model raise `message` unless `holds` is true at every index of `shape`."""
     over = reduction_vars(shape)
     failure = pu.cast(pu.i32, ~holds(over))
     failed = new_func((), "failed")
     # An empty maximum is the lowest integer, so the caller tests for a positive value.
     failed[()] = pu.max_over(failure, over) if over else failure
-    current_scope().checks.append(DataCheck(failed, message))
+    current_scope().checks.append(DataCheck(failed, message, subject=subject))
 
 
-def checked_indices(indices: Tensor, extent: Extent, wrap: bool = False) -> Callable[[pu.Expr], pu.Expr]:
-    """Requires `indices` to lie below `extent`, and returns what turns one of them into an i32 that is safe to use.
+def index_test(indices: Tensor, extent: Extent, wrap: bool = False) -> Callable[[pu.Expr], pu.Expr]:
+    """Requires `indices` to lie below `extent`, and returns a function that tells whether one of them does.
 
-    With `wrap`, negative ones count from the end.
+    With `wrap`, negative ones count from the end. If the scope has checks in kernels, that function is the check.
     """
     if not indices.dtype.is_integer:
         raise pu.UnsupportedError(f"indices must be integers, not {indices.dtype}")
     if same(extent, 0) and not indices.is_empty:
         raise pu.UnsupportedError("an empty axis can't be indexed")
-    lowest = -extent if wrap else 0
-    known = indices.data
+    lowest, known, scope = -extent if wrap else 0, indices.data, current_scope()
     message = f"An index is out of range for an axis of size {extent}"
 
-    def widened(value: pu.Expr) -> pu.Expr:
-        return value if value.dtype is pu.i64 else pu.cast(pu.i32 if value.dtype.max <= pu.i32.max else pu.i64, value)
-
-    def inside(index: Index) -> pu.Expr:
-        value = widened(indices[index])
+    def is_inside(value: pu.Expr) -> pu.Expr:
+        if value.dtype is not pu.i64:
+            value = pu.cast(pu.i32 if value.dtype.max <= pu.i32.max else pu.i64, value)
         holds: pu.Expr = (value >= lowest) & (value < extent)
         return holds
 
-    if (
-        known is None
-        or not isinstance(extent, int)
-        or not np.all((known >= np.int64(lowest)) & (known < np.int64(extent)))
-    ):
-        require(indices.shape, inside, message)
+    if known is not None and is_fixed(extent) and np.all((known >= np.int64(lowest)) & (known < np.int64(extent))):
+        return is_inside
+    if scope.checks_in_kernels:
+        return lambda value: pu.require(is_inside(value), is_inside(value), f"{message}.")
+    subject = (indices.source, str(lowest), str(extent)) if scope.merges_checks else None
+    if subject is None or all(check.subject != subject for check in scope.checks):
+        require(indices.shape, lambda index: is_inside(indices[index]), message, subject)
+    return is_inside
+
+
+def checked_indices(indices: Tensor, extent: Extent, wrap: bool = False) -> Callable[[pu.Expr], pu.Expr]:
+    """Like `index_test`, but its function turns an index into an i32 that is safe to use."""
+    test, is_checked_here = index_test(indices, extent, wrap), current_scope().checks_in_kernels
 
     def safe(value: pu.Expr) -> pu.Expr:
         position = pu.cast(pu.i32, value)
-        return pu.clamp(pu.select(position < 0, position + extent, position) if wrap else position, 0, extent - 1)
+        position = pu.select(position < 0, position + extent, position) if wrap else position
+        return pu.clamp(pu.select(test(value), position, 0) if is_checked_here else position, 0, extent - 1)
 
     return safe

@@ -43,7 +43,9 @@ class VariantCompiler:
         graph: ModelGraph,
         weights: WeightCopies,
         load: Callable[[ExportedProgram, ModelGraph], LoadedGraph],
+        precision: str | None,
     ) -> None:
+        self._precision = precision
         self._inputs, self._weights, self._load = graph.inputs, weights, load
         self._buffers = {name for name, _ in graph.state.values()}
         self._autocast = current_autocast()
@@ -116,5 +118,5 @@ class VariantCompiler:
         graph = pure_graph(exported, state=self._buffers)
         if others := sorted({name for name, _ in graph.state.values()} - self._buffers):
             raise pu.UnsupportedError(f"It changes {others[0]}, which the model's first graph takes to be constant.")
-        rewrite(graph)
+        rewrite(graph, precision=self._precision)
         return self._load(exported, graph)

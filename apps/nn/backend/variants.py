@@ -152,7 +152,7 @@ class DeviceGraph:
         examples = [each.detach() if isinstance(each, torch.Tensor) else each for each in arguments]
         exported = exported_program(self._module, examples, dynamic_shapes)
         graph = pure_graph(exported, constants)
-        rewrite(graph)
+        rewrite(graph, precision=self._settings.options.precision)
         return assembled(exported, graph, "model", self._settings.options, self._settings.device)
 
 

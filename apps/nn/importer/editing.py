@@ -44,6 +44,12 @@ def reshaping(origin: Operation, x: TensorValue, result: TensorValue) -> Operati
     return derived(origin, "aten::reshape.default", {"self": x, "shape": list(result.shape)}, result)
 
 
+def linear_layer(
+    origin: Operation, x: TensorValue, weight: TensorValue, bias: TensorValue | None, result: TensorValue
+) -> Operation:
+    return derived(origin, "aten::linear.default", {"input": x, "weight": weight, "bias": bias}, result)
+
+
 def as_product(operation: Operation) -> tuple[TensorValue, TensorValue, TensorValue | None] | None:
     """The operands of `left @ right + bias`, if that is what it computes."""
     given = operation.arguments

@@ -1,21 +1,20 @@
 """Constant folding, common subexpression elimination and dead code elimination.
 
-Afterwards no operation reads only constants, unless it is random, has dynamic sizes, or its definition asks to be kept.
-No two constants or pure operations are equal, and every operation is needed.
+Afterwards no operation reads only constants, unless it is random, has dynamic sizes, would make them much larger, or
+its definition asks to be kept. No two constants or pure operations are equal, and every operation is needed.
 
     m = tril(ones(3, 3)); a = x * m; b = x * m; c = x + 1; return a + b    becomes    a = x * M; return a + a
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Mapping
 from typing import Any
 
-import numpy as np
-from numpy.typing import NDArray
-
+from ..contents import Contents
 from ..registry import lookup
 from .graph import ModelGraph, Operation, TensorValue, argument_key, leaves, map_leaves, symbols_in
+from .growth import GrowthLimit
 
 # These read only the shape and type of their tensor.
 _SHAPE_READERS = "zeros_like", "ones_like", "empty_like", "full_like", "new_zeros", "new_ones", "new_empty", "new_full"
@@ -32,32 +31,46 @@ def can_fold(operation: Operation, is_known: Callable[[TensorValue], bool]) -> b
 
 
 def fold_constants(graph: ModelGraph) -> None:
-    remaining = []
+    limit, remaining = GrowthLimit(graph), list[Operation]()
+    producers: dict[TensorValue, Operation] = {}  # of the values that depend only on constants, but are left unfolded
+
+    def is_known(value: TensorValue) -> bool:
+        return value.constant is not None or value in producers
+
     for operation in graph.operations:
-        if not can_fold(operation, lambda value: value.constant is not None):
+        if not can_fold(operation, is_known):
             remaining.append(operation)
             continue
-        for value, computed in zip(leaves(operation.result), graph.compute(operation)):
-            if isinstance(value, TensorValue):
-                value.constant = computed
+        if operation.kind.partition(".")[0].endswith("_") or "out" in operation.arguments:
+            # It writes in place, so whatever was put off must be computed from the values as they are now.
+            for earlier in dict.fromkeys(producers.values()):
+                fold_operation(graph, earlier, {})
+                remaining.remove(earlier)
+            producers.clear()
+        elif not operation.is_one_of(*_SHAPE_READERS) and limit.leaves_unfolded(operation):
+            producers.update(dict.fromkeys(operation.outputs, operation))
+            remaining.append(operation)
+            continue
+        fold_operation(graph, operation, {} if operation.is_one_of(*_SHAPE_READERS) else producers)
     graph.operations = remaining
 
 
-class _Contents:
-    """Compares constants bit for bit. Its hash reads only a few elements, so most weights are never read whole."""
+def fold_operation(graph: ModelGraph, operation: Operation, producers: Mapping[TensorValue, Operation]) -> None:
+    """Makes its results constants. The inputs that `producers` make are computed too, but not kept."""
+    borrowed: list[TensorValue] = []
 
-    def __init__(self, array: NDArray[Any]) -> None:
-        self._bits = array.view(f"u{array.itemsize}")
-        self._summary = array.dtype, array.shape, self._bits.flat[:: array.size // 16 + 1].tobytes()
+    def compute(step: Operation) -> None:
+        for value in step.inputs:
+            if value.constant is None and value in producers:
+                compute(producers[value])
+                borrowed.extend(producers[value].outputs)
+        for value, computed in zip(leaves(step.result), graph.compute(step)):
+            if isinstance(value, TensorValue):
+                value.constant = computed
 
-    def __hash__(self) -> int:
-        return hash(self._summary)
-
-    def __eq__(self, other: object) -> bool:
-        if not isinstance(other, _Contents) or self._summary != other._summary:
-            return False
-        is_shared = self._bits.__array_interface__ == other._bits.__array_interface__
-        return is_shared or np.array_equal(self._bits, other._bits)
+    compute(operation)
+    for value in borrowed:
+        value.constant = None
 
 
 def merge_duplicates(graph: ModelGraph) -> None:
@@ -70,7 +83,7 @@ def merge_duplicates(graph: ModelGraph) -> None:
         if not isinstance(leaf, TensorValue):
             return leaf
         if leaf.constant is not None and leaf not in chosen:
-            chosen[leaf] = constants.setdefault(leaf.constant if leaf.array is None else _Contents(leaf.array), leaf)
+            chosen[leaf] = constants.setdefault(leaf.constant if leaf.array is None else Contents(leaf.array), leaf)
         return chosen.get(leaf, leaf)
 
     for operation in graph.operations:

@@ -14,6 +14,7 @@ import pumice as pu
 from numpy.typing import NDArray
 
 _CONTAINERS = (list, tuple, dict)
+CASTS = ("to", "_to_copy", "type_as")
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,7 @@
 No rewrite changes the graph's inputs or outputs, or a result by more than rounding. `REWRITES` lists them in order.
 
     batch_norm(conv(x, w, b))       becomes    conv(x, w * scale, b * scale + shift)
-    linear(x, q), linear(x, k)      becomes    two slices of linear(x, cat([q, k]))
+    x @ w                           becomes    linear(x, w.T)
 """
 
 from __future__ import annotations
@@ -16,22 +16,20 @@ import numpy as np
 import pumice as pu
 
 from .attention_pattern import recognize_attention
-from .editing import RESHAPES, Editor, Rule, apply_rule, as_product, derived, reshaping
+from .caches import attend_to_used_keys
+from .editing import RESHAPES, Editor, Rule, apply_rule, as_product, derived, linear_layer, reshaping
 from .folding import merge_duplicates
 from .graph import ModelGraph, Operation, TensorValue
+from .packed_weights import Weight, recognize_packed_weight
 from .quantization import fuse_quantized
+from .siblings import layer_weight, merge_sibling_linears
+from .tied_weights import round_tied_tables
 
 _KEEP_ELEMENTS = (*RESHAPES, "alias", "clone", "contiguous", "detach", "to", "_to_copy", "type_as", "expand", "dropout")
 
 
 def _is_reshape(operation: Operation) -> bool:
     return operation.is_one_of(*RESHAPES) and operation.first.dtype == operation.result.dtype
-
-
-def _linear(
-    origin: Operation, x: TensorValue, weight: TensorValue, bias: TensorValue | None, result: TensorValue
-) -> Operation:
-    return derived(origin, "aten::linear.default", {"input": x, "weight": weight, "bias": bias}, result)
 
 
 def drop_identities(operation: Operation, editor: Editor) -> list[Operation] | None:
@@ -42,6 +40,20 @@ def drop_identities(operation: Operation, editor: Editor) -> list[Operation] | N
         return None
     editor.replacements[result] = source
     return []
+
+
+def copies_as_casts(operation: Operation, editor: Editor) -> list[Operation] | None:
+    """`copy(x, source)` takes only its shape and type from x, so it need not wait for x or keep it alive."""
+    if operation.kind != "aten::copy.default" or operation.is_complex:
+        return None
+    source, result = operation.arguments["src"], operation.result
+    if not isinstance(source, TensorValue) or len(source.shape) > len(result.shape):
+        return None
+    converted = TensorValue(f"{result.name}_converted", result.dtype, source.shape)
+    return [
+        derived(operation, "aten::to.dtype", {"self": source, "dtype": result.dtype}, converted),
+        derived(operation, "aten::expand.default", {"self": converted, "size": list(result.shape)}, result),
+    ]
 
 
 def join_reshapes(operation: Operation, editor: Editor) -> list[Operation] | None:
@@ -55,19 +67,12 @@ def products_as_linear(operation: Operation, editor: Editor) -> list[Operation] 
     """Writes a product with a constant matrix as a linear layer, which is the form that the later rewrites match."""
     if (operands := as_product(operation)) is None:
         return None
-    x, weight, bias = operands
-    if weight.array is None or len(weight.shape) != 2 or (bias and bias.shape != weight.shape[1:]):
+    x, matrix, bias = operands
+    weight = Weight.behind(matrix, editor)
+    if weight is None or len(matrix.shape) != 2 or (bias and bias.shape != matrix.shape[1:]):
         return None
-    transposed = TensorValue.known(weight.name, weight.array.T)
-    return [_linear(operation, x, transposed, bias, operation.result)]
-
-
-def _is_plain_linear(operation: Operation) -> bool:
-    if operation.kind != "aten::linear.default":
-        return False
-    weight, bias = operation.arguments["weight"], operation.arguments["bias"]
-    is_plain_bias = bias is None or (bias.array is not None and bias.shape == weight.shape[:1])
-    return weight.array is not None and len(weight.shape) == 2 and is_plain_bias
+    steps, transposed = weight.transposed().as_value(operation, matrix.name)
+    return [*steps, linear_layer(operation, x, transposed, bias, operation.result)]
 
 
 def reshape_before_linear(operation: Operation, editor: Editor) -> list[Operation] | None:
@@ -77,13 +82,13 @@ def reshape_before_linear(operation: Operation, editor: Editor) -> list[Operatio
     """
     linear = editor.private_producer(operation.first, "linear") if _is_reshape(operation) else None
     result = operation.result
-    if linear is None or not _is_plain_linear(linear) or result.shape[-1:] != linear.result.shape[-1:]:
+    if linear is None or layer_weight(linear, editor) is None or result.shape[-1:] != linear.result.shape[-1:]:
         return None
     x, weight, bias = linear.arguments.values()
     if 0 in weight.shape:
         return None
     rows = TensorValue(f"{linear.name}_rows", x.dtype, (*result.shape[:-1], x.shape[-1]))
-    product = _linear(linear, rows, weight, bias, result)
+    product = linear_layer(linear, rows, weight, bias, result)
     product.name = linear.name
     return [reshaping(linear, x, rows), product]
 
@@ -118,40 +123,15 @@ def fold_batch_norm(operation: Operation, editor: Editor) -> list[Operation] | N
     return [replace(layer, arguments=layer.arguments | folded, result=result)]
 
 
-def merge_sibling_linears(operation: Operation, editor: Editor) -> list[Operation] | None:
-    """Layers that read one input, as those for queries, keys and values do, become one wider layer and slices of it."""
-    if not _is_plain_linear(operation):
-        return None
-    x = operation.first
-    siblings = [each for each in editor.readers[x] if _is_plain_linear(each) and each.first is x]
-    # A weight that is used elsewhere too would be stored twice.
-    siblings = [each for each in siblings if len(editor.readers[each.arguments["weight"]]) == 1]
-    if len(siblings) < 2 or operation not in siblings:
-        return None
-    if operation is not siblings[0]:
-        return []
-    weights = [each.arguments["weight"].array for each in siblings]
-    given = [each.arguments["bias"] for each in siblings]
-    biases = [bias.array if bias else np.zeros(len(weight), weight.dtype) for bias, weight in zip(given, weights)]
-    name = f"{operation.name}_merged"
-    weight = TensorValue.known(f"{name}_weight", np.concatenate(weights))
-    bias = TensorValue.known(f"{name}_bias", np.concatenate(biases)) if any(given) else None
-    wide = TensorValue(name, x.dtype, (*x.shape[:-1], weight.shape[0]))
-    merged, start = [_linear(operation, x, weight, bias, wide)], 0
-    for sibling, part in zip(siblings, weights):
-        columns = {"self": wide, "dim": -1, "start": start, "end": start + len(part), "step": 1}
-        merged.append(derived(sibling, "aten::slice.Tensor", columns, sibling.result))
-        start += len(part)
-    return merged
-
-
 def _rule(rule: Rule) -> Callable[[ModelGraph], None]:
     return partial(apply_rule, rule=rule)
 
 
 REWRITES: list[Callable[[ModelGraph], None]] = [
+    _rule(copies_as_casts),
     _rule(drop_identities),
     fuse_quantized,
+    _rule(recognize_packed_weight),
     _rule(products_as_linear),
     _rule(reshape_before_linear),
     _rule(join_reshapes),
@@ -159,10 +139,15 @@ REWRITES: list[Callable[[ModelGraph], None]] = [
     merge_duplicates,
     _rule(fold_batch_norm),
     _rule(recognize_attention),
-    _rule(merge_sibling_linears),
+    attend_to_used_keys,
 ]
 
 
-def rewrite(graph: ModelGraph) -> None:
-    for each in REWRITES:
-        each(graph)
+def rewrite(*graphs: ModelGraph, precision: str | None = None) -> None:
+    """Several graphs are those of one module, which must go on sharing their weights."""
+    for graph in graphs:
+        for each in REWRITES:
+            each(graph)
+    merge_sibling_linears(graphs)
+    if precision == "fp16":
+        round_tied_tables(graphs)

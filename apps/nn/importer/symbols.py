@@ -73,22 +73,24 @@ _PYTHON_FUNCTIONS: dict[str, Callable[..., Any]] = _INTEGER_FUNCTIONS | {
 }
 
 
-def as_expression(expr: Any, integer: pu.DType = pu.i32, real: pu.DType = pu.f32) -> Any:
+def as_expression(
+    expr: Any, integer: pu.DType = pu.i32, real: pu.DType = pu.f32, named: Callable[[str], pu.Expr] = pu.Size
+) -> Any:
     """A SymPy expression as a number or as a pu.Expr of Sizes, which computes in the types `integer` and `real`."""
     if expr.is_Integer:
         return int(expr)
     if expr.is_Number:
         return float(expr)
     if expr.is_Symbol:
-        return pu.Size(expr.name) if integer is pu.i32 else pu.cast(integer, pu.Size(expr.name))
+        return named(expr.name) if integer is pu.i32 else pu.cast(integer, named(expr.name))
     if integer is pu.i32 and any(atom.is_Integer and abs(int(atom)) > pu.i32.max for atom in expr.atoms()):
         integer = pu.i64
 
     def converted(*parts: Any) -> list[Any]:
-        return [as_expression(part, integer, real) for part in parts]
+        return [as_expression(part, integer, real, named) for part in parts]
 
     if (simpler := integer_form(expr)) is not None:
-        return as_expression(simpler, integer, real)
+        return as_expression(simpler, integer, real, named)
     kind = type(expr).__name__
     match kind:
         case "Max" | "Min":

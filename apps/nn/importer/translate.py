@@ -11,7 +11,7 @@ from __future__ import annotations
 import re
 from collections import defaultdict
 from collections.abc import Container, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import count
 from typing import Any, Protocol
@@ -25,6 +25,7 @@ from ..scope import DefinitionScope, within
 from ..sizes import is_fixed, same_shape
 from ..step_limits import DEFAULT_LIMIT
 from ..tensor import Tensor
+from .folding import can_fold, fold_operation
 from .graph import (
     ForeignConstant,
     ForeignType,
@@ -45,6 +46,7 @@ from .masks import CountedOperation, split_at_count
 from .symbols import as_expression, at_least, at_most, compared_parts, magnitude, overflowing_parts
 
 _MAX_DECOMPOSITION_DEPTH = 8
+_TAKE_POSITIONS = "slice", "narrow", "slice_scatter", "pumice::cached_attention"
 
 
 @dataclass
@@ -59,6 +61,7 @@ class Part:
     outputs: list[TensorValue]
     checks: list[str]
     loop_flags: dict[int, str]
+    in_place: list[TensorValue]  # the buffers and arguments that it gives their new values itself
 
 
 @dataclass
@@ -85,6 +88,7 @@ class _PartitionLevel:
     tensors: dict[TensorValue, Tensor] = field(default_factory=dict)
     imported: dict[pu.Source, TensorValue] = field(default_factory=dict)
     fallbacks: list[Fallback] = field(default_factory=list)
+    in_place: dict[TensorValue, pu.Func] = field(default_factory=dict)  # what updates each buffer or argument
 
 
 class GraphTranslator:
@@ -103,10 +107,13 @@ class GraphTranslator:
         """
         self._seed, self._streams = _seed_operation() if draws_seed else None, count()
         self._graph, self._allow_f64 = graph, target is None or "float64" in target.features
-        limits = target or DefinitionScope().target
-        self._levels: dict[int, _PartitionLevel] = defaultdict(
-            lambda: _PartitionLevel(DefinitionScope("t", half_operands, limits, max_steps=max_steps))
+        scope = self._adapted(
+            DefinitionScope("t", half_operands, target or DefinitionScope().target, max_steps=max_steps)
         )
+        self._levels: dict[int, _PartitionLevel] = defaultdict(
+            lambda: _PartitionLevel(replace(scope, checks=[], loop_steps=[], halved={}, greatest={}))
+        )
+        self._unfolded: dict[TensorValue, Operation] = {}  # what makes each value that depends only on constants
         self._level_of: dict[Any, int] = {}  # of TensorValues and symbols; the graph's inputs have level 0
         self._sizes = _size_symbols(graph.inputs)
         self._constants: dict[TensorValue, Tensor] = {}
@@ -114,6 +121,9 @@ class GraphTranslator:
         self._extents: dict[Any, Any] = {}
         self._guards, self._decompositions = graph.guards, decompositions
         bare = {entry.expr for entry in graph.inputs if isinstance(entry, Symbolic) and entry.expr.is_Symbol}
+        # A position is taken not to be negative, if it wasn't in the example. The guards below test that.
+        indexing = [each.arguments for each in graph.operations if each.is_one_of(*_TAKE_POSITIONS)]
+        self._sizes |= {symbol for symbol in bare & symbols_in(indexing) if symbol.name in graph.example_sizes}
         self._sizes -= {symbol for symbol in bare if graph.example_sizes.get(symbol.name, 0) > MAX_EXTENT}
         for symbol in sorted(bare & self._sizes, key=str):
             self._guards.required += [at_least(symbol, 0), at_most(symbol, MAX_EXTENT)]
@@ -125,6 +135,15 @@ class GraphTranslator:
                 self._place(operation)
             else:
                 self._place_counted(operation, split)
+
+    def _adapted(self, scope: DefinitionScope) -> DefinitionScope:
+        return scope
+
+    def _number(self, name: str) -> pu.Expr:
+        return pu.Size(name)
+
+    def _input(self, value: TensorValue) -> pu.Input:
+        return pu.Input(identifier(value.name), language_type(value.dtype), self._shape(value))
 
     def _place_counted(self, operation: Operation, split: CountedOperation) -> None:
         self._used.update(value for step in (*split.before, *split.after) for value in step.outputs)
@@ -145,12 +164,16 @@ class GraphTranslator:
         number = earliest | 1
         checks = self._levels[number].scope.checks
         checks_before = len(checks)
+        is_constant = can_fold(operation, lambda value: value.constant is not None or value in self._unfolded)
         try:
             self._translate(operation, number, ())
+            self._unfolded |= dict.fromkeys(operation.outputs if is_constant else (), operation)
         except pu.UnsupportedError as refusal:
             del checks[checks_before:]
             for value in operation.outputs:
                 self._levels[number].tensors.pop(value, None)
+            if is_constant and operation.outputs:  # Folding left it for its size, but that is better than the CPU.
+                return fold_operation(self._graph, operation, self._unfolded)
             number = earliest + earliest % 2
             handles_tensors = operation.inputs or operation.outputs
             self._levels[number].fallbacks.append(Fallback(operation, str(refusal) if handles_tensors else ""))
@@ -192,7 +215,7 @@ class GraphTranslator:
             raise pu.UnsupportedError("it has no definition" + (" for complex tensors" if operation.is_complex else ""))
         level, schema = self._levels[number], operation.schema or OperatorSchema()
         given = {name: value for name, value in operation.arguments.items() if name not in schema.placement}
-        level.scope.name, level.scope.new_stream = _identifier(operation.name), partial(self._new_stream, number)
+        level.scope.name, level.scope.new_stream = identifier(operation.name), partial(self._new_stream, number)
         checks_before = len(level.scope.checks)
         with within(level.scope), pu.located(operation.where):
             arguments = {
@@ -260,7 +283,7 @@ class GraphTranslator:
         if expr not in self._extents:
             for part in sorted(compared_parts(expr), key=str):
                 self._require_fit(part, pu.i32)
-            self._extents[expr] = as_expression(expr)
+            self._extents[expr] = as_expression(expr, named=self._number)
         return self._extents[expr]
 
     def _require_fit(self, expr: Any, dtype: pu.DType) -> None:
@@ -306,18 +329,19 @@ class GraphTranslator:
         integer = pu.i32 if is_index or magnitude(expr) <= pu.i32.max else pu.i64
         real = pu.f64 if any(value.dtype is pu.f64 for value in operation.outputs) else pu.f32
         self._require_fit(expr, integer)
-        return as_expression(expr, integer, real)
+        return as_expression(expr, integer, real, self._number)
 
     def _tensor(self, value: TensorValue, number: int) -> Tensor:
         if isinstance(value.constant, ForeignConstant):
             raise pu.UnsupportedError(value.constant.reason)
         if value.constant is not None:
             if value not in self._constants:
-                self._constants[value] = Tensor.constant(value.constant, _identifier(value.name))
+                with within(self._levels[number].scope):
+                    self._constants[value] = Tensor.constant(value.constant, identifier(value.name))
             return self._constants[value]
         level = self._levels[number]
         if value not in level.tensors:
-            tensor = Tensor.input(_identifier(value.name), language_type(value.dtype), self._shape(value))
+            tensor = Tensor(self._input(value))
             level.tensors[value], level.imported[tensor.source] = tensor, value
         return level.tensors[value]
 
@@ -327,14 +351,16 @@ class GraphTranslator:
 
     def steps(self, name: str) -> list[Part | Fallback]:
         """The steps in the order in which they run. Each part returns only what later steps and the caller need."""
-        needed = dict.fromkeys(self._graph.roots)
+        in_place = {old for level in self._levels.values() for old in level.in_place}
+        updates = [new for old, new in self._graph.updates.items() if old not in in_place]
+        needed = dict.fromkeys(values_in([self._graph.outputs, updates]))
         steps: list[Part | Fallback] = []
         for number, level in sorted(self._levels.items(), reverse=True):
             for fallback in reversed(level.fallbacks):
                 needed |= dict.fromkeys(fallback.operation.inputs)
                 steps.append(fallback)
             outputs = [value for value in needed if self._level_of.get(value) == number and value.constant is None]
-            if number % 2 and (outputs or level.scope.checks):
+            if number % 2 and (outputs or level.scope.checks or level.in_place):
                 part = self._part(name if number == 1 else f"{name}_{number // 2}", number, outputs)
                 needed |= dict.fromkeys(part.inputs)
                 steps.append(part)
@@ -344,27 +370,41 @@ class GraphTranslator:
 
     def whole(self, name: str) -> Part:
         """One pipeline with the model's own signature: its inputs and buffers in, its outputs and their updates out."""
-        graph = self._graph
+        self.require_one_pipeline()
+        return self._part(name, 1, self._graph.roots, values_in([self._graph.inputs, list(self._graph.state)]))
+
+    def require_one_pipeline(self) -> None:
         if self._counted:
             raise pu.UnsupportedError(
                 f"{self._counted[0].where}: {self._counted[0].label} gives a shape that depends on the data, so the "
                 "model can't be one pipeline. Use nn.compile, or torch.nonzero_static with a fixed size."
             )
-        return self._part(name, 1, graph.roots, values_in([graph.inputs, list(graph.state)]))
 
     def _part(
-        self, name: str, number: int, outputs: list[TensorValue], inputs: list[TensorValue] | None = None
+        self,
+        name: str,
+        number: int,
+        outputs: list[TensorValue],
+        inputs: list[Any] | None = None,
+        names: Sequence[str] = (),
     ) -> Part:
+        """`inputs` are TensorValues and Params, and `names` are those of the outputs."""
         level = self._levels[number]
         funcs: list[pu.Func] = []
         for position, value in enumerate(outputs):
-            funcs.append(_as_output(self._tensor(value, number), f"output_{position}", funcs))
+            funcs.append(
+                _as_output(self._tensor(value, number), names[position] if names else f"output_{position}", funcs)
+            )
         funcs += [check.failed for check in level.scope.checks]
-        listed = None if inputs is None else [self._tensor(value, number).source for value in inputs]
-        pipeline = pu.Pipeline(_identifier(name), listed, funcs if len(funcs) > 1 or inputs is None else funcs[0])  # type: ignore[arg-type]
+        listed: Any = inputs and [
+            each if isinstance(each, pu.Param) else self._tensor(each, number).source for each in inputs
+        ]
+        returned = funcs[0] if len(funcs) == 1 and inputs is not None else funcs
+        pipeline = pu.Pipeline(identifier(name), listed, returned, updates=list(level.in_place.values()))
         messages = [f"{check.failed.where}: {check.message}." for check in level.scope.checks]
         loops = {n: check.limit for n, check in enumerate(level.scope.checks, len(outputs)) if check.limit}
-        return Part(pipeline, [level.imported[each] for each in pipeline.inputs], outputs, messages, loops)  # type: ignore[index]
+        arrays = [level.imported[each] for each in pipeline.inputs if isinstance(each, pu.Input)]
+        return Part(pipeline, arrays, outputs, messages, loops, list(level.in_place))
 
 
 def _seed_operation() -> Operation:
@@ -376,7 +416,7 @@ def _as_output(tensor: Tensor, name: str, others: list[pu.Func]) -> pu.Func:
     """The tensor's own Func if that can be an output, which spares a copy."""
     func = tensor.source
     has_its_shape = func.extents is not None and same_shape(func.shape, tensor.shape)
-    if not isinstance(func, pu.Func) or not has_its_shape or func.fold or func in others:
+    if not isinstance(func, pu.Func) or not has_its_shape or func.fold or func.in_place or func in others:
         return tensor.func(name)
     func.name = name
     return func
@@ -393,5 +433,5 @@ def _agree(value: TensorValue, tensor: Tensor) -> bool:
     return tensor.dtype is value.dtype and same_rank and all(a == b for a, b in pairs)
 
 
-def _identifier(name: str) -> str:
+def identifier(name: str) -> str:
     return re.sub(r"\W", "_", name)

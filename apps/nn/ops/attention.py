@@ -35,8 +35,8 @@ def attention(
     A bool mask is true where a key may be seen. With `causal`, query i sees keys 0 to i. A query that sees no key
     gives zeros, or NaN without `zero_masked_rows`.
     """
-    if _suits_flash_attention(query, key, value, mask):
-        return _flash_attention(query, key, value, mask, scale, causal, zero_masked_rows)
+    if suits_flash_attention(query, key, value, mask):
+        return flash_attention(query, key, value, mask, scale, causal, zero_masked_rows)
     scores = matrix_product(query, key, transpose_b=True)
     shape = scores.shape if mask is None else broadcast_shapes(scores.shape, mask.shape)
 
@@ -54,12 +54,15 @@ def attention(
     return to_dtype(matrix_product(weights, value), query.dtype)
 
 
-def _suits_flash_attention(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> bool:
+def suits_flash_attention(
+    query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, is_partly_used: bool = False
+) -> bool:
     """Whether to use FlashAttention, rather than two matrix products with a softmax between them.
 
     FlashAttention keeps a row of the output in registers, so the heads must be short. Each workgroup walks over all
     the keys, so it also needs enough queries to fill the device. With few of them, as in decoding, separate products
-    are faster, because they can spread the keys over workgroups.
+    are faster, because they can spread the keys over workgroups. If the keys are a cache that `is_partly_used`, their
+    number says nothing of the work.
     """
     if any(x is not None and (x.is_empty or x.dtype is pu.f64) for x in (query, key, value, mask)):
         return False
@@ -68,7 +71,7 @@ def _suits_flash_attention(query: Tensor, key: Tensor, value: Tensor, mask: Tens
     target = current_scope().target
     if not (target.model.has_cheap_barriers or (is_fixed(rows, keys) and 4 * rows * keys > target.max_buffer_bytes)):
         return False  # On a CPU, separate products compile and run faster, provided that the scores fit in a buffer.
-    if is_fixed(rows, keys) and keys > 512 + rows * keys // 3000:
+    if is_fixed(rows, keys) and not is_partly_used and keys > 512 + rows * keys // 3000:
         return False  # A few workgroups would each walk over very many keys.
     are_short = are_short and _key_block_size(operand(key), value) > 0
     return are_short and not any(is_fixed(x.shape[-2]) and x.shape[-2] < _SHORTEST_SEQUENCE for x in (query, key))
@@ -85,9 +88,10 @@ def _key_block_size(key: Tensor, value: Tensor) -> int:
     return next((count for count in (32, 16) if count * bytes_per_key <= room), 0)
 
 
-def _flash_attention(
-    query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, scale: Scalar, causal: bool, zero_masked_rows: bool
-) -> Tensor:
+def flash_attention(
+    query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, scale: Scalar, causal: bool, zero_masked_rows: bool,
+    length: Extent | None = None,
+) -> Tensor:  # fmt: skip
     batch = broadcast_shapes(*[x.shape[:-2] for x in (query, key, value, mask) if x is not None])
     (queries, depth), (keys, width) = query.shape[-2:], value.shape[-2:]
 
@@ -98,7 +102,7 @@ def _flash_attention(
     sources += [broadcast(operand(value), keys, width)] + ([] if mask is None else [broadcast(mask, queries, keys)])
     attended = Attention(
         *sources, scale=scale, causal=causal, block=(128, _key_block_size(operand(key), value)),
-        zero_unseen=zero_masked_rows, dtype=query.dtype, name=current_scope().name,
+        zero_unseen=zero_masked_rows, dtype=query.dtype, name=current_scope().name, length=length,
     )  # fmt: skip
     return Tensor(attended.out)
 
@@ -125,7 +129,7 @@ def _simplified_mask(mask: Tensor | None, query: Tensor, key: Tensor) -> tuple[T
     return mask, False
 
 
-def _shared_heads(x: Tensor, heads: int) -> Tensor:
+def shared_heads(x: Tensor, heads: int) -> Tensor:
     """Repeats each head of the keys or values for the group of query heads that shares it."""
     group = heads // fixed(x.shape[-3], "the number of heads")
     axis = x.ndim - 3
@@ -143,7 +147,7 @@ def scaled_dot_product_attention(
     enable_gqa: bool = False,
 ) -> Tensor:
     if enable_gqa:
-        key, value = (_shared_heads(x, fixed(query.shape[-3], "the number of heads")) for x in (key, value))
+        key, value = (shared_heads(x, fixed(query.shape[-3], "the number of heads")) for x in (key, value))
     if scale is None:
         depth = query.shape[-1]
         scale = max(depth, 1) ** -0.5 if is_fixed(depth) else pu.rsqrt(convert(depth, compute_type(query.dtype)))

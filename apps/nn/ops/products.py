@@ -8,9 +8,11 @@ from __future__ import annotations
 
 import string
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import pumice as pu
+from numpy.typing import NDArray
 
 from ..promotion import compute_type, convert, map_elements, promote_types, require_representable, to_dtype
 from ..registry import operator
@@ -18,6 +20,10 @@ from ..scope import current_scope
 from ..sizes import Extent, broadcast_shapes, same
 from ..tensor import Index, Scalar, Tensor, define
 from .elementwise import scaled
+
+
+def fits_half(data: NDArray[Any]) -> bool:
+    return bool(not data.size or max(data.max(), -data.min()) <= np.finfo(np.float16).max)
 
 
 def operand(x: Tensor) -> Tensor:
@@ -29,7 +35,7 @@ def operand(x: Tensor) -> Tensor:
         if x.data is None:
             scope.halved[x.source] = define(x.shape, lambda i: pu.cast(pu.f16, x[i]), "half")
         else:
-            fits = not x.data.size or max(x.data.max(), -x.data.min()) <= np.finfo(np.float16).max
+            fits = fits_half(x.data)
             scope.halved[x.source] = Tensor.constant(x.data.astype(np.float16), x.source.name) if fits else x
     halved: Tensor = scope.halved[x.source]
     return halved

@@ -8,6 +8,7 @@ Otherwise the host would have to read each back between two pipelines, which it 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
 from functools import partial, reduce
 from typing import Any
 
@@ -15,7 +16,9 @@ import numpy as np
 import pumice as pu
 import sympy  # type: ignore[import-untyped]
 import torch
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 
+from ..folding import merge_duplicates
 from ..graph import ModelGraph, Operation, Symbolic, TensorValue, leaves, symbols_in
 from .operations import operation_of, target_of
 
@@ -84,7 +87,30 @@ class DeviceNumbers:
         return reduce(partial(self._step, steps, target, dtype), [self._computed(steps, each) for each in expr.args])
 
 
-def _with_a_tensor(operation: Operation) -> tuple[Any, Callable[[TensorValue], Operation]] | None:
+def _is_run(operation: Operation) -> bool:
+    """Whether it takes the positions from a `start` on. Their number is in a shape, so its `end` says nothing more."""
+    return operation.is_one_of("slice", "narrow", "slice_scatter", "arange") and operation.arguments.get("step", 1) == 1
+
+
+def _from_tensor_start(operation: Operation, start: TensorValue) -> list[Operation]:
+    given, result = operation.arguments, operation.result
+    x, dim = operation.first, given.get("dim", 0) % len(result.shape)
+    shape = given.get("src", result).shape[dim : dim + 1]
+    steps, positions = (TensorValue(f"{operation.name}_{role}", pu.i64, shape) for role in ("steps", "positions"))
+    indices, last = [*[None] * dim, positions], tuple[Any, ...]()
+    if operation.is_one_of("arange"):
+        last = aten.to.dtype, positions, result.dtype
+    elif "src" not in given:
+        last = aten.index.Tensor, x, indices
+    elif statically_known_true(given["start"].example >= 0):
+        last = aten.index_copy.default, x, dim, positions, given["src"]
+    else:
+        last = aten.index_put.default, x, indices, given["src"]
+    calls = ((aten.arange.default, *shape), steps), ((aten.add.Tensor, steps, start), positions), (last, result)
+    return [operation_of(value.name, target, args, {}, value, operation.where) for (target, *args), value in calls]
+
+
+def _with_a_tensor(operation: Operation) -> tuple[Any, Callable[[TensorValue], Operation | list[Operation]]] | None:
     """A number among the arguments, and what makes an equivalent operation that takes a tensor in its place."""
     given = operation.arguments
 
@@ -97,6 +123,16 @@ def _with_a_tensor(operation: Operation) -> tuple[Any, Callable[[TensorValue], O
         return operation.first, lambda n: as_operation(aten._assert_async.msg, n, given["assert_msg"])
     if operation.is_one_of("scalar_tensor"):
         return operation.first, lambda n: as_operation(aten.to.dtype, n, operation.result.dtype)
+    if _is_run(operation):
+        return given.get("start"), partial(_from_tensor_start, operation)
+    if operation.is_one_of("pumice::cached_attention"):
+        return given["length"], lambda n: replace(operation, arguments=given | {"end": n, "length": None})
+    if operation.is_one_of("full"):
+        one = TensorValue(f"{operation.name}_one", operation.result.dtype, ())
+        return given["fill_value"], lambda n: [
+            operation_of(one.name, aten.to.dtype, [n, one.dtype], {}, one, operation.where),
+            as_operation(aten.expand.default, one, given["size"]),
+        ]
     if operation.kind in ("aten::select.int", "aten::select_scatter.default"):
         x, skipped = operation.first, [None] * (given["dim"] % len(operation.first.shape))
         if "src" in given:
@@ -118,6 +154,7 @@ def _needed_on_host(graph: ModelGraph, symbols: set[Any]) -> set[Any]:
         used = [leaf for leaf in leaves(operation.arguments) if isinstance(leaf, Symbolic)]
         if isinstance(number, Symbolic) and _is_computable(number.expr):
             used.remove(number)
+            used = [] if _is_run(operation) else used
         needed |= symbols_in([used, operation.inputs, operation.outputs])
     return needed & symbols
 
@@ -133,10 +170,12 @@ def keep_numbers_on_device(graph: ModelGraph) -> None:
     for operation in graph.operations:
         found = _with_a_tensor(operation)
         if found is not None and isinstance(found[0], Symbolic) and symbols_in(found[0]) & symbols:
-            steps.append(found[1](DeviceNumbers(items, operation).tensor(found[0], steps)))
+            number = DeviceNumbers(items, operation).tensor(found[0], steps)
+            steps += leaves(found[1](number))
         elif operation not in items:
             steps.append(operation)
     graph.operations = steps
+    merge_duplicates(graph)
 
 
 def _while_loop_giving_tensors(*arguments: Any) -> Sequence[torch.Tensor]:

@@ -10,6 +10,7 @@ import re
 import zipfile
 from collections import UserDict
 from collections.abc import Mapping
+from functools import partial, update_wrapper
 from typing import Any
 
 import pumice as pu
@@ -28,6 +29,7 @@ from .tensors import storage_key
 from .watching import Observations, replaced_attributes, watching
 
 _OBSERVATIONS, _ARGUMENT_NAMES = "pumice_observations", "pumice_argument_names"
+OWNER = "self"  # The name under which a MethodModule holds the model.
 
 
 def exported_program(model: Any, example_inputs: Any = None, dynamic_shapes: Any = None) -> ExportedProgram:
@@ -58,7 +60,7 @@ def trace(
     exported.graph_module.meta[_OBSERVATIONS] = seen
     if isinstance(module, _FunctionModule):
         exported.graph_module.meta[_ARGUMENT_NAMES] = module.names
-        _credit_to(model, exported)
+        _credit_to(module.function, exported)
     return exported
 
 
@@ -66,20 +68,18 @@ def _export_with_state(
     module: torch.nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], dynamic_shapes: Any
 ) -> tuple[ExportedProgram, Observations]:
     """Exports a module to a graph that keeps all of its state, or refuses it."""
-
-    def fresh_inputs() -> Any:
-        return pytree.tree_map_only(torch.Tensor, stand_in, (args, kwargs))
-
     # What a submodule assigns is usually a table that it computes on first use, and is better left a constant.
-    # So its buffers become state only if the next call turns out to depend on them.
+    # So its buffers become state only if the next call turns out to depend on them. Another method may
+    # depend on any of them.
     possible_state = unshared_buffers(module)
-    state = {name for name in possible_state if "." not in name}
+    state = {name for name in possible_state if "." not in name or isinstance(module, MethodModule)}
     while True:
         with watching() as seen, noting_changed_attributes(module) as changed, writing_back(module, state) as kept:
             exported = _export(module, args, kwargs, dynamic_shapes)
         try:
             with watching():
-                refuse_python_state(module, changed, kept, fresh_inputs)
+                refuse_python_state(module, changed, kept, lambda: fresh_inputs((args, kwargs)))
+            seen.assigned_buffers, seen.dropped_changes = kept, [name for name in changed if name not in kept]
             return exported, seen
         except PythonStateError:
             if not (more := possible_state.intersection(changed) - state):
@@ -150,6 +150,10 @@ def stand_in(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.new_empty(0).set_(storage, tensor.storage_offset(), tensor.shape, tensor.stride())
 
 
+def fresh_inputs(inputs: Any) -> Any:
+    return pytree.tree_map_only(torch.Tensor, stand_in, inputs)
+
+
 def _unshared(inputs: Any) -> Any:
     """Export would assume that two arguments which share their memory do so in every call."""
     seen: set[int] = set()
@@ -200,6 +204,17 @@ class _FunctionModule(torch.nn.Module):
                 names = ", ".join(self.names.get(each, each) for each in known)
                 raise pu.ArgumentError(f"dynamic_shapes names {name!r}, but the example's arguments are {names}.")
         return translated
+
+
+class MethodModule(_FunctionModule):
+    """A module whose `forward` is one method of another, which it holds so that export finds that one's buffers."""
+
+    def __init__(self, owner: torch.nn.Module, method: Any, positional_count: int, keywords: list[str]) -> None:
+        # If a module were the function, its weights would be found twice.
+        if isinstance(method, torch.nn.Module):
+            method = update_wrapper(partial(method.__call__), method.forward, updated=())
+        super().__init__(method, positional_count, keywords)
+        self.add_module(OWNER, owner)
 
 
 def _parameters(function: Any) -> list[inspect.Parameter]:
@@ -266,6 +281,13 @@ class _AnySavedClass(UserDict[str, type]):
 
 
 def _open(path: str) -> ExportedProgram:
+    programs = saved_programs(path)
+    if "model" not in programs and len(programs) != 1:
+        raise pu.ArgumentError(f"{path} has the methods {list(programs)}. Use nn.compile_methods or nn.build_methods.")
+    return programs.get("model") or next(iter(programs.values()))
+
+
+def saved_programs(path: str) -> dict[str, ExportedProgram]:
     if not os.path.isfile(path) or not os.access(path, os.R_OK):
         raise pu.FormatError(f"{path} can't be read. Check the path.")
     if not zipfile.is_zipfile(path):
@@ -277,7 +299,7 @@ def _open(path: str) -> ExportedProgram:
             is_current = any(name.endswith("archive_format") for name in archive.namelist())
         with open(path, "rb") as file, replaced_attributes([classes]):
             # torch.export.load also reads older files, but it only logs why it couldn't read a current one.
-            return load_pt2(file).exported_programs["model"] if is_current else torch.export.load(file)
+            return load_pt2(file).exported_programs if is_current else {"model": torch.export.load(file)}
     except Exception as problem:  # Damage shows up as errors of many kinds.
         raise pu.FormatError(
             f"{path} can't be loaded by PyTorch {torch.__version__}: {describe(problem)} If the model uses another "

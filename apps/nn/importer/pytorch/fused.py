@@ -58,3 +58,36 @@ def _attention(query: Any, key: Any, value: Any, mask: Any, scale: float) -> Any
 # PyTorch's own operator won't do: it gives zeros for a row that is wholly masked, where the model gives NaN.
 _library.define("attention(Tensor query, Tensor key, Tensor value, Tensor? mask, float scale) -> Tensor")
 _library.impl("attention", _attention, "CompositeImplicitAutograd")
+
+
+def _cached_attention(query: Any, key: Any, value: Any, mask: Any, scale: float, *how: Any) -> Any:
+    """Where there is a `first`, it and `end` only repeat what the mask says."""
+    causal, zero_masked_rows, first, end, length = how
+    used = slice(end if first is None and end is not None else length)
+    key, value, mask = key[..., used, :], value[..., used, :], None if mask is None else mask[..., used]
+    if not zero_masked_rows:
+        return _attention(query, key, value, mask, scale)
+    shares_heads = query.ndim > 2 and key.ndim > 2 and key.shape[-3] < query.shape[-3]
+    return aten.scaled_dot_product_attention(query, key, value, mask, 0.0, causal, scale=scale, enable_gqa=shares_heads)
+
+
+def _dequantize(codes: Any, block_size: list[int], scale: Any, zero_point: Any, dtype: torch.dtype) -> Any:
+    blocks = codes.to(dtype).reshape(
+        [n for extent, side in zip(codes.shape, block_size) for n in (extent // side, side)]
+    )
+    each_block = [1 if axis % 2 else extent for axis, extent in enumerate(blocks.shape)]
+    blocks = blocks if zero_point is None else blocks - zero_point.to(dtype).reshape(each_block)
+    return (blocks if scale is None else blocks * scale.reshape(each_block)).to(dtype).reshape(codes.shape)
+
+
+for _name, _parameters, _meaning in (
+    (
+        "cached_attention",
+        "Tensor query, Tensor key, Tensor value, Tensor? mask, float scale, bool causal, bool zero_masked_rows, "
+        "Tensor? first, Tensor? end, SymInt? length",
+        _cached_attention,
+    ),
+    ("dequantize", "Tensor codes, int[] block_size, Tensor? scale, Tensor? zero_point, ScalarType dtype", _dequantize),
+):
+    _library.define(f"{_name}({_parameters}) -> Tensor")
+    _library.impl(_name, _meaning, "CompositeExplicitAutograd")

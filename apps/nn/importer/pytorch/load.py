@@ -15,7 +15,7 @@ from torch.export import ExportedProgram, exported_program
 from torch.export.graph_signature import InputKind
 
 from ..folding import drop_unused, fold_constants, merge_duplicates
-from ..graph import ModelGraph, Symbolic, describe, symbols_in, values_in
+from ..graph import ForeignConstant, ModelGraph, Symbolic, describe, symbols_in, values_in
 from ..symbols import at_least
 from .branches import without_literals
 from .device_numbers import keep_numbers_on_device
@@ -27,7 +27,7 @@ from .mutation import base_of, is_write, may_hide_a_view, remove_mutation, writt
 from .old_pytorch import correcting_old_rules, refuse_misshapen_states
 from .reader import read_program
 from .strides import is_view, reads_memory, settle_strides
-from .tensors import constant_of, storage_key
+from .tensors import constant_of, inner_tensors, storage_key, view_key
 from .watching import replaced_attributes
 
 aten = torch.ops.aten
@@ -50,7 +50,7 @@ def pure_graph(
     guards.fixes_offsets = reads_memory(graph)
     depends_on_layout = guards.fixes_offsets or (seen is not None and seen.depends_on_layout)
     possible_copies = written_possible_copies(graph)
-    if not remove_mutation(graph):
+    if _computes_with_subclass(graph) or not remove_mutation(graph):
         graph = read_program(_functionalized(exported), state)
         depends_on_layout |= bool(possible_copies)
         # What had to be copied in the example may be a view when an axis has one element.
@@ -71,6 +71,13 @@ def pure_graph(
     merge_duplicates(graph)
     drop_unused(graph)
     return graph
+
+
+def _computes_with_subclass(graph: ModelGraph) -> bool:
+    """Whether an operator takes a weight that wraps other tensors. Tracing again shows what it does with those."""
+    operations = [each for each in graph.operations if not each.is_one_of("export::access_subclass_inner_tensor")]
+    constants = [value.constant for operation in operations for value in operation.inputs]
+    return any(isinstance(each, ForeignConstant) and inner_tensors(each.held) for each in constants)
 
 
 def _drop_guard_assertions(graph: ModelGraph) -> None:
@@ -174,7 +181,7 @@ def _merge_identical_tensors(exported: ExportedProgram, undo: ExitStack) -> None
         tensor = stored[str(spec.target)]
         if not isinstance(tensor, torch.Tensor) or tensor.layout is not torch.strided:
             continue
-        view = storage_key(tensor), tensor.dtype, tensor.shape, tensor.stride(), tensor.storage_offset()
+        view = view_key(tensor)
         if spec.kind is InputKind.BUFFER:
             first.setdefault(view, node)
         if first.get(view, node) is node:

@@ -114,6 +114,7 @@ def call(operation: Operation, resolve: Callable[[Any], Any]) -> Any:
     target, given = target_of(operation), torch_arguments(operation.arguments, resolve)
     if not operation.has_schema:
         return target(*[tuple(a) if isinstance(a, list) else a for a in given["args"]], **given["kwargs"])
+    given = signature(target).defaults | given  # A rewrite may have left some out.
     positional = [given.pop(name) for name in signature(target).positional]
     # A tensor may be laid out otherwise than when it was traced, and then can't be viewed without a copy.
     return (torch.ops.aten.reshape.default if target is torch.ops.aten.view.default else target)(*positional, **given)

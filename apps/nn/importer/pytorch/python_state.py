@@ -132,9 +132,12 @@ class _TracedBoth(Exception):
 
 
 class _TwoCalls(torch.nn.Module):
-    def __init__(self, model: torch.nn.Module, kept_buffers: set[str]) -> None:
+    def __init__(
+        self, model: torch.nn.Module, kept_buffers: set[str], between: Callable[..., Any] | None = None
+    ) -> None:
+        """With `between`, it takes three calls, of which the second goes to that."""
         super().__init__()
-        self.model, self.kept_buffers = model, sorted(kept_buffers)
+        self.model, self.kept_buffers, self.between = model, sorted(kept_buffers), between
 
     def forward(self, *calls: Any) -> None:
         tracer: Any = get_proxy_mode().tracer  # type: ignore[union-attr]
@@ -148,7 +151,10 @@ class _TwoCalls(torch.nn.Module):
 
         traced, snapshot = [], _AttributeSnapshot(self.model)
         try:
-            for args, kwargs in calls:
+            for position, (args, kwargs) in enumerate(calls):
+                if self.between is not None and position == 1:
+                    self.between(*args, **kwargs)
+                    continue
                 given = [node(each) for each in pytree.tree_leaves((args, kwargs, buffers()))]
                 call = _TracedCall({each: n for n, each in enumerate(given) if isinstance(each, torch.fx.Node)})
                 before = set(tracer.graph.nodes)
@@ -224,9 +230,24 @@ def refuse_python_state(
         "keeps state only in buffers that share no memory and keep their shape and type. Register the state with "
         "register_buffer and update it with copy_, or use torch.compile."
     )
+    _require_agreement(_TwoCalls(module, kept), (fresh_inputs(), fresh_inputs()), message)
+
+
+def refuse_state_between_methods(
+    module: torch.nn.Module, other: Callable[..., Any], kept: set[str], calls: tuple[Any, ...], subject: str
+) -> None:
+    """Requires `module` to compute the same before and after a call of `other`. `calls` has the three's arguments."""
+    message = (
+        f"{subject}. Methods share state only through buffers that keep their shape and type. Register it with "
+        "register_buffer, and update it with copy_."
+    )
+    _require_agreement(_TwoCalls(module, kept, other), calls, message)
+
+
+def _require_agreement(module: _TwoCalls, calls: tuple[Any, ...], message: str) -> None:
     try:
         with removing_leaked_hooks():
-            torch.export.export(_TwoCalls(module, kept), (fresh_inputs(), fresh_inputs()), strict=False)
+            torch.export.export(module, calls, strict=False)
     except _TracedBoth as traced:
         if not _calls_agree(*traced.args):
             raise PythonStateError(message) from None

@@ -23,7 +23,7 @@ from torch.export.graph_signature import ConstantArgument, InputKind, OutputKind
 
 from ..graph import ModelGraph, Operation, Symbolic, map_leaves, numbers_in, values_in
 from .operations import SYMBOLIC_TYPES, computed_constants, known_value, operation_of, plain, traced_value
-from .tensors import constant_of, storage_key
+from .tensors import constant_of, inner_tensors, storage_key
 
 aten = torch.ops.aten
 _FRAME = re.compile(r'File "([^"]+)", line (\d+)')
@@ -129,7 +129,7 @@ def read_program(exported: ExportedProgram, state: Collection[str] = ()) -> Mode
             graph.state[entry] = spec.target, constant_of(tensor.detach().cpu().clone())
         else:
             entry = known_value(node.name, tensor)
-            graph.borrowed.add(storage_key(tensor))
+            graph.borrowed.update(map(storage_key, [tensor, *inner_tensors(tensor)]))
         placeholders.append(entry)
     hints = {str(n): n.example.node.hint for n in numbers_in(graph.inputs) if isinstance(n, Symbolic)}
     graph.example_sizes = {name: hint for name, hint in hints.items() if type(hint) is int and hint >= 0}

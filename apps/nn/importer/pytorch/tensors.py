@@ -8,6 +8,7 @@ import numpy as np
 import pumice as pu
 import torch
 from numpy.typing import NDArray
+from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
 from ..graph import Elements, ElementType, ForeignConstant, ForeignType, describe
 
@@ -35,6 +36,24 @@ def storage_key(tensor: torch.Tensor) -> int:
     """Equal for tensors that are views of one storage, for as long as that lives."""
     is_plain = tensor.layout is torch.strided and type(tensor) in (torch.Tensor, torch.nn.Parameter)
     return tensor.untyped_storage()._cdata if is_plain else id(tensor)
+
+
+def inner_tensors(tensor: torch.Tensor) -> list[torch.Tensor]:
+    """The tensors that a subclass wraps, as a quantised weight does its codes and scales."""
+    if not is_traceable_wrapper_subclass(tensor):
+        return []
+    parts = [getattr(tensor, name) for name in tensor.__tensor_flatten__()[0]]
+    return [each for part in parts if isinstance(part, torch.Tensor) for each in (part, *inner_tensors(part))]
+
+
+ViewKey = tuple[Any, ...]
+
+
+def view_key(tensor: torch.Tensor) -> ViewKey:
+    """Equal for tensors that are the same view of one storage. It starts with their `storage_key`."""
+    if tensor.layout is not torch.strided:
+        return (storage_key(tensor),)
+    return storage_key(tensor), tensor.dtype, tensor.shape, tensor.stride(), tensor.storage_offset()
 
 
 def to_numpy(tensor: torch.Tensor) -> NDArray[Any]:

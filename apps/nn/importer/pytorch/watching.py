@@ -42,6 +42,8 @@ class Observations:
     depends_on_layout: bool = False  # whether arguments with other strides could give another result
     # By the position of each flattened argument, the axes that the user made dynamic, each with its Dim.
     dynamic_axes: dict[int, dict[int, Any]] = field(default_factory=dict)
+    assigned_buffers: set[str] = field(default_factory=set)  # whose assignments the graph keeps, as writes
+    dropped_changes: list[str] = field(default_factory=list)  # the other attributes that a call changes
 
 
 @cache

@@ -1,0 +1,223 @@
+"""Translation of graphs that change their buffers or arguments, into pipelines that do so in place.
+
+`GraphTranslator` gives each new value as an output, which costs a copy of the whole array at every call.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+import pumice as pu
+
+from ..contents import Contents
+from ..ops.writes import Scatter, as_scatter, into_view, overlaid
+from ..scope import DefinitionScope, within
+from ..tensor import Tensor, index_vars
+from .editing import derived
+from .graph import ModelGraph, Operation, Symbolic, TensorValue, language_type, map_leaves, symbols_in, values_in
+from .in_place import Write, WriteChain, write_chains
+from .translate import GraphTranslator, Part, identifier
+
+
+class InPlaceTranslator(GraphTranslator):
+    """Writes to part of a buffer or an argument go straight into its array. Any other new value is still an output."""
+
+    def __init__(self, graph: ModelGraph, *options: Any) -> None:
+        self._chains = write_chains(graph)
+        self._writes = {write.operation for chain in self._chains.values() for write in chain.writes}
+        self._placed: dict[Operation, int] = {}
+        super().__init__(graph, *options)
+
+    def _adapted(self, scope: DefinitionScope) -> DefinitionScope:
+        return replace(scope, merges_checks=True)
+
+    def _call(self, body: ModelGraph, number: int, *arguments: Tensor) -> list[Tensor]:
+        """The checks of a branch or a loop count only where it runs, so they stay apart for its definition to gate."""
+        scope = self._levels[number].scope
+        outside, (scope.merges_checks, scope.checks_in_kernels) = (
+            (scope.merges_checks, scope.checks_in_kernels),
+            (False, False),
+        )
+        try:
+            return super()._call(body, number, *arguments)
+        finally:
+            scope.merges_checks, scope.checks_in_kernels = outside
+
+    def _place(self, operation: Operation) -> None:
+        super()._place(operation)
+        number = self._placed[operation] = max((self._level_of.get(each, 0) for each in operation.outputs), default=0)
+        chain = self._chains.get(operation.result) if isinstance(operation.result, TensorValue) else None
+        if number % 2 == 0 or (chain is None and operation not in self._writes):
+            return
+        level, result = self._levels[number], operation.result
+        with within(level.scope), pu.located(operation.where):
+            if chain is not None and (func := self._updating(chain, number)) is not None:
+                level.tensors[result], level.in_place[chain.old] = Tensor(func, self._shape(result)), func
+            elif (tensor := overlaid(operation.kind, *self._operands(operation, number))) is not None:
+                level.tensors[result] = tensor
+
+    def _operands(self, operation: Operation, number: int) -> tuple[Tensor, dict[str, Any]]:
+        (_, x), *rest = [
+            (name, map_leaves(partial(self._operand, operation, name, number), each))
+            for name, each in operation.arguments.items()
+        ]
+        return x, dict(rest)
+
+    def _updating(self, chain: WriteChain, number: int) -> pu.Func | None:
+        """A Func that makes these writes in place, unless a later step or the caller still needs the old value."""
+        if chain.old in self._graph.roots or any(self._placed.get(each, number + 1) > number for each in chain.readers):
+            return None
+        if any(self._placed[write.operation] != number for write in chain.writes):
+            return None
+        runs = {self._tensor(each, number).source for each in chain.runs}
+        scatters = [self._scatter(write, number, runs) for write in chain.writes]
+        old = self._tensor(chain.old, number).source
+        if None in scatters or not isinstance(old, pu.Input):
+            return None
+        func = pu.Func(f"{identifier(old.name)}_written", updates=old)
+        for scatter in filter(None, scatters):
+            scatter.apply(func)
+        return func
+
+    def _scatter(self, write: Write, number: int, runs: set[pu.Source]) -> Scatter | None:
+        scatter = as_scatter(write.operation.kind, *self._operands(write.operation, number), runs)
+        for view in write.through:
+            x, given = self._operands(view, number)
+            scatter = scatter and into_view(scatter, x, **{name: each for name, each in given.items() if name != "src"})
+        return scatter
+
+
+@dataclass
+class ModuleSources:
+    """What the pipelines of one module share."""
+
+    constants: dict[Contents, pu.Source] = field(default_factory=dict)
+    states: dict[str, pu.State] = field(default_factory=dict)
+
+    def state(self, name: str, dtype: pu.DType, start: Any) -> pu.State:
+        if name not in self.states:
+            is_uniform = start.size and Contents(start) == Contents(np.broadcast_to(start.flat[0], start.shape))
+            self.states[name] = pu.State(name, dtype, start.shape, init=start.flat[0] if is_uniform else start)
+        return self.states[name]
+
+
+class MethodTranslator(InPlaceTranslator):
+    """One method of a module. Its buffers are States, and a failed check makes the call itself fail."""
+
+    def __init__(self, graph: ModelGraph, shared: ModuleSources, names: Sequence[str] | None, *options: Any) -> None:
+        """With `names` for the arguments, the result will be called as an entry, and so its integers are Params."""
+        self._shared, self._names = (
+            shared,
+            {
+                each: _apart_from_state(name, graph)
+                for each, name in zip(graph.inputs, names or ())
+                if isinstance(each, TensorValue | Symbolic)
+            },
+        )
+        numbers = [each for each in graph.inputs if isinstance(each, Symbolic) and each.expr.is_Symbol]
+        sizes = symbols_in(values_in(graph.inputs))
+        self.params = {
+            each.expr.name: pu.Param(identifier(self._names[each]), pu.i32)
+            for each in numbers
+            if names is not None and each.expr not in sizes
+        }
+        _copy_returned_state(graph)
+        super().__init__(graph, *options)
+        if not any(level.fallbacks for level in self._levels.values()):
+            self._overwrite([old for old in graph.updates if old in graph.state or names is not None])
+
+    @classmethod
+    def sharing(cls, shared: ModuleSources, names: Sequence[str] | None = None) -> Callable[..., MethodTranslator]:
+        """A constructor that takes just what `GraphTranslator`'s does."""
+        return lambda graph, *options: cls(graph, shared, names, *options)
+
+    def _adapted(self, scope: DefinitionScope) -> DefinitionScope:
+        return replace(scope, merges_checks=True, checks_in_kernels=True, constants=self._shared.constants)
+
+    def _number(self, name: str) -> pu.Expr:
+        return self.params[name] if name in self.params else super()._number(name)
+
+    def _input(self, value: TensorValue) -> pu.Input:
+        if value in self._graph.state:
+            return self._shared.state(
+                self._graph.state[value][0], language_type(value.dtype), self._graph.state[value][1]
+            )
+        return super()._input(replace(value, name=self._names.get(value) or _apart_from_state(value.name, self._graph)))
+
+    def _overwrite(self, changed: list[TensorValue]) -> None:
+        """Writes in place the new values that replace a whole array."""
+        level = self._levels[1]
+        for old in [each for each in changed if each not in level.in_place]:
+            target, new = self._tensor(old, 1).source, self._tensor(self._graph.updates[old], 1)
+            assert isinstance(target, pu.Input)
+            func, index = pu.Func(f"{identifier(target.name)}_written", updates=target), index_vars(target.ndim)
+            func[index] = new[index]
+            level.in_place[old] = func
+
+    def _part(
+        self,
+        name: str,
+        number: int,
+        outputs: list[TensorValue],
+        inputs: list[Any] | None = None,
+        names: Sequence[str] = (),
+    ) -> Part:
+        """Checks that have no index to ride on go with the first output, or else with a State of their own."""
+        level = self._levels[number]
+        if level.scope.checks:
+            checks, level.scope.checks = level.scope.checks, []
+            carrier = next(
+                (value for value in outputs if value.is_fixed and 0 not in value.shape and value.constant is None), None
+            )
+            if carrier is None:
+                state = self._shared.state("checked", pu.i32, np.zeros((), np.int32))
+                func, index, value = pu.Func("checks", updates=state), index_vars(0), pu.cast(pu.i32, 0)
+                level.in_place[TensorValue(state.name, pu.i32, ())] = func
+            else:
+                tensor, index = self._tensor(carrier, number), index_vars(len(carrier.shape))
+                func, value = pu.Func("checked", tensor.shape), tensor[index]
+            for check in checks:
+                value = pu.require(check.failed[()] <= 0, value, f"{check.failed.where}: {check.message}.")
+            func[index] = value
+            level.tensors.update({carrier: Tensor(func)} if carrier else {})
+        return super()._part(name, number, outputs, inputs, names)
+
+    def entry(self, name: str, output_names: Sequence[str]) -> pu.Pipeline:
+        """One pipeline that takes the method's tensors and integers, and returns its tensors."""
+        self.require_one_pipeline()
+        given = [each for each in self._graph.inputs if isinstance(each, TensorValue | Symbolic)]
+        inputs = [each if isinstance(each, TensorValue) else self.params.get(str(each)) for each in given]
+        named = [(each, own) for each, own in zip(self._graph.outputs, output_names) if isinstance(each, TensorValue)]
+        if not named and not self._levels[1].in_place and not self._levels[1].scope.checks:
+            raise pu.ArgumentError(f"{name} returns no tensor and changes none. Leave it out.")
+        listed = [each for each in inputs if each is not None]
+        return self._part(
+            name,
+            1,
+            [each for each, _ in named],
+            listed,
+            names=[_apart_from_state(own, self._graph) for _, own in named],
+        ).pipeline
+
+
+def _apart_from_state(name: str, graph: ModelGraph) -> str:
+    """A State has its buffer's name, so an argument or a result of the same name gains an underscore."""
+    while any(name == buffer for buffer, _ in graph.state.values()):
+        name += "_"
+    return name
+
+
+def _copy_returned_state(graph: ModelGraph) -> None:
+    """A result or a new value that is an old one must be taken before that is overwritten."""
+    copies = {
+        old: replace(old, name=f"{old.name}_before") for old in graph.roots if old in (*graph.state, *graph.updates)
+    }
+    origin = Operation("", "", {}, None, "")
+    graph.operations[:0] = [derived(origin, "aten::clone.default", {"self": old}, new) for old, new in copies.items()]
+    graph.outputs, graph.updates = map_leaves(
+        lambda leaf: copies.get(leaf, leaf) if isinstance(leaf, TensorValue) else leaf, [graph.outputs, graph.updates]
+    )

@@ -1,0 +1,151 @@
+"""Attention over a cache that is only partly filled. Its time follows the keys in use, and not the cache's room.
+
+The keys in use are those that the model narrows the cache to, or those between the first and the last that its mask
+shows. Either way they are a ragged RVar, over which one reduction computes an online softmax:
+
+    t = RVar("t", end - first, start=first, max=room)
+    row_max, row_sum, acc = reduce((logit[q, t], 1, value[t, e]), t, op=rescale_and_add)
+    out[q, e] = acc / row_sum
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import pumice as pu
+
+from ..promotion import LARGEST_FLOAT, compute_type, convert, to_dtype
+from ..registry import operator
+from ..scope import current_scope
+from ..sizes import Extent, Shape, broadcast_shapes, fixed
+from ..tensor import Index, Scalar, Tensor, define, index_vars, new_func
+from .attention import flash_attention, shared_heads, suits_flash_attention
+from .elementwise import scaled
+from .products import multiplied, operand
+
+# A float mask hides a key with an entry this low, or with its type's lowest.
+_HIDING_ENTRY = -1e9
+
+
+@operator("pumice::visible_keys")
+def visible_keys(mask: Tensor) -> tuple[Tensor, Tensor]:
+    """For each row of a mask, the first key that it shows and the key after the last.
+
+    A float mask only lowers scores, so it hides a key only by comparison with one that it leaves far higher. A row
+    without such a key needs all of them.
+    """
+    keys, rows = mask.shape[-1], mask.shape[:-1]
+    t, row = pu.RVar("t", keys), index_vars(len(rows))
+    entry = mask[(*row, t)]
+    if mask.dtype is pu.bool_:
+        is_shown = is_clear = entry
+    else:
+        limit = max(_HIDING_ENTRY, -LARGEST_FLOAT[mask.dtype])
+        is_shown, is_clear = ~(entry <= limit), entry > limit / 2
+    span = new_func(rows, "span")
+    span[row] = pu.reduce(
+        (pu.select(is_shown, t, keys), pu.select(is_shown, t + 1, 0), pu.cast(pu.i32, is_clear)),
+        t,
+        op=lambda a, b: (pu.minimum(a[0], b[0]), pu.maximum(a[1], b[1]), pu.maximum(a[2], b[2])),
+        identity=(pu.i32.max, 0, 0),
+    )
+
+    def bound(i: Index, component: int, whole: Extent) -> Any:
+        found = span[i]
+        return found[component] if mask.dtype is pu.bool_ else pu.select(found[2] > 0, found[component], whole)
+
+    return define(rows, lambda i: bound(i, 0, 0), "first"), define(rows, lambda i: bound(i, 1, keys), "end")
+
+
+@operator("pumice::cached_attention")
+def cached_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: Tensor | None,
+    scale: Scalar,
+    causal: bool,
+    zero_masked_rows: bool,
+    first: Tensor | None,
+    end: Tensor | None,
+    length: Extent | None,
+) -> Tensor:
+    """`attention` to the first `length` keys, or to those from `first` up to `end`, which broadcast over the queries.
+
+    Where `key` and `value` have fewer heads than `query`, neighbouring heads of `query` share one.
+    """
+    if query.ndim > 2:
+        heads = fixed(query.shape[-3], "the number of heads")
+        key, value = (shared_heads(x, heads) if x.ndim > 2 and x.shape[-3] < heads else x for x in (key, value))
+    end = to_dtype(end, pu.i32) if end is not None else None
+    if suits_flash_attention(query, key, value, mask, is_partly_used=True):
+        length = length if end is None else _greatest(end)[()]
+        return flash_attention(query, key, value, mask, scale, causal, zero_masked_rows, length)
+
+    def used_keys(row: Index, rows: Shape) -> pu.RVar:
+        start = 0 if first is None else first.broadcast_at(row, rows)
+        stop = end.broadcast_at(row, rows) if end is not None else key.shape[-2] if length is None else length
+        stop = pu.minimum(stop, row[-1] + 1) if causal else stop
+        return pu.RVar("t", stop - start, start=start, max=key.shape[-2])
+
+    return _ragged_attention(query, key, value, mask, scale, used_keys, zero_masked_rows)
+
+
+def _greatest(ends: Tensor) -> Tensor:
+    """All the layers that share a mask share this too."""
+    if not ends.ndim:
+        return ends
+    known = current_scope().greatest
+    if ends.source not in known:
+        over = tuple(pu.RVar(f"r{axis}", extent) for axis, extent in enumerate(ends.shape))
+        known[ends.source] = define((), lambda _: pu.max_over(ends[over], over), "length")
+    found: Tensor = known[ends.source]
+    return found
+
+
+def _rescale_and_add(a: tuple[pu.Expr, ...], b: tuple[pu.Expr, ...]) -> tuple[pu.Expr, ...]:
+    """Merges two parts of a softmax. Each has its greatest logit, and two sums that are relative to that."""
+    row_max = pu.maximum(a[0], b[0])
+    rescale_a, rescale_b = pu.exp(a[0] - row_max), pu.exp(b[0] - row_max)
+    return row_max, a[1] * rescale_a + b[1] * rescale_b, a[2] * rescale_a + b[2] * rescale_b
+
+
+def _ragged_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: Tensor | None,
+    scale: Scalar,
+    used_keys: Callable[[Index, Shape], pu.RVar],
+    zero_masked_rows: bool,
+) -> Tensor:
+    batch = broadcast_shapes(*[x.shape[:-2] for x in (query, key, value, mask) if x is not None])
+    (queries, depth), (room, width) = query.shape[-2:], value.shape[-2:]
+    rows, working, dtype = (*batch, queries), compute_type(query.dtype), query.dtype
+    query, key, value = operand(query), operand(key), operand(value)
+    d = pu.RVar("d", depth)
+
+    def score(i: Index) -> pu.Expr:
+        left = query.broadcast_at((*i[:-1], d), (*rows, depth))
+        return pu.sum(multiplied(left, key.broadcast_at((*i[:-2], i[-1], d), (*batch, room, depth))), d)
+
+    scores, sums = define((*rows, room), score, "scores"), new_func((*rows, width), "sums")
+    *row, e = index = index_vars(len(rows) + 1)
+    t = used_keys(tuple(row), rows)
+    logit = scaled(scores[(*row, t)], scale)
+    if mask is not None:
+        entry = mask.broadcast_at((*row, t), (*rows, room))
+        logit = pu.select(entry, logit, -math.inf) if mask.dtype is pu.bool_ else logit + convert(entry, working)
+    # A maximum is kept finite, or two hidden keys would give -inf - -inf, which is NaN.
+    lowest, weight = -LARGEST_FLOAT[working], convert(logit != -math.inf, working)
+    weighted = weight * convert(value.broadcast_at((*row[:-1], t, e), (*batch, room, width)), working)
+    terms = pu.maximum(logit, lowest), weight, weighted
+    sums[index] = pu.reduce(terms, t, op=_rescale_and_add, identity=(lowest, 0, 0))
+
+    def element(i: Index) -> pu.Expr:
+        _, row_sum, acc = sums[i]
+        return convert(pu.select(row_sum == 0, 0.0 if zero_masked_rows else math.nan, acc / row_sum), dtype)
+
+    return define((*rows, width), element)

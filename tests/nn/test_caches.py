@@ -1,0 +1,217 @@
+"""A write to a cache costs a row, and attention over it costs the keys in use, however the model spells them."""
+
+import numpy as np
+import pumice as pu
+import pytest
+from nn.support import nn, torch
+from pumice.toolkit import Copy, Dispatch
+
+attend = torch.nn.functional.scaled_dot_product_attention
+HEADS, DEPTH = 2, 16
+DYNAMIC = torch.export.Dim.DYNAMIC
+
+
+class Cached(torch.nn.Module):
+    def __init__(self, step, room=40):
+        super().__init__()
+        self.step, self.room = step, room
+        for name in "k", "v":
+            self.register_buffer(name, torch.randn(1, HEADS, room, DEPTH))
+        self.register_buffer("stacked", torch.randn(2, 2, 1, HEADS, room, DEPTH))
+        self.register_buffer("by_time", torch.randn(2, room, HEADS, DEPTH))
+
+    def forward(self, x, position):
+        return self.step(self, x, position)
+
+    def shown(self, positions):
+        return torch.arange(self.room) <= positions[:, None]
+
+
+def positions_from(position, x):
+    return torch.arange(x.shape[2]) + position[0]
+
+
+def index_copy_and_mask(self, x, position):
+    at = positions_from(position, x)
+    self.k.index_copy_(2, at, x), self.v.index_copy_(2, at, x * 2)
+    return attend(x, self.k, self.v, self.shown(at))
+
+
+def assignment_and_shared_heads(self, x, position):
+    at = positions_from(position, x)
+    self.k[:, :, at], self.v[:, :, at] = x, x * 2
+    return attend(torch.cat([x, -x], 1), self.k, self.v, self.shown(at), enable_gqa=True)
+
+
+def spelled_out_with_a_window(self, x, position):
+    at = positions_from(position, x)
+    index = at[:, None].expand(x.shape)
+    self.k.scatter_(2, index, x), self.v.scatter_(2, index, x * 2)
+    mask = torch.where(self.shown(at) & ~self.shown(at - 6), 0, torch.finfo(x.dtype).min)
+    return (x @ self.k.mT * 0.3 + mask).softmax(-1) @ self.v
+
+
+def stacked_layers(self, x, position):
+    at = positions_from(position, x)
+    for layer in range(2):
+        self.stacked[layer, 0][:, :, at] = x
+        self.stacked[layer, 1].index_copy_(2, at, x * 2)
+        x = attend(x, self.stacked[layer, 0], self.stacked[layer, 1], self.shown(at))
+    return x
+
+
+def narrowed_by_item(self, x, position):
+    start, count = position[0].item(), x.shape[2]
+    torch._check(start >= 0)
+    torch._check(start + count <= self.room)
+    self.k.narrow(2, start, count).copy_(x)
+    self.v[:, :, start : start + count] = x * 2
+    mask = torch.arange(start + count) <= torch.arange(start, start + count)[:, None]
+    return attend(x, self.k.narrow(2, 0, start + count), self.v[:, :, : start + count], mask)
+
+
+def narrowed_by_an_int(self, x, start):
+    end = start + x.shape[2]
+    self.by_time[:1, start:end], self.by_time[1:, start:end] = x.transpose(1, 2), x.transpose(1, 2) * 2
+    k, v = (self.by_time[n : n + 1, :end].repeat_interleave(2, 2).transpose(1, 2) for n in (0, 1))
+    return (torch.cat([x, -x], 1) @ k.mT * 0.3).softmax(-1) @ v
+
+
+STEPS = [
+    index_copy_and_mask, assignment_and_shared_heads, spelled_out_with_a_window, stacked_layers, narrowed_by_item,
+    narrowed_by_an_int,
+]  # fmt: skip
+
+
+def call(step, count, position):
+    return torch.randn(1, HEADS, count, DEPTH), position if step is narrowed_by_an_int else torch.tensor([position])
+
+
+def shapes(step):
+    return (None, DYNAMIC) if step is narrowed_by_an_int else None
+
+
+def largest_temporary_or_copy(program):
+    """In bytes, and 0 for sizes that only a call tells."""
+
+    def fixed(ref):
+        return program.values[ref].operands[0] if program.values[ref].op == "const" else 0
+
+    temporaries = [fixed(each.nbytes) for each in program.buffers if each.kind == "temporary"]
+    return max([0, *temporaries, *[fixed(each.nbytes) for each in program.steps if isinstance(each, Copy)]])
+
+
+@pytest.mark.parametrize("count", [1, pytest.param(9, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("step", STEPS)
+@torch.no_grad()
+def test_a_cache_is_written_in_place_and_read_as_far_as_it_is_used(step, count):
+    model = Cached(step)
+    compiled = nn.compile(model, call(step, count, 3), dynamic_shapes=shapes(step), fallback=False)
+    for position in 2, 2 + count, 39 - count:
+        inputs = call(step, count, position)
+        torch.testing.assert_close(compiled(*inputs), model(*inputs), rtol=1e-4, atol=1e-4)
+    for name, buffer in compiled.buffers.items():
+        torch.testing.assert_close(buffer, model.get_buffer(name), rtol=1e-4, atol=1e-4)
+    assert largest_temporary_or_copy(compiled.program) < model.k.nbytes * max(count / 4, 1)
+
+
+@pytest.mark.parametrize("step", STEPS)
+@torch.no_grad()
+def test_unused_keys_are_never_read(step):
+    """PyTorch would multiply them by 0, which leaves a NaN a NaN."""
+    model = Cached(step)
+    clean = {name: buffer.clone() for name, buffer in model.named_buffers()}
+    for name, buffer in model.named_buffers():
+        (buffer[:, 8:] if name == "by_time" else buffer[..., 8:, :]).fill_(torch.nan)
+    inputs = call(step, 2, 6)
+    found = nn.interpret(model, inputs, dynamic_shapes=shapes(step), fallback=False)(*inputs)
+    model.load_state_dict(clean)
+    torch.testing.assert_close(found, model(*inputs), rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize("hidden", [False, -torch.inf, -1e9])
+def test_a_row_that_sees_no_key_is_as_in_pytorch(hidden):
+    q, k, v = torch.randn(3, HEADS, 1, DEPTH), *torch.randn(2, 3, HEADS, 12, DEPTH)
+    shown = (torch.arange(12) < torch.tensor([[0], [5], [12]]))[:, None, None] & (torch.arange(12) != 2)
+    mask = shown if hidden is False else torch.where(shown, 0, hidden)
+    torch.testing.assert_close(nn.compile(attend, (q, k, v, mask))(q, k, v, mask), attend(q, k, v, mask))
+
+
+def write_row(cache, row, position):
+    cache.index_copy_(0, position, row)
+    return row + 1
+
+
+def test_a_device_array_is_written_where_it_is(monkeypatch):
+    cache, row, position = torch.randn(64, 8), torch.randn(1, 8), torch.tensor([5])
+    compiled = nn.compile(write_row, (cache, row, position))
+    assert largest_temporary_or_copy(compiled.program) < cache.nbytes
+    on_device = compiled.device.array(cache.numpy())
+    with monkeypatch.context() as patch:
+        for method in "numpy", "copy_from":
+            patch.setattr(pu.DeviceArray, method, None)
+        compiled(on_device, row, position)
+    with pytest.raises(IndexError, match="out of range"):
+        compiled(on_device, row * 2, torch.tensor([64])).numpy()
+    strided = cache.T.contiguous().T
+    compiled(strided, row, position)
+    write_row(cache, row, position)
+    assert np.array_equal(on_device.numpy(), cache) and torch.equal(strided, cache)
+
+
+WRITES = [
+    "self.k[0, 1, position] += x[0, 0]",
+    "self.k.index_add_(2, torch.cat([position, position]), torch.cat([x, 2 * x], 2))",
+    "self.k[:, :, torch.cat([position, position - 40])] = torch.cat([x, 2 * x], 2)",
+    "self.k[0, torch.arange(2), torch.cat([position, position + 1])] = x[0, :, 0]",
+    "self.k[:, :, 4:12:3] = x; self.k[0, -1] = self.k[0, 0] * 2",
+    "result = self.k.clone(); self.k[:, :, position] = x",
+    "self.k[:, :, position] = x; result = self.k",
+    "old = self.k[:, :, position]; self.k[:, :, position] = x; result = old + self.k.sum(2, keepdim=True)",
+    "self.k[:, :, position] = x; self.v.copy_(self.k)",
+    "self.v.copy_(self.k); self.k[:, :, position] = x",
+    "old = self.k.clone(); self.k.copy_(self.v); self.v.copy_(old + x)",
+    "self.k.copy_(self.k.roll(1, 2) + x)",
+    "self.k[self.k > 1] = 0.5",
+]
+
+
+def running(statement):
+    def step(self, x, position):
+        names = {"self": self, "x": x, "position": position, "torch": torch}
+        exec(statement, names)
+        return names.get("result", x + 1)
+
+    return step
+
+
+@pytest.mark.parametrize("as_method", [False, True])
+@pytest.mark.parametrize("statement", WRITES)
+@torch.no_grad()
+def test_writes_in_place_keep_pytorchs_order(statement, as_method):
+    model, example = Cached(running(statement)), call(None, 1, 3)
+    compiled = nn.compile_methods(model, {"forward": example})["forward"] if as_method else nn.compile(model, example)
+    found, expected = [], []
+    for position in 3, 3, 9:
+        inputs = call(None, 1, position)
+        found.append(compiled(*inputs)), expected.append(model(*inputs).clone())
+    torch.testing.assert_close(found, expected, rtol=1e-5, atol=1e-5)
+    assert compiled.buffers
+    for name, buffer in compiled.buffers.items():
+        torch.testing.assert_close(buffer, model.get_buffer(name))
+
+
+@pytest.mark.parametrize("step", [index_copy_and_mask, narrowed_by_item, narrowed_by_an_int])
+def test_a_growing_length_records_nothing_anew(step, monkeypatch):
+    from pumice.runtime.execution import executable
+
+    example = call(step, 1, 3)
+    program = nn.build_methods(Cached(step), {"forward": example}, dynamic_shapes={"forward": shapes(step)})
+    entry, recordings, record = pu.LoadedModule(program)["forward"], [], executable.record
+    monkeypatch.setattr(executable, "record", lambda *given: recordings.append(given) or record(*given))
+    for position in range(30):
+        entry(*call(step, 1, position))
+    assert len(recordings) == 1
+    with pytest.raises(pu.ArgumentError, match=r"out of range|assum|assert"):
+        entry(*call(step, 1, 40))
+    assert sum(isinstance(each, Dispatch) for each in entry.program.steps) <= 6
