@@ -70,6 +70,9 @@ def run_shell(line):
             assert (ROOT / script).is_file()
         case ["pumice", "calibrate", *arguments]:
             run("pumice", "calibrate", *arguments, "--budget", "0", "--no-save")
+        case ["pumice", "transcribe", audio, *arguments]:
+            Path(audio).touch(), Path("whisper.pmx").touch()
+            main.get_command(click.Context(main), "transcribe").make_context("transcribe", [audio, *arguments])
         case ["pumice" | ".venv/bin/pumice", "bench" | "tune" | "generate" | "chat" as name, *arguments]:
             main.get_command(click.Context(main), name).make_context(name, arguments)
         case _:
