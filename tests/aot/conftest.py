@@ -1,9 +1,7 @@
 import os
-import re
-from pathlib import Path
 
 import pytest
-from aot.support import CDevice, Toolchain
+from aot.support import CDevice, Toolchain, vulkan_loader
 from pumice.runtime import driver
 from pumice.runtime.spirv_tools import validation_enabled
 
@@ -16,9 +14,7 @@ def toolchain(tmp_path_factory):
 @pytest.fixture
 def c_environment(device, monkeypatch):
     """C code, here or in a child process, gets Python's Vulkan loader, and its validation layers."""
-    monkeypatch.setenv(
-        "PUMICE_VULKAN_LOADER", re.search(r"/.*/libvulkan\.so.*", Path("/proc/self/maps").read_text())[0]
-    )
+    monkeypatch.setenv("PUMICE_VULKAN_LOADER", vulkan_loader())
     if validation_enabled():
         monkeypatch.setenv("VK_INSTANCE_LAYERS", "VK_LAYER_KHRONOS_validation")
         monkeypatch.setenv("LD_LIBRARY_PATH", str(driver.location() / "lib"), prepend=os.pathsep)

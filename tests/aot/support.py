@@ -7,6 +7,7 @@ import ctypes as c
 import functools
 import itertools
 import os
+import re
 import subprocess
 import time
 from pathlib import Path
@@ -21,6 +22,7 @@ from pumice.runtime.format.program import Array
 HERE = Path(__file__).parent
 RUNTIME = pu.aot.runtime_directory()
 VERSION_1 = HERE / "version_1.pmx"
+FRAME_EXAMPLE = HERE.parents[1] / "examples" / "c" / "frame"
 STRICT = ["-Wall", "-Wextra", "-Wpedantic", "-Werror"]
 CC, CXX = os.environ.get("CC", "cc"), os.environ.get("CXX", "c++")
 ARGUMENT, UNSUPPORTED, DEVICE, FORMAT, MEMORY = range(1, 6)
@@ -29,6 +31,11 @@ DTYPE_CODES = {dtype: code for code, dtype in enumerate(ARRAY_DTYPES.values(), 1
 
 def vulkan_include():
     return Path(os.environ.get("PUMICE_VULKAN_INCLUDE") or driver.location() / "include").absolute()
+
+
+def vulkan_loader():
+    """The path of the loader that this process uses, once it has opened a device."""
+    return re.search(r"/.*/libvulkan\.so.*", Path("/proc/self/maps").read_text())[0]
 
 
 def run(*command, check=True, cwd=None, **environment):

@@ -7,7 +7,8 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from aot.support import HERE, RUNTIME, run, vulkan_include
+from aot.support import FRAME_EXAMPLE, HERE, RUNTIME, run, vulkan_include
+from aot.test_c_frames import SMEARED
 from aot.test_generated_c import write_two_pipelines
 
 EXAMPLES = HERE.parents[1] / "examples" / "c"
@@ -60,6 +61,12 @@ def test_the_example_and_written_pipelines(c_environment, tmp_path):
     write_project(tmp_path, "C CXX", "include(out/pumice.cmake)", "add_executable(two out/main.cpp)", *pipelines)
     cmake(tmp_path, tmp_path / "build")
     run(tmp_path / "build" / "two")
+
+
+@pytest.mark.slow
+def test_the_example_of_frames(c_environment, tmp_path):
+    cmake(FRAME_EXAMPLE, tmp_path)
+    np.testing.assert_array_equal(np.loadtxt(run(tmp_path / "frame_example").stdout.splitlines()), SMEARED)
 
 
 @pytest.mark.slow
