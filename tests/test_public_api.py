@@ -194,7 +194,7 @@ def has_own_entry(member):
 def reference():
     paragraphs = [
         "# API reference",
-        "`make api` generates this page from the docstrings. The C API is in [aot.md](aot.md).",
+        "`make api` generates this page from the docstrings. The C API is in [c.md](c.md).",
     ]
     for module in map(import_module, MODULES):
         values = {name: getattr(module, name) for name in sorted(module.__all__, key=lambda name: (name.lower(), name))}

@@ -116,7 +116,7 @@ static void module_scenario(const pumice_device_options *options) {
     tally_handle *first, *second;
     FILE *weights = fopen("tally.weights", "rb");
     pumice_create_options given = {sizeof given, {0}, true, fileno(weights), 0, NULL};
-    ATTEMPT(pumice_device_create(options, &device));
+    REQUIRE(!pumice_device_create(options, &device));
     ATTEMPT(tally_create_with(device, &given, &first));
     ATTEMPT(tally_create_instance(first, &second));
     fclose(weights);
@@ -160,13 +160,8 @@ static void frame_scenario(const pumice_device_options *usual) {
     pumice_frame *frame;
     tally_handle *tally;
     everything_handle *everything;
-    long wanted = nth;
-    nth = 0; /* The other scenarios have failed these calls. */
-    ATTEMPT(pumice_device_create(&options, &device));
-    ATTEMPT(tally_create(device, NULL, &tally));
-    ATTEMPT(everything_create(device, NULL, &everything));
-    ATTEMPT(pumice_buffer_create(device, 1024, &buffer));
-    nth = wanted;
+    REQUIRE(!pumice_device_create(&options, &device) && !pumice_buffer_create(device, 1024, &buffer));
+    REQUIRE(!tally_create(device, NULL, &tally) && !everything_create(device, NULL, &everything));
     ATTEMPT(pumice_frame_create(device, &frame));
 
     engine_job job;

@@ -2,6 +2,7 @@
 
 import ctypes as c
 import os
+import re
 
 import numpy as np
 import pumice as pu
@@ -26,7 +27,7 @@ from aot.support import (
     vulkan_loader,
 )
 from aot.test_c_modules import TOKENS, built
-from modules.support import WIDTH, decoded, decoder, weights
+from modules.support import WIDTH, counter, decoded, decoder, weights
 from modules.test_strides import doubling, noise, x, y
 from numpy.testing import assert_allclose, assert_array_equal
 
@@ -254,3 +255,15 @@ def test_wrong_images_and_frames_are_refused_and_record_nothing(app, open_c):
         own.load(built(smear)).call("run_views", good, 1, viewed(pixels))
     with pytest.raises(CError, match="A frame needs the VkDevice"):
         own.check(own.api.pumice_frame_create(own.handle, c.byref(c.c_void_p())))
+
+
+def test_the_manuals_fragments_compile(tmp_path):
+    for make in (smear, counter):
+        pu.aot.write_c(built(make), tmp_path)
+    headers = "".join(f'#include "{name}.h"\n' for name in ("stdio", "smear", "counter", "pumice_vulkan"))
+    given = "pumice_array array; pumice_buffer *buffer; pumice_frame *frame; smear_handle *smear; pumice_view in, out;"
+    fragments = re.findall(r"```c\n(.*?)```", (FRAME_EXAMPLE.parents[2] / "docs" / "c.md").read_text(), re.DOTALL)
+    source = f"{headers}{given} VkCommandBuffer commands; VkImage image;\nvoid f(void) {{ {''.join(fragments)} }}\n"
+    (tmp_path / "page.c").write_text(source)
+    cc("-fsyntax-only", "-Wno-unused-variable", tmp_path / "page.c")
+    assert len(fragments) >= 4
