@@ -31,6 +31,8 @@ MODULES = (
     "pumice.apps.linalg",
     "pumice.apps.llm",
     "pumice.apps.nn",
+    "pumice.apps.onnx",
+    "pumice.apps.onnx.backend",
 )
 # Users get these from calls, and never import them.
 RETURNED = (
@@ -66,9 +68,11 @@ NOT_CONSTRUCTED_BY_USERS = {
     "DeviceInfo",
     "Explanation",
     "Expr",
+    "GraphOptimizationLevel",
     "GenerationStatistics",
     "LanguageModel",
     "ModuleProgram",
+    "NodeOrder",
     "Program",
     "Source",
     "StageSchedule",

@@ -1,4 +1,4 @@
-"""What a command's SOURCE may be: FILE.pum[:NAME], FILE.py:NAME, MODEL.pt2, MODEL.gguf or FILE.pmx."""
+"""What a command's SOURCE may be: FILE.pum[:NAME], FILE.py:NAME, MODEL.pt2, MODEL.onnx, MODEL.gguf or FILE.pmx."""
 
 from __future__ import annotations
 
@@ -16,8 +16,11 @@ import click
 import pumice as pu
 from pumice.aot import Example
 
-_SUFFIXES = (".pum", ".py", ".pt2", ".gguf", ".pmx")
-_MODEL_OPTIONS = {".pt2": ("precision", "storage"), ".gguf": ("context", "quantize")}
+from .. import onnx
+from . import _onnx
+
+_SUFFIXES = (".pum", ".py", ".pt2", ".onnx", ".gguf", ".pmx")
+_MODEL_OPTIONS = {".pt2": ("precision", "storage"), ".onnx": ("precision", "shapes"), ".gguf": ("context", "quantize")}
 
 
 class Build(NamedTuple):
@@ -38,7 +41,7 @@ class SourceFile:
             raise click.UsageError(f"There is no file {self.path}.")
         if self.kind not in _SUFFIXES:
             raise click.UsageError(
-                f"Can't tell what {self.path} is. Give FILE.pum, FILE.py:NAME, MODEL.pt2, MODEL.gguf or FILE.pmx."
+                f"Can't tell what {self.path} is. Give FILE.pum, FILE.py:NAME, MODEL.pt2, .onnx, .gguf or FILE.pmx."
             )
         self._generator = self._find_generator() if self.kind == ".py" else None
 
@@ -58,6 +61,8 @@ class SourceFile:
             raise click.UsageError(f"{self.path} is a language model. Use `pumice generate`, `chat` or `build`.")
         if self.kind == ".pt2":
             return [(_nn().pipeline(self.path, precision=options.get("precision"), name=self.path.stem), None)]
+        if self.kind == ".onnx":
+            return [(onnx.pipeline(self.path, **_onnx.build_options(options)), None)]
         parsed = pu.parse(self.path)
         return [parsed[name] for name in ([self.name] if self.name else parsed.names)]
 
@@ -86,6 +91,10 @@ class SourceFile:
         if self._generator is not None and self._generator.takes_target and len(targets) > 1:
             builds = [self.builds(each, options)[0] for each in targets]
             return [Build(pu.aot.combine_variants([each.program for each in builds]), builds[0].pipeline)]
+        if self.kind == ".onnx":
+            self._check_options(options)
+            programs = [onnx.build(self.path, target=each, **_onnx.build_options(options)) for each in targets]
+            return [Build(pu.aot.combine_variants(programs))]
         pairs = [self.pipeline(targets[0], options)] if only_one else self.pipelines(targets[0], options)
         return [Build(pu.build(pipeline, schedule=schedule, target=targets), pipeline) for pipeline, schedule in pairs]
 

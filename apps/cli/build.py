@@ -73,9 +73,9 @@ def command(
 ) -> None:
     """Compile ahead of time, with no need of Vulkan.
 
-    SOURCE is FILE.pum, FILE.pum:NAME, FILE.py:NAME for a generator, MODEL.pt2, MODEL.gguf, or FILE.pmx to convert.
-    Options go to the generator; a .pt2 takes precision=fp16 and storage=texture, and a .gguf context=N and
-    quantize=q4_0.
+    SOURCE is FILE.pum, FILE.pum:NAME, FILE.py:NAME for a generator, MODEL.pt2, MODEL.onnx, MODEL.gguf, or FILE.pmx to
+    convert. Options go to the generator; a .pt2 takes precision=fp16 and storage=texture, an .onnx precision=fp16 and
+    its typical shapes=image:1x3x224x224,mask:1x8, and a .gguf context=N and quantize=q4_0.
 
     \b
     Formats:

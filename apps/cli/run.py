@@ -11,6 +11,7 @@ import numpy as np
 import pumice as pu
 from pumice.toolkit import Array, replacing
 
+from ._onnx import opened_session, read_feeds
 from ._options import assignments, device_option, typed_path
 from ._sources import SourceFile, chosen_entry
 
@@ -36,9 +37,9 @@ def command(
 ) -> None:
     """Run a pipeline or a module on arrays and images.
 
-    SOURCE is FILE.pum, FILE.pum:NAME, FILE.pmx, FILE.py:NAME or MODEL.pt2. Give each array input a .npy file or an
-    image, and each other input a number. An image is fitted to its input's type and channels; as floats it spans
-    0 to 1. Outputs that have no -o are printed. A state is read from STATE=FILE, and saved by -o STATE=FILE.
+    SOURCE is FILE.pum, FILE.pum:NAME, FILE.pmx, FILE.py:NAME, MODEL.pt2 or MODEL.onnx. Give each array input a .npy
+    file or an image, and each other input a number. An image is fitted to its input's type and channels; as floats it
+    spans 0 to 1. Outputs that have no -o are printed. A state is read from STATE=FILE, and saved by -o STATE=FILE.
 
     \b
     Example:
@@ -46,12 +47,19 @@ def command(
       pumice run stats.pmx data=data.npy -o mean=mean.npy -o spread=spread.npy
       pumice run counter.pum --entry add --entry read a=values.npy
     """
-    from ._arrays import check_format, encode_array, read_array
+    from ._arrays import check_format, read_array
     from ._calls import argument_names, read_arguments
 
     found, given = SourceFile(source), assignments(words)
     options = {name: given.pop(name) for name in found.option_names if name in given}
     with pu.Device(device) as opened:
+        if found.kind == ".onnx" and not profile and not entries:  # A session also runs sizes that depend on data.
+            session = opened_session(found.path, options, opened)
+            results = [each.name for each in session.get_outputs()]
+            paths = _destinations(results, [], outputs)
+            for path in paths.values():
+                check_format(path)
+            return _report(dict(zip(results, map(np.asarray, session.run(None, read_feeds(session, given))))), paths)
         built = found.builds(opened.target, options, only_one=True)[0].program
         names = [chosen_entry(built, entry) for entry in entries] or [chosen_entry(built, None)]
         programs = [built[str(name)] if isinstance(built, pu.ModuleProgram) else built for name in names]
@@ -81,6 +89,13 @@ def command(
         arrays = {name: arrays[name] for name in results} | {
             n: loaded.state[n].numpy() for n in paths if n not in results
         }
+    _report(arrays, paths)
+
+
+def _report(arrays: Mapping[str, Any], paths: Mapping[str, Path]) -> None:
+    """Writes the outputs that have a file, and prints the others."""
+    from ._arrays import encode_array
+
     files = {path: encode_array(arrays[name], path) for name, path in paths.items()}
     for path, data in files.items():
         with replacing(path) as file:

@@ -3,7 +3,7 @@ from .api import compile as compile
 from .api import interpret as interpret
 from .api import pipeline as pipeline
 from .assembly import FallbackWarning as FallbackWarning
-from .debug import compare as compare
+from .comparing import compare as compare
 from .methods import CompiledMethods as CompiledMethods
 from .methods import build_methods as build_methods
 from .methods import compile_methods as compile_methods

@@ -5,24 +5,19 @@ from __future__ import annotations
 import warnings
 from collections.abc import Mapping
 from dataclasses import replace
-from functools import reduce
 from typing import Any
 
 import pumice as pu
 import sympy  # type: ignore[import-untyped]
-from pumice.toolkit import ArgumentCheck, HostValue
+from pumice.toolkit import ArgumentCheck
 from torch.export import ExportedProgram
 from torch.utils._sympy.functions import Max
 
 from .importer.graph import ModelGraph, Symbolic, numbers_in, symbols_in
+from .importer.program_values import ProgramValues
 from .importer.pytorch.exporting import argument_names
 from .importer.pytorch.guards import SizeNames
-from .importer.symbols import at_least, at_most, holds, integer_form
-
-_FOLDS: dict[str, Any] = {
-    "Add": "add", "Mul": "mul", "FloorDiv": "div", "CleanDiv": "div", "Mod": "mod", "PythonMod": "mod", "Min": "min",
-    "Max": "max", "And": "min", "Or": "max", "Equality": "eq", "StrictLessThan": "lt", "Identity": "add",
-}  # fmt: skip
+from .importer.symbols import at_least, at_most, holds
 
 
 def _is_not_equal_test(guard: Any) -> bool:
@@ -59,57 +54,13 @@ def _conditions(exported: ExportedProgram, graph: ModelGraph) -> list[Any]:
     return list(dict.fromkeys(found))
 
 
-class _ProgramValues:
-    """Appends SymPy expressions to the values that a runtime computes before each call."""
-
-    def __init__(self, program: pu.Program, params: Mapping[str, str]) -> None:
-        self.values = list(program.values)
-        # How each symbol is read: as one of the Program's sizes, or as one of its inputs.
-        self.sizes = {size.name: ("size", position) for position, size in enumerate(program.sizes)}
-        inputs = [each.name for each in program.inputs]
-        self.sizes |= {symbol: ("param", inputs.index(name)) for symbol, name in params.items()}
-
-    def _add(self, op: Any, *operands: int) -> Any:
-        self.values.append(HostValue(op, operands))
-        return len(self.values) - 1
-
-    def _negation(self, condition: int) -> Any:
-        return self._add("eq", condition, self._add("const", 0))
-
-    def add(self, expr: Any) -> Any:
-        if expr.is_Symbol:
-            return self._add(*self.sizes[expr.name])
-        if expr.is_Integer:
-            return self._add("const", int(expr))
-        if (simpler := integer_form(expr)) is not None:
-            return self.add(simpler)
-        kind = type(expr).__name__
-        if kind in ("Pow", "PowByNatural") and expr.args[1].is_Integer and expr.args[1] > 0:
-            return reduce(lambda a, b: self._add("mul", a, b), [self.add(expr.args[0])] * int(expr.args[1]))
-        operands = [self.add(argument) for argument in expr.args]
-        match kind:
-            case "Not":
-                return self._negation(*operands)
-            case "Unequality":
-                return self._negation(self._add("eq", *operands))
-            case "StrictGreaterThan":
-                return self._add("lt", *reversed(operands))
-            case "LessThan":
-                return self._negation(self._add("lt", *reversed(operands)))
-            case "GreaterThan":
-                return self._negation(self._add("lt", *operands))
-        if kind not in _FOLDS:
-            raise pu.UnsupportedError("it is not integer arithmetic")
-        return reduce(lambda a, b: self._add(_FOLDS[kind], a, b), operands)
-
-
 def with_guards(
     program: pu.Program, exported: ExportedProgram, graph: ModelGraph, params: Mapping[str, str] | None = None
 ) -> pu.Program:
     """`params` names the Param that stands for each symbol which isn't a Size."""
     if not symbols_in(graph.inputs):
         return program
-    names, host, checks = SizeNames(argument_names(exported), graph.inputs), _ProgramValues(program, params or {}), []
+    names, host, checks = SizeNames(argument_names(exported), graph.inputs), ProgramValues(program, params or {}), []
     for condition in _conditions(exported, graph):
         # An integer argument that no kernel reads is no argument of the Program, so it keeps its example's value.
         absent = {

@@ -12,16 +12,10 @@ from typing import Any
 
 import pumice as pu
 
-from .editing import Editor, derived
+from .editing import Editor, as_number, derived
 from .graph import Operation, TensorValue
 
 _PRODUCTS = ("matmul", "bmm", "mm")
-
-
-def _number(operand: Any) -> float | None:
-    if isinstance(operand, TensorValue) and operand.array is not None and not operand.shape:
-        return None if operand.dtype is pu.c64 else float(operand.array)
-    return float(operand) if isinstance(operand, int | float) else None
 
 
 def _before_casts(value: TensorValue, editor: Editor) -> TensorValue:
@@ -35,7 +29,7 @@ def _before_casts(value: TensorValue, editor: Editor) -> TensorValue:
 def _scaled_product(scores: Any, editor: Editor) -> tuple[Operation, float] | None:
     scale = 1.0
     while step := editor.private_producer(scores, "mul", "div"):
-        factor = _number(step.arguments["other"])
+        factor = as_number(step.arguments["other"])
         if not factor or step.arguments.get("rounding_mode"):
             return None
         scale, scores = scale * factor if step.is_one_of("mul") else scale / factor, step.first
@@ -54,7 +48,7 @@ def _masked_product(
         return None
     given = step.arguments
     if step.is_one_of("baddbmm"):
-        scale = _number(given["alpha"])
+        scale = as_number(given["alpha"])
         return (step.inputs[1:], scale, step.first, []) if given["beta"] == 1 and scale is not None else None
     if step.is_one_of("add"):
         for term, mask in ((step.first, given["other"]), (given["other"], step.first)):
@@ -62,7 +56,7 @@ def _masked_product(
             if is_bias and (found := _scaled_product(term, editor)):
                 return found[0].inputs, found[1], mask, []
         return None
-    if _number(given["value"]) != -math.inf or not (found := _scaled_product(step.first, editor)):
+    if as_number(given["value"]) != -math.inf or not (found := _scaled_product(step.first, editor)):
         return None
     hidden = given["mask"]
     if hidden.array is not None:

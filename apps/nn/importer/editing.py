@@ -6,6 +6,8 @@ from collections import defaultdict
 from collections.abc import Callable
 from typing import Any
 
+import pumice as pu
+
 from .folding import drop_unused
 from .graph import ModelGraph, Operation, TensorValue
 
@@ -48,6 +50,13 @@ def linear_layer(
     origin: Operation, x: TensorValue, weight: TensorValue, bias: TensorValue | None, result: TensorValue
 ) -> Operation:
     return derived(origin, "aten::linear.default", {"input": x, "weight": weight, "bias": bias}, result)
+
+
+def as_number(operand: Any) -> float | None:
+    """The operand's value, if it is a real number or a constant of rank 0."""
+    if isinstance(operand, TensorValue) and operand.array is not None and not operand.shape:
+        return None if operand.dtype is pu.c64 else float(operand.array)
+    return float(operand) if isinstance(operand, int | float) else None
 
 
 def as_product(operation: Operation) -> tuple[TensorValue, TensorValue, TensorValue | None] | None:

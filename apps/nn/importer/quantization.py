@@ -94,7 +94,7 @@ def dequantize_after_views(operation: Operation, editor: Editor) -> list[Operati
         replace(
             operation, arguments=operation.arguments | {next(iter(operation.arguments)): inner.first}, result=moved
         ),
-        replace(inner, arguments=inner.arguments | {"input": moved} | changed, result=result),
+        replace(inner, arguments=inner.arguments | {next(iter(inner.arguments)): moved} | changed, result=result),
     ]
 
 

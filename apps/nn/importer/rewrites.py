@@ -23,6 +23,7 @@ from .graph import ModelGraph, Operation, TensorValue
 from .packed_weights import Weight, recognize_packed_weight
 from .quantization import fuse_quantized
 from .siblings import layer_weight, merge_sibling_linears
+from .spelled_out import absorb_into_layer, recognize_gelu, recognize_log_softmax, recognize_norm
 from .tied_weights import round_tied_tables
 
 _KEEP_ELEMENTS = (*RESHAPES, "alias", "clone", "contiguous", "detach", "to", "_to_copy", "type_as", "expand", "dropout")
@@ -133,6 +134,10 @@ REWRITES: list[Callable[[ModelGraph], None]] = [
     fuse_quantized,
     _rule(recognize_packed_weight),
     _rule(products_as_linear),
+    _rule(recognize_gelu),
+    _rule(recognize_log_softmax),
+    _rule(recognize_norm),
+    _rule(absorb_into_layer),
     _rule(reshape_before_linear),
     _rule(join_reshapes),
     _rule(drop_identities),

@@ -23,11 +23,20 @@ def normalized_exponentials(x: Tensor, dim: int, dtype: pu.DType, log: bool = Fa
     def shifted(i: Index) -> pu.Expr:
         return widen(x[i]) - row_max[outside(i, axes)]
 
-    row_sum = reduce_over(x.shape, axes, pu.sum, lambda i: pu.exp(shifted(i)), role="total")
+    def total(term: Callable[[Index], pu.Expr], role: str) -> Tensor:
+        return reduce_over(x.shape, axes, pu.sum, term, role=role)
+
+    if log:
+        # Each maximum adds exactly 1. Summing the rest apart keeps a tiny loss, which `log(1 + tiny)` would round to 0.
+        rest = total(lambda i: pu.select(shifted(i) == 0, 0, pu.exp(shifted(i))), "total")
+        maxima = total(lambda i: pu.cast(row_max.dtype, shifted(i) == 0), "maxima")
+        row_sum = map_elements(lambda small, ones: pu.log1p(small + (ones - 1)), rest, maxima, role="log")
+    else:
+        row_sum = total(lambda i: pu.exp(shifted(i)), "total")
 
     def element(i: Index) -> pu.Expr:
         row = outside(i, axes)
-        value = shifted(i) - pu.log(row_sum[row]) if log else pu.exp(shifted(i)) / row_sum[row]
+        value = shifted(i) - row_sum[row] if log else pu.exp(shifted(i)) / row_sum[row]
         return convert(pu.select(row_max[row] == -math.inf, 0, value) if safe else value, dtype)
 
     return define(x.shape, element)

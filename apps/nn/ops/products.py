@@ -112,7 +112,7 @@ def bilinear(input1: Tensor, input2: Tensor, weight: Tensor, bias: Tensor | None
     return with_bias(_contract([(f"{batch}oj", left), (f"{batch}j", input2)], f"{batch}o"), bias, input1.dtype)
 
 
-def _labels(equation: str, tensors: Sequence[Tensor]) -> tuple[list[str], str]:
+def axis_labels(equation: str, ranks: Sequence[int]) -> tuple[list[str], str]:
     """A label for each axis of each operand, and for each axis of the result.
 
     The axes that "..." stands for are labelled with digits. For example, "...ij,j" on tensors of ranks 4 and 1 gives
@@ -120,7 +120,7 @@ def _labels(equation: str, tensors: Sequence[Tensor]) -> tuple[list[str], str]:
     """
     left, arrow, right = equation.replace(" ", "").partition("->")
     terms = left.split(",")
-    hidden = [tensor.ndim - len(term.replace("...", "")) for term, tensor in zip(terms, tensors)]
+    hidden = [rank - len(term.replace("...", "")) for term, rank in zip(terms, ranks)]
     digits = (string.digits + string.punctuation)[: max(hidden)]
     if not arrow:
         right = "..." + "".join(sorted(letter for letter in left if letter.isalpha() and left.count(letter) == 1))
@@ -148,7 +148,7 @@ def _contract(terms: Sequence[tuple[str, Tensor]], result: str) -> Tensor:
 @operator("einsum")
 def einsum(equation: str, tensors: Sequence[Tensor], path: Sequence[int] | None = None) -> Tensor:
     """Contracts two operands at a time: in the order of `path`, or else from the left."""
-    labels, result = _labels(equation, tensors)
+    labels, result = axis_labels(equation, [tensor.ndim for tensor in tensors])
     dtype = tensors[0].dtype
     if any(tensor.dtype is not dtype for tensor in tensors) or dtype is pu.bool_:
         raise pu.UnsupportedError("the operands must be numbers of one type")

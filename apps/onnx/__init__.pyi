@@ -1,0 +1,11 @@
+from . import backend as backend
+from .building import build as build
+from .building import pipeline as pipeline
+from .feeds import NodeArg as NodeArg
+from .session import ExecutionMode as ExecutionMode
+from .session import GraphOptimizationLevel as GraphOptimizationLevel
+from .session import InferenceSession as InferenceSession
+from .session import RunOptions as RunOptions
+from .session import SessionOptions as SessionOptions
+from .session import get_available_providers as get_available_providers
+from .session import get_device as get_device

@@ -1,0 +1,20 @@
+"""ONNX's operators, by family. Each is a few lines that call the definitions in `pumice.apps.nn.ops`."""
+
+from ...nn import ops as _definitions  # noqa: F401
+from . import (  # noqa: F401
+    control_flow,
+    convolution,
+    creation,
+    elementwise,
+    indexing,
+    normalization,
+    pooling,
+    products,
+    quantized,
+    recurrent,
+    reductions,
+    resize,
+    sequences,
+    shapes,
+    signal,
+)

@@ -1,0 +1,308 @@
+"""Quantisation, and products of integers. Weights stay on the device in the bits that the file has."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, Literal
+
+import numpy as np
+import pumice as pu
+
+from ...nn.importer.graph import TensorValue
+from ...nn.ops.products import matrix_product
+from ...nn.promotion import compute_type, convert, map_elements
+from ...nn.sizes import flat_index, replaced
+from ...nn.tensor import Index, Tensor, define
+from ..builder import GraphBuilder, shape_of, type_of
+from ..sizes import ceil_div
+from ..table import reads
+from ..tensors import PackedNibbles, element_type
+from .axes import checked_axis
+from .convolution import conv
+from .creation import rounded_quotient
+from .elementwise import binary
+from .products import aligned_factors
+from .windows import AutoPad, Numbers
+
+_BYTES = pu.i8, pu.u8
+
+
+def _repeated_in_blocks(x: Tensor, shape: Sequence[Any], axis: int, block_size: int) -> Tensor:
+    return define(shape, lambda i: x[replaced(i, axis, i[axis] // block_size)])
+
+
+def _is_single(parameter: TensorValue | None) -> bool:
+    return parameter is None or parameter.shape in ((), (1,))
+
+
+def _spread(graph: GraphBuilder, parameter: TensorValue | None, x: TensorValue, axis: int, block_size: int = 0) -> Any:
+    """A scale or a zero point, in a shape that broadcasts to that of `x`."""
+    if parameter is None or _is_single(parameter):
+        return parameter and graph.reshape(parameter, [])
+    shape = shape_of(x)
+    axis = checked_axis(axis, len(shape))
+    if block_size > 0:
+        blocks = graph.shaped_as(parameter, replaced(shape, axis, ceil_div(shape[axis], block_size)), "a parameter")
+        return graph.apply(_repeated_in_blocks, blocks, shape, axis, block_size, folds=False)
+    return graph.reshape(
+        graph.shaped_as(parameter, [shape[axis]], "a parameter"), [shape[axis], *[1] * (len(shape) - axis - 1)]
+    )
+
+
+def _quantized(x: Tensor, scale: Tensor, zero: Tensor | int, dtype: pu.DType, precision: pu.DType) -> Tensor:
+    def element(value: pu.Expr, step: pu.Expr, shift: Any) -> pu.Expr:
+        operands = [convert(convert(each, precision), compute_type(precision)) for each in (value, step)]
+        steps = pu.rint(convert(convert(rounded_quotient(*operands), precision), compute_type(precision)))
+        return pu.saturating_cast(dtype, steps + convert(shift, steps.dtype))
+
+    return map_elements(element, x, scale, zero)
+
+
+@reads("QuantizeLinear com.microsoft::QuantizeLinear")
+def quantize(
+    graph: GraphBuilder,
+    x: TensorValue,
+    scale: TensorValue,
+    zero: TensorValue | None = None,
+    *,
+    axis: int = 1,
+    block_size: int = 0,
+    output_dtype: int = 0,
+    precision: int = 0,
+    saturate: int = 1,  # It applies only to floats of 8 bits, which are refused.
+) -> Any:
+    dtype = type_of(zero) if zero else element_type(output_dtype) if output_dtype else pu.u8
+    working = element_type(precision) if precision else type_of(scale) if scale.dtype.is_float else pu.f32
+    scale, shift = (_spread(graph, each, x, axis, block_size) for each in (scale, zero))
+    return graph.apply(_quantized, x, scale, shift or 0, dtype, working)
+
+
+def _dequantized(x: Tensor, scale: Tensor, zero: Tensor | int, dtype: pu.DType) -> Tensor:
+    def element(code: pu.Expr, step: pu.Expr, shift: Any) -> pu.Expr:
+        return convert(convert(convert(code, pu.i32) - convert(shift, pu.i32), pu.f32) * convert(step, pu.f32), dtype)
+
+    return map_elements(element, x, scale, zero)
+
+
+def _field(word: pu.Expr, place: Any, bits: int) -> pu.Expr:
+    """The unsigned number in the `place`th group of `bits` bits of a word, from the lowest up."""
+    return pu.cast(pu.i32, pu.cast(pu.u32, word) >> pu.cast(pu.u32, place * bits) & (1 << bits) - 1)
+
+
+def _unpacked(words: Tensor, shape: Sequence[int], is_signed: bool) -> Tensor:
+    def element(i: Index) -> pu.Expr:
+        place = flat_index(i, shape)
+        code = _field(words[place // 8], place % 8, 4)
+        return (code ^ 8) - 8 if is_signed else code
+
+    return define(shape, element, "codes")
+
+
+@reads("DequantizeLinear com.microsoft::DequantizeLinear", takes_any_value=True)
+def dequantize(
+    graph: GraphBuilder,
+    x: Any,
+    scale: Any,
+    zero: Any = None,
+    *,
+    axis: int = 1,
+    block_size: int = 0,
+    output_dtype: int = 0,
+) -> Any:
+    x, zero = (
+        graph.apply(_unpacked, each.words, each.shape, each.is_signed, folds=False)
+        if type(each) is PackedNibbles
+        else each
+        for each in (x, zero)
+    )
+    if not all(isinstance(each, TensorValue) for each in (x, scale, zero or x)) or x.dtype.is_float:
+        raise pu.FormatError("its inputs must be tensors, and the first must hold integers")
+    dtype = element_type(output_dtype) if output_dtype else type_of(scale)
+    spread = [_spread(graph, each, x, axis, block_size) for each in (scale, zero)]
+    if x.dtype not in _BYTES or block_size:
+        return graph.apply(_dequantized, x, spread[0], spread[1] or 0, dtype, folds=False)
+    # These are the forms that the rewrites turn into layers of integers.
+    limits = x.dtype.min, x.dtype.max, x.dtype, dtype
+    if _is_single(scale) and _is_single(zero):
+        return graph.apply("quantized_decomposed::dequantize_per_tensor.tensor", x, scale, zero, *limits)
+    return graph.apply("quantized_decomposed::dequantize_per_channel.default", x, scale, zero, axis, *limits)
+
+
+def _range_parameters(low: Tensor, high: Tensor) -> list[Tensor]:
+    def scale_of(least: pu.Expr, most: pu.Expr) -> pu.Expr:
+        span = pu.maximum(most, 0) - pu.minimum(least, 0)
+        return pu.select(span == 0, 1, rounded_quotient(span, pu.cast(pu.f32, 255)))
+
+    def zero_of(least: pu.Expr, step: pu.Expr) -> pu.Expr:
+        return pu.saturating_cast(pu.u8, pu.rint(rounded_quotient(-pu.minimum(least, 0), step)))
+
+    scale = map_elements(scale_of, low, high, role="scale")
+    return [scale, map_elements(zero_of, low, scale, role="zero")]
+
+
+@reads("DynamicQuantizeLinear")
+def dynamic_quantize(graph: GraphBuilder, x: TensorValue) -> Any:
+    scale, zero = graph.apply(_range_parameters, graph.apply("amin", x), graph.apply("amax", x))
+    return quantize(graph, x, scale, zero), scale, zero
+
+
+def _signed_bytes(x: Tensor) -> Tensor:
+    return map_elements(lambda code: pu.cast(pu.i8, code ^ 128), x, role="signed")
+
+
+def _as_signed(graph: GraphBuilder, x: TensorValue, zero: TensorValue | None) -> tuple[TensorValue, TensorValue]:
+    """Signed bytes, which matrix units take, and the i32 zero point that goes with them."""
+    if x.dtype not in _BYTES:
+        raise pu.FormatError(f"it multiplies bytes, not {x}")
+    shift = graph.cast(zero, pu.i32) if zero else graph.constant(0, pu.i32)
+    return (x, shift) if x.dtype is pu.i8 else (graph.apply(_signed_bytes, x), graph.apply("sub.Tensor", shift, 128))
+
+
+def _per_row(graph: GraphBuilder, parameter: TensorValue | None) -> Any:
+    """A vector for the left factor has an entry for each row."""
+    return graph.reshape(parameter, [*shape_of(parameter), 1]) if parameter and len(parameter.shape) == 1 else parameter
+
+
+@reads("MatMulInteger")
+def matmul_integer(
+    graph: GraphBuilder,
+    a: TensorValue,
+    b: TensorValue,
+    a_zero: TensorValue | None = None,
+    b_zero: TensorValue | None = None,
+) -> Any:
+    """sum((a - za) * (b - zb)) is sum(a * b) - za * (sum(b) - depth * zb) - zb * sum(a)."""
+    if min(len(a.shape), len(b.shape)) < 2:
+        raise pu.UnsupportedError("its factors must be matrices")
+    a, b = aligned_factors(graph, a, b)
+    (a, a_shift), (b, b_shift) = _as_signed(graph, a, _per_row(graph, a_zero)), _as_signed(graph, b, b_zero)
+    rank = len(b.shape)
+    total = graph.apply(matrix_product, a, graph.permute(b, [*range(rank - 2), rank - 1, rank - 2]), True)
+
+    def minus(x: TensorValue, shift: TensorValue, factor: Callable[[], TensorValue]) -> TensorValue:
+        is_zero = shift.array is not None and not shift.array.any()
+        return x if is_zero else binary(graph, "sub.Tensor", x, binary(graph, "mul.Tensor", shift, factor()))
+
+    def column_sums() -> TensorValue:
+        sums = graph.apply("sum.dim_IntList", b, [-2], True, pu.i32)
+        return minus(sums, b_shift, lambda: graph.of_sizes(shape_of(a)[-1], pu.i32))
+
+    return minus(
+        minus(total, a_shift, column_sums), b_shift, lambda: graph.apply("sum.dim_IntList", a, [-1], True, pu.i32)
+    )
+
+
+def _requantized(graph: GraphBuilder, total: TensorValue, scales: Sequence[TensorValue], zero: TensorValue) -> Any:
+    """`scales` are those of the two factors and of the result."""
+    left, right, out = (graph.cast(each, pu.f32) for each in scales)
+    real = binary(graph, "mul.Tensor", graph.cast(total, pu.f32), binary(graph, "mul.Tensor", left, right))
+    return graph.apply(_quantized, *graph.aligned(real, out, zero), type_of(zero), pu.f32)
+
+
+@reads("QLinearMatMul")
+def quantized_matmul(graph: GraphBuilder, *inputs: TensorValue) -> Any:
+    a, a_scale, a_zero, b, b_scale, b_zero, scale, zero = inputs
+    total = matmul_integer(graph, a, b, a_zero, b_zero)
+    return _requantized(
+        graph, total, [_per_row(graph, a_scale), b_scale, _per_row(graph, scale)], _per_row(graph, zero)
+    )
+
+
+def _centred(codes: Tensor, zero: Tensor | int) -> Tensor:
+    return map_elements(lambda code, shift: convert(code, pu.i32) - convert(shift, pu.i32), codes, zero)
+
+
+@reads("ConvInteger")
+def conv_integer(
+    graph: GraphBuilder,
+    x: TensorValue,
+    weight: TensorValue,
+    x_zero: TensorValue | None = None,
+    weight_zero: TensorValue | None = None,
+    *,
+    auto_pad: AutoPad = "NOTSET",
+    dilations: Numbers = (),
+    group: int = 1,
+    kernel_shape: Numbers = (),
+    pads: Numbers = (),
+    strides: Numbers = (),
+) -> Any:
+    x = graph.apply(_centred, x, graph.reshape(x_zero, []) if x_zero else 0)
+    weight = graph.apply(_centred, weight, _spread(graph, weight_zero, weight, 0) or 0, folds=False)
+    return conv(
+        graph, x, weight, auto_pad=auto_pad, dilations=dilations, group=group, kernel_shape=kernel_shape, pads=pads,
+        strides=strides,
+    )  # fmt: skip
+
+
+@reads("QLinearConv")
+def quantized_conv(
+    graph: GraphBuilder,
+    *inputs: TensorValue,
+    auto_pad: AutoPad = "NOTSET",
+    dilations: Numbers = (),
+    group: int = 1,
+    kernel_shape: Numbers = (),
+    pads: Numbers = (),
+    strides: Numbers = (),
+) -> Any:
+    x, x_scale, x_zero, weight, weight_scale, weight_zero, scale, zero, *biases = inputs
+    total = conv_integer(
+        graph, x, weight, x_zero, weight_zero, auto_pad=auto_pad, dilations=dilations, group=group,
+        kernel_shape=kernel_shape, pads=pads, strides=strides,
+    )  # fmt: skip
+    for bias in filter(None, biases):
+        total = binary(graph, "add.Tensor", total, _spread(graph, bias, total, 1))
+    return _requantized(graph, total, [x_scale, _spread(graph, weight_scale, total, 1), scale], zero)
+
+
+def _block_weights(
+    codes: Tensor, scales: Tensor, zeros: Tensor | None, depth: int, bits: int, block_size: int
+) -> Tensor:
+    """Each operand has a row for each output. Zero points that are bytes are packed as the codes are."""
+
+    def unpacked(x: Tensor, row: Any, place: Any) -> pu.Expr:
+        count = x.dtype.bits // bits
+        return _field(x[row, place // count], place % count, bits)
+
+    def element(i: Index) -> pu.Expr:
+        row, block = i[0], i[1] // block_size
+        zero: Any = 1 << bits - 1
+        if zeros is not None:
+            zero = convert(zeros[row, block], pu.f32) if zeros.dtype.is_float else unpacked(zeros, row, block)
+        return convert(convert(unpacked(codes, *i) - zero, pu.f32) * convert(scales[row, block], pu.f32), scales.dtype)
+
+    return define((codes.shape[0], depth), element, "weights")
+
+
+@reads("com.microsoft::MatMulNBits")
+def matmul_n_bits(
+    graph: GraphBuilder,
+    a: TensorValue,
+    codes: TensorValue,
+    scales: TensorValue,
+    zeros: TensorValue | None = None,
+    groups: TensorValue | None = None,
+    bias: TensorValue | None = None,
+    *,
+    K: int,
+    N: int,
+    block_size: int,
+    bits: Literal[2, 4, 8] = 4,
+    accuracy_level: int = 0,  # It is the least precision that is allowed, and full precision meets every level.
+) -> Any:
+    if groups:
+        raise pu.UnsupportedError("it reorders its blocks with g_idx; quantise the model without act-order")
+    if block_size < 16 or block_size.bit_count() > 1 or codes.dtype is not pu.u8:
+        raise pu.FormatError("its weights must be uint8, in blocks whose size is a power of two from 16 up")
+    blocks = math.ceil(K / block_size)
+    codes = graph.reshape(codes, [N, blocks * block_size * bits // 8])
+    if codes.array is not None:
+        codes = graph.constant(np.ascontiguousarray(codes.array).view("<u4"))
+    zeros = zeros and graph.reshape(zeros, [N, blocks if zeros.dtype.is_float else math.ceil(blocks * bits / 8)])
+    weight = graph.apply(
+        _block_weights, codes, graph.reshape(scales, [N, blocks]), zeros, K, bits, block_size, folds=False
+    )
+    a = graph.shaped_as(a, [*shape_of(a)[:-1], K], "its input")
+    return graph.apply("linear", a, weight, bias and graph.shaped_as(bias, [N], "its bias"))
