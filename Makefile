@@ -48,7 +48,7 @@ conformance: $(READY)
 	$(BIN)/python -m tests.conformance.sweep --workers 2
 
 fuzz: $(READY)
-	$(BIN)/pytest -n 2 -m slow tests/fuzz tests/graphs
+	$(BIN)/pytest -n 2 -m slow tests/fuzz tests/graphs tests/aot/test_c_fuzz.py
 
 # Rewrites the generated files: the API's pin and reference, and the C runtime's tables.
 api: $(READY)

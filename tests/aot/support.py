@@ -233,8 +233,11 @@ class CDevice:
     def buffer(self, content):
         handle = self.own(self.api.pumice_buffer_destroy, c.c_void_p())
         self.check(self.api.pumice_buffer_create(self.handle, c.c_uint64(content.nbytes), c.byref(handle)))
-        self.check(self.api.pumice_buffer_write(handle, c.c_uint64(0), content.tobytes(), c.c_size_t(content.nbytes)))
+        self.write(handle, content)
         return handle
+
+    def write(self, buffer, content):
+        self.check(self.api.pumice_buffer_write(buffer, c.c_uint64(0), content.tobytes(), c.c_size_t(content.nbytes)))
 
     def read(self, buffer, like):
         result = np.empty_like(like)
