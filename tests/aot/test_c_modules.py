@@ -75,6 +75,16 @@ def test_weights_are_stored_and_uploaded_once_and_a_step_moves_only_its_token(op
     assert len(spy.recorded) == 1 and sorted(spy.copied) == [4, 4 * WIDTH, 4 * WIDTH]  # the last two are the token's
 
 
+def test_entries_share_a_constant_texture_and_outlive_each_others_growth(open_c):
+    spy, device = spied(open_c)
+    device.load(frozen())
+    alone = len(spy.allocated)
+    module = device.load(pu.ModuleProgram("pair", {name: dataclasses.replace(frozen(), name=name) for name in "ab"}))
+    assert len(spy.allocated) == 2 * alone
+    for entry, m in [("a", 10), ("b", 600_000), ("a", 10)]:  # The second replaces the memory that the first used.
+        assert_same_bits(module[entry](*everything.arguments(m=m)), everything.expected(*everything.arguments(m=m)))
+
+
 def test_a_pipeline_with_state_of_every_type_is_reset_read_and_written(each_c_device):
     initial = {f"filled {dtype}": np.full(37, 3, dtype.numpy) for dtype in ARRAY_DTYPES.values()}
     initial |= {"ramp": np.arange(15, dtype=np.int16).reshape(3, 5), "one": np.array(-0.0, np.float32)}

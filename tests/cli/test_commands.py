@@ -214,3 +214,10 @@ def test_a_depfile_lists_what_a_generator_imports_and_opens(pumice):
     assert target == f"{Path.cwd()}/out/ramp.pmx:" and pu.__file__ in inputs and json.__file__ not in inputs
     own = [Path(path).name for path in inputs if path.startswith(str(Path.cwd()))]
     assert own == ["depfile_helper.py", "shapes.py", r"the\ \#1\ length.json"]
+
+
+def test_c_for_several_targets_from_source_or_from_a_saved_file(pumice):
+    pumice("build blur.pum -t nvidia-hopper,lavapipe -t portable --emit c,pmx -o direct")
+    pumice("build direct/blur.pmx --emit c -o saved")
+    assert "the targets 'nvidia-hopper', 'lavapipe', 'portable'" in Path("direct/blur.h").read_text()
+    assert Path("saved/blur.c").read_text() == Path("direct/blur.c").read_text()
