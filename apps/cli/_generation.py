@@ -24,6 +24,7 @@ _OPTIONS = (
     click.option(
         "--quantize", "-q", type=click.Choice(["q8_0", "q4_0"], case_sensitive=False), help="Quantise float weights."
     ),
+    click.option("--activations", metavar="TYPE", help="f16 or f32. Default: f16 on a GPU, and f32 on a CPU."),
     device_option,
 )
 
@@ -34,12 +35,14 @@ def generation_options(command: F) -> F:
     return command
 
 
-def open_model(source: str, quantize: str | None, context: int | None, device: str | None) -> LanguageModel:
+def open_model(
+    source: str, quantize: str | None, context: int | None, device: str | None, activations: str | None
+) -> LanguageModel:
     """Checks the model. It is loaded when it first generates, which is after its prompt is checked."""
     from ..llm import LanguageModel
     from ..llm.loading import read_checkpoint
 
-    return LanguageModel(read_checkpoint(source), quantize, context, pu.get_device(device))
+    return LanguageModel(read_checkpoint(source), quantize, context, pu.get_device(device), activations)
 
 
 def conversation_start(system: str | None) -> list[dict[str, str]]:

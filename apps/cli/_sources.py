@@ -20,7 +20,11 @@ from .. import onnx
 from . import _onnx
 
 _SUFFIXES = (".pum", ".py", ".pt2", ".onnx", ".gguf", ".pmx")
-_MODEL_OPTIONS = {".pt2": ("precision", "storage"), ".onnx": ("precision", "shapes"), ".gguf": ("context", "quantize")}
+_MODEL_OPTIONS = {
+    ".pt2": ("precision", "storage"),
+    ".onnx": ("precision", "shapes"),
+    ".gguf": ("context", "quantize", "activations"),
+}
 
 
 class Build(NamedTuple):
@@ -103,7 +107,10 @@ class SourceFile:
 
         context = click.INT(options["context"]) if "context" in options else None
         name = re.sub(r"^(?=\d)|\W", "_", self.path.stem, flags=re.ASCII)
-        return llm.build(self.path, quantize=options.get("quantize"), context=context, target=target, name=name)
+        quantize, activations = options.get("quantize"), options.get("activations")
+        return llm.build(
+            self.path, quantize=quantize, context=context, target=target, activations=activations, name=name
+        )
 
     def _check_options(self, options: Mapping[str, str]) -> None:
         if unknown := [name for name in options if name not in self.option_names]:

@@ -15,8 +15,9 @@ from ._generation import conversation_start, generation_options, open_model, pri
 @click.argument("model")
 @generation_options
 def command(
-    model: str, system: str | None, quantize: str | None, context: int | None, device: str | None, **sampling: Any
-) -> None:
+    model: str, system: str | None, quantize: str | None, context: int | None, device: str | None,
+    activations: str | None, **sampling: Any,
+) -> None:  # fmt: skip
     """Talk with a language model.
 
     MODEL is a GGUF file, a Hugging Face folder, or a name on the hub. Ctrl-C stops a reply, /clear starts a new
@@ -30,7 +31,7 @@ def command(
     with suppress(ImportError):
         import readline  # noqa: F401  # Importing it lets `input` edit lines, and recall earlier ones.
 
-    opened, messages = open_model(model, quantize, context, device), conversation_start(system)
+    opened, messages = open_model(model, quantize, context, device, activations), conversation_start(system)
     # Generating nothing checks the template and the options, and then loads the model.
     nothing: dict[str, Any] = sampling | {"max_tokens": min(sampling["max_tokens"], 0)}
     list(opened.generate([*messages, {"role": "user", "content": ""}], **nothing))

@@ -17,7 +17,7 @@ from ._generation import conversation_start, generation_options, open_model, pri
 @generation_options
 def command(
     model: str, prompt: str, raw: bool, system: str | None, quantize: str | None, context: int | None,
-    device: str | None, **sampling: Any,
+    device: str | None, activations: str | None, **sampling: Any,
 ) -> None:  # fmt: skip
     """Answer or continue a prompt with a language model.
 
@@ -33,7 +33,7 @@ def command(
         raise click.UsageError("--system needs the chat template, which --raw leaves out. Remove either.")
     if prompt == "-":
         prompt = sys.stdin.buffer.read().decode("utf-8-sig", "replace")
-    opened = open_model(model, quantize, context, device)
+    opened = open_model(model, quantize, context, device, activations)
     is_conversation = system is not None or (opened.has_chat_template and not raw)
     messages = [*conversation_start(system), {"role": "user", "content": prompt}]
     _, was_stopped = print_reply(opened, opened.generate(messages if is_conversation else prompt, **sampling))

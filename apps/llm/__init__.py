@@ -18,20 +18,21 @@ __all__ = ["GenerationStatistics", "LanguageModel", "build", "load"]
 
 def load(
     source: str | os.PathLike[str], *, quantize: str | None = None, context: int | None = None,
-    device: pu.Device | pu.DeviceInfo | int | str | None = None,
+    device: pu.Device | pu.DeviceInfo | int | str | None = None, activations: str | None = None,
 ) -> LanguageModel:  # fmt: skip
     """Loads a GGUF file, a Hugging Face folder, or `owner/model` or `owner/model/file.gguf` from the hub.
 
     `quantize` is "q8_0" or "q4_0", and applies to the matrices that are stored as floats. `context` is how many tokens
-    the cache holds: by default 4,096, or fewer if the model was trained for fewer.
+    the cache holds: by default 4,096, or fewer if the model was trained for fewer. `activations` is "f16",
+    which is the default on a GPU, or "f32", which is on a CPU.
     """
-    return LanguageModel(read_checkpoint(source), quantize, context, pu.get_device(device))._loaded()
+    return LanguageModel(read_checkpoint(source), quantize, context, pu.get_device(device), activations)._loaded()
 
 
 def build(
     source: str | os.PathLike[str], *, quantize: str | None = None, context: int | None = None,
-    target: pu.Target | str = "portable", name: str = "model",
+    target: pu.Target | str = "portable", activations: str | None = None, name: str = "model",
 ) -> pu.ModuleProgram:  # fmt: skip
     """Compiles a model with its weights, to save as a .pmx file or to write as C. It has no tokenizer."""
     chosen = pu.Target.named(target) if isinstance(target, str) else target
-    return build_module(read_checkpoint(source), quantize, context, chosen, name)
+    return build_module(read_checkpoint(source), quantize, context, chosen, activations, name)

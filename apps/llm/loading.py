@@ -25,6 +25,7 @@ LOGITS_ROWS = 32
 _DEFAULT_CONTEXT = 4096
 _CHUNK = 512  # The most tokens in one prefill.
 _MAX_SPLITS = 32
+_ACTIVATIONS = {"f32": pu.f32, "f16": pu.f16}
 _HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*((?<!\.gguf)|/.+\.gguf)")
 
 
@@ -45,7 +46,8 @@ class ModelDefinition:
 
     def __init__(
         self, checkpoint: Checkpoint, quantize: str | None, context: int | None, target: pu.Target,
-        declare: Callable[[PackedRows, str], pu.Source] = plane_as_state, name: str = "model",
+        activations: str | None = None, declare: Callable[[PackedRows, str], pu.Source] = plane_as_state,
+        name: str = "model",
     ) -> None:  # fmt: skip
         sizes = checkpoint.hyperparameters
         self.context = min(sizes.trained_context, _DEFAULT_CONTEXT) if context is None else context
@@ -54,13 +56,19 @@ class ModelDefinition:
                 f"The context is {context!r}. Give an integer from 1 to {sizes.trained_context:,}, "
                 "which is what the model was trained for."
             )
-        self._checkpoint, self._position_bytes = checkpoint, sizes.kv_heads * sizes.head_dim * pu.f16.itemsize
+        # A CPU computes in f32 anyway, so there f16 would only lose accuracy.
+        dtype = _ACTIVATIONS.get(activations or ("f32" if target.is_cpu else "f16"))
+        if dtype is None:
+            raise pu.ArgumentError(f"activations is {activations!r}. Give one of {', '.join(_ACTIVATIONS)}.")
+        self._checkpoint, self._position_bytes = checkpoint, sizes.kv_heads * sizes.head_dim * dtype.itemsize
         if self.context > (most := target.max_buffer_bytes // self._position_bytes // KEY_BLOCK * KEY_BLOCK):
             raise pu.ArgumentError(f"One buffer of {target.name} holds a context of {most:,}. Give at most that.")
         self.weights = ModelWeights(checkpoint, quantize, target, declare)
         # Two workgroups of attention for each compute unit keep its memory busy.
         splits = 1 if target.is_cpu else min(max(2 * target.compute_units // sizes.kv_heads, 1), _MAX_SPLITS)
-        self.transformer = model = Transformer(sizes, self.weights, self.context, min(_CHUNK, self.context), splits)
+        self.transformer = model = Transformer(
+            sizes, self.weights, dtype, self.context, min(_CHUNK, self.context), splits
+        )
         entries = [model.prefill(), model.decode(), model.all_logits(LOGITS_ROWS)]
         self.weights.require_all_used()
         samplers = (
@@ -103,11 +111,16 @@ class ModelDefinition:
 
 
 def build_module(
-    checkpoint: Checkpoint, quantize: str | None, context: int | None, target: pu.Target, name: str
+    checkpoint: Checkpoint,
+    quantize: str | None,
+    context: int | None,
+    target: pu.Target,
+    activations: str | None,
+    name: str,
 ) -> pu.ModuleProgram:
     """The weights are constants here, and each is packed only when it is saved or loaded."""
     definition = ModelDefinition(
-        checkpoint, quantize, context, target, partial(plane_as_constant, cache(_runner)), name
+        checkpoint, quantize, context, target, activations, partial(plane_as_constant, cache(_runner)), name
     )
     return pu.build(definition.module, target=target, estimates=definition.estimates)
 

@@ -39,8 +39,15 @@ class LanguageModel:
     `context` is how many tokens the cache holds, and `statistics` describes the latest generation.
     """
 
-    def __init__(self, checkpoint: Checkpoint, quantize: str | None, context: int | None, device: pu.Device) -> None:
-        self._definition = definition = ModelDefinition(checkpoint, quantize, context, device.target)
+    def __init__(
+        self,
+        checkpoint: Checkpoint,
+        quantize: str | None,
+        context: int | None,
+        device: pu.Device,
+        activations: str | None = None,
+    ) -> None:
+        self._definition = definition = ModelDefinition(checkpoint, quantize, context, device.target, activations)
         definition.require_room(device)
         self._checkpoint, self._chunk = checkpoint, definition.transformer.chunk
         self.device, self.context, self.vocabulary = device, definition.context, definition.transformer.vocabulary

@@ -1,6 +1,7 @@
 """The decoder that all the architectures share. It has no schedule: the autoscheduler makes its kernels.
 
-Every activation has a row for each token. Sums and the residual stream are f32, and what a product reads is f16.
+Every activation has a row for each token. Sums and the residual stream are f32. The caches, and what a product reads,
+have the model's `dtype`, which is f16 or f32.
 """
 
 from __future__ import annotations
@@ -20,15 +21,17 @@ t, n, h, e, slot = pu.vars("t n h e slot")  # A token, a column, a head, an elem
 class Transformer:
     """The caches and other state of a model, and the entries that step it."""
 
-    def __init__(self, sizes: Hyperparameters, weights: ModelWeights, context: int, chunk: int, splits: int) -> None:
-        self.sizes, self.weights, self.chunk, self.splits = sizes, weights, chunk, splits
+    def __init__(
+        self, sizes: Hyperparameters, weights: ModelWeights, dtype: pu.DType, context: int, chunk: int, splits: int
+    ) -> None:
+        self.sizes, self.weights, self.dtype, self.chunk, self.splits = sizes, weights, dtype, chunk, splits
         self.vocabulary = weights.shape("token_embd.weight", 2)[0]
         shape = sizes.kv_heads, math.ceil(context / KEY_BLOCK) * KEY_BLOCK, sizes.head_dim
         self.caches = [
-            (pu.State(f"keys_{layer}", pu.f16, shape), pu.State(f"values_{layer}", pu.f16, shape))
+            (pu.State(f"keys_{layer}", dtype, shape), pu.State(f"values_{layer}", dtype, shape))
             for layer in range(len(sizes.windows))
         ]
-        self.hidden = pu.State("hidden", pu.f16, (chunk, sizes.width))  # What the last prefill gave the output layer.
+        self.hidden = pu.State("hidden", dtype, (chunk, sizes.width))  # What the last prefill gave the output layer.
         self.logits = pu.State("logits", pu.f32, (self.vocabulary,))  # Those of the last token.
         self.token = pu.State("token", pu.i32, (1,))  # The last one that was sampled.
 
@@ -79,11 +82,13 @@ class ForwardPass:
         x = define("embedded", (self._count, self._sizes.width), embedded)
         for layer in range(len(self._sizes.windows)):
             block = f"blk.{layer}"
-            attended = self._attention(layer, self._norm(f"{block}.attn_norm", x, pu.f16))
+            attended = self._attention(layer, self._norm(f"{block}.attn_norm", x, model.dtype))
             x = self._add(x, attended, f"{block}.post_attention_norm")
             feed_forward = self._experts if f"{block}.ffn_gate_inp.weight" in self._weights else self._feed_forward
-            x = self._add(x, feed_forward(block, self._norm(f"{block}.ffn_norm", x, pu.f16)), f"{block}.post_ffw_norm")
-        self.hidden = self._norm("output_norm", x, pu.f16)
+            x = self._add(
+                x, feed_forward(block, self._norm(f"{block}.ffn_norm", x, model.dtype)), f"{block}.post_ffw_norm"
+            )
+        self.hidden = self._norm("output_norm", x, model.dtype)
 
     def _add(self, x: pu.Func, change: pu.Func, norm: str) -> pu.Func:
         if f"{norm}.weight" in self._weights:
@@ -124,7 +129,7 @@ class ForwardPass:
             (cos, sin), even, odd = rotation[t, e // 2], split[t, h, e // 2 * 2], split[t, h, e // 2 * 2 + 1]
             value = pu.select(e % 2 == 0, even * cos - odd * sin, even * sin + odd * cos)
         out = pu.Func("heads", split.shape)
-        out[t, h, e] = pu.saturating_cast(pu.f16, value)
+        out[t, h, e] = pu.saturating_cast(self._model.dtype, value)
         return out
 
     def _rotation(self, frequencies: np.ndarray) -> pu.Func:
@@ -147,7 +152,7 @@ class ForwardPass:
     def _gated(self, gate: pu.Expr, up: pu.Expr) -> pu.Expr:
         # The usual approximation of GELU, x (1 + tanh(y)) / 2, equals x sigmoid(2 y).
         steepened = math.sqrt(8 / math.pi) * (gate + 0.044715 * gate * gate * gate) if self._sizes.uses_gelu else gate
-        return pu.saturating_cast(pu.f16, gate * pu.sigmoid(steepened) * up)
+        return pu.saturating_cast(self._model.dtype, gate * pu.sigmoid(steepened) * up)
 
     def _experts(self, block: str, x: pu.Func) -> pu.Func:
         """A mixture of experts. Each token reads the rows of its chosen experts, and no others."""
@@ -190,7 +195,7 @@ def linear(weights: ModelWeights, name: str, x: pu.Source, rows: int) -> pu.Func
     weight = weights.matrix(f"{name}.weight", rows, columns)[n, k]
     is_one_token = isinstance(tokens, int) and tokens == 1
     if not is_one_token:
-        weight = pu.cast(pu.f32, pu.cast(pu.f16, weight))  # Matrix units take operands of 16 bits.
+        weight = pu.cast(pu.f32, pu.cast(x.dtype, weight))  # Matrix units take two operands of one type.
     out = define(name.rpartition(".")[2], (tokens, rows), pu.sum(weight * pu.cast(pu.f32, x[t, k]), k))
     if f"{name}.bias" in weights:
         return define("biased", out.shape, out[t, n] + weights.vector(f"{name}.bias", rows)[n])

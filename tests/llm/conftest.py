@@ -10,4 +10,4 @@ def tiny_file(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def tiny(tiny_file, device):
-    return llm.load(tiny_file, context=600, device=device)
+    return llm.load(tiny_file, context=600, device=device, activations="f16")

@@ -23,14 +23,15 @@ def test_a_prompt_of_several_chunks_gives_the_logits_of_transformers(tiny):
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
 def test_a_folder_gives_the_logits_of_transformers(architecture, tmp_path, device):
     tiny_model(architecture).save_pretrained(tmp_path, max_shard_size="100KB")
-    assert_matches(llm.load(tmp_path, context=128, device=device), tiny_model(architecture))
+    loaded = llm.load(tmp_path, context=128, device=device, activations="f32")
+    assert_matches(loaded, tiny_model(architecture), tolerance=2e-4)
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
 def test_a_gguf_file_gives_the_logits_of_transformers(architecture, tmp_path, device):
     path = write_gguf(tiny_model(architecture), tmp_path / "tiny.gguf")
-    assert_matches(llm.load(path, context=128, device=device), tiny_model(architecture))
+    assert_matches(llm.load(path, context=128, device=device, activations="f16"), tiny_model(architecture))
 
 
 def quantized_alike(model, path, kind_of):

@@ -125,7 +125,7 @@ def test_a_model_too_large_for_the_device_says_what_would_fit(tiny_file, device,
     with pytest.raises(
         pu.DeviceError, match=f"needs 399kB for its weights and 524kB for a context of 2,048.*{message}"
     ):
-        llm.load(tiny_file, device=device)
+        llm.load(tiny_file, device=device, activations="f16")
 
 
 @pytest.mark.parametrize(
@@ -136,6 +136,7 @@ def test_a_model_too_large_for_the_device_says_what_would_fit(tiny_file, device,
         (["FILE", "#" * 99, "--raw", "--context", "50"], "has 99 tokens, but a context of 50 has room for 49"),
         (["FILE", "hi", "--context", "5000"], "from 1 to 2,048"),
         (["FILE", "hi", "--top-p", "90"], "top_p is 90.0"),
+        (["FILE", "hi", "--activations", "f8"], "Give one of f32, f16"),
         (["FOLDER", "hi"], "has no tokenizer.json"),
     ],
 )
