@@ -122,6 +122,8 @@ class CallSignature:
         self.evaluator = ValueEvaluator(program)
         self.strided = strided_arrays(program)
         self._names = [parameter.name for parameter in self.parameters]
+        # A model has many caches of one shape, and a call at a new position would check each of them again.
+        self._output_of_each_shape = [*{each.shape: each for each in reversed(program.outputs)}.values()][::-1]
 
     def awaits(self, name: str, positional: Sequence[object]) -> bool:
         """Whether the program still needs an argument of this name. If so, a keyword such as `out` is for that."""
@@ -183,7 +185,7 @@ class CallSignature:
         for check in program.checks:
             if not values[check.condition]:
                 raise ArgumentError(_fill(check.message, [values[ref] for ref in check.details]))
-        for output in program.outputs:
+        for output in self._output_of_each_shape:
             _check_extents(output, tuple(values[ref] for ref in output.shape), "Output")
         return values
 
