@@ -19,6 +19,7 @@ from ..frontend.variables import Var
 from ..lower.analysis.algorithm import Function
 from .analysis.graph import FuncGraph, is_external
 from .analysis.loop_nests import Dataflow, FusedNest
+from .fusion.ragged_producers import match_ragged_producers, schedule_ragged_producers
 from .fusion.sibling_writes import match_sibling_writes, schedule_sibling_write
 from .layouts import StorageLayouts
 from .templates.attention import AttentionFold, schedule_attention
@@ -107,6 +108,8 @@ def _form_kernels(
 def _match_template(context: SchedulingContext, nest: FusedNest, flow: Dataflow) -> KernelWriter:
     """The templates that fuse several nests are tried first. Only two templates can place nested reductions."""
     if nest.is_ragged:
+        if ragged := match_ragged_producers(context, nest, flow):
+            return partial(schedule_ragged_producers, context, nest, ragged)
         return partial(schedule_ragged, context, nest)
     if nest.may_regroup and not nest.is_reduction:
         return partial(schedule_in_order, context, nest)

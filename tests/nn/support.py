@@ -1,10 +1,14 @@
 """Shared by the tests of the PyTorch path."""
 
+from pathlib import Path
+
 import pytest
 
 torch = pytest.importorskip("torch")
 
 from pumice.apps import nn  # noqa: E402
+
+EXAMPLES = Path(__file__).parents[2] / "examples" / "models"
 
 
 def assert_like_pytorch(function, *inputs, run=nn.interpret, rtol=None, atol=None, **options):
@@ -18,3 +22,8 @@ def assert_like_pytorch(function, *inputs, run=nn.interpret, rtol=None, atol=Non
 
 def relative_error(found, expected):
     return float((found.double() - expected.double()).norm() / expected.double().norm())
+
+
+def slow_but(cases, *quick):
+    """Parameters of which only those at these positions run in `make test`."""
+    return [each if n in quick else pytest.param(each, marks=pytest.mark.slow) for n, each in enumerate(cases)]

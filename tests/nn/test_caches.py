@@ -1,9 +1,12 @@
 """A write to a cache costs a row, and attention over it costs the keys in use, however the model spells them."""
 
+from dataclasses import replace
+
 import numpy as np
 import pumice as pu
 import pytest
-from nn.support import nn, torch
+from nn.support import nn, relative_error, slow_but, torch
+from pumice.apps.nn.importer.pytorch.tensors import to_numpy, to_torch
 from pumice.toolkit import Copy, Dispatch
 
 attend = torch.nn.functional.scaled_dot_product_attention
@@ -102,7 +105,7 @@ def largest_temporary_or_copy(program):
 
 
 @pytest.mark.parametrize("count", [1, pytest.param(9, marks=pytest.mark.slow)])
-@pytest.mark.parametrize("step", STEPS)
+@pytest.mark.parametrize("step", slow_but(STEPS, 3))
 @torch.no_grad()
 def test_a_cache_is_written_in_place_and_read_as_far_as_it_is_used(step, count):
     model = Cached(step)
@@ -115,7 +118,7 @@ def test_a_cache_is_written_in_place_and_read_as_far_as_it_is_used(step, count):
     assert largest_temporary_or_copy(compiled.program) < model.k.nbytes * max(count / 4, 1)
 
 
-@pytest.mark.parametrize("step", STEPS)
+@pytest.mark.parametrize("step", slow_but(STEPS, 2, 4))
 @torch.no_grad()
 def test_unused_keys_are_never_read(step):
     """PyTorch would multiply them by 0, which leaves a NaN a NaN."""
@@ -129,7 +132,7 @@ def test_unused_keys_are_never_read(step):
     torch.testing.assert_close(found, model(*inputs), rtol=1e-4, atol=1e-4)
 
 
-@pytest.mark.parametrize("hidden", [False, -torch.inf, -1e9])
+@pytest.mark.parametrize("hidden", slow_but([False, -torch.inf, -1e9], 2))
 def test_a_row_that_sees_no_key_is_as_in_pytorch(hidden):
     q, k, v = torch.randn(3, HEADS, 1, DEPTH), *torch.randn(2, 3, HEADS, 12, DEPTH)
     shown = (torch.arange(12) < torch.tensor([[0], [5], [12]]))[:, None, None] & (torch.arange(12) != 2)
@@ -185,8 +188,8 @@ def running(statement):
     return step
 
 
-@pytest.mark.parametrize("as_method", [False, True])
-@pytest.mark.parametrize("statement", WRITES)
+@pytest.mark.parametrize("as_method", slow_but([False, True], 1))
+@pytest.mark.parametrize("statement", slow_but(WRITES, 0, 7, 10))
 @torch.no_grad()
 def test_writes_in_place_keep_pytorchs_order(statement, as_method):
     model, example = Cached(running(statement)), call(None, 1, 3)
@@ -201,7 +204,7 @@ def test_writes_in_place_keep_pytorchs_order(statement, as_method):
         torch.testing.assert_close(buffer, model.get_buffer(name))
 
 
-@pytest.mark.parametrize("step", [index_copy_and_mask, narrowed_by_item, narrowed_by_an_int])
+@pytest.mark.parametrize("step", slow_but([index_copy_and_mask, narrowed_by_item, narrowed_by_an_int], 2))
 def test_a_growing_length_records_nothing_anew(step, monkeypatch):
     from pumice.runtime.execution import executable
 
@@ -215,3 +218,29 @@ def test_a_growing_length_records_nothing_anew(step, monkeypatch):
     with pytest.raises(pu.ArgumentError, match=r"out of range|assum|assert"):
         entry(*call(step, 1, 40))
     assert sum(isinstance(each, Dispatch) for each in entry.program.steps) <= 6
+
+
+@pytest.mark.parametrize(
+    ("dtype", "queries"),
+    [
+        (torch.float32, 1),
+        pytest.param(torch.float32, 20, marks=pytest.mark.slow),
+        pytest.param(torch.bfloat16, 3, marks=pytest.mark.slow),
+    ],
+)
+def test_the_forms_for_a_gpu(device, dtype, queries):
+    """Few queries split their keys over workgroups, and many use FlashAttention. Each batch has its own length."""
+
+    def model(q, k, v, row, lengths):
+        k, v = (cache.index_copy(2, torch.tensor([0]), row) for cache in (k, v))
+        shown = torch.arange(300) < lengths[:, None, None, None] + torch.arange(queries)[:, None]
+        return attend(q, k, v, shown, enable_gqa=True)
+
+    given = [
+        torch.randn(2, heads, length, 24).to(dtype) for heads, length in [(4, queries), (2, 300), (2, 300), (2, 1)]
+    ]
+    target = replace(device.target, calibration=pu.Target.named("nvidia-hopper").model, compute_units=132)
+    compiled = pu.Executable(nn.build(model, (*given, torch.tensor([5, 9])), target=target))
+    for lengths in torch.tensor([[1, 77], [280, 33]]):
+        found = to_torch(compiled(*map(to_numpy, given), lengths.numpy()))
+        assert relative_error(found, model(*given, lengths)) < (1e-5 if dtype is torch.float32 else 1e-2)

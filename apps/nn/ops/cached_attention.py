@@ -4,7 +4,7 @@ The keys in use are those that the model narrows the cache to, or those between 
 shows. Either way they are a ragged RVar, over which one reduction computes an online softmax:
 
     t = RVar("t", end - first, start=first, max=room)
-    row_max, row_sum, acc = reduce((logit[q, t], 1, value[t, e]), t, op=rescale_and_add)
+    row_max, row_sum, acc = reduce((sum(query[q, d] * key[t, d], d), 1, value[t, e]), t, op=rescale_and_add)
     out[q, e] = acc / row_sum
 """
 
@@ -16,10 +16,10 @@ from typing import Any
 
 import pumice as pu
 
-from ..promotion import LARGEST_FLOAT, compute_type, convert, to_dtype
+from ..promotion import LARGEST_FLOAT, convert, to_dtype, widen
 from ..registry import operator
 from ..scope import current_scope
-from ..sizes import Extent, Shape, broadcast_shapes, fixed
+from ..sizes import Extent, Shape, broadcast_shapes, ceil_div, fixed, is_fixed, most, product
 from ..tensor import Index, Scalar, Tensor, define, index_vars, new_func
 from .attention import flash_attention, shared_heads, suits_flash_attention
 from .elementwise import scaled
@@ -27,6 +27,8 @@ from .products import multiplied, operand
 
 # A float mask hides a key with an entry this low, or with its type's lowest.
 _HIDING_ENTRY = -1e9
+_LOWEST = -LARGEST_FLOAT[pu.f32]  # A maximum is kept finite, or two hidden keys would give -inf - -inf, which is NaN.
+_SHORTEST_SPLIT, _LONGEST_UNSPLIT, _MOST_SPLITS = 16, 256, 32
 
 
 @operator("pumice::visible_keys")
@@ -84,11 +86,10 @@ def cached_attention(
         length = length if end is None else _greatest(end)[()]
         return flash_attention(query, key, value, mask, scale, causal, zero_masked_rows, length)
 
-    def used_keys(row: Index, rows: Shape) -> pu.RVar:
+    def used_keys(row: Index, rows: Shape) -> tuple[Any, Any]:
         start = 0 if first is None else first.broadcast_at(row, rows)
         stop = end.broadcast_at(row, rows) if end is not None else key.shape[-2] if length is None else length
-        stop = pu.minimum(stop, row[-1] + 1) if causal else stop
-        return pu.RVar("t", stop - start, start=start, max=key.shape[-2])
+        return start, pu.minimum(stop, row[-1] + 1) if causal else stop
 
     return _ragged_attention(query, key, value, mask, scale, used_keys, zero_masked_rows)
 
@@ -108,7 +109,7 @@ def _greatest(ends: Tensor) -> Tensor:
 def _rescale_and_add(a: tuple[pu.Expr, ...], b: tuple[pu.Expr, ...]) -> tuple[pu.Expr, ...]:
     """Merges two parts of a softmax. Each has its greatest logit, and two sums that are relative to that."""
     row_max = pu.maximum(a[0], b[0])
-    rescale_a, rescale_b = pu.exp(a[0] - row_max), pu.exp(b[0] - row_max)
+    rescale_a, rescale_b = pu.fast_exp(a[0] - row_max), pu.fast_exp(b[0] - row_max)
     return row_max, a[1] * rescale_a + b[1] * rescale_b, a[2] * rescale_a + b[2] * rescale_b
 
 
@@ -118,34 +119,50 @@ def _ragged_attention(
     value: Tensor,
     mask: Tensor | None,
     scale: Scalar,
-    used_keys: Callable[[Index, Shape], pu.RVar],
+    used_keys: Callable[[Index, Shape], tuple[Any, Any]],
     zero_masked_rows: bool,
 ) -> Tensor:
     batch = broadcast_shapes(*[x.shape[:-2] for x in (query, key, value, mask) if x is not None])
     (queries, depth), (room, width) = query.shape[-2:], value.shape[-2:]
-    rows, working, dtype = (*batch, queries), compute_type(query.dtype), query.dtype
+    rows, dtype, splits = (*batch, queries), query.dtype, _split_count(product((*batch, queries)), room)
     query, key, value = operand(query), operand(key), operand(value)
-    d = pu.RVar("d", depth)
+    *row, split, e = index_vars(len(rows) + 2)
+    start, stop = used_keys(tuple(row), rows)
+    if splits > 1:
+        share = ceil_div(stop - start, splits * _SHORTEST_SPLIT) * _SHORTEST_SPLIT
+        start, stop = start + split * share, pu.minimum(start + (split + 1) * share, stop)
+    longest = room if splits == 1 else ceil_div(room, splits * _SHORTEST_SPLIT) * _SHORTEST_SPLIT
+    t, d = pu.RVar("t", stop - start, start=start, max=longest), pu.RVar("d", depth)
 
-    def score(i: Index) -> pu.Expr:
-        left = query.broadcast_at((*i[:-1], d), (*rows, depth))
-        return pu.sum(multiplied(left, key.broadcast_at((*i[:-2], i[-1], d), (*batch, room, depth))), d)
-
-    scores, sums = define((*rows, room), score, "scores"), new_func((*rows, width), "sums")
-    *row, e = index = index_vars(len(rows) + 1)
-    t = used_keys(tuple(row), rows)
-    logit = scaled(scores[(*row, t)], scale)
+    left, right = (
+        query.broadcast_at((*row, d), (*rows, depth)),
+        key.broadcast_at((*row[:-1], t, d), (*batch, room, depth)),
+    )
+    logit = scaled(pu.sum(multiplied(left, right), d), scale)
     if mask is not None:
         entry = mask.broadcast_at((*row, t), (*rows, room))
-        logit = pu.select(entry, logit, -math.inf) if mask.dtype is pu.bool_ else logit + convert(entry, working)
-    # A maximum is kept finite, or two hidden keys would give -inf - -inf, which is NaN.
-    lowest, weight = -LARGEST_FLOAT[working], convert(logit != -math.inf, working)
-    weighted = weight * convert(value.broadcast_at((*row[:-1], t, e), (*batch, room, width)), working)
-    terms = pu.maximum(logit, lowest), weight, weighted
-    sums[index] = pu.reduce(terms, t, op=_rescale_and_add, identity=(lowest, 0, 0))
+        logit = pu.select(entry, logit, -math.inf) if mask.dtype is pu.bool_ else logit + widen(entry)
+    weight = convert(logit != -math.inf, pu.f32)
+    weighted = weight * widen(value.broadcast_at((*row[:-1], t, e), (*batch, room, width)))
+    parts = new_func((*rows, splits, width), "parts")
+    parts[(*row, split, e)] = _softmax_sums((pu.maximum(logit, _LOWEST), weight, weighted), t)
 
     def element(i: Index) -> pu.Expr:
-        _, row_sum, acc = sums[i]
+        s = pu.RVar("split", splits)
+        _, row_sum, acc = parts[(*i[:-1], 0, i[-1])] if splits == 1 else _softmax_sums(parts[(*i[:-1], s, i[-1])], s)
         return convert(pu.select(row_sum == 0, 0.0 if zero_masked_rows else math.nan, acc / row_sum), dtype)
 
     return define((*rows, width), element)
+
+
+def _softmax_sums(terms: tuple[pu.Expr, ...], over: pu.RVar) -> Any:
+    return pu.reduce(terms, over, op=_rescale_and_add, identity=(_LOWEST, 0, 0))
+
+
+def _split_count(rows: Extent, room: Extent) -> int:
+    """Few queries can't fill a GPU, so as in Flash-Decoding each one's keys are split among several workgroups."""
+    target = current_scope().target
+    if not is_fixed(rows) or not target.model.has_cheap_barriers or most(room) <= _LONGEST_UNSPLIT:
+        return 1
+    splits: int = min(2 * target.compute_units // rows, _MOST_SPLITS)
+    return splits if splits >= 4 else 1
