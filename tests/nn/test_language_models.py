@@ -1,12 +1,17 @@
 """transformers' Llama with a static cache, as a module with the entries `prefill` and `decode`."""
 
-import numpy as np
+import runpy
+from itertools import islice
+from math import prod
+from types import SimpleNamespace
+
 import pumice as pu
 import pytest
-from nn.support import nn, torch
+from nn.support import EXAMPLES, torch
 from pumice.toolkit import Copy, Dispatch
 
 transformers = pytest.importorskip("transformers")
+example = SimpleNamespace(**runpy.run_path(str(EXAMPLES / "language_model.py")))
 LAYERS = 2
 
 
@@ -21,31 +26,12 @@ def tiny_llama():
 
 
 def in_int4(model):
-    ao = pytest.importorskip("torchao.quantization")
-    is_matrix = lambda layer, _: isinstance(layer, torch.nn.Linear | torch.nn.Embedding)  # noqa: E731
-    ao.quantize_(model, ao.IntxWeightOnlyConfig(torch.int4, ao.PerGroup(32)), is_matrix)
-    return model
-
-
-def built(model, room, target, entries=("prefill", "decode")):
-    from transformers.integrations.executorch import TorchExportableModuleWithStaticCache
-
-    model.generation_config = transformers.GenerationConfig(use_cache=True, cache_implementation="static")
-    cached = TorchExportableModuleWithStaticCache(model, 1, room)
-    cached.prefill = cached.decode = cached.forward
-    counts, count = {"prefill": 12, "decode": 1}, torch.export.Dim("count", max=room)
-    calls = {
-        n: {"input_ids": torch.arange(counts[n])[None], "cache_position": torch.arange(counts[n])} for n in entries
-    }
-    shapes = {"prefill": {"input_ids": {1: count}, "cache_position": {0: count}}} if "prefill" in entries else None
-    return nn.build_methods(cached, calls, dynamic_shapes=shapes, target=target, name="llama")
+    pytest.importorskip("torchao.quantization")
+    return example.in_int4(model)
 
 
 def greedy(module, prompt, count):
-    tokens = [int(module["prefill"](np.int64([prompt]), np.arange(len(prompt)))[0, -1].argmax())]
-    for position in range(len(prompt), len(prompt) + count - 1):
-        tokens.append(int(module["decode"](np.int64([tokens[-1:]]), np.int64([position])).argmax()))
-    return tokens
+    return list(islice(example.greedy_tokens(module, prompt), count))
 
 
 @torch.no_grad()
@@ -56,10 +42,11 @@ def pytorchs_greedy(model, prompt, count):
     return tokens[len(prompt) :]
 
 
-@pytest.mark.parametrize("form", [in_int4, pytest.param(lambda model: model, id="f32", marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("form", [in_int4, pytest.param(lambda model: model, id="f32")])
 def test_greedy_tokens(device, form):
     model, prompt = form(tiny_llama()), [5, 99, 3, 3, 41, 127, 0, 64, 8]
-    module = pu.LoadedModule(built(model, 48, device.target))
+    module = pu.LoadedModule(example.build(model, 48, device.target))
     for start in prompt, prompt[:2]:
         expected = pytorchs_greedy(model, start, 12)
         assert greedy(module, start, 12) == expected and len(set(expected)) > 4
@@ -68,13 +55,29 @@ def test_greedy_tokens(device, form):
 
 
 def test_what_a_decode_step_moves_and_dispatches():
-    program = built(tiny_llama(), 8192, "nvidia-hopper", ["decode"])["decode"]
+    program = example.build(tiny_llama(), 8192, "nvidia-hopper", ["decode"])["decode"]
 
     def nbytes(kind):
         return [program.values[each.nbytes].operands[0] for each in program.buffers if each.kind == kind]
 
+    dispatches = [step for step in program.steps if isinstance(step, Dispatch)]
     assert not any(isinstance(step, Copy) for step in program.steps)
     assert sorted(nbytes("argument")) == [8, 8, 128 * 4], "a token, its position and the logits"
     assert sorted(nbytes("state")) == [8] * LAYERS + [2 * 8192 * 16 * 4] * 2 * LAYERS
-    assert max(nbytes("temporary")) <= 4 * 8192 * 4
-    assert sum(isinstance(step, Dispatch) for step in program.steps) == 9 * LAYERS + 4
+    assert max(nbytes("temporary")) <= 4 * 32 * 16 * 4, "no more than attention's partial sums"
+    assert max(prod(program.values[ref].operands[0] for ref in each.grid) for each in dispatches) <= 4 * 32
+    assert len(dispatches) == 9 * LAYERS + 4
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("is_quantised", [False, True])
+def test_smollm2_from_python_and_c(is_quantised, tmp_path, device, c_program):
+    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+    model = in_int4(model) if is_quantised else model
+    prompt = transformers.AutoTokenizer.from_pretrained(name)("The capital of France is")["input_ids"]
+    example.build(model, 512, device.target).save(saved := tmp_path / "smollm2.pmx")
+    assert saved.stat().st_size < (100e6 if is_quantised else 545e6)
+    expected = pytorchs_greedy(model, prompt, 12)
+    assert greedy(pu.load(saved), prompt, 12) == expected
+    assert c_program(saved, "generate.c", 12, *prompt) == expected

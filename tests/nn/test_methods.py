@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 import pumice as pu
 import pytest
-from nn.support import nn, torch
+from nn.support import nn, slow_but, torch
 from torch.export.pt2_archive._package import package_pt2
 
 WIDTH = 32
@@ -124,7 +124,7 @@ class Call(torch.nn.Module):
         return tuple(getattr(self.model, self.method)(*args) or args)
 
 
-@pytest.mark.parametrize("is_saved", [False, True])
+@pytest.mark.parametrize("is_saved", slow_but([False, True], 1))
 @torch.no_grad()
 def test_programs_that_are_exported_already(is_saved, tmp_path):
     model, tokens, reading = Notebook(), torch.tensor([1, 2]), (X, torch.tensor(2.0))

@@ -2,7 +2,7 @@
 
 import pumice as pu
 import pytest
-from nn.support import assert_like_pytorch, nn, relative_error, torch
+from nn.support import assert_like_pytorch, nn, relative_error, slow_but, torch
 
 WIDTH, WORDS = 64, 96
 
@@ -50,7 +50,7 @@ def quantised(kind):
 BITS = {"int8": 8.5, "int8 in groups": 9, "int4": 5, "int4 with zero points": 5.25, "int2 by rows": 2.5, "8da4w": 5}
 
 
-@pytest.mark.parametrize("kind", BITS)
+@pytest.mark.parametrize("kind", slow_but(BITS, 0, 5))
 def test_torchao_weights_stay_packed(kind):
     compiled = assert_like_pytorch(quantised(kind), TOKENS, run=nn.compile, rtol=1e-4, atol=1e-4)
     assert stored_bytes(compiled.program) == pytest.approx(WEIGHTS * BITS[kind] / 8, rel=0.03)
@@ -58,7 +58,7 @@ def test_torchao_weights_stay_packed(kind):
 
 
 @pytest.mark.parametrize("rows", [1, 512])
-@pytest.mark.parametrize("target", ["portable", "nvidia-hopper"])
+@pytest.mark.parametrize("target", slow_but(["portable", "nvidia-hopper"], 1))
 def test_no_kernel_stores_a_dequantised_weight(rows, target):
     ao, layer = pytest.importorskip("torchao.quantization"), torch.nn.Linear(512, 4096)
     ao.quantize_(layer, ao.IntxWeightOnlyConfig(torch.int4, ao.PerGroup(32), ao.MappingType.ASYMMETRIC))
@@ -75,6 +75,7 @@ def test_a_quantised_model_is_copied():
     torch.testing.assert_close(compiled(TOKENS), expected, rtol=1e-4, atol=1e-4)
 
 
+@pytest.mark.slow
 def test_torch_compile_keeps_weights_packed():
     import pumice.apps.nn.backend.variants as variants
 
@@ -100,7 +101,7 @@ BY_HAND = {
 }
 
 
-@pytest.mark.parametrize("form", BY_HAND)
+@pytest.mark.parametrize("form", slow_but(BY_HAND, 2, 5, 7))
 def test_weights_that_a_model_widens_by_hand(form):
     weight, bits = BY_HAND[form]
     compiled = assert_like_pytorch(
@@ -131,7 +132,7 @@ def test_a_write_among_constants_sees_what_was_left_unfolded():
     assert_like_pytorch(model, torch.randn(WIDTH))
 
 
-@pytest.mark.parametrize("how", ["precision", "autocast"])
+@pytest.mark.parametrize("how", slow_but(["precision", "autocast"], 0))
 def test_a_tied_weight_has_one_type(how):
     model = Tied().eval()
     with torch.autocast("cpu", torch.bfloat16, enabled=how == "autocast"), torch.no_grad():
@@ -144,7 +145,7 @@ def test_a_tied_weight_has_one_type(how):
 
 
 @pytest.mark.parametrize("mapping", ["SYMMETRIC", "SYMMETRIC_NO_CLIPPING_ERR", "ASYMMETRIC"])
-@pytest.mark.parametrize("block", [(1, 1, 8), (1, 2, 16), (3, 4, 16)])
+@pytest.mark.parametrize("block", slow_but([(1, 1, 8), (1, 2, 16), (3, 4, 16)], 0))
 def test_torchao_operators(mapping, block):
     pytest.importorskip("torchao.quantization")
     ao = torch.ops.torchao

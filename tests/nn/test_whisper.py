@@ -1,5 +1,8 @@
 """`pumice transcribe`, against transformers' own spectrogram and decoding."""
 
+import shutil
+import subprocess
+
 import numpy as np
 import pumice as pu
 import pytest
@@ -41,6 +44,7 @@ def pytorchs_tokens(network, features, samples, **options):
     return network.generate(spectrogram, return_dict_in_generate=True, **options).sequences[0].tolist()
 
 
+@pytest.mark.slow
 def test_tokens_are_those_of_transformers(device):
     model, features = tiny_whisper()
     module, time = pu.LoadedModule(nn.build_methods(model, model.examples(), target=device.target)), np.arange(12000)
@@ -75,3 +79,22 @@ def test_bad_input(tmp_path):
     ):
         result = CliRunner().invoke(main, ["transcribe", str(tmp_path / name), *options])
         assert result.exit_code == 1 and message in result.output
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not shutil.which("espeak-ng"), reason="espeak-ng isn't installed")
+def test_whisper_tiny_from_the_command_line_and_c(tmp_path, c_program):
+    speech, saved, name = tmp_path / "speech.wav", tmp_path / "whisper.pmx", "openai/whisper-tiny"
+    subprocess.run(["espeak-ng", "-s", "150", "-w", speech, "It runs home through the forest."], check=True)
+    result = CliRunner().invoke(main, ["transcribe", str(speech), "--save", str(saved)], catch_exceptions=False)
+    network, processor = (
+        each.from_pretrained(name)
+        for each in (transformers.WhisperForConditionalGeneration, transformers.WhisperProcessor)
+    )
+    expected = pytorchs_tokens(network, processor.feature_extractor, read_audio(speech))
+    assert (
+        result.stdout == processor.decode(expected, skip_special_tokens=True).strip() + "\n"
+        and "forest" in result.stdout
+    )
+    read_audio(speech).tofile(tmp_path / "speech.f32")
+    assert c_program(saved, "transcribe.c", tmp_path / "speech.f32") == expected[1:]
