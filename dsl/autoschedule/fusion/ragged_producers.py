@@ -16,6 +16,7 @@ from ..analysis.estimates import fixed_extent
 from ..analysis.graph import is_accumulation, is_external
 from ..analysis.loop_nests import Dataflow, FusedNest
 from ..templates.context import SchedulingContext
+from ..templates.loops import LoopVar
 
 _STEPS_PER_THREAD = 4  # in each round
 _MAX_COLUMNS = 1024
@@ -72,7 +73,7 @@ def schedule_ragged_producers(context: SchedulingContext, nest: FusedNest, kerne
     threads = min(
         2 * machine.workgroup_threads if has_cheap_barriers else machine.subgroup_threads, machine.max_threads
     )
-    serial, across, lanes = [], [], []
+    serial, across, lanes = list[LoopVar](), list[LoopVar](), list[LoopVar]()
     if kernel.columns:
         *outer, last = loops.over(kernel.columns)
         last, lanes = loops.split_lanes(last, min(context.vector_width(nest, kernel.columns[-1]), 4))
