@@ -14,7 +14,7 @@ def floats(*shape):
 
 def model(text, opset=19, **weights):
     """`text` is a graph without its name, and then any functions."""
-    header = f'<ir_version: 10, opset_import: ["": {opset}, "com.microsoft": 1, "custom": 1]>'
+    header = f'<ir_version: 10, opset_import: ["": {opset}, "com.microsoft": 1, "ai.onnx.ml": 3, "custom": 1]>'
     parsed = onnx.parser.parse_model(f"{header} test {text}")
     parsed.graph.initializer.extend(
         onnx.numpy_helper.from_array(np.asarray(each), name) for name, each in weights.items()

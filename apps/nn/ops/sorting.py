@@ -16,7 +16,7 @@ from pumice.apps import algorithms
 
 from ..promotion import Operand, convert, result_type, to_dtype
 from ..registry import operator
-from ..sizes import Extent, axis_of, ceil_div, is_fixed, larger, most, product, replaced, same, smaller
+from ..sizes import Extent, Shape, axis_of, ceil_div, is_fixed, larger, most, product, replaced, same, smaller
 from ..tensor import Index, Tensor, checked_indices, define, index_vars, new_func, splat
 from .joining import padded
 from .reductions import argmax, as_number, sum_
@@ -28,7 +28,7 @@ _FEW_ROWS = 1 << 8
 _KEPT_SHARE = 16  # If less than one element in so many is wanted, the merge sort drops the rest early, and wins.
 
 
-def _less(a: pu.Expr, b: pu.Expr) -> pu.Expr:
+def is_less(a: pu.Expr, b: pu.Expr) -> pu.Expr:
     """PyTorch's order, in which NaN comes last."""
     a, b = as_number(a), as_number(b)
     return (a < b) | (pu.isnan(b) & ~pu.isnan(a)) if a.dtype.is_float else a < b
@@ -73,6 +73,18 @@ def _merged(runs: Tensor, length: Extent, precedes: Callable[..., pu.Expr], end:
     return Tensor(merged)
 
 
+def merge_order(rows: Shape, extent: Extent, kept: Extent, comes_first: Callable[..., pu.Expr]) -> Tensor:
+    """For each row, its first `kept` positions in the order of `comes_first(row, a, b)`. Ties keep their order."""
+
+    def precedes(row: Index, a: pu.Expr, b: pu.Expr) -> Any:
+        return (a < extent) & ((b >= extent) | comes_first(row, a, b))
+
+    runs = define((*rows, extent, 1), lambda i: i[-2], "unsorted")
+    for level in range((most(extent) - 1).bit_length()):
+        runs = _merged(runs, smaller(min(2 << level, pu.i32.max), kept), precedes, extent)
+    return define((*rows, kept), lambda i: runs[(*i[:-1], 0, i[-1])], "first")
+
+
 def _first_in_order(x: Tensor, dim: int, kept: Extent, descending: bool = False) -> tuple[Tensor, Tensor]:
     """The first `kept` values along an axis, and their positions. Equal values keep their order."""
     if not x.ndim:
@@ -85,22 +97,19 @@ def _first_in_order(x: Tensor, dim: int, kept: Extent, descending: bool = False)
     def value(outer: Index, position: pu.Expr) -> pu.Expr:
         return x[(*outer[:axis], pu.clamp(position, 0, extent - 1), *outer[axis:])]
 
-    def precedes(outer: Index, a: pu.Expr, b: pu.Expr) -> Any:
+    def comes_first(outer: Index, a: pu.Expr, b: pu.Expr) -> Any:
         low, high = (b, a) if descending else (a, b)
-        return (a < extent) & ((b >= extent) | _less(value(outer, low), value(outer, high)))
+        return is_less(value(outer, low), value(outer, high))
 
     rows = replaced(x.shape, axis)
     is_long = most(extent) >= _LONG_ROW and (is_fixed(extent) or most(product(rows)) <= _FEW_ROWS)
     if is_long and most(kept) * _KEPT_SHARE >= most(extent):
         keys = define((*rows, extent), lambda i: x[(*i[:axis], i[-1], *i[axis:-1])], "keys")
         places = define(keys.shape, lambda i: i[-1], "places")
-        _, moved = algorithms.sort(keys.source, places.source, descending=descending)
-        order = define(shape, lambda i: moved[(*replaced(i, axis), i[axis])], "order")
+        moved = Tensor(algorithms.sort(keys.source, places.source, descending=descending)[1])
     else:
-        runs = define((*rows, extent, 1), lambda i: i[-2], "unsorted")
-        for level in range((most(extent) - 1).bit_length()):
-            runs = _merged(runs, smaller(min(2 << level, pu.i32.max), kept), precedes, extent)
-        order = define(shape, lambda i: runs[(*replaced(i, axis), 0, i[axis])], "order")
+        moved = merge_order(rows, extent, kept, comes_first)
+    order = define(shape, lambda i: moved[(*replaced(i, axis), i[axis])], "order")
     return define(shape, lambda i: value(replaced(i, axis), order[i])), to_dtype(order, pu.i64)
 
 
@@ -169,7 +178,7 @@ def mode(x: Tensor, dim: int = -1, keepdim: bool = False) -> list[Tensor]:
     values, _ = ordered = sort(with_an_axis(x), axis)
 
     def is_smaller(i: Index, place: pu.Expr) -> Any:
-        return (place < i[axis]) & _less(values[replaced(i, axis, pu.clamp(place, 0, i[axis]))], values[i])
+        return (place < i[axis]) & is_less(values[replaced(i, axis, pu.clamp(place, 0, i[axis]))], values[i])
 
     starts = count_leading(values.shape, most(values.shape[axis]), is_smaller, "starts")
     longest = argmax(define(values.shape, lambda i: i[axis] - starts[i], "repeats"), axis, keepdim=True)
@@ -217,7 +226,7 @@ def isin(elements: Tensor, test_elements: Tensor, assume_unique: bool = False, i
     ordered, _ = sort(to_dtype(reshape(test_elements, [count]), dtype))
 
     def is_below(i: Index, place: pu.Expr) -> Any:
-        return (place < count) & _less(_nearest_element(ordered, (), place), convert(elements[i], dtype))
+        return (place < count) & is_less(_nearest_element(ordered, (), place), convert(elements[i], dtype))
 
     below = count_leading(elements.shape, most(count), is_below, "below")
 

@@ -2,6 +2,7 @@
 
 from ...nn import ops as _definitions  # noqa: F401
 from . import (  # noqa: F401
+    classical,
     control_flow,
     convolution,
     creation,
@@ -13,8 +14,11 @@ from . import (  # noqa: F401
     quantized,
     recurrent,
     reductions,
+    regions,
     resize,
     sequences,
     shapes,
     signal,
+    suppression,
+    unique,
 )

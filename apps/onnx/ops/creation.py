@@ -4,14 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, Literal
 
 import pumice as pu
 from onnx import TensorProto
 
 from ...nn.importer.graph import TensorValue
-from ...nn.ops.random_numbers import rand, randn
-from ...nn.promotion import compute_type, convert, map_elements, pointwise
+from ...nn.ops.normalization import softmax
+from ...nn.ops.random_numbers import multinomial, rand, randn
+from ...nn.promotion import compute_type, convert, map_elements, pointwise, to_dtype
 from ...nn.scope import current_scope, within
 from ...nn.sizes import Extent
 from ...nn.tensor import Tensor, define
@@ -165,3 +166,20 @@ def bernoulli(graph: GraphBuilder, chances: TensorValue, *, dtype: int = 0) -> T
     """The standard's function has its comparison the wrong way round."""
     hits = binary(graph, "lt.Tensor", random_uniform_like(graph, chances), chances)
     return graph.cast(hits, element_type(dtype) if dtype else type_of(chances))
+
+
+def _categories(seed: Tensor, stream: int, logits: Tensor, count: int) -> Tensor:
+    with within(replace(current_scope(), new_stream=lambda: (seed[()], stream))):
+        return multinomial(softmax(to_dtype(logits, pu.f32), -1), count, replacement=True)
+
+
+@reads("Multinomial")
+def draw_categories(
+    graph: GraphBuilder, logits: TensorValue, *, dtype: Literal[6, 7] = 6, sample_size: int = 1
+) -> TensorValue:
+    """The types 6 and 7 are int32 and int64."""
+    require_rank(logits.shape, [2], "its input")
+    if graph.is_in_subgraph:
+        raise DataDependence("it draws random numbers inside a branch or a loop")
+    drawn = graph.apply(_categories, graph.seed, next(graph.streams), logits, sample_size)
+    return graph.cast(drawn, element_type(dtype))

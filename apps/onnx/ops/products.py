@@ -8,10 +8,11 @@ from typing import Any
 import pumice as pu
 
 from ...nn.importer.graph import TensorValue
+from ...nn.ops.elimination import determinant
 from ...nn.ops.products import axis_labels, matrix_product, with_bias
-from ...nn.promotion import convert, map_elements
+from ...nn.promotion import compute_type, convert, map_elements
 from ...nn.tensor import Tensor
-from ..builder import GraphBuilder, shape_of
+from ..builder import GraphBuilder, shape_of, type_of
 from ..sizes import Number
 from ..table import reads
 from .axes import checked_axis, require_rank
@@ -83,3 +84,12 @@ def einsum(graph: GraphBuilder, *operands: TensorValue, equation: str) -> Any:
     common = {label: graph.broadcast_shape(*found)[0] for label, found in extents.items()}
     aligned = [graph.aligned_to(each, [common[label] for label in term]) for term, each in zip(labels, operands)]
     return graph.apply("einsum", equation, aligned)
+
+
+@reads("Det")
+def determinant_of(graph: GraphBuilder, x: TensorValue) -> Any:
+    checked_axis(-2, len(x.shape))
+    x = graph.with_fixed_axes(x, [-2, -1])
+    if x.shape[-2] != x.shape[-1]:
+        raise pu.ArgumentError(f"its input is {x}, but its matrices must be square")
+    return graph.cast(graph.apply(determinant, graph.cast(x, compute_type(type_of(x))))[0], type_of(x))

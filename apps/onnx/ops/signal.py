@@ -4,7 +4,9 @@ from __future__ import annotations
 
 from typing import Any
 
+import numpy as np
 import pumice as pu
+from onnx import TensorProto
 
 from ...algorithms import fft
 from ...nn.importer.graph import TensorValue
@@ -13,6 +15,7 @@ from ...nn.sizes import replaced
 from ...nn.tensor import Index, Tensor, define
 from ..builder import GraphBuilder, shape_of
 from ..table import reads
+from ..tensors import element_type
 from .axes import checked_axis, require_rank
 from .elementwise import binary
 from .shapes import padded_with
@@ -107,3 +110,28 @@ def stft(
     if window:
         frames = binary(graph, "mul.Tensor", frames, graph.reshape(window, [points, 1]))
     return _dft(graph, frames, 2, points, False, bool(onesided))
+
+
+@reads("MelWeightMatrix")
+def mel_weights(
+    graph: GraphBuilder,
+    bins: TensorValue,
+    length: TensorValue,
+    rate: TensorValue,
+    lowest: TensorValue,
+    highest: TensorValue,
+    *,
+    output_datatype: int = TensorProto.FLOAT,
+) -> Any:
+    """Triangles whose corners are evenly spaced in mels, and then rounded down to the transform's frequencies."""
+    count, points, hertz = map(graph.integer, (bins, length, rate))
+    low, high = graph.number(lowest), graph.number(highest)
+    if min(count, points, hertz) < 1 or not 0 <= low <= high or (points + 1) * high // hertz > points // 2:
+        raise pu.ArgumentError("its sizes must be positive, and its edges in order below half the sample rate")
+    mels = np.linspace(np.log1p(low / 700), np.log1p(high / 700), count + 2, endpoint=False)
+    corners = (points + 1) * 700 * np.expm1(mels) // hertz
+    left, centre, right, k = corners[:-2], corners[1:-1], corners[2:], np.arange(points // 2 + 1)[:, None]
+    slopes = np.where(
+        k < centre, (k - left) / np.maximum(centre - left, 1), (right - k) / np.maximum(right - centre, 1)
+    )
+    return graph.constant(np.where(k == centre, 1, np.maximum(slopes, 0)), element_type(output_datatype))
