@@ -176,6 +176,11 @@ WRITES = [
     "old = self.k.clone(); self.k.copy_(self.v); self.v.copy_(old + x)",
     "self.k.copy_(self.k.roll(1, 2) + x)",
     "self.k[self.k > 1] = 0.5",
+    "row = self.k[0, 0]; self.k.add_(x); result = row * 2",
+    "same = self.k.to(x.device); same.mul_(2); self.k.add_(x); result = same + 1",
+    "copy = self.k.to(x.dtype, copy=True); copy.mul_(2); self.k.add_(x); result = copy + self.k",
+    "self.k.add_(x); self.k[0, 1].zero_(); self.k.view(-1).add_(1)",
+    "self.v.copy_(self.k); self.v.add_(x); self.k.sub_(self.v)",
 ]
 
 

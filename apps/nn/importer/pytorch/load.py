@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import warnings
+from collections import Counter
 from collections.abc import Callable, Collection, Mapping
 from contextlib import ExitStack
 from typing import Any
@@ -41,7 +42,11 @@ def pure_graph(
     `frozen` gives inputs, by position, that become constants unless the model changes them. `state` names buffers
     that must not become constants, because another graph of the same model changes them.
     """
-    graph, guards, seen = read_program(exported, state), Guards(), observations(exported)
+    with ExitStack() as undo:
+        if any(map(is_write, exported.graph.nodes)):
+            _merge_identical_tensors(exported, undo)
+        graph = read_program(exported, {*state, *_written_buffers(exported)})
+    guards, seen = Guards(), observations(exported)
     refuse_misshapen_states(graph)
     refuse_invalid_empty_operands(graph.operations)
     guards.note_export(exported, graph.inputs, seen.decisions if seen else None)
@@ -50,7 +55,8 @@ def pure_graph(
     guards.fixes_offsets = reads_memory(graph)
     depends_on_layout = guards.fixes_offsets or (seen is not None and seen.depends_on_layout)
     possible_copies = written_possible_copies(graph)
-    if _computes_with_subclass(graph) or not remove_mutation(graph):
+    must_retrace = _computes_with_subclass(graph) or (guards.fixes_offsets and graph.state)
+    if must_retrace or not remove_mutation(graph):
         graph = read_program(_functionalized(exported), state)
         depends_on_layout |= bool(possible_copies)
         # What had to be copied in the example may be a view when an axis has one element.
@@ -71,6 +77,15 @@ def pure_graph(
     merge_duplicates(graph)
     drop_unused(graph)
     return graph
+
+
+def _written_buffers(exported: ExportedProgram) -> list[str]:
+    """The buffers that an operator writes to directly, as a cache is written, and whose memory is theirs alone."""
+    stored, names = exported.state_dict | exported.constants, exported.graph_signature.inputs_to_buffers
+    owners = Counter(storage_key(each) for each in stored.values() if isinstance(each, torch.Tensor))
+    written = [node.args[0] for node in exported.graph.nodes if is_write(node) and node.args]
+    buffers = [names[node.name] for node in written if isinstance(node, torch.fx.Node) and node.name in names]
+    return [name for name in buffers if owners[storage_key(stored[name])] == 1 and stored[name].is_contiguous()]
 
 
 def _computes_with_subclass(graph: ModelGraph) -> bool:

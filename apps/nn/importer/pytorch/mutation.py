@@ -99,6 +99,14 @@ def _make_pure(operation: Operation, dtypes: dict[Hashable, ElementType | None])
     return True
 
 
+def _returns_its_operand(operation: Operation) -> bool:
+    """Whether it is a `to` that has nothing to convert, after which export knows the tensor by the result's name."""
+    if not operation.is_one_of("to") or operation.arguments.get("copy") or operation.arguments.get("memory_format"):
+        return False
+    before, after = operation.first.example, operation.result.example
+    return before is not None and after is not None and (before.dtype, before.device) == (after.dtype, after.device)
+
+
 def _mutates_inside(operation: Operation) -> bool:
     """Whether the body of a branch or a loop writes to a tensor."""
     bodies = [each for each in operation.arguments.get("args", ()) if isinstance(each, torch.fx.GraphModule)]
@@ -138,14 +146,15 @@ def remove_mutation(graph: ModelGraph) -> bool:
     """Returns False if some write could be seen through another tensor. The graph is then half changed, and unusable.
 
     The pass walks the operations in order, and groups the values that may share memory. A write becomes pure if its
-    target is local to the call, and no other member of the group is read later. Writes among constants stay as they
-    are, since folding runs them in PyTorch.
+    target is local to the call or is one of the graph's buffers itself, and no other member of the group is read later.
+    Writes among constants stay as they are, since folding runs them in PyTorch.
     """
     last_use = {value: position for position, each in enumerate(graph.operations) for value in each.inputs}
-    last_use |= dict.fromkeys(graph.roots, len(graph.operations))
+    last_use |= dict.fromkeys([*graph.roots, *graph.state], len(graph.operations))
     memories: dict[TensorValue, _AliasGroup] = {}
     foldable: set[TensorValue] = set()
     newest: dict[TensorValue, TensorValue] = {}
+    versions: set[TensorValue] = set()  # of buffers, after writes to them
     dtypes: dict[Hashable, ElementType | None] = {}
 
     def memory(value: TensorValue) -> _AliasGroup:
@@ -161,14 +170,19 @@ def remove_mutation(graph: ModelGraph) -> bool:
             operation.arguments = map_leaves(current, operation.arguments)
         if not operation.has_schema and _mutates_inside(operation):
             return False
+        if _returns_its_operand(operation) and (operation.first in graph.state or operation.first in versions):
+            newest[operation.result] = operation.first
+            continue
         folds = can_fold(operation, lambda value: value.constant is not None or value in foldable)
         if written := _written(operation):
             shared = memory(written[0])
-            if shared.outlives_call or written != [operation.first]:
+            is_buffer = written[0] in graph.state or written[0] in versions
+            if (shared.outlives_call and not is_buffer) or written != [operation.first]:
                 return False
             is_seen = any(last_use.get(other, 0) > position for other in shared.members if other is not written[0])
             if not is_seen and _make_pure(operation, dtypes):
                 newest[written[0]] = operation.result
+                versions.update([operation.result] if is_buffer else [])
                 last_use[operation.result] = max(last_use.get(operation.result, 0), last_use.pop(written[0]))
             # A constant that is a lazy conjugate becomes an array of its own, which a later write wouldn't reach.
             elif not folds or shared.read_at_run_time or any(each.dtype.kind == "complex" for each in shared.members):
@@ -185,6 +199,7 @@ def remove_mutation(graph: ModelGraph) -> bool:
             for value in operation.inputs:
                 memory(value).read_at_run_time = True
     graph.outputs, graph.updates = map_leaves(current, graph.outputs), map_leaves(current, graph.updates)
+    graph.updates |= {old: current(old) for old in graph.state if current(old) is not old}
     return True
 
 
