@@ -142,4 +142,4 @@ def assembled(
     exported: ExportedProgram, graph: ModelGraph, name: str, options: Options, device: pu.Device | None
 ) -> CompiledModel:
     """A model of just this graph, which refuses any call that fails the graph's guards."""
-    return CompiledModel(loaded_graph(exported, graph, name, options, device, WeightCopies()), device)
+    return CompiledModel(loaded_graph(exported, graph, name, options, device, WeightCopies(is_pooled=True)), device)

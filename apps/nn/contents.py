@@ -13,13 +13,13 @@ class Contents:
 
     def __init__(self, array: NDArray[Any]) -> None:
         self._bits = array.view(f"u{array.itemsize}")
-        self._summary = array.dtype, array.shape, self._bits.flat[:: array.size // 16 + 1].tobytes()
+        self.summary = array.dtype, array.shape, self._bits.flat[:: array.size // 16 + 1].tobytes()
 
     def __hash__(self) -> int:
-        return hash(self._summary)
+        return hash(self.summary)
 
     def __eq__(self, other: object) -> bool:
-        if not isinstance(other, Contents) or self._summary != other._summary:
+        if not isinstance(other, Contents) or self.summary != other.summary:
             return False
         is_shared = self._bits.__array_interface__ == other._bits.__array_interface__
         return is_shared or np.array_equal(self._bits, other._bits)
@@ -27,4 +27,6 @@ class Contents:
 
 def without_repeats(array: NDArray[Any]) -> NDArray[Any]:
     """The array with one element along each axis that it only broadcasts."""
+    if all(array.strides):
+        return array
     return array[(*[slice(None) if stride else slice(1) for stride in array.strides], ...)]

@@ -2,11 +2,18 @@
 
 from __future__ import annotations
 
+from typing import Any
+from weakref import WeakValueDictionary
+
 import torch
+from numpy.typing import NDArray
 from torch.multiprocessing.reductions import StorageWeakRef
 
+from .contents import Contents
 from .importer.graph import ModelGraph
 from .importer.pytorch.tensors import constant_of, storage_key, tensor_of
+
+_pool: WeakValueDictionary[object, NDArray[Any]] = WeakValueDictionary()
 
 
 class WeightCopies:
@@ -15,7 +22,9 @@ class WeightCopies:
     A copy has its original's strides, so tied weights stay tied and a broadcast one stays small.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, is_pooled: bool = False) -> None:
+        """With `is_pooled`, a graph takes any equal weight that another such graph still holds, and makes no copy."""
+        self._is_pooled = is_pooled
         self._storages: dict[StorageWeakRef, torch.UntypedStorage] = {}
 
     def has(self, tensor: torch.Tensor) -> bool:
@@ -35,10 +44,20 @@ class WeightCopies:
     def detach(self, graph: ModelGraph) -> None:
         """Points the graph's constants away from the caller's memory. Those that folding computed are ours already."""
         for value in {*graph.roots, *[each for operation in graph.operations for each in operation.inputs]}:
-            if value.constant is not None:
+            if self._is_pooled and value.array is not None and (pooled := _pooled(value.array)) is not None:
+                value.constant, value.example = pooled, None
+            elif value.constant is not None:
                 tensor, value.example = tensor_of(value.constant), None
                 if not _is_plain(tensor) or storage_key(tensor) in graph.borrowed:
                     value.constant = constant_of(self.copy_of(tensor))
+                if self._is_pooled and value.array is not None:
+                    _pool[Contents(value.array).summary] = value.array
+
+
+def _pooled(array: NDArray[Any]) -> NDArray[Any] | None:
+    wanted = Contents(array)
+    found = _pool.get(wanted.summary)
+    return found if found is not None and Contents(found) == wanted else None
 
 
 def _key(storage: torch.UntypedStorage) -> StorageWeakRef:

@@ -105,6 +105,23 @@ def test_layers_that_share_a_graph_keep_their_own_weights(compiled_models):
     assert len(compiled_models) == 3
 
 
+@torch.no_grad()
+def test_the_graphs_of_one_model_share_its_weights(compiled_models):
+    layers = torch.nn.ModuleList(torch.nn.Linear(64, 64, bias=False) for _ in range(3))
+
+    def model(x):
+        return layers[2](layers[0](x) * layers[1](x))
+
+    compiled = jit(model, dynamic=False)
+    for rows in 1, 40:
+        x = torch.randn(rows, 64)
+        torch.testing.assert_close(compiled(x), model(x))
+    first, second = (each().parts[0] for each in compiled_models)
+    on_device = [set(each._loaded.constant_buffers.values()) for each in (first, second)]
+    on_host = [{id(each.data) for each in part.pipeline.sources if hasattr(each, "data")} for part in (first, second)]
+    assert on_device[0] == on_device[1] and on_host[0] == on_host[1] and len(on_host[0]) == 2
+
+
 @pytest.mark.slow
 def test_a_tensor_at_a_fixed_address_is_watched_too():
     table = torch.randn(3, 4)
@@ -202,7 +219,9 @@ def test_a_failed_export_leaves_later_compilations_whole(device, compiled_models
     branching = Stateful(lambda module, y: 1 if y.sum() > 0 else 2)
     with pytest.raises(pu.UnsupportedError, match="can't trace"):
         nn.compile(branching, (torch.randn(4),), device=device)
-    remembering = Stateful(lambda module, y: setattr(module, "last", y + getattr(module, "last", 0)))
+    remembering = Stateful(
+        lambda module, y: (module.state.add_(getattr(module, "last", y)), setattr(module, "last", y))
+    )
     with pytest.raises(pu.UnsupportedError, match="next call depends"):
         nn.build(remembering, (torch.randn(4),))
     assert not torch.nn.modules.module._global_buffer_registration_hooks

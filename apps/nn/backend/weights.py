@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+from weakref import WeakValueDictionary
+
 import torch
 
 _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+_copies: WeakValueDictionary[int, torch.Tensor] = WeakValueDictionary()  # by the address of what they copy
 
 
 class VersionWatch:
@@ -26,7 +29,11 @@ class ContentWatch:
 
     def __init__(self, tensor: torch.Tensor) -> None:
         self._strides, self._live = tensor.stride(), _words(tensor)
-        self._copy = self._live.clone()
+        # Each graph of a model watches the same weights, and one copy serves them all.
+        earlier = _copies.get(tensor.data_ptr())
+        is_shared = earlier is not None and earlier.dtype is self._live.dtype and torch.equal(earlier, self._live)
+        self._copy = earlier if earlier is not None and is_shared else self._live.clone()
+        _copies[tensor.data_ptr()] = self._copy
 
     def is_unchanged(self, tensor: torch.Tensor) -> bool:
         if tensor.data_ptr() != self._live.data_ptr():  # its `.data` was replaced
