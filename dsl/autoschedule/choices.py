@@ -44,6 +44,7 @@ class Decision(StrEnum):
     SPLITS = "parts"
     # About the other templates.
     MATMUL_TILE = "tile"
+    MATVEC_SHAPE = "matvec"
     ATTENTION_TILE = "fold rows"
     LINES_PER_WORKGROUP = "lines"
     RUN_LENGTH = "run"

@@ -28,6 +28,7 @@ from .templates.folds import match_fold, schedule_fold
 from .templates.local_scatters import match_local_scatter, schedule_local_scatter
 from .templates.loops import partial_results_name
 from .templates.matmul import schedule_matmul
+from .templates.matvec import MatvecKernel, match_matvec, schedule_matvec, settle_prologue
 from .templates.normalizations import match_normalization, schedule_normalization
 from .templates.pointwise import schedule_pointwise
 from .templates.ragged import schedule_ragged
@@ -48,14 +49,17 @@ def write_schedule(
 ) -> Schedule:
     heavy = {nest.structure for nest in nests if not nest.contraction and nest.operations >= _HEAVY_OPERATIONS}
     context = SchedulingContext(graph, StorageLayouts(graph, nests), len(heavy))
-    schedule, kernels = context.schedule, _form_kernels(context, nests, attention_folds)
+    schedule, (kernels, recomputed) = context.schedule, _form_kernels(context, nests, attention_folds)
+    # A Func that kernels recompute through clones is never stored, and what follows its reduction is inlined.
+    stored = stored - {nest.output for nest in recomputed if nest.output is not nest.stage.function}
+    nests = [nest for nest in nests if nest not in recomputed]
     for func in graph.funcs:
         source = func.source
         if func not in stored and isinstance(source, Func) and source.definitions != source.written:
             schedule[source].compute_inline()  # A Func with a reduction written inside it isn't inlined by default.
     placed = {nest.output for nest in nests if nest.fused_into is not None}
     for func, order in context.layouts.reordered().items():
-        if func not in placed:
+        if func not in placed and all(func is not nest.output for nest in recomputed):
             schedule[func.source].reorder_storage(*[Var(func.axis_names[d]) for d in order])
     for nest in nests:
         if nest.output not in placed and not is_external(nest.output):
@@ -87,8 +91,8 @@ def _profile_names(nest: FusedNest) -> tuple[str, ...]:
 
 def _form_kernels(
     context: SchedulingContext, nests: list[FusedNest], attention_folds: list[AttentionFold]
-) -> dict[FusedNest, KernelWriter]:
-    """The nests that head a kernel. Every other nest ends up with `fused_into` set."""
+) -> tuple[dict[FusedNest, KernelWriter], set[FusedNest]]:
+    """The nests that head a kernel, and those that their readers recompute. All others get `fused_into` set."""
     flow = Dataflow(nest for nest in nests if nest.fused_into is None)
     kernels: dict[FusedNest, KernelWriter] = {}
     for fold in attention_folds:
@@ -99,10 +103,17 @@ def _form_kernels(
                 producer.fused_into = consumer
     for group in match_sibling_writes(context, nests, flow):
         kernels |= {nest: partial(schedule_sibling_write, context, nest, group[0]) for nest in group}
+    matvecs, recomputed = list[MatvecKernel](), set[FusedNest]()
     for nest in reversed(nests):
-        if nest.fused_into is None and nest not in kernels:
+        recomputed.update(settle_prologue(context, matvecs, nest, flow))
+        if nest.fused_into is not None or nest in kernels or nest in recomputed:
+            continue
+        if matvec := match_matvec(context, nest, flow):
+            matvecs.append(matvec)
+            kernels[nest] = partial(schedule_matvec, context, matvec)
+        else:
             kernels[nest] = _match_template(context, nest, flow)
-    return kernels
+    return kernels, recomputed
 
 
 def _match_template(context: SchedulingContext, nest: FusedNest, flow: Dataflow) -> KernelWriter:

@@ -27,7 +27,7 @@ TAILS = ("guard", "shift", "round")
 
 @dataclass(frozen=True)
 class Directive:
-    """One call of a StageSchedule method, or of Schedule.stage. In `args`, loops are names and sequences are tuples."""
+    """One call of a StageSchedule method, `stage` or `clone`. In `args`, loops are names and sequences are tuples."""
 
     subject: Source
     definition: int  # 0 is the first definition, 1 the first update
@@ -55,15 +55,19 @@ class DirectiveList:
     ) -> Func:
         """A Func that copies `source`, to schedule on its own. `in_`, or else every consumer, reads it instead."""
         _source(source, "stage takes")
-        consumers = tuple(
-            _source(f, "in_= takes") for f in (in_ if isinstance(in_, list | tuple) else [in_] if in_ else [])
-        )
+        consumers = _consumers(in_)
         names = _names("stage", vars) if vars is not None else axis_names(source)
         if len(set(names)) != len(names) or len(names) != source.ndim:
             raise ScheduleError(f"{here()}: staging {source.name} needs {source.ndim} distinct vars=, not {names}")
         copy = _derived_func(name or f"{source.name}_staged", source, names)
         self.directives.append(Directive(copy, 0, (), "stage", (source, consumers, names), here()))
         return copy
+
+    def clone(self, source: Source, in_: Func | Sequence[Func], name: str | None = None) -> Func:
+        """A Func with the definitions of `source`, to schedule on its own. `in_` reads it instead."""
+        twin = _derived_func(name or f"{_source(source, 'clone takes').name}_clone", source, axis_names(source))
+        self.directives.append(Directive(twin, 0, (), "clone", (source, _consumers(in_)), here()))
+        return twin
 
     def copy(self) -> Self:
         other = type(self)()
@@ -208,6 +212,14 @@ class StageSchedule:
         """Has the whole workgroup take any row in which this serial loop of a ragged RVar needs more `iterations`."""
         return self._add("balance", *_names("balance", loop), _count("balance", iterations))
 
+    def hoist_factors(self, loop: Loop) -> Self:
+        """Unrolls the innermost loop of a sum, and multiplies only once by each factor that its steps share."""
+        return self._add("hoist_factors", *_names("hoist_factors", loop))
+
+    def load_early(self) -> Self:
+        """Has this stage's kernel issue, before its first barrier, the loads from device memory that follow it."""
+        return self._add("load_early")
+
     def rfactor(self, loop: Loop, var: Var, name: str | None = None) -> Func:
         """A Func of partial results, one for each step of `loop`, which becomes its first index `var`.
 
@@ -258,9 +270,10 @@ class StageSchedule:
         """Lays these axes out in this order; the last is contiguous. An Input's or constant's are d0, d1..."""
         return self._add("reorder_storage", *_names("reorder_storage", axes))
 
-    def pad_storage(self, axis: Loop, count: int) -> Self:
-        """Adds unused elements to an axis, to spread its neighbours over shared memory banks."""
-        return self._add("pad_storage", *_names("pad_storage", axis), _count("pad_storage", count, least=0))
+    def pad_storage(self, axis: Loop, count: int, every: int | None = None) -> Self:
+        """Adds unused elements to an axis, or after `every` so many of them, to spread reads over memory banks."""
+        period = None if every is None else _count("every", every)
+        return self._add("pad_storage", *_names("pad_storage", axis), _count("pad_storage", count, least=0), period)
 
     def fold_storage(self, axis: Loop, count: int) -> Self:
         """With `store_at`, keeps only `count` neighbouring positions of an axis, as a circular buffer."""
@@ -281,6 +294,10 @@ def _derived_func(name: str, source: Source, axes: tuple[str, ...], *extra_axes:
     derived.set_types(source.value_types)
     derived.definitions.append(Definition(indices, source.calls(indices[len(extra_axes) :]), TRUE, (), derived.where))
     return derived
+
+
+def _consumers(in_: object) -> tuple[Source, ...]:
+    return tuple(_source(f, "in_= takes") for f in (in_ if isinstance(in_, list | tuple) else [in_] if in_ else []))
 
 
 def _source(value: object, context: str) -> Source:

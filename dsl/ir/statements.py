@@ -172,6 +172,7 @@ class KernelIR:
     subgroup_size: int = 0  # nonzero if the kernel relies on subgroups of this size
     host_counters: tuple[Local, ...] = ()  # of the loops that the host runs around it, outermost first
     uniforms: tuple[UniformSource, ...] = ()
+    loads_early: bool = False  # whether the schedule asked for `issue_loads_early`
 
     def with_body(self, body: Body) -> KernelIR:
         return self if body is self.body else replace(self, body=body)

@@ -10,8 +10,10 @@ from typing import NamedTuple
 
 from ..ir.statements import KernelIR
 from .emulate import emulate_types
+from .kernel.bit_fields import convert_bit_fields
 from .kernel.bounds_checks import insert_bounds_checks
 from .kernel.context import KernelContext
+from .kernel.early_loads import issue_loads_early
 from .kernel.expand_math import expand_math_calls
 from .kernel.fragment_layout import guard_fragment_layout
 from .kernel.partition_loops import partition_loops
@@ -76,9 +78,11 @@ PASSES = (
     KernelPass(fetch_texels),
     KernelPass(hoist_uniforms),
     KernelPass(unroll_loops),
+    KernelPass(convert_bit_fields),
     KernelPass(guard_fragment_layout),
     KernelPass(vectorize_accesses),
     KernelPass(insert_bounds_checks),
     KernelPass(widen_indices),
     KernelPass(emulate_types),
+    KernelPass(issue_loads_early),
 )

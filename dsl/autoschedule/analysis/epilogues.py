@@ -19,7 +19,8 @@ from ...ir.expressions import Call
 from ...ir.node import Node
 from ...lower.analysis.algorithm import Function
 from ...lower.plan.inverse_reads import inverse_of_read
-from .graph import FuncGraph, is_accumulation, is_external, is_loop_carried, is_view
+from .contractions import as_contraction, is_sum_of_products
+from .graph import FuncGraph, is_accumulation, is_external, is_loop_carried, is_view, updates_in_place
 
 _MAX_CHAIN = 64  # The most Funcs between a reduction and its epilogue.
 
@@ -45,10 +46,18 @@ def find_epilogues(graph: FuncGraph) -> dict[Function, Epilogue]:
             # Views at the end of a chain are left to their readers, into which they are inlined at no cost.
             if longer[-1].is_output or not all(map(is_view, longer[len(chain) :])):
                 chain = longer
-        if chain:
+        if chain and not _is_only_written_on(graph, reduction, chain[-1]):
             found[chain[-1]] = Epilogue(reduction, chain[:-1])
             taken.update(chain)
     return found
+
+
+def _is_only_written_on(graph: FuncGraph, reduction: Function, last: Function) -> bool:
+    """Whether a matrix-vector product only goes into a cache. That update's kernel can take the whole product in."""
+    readers = graph.consumers[last]
+    is_copied = not is_external(last) and len(readers) == 1 and all(map(updates_in_place, readers))
+    stage = reduction.stages[1]
+    return is_copied and is_sum_of_products(stage) and not as_contraction(stage, graph.sizes)
 
 
 def _chains(graph: FuncGraph, reduction: Function, taken: set[Function]) -> Iterator[tuple[Function, ...]]:

@@ -13,7 +13,8 @@ from __future__ import annotations
 
 from ...ir import build
 from ...ir import index as ix
-from ...ir.node import Op
+from ...ir.expressions import Call
+from ...ir.node import Op, walk
 from ...lower.analysis.algorithm import Function, Stage
 from ..analysis.butterflies import as_butterfly, stays_butterfly
 from ..analysis.contractions import as_contraction
@@ -90,6 +91,8 @@ def _is_worth_storing(
         graph.must_share.add(func)
         shared_by[func.stages[0]] = kernel
         return True
+    if _unpacks_weights(graph, func):
+        return False
     if butterfly := as_butterfly(func.stages[0]):
         # Inlined anywhere but in an elementwise consumer, each point would cost a whole butterfly.
         (consumer, points), *_ = uses.items()
@@ -124,6 +127,19 @@ def _is_worth_storing(
     is_close = stored / _TUNING_RANGE < inlined < _TUNING_RANGE * stored and not is_too_large
     options = (True, False) if is_close else ()
     return graph.choices.choose(func.name, Decision.STORE, is_too_large or stored < inlined, options)
+
+
+def _unpacks_weights(graph: FuncGraph, func: Function) -> bool:
+    """Whether it expands several values from each word of a large array, as dequantisation does.
+
+    Storing those would give up the smaller size, and write and read more than the whole product otherwise does.
+    """
+    sizes, stage = graph.sizes, func.stages[0]
+    sources = {call.callee for call in stage.calls}
+    if any(each.stages for each in sources) or 2 * sum(map(sizes.bytes, sources)) > sizes.bytes(func):
+        return False
+    shifts = [node.args for node in walk(stage.values) if node.op is Op.SHR]
+    return any(isinstance(word, Call) and count.op is not Op.CONST for word, count in shifts)
 
 
 def _is_interleaved_operand(graph: FuncGraph, view: Function, uses: Uses) -> bool:

@@ -63,14 +63,14 @@ class ScheduleReader(SyntaxEvaluator):
                     raise self.error(statement.value, "this does nothing; write a directive such as f.compute_root()")
 
     def call_function(self, name: Token, call: Trailer) -> Any:
-        if name.value == "stage":
-            return self.call(name, DirectiveList.stage, call, self._schedule, **self._new_name)
+        if method := {"stage": DirectiveList.stage, "clone": DirectiveList.clone}.get(name.value):
+            return self.call(name, method, call, self._schedule, **self._new_name)
         if name.value in directives():
             raise self.error(name, f"{name.value} needs a Func to act on, as in f.{name.value}(...)")
         result = super().call_function(name, call)
         if isinstance(result, Source):
             raise self.error(
-                name, f"{name.value} makes a Func, so it belongs in the pipeline; only stage does that here"
+                name, f"{name.value} makes a Func, so it belongs in the pipeline; only stage and clone do that here"
             )
         return result
 

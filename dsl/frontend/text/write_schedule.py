@@ -35,7 +35,7 @@ def _mentioned(schedule: DirectiveList) -> set[Source]:
 
 def _refuse_strangers(schedule: DirectiveList, pipeline: Pipeline, mentioned: set[Source]) -> None:
     """The pipeline's text has only what its outputs use, so nothing else could be read back."""
-    derived = {each.subject for each in schedule.directives if each.name == "stage"}
+    derived = {each.subject for each in schedule.directives if each.name in ("stage", "clone")}
     derived |= {each.args[-1] for each in schedule.directives if each.name == "rfactor"}
     if strangers := mentioned - pipeline.names.keys() - derived:
         first = min(strangers, key=lambda source: source.serial)
@@ -70,6 +70,8 @@ class _ScheduleWriter:
         if directive.name == "stage":
             call = self._call("stage", DirectiveList.stage, (args[0], args[1] or None, args[2]))
             self._bind(self._names[directive.subject], call)
+        elif directive.name == "clone":
+            self._bind(self._names[directive.subject], self._call("clone", DirectiveList.clone, args))
         elif directive.name == "rfactor":
             self._bind(self._names[args[-1]], self._stage(stage) + self._method("rfactor", args[:-1]))
         elif directive.name == "specialize":

@@ -27,7 +27,7 @@ from ...ir.node import Node, Op
 from ...ir.prover import upper_bound
 from ..analysis.algorithm import Function
 from ..plan.errors import schedule_error
-from ..plan.loops import THREAD_ROLES, LoopNest, Role
+from ..plan.loops import THREAD_ROLES, LoopNest, Role, Split
 from ..plan.placements import Placement
 from .description import ComputeRegion, KernelLoop, LoopPath, StageInstance
 from .layouts import vector_width
@@ -222,7 +222,8 @@ def _reads(
     }
     moving |= {axis.var: axis.span for loop in user.path if (axis := loop.fold_axis) and loop not in fixed}
     coordinates = user.coordinates
-    if user.tile or user.nest.matrix:  # Their padding depends on the device, and must not widen what they read.
+    # A tile's padding depends on the device, and must not widen what it reads. Nor must threads that have no point.
+    if user.tile or user.nest.matrix or _has_idle_threads(user):
         coordinates, stand_ins = user.unpadded_coordinates({loop.var for loop in fixed})
         moving |= {var: Interval.sized(0, var.hi + 1) for var in stand_ins}
     relaxed = Bounds(moving)
@@ -234,6 +235,14 @@ def _reads(
     over_box = Bounds({axis.var: span for axis, span in user.spans.items()})
     spans = ([over_box(assume(index)) for index in call.args] for call in calls)
     return (tuple(Interval(relaxed(span.lo).lo, relaxed(span.hi).hi) for span in box) for box in spans)
+
+
+def _has_idle_threads(user: StageInstance) -> bool:
+    """Whether a thread loop was split from a shorter one, to make the workgroup larger than the stage needs."""
+    splits = [
+        each for each in user.nest.splits if isinstance(each, Split) and user.nest.role(each.inner) in THREAD_ROLES
+    ]
+    return any(user.extents[each.parent].hi < each.factor for each in splits)
 
 
 def _aligned(placement: Placement, dimension: int, span: Interval, space: Space) -> Interval:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from math import lcm
 
 from pumice.runtime.format.program import CHUNK_BYTES
@@ -25,9 +25,10 @@ class Layout:
     strides: tuple[Node, ...]
     size: Node
     folded: tuple[int, ...] = ()  # the dimensions along which positions wrap round
+    gaps: tuple[tuple[int, int, int], ...] = ()  # a dimension, and after how many elements it has how many unused
 
     def mapped(self, change: Callable[[Node], Node]) -> Layout:
-        return Layout(mapped_box(self.box, change), tuple(map(change, self.strides)), self.size, self.folded)
+        return replace(self, box=mapped_box(self.box, change), strides=tuple(map(change, self.strides)))
 
 
 @dataclass(frozen=True)
@@ -41,7 +42,10 @@ class DenseStorage:
         offsets = [ix.sub(index, span.lo) for index, span in zip(indices, self.layout.box)]
         for d in self.layout.folded:
             offsets[d] = ix.mod(offsets[d], self.layout.box[d].extent)
-        return ix.add(self.base, *map(ix.mul, offsets, self.layout.strides)), inside_box(offsets, self.layout.box)
+        inside = inside_box(offsets, self.layout.box)
+        for d, every, count in self.layout.gaps:
+            offsets[d] = ix.add(offsets[d], ix.mul(ix.floordiv(offsets[d], every), count))
+        return ix.add(self.base, *map(ix.mul, offsets, self.layout.strides)), inside
 
 
 def buffers_for(function: Function, space: Space, size: Node, texels: tuple[Node, ...] = ()) -> tuple[Buffer, ...]:
@@ -72,10 +76,13 @@ def dense_layout(placement: Placement, box: Box, is_callers: bool = False) -> La
     for d in reversed(placement.order):
         strides[d] = size
         extent = ix.add(box[d].extent, placement.padding.get(d, 0))
+        if d in placement.gaps:
+            extent = ix.add(extent, ix.mul(ix.ceildiv(box[d].extent, placement.gaps[d][0]), placement.gaps[d][1]))
         if d == placement.order[-1] and len(box) > 1 and not is_callers:
             extent = ix.round_up(extent, _row_multiple(placement, d))
         size = ix.mul(size, extent)
-    return Layout(box, tuple(strides), size, tuple(placement.folded) if placement.store_level else ())
+    folded = tuple(placement.folded) if placement.store_level else ()
+    return Layout(box, tuple(strides), size, folded, tuple((d, *gap) for d, gap in placement.gaps.items()))
 
 
 def vector_width(nest: LoopNest, dimension: int) -> int:

@@ -82,6 +82,7 @@ def emit_statements(kernel: KernelDescription) -> KernelIR:
         offset_grid=any(extent.hi > limit for extent, limit in zip(grid, kernel.target.max_workgroups)),
         subgroup_size=kernel.workgroup.subgroup_size,
         host_counters=tuple(fold.counter for fold in host_folds),
+        loads_early=any(each.nest.loads_early for each in kernel.stages),
     )
     _check_shared_memory(kernel, emitted, emitter.memory.communal)
     return emitted

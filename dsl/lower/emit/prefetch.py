@@ -16,8 +16,8 @@ from dataclasses import replace
 
 from ...ir import build
 from ...ir import index as ix
-from ...ir.buffers import Buffer, Space
-from ...ir.node import Node
+from ...ir.buffers import Buffer, Load, Space
+from ...ir.node import Node, walk
 from ...ir.statements import Body, For, If, LoopKind, Statement, Store, map_expressions, walk_statements
 
 # More values than this can't stay in registers, so unrolling the loops that index them would only bloat the kernel.
@@ -32,7 +32,11 @@ def split_fill(fill: Body, targets: Container[Buffer], loops: tuple[For, ...] = 
     fetch: list[Statement] = []
     commit: list[Statement] = []
     for statement in fill:
-        if isinstance(statement, For):
+        if isinstance(statement, For) and (words := _packed_words(statement, targets)):
+            held = {word: _held(word.buffer, loops) for word in words}
+            fetch += [Store(*held[word], (word,)) for word in words]
+            commit += map_expressions((statement,), build.substitution({w: build.load(*held[w]) for w in words}))
+        elif isinstance(statement, For):
             inner_fetch, inner_commit = split_fill(statement.body, targets, (*loops, statement))
             registers = [
                 each.buffer for each in walk_statements(inner_fetch) if isinstance(each, Store) and each.buffer.packed
@@ -43,15 +47,32 @@ def split_fill(fill: Body, targets: Container[Buffer], loops: tuple[For, ...] = 
             if inner_commit:
                 commit.append(replace(statement, body=inner_commit, kind=kind))
         elif isinstance(statement, Store) and statement.buffer in targets:
-            extents = [loop.extent for loop in loops]
-            name, dtype = f"{statement.buffer.name}.next", statement.buffer.dtype
-            held = Buffer(name, dtype, Space.REGISTER, ix.product(extents), packed=True)
-            slot = ix.linearised([loop.var for loop in loops], extents)
-            fetch.append(Store(held, slot, statement.values))
-            commit.append(replace(statement, values=(build.load(held, slot),)))
+            place = _held(statement.buffer, loops)
+            fetch.append(Store(*place, statement.values))
+            commit.append(replace(statement, values=(build.load(*place),)))
         else:
             fetch.append(statement)
     return tuple(fetch), tuple(commit)
+
+
+def _held(like: Buffer, loops: tuple[For, ...]) -> tuple[Buffer, Node]:
+    """New registers with a slot for each iteration of `loops`, and the current one's slot."""
+    extents = [loop.extent for loop in loops]
+    registers = Buffer(f"{like.name}.next", like.dtype, Space.REGISTER, ix.product(extents), packed=True)
+    return registers, ix.linearised([loop.var for loop in loops], extents)
+
+
+def _packed_words(vector: For, targets: Container[Buffer]) -> list[Load]:
+    """The loads of a vector that is unpacked from a few words. Those are fetched, and unpacked only at the commit.
+
+    Unpacking them at once would make the thread wait for them, and would take more registers.
+    """
+    (store, *others) = vector.body
+    if others or vector.kind is not LoopKind.VECTORIZED or not isinstance(store, Store) or store.buffer not in targets:
+        return []
+    loads = [node for node in walk(store.values) if isinstance(node, Load)]
+    is_packed = all(each.buffer.is_on_device and vector.var not in each.free for each in loads)
+    return loads if is_packed and any(each.dtype.is_integer for each in loads) else []
 
 
 def fetch_for(step: Node, fetch: Body, var: Node, extent: Node) -> Body:

@@ -16,14 +16,15 @@ from dataclasses import dataclass, replace
 from ...ir import build
 from ...ir import index as ix
 from ...ir.buffers import Buffer, Space
-from ...ir.node import Node
+from ...ir.node import Node, Op
 from ...ir.reducers import ArgReducer, Values
 from ...ir.statements import Body, If
 from ..describe.description import KernelLoop, LoopPath, Realization
 from ..plan.errors import schedule_error
 from ..plan.loops import SEQUENTIAL_ROLES
 from .access import Iteration
-from .allreduce import allreduce
+from .allreduce import allreduce, can_scatter, reduce_scatter
+from .factoring import factored_sum
 from .load_balancing import LongRow, for_each_long_row
 from .long_sums import is_long_sum, summed_in_f32, with_bounded_error
 from .loops import assignment, loops_around
@@ -113,14 +114,26 @@ class StageEmitter:
         in_registers = nest.epilogue is None and memory.space_of(stage.function) is Space.REGISTER
         if rounds:
             return self._accumulated_in_order(loops, pure, loops.index(rounds[-1]) + 1)
-        if needs_partials or (fits_registers and not in_registers):
+        if needs_partials or (fits_registers and (nest.factored or not in_registers)):
             return self._accumulated(loops, pure, needs_partials or self.at.is_atomic, self.enclose)
         return self._updated_in_place(loops, pure)
 
     def _accumulated(self, loops: LoopPath, pure: LoopPath, from_identity: bool, enclose: Enclose) -> Body:
         """The reduction over `loops`, with an accumulator for each iteration of those among them that are `pure`."""
-        body, totals = self._accumulate(loops, pure, from_identity, enclose)
-        return body + loops_around(pure, self.at.store_totals(totals, self.is_new, from_identity))
+        instance = self.at.instance
+        count = ix.product(loop.extent for loop in pure).hi
+        in_memory = self.at.memory.space_of(instance.nest.destination) is not Space.REGISTER
+        if not (in_memory and self.is_new is ix.TRUE and can_scatter(instance, count, self.subgroup_size)):
+            body, totals = self._accumulate(loops, pure, from_identity, enclose)
+            return body + loops_around(pure, self.at.store_totals(totals, self.is_new, from_identity))
+        body, totals = self._accumulate(loops, pure, from_identity, enclose, scatters=True)
+        # Each of the first lanes now has one total, and stores it as if it were the first lane at that iteration.
+        lane = instance.threads[-1].var
+        digits = ix.digits(ix.mod(lane, count), [loop.extent for loop in pure])
+        moved = {loop.var: digit for loop, digit in zip(pure, digits) if loop.var is not ix.ZERO}
+        put = build.substitution({**moved, lane: ix.floordiv(lane, count)})
+        at = Iteration(instance, self.at.memory, lambda node: self.on_device(put(node)))
+        return body + at.store_totals(totals, self.is_new, from_identity)
 
     def _accumulated_in_order(self, loops: LoopPath, pure: LoopPath, outer_count: int) -> Body:
         """The threads merge their results in every iteration of the first loops, as `step_order.py` explains."""
@@ -139,8 +152,9 @@ class StageEmitter:
         return registers, slot, tuple(build.load(buffer, slot) for buffer in registers)
 
     def _accumulate(
-        self, loops: LoopPath, pure: LoopPath, from_identity: bool, enclose: Enclose, in_own_loop: bool = False
-    ) -> tuple[Body, Values]:
+        self, loops: LoopPath, pure: LoopPath, from_identity: bool, enclose: Enclose, in_own_loop: bool = False,
+        scatters: bool = False,
+    ) -> tuple[Body, Values]:  # fmt: skip
         at, nest, (registers, slot, totals) = self.at, self.at.instance.nest, self._accumulators(pure, "sum")
         stage, own = nest.stage, nest.stage.function.calls(nest.stage.indices)
         lower = at.lowering(dict(zip(own, totals)))
@@ -152,12 +166,34 @@ class StageEmitter:
         body = loops_around(pure, assignment(registers, slot, first))
         if nest.balanced is not None and nest.balanced.loop.reduction and not self.is_helping:
             body += self._long_rows_into(registers, slot, loops, pure)
-        update = assignment(registers, slot, step, build.all_of((at.in_reduction, lower(stage.condition))))
+        counts = build.all_of((at.in_reduction, lower(stage.condition)))
+        if nest.factored is not None and not self.is_helping:
+            loops, step, counts = loops[:-1], *self._factored_step(loops[-1], totals, counts)
+        update = assignment(registers, slot, step, counts)
         body += with_bounded_error(enclose(loops, update), summed_in_f32(stage, registers), at.instance, at.memory)
         if any(loop.reduction for loop in at.instance.threads):
             assert stage.reducer is not None
-            body += allreduce(at.instance, stage.reducer, registers, self.subgroup_size, self.on_device, in_own_loop)
+            lanes, count = self.subgroup_size, int(registers[0].size) if scatters else 1
+            if scatters:
+                merging, registers = reduce_scatter(at.instance, stage.reducer, registers)
+                body, totals = body + merging, tuple(build.load(buffer, ix.ZERO) for buffer in registers)
+            body += allreduce(at.instance, stage.reducer, registers, lanes, self.on_device, in_own_loop, count)
         return body, totals
+
+    def _factored_step(self, loop: KernelLoop, totals: Values, counts: Node) -> tuple[Values, Node]:
+        """All the steps of the `hoist_factors` loop as one, and the condition under which that is taken."""
+        nest, reducer = self.at.instance.nest, self.at.instance.nest.stage.reducer
+        assert reducer is not None
+        if loop.origin is not nest.factored or any(each.region.path[-1] is loop for each in self.producers_inside):
+            problem = "that loop must be the innermost, with nothing computed at it"
+            raise schedule_error(nest.origins.get(nest.factored or loop.origin), problem, nest, ["reorder it last"])
+        steps = [build.substitution({loop.var: ix.const(n)} if loop.repeats else {}) for n in range(int(loop.extent))]
+        is_shared = len({at(counts) for at in steps}) == 1
+        sums = []
+        for total, term in zip(totals, map(self.at.lower, reducer.terms)):
+            counted = term if is_shared else build.select(counts, term, build.const(term.dtype, 0))
+            sums.append(build.binary(Op.ADD, total, factored_sum([at(counted) for at in steps])) if steps else total)
+        return tuple(sums), steps[0](counts) if is_shared else ix.TRUE
 
     def _updated_in_place(self, loops: LoopPath, pure: LoopPath) -> Body:
         at, nest = self.at, self.at.instance.nest

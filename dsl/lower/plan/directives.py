@@ -17,6 +17,7 @@ from ...frontend.sources import Input, Source
 from ...ir.buffers import Space
 from ..analysis.algorithm import Function, copy_stage
 from .errors import schedule_error
+from .inline import redirection
 from .loop_directives import LOOP_DIRECTIVES, LoopEditor
 from .loops import LoopNest
 from .placements import ComputeRequest, EpilogueRequest, NamedLoop, Placement, Plan, PrefetchRequest
@@ -30,6 +31,8 @@ def apply_directives(plan: Plan) -> None:
     for directive in plan.directives:
         if directive.name == "stage":
             _add_staged_copy(plan, directive, directive.subject, *directive.args)
+        elif directive.name == "clone":
+            _add_clone(plan, directive, *directive.args)
         else:
             _apply(plan, _subject_of(plan, directive), directive)
     for placement in list(plan.placements.values()):
@@ -142,7 +145,9 @@ def _lay_out(placement: Placement, directive: Directive) -> None:
             placement.order = tuple(next(replacements) if d in dimensions else d for d in placement.order)
         case "fold_storage", (axis, count):
             placement.folded[_dimension(function, axis, directive)], placement.fold_storage = count, directive
-        case "pad_storage", (axis, count):
+        case "pad_storage", (axis, count, int(every)):
+            placement.gaps[_dimension(function, axis, directive)] = every, count
+        case "pad_storage", (axis, count, None):
             placement.padding[_dimension(function, axis, directive)], placement.pad_storage = count, directive
         case _:
             raise AssertionError(f"lowering doesn't know the directive {directive.name}")
@@ -198,6 +203,9 @@ def _check_layout(placement: Placement, directive: Directive) -> None:
         )
         choice = f"schedule a copy, s.stage({function.name})" if is_given else "schedule a Func that the output copies"
         raise schedule_error(directive, problem, None, [choice])
+    if placement.gaps and (is_given or space is Space.TEXTURE):
+        problem = "a constant or a texture can be padded only at the end of an axis"
+        raise schedule_error(directive, problem, None, ["pad_storage without every=", f"s.stage({function.name})"])
     if space is Space.TEXTURE and (wide := [dtype for dtype in function.source.value_types if dtype.bits == 64]):
         raise schedule_error(directive, f"no image format holds {wide[0]}", None, ['store_in("buffer")'])
 
@@ -230,6 +238,19 @@ def _add_staged_copy(
         if reader.function is not original:
             reader.redirects.setdefault(original, copy)
     return plan.add(copy)
+
+
+def _add_clone(plan: Plan, directive: Directive, source: Source, consumers: tuple[Source, ...]) -> None:
+    """Adds a Function that computes `source` again, as Halide's `clone_in` does."""
+    original = plan.placement(source, directive).function
+    if not original.stages or original.updated_input or original.is_state or not consumers:
+        problem = "a clone needs a consumer, and a Func that is neither a fold's state nor updated in place"
+        raise schedule_error(directive, problem, None, [f"s.stage({original.name}), to copy its values"])
+    placement = _add_staged_copy(plan, directive, directive.subject, source, consumers, original.axis_names)
+    clone = placement.function
+    reading_itself = redirection({original: clone})
+    clone.stages = [replace(stage.mapped(reading_itself), function=clone) for stage in original.stages]
+    placement.nests = [LoopNest.of(stage) for stage in clone.stages]
 
 
 def _is_part_of(source: Source, whole: Source) -> bool:

@@ -36,7 +36,7 @@ def inline_functions(plan: Plan) -> None:
     for placement in plan.placements.values():
         placement.inline = _is_inlined(plan, placement, placement.function in with_producers_inside)
         for nest in placement.nests if placement.redirects else ():
-            nest.stage = nest.stage.mapped(_redirection(placement.redirects))
+            nest.stage = nest.stage.mapped(redirection(placement.redirects))
     bodies = {function: each.nests[0].stage for function, each in plan.placements.items() if each.inline}
 
     def expand(placement: Placement) -> None:
@@ -75,7 +75,7 @@ def _feeds_a_tile(plan: Plan, site: NamedLoop) -> bool:
     return any(loop is not None and loop.reduction for loop in loops)
 
 
-def _redirection(redirects: Mapping[Function, Function]) -> build.Rewriter:
+def redirection(redirects: Mapping[Function, Function]) -> build.Rewriter:
     def rule(node: Node, args: tuple[Node, ...]) -> Node | None:
         if isinstance(node, Call) and node.callee in redirects:
             return Call(redirects[node.callee], node.component, node.dtype, args)

@@ -5,14 +5,15 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from ...frontend.directives import Directive
+from ...ir.node import Op
 from ...ir.statements import has_atomic
 from ..analysis.algorithm import ragged_axes
 from .errors import schedule_error
 from .loops import BalanceRequest, Loop, LoopNest, Role, TensorizedLoops
 
 LOOP_DIRECTIVES = frozenset(
-    {"split", "tile", "gpu_tile", "fuse", "reorder", "atomic", "balance", *[role.value for role in Role]}
-)
+    {"split", "tile", "gpu_tile", "fuse", "reorder", "atomic", "balance", "hoist_factors", "load_early"}
+) | {role.value for role in Role}
 MOST_SPLITS = 256
 
 
@@ -25,7 +26,7 @@ class LoopEditor:
     def apply(self) -> None:
         nest = self.nest
         nest.history += (self.directive,)
-        if self.directive.name != "atomic":
+        if self.directive.name not in ("atomic", "load_early"):
             nest.scheduled = True
         if len(nest.splits) > MOST_SPLITS:
             problem = f"one stage has over {MOST_SPLITS} splits and fuses"
@@ -53,6 +54,10 @@ class LoopEditor:
                 self._tensorize(row, column, depth, matrix_units, subgroups)
             case "atomic", ():
                 self._atomic()
+            case "hoist_factors", (loop,):
+                self._hoist_factors(loop)
+            case "load_early", ():
+                nest.loads_early = True
             case "balance", (loop, iterations):
                 self._balance(loop, iterations)
             case name, _:
@@ -166,6 +171,15 @@ class LoopEditor:
                 problem = f"{needed}, not {op.name.lower()} of {dtype}"
                 raise self.error(problem, ["accumulate in i32, u32 or f32", "deterministic()", "rfactor"])
         self.nest.atomic = True
+
+    def _hoist_factors(self, name: str) -> None:
+        (loop,), stage = self.find(name), self.nest.stage
+        if not (stage.accumulates and stage.reducer and set(stage.reducer.ops or (None,)) == {Op.ADD}):
+            raise self.error("only a sum into one point has factors to hoist", [f"unroll({name})"])
+        if not loop.reduction:
+            raise self.error(f"{name} is not summed over", [each.name for each in self.nest.loops if each.reduction])
+        self._bind(Role.UNROLLED, [loop])
+        self.nest.factored = loop
 
     def _balance(self, name: str, iterations: int) -> None:
         (loop,), nest = self.find(name), self.nest

@@ -108,6 +108,8 @@ class LoopNest:
     atomic: bool = False
     deterministic: Directive | None = field(default=None, compare=False)  # what asked for `expand_scatters`
     balanced: BalanceRequest | None = None
+    factored: Loop | None = None  # the one that `hoist_factors` named
+    loads_early: bool = False
     tile: TensorizedLoops | None = None
     matrix: tuple[Loop, ...] = ()  # the row, and perhaps the column, that gpu_matrix lays out like a tile's
     replicas: Mapping[Loop, int] = field(default_factory=dict)  # thread loops that only repeat work, with their extents

@@ -79,6 +79,7 @@ class Placement:
     order: tuple[int, ...] = ()  # dimensions from outermost to contiguous
     padding: dict[int, int] = field(default_factory=dict)
     pad_storage: Directive | None = None  # the last one that set `padding`
+    gaps: dict[int, tuple[int, int]] = field(default_factory=dict)  # after how many elements, and how many unused
     folded: dict[int, int] = field(default_factory=dict)  # the length of each dimension that is a circular buffer
     fold_storage: Directive | None = None  # the last one that set `folded`
     redirects: dict[Function, Function] = field(default_factory=dict)  # staged copies that it reads in place of others

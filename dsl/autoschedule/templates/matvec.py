@@ -1,0 +1,270 @@
+"""The matrix-vector template: a product that reads each weight once, as a decoder does for each token.
+
+Its time is that of streaming the matrix, plus that of a dispatch. So each thread keeps a run of the vector in registers
+and multiplies several rows by it, and the small stages on either side join the product's kernel:
+
+    normed[k] = x[k] * rsqrt(sum(x[j] ** 2, j))      every workgroup computes this again, in shared memory
+    gate[n] = sum(dequantised(n, k) * normed[k], k)   a workgroup takes a few rows, and its threads share each
+    out[n] = silu(gate[n]) * up[n]                    the workgroup goes on to its own rows of this
+
+With packed weights, a thread's run is a block that has one scale, which `hoist_factors` takes out of the sum.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import product
+from math import prod
+from typing import NamedTuple
+
+from pumice.runtime.format.program import CHUNK_BYTES
+
+from ...frontend.directives import StageSchedule
+from ...frontend.func import Func
+from ...frontend.variables import Var
+from ...ir import index as ix
+from ...ir.bounds import Bounds, Interval, merge_boxes
+from ...ir.node import Op
+from ...lower.analysis.algorithm import Axis, Function
+from ...tiling.integers import ceil_div, ceil_power, floor_power, round_up
+from ..analysis.estimates import fixed_extent
+from ..analysis.graph import is_accumulation, is_external
+from ..analysis.loop_nests import Dataflow, FusedNest
+from ..choices import Decision
+from .context import SchedulingContext
+from .loops import LoopVar, StageLoops
+from .row_reductions import RowShape, row_reduction_axis, split_row
+
+_MIN_DEPTH, _MIN_ROWS = 128, 32
+_MAX_RUN = 32
+_MAX_VECTORS = 4  # A product with more than this is a matrix product.
+_NORM_OPERATIONS = 8  # For each element, in each workgroup that recomputes a norm.
+Level = tuple[StageSchedule, Var]
+
+
+class MatvecShape(NamedTuple):
+    """A workgroup has `groups` of `threads`. Each group takes `rows` rows, of which a thread takes `run` neighbours."""
+
+    run: int
+    threads: int
+    groups: int
+    rows: int
+
+
+@dataclass(frozen=True)
+class Matvec:
+    nest: FusedNest
+    row: Axis
+    depth: Axis
+    sharing: list[Axis]  # Those along which the vector changes, and the matrix doesn't.
+    vectors: list[Function]
+    weights_per_chunk: int
+    is_packed: bool
+
+
+@dataclass
+class MatvecKernel:
+    """`root` is a product or a pointwise consumer, and `row` is its axis along which the products' rows lie."""
+
+    root: FusedNest
+    row: Axis
+    products: list[Matvec]
+    shape: MatvecShape
+    # The vectors that each workgroup computes for itself, each with the reductions that it needs, producers first.
+    prologues: dict[FusedNest, list[FusedNest]]
+
+
+def as_matvec(context: SchedulingContext, nest: FusedNest) -> Matvec | None:
+    sizes, matrix, reducer = context.sizes, nest.accesses.largest_read, nest.stage.reducer
+    depth = row_reduction_axis(context, nest)
+    if depth is None or matrix is None or nest.contraction or nest.nested or nest.output.fold or not reducer:
+        return None
+    is_plain_sum = set(reducer.ops or (None,)) == {Op.ADD} and nest.reduction_axes == [depth]
+    if not is_plain_sum or (fixed_extent(depth) or 0) < _MIN_DEPTH or not context.model.has_cheap_barriers:
+        return None
+    along_depth = [read for read in nest.accesses.loop_reads if read.uses(depth)]
+    rows = [axis for axis in nest.pure_axes if matrix.uses(axis) and not all(read.uses(axis) for read in along_depth)]
+    row = max(rows, key=sizes.extent, default=None)
+    sharing = [axis for axis in nest.pure_axes if not matrix.uses(axis) and fixed_extent(axis) != 1]
+    if row is None or sizes.extent(row) < _MIN_ROWS or sizes.count(sharing) > _MAX_VECTORS:
+        return None
+    vectors = list(dict.fromkeys(read.func for read in along_depth if not read.uses(row)))
+    per_chunk = floor_power(CHUNK_BYTES / matrix.bytes_per_step(depth))
+    is_packed = any(read.reuse((depth,)) > 1 for read in along_depth if read.uses(row))
+    return Matvec(nest, row, depth, sharing, vectors, per_chunk, is_packed)
+
+
+def match_matvec(context: SchedulingContext, root: FusedNest, flow: Dataflow) -> MatvecKernel | None:
+    """Takes in the products that only `root` reads, and that it reads a few rows at a time."""
+    own = as_matvec(context, root)
+    if not own and (root.reduction_axes or root.nested or root.output.fold or not root.pure_axes):
+        return None
+    row = own.row if own else context.layouts.output_axes(root)[-1]
+    nests = [flow.fusable[func] for func in root.producers if func in flow.fusable and flow.readers[func] == [root]]
+    found = [each for nest in nests if _is_free(nest) and (each := as_matvec(context, nest))]
+    found = [each for each in found if each.nest.indices == each.nest.stage.indices and not each.sharing]
+    if not (own or found):
+        return None
+    first = own or found[0]
+    shape = _choose_shape(context, root, first, any(_statistics(context, each, flow) for each in first.vectors))
+    block = shape.groups * shape.rows
+    inner = [each for each in found if not first.sharing and _stays_within(context, root, row, block, each)]
+    products = [*inner, own] if own else inner
+    vectors = dict.fromkeys(vector for each in products for vector in each.vectors)
+    prologues = {flow.fusable[each]: needed for each in vectors if (needed := _statistics(context, each, flow))}
+    if not (inner or prologues or (own and own.is_packed)):
+        context.graph.choices.withdraw(context.tuning_key(root), [Decision.MATVEC_SHAPE])
+        return None  # The row reduction template streams a plain matrix just as well.
+    for each in inner:
+        each.nest.fused_into = root
+    return MatvecKernel(root, row, products, shape, prologues)
+
+
+def _is_free(nest: FusedNest) -> bool:
+    return nest.fused_into is None and not is_external(nest.output) and not nest.output.fold
+
+
+def _stays_within(context: SchedulingContext, root: FusedNest, row: Axis, block: int, producer: Matvec) -> bool:
+    """Whether a block of the root's rows reads just as many of the producer's, and nothing is computed twice."""
+    if context.sizes.count(root.pure_axes) != context.sizes.count(producer.nest.pure_axes):
+        return False
+    start = ix.add(row.span.lo, ix.mul(ix.variable("block", ix.ceildiv(row.span.extent, block), 1), block))
+    bounds = Bounds({row.var: Interval.sized(start, block)})
+    box = merge_boxes(tuple(map(bounds, call.args)) for call in root.reads_of(producer.nest.output))
+    wanted = [block if index is producer.row.var else 1 for index in producer.nest.indices]
+    is_in_loop = bool(root.reduction_axes) and any(call.callee is producer.nest.output for call in root.loop_reads)
+    return not is_in_loop and [span.extent for span in box] == list(map(ix.const, wanted))
+
+
+def _statistics(context: SchedulingContext, vector: Function, flow: Dataflow) -> list[FusedNest]:
+    """The reductions behind a normalised vector, producers first, if its readers could all compute it themselves."""
+    nest, sizes = flow.fusable.get(vector), context.sizes
+    if nest is None or not _is_free(nest) or nest.stage.number or not nest.axes:
+        return []
+    if fixed_extent(nest.axes[-1]) != sizes.points(vector) or any(fixed_extent(axis) != 1 for axis in nest.axes[:-1]):
+        return []
+    statistics, pending = list[FusedNest](), [nest]
+    while pending:
+        for producer in filter(None, map(flow.fusable.get, pending.pop().producers)):
+            is_statistic = is_accumulation(producer.stage.function) and row_reduction_axis(context, producer)
+            if is_statistic and _is_free(producer) and sizes.count(producer.axes) == sizes.points(vector):
+                statistics = [producer, *[each for each in statistics if each is not producer]]
+                pending.append(producer)
+    is_private = all(set(flow.readers[each.output]) <= {nest, *statistics} for each in statistics)
+    products = [as_matvec(context, reader) for reader in flow.readers[vector]]
+    feeds_products = all(each and vector in each.vectors and not each.sharing for each in products)
+    fits = sizes.bytes(vector) <= context.target.max_shared_bytes // 2
+    return statistics if is_private and feeds_products and fits else []
+
+
+def settle_prologue(
+    context: SchedulingContext, kernels: Sequence[MatvecKernel], vector: FusedNest, flow: Dataflow
+) -> list[FusedNest]:
+    """The nests that need no kernel, if recomputing `vector` in all its readers' workgroups is cheaper than one."""
+    takers, sizes = [kernel for kernel in kernels if vector in kernel.prologues], context.sizes
+    served = {each.nest for kernel in takers for each in kernel.products}
+    workgroups = sum(sizes.count(each.root.pure_axes) / (each.shape.groups * each.shape.rows) for each in takers)
+    is_cheaper = workgroups * sizes.points(vector.output) * _NORM_OPERATIONS < context.machine.dispatch_cost
+    is_alone = all(len(kernel.prologues) == 1 for kernel in takers)
+    if takers and is_cheaper and is_alone and served.issuperset(flow.readers[vector.output]):
+        return [vector, *takers[0].prologues[vector]]
+    for kernel in takers:
+        del kernel.prologues[vector]
+    return []
+
+
+def _choose_shape(context: SchedulingContext, root: FusedNest, first: Matvec, has_prologue: bool) -> MatvecShape:
+    machine, sizes = context.machine, context.sizes
+    depth, vectors = sizes.extent(first.depth), sizes.count(first.sharing)
+    total_rows, most = sizes.count(root.pure_axes) // vectors, min(machine.max_reduction_threads, 512)
+    lanes, registers = min(machine.subgroup_threads, most), context.model.registers(context.target.subgroup_size)
+
+    def threads_for(run: int, rounds: int) -> int:
+        wanted = ceil_div(depth, run * rounds)
+        return round_up(wanted, lanes) if wanted > lanes else ceil_power(wanted)
+
+    # Each row of a thread takes 4 registers of weights, and its run takes one for each element.
+    run = min(first.weights_per_chunk, _MAX_RUN, floor_power(registers / 4))
+    while run > 1 and (depth % run or (run > 8 and total_rows * depth // run < machine.busy_threads // 2)):
+        run //= 2
+    threads = next(n for rounds in range(1, depth + 1) if (n := threads_for(run, rounds)) <= most)
+    most_rows = floor_power(min(registers / 16, 8) / vectors)
+    rows = min(most_rows, floor_power(total_rows * threads / machine.busy_threads))
+    rows = max(rows, min(2, most_rows))
+    best = MatvecShape(
+        run, threads, max(min(machine.workgroup_threads * (4 if has_prologue else 1), most) // threads, 1), rows
+    )
+    runs = [each for each in (run, run // 2, run // 4, 2 * run) if 4 <= each <= _MAX_RUN and depth % each == 0]
+    options = [
+        MatvecShape(each, count, groups, rows)
+        for each, rounds, groups, rows in product(runs, (1, 2, 4, 7, 8), (1, 2, 4, 8), (1, 2, 4, 8, 16))
+        if lanes <= (count := threads_for(each, rounds)) * groups <= most and rows <= 2 * most_rows
+    ]
+    return context.choose(root, Decision.MATVEC_SHAPE, best, options)
+
+
+def schedule_matvec(context: SchedulingContext, kernel: MatvecKernel) -> None:
+    root, shape, loops = kernel.root, kernel.shape, context.loops(kernel.root)
+    block, rows = loops.split(loops[kernel.row], shape.groups * shape.rows, "row")
+    sharing = [axis for each in kernel.products if each.nest is root for axis in each.sharing]
+    blocks = [*loops.over(axis for axis in root.pure_axes if axis not in (kernel.row, *sharing)), block]
+    level = loops.stage, block.var
+    for each in kernel.products:
+        if each.nest is root:
+            _bind_product(context, each, loops, blocks, rows, shape)
+        else:
+            inner = context.loops(each.nest)
+            _bind_product(context, each, inner, [], inner[each.row], shape)
+            context.schedule[each.nest.output.source].compute_at(*level).store_in("shared")
+    if not root.reduction_axes:  # The products need more threads than it has points.
+        once, thread = loops.split(rows, max(shape.groups * shape.threads, rows.extent), "thread")
+        loops.bind(blocks, [thread], unrolled=[once])
+    for vector, statistics in kernel.prologues.items():
+        _schedule_prologue(context, kernel, vector, statistics, level)
+    if kernel.prologues or len(kernel.products) > 1 or not root.reduction_axes:
+        loops.stage.load_early()
+
+
+def _bind_product(
+    context: SchedulingContext, matvec: Matvec, loops: StageLoops, blocks: list[LoopVar], rows: LoopVar,
+    shape: MatvecShape,
+) -> None:  # fmt: skip
+    group, row = loops.split(rows, shape.rows, "own", "group")
+    vectors = []
+    for loop in loops.over(matvec.sharing):
+        outer, inner = loops.split(loop, loop.extent, "vector")
+        blocks, vectors = [outer, *blocks], [*vectors, inner]
+    runs, element = loops.split(loops[matvec.depth], shape.run, "element")
+    rounds, thread = loops.split(runs, shape.threads, "thread", "round")
+    # Several rounds are unrolled so that their loads are in flight together, as far as the registers allow.
+    room = context.model.registers(context.target.subgroup_size) // 16
+    serial, unrolled = loops.split_if_needed(rounds, min(rounds.extent, max(room // shape.rows, 1)), "burst")
+    unrolled = [*unrolled, row, *vectors]
+    if matvec.is_packed:
+        loops.bind(blocks, [group, thread], [*serial, *unrolled, element], unrolled)
+        loops.stage.hoist_factors(element.var)
+    else:
+        loops.bind(blocks, [group, thread], serial, unrolled, [element])
+
+
+def _schedule_prologue(
+    context: SchedulingContext, kernel: MatvecKernel, vector: FusedNest, statistics: list[FusedNest], level: Level
+) -> None:
+    schedule, threads = context.schedule, kernel.shape.groups * kernel.shape.threads
+    readers = [each.nest.stage.function.source for each in kernel.products if vector.output in each.vectors]
+    clones: list[Func] = []
+    for nest in (vector, *reversed(statistics)):
+        source = nest.stage.function.source
+        clone = schedule.clone(source, clones or [each for each in readers if isinstance(each, Func)])
+        clones.append(clone)
+        loops = StageLoops(schedule, clone, nest.stage.number, context.loops(nest).current)
+        along = loops.over(context.reduction_order(nest) or nest.axes[-1:])
+        lanes = min(context.vector_width(nest, nest.axes[-1]), floor_power(prod(a.extent for a in along) / threads))
+        row = split_row(loops, along, RowShape(1, threads, lanes))
+        loops.bind([], [row.thread], row.rounds, row.unrolled, row.lanes)
+        schedule[clone].compute_at(*level).store_in("shared" if nest is vector else "register")
+    # Threads read runs that are a whole number of chunks apart. An odd number spreads them over all the banks.
+    chunk, run = CHUNK_BYTES // vector.output.dtypes[0].itemsize, kernel.shape.run
+    if run > chunk:
+        schedule[clones[0]].pad_storage(Var(vector.output.axis_names[-1]), chunk, every=run)
