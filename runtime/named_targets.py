@@ -14,7 +14,7 @@ _PRESERVE_NAN = frozenset({"preserve_nan16", "preserve_nan32", "preserve_nan64"}
 # What all of these have, unless it is taken out below.
 _USUAL = _PRESERVE_NAN | {
     "int8", "int16", "int64", "float16", "float64", "round_even16", "round_even32", "round_even64", "shared_aliasing",
-    "subgroups",
+    "subgroups", "integer_dot",
 }  # fmt: skip
 _WITHOUT_F64 = _USUAL - {"float64", "preserve_nan64", "round_even64"}
 _SHRINKING = frozenset({"shrinks_shared_vectors"})
@@ -118,7 +118,8 @@ NAMED_TARGETS: dict[str, dict[str, Any]] = {
         "matrix_shapes": [(8, 8, 8, *types) for types in ((f16, f16), (f16, f32), (u8, u32), (i8, i32))],
     },
     "swiftshader": _images(16384, 2048) | {
-        "is_cpu": True, "vulkan_version": (1, 3), "features": _PRESERVE_NAN | {"subgroups"}, "max_invocations": 256,
+        "is_cpu": True, "vulkan_version": (1, 3), "features": _PRESERVE_NAN | {"subgroups", "integer_dot"},
+        "max_invocations": 256,
         "max_workgroup_size": (256, 256, 64), "max_shared_bytes": 32768, "max_storage_buffers": 30,
         "max_buffer_bytes": 1 << 30, "max_sampled_images": 200, "max_storage_images": 16, "subgroup_size": 4,
         "max_subgroups": 64,

@@ -26,6 +26,7 @@ FEATURES = {
     "round_even32": "shaderRoundingModeRTEFloat32",
     "round_even64": "shaderRoundingModeRTEFloat64",
     "atomic_float_add": "shaderBufferFloat32AtomicAdd and shaderSharedFloat32AtomicAdd",
+    "integer_dot": "shaderIntegerDotProduct",
     "shared_aliasing": "workgroupMemoryExplicitLayout, with its 8- and 16-bit access",
     "subgroups": "subgroupSizeControl, computeFullSubgroups, and subgroup shuffles in compute shaders",
     "cooperative_matrix": "cooperativeMatrix and vulkanMemoryModel (with device scope)",

@@ -128,6 +128,15 @@ def _subgroups(target: pu.Target) -> Iterator[KernelCheck]:
     yield KernelCheck("a sum across lanes", sums, (_random(pu.i32, 7, 333),), schedule)
 
 
+def _integer_dots(target: pu.Target) -> Iterator[KernelCheck]:
+    words, vector, k = pu.Input("a", pu.u32, (7, 4)), pu.Input("b", pu.i8, (32,)), pu.RVar("k", 32)
+    code, sums = words[y, k // 8] >> pu.cast(pu.u32, k % 8 * 4) & 15, pu.Func("sums", (7,))
+    sums[y] = pu.sum(pu.cast(pu.i32, code) * pu.cast(pu.i32, vector[k]), k)
+    schedule = pu.Schedule()
+    schedule[sums].update(0).hoist_factors(k)
+    yield KernelCheck("a product of nibbles and bytes", sums, (_random(pu.u32, 7, 4), _random(pu.i8, 32)), schedule)
+
+
 def _product(dtype: pu.DType, target: pu.Target) -> KernelCheck:
     layer = linalg.Matmul(pu.Input("a", dtype, (72, 96)), pu.Input("b", dtype, (96, 80)))
     arguments = _random(dtype, 72, 96), _random(dtype, 96, 80)
@@ -153,6 +162,7 @@ GROUPS = {
     "float16": CheckGroup(_halves, switches=("no_float16",)),
     "float64": CheckGroup(_doubles, "float64"),
     "float atomics": CheckGroup(partial(_histogram, pu.f32), "atomic_float_add"),
+    "integer dot products": CheckGroup(_integer_dots, "integer_dot"),
     "subgroups": CheckGroup(_subgroups, "subgroups", ("no_subgroups",)),
     "matrix units": CheckGroup(_matrix_units, "cooperative_matrix", ("hidden_fragments", "no_matrix_units")),
 }

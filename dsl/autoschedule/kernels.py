@@ -27,10 +27,10 @@ from .templates.context import SchedulingContext
 from .templates.folds import match_fold, schedule_fold
 from .templates.local_scatters import match_local_scatter, schedule_local_scatter
 from .templates.loops import partial_results_name
-from .templates.matmul import schedule_matmul
-from .templates.matvec import MatvecKernel, match_matvec, schedule_matvec, settle_prologue
 from .templates.normalizations import match_normalization, schedule_normalization
 from .templates.pointwise import schedule_pointwise
+from .templates.products.matmul import schedule_matmul
+from .templates.products.matvec import MatvecKernel, match_matvec, private_products, schedule_matvec, settle_prologue
 from .templates.ragged import schedule_ragged
 from .templates.recurrences import match_recurrence, schedule_recurrence
 from .templates.reductions import schedule_reduction
@@ -102,6 +102,8 @@ def _form_kernels(
             for producer in (nest for func in fold.producers for nest in flow.writers.get(func, ())):
                 producer.fused_into = consumer
     for group in match_sibling_writes(context, nests, flow):
+        if all(private_products(context, nest, flow) for nest in group):
+            continue  # Each does better to join its product's kernel, which saves a barrier.
         kernels |= {nest: partial(schedule_sibling_write, context, nest, group[0]) for nest in group}
     matvecs, recomputed = list[MatvecKernel](), set[FusedNest]()
     for nest in reversed(nests):

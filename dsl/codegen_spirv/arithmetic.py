@@ -17,7 +17,7 @@ from ..ir.node import Node, Op
 from .casts import bitcast, cast, convert_float, narrow
 from .function import FunctionBuilder
 from .module import Id
-from .spirv import GLSL, Opcode
+from .spirv import GLSL, Capability, Opcode
 
 # The instruction for floats, signed integers, unsigned integers and bools; 0 where there is none.
 _DIRECT = {
@@ -39,6 +39,8 @@ _MAY_NEGATE = frozenset({Op.NEG, Op.NOT, Op.SUB, Op.MUL, Op.XOR})
 _COLUMN = {"float": 0, "int": 1, "uint": 2, "bool": 3}
 # Float arithmetic that a driver may neither reassociate nor merge with its neighbours.
 _STRICT = {"StrictAdd": Opcode.FAdd, "StrictSub": Opcode.FSub, "StrictMul": Opcode.FMul, "StrictFma": Opcode.ExtInst}
+_ON_PAIRS = {"PairAdd": Opcode.FAdd, "PairSub": Opcode.FSub, "PairMul": Opcode.FMul}
+_PACKED_BYTES = 0  # SPIR-V's PackedVectorFormat4x8Bit
 
 
 def _direct(code: FunctionBuilder, node: Node, *operands: Id) -> Id:
@@ -235,7 +237,13 @@ def _product(code: FunctionBuilder, node: Node, result: Id, *factors: Id) -> Id:
 
 
 def _native(code: FunctionBuilder, node: NativeCall, *operands: Id) -> Id:
-    """GLSL.std.450, the two float tests, two instructions on words, and a 64-bit value to and from its words."""
+    """GLSL.std.450, the two float tests, some instructions on words, and a 64-bit value to and from its words."""
+    if node.name == "DotBytes":  # of four signed bytes and four unsigned ones
+        code.module.require("integer_dot", Capability.DotProduct, Capability.DotProductInput4x8BitPacked)
+        code.module.extend("SPV_KHR_integer_dot_product", (1, 6))
+        return code.pure(Opcode.SUDot, code.module.scalar(i32), *operands, _PACKED_BYTES)
+    if node.name in _ON_PAIRS or node.name in ("JoinHalves", "LowHalf", "HighHalf"):
+        return _on_pairs(code, node, *operands)
     if node.dtype is bool_:
         return code.pure({"IsNan": Opcode.IsNan, "IsInf": Opcode.IsInf}[node.name], code.bool, *operands)
     if node.name == "JoinWords":
@@ -256,6 +264,21 @@ def _native(code: FunctionBuilder, node: NativeCall, *operands: Id) -> Id:
     result = code.fresh(_STRICT[node.name], code.module.scalar(node.dtype), *extended, *operands)
     code.forbid_contraction(result)
     return result
+
+
+def _on_pairs(code: FunctionBuilder, node: NativeCall, *operands: Id) -> Id:
+    """Two f16 values, held as one u32."""
+    pair, word = code.module.vector(f16, 2), code.module.scalar(u32)
+    if node.name == "JoinHalves":
+        return code.pure(Opcode.Bitcast, word, code.pure(Opcode.CompositeConstruct, pair, *operands))
+    vectors = [code.pure(Opcode.Bitcast, pair, operand) for operand in operands]
+    if node.name not in _ON_PAIRS:
+        return code.pure(Opcode.CompositeExtract, code.module.scalar(f16), vectors[0], int(node.name == "HighHalf"))
+    result = code.pure(_ON_PAIRS[node.name], pair, *vectors)
+    # As in `_arithmetic`, a driver must not merge this operator's constant with another's.
+    if any(not arg.free for arg in node.args):
+        code.forbid_contraction(result)
+    return code.pure(Opcode.Bitcast, word, result)
 
 
 RULES: dict[Op, Callable[..., Id]] = {

@@ -106,6 +106,7 @@ class Opcode:
     Return = 253
     GroupNonUniformShuffle = 345
     GroupNonUniformShuffleXor = 346
+    SUDot = 4452
     TypeCooperativeMatrixKHR = 4456
     CooperativeMatrixLoadKHR = 4457
     CooperativeMatrixStoreKHR = 4458
@@ -122,6 +123,8 @@ class Capability:
     Int8 = 39
     GroupNonUniform = 61
     GroupNonUniformShuffle = 65
+    DotProductInput4x8BitPacked = 6018
+    DotProduct = 6019
     WorkgroupMemoryExplicitLayoutKHR = 4428
     WorkgroupMemoryExplicitLayout8BitAccessKHR = 4429
     WorkgroupMemoryExplicitLayout16BitAccessKHR = 4430

@@ -12,9 +12,9 @@ from pumice.runtime.dtypes import DType, bool_
 from . import index as ix
 from .buffers import Buffer, Lane, Load
 from .constant_folding import FOLDABLE, Number, convert, fold
-from .expressions import Const, Local, NativeCall, Sum
+from .expressions import Const, IntConst, Local, NativeCall, Sum
 from .index import FALSE, TRUE
-from .node import Node, Op, index_type, make
+from .node import Node, Op, fits_index, index_type, make
 
 COMPARISONS = frozenset({Op.LT, Op.LE, Op.EQ, Op.NE})
 _BINARY = FOLDABLE - {Op.CAST, Op.BITCAST, Op.NOT, Op.NEG}
@@ -60,11 +60,38 @@ def binary(op: Op, a: Node, b: Node) -> Node:
         return make(op, bool_ if op in COMPARISONS else dtype, (a, b))
     if isinstance(b, Const) and _is_right_identity(op, b):
         return a
+    if isinstance(b, IntConst) and (divided := _divided_as_index(op, a, b.value)):
+        return cast(dtype, divided)
     if op is Op.DIV and isinstance(b, Const) and b.value == 0:  # lavapipe leaves such a quotient undefined
         return binary(Op.MUL, a, const(dtype, math.copysign(math.inf, b.value)))
     if isinstance(a, Const) and op in (Op.ADD, Op.MUL, Op.OR, Op.XOR) and _is_right_identity(op, a):
         return b
     return _folded(op, bool_ if op in COMPARISONS else dtype, (a, b))
+
+
+def _divided_as_index(op: Op, value: Node, operand: int) -> Node | None:
+    """A quotient or remainder of a coordinate, if the rules for indices simplify it: `i32(8*i + 3) % 8` is 3."""
+    if op is Op.SHR and 0 <= operand < 16:
+        op, operand = Op.FLOOR_DIV, 1 << operand
+    elif op is Op.AND and operand & (operand + 1) == 0:
+        op, operand = Op.MOD, operand + 1
+    if op not in (Op.FLOOR_DIV, Op.MOD) or not 0 < operand <= index_type.max or not (index := _exact_index(value)):
+        return None
+    result = _INDEX_BINARY[op](index, ix.const(operand))
+    return None if result.op is op and result.args[0] is index else result
+
+
+def _exact_index(value: Node) -> Node | None:
+    """The index that equals `value`, if that is made of indices and constants by arithmetic that never wraps."""
+    if value.op is Op.CAST and value.args[0].dtype is index_type:
+        index = value.args[0]
+    elif value.op in (Op.ADD, Op.SUB, Op.MUL) and isinstance(constant := value.args[1], IntConst):
+        if not fits_index(constant) or not (inner := _exact_index(value.args[0])):
+            return None
+        index = _INDEX_BINARY[value.op](inner, ix.const(constant.value))
+    else:
+        return None
+    return index if fits_index(index) and value.dtype.min <= index.lo and index.hi <= value.dtype.max else None
 
 
 def _is_right_identity(op: Op, operand: Const) -> bool:

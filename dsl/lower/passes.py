@@ -16,6 +16,7 @@ from .kernel.context import KernelContext
 from .kernel.early_loads import issue_loads_early
 from .kernel.expand_math import expand_math_calls
 from .kernel.fragment_layout import guard_fragment_layout
+from .kernel.pair_halves import pair_halves
 from .kernel.partition_loops import partition_loops
 from .kernel.subgroup_size import choose_subgroup_size
 from .kernel.textures import fetch_texels
@@ -84,5 +85,6 @@ PASSES = (
     KernelPass(insert_bounds_checks),
     KernelPass(widen_indices),
     KernelPass(emulate_types),
+    KernelPass(pair_halves),
     KernelPass(issue_loads_early),
 )

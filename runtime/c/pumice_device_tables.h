@@ -17,9 +17,10 @@ enum {
     PUMICE_FEATURE_ROUND_EVEN32 = 1 << 10,
     PUMICE_FEATURE_ROUND_EVEN64 = 1 << 11,
     PUMICE_FEATURE_ATOMIC_FLOAT_ADD = 1 << 12,
-    PUMICE_FEATURE_SHARED_ALIASING = 1 << 13,
-    PUMICE_FEATURE_SUBGROUPS = 1 << 14,
-    PUMICE_FEATURE_COOPERATIVE_MATRIX = 1 << 15
+    PUMICE_FEATURE_INTEGER_DOT = 1 << 13,
+    PUMICE_FEATURE_SHARED_ALIASING = 1 << 14,
+    PUMICE_FEATURE_SUBGROUPS = 1 << 15,
+    PUMICE_FEATURE_COOPERATIVE_MATRIX = 1 << 16
 };
 
 enum {
@@ -78,6 +79,7 @@ enum {
     "round_even32", \
     "round_even64", \
     "atomic_float_add", \
+    "integer_dot", \
     "shared_aliasing", \
     "subgroups", \
     "cooperative_matrix"
@@ -98,7 +100,7 @@ enum {
     {"VK_KHR_pipeline_executable_properties", VK_API_VERSION_1_1, UINT32_MAX, 1000269000, false}, \
     {"VK_KHR_portability_subset", VK_API_VERSION_1_1, UINT32_MAX, 0, false}, \
     {"VK_KHR_driver_properties", VK_API_VERSION_1_1, VK_API_VERSION_1_2, 0, true}, \
-    {"VK_KHR_shader_integer_dot_product", VK_API_VERSION_1_1, VK_API_VERSION_1_3, 0, true}, \
+    {"VK_KHR_shader_integer_dot_product", VK_API_VERSION_1_1, VK_API_VERSION_1_3, 1000280000, false}, \
     {"VK_NV_shader_sm_builtins", VK_API_VERSION_1_1, UINT32_MAX, 0, true}, \
     {"VK_AMD_shader_core_properties2", VK_API_VERSION_1_1, UINT32_MAX, 0, true}
 
@@ -117,6 +119,7 @@ enum {
     {PUMICE_FEATURE_BFLOAT16_MATRIX | PUMICE_FEATURE_COOPERATIVE_MATRIX, true, PROMOTED(1000211000, 1, 2, vulkanMemoryModelDeviceScope)}, \
     {PUMICE_FEATURE_ATOMIC_FLOAT_ADD, false, EXTENDED(1000260000, 1) /* shaderBufferFloat32AtomicAdd */}, \
     {PUMICE_FEATURE_ATOMIC_FLOAT_ADD, false, EXTENDED(1000260000, 5) /* shaderSharedFloat32AtomicAdd */}, \
+    {PUMICE_FEATURE_INTEGER_DOT, false, PROMOTED(1000280000, 0, 3, shaderIntegerDotProduct)}, \
     {PUMICE_FEATURE_SHARED_ALIASING, false, EXTENDED(1000336000, 0) /* workgroupMemoryExplicitLayout */}, \
     {PUMICE_FEATURE_SHARED_ALIASING, false, EXTENDED(1000336000, 2) /* workgroupMemoryExplicitLayout8BitAccess */}, \
     {PUMICE_FEATURE_SHARED_ALIASING, false, EXTENDED(1000336000, 3) /* workgroupMemoryExplicitLayout16BitAccess */}, \

@@ -81,8 +81,9 @@ EXTENSIONS = (
     Extension(
         "VK_KHR_shader_integer_dot_product",
         (1, 3),
+        feature_type=1000280000,
+        flags=("shaderIntegerDotProduct",),
         properties="ShaderIntegerDotProductProperties",
-        is_only_queried=True,
     ),
     Extension("VK_NV_shader_sm_builtins", properties="ShaderSMBuiltinsPropertiesNV", is_only_queried=True),
     Extension("VK_AMD_shader_core_properties2", properties="ShaderCoreProperties2AMD", is_only_queried=True),
@@ -97,6 +98,7 @@ REQUIRED_FLAGS = {
     "float64": ("shaderFloat64",),
     "bfloat16_matrix": ("shaderBFloat16Type", "shaderBFloat16CooperativeMatrix", "cooperativeMatrix", *_MEMORY_MODEL),
     "atomic_float_add": ("shaderBufferFloat32AtomicAdd", "shaderSharedFloat32AtomicAdd"),
+    "integer_dot": ("shaderIntegerDotProduct",),
     "shared_aliasing": (_ALIASING, f"{_ALIASING}8BitAccess", f"{_ALIASING}16BitAccess"),
     "subgroups": ("subgroupSizeControl", "computeFullSubgroups"),
     "cooperative_matrix": ("cooperativeMatrix", *_MEMORY_MODEL),

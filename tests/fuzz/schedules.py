@@ -292,7 +292,8 @@ class Scheduler:
         if len(axes) > 1 and self.choose.chance(15):
             calls.append(f"reorder_storage({', '.join(self.choose.shuffled(axes))})")
         if axes and self.choose.chance(12):
-            calls.append(f"pad_storage({self.choose.pick(axes)}, {self.choose.between(1, 3)})")
+            every = self.choose.pick([None, None, 2, 3]) if isinstance(source, pu.Func) else None
+            calls.append(f"pad_storage({self.choose.pick(axes)}, {self.choose.between(1, 3)}, {every})")
         return calls
 
     def tail(self, nest):
@@ -406,6 +407,7 @@ class Scheduler:
 
     def finish_inner_loops(self, nest):
         choose = self.choose
+        nest.calls += ["load_early()"] * choose.chance(10)
         for loop in nest.loops[::-1]:
             if loop.role != "serial" or not choose.chance(35):
                 continue
@@ -413,6 +415,8 @@ class Scheduler:
             role = "vectorize" if loop is nest.loops[-1] and not loop.reduces and choose.chance(60) else "unroll"
             if loop.extent and loop.extent <= room:
                 loop.role = role
+                if loop is nest.loops[-1] and loop.reduces and choose.chance(25):
+                    role = "hoist_factors"
                 nest.copies *= loop.extent
                 nest.calls.append(f"{role}(v.{loop.name})")
             elif room >= 4:

@@ -123,6 +123,22 @@ def test_kernels_compute_the_exact_value_even_if_a_part_of_it_overflows(request,
         assert found[: len(trees) * count].tolist() == [wrapped(exact_value(t, p)) for t in trees for p in points], seed
 
 
+@pytest.mark.parametrize("seeds", SEEDS)
+def test_dividing_an_index_that_became_a_value(seeds):
+    for seed in seeds:
+        draw = Indices(seed, with_selects=False)
+        if not is_safe(index := simplified(tree := draw.tree())):
+            continue
+        factor, divisor = (1, 8, 3)[seed % 3], 2 << seed % 4
+        value = build.binary(Op.MUL, build.cast(pu.i32, index), build.const(pu.i32, factor))
+        operands = {Op.FLOOR_DIV: divisor, Op.SHR: divisor.bit_length() - 1, Op.MOD: divisor, Op.AND: divisor - 1}
+        for op, operand in operands.items():
+            if (result := build.binary(op, value, build.const(pu.i32, operand))).op in (Op.CAST, Op.CONST):
+                for point in draw.points():
+                    expected = divmod(wrapped(exact_value(tree, point) * factor), divisor)[op in (Op.MOD, Op.AND)]
+                    assert node_value(build.cast(index_type, result), point, wrapped) == expected, (seed, op, point)
+
+
 def _is_within_64_bits(root):
     return fits_index(root) and all(max(-node.lo, node.hi) < 2**62 for node in walk((root,)))
 

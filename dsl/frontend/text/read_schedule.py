@@ -63,8 +63,8 @@ class ScheduleReader(SyntaxEvaluator):
                     raise self.error(statement.value, "this does nothing; write a directive such as f.compute_root()")
 
     def call_function(self, name: Token, call: Trailer) -> Any:
-        if method := {"stage": DirectiveList.stage, "clone": DirectiveList.clone}.get(name.value):
-            return self.call(name, method, call, self._schedule, **self._new_name)
+        if name.value in ("stage", "clone"):
+            return self.call(name, getattr(DirectiveList, name.value), call, self._schedule, **self._new_name)
         if name.value in directives():
             raise self.error(name, f"{name.value} needs a Func to act on, as in f.{name.value}(...)")
         result = super().call_function(name, call)

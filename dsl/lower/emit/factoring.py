@@ -15,6 +15,7 @@ from typing import NamedTuple
 
 from ...ir import build
 from ...ir.node import Node, Op, walk
+from .integer_dots import as_dot_products
 
 
 class Product(NamedTuple):
@@ -24,7 +25,7 @@ class Product(NamedTuple):
     own: Node | None
 
 
-def factored_sum(terms: Sequence[Node]) -> Node:
+def factored_sum(terms: Sequence[Node], has_dot_products: bool) -> Node:
     uses = Counter(node for term in terms for node in walk((term,), lambda node: node.is_opaque))
     one = build.const(terms[0].dtype, 1)
 
@@ -44,7 +45,8 @@ def factored_sum(terms: Sequence[Node]) -> Node:
     groups: dict[Node, list[Node]] = {}
     for common, own in (product for term in terms for product in expanded(term)):
         groups.setdefault(common or one, []).append(own or one)
-    return _sum([build.binary(Op.MUL, common, _sum(parts)) for common, parts in groups.items()])
+    sums = [(has_dot_products and as_dot_products(parts)) or _sum(parts) for parts in groups.values()]
+    return _sum([build.binary(Op.MUL, common, total) for common, total in zip(groups, sums)])
 
 
 def _times(a: Node | None, b: Node | None) -> Node | None:

@@ -45,7 +45,7 @@ def convert_bit_fields(kernel: KernelIR, context: KernelContext) -> KernelIR:
 def _converted(value: Node) -> Node | None:
     """`value` may add small integers to its fields, as a zero point is added."""
     offsets: list[Node] = []
-    while not (fields := _fields(value)):
+    while not (fields := bit_fields_of(value)):
         if not _is_small(value):
             return None
         if value.op in (Op.ADD, Op.SUB) and _is_small(value.args[1]):
@@ -60,17 +60,22 @@ def _converted(value: Node) -> Node | None:
     # A word is shifted as seldom as possible, so that its fields share the shifts.
     start = fields[0].start - fields[0].place
     unit = next((start - shift for shift in (0, 16, 8) if 0 <= start - shift <= _MANTISSA_BITS - width), 0)
-    bits: Node = build.const(u32, (_EXPONENT_BIAS + _MANTISSA_BITS - unit) << _MANTISSA_BITS)
-    for word, start, width, place in fields:
-        shift = start - unit - place
-        moved = build.binary(Op.SHR if shift > 0 else Op.SHL, word, build.const(u32, abs(shift)))
-        bits = build.binary(
-            Op.OR, build.binary(Op.AND, moved, build.const(u32, (1 << width) - 1 << unit + place)), bits
-        )
+    bits = placed_in_mantissa(
+        fields, unit, build.const(u32, (_EXPONENT_BIAS + _MANTISSA_BITS - unit) << _MANTISSA_BITS)
+    )
     correction: Node = build.const(f32, -(1 << _MANTISSA_BITS - unit))
     for offset in offsets:
         correction = build.binary(Op.ADD, correction, offset)
     return build.native("StrictAdd", build.bitcast(f32, bits), correction)
+
+
+def placed_in_mantissa(fields: list[BitField], unit: int, bits: Node, copies: int = 1) -> Node:
+    """`bits`, with the number that `fields` make from bit `unit` upwards. `copies` repeats the masks."""
+    for word, start, width, place in fields:
+        shift, mask = start - unit - place, ((1 << width) - 1 << unit + place) * copies
+        moved = build.binary(Op.SHR if shift > 0 else Op.SHL, word, build.const(u32, abs(shift)))
+        bits = build.binary(Op.OR, build.binary(Op.AND, moved, build.const(u32, mask)), bits)
+    return bits
 
 
 def _with_constant(converted: Node, constant: Node, op: Op) -> Node | None:
@@ -82,16 +87,16 @@ def _with_constant(converted: Node, constant: Node, op: Op) -> Node | None:
     return build.native("StrictAdd", converted.args[0], build.binary(op, converted.args[1], constant))
 
 
-def _fields(value: Node) -> list[BitField]:
+def bit_fields_of(value: Node) -> list[BitField]:
     """The fields that `value` is put together from, the lowest first, or none."""
     if value.dtype.bits != 32 or not value.args:
         return []
     first, last = value.args[0], value.args[-1]
     if value.op is Op.OR:
-        parts = _fields(first), _fields(last)
+        parts = bit_fields_of(first), bit_fields_of(last)
         return sorted(parts[0] + parts[1], key=lambda field: field.place) if all(parts) else []
     if value.op is Op.SHL and isinstance(last, IntConst) and 0 <= last.value < _WIDEST:
-        return [field._replace(place=field.place + last.value) for field in _fields(first)]
+        return [field._replace(place=field.place + last.value) for field in bit_fields_of(first)]
     if value.op is not Op.AND or not isinstance(last, IntConst) or last.value <= 0 or last.value & (last.value + 1):
         return []
     width, start = last.value.bit_length(), 0

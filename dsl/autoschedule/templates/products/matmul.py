@@ -9,21 +9,21 @@ The axes of each kind are fused into one loop, and `tiling.cost_model` picks the
 
 from __future__ import annotations
 
-from ...ir.node import Node
-from ...lower.analysis.algorithm import Axis
-from ...lower.describe.tile_shapes import before_widening, matrix_unit
-from ...tiling.candidates import MatmulConfig
-from ...tiling.cost_model import MatmulProblem, ranked_configs
-from ...tiling.integers import ceil_div, ceil_power, round_up
-from ...tiling.resources import MatmulOperands
-from ..analysis.accesses import Access, largest
-from ..analysis.contractions import Contraction
-from ..analysis.estimates import fixed_extent
-from ..analysis.loop_nests import FusedNest
-from ..choices import Decision
-from .context import SchedulingContext
-from .loops import LoopVar, StageLoops
-from .reductions import schedule_reduction
+from ....ir.node import Node
+from ....lower.analysis.algorithm import Axis
+from ....lower.describe.tile_shapes import before_widening, matrix_unit
+from ....tiling.candidates import MatmulConfig
+from ....tiling.cost_model import MatmulProblem, ranked_configs
+from ....tiling.integers import ceil_div, ceil_power, round_up
+from ....tiling.resources import MatmulOperands
+from ...analysis.accesses import Access, largest
+from ...analysis.contractions import Contraction
+from ...analysis.estimates import fixed_extent
+from ...analysis.loop_nests import FusedNest
+from ...choices import Decision
+from ..context import SchedulingContext
+from ..loops import LoopVar, StageLoops
+from ..reductions import schedule_reduction
 
 _CONFIGS_TO_TUNE = 40
 _MAX_READ_FACTOR = 2  # Counting more would leave no tile at all on a GPU with few registers.

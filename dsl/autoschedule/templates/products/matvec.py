@@ -20,21 +20,21 @@ from typing import NamedTuple
 
 from pumice.runtime.format.program import CHUNK_BYTES
 
-from ...frontend.directives import StageSchedule
-from ...frontend.func import Func
-from ...frontend.variables import Var
-from ...ir import index as ix
-from ...ir.bounds import Bounds, Interval, merge_boxes
-from ...ir.node import Op
-from ...lower.analysis.algorithm import Axis, Function
-from ...tiling.integers import ceil_div, ceil_power, floor_power, round_up
-from ..analysis.estimates import fixed_extent
-from ..analysis.graph import is_accumulation, is_external
-from ..analysis.loop_nests import Dataflow, FusedNest
-from ..choices import Decision
-from .context import SchedulingContext
-from .loops import LoopVar, StageLoops
-from .row_reductions import RowShape, row_reduction_axis, split_row
+from ....frontend.directives import StageSchedule
+from ....frontend.func import Func
+from ....frontend.variables import Var
+from ....ir import index as ix
+from ....ir.bounds import Bounds, Interval, merge_boxes
+from ....ir.node import Op
+from ....lower.analysis.algorithm import Axis, Function
+from ....tiling.integers import ceil_div, ceil_power, floor_power, round_up
+from ...analysis.estimates import fixed_extent
+from ...analysis.graph import is_accumulation, is_external
+from ...analysis.loop_nests import Dataflow, FusedNest
+from ...choices import Decision
+from ..context import SchedulingContext
+from ..loops import LoopVar, StageLoops
+from ..row_reductions import RowShape, row_reduction_axis, split_row
 
 _MIN_DEPTH, _MIN_ROWS = 128, 32
 _MAX_RUN = 32
@@ -101,9 +101,7 @@ def match_matvec(context: SchedulingContext, root: FusedNest, flow: Dataflow) ->
     if not own and (root.reduction_axes or root.nested or root.output.fold or not root.pure_axes):
         return None
     row = own.row if own else context.layouts.output_axes(root)[-1]
-    nests = [flow.fusable[func] for func in root.producers if func in flow.fusable and flow.readers[func] == [root]]
-    found = [each for nest in nests if _is_free(nest) and (each := as_matvec(context, nest))]
-    found = [each for each in found if each.nest.indices == each.nest.stage.indices and not each.sharing]
+    found = private_products(context, root, flow)
     if not (own or found):
         return None
     first = own or found[0]
@@ -119,6 +117,13 @@ def match_matvec(context: SchedulingContext, root: FusedNest, flow: Dataflow) ->
     for each in inner:
         each.nest.fused_into = root
     return MatvecKernel(root, row, products, shape, prologues)
+
+
+def private_products(context: SchedulingContext, reader: FusedNest, flow: Dataflow) -> list[Matvec]:
+    """The products of one vector that only `reader` reads."""
+    nests = [flow.fusable[func] for func in reader.producers if func in flow.fusable and flow.readers[func] == [reader]]
+    found = [each for nest in nests if _is_free(nest) and (each := as_matvec(context, nest))]
+    return [each for each in found if each.nest.indices == each.nest.stage.indices and not each.sharing]
 
 
 def _is_free(nest: FusedNest) -> bool:
@@ -231,7 +236,7 @@ def _bind_product(
     shape: MatvecShape,
 ) -> None:  # fmt: skip
     group, row = loops.split(rows, shape.rows, "own", "group")
-    vectors = []
+    vectors: list[LoopVar] = []
     for loop in loops.over(matvec.sharing):
         outer, inner = loops.split(loop, loop.extent, "vector")
         blocks, vectors = [outer, *blocks], [*vectors, inner]
