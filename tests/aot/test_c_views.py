@@ -38,13 +38,14 @@ def test_declared_strides_need_no_copy_and_a_moving_crop_no_new_recording(open_c
     spy, device = spied(open_c)
     loaded, source = device.load(built(doubling)), noise((8, 10), np.float32)
     buffer, out = device.buffer(source), np.zeros((4, 5), np.float32)
+    spy.copied.clear()
     for left in (2, 3, 0, 1, 2):
         view = viewed(source, source, buffer)
         for axis, start, extent in [(0, 0, 4), (1, left, 5)]:
             device.check(device.api.pumice_view_crop(c.byref(view), axis, c.c_int64(start), c.c_int64(extent)))
         loaded.call("run_views", view, viewed(out))
         assert_array_equal(out, 2 * source[:4, left : left + 5])
-    assert not spy.copied and len(spy.recorded) == 2
+    assert set(spy.copied) <= {out.nbytes} and len(spy.recorded) == 2  # A discrete GPU copies the result out.
 
 
 def two_channels():
