@@ -16,8 +16,9 @@ from ...nn.importer.graph import TensorValue
 from ...nn.ops.control_flow import stepped
 from ...nn.ops.reductions import amax, sum_
 from ...nn.ops.running import cumsum
-from ...nn.promotion import convert
-from ...nn.sizes import Extent, ceil_div
+from ...nn.ops.sorting import searchsorted
+from ...nn.promotion import convert, map_elements
+from ...nn.sizes import Extent, ceil_div, smaller
 from ...nn.tensor import Index, Tensor, define, reduction_vars, require
 from ..builder import GraphBuilder, shape_of
 from ..table import reads
@@ -25,20 +26,32 @@ from .axes import require_rank
 from .indexing import set_places
 
 _BLOCK = 32
+_FEW = 512  # So many keys sort in one kernel. Sorting any number of them takes dozens.
 # A device's quotient is inexact, so the test multiplies. With this margin, a ratio that equals the threshold passes it.
 _ROUNDING = 1 + 2.0**-22
 
 
-def _is_candidate(score: pu.Expr, threshold: Tensor | None) -> Any:
-    return ~pu.isnan(score) if threshold is None else score > threshold[()]
+def _candidates(scores: Tensor, threshold: Tensor | None) -> Tensor:
+    return map_elements(lambda x: ~pu.isnan(x) if threshold is None else x > threshold[()], scores, role="candidates")
 
 
 def _candidate_counts(scores: Tensor, threshold: Tensor | None) -> Tensor:
-    return sum_(define(scores.shape, lambda i: _is_candidate(scores[i], threshold), "candidate"), 2, dtype=pu.i32)
+    return sum_(_candidates(scores, threshold), 2, dtype=pu.i32)
 
 
 def _most_candidates(scores: Tensor, threshold: Tensor) -> Tensor:
     return amax(_candidate_counts(scores, threshold))
+
+
+def _best_first(scores: Tensor, threshold: Tensor | None, counts: Tensor, length: Extent) -> Tensor:
+    """The numbers of each class's candidates, which are gathered into `length` places before they are sorted."""
+    places = define((*counts.shape, length), lambda i: i[2], "places")
+    boxes = searchsorted(cumsum(_candidates(scores, threshold), 2, pu.i32), places, out_int32=True, right=True)
+
+    def key(i: Index) -> pu.Expr:
+        return pu.select(i[2] < counts[i[:2]], scores[(*i[:2], pu.clamp(boxes[i], 0, scores.shape[2] - 1))], -np.inf)
+
+    return Tensor(sort(define(places.shape, key, "keys").source, boxes.func(), descending=True)[1], places.shape)
 
 
 def _corners(boxes: Tensor, order: Tensor, is_centred: bool) -> Tensor:
@@ -115,15 +128,14 @@ def _selected(
     overlap: Tensor,
     least: Tensor | None,
     length: Extent,
+    is_few: bool,
     is_centred: bool,
 ) -> list[Tensor]:
     """For the first `length` places of each class in order of score: whether the box is selected, and which it is."""
     require((), lambda _: (overlap[()] >= 0) & (overlap[()] <= 1), "iou_threshold must be between 0 and 1")
-    keys = define(scores.shape, lambda i: pu.select(_is_candidate(scores[i], least), scores[i], -np.inf), "keys")
-    _, moved = sort(keys.source, define(scores.shape, lambda i: i[2], "boxes").source, descending=True)
-    order = define((*scores.shape[:2], length), lambda i: pu.repeat_edge(moved)[i], "order")
-    most = pu.saturating_cast(pu.i32, limit[()])
-    alive = _survivors(_corners(boxes, order, is_centred), _candidate_counts(scores, least), most, overlap[()])
+    counts, most = _candidate_counts(scores, least), pu.saturating_cast(pu.i32, limit[()])
+    order = _best_first(scores, least, counts, smaller(length, _FEW) if is_few else length)
+    alive = _survivors(_corners(boxes, order, is_centred), counts, most, overlap[()])
     ranks = cumsum(alive, 2, pu.i32)
     return [define(order.shape, lambda i: alive[i] & (ranks[i] <= most), "selected"), order]
 
@@ -159,5 +171,8 @@ def non_max_suppression(
         length = graph.size(graph.apply(_most_candidates, scores, least))
     if length == 0:
         return graph.constant(nothing)
-    selected, order = graph.apply(_selected, boxes, scores, limit, overlap, least, length, bool(center_point_box))
+    is_few = graph.facts.is_at_most(length, _FEW)
+    selected, order = graph.apply(
+        _selected, boxes, scores, limit, overlap, least, length, is_few, bool(center_point_box)
+    )
     return graph.apply(_with_box_numbers, set_places(graph, selected), order)
