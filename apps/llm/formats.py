@@ -166,8 +166,10 @@ def _shift(j: pu.Expr | int, width: int) -> pu.Expr | int:
     return j // 2 * width + j % 2 * 16
 
 
-def dequantized(form: BlockFormat, planes: Mapping[str, pu.Source], row: pu.Expr, k: pu.Expr) -> pu.Expr:
-    """Weight `k` of a row, as an f32."""
+def dequantized(
+    form: BlockFormat, planes: Mapping[str, pu.Source], row: pu.Expr, k: pu.Expr, dtype: pu.DType = pu.f32
+) -> pu.Expr:
+    """Weight `k` of a row. In f32 it is exact, and in f16 the compiler takes two weights at a time."""
 
     def field(plane: str, width: int) -> pu.Expr:
         count = 32 // width
@@ -177,15 +179,15 @@ def dequantized(form: BlockFormat, planes: Mapping[str, pu.Source], row: pu.Expr
     code = field("low", form.low_bits)
     if form.high_bits:
         code |= field("high", form.high_bits) << form.low_bits
-    level: pu.Expr = pu.constant(form.levels, pu.f32)[code] if form.levels else pu.cast(pu.f32, code) - form.zero
+    level: pu.Expr = pu.constant(form.levels, dtype)[code] if form.levels else pu.cast(dtype, code) - form.zero
 
     block = planes["scales"][row, k // form.block]
     group = planes["groups"][row, k // form.group] if form.group else None
     if block.dtype is pu.f16:
         scale = pu.cast(pu.f32, block)
-        return (scale if group is None else scale * group) * level
+        return pu.cast(dtype, scale if group is None else scale * group) * level
     scale, offset = (pu.cast(pu.f32, pu.bitcast(pu.f16, pu.cast(pu.u16, half))) for half in (block, block >> 16))
     if group is not None:
         width = group.dtype.bits // 2
         scale, offset = scale * (group & (1 << width) - 1), offset * (group >> width)
-    return scale * level + offset
+    return pu.cast(dtype, scale) * level + pu.cast(dtype, offset)

@@ -39,7 +39,8 @@ _MAY_NEGATE = frozenset({Op.NEG, Op.NOT, Op.SUB, Op.MUL, Op.XOR})
 _COLUMN = {"float": 0, "int": 1, "uint": 2, "bool": 3}
 # Float arithmetic that a driver may neither reassociate nor merge with its neighbours.
 _STRICT = {"StrictAdd": Opcode.FAdd, "StrictSub": Opcode.FSub, "StrictMul": Opcode.FMul, "StrictFma": Opcode.ExtInst}
-_ON_PAIRS = {"PairAdd": Opcode.FAdd, "PairSub": Opcode.FSub, "PairMul": Opcode.FMul}
+_ON_PAIRS = {"PairAdd": Opcode.FAdd, "PairSub": Opcode.FSub, "PairMul": Opcode.FMul, "PairScale": Opcode.FMul}
+_GLSL_ON_PAIRS = {"PairFma": "Fma", "PairMax": "FMax", "PairAbs": "FAbs"}
 _PACKED_BYTES = 0  # SPIR-V's PackedVectorFormat4x8Bit
 
 
@@ -242,7 +243,7 @@ def _native(code: FunctionBuilder, node: NativeCall, *operands: Id) -> Id:
         code.module.require("integer_dot", Capability.DotProduct, Capability.DotProductInput4x8BitPacked)
         code.module.extend("SPV_KHR_integer_dot_product", (1, 6))
         return code.pure(Opcode.SUDot, code.module.scalar(i32), *operands, _PACKED_BYTES)
-    if node.name in _ON_PAIRS or node.name in ("JoinHalves", "LowHalf", "HighHalf"):
+    if node.name in _ON_PAIRS or node.name in (*_GLSL_ON_PAIRS, "JoinHalves", "LowHalf", "HighHalf"):
         return _on_pairs(code, node, *operands)
     if node.dtype is bool_:
         return code.pure({"IsNan": Opcode.IsNan, "IsInf": Opcode.IsInf}[node.name], code.bool, *operands)
@@ -272,11 +273,15 @@ def _on_pairs(code: FunctionBuilder, node: NativeCall, *operands: Id) -> Id:
     if node.name == "JoinHalves":
         return code.pure(Opcode.Bitcast, word, code.pure(Opcode.CompositeConstruct, pair, *operands))
     vectors = [code.pure(Opcode.Bitcast, pair, operand) for operand in operands]
+    if node.name in _GLSL_ON_PAIRS:
+        result = code.pure(Opcode.ExtInst, pair, code.module.glsl, GLSL[_GLSL_ON_PAIRS[node.name]], *vectors)
+        return code.pure(Opcode.Bitcast, word, result)
     if node.name not in _ON_PAIRS:
         return code.pure(Opcode.CompositeExtract, code.module.scalar(f16), vectors[0], int(node.name == "HighHalf"))
     result = code.pure(_ON_PAIRS[node.name], pair, *vectors)
-    # As in `_arithmetic`, a driver must not merge this operator's constant with another's.
-    if any(not arg.free for arg in node.args):
+    # As in `_arithmetic`, a driver must not merge this operator's constant with another's. Nor may it take a scale out of
+    # a sum, which would then overflow.
+    if node.name == "PairScale" or any(not arg.free for arg in node.args):
         code.forbid_contraction(result)
     return code.pure(Opcode.Bitcast, word, result)
 

@@ -47,6 +47,28 @@ def test_a_factored_sum_of_codes_and_bytes(device, bits, zero, rows, has_dots):
     assert ("integer_dot" in program.kernels[0].features) == ("integer_dot" in target.features)
 
 
+@pytest.mark.parametrize("magnitude", [2e-5, 1, 15000])
+@pytest.mark.parametrize(("bits", "zero", "offset"), [(4, 8, False), (4, 0, True), (8, 128, False), (2, 1, True)])
+def test_f16_weights_are_summed_in_pairs(device, bits, zero, offset, magnitude):
+    count = 32 // bits
+    vector, k, out = pu.Input("vector", pu.f16, (16 * count,)), pu.RVar("k", 16 * count), pu.Func("out", (21,))
+    scale = pu.cast(pu.f16, y + k // 32 + 1) / 64
+    weight = (pu.cast(pu.f16, field(words[y, k // count], pu.cast(pu.u32, k % count * bits), bits)) - zero) * scale
+    out[y] = pu.sum(pu.cast(pu.f32, weight - scale * 3 if offset else weight) * pu.cast(pu.f32, vector[k]), k)
+    s = pu.Schedule()
+    update = s[out].update(0).split(y, yo, yi, 2).split(k, ko, ki, 32).reorder(yo, ko, yi, ki)
+    update.gpu_blocks(yo).gpu_threads(ko).unroll(yi).hoist_factors(ki)
+    given = (RNG.uniform(-4, 4, 16 * count) * magnitude).astype(np.float16)
+    levels = field(WORDS[:, :, None], np.arange(0, 32, bits), bits).reshape(21, -1) - zero - 3 * offset
+    expected = (np.arange(21)[:, None] + np.arange(16 * count) // 32 + 1) / 64 * levels @ given.astype(np.float64)
+    compiled = pu.compile(out, schedule=s)
+    error = np.linalg.norm(compiled(WORDS, given) - expected) / np.linalg.norm(expected)
+    assert error < 2**-9
+    assert (error > 2**-16) == ("float16" in device.target.features), "sums in f32 are far more exact"
+    given[5] = np.nan
+    assert np.isnan(compiled(WORDS, given)).all()
+
+
 def test_a_square_of_a_difference_is_not_multiplied_out(device):
     values, k, out, s = pu.Input("values", pu.f32, (9,)), pu.RVar("k", 8), pu.Func("out"), pu.Schedule()
     out[()] = pu.sum((values[k] - values[8]) * (values[k] - values[8]), k)

@@ -9,12 +9,14 @@ common exactly if it occurs in more than one term. The last sum above doesn't de
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from functools import reduce
 from typing import NamedTuple
 
 from ...ir import build
 from ...ir.node import Node, Op, walk
+from .code_products import with_unrounded_weight
+from .half_products import as_half_products
 from .integer_dots import as_dot_products
 
 
@@ -25,7 +27,11 @@ class Product(NamedTuple):
     own: Node | None
 
 
-def factored_sum(terms: Sequence[Node], has_dot_products: bool) -> Node:
+def factored_sum(terms: Sequence[Node], features: Collection[str]) -> Node:
+    packed_forms = [as_dot_products] if "integer_dot" in features else []
+    given, terms = list(terms), list(map(with_unrounded_weight, terms))
+    if terms != given and "float16" in features:
+        packed_forms.append(as_half_products)
     uses = Counter(node for term in terms for node in walk((term,), lambda node: node.is_opaque))
     one = build.const(terms[0].dtype, 1)
 
@@ -37,7 +43,9 @@ def factored_sum(terms: Sequence[Node], has_dot_products: bool) -> Node:
             # Multiplying two sums out would turn (x - mean)² into a difference of large squares.
             if len(left) == 1 or len(right) == 1:
                 return [Product(_times(a.common, b.common), _times(a.own, b.own)) for a in left for b in right]
-        if node.op in (Op.ADD, Op.SUB) and depth and depth < 8 and any(uses[arg] > 1 for arg in node.args):
+        # A constant stays with its code, whose conversion adds it for free.
+        has_offset = any(uses[arg] > 1 and arg.op is not Op.CONST for arg in node.args)
+        if node.op in (Op.ADD, Op.SUB) and 0 < depth < 8 and has_offset:
             left, right = (expanded(arg, depth + 1) for arg in node.args)
             return left + (right if node.op is Op.ADD else [Product(build.negate(a or one), b) for a, b in right])
         return [Product(None, node)]
@@ -45,7 +53,9 @@ def factored_sum(terms: Sequence[Node], has_dot_products: bool) -> Node:
     groups: dict[Node, list[Node]] = {}
     for common, own in (product for term in terms for product in expanded(term)):
         groups.setdefault(common or one, []).append(own or one)
-    sums = [(has_dot_products and as_dot_products(parts)) or _sum(parts) for parts in groups.values()]
+    sums = [
+        next(filter(None, (form(parts) for form in packed_forms)), None) or _sum(parts) for parts in groups.values()
+    ]
     return _sum([build.binary(Op.MUL, common, total) for common, total in zip(groups, sums)])
 
 

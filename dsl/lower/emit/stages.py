@@ -189,11 +189,11 @@ class StageEmitter:
             raise schedule_error(nest.origins.get(nest.factored or loop.origin), problem, nest, ["reorder it last"])
         steps = [build.substitution({loop.var: ix.const(n)} if loop.repeats else {}) for n in range(int(loop.extent))]
         is_shared = len({at(counts) for at in steps}) == 1
-        sums, has_dot_products = [], "integer_dot" in self.at.memory.kernel.target.features
+        sums, features = [], self.at.memory.kernel.target.features
         for total, term in zip(totals, map(self.at.lower, reducer.terms)):
             counted = term if is_shared else build.select(counts, term, build.const(term.dtype, 0))
             terms = [at(counted) for at in steps]
-            sums.append(build.binary(Op.ADD, total, factored_sum(terms, has_dot_products)) if terms else total)
+            sums.append(build.binary(Op.ADD, total, factored_sum(terms, features)) if terms else total)
         return tuple(sums), steps[0](counts) if is_shared else ix.TRUE
 
     def _updated_in_place(self, loops: LoopPath, pure: LoopPath) -> Body:

@@ -8,6 +8,7 @@ is exact. This is what makes quantised weights cheap: an H200 converts integers 
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from pumice.runtime.dtypes import f32, u32
@@ -69,7 +70,7 @@ def _converted(value: Node) -> Node | None:
     return build.native("StrictAdd", build.bitcast(f32, bits), correction)
 
 
-def placed_in_mantissa(fields: list[BitField], unit: int, bits: Node, copies: int = 1) -> Node:
+def placed_in_mantissa(fields: Sequence[BitField], unit: int, bits: Node, copies: int = 1) -> Node:
     """`bits`, with the number that `fields` make from bit `unit` upwards. `copies` repeats the masks."""
     for word, start, width, place in fields:
         shift, mask = start - unit - place, ((1 << width) - 1 << unit + place) * copies

@@ -8,6 +8,7 @@ apart in one word are converted together too, as `bit_fields.py` converts one, w
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -17,11 +18,11 @@ from ...ir import build
 from ...ir import statements as st
 from ...ir.expressions import NativeCall
 from ...ir.node import Node, Op
-from .bit_fields import bit_fields_of, placed_in_mantissa
+from .bit_fields import BitField, bit_fields_of, placed_in_mantissa
 from .context import KernelContext
 
 _PACKED = {Op.ADD: "PairAdd", Op.SUB: "PairSub", Op.MUL: "PairMul"}
-_MANTISSA_BITS, _BOTH = 10, 0x00010001
+_MANTISSA_BITS, BOTH_HALVES = 10, 0x00010001
 _DEEPEST = 32
 
 
@@ -59,12 +60,25 @@ def _is_packable(a: Node, b: Node) -> bool:
 def _converted_together(a: Node, b: Node) -> Node | None:
     if a.op is not Op.CAST or b.op is not Op.CAST or not a.args[0].dtype.is_integer:
         return None
-    lower, upper = bit_fields_of(a.args[0]), bit_fields_of(b.args[0])
-    width = max((field.place + field.width for field in lower), default=_MANTISSA_BITS + 1)
-    if width > _MANTISSA_BITS or upper != [field._replace(start=field.start + 16) for field in lower]:
-        return None
-    unit = (
-        (lower[0].start - lower[0].place) % 8 if (lower[0].start - lower[0].place) % 8 + width <= _MANTISSA_BITS else 0
+    lower, upper = (tuple(bit_fields_of(each.args[0])) for each in (a, b))
+    fits = lower and max(field.place + field.width for field in lower) <= _MANTISSA_BITS
+    return converted_pair(lower) if fits and upper == upper_neighbour(lower) else None
+
+
+def upper_neighbour(code: Sequence[BitField]) -> tuple[BitField, ...]:
+    return tuple(field._replace(start=field.start + 16) for field in code)
+
+
+def converted_pair(code: Sequence[BitField], offset: int = 0) -> Node:
+    """A code and its upper neighbour as f16, with `offset` added to each. That may be minus half their range."""
+    unit = (code[0].start - code[0].place) % 8
+    if unit + max(field.place + field.width for field in code) > _MANTISSA_BITS:
+        unit = 0
+    leading = 1 << _MANTISSA_BITS - unit
+    return NativeCall(
+        "PairSub", u32, (placed_in_mantissa(code, unit, _twice(leading), BOTH_HALVES), _twice(leading - offset))
     )
-    leading = build.const(u32, int(np.float16(1 << _MANTISSA_BITS - unit).view(np.uint16)) * _BOTH)
-    return NativeCall("PairSub", u32, (placed_in_mantissa(lower, unit, leading, _BOTH), leading))
+
+
+def _twice(value: int) -> Node:
+    return build.const(u32, int(np.float16(value).view(np.uint16)) * BOTH_HALVES)
