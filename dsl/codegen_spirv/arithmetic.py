@@ -279,8 +279,8 @@ def _on_pairs(code: FunctionBuilder, node: NativeCall, *operands: Id) -> Id:
     if node.name not in _ON_PAIRS:
         return code.pure(Opcode.CompositeExtract, code.module.scalar(f16), vectors[0], int(node.name == "HighHalf"))
     result = code.pure(_ON_PAIRS[node.name], pair, *vectors)
-    # As in `_arithmetic`, a driver must not merge this operator's constant with another's. Nor may it take a scale out of
-    # a sum, which would then overflow.
+    # As in `_arithmetic`, a driver must not merge this operator's constant with another's. Nor may it take a scale out
+    # of a sum, which would then overflow.
     if node.name == "PairScale" or any(not arg.free for arg in node.args):
         code.forbid_contraction(result)
     return code.pure(Opcode.Bitcast, word, result)
