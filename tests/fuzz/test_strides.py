@@ -20,6 +20,9 @@ class Slice:
         starts = [draw.randrange(4) for _ in shape]
         self.index = (1, *[slice(a, a + n * step, step) for a, n, step in zip(starts, shape, steps)], ...)
         extents = [start + n * step + draw.randrange(3) for start, n, step in zip(starts, shape, steps)]
+        if draw.random() < 0.5:  # Aligned arrays run kernels of their own.
+            self.index = (1, *[slice(0, n) for n in shape], ...)
+            extents = [n + -n % 16 if axis == self.order[-1] else n for axis, n in enumerate(shape)]
         self.host = np.ones([3, *[extents[axis] for axis in self.order]], dtype)
         self.whole = device.array(self.host)
         self.view = self.within(self.whole)

@@ -161,3 +161,16 @@ def test_a_pipeline_with_strides_can_be_tuned(device, monkeypatch, tmp_path):
     pipeline, data = doubling(strides=(1, "pitch")), noise((3, 5), np.float32)
     schedule = pu.tune(pipeline, [data], budget=0.01, device=device)
     assert_array_equal(pu.compile(pipeline, schedule=schedule, device=device)(data), 2 * data)
+
+
+def test_an_aligned_call_runs_the_kernel_that_a_promise_would_give(device):
+    run, host = pu.compile(doubling((8, 64)), device=device), noise((8, 96), np.float32)
+    promised = pu.build(doubling((8, 64), (pu.Size("pitch", multiple_of=4), 1), align=16), target=device.target)
+    sizes = {}
+    for start, width in [(0, 96), (4, 96), (3, 96), (4, 95)]:
+        view = device.array(host[:, :width])[:, start : start + 64]
+        assert_array_equal(run(view), 2 * host[:, start : start + 64])
+        (step,) = run.profile(view, runs=1).steps
+        sizes[start, width] = len(run.program.kernels[step.kernel].spirv)
+    (only,) = promised.kernels
+    assert sizes[0, 96] == sizes[4, 96] == len(only.spirv) != sizes[3, 96] == sizes[4, 95]

@@ -32,7 +32,7 @@ class KernelMemory:
         self._facts = facts_of(kernel.runs)
         self._guards: dict[Node, Node] = {}
         self.storage: dict[Function, FunctionStorage] = {
-            function: replace(whole, layout=whole.layout.mapped(on_device))
+            function: replace(whole, layout=whole.layout.mapped(on_device), base=on_device(whole.base))
             for function, whole in kernel.device_storage.items()
         }
         # The buffers through which this kernel's threads pass values to each other, and whose each one is.

@@ -27,6 +27,7 @@ from ..plan.errors import schedule_error
 from ..plan.loops import LoopNest
 from ..plan.placements import Placement, Plan
 from ..plan.variants import assumptions, select_directives, variants
+from .aligned_variants import alignment_cases
 from .program_ir import ProgramIR
 from .tasks import CopiedRange, HostLoop, Launch, Task, Transfer, launches_in
 from .update_order import with_updates_delayed
@@ -129,7 +130,7 @@ class _TaskMaker:
         program, nest, name = self._program, placement.nests[position], placement.function.name
         nests = [each for computed in self._plan.computed_by(placement, nest) for each in computed.nests]
         sources = [function.source for each in nests for function in (each.destination, each.stage.function)]
-        found = []
+        used, found = [function for each in nests for function in (each.destination, *each.producers())], []
         for condition, chosen in variants(self._specializations, sources, self._plan.algorithm.host_index):
             plan, root = self._plan, placement
             if chosen:
@@ -141,10 +142,11 @@ class _TaskMaker:
                     raise schedule_error(self._specializations[0], problem, nest, choices)
                 root = roots[name]
             runs = build.all_of((condition, build.any_of(each.function.is_needed for each in (root, *root.siblings))))
-            if runs is not ix.FALSE:
-                storage = self._memory.__getitem__
-                kernel = describe_kernel(plan, root, root.nests[position], storage, runs, assumptions(condition))
-                found += split_by_sum_length(kernel)
+            for is_case, assumed in alignment_cases(self._plan.algorithm, used):
+                if (case_runs := build.all_of((runs, is_case))) is not ix.FALSE:
+                    storage, known = self._memory.__getitem__, assumed | assumptions(condition)
+                    kernel = describe_kernel(plan, root, root.nests[position], storage, case_runs, known)
+                    found += split_by_sum_length(kernel)
         return tuple(found)
 
 
