@@ -71,8 +71,8 @@ def room_to_grow(
     evaluate, found = ValueEvaluator(program), None
     in_use = [(ref, values[ref]) for ref in program.arenas]
     for array in loaded.arrays:
-        ref = program.buffers[array.buffer].nbytes
-        in_use.append((ref, max(values[ref], allocated.get(array.buffer, 0))))
+        size = program.buffers[array.buffer].nbytes
+        in_use.append((size, max(values[size], allocated.get(array.buffer, 0))))
     for scale in _SCALES:
         sizes, params = [0] * len(program.sizes), {}
         for ref, value in enumerate(program.values):
