@@ -17,7 +17,7 @@ from typing import Any, overload
 
 import pumice as pu
 
-from ._counting import BALLOT, bits_below, ceil_div, checked_shape, sums_before
+from ._counting import BALLOT, bits_below, ceil_div, checked_shape
 
 _DIGITS, _NIBBLES = 256, 16  # The values of a byte, and of half of one.
 _TILE, _TILES = 8 * BALLOT, 16
@@ -134,13 +134,17 @@ class _Pass:
     def sorted(self) -> pu.Func:
         rows, block, digit, other = self._rows, self._block, pu.Var("digit"), pu.RVar("other", _DIGITS)
         firsts = self._first_places()
-        counts = pu.Func(f"{self._name}_counts", (*self._blocks, _DIGITS))
-        counts[(*block, digit)] = firsts[(*block, _TILES, digit)] - firsts[(*block, 0, digit)]
-        before, totals = sums_before(counts, (*block, digit), len(rows), levels=1)
-        smaller = pu.Func(f"{self._name}_smaller", totals.shape)
-        smaller[(*rows, digit)] = pu.sum(pu.select(other < digit, totals[(*rows, other)], 0), other)
+        # For each digit, how many items have it in the blocks before this one. A last row has those of all the blocks.
+        *shape, count = self._blocks
+        before, earlier = pu.Func(f"{self._name}_before", (*shape, count + 1, _DIGITS)), (*rows, block[-1] - 1)
+        in_earlier = firsts[(*earlier, _TILES, digit)] - firsts[(*earlier, 0, digit)]
+        before[(*block, digit)] = pu.select(block[-1] > 0, in_earlier, 0)
+        step = pu.RVar("step", count, start=1)
+        before[(*rows, step, digit)] += before[(*rows, step - 1, digit)]
+        smaller = pu.Func(f"{self._name}_smaller", (*shape, _DIGITS))
+        smaller[(*rows, digit)] = pu.sum(pu.select(other < digit, before[(*rows, count, other)], 0), other)
         # How far the run of each digit moves, from its place in its sorted block to its place in the result.
-        moves = pu.Func(f"{self._name}_moves", counts.shape)
+        moves = pu.Func(f"{self._name}_moves", (*self._blocks, _DIGITS))
         moves[(*block, digit)] = smaller[(*rows, digit)] + before[(*block, digit)] - firsts[(*block, 0, digit)]
 
         r = pu.RVar("r", self._items.shape[-1])

@@ -22,6 +22,7 @@ from .loops import LoopVar
 
 _MIN_LENGTH = 64
 _LONGEST_RUN = 32
+_NARROW = 8  # lines
 
 
 def match_recurrence(context: SchedulingContext, nest: FusedNest) -> Recurrence | None:
@@ -51,8 +52,9 @@ def schedule_recurrence(context: SchedulingContext, nest: FusedNest, recurrence:
     threads = 1
     if _may_scan(context, nest, recurrence):
         threads = _threads_per_line(context, nest, recurrence, is_along_memory)
-    # Down columns, a subgroup's width of neighbouring lines makes each load coalesce.
-    together = 1 if is_along_memory else min(machine.subgroup_threads, ceil_power(lines))
+    # Down columns, neighbouring lines make each load coalesce. Fewer of them still fill a sector, and reach more units.
+    is_wide = threads == 1 or lines >= machine.subgroup_threads * machine.compute_units
+    together = 1 if is_along_memory else min(machine.subgroup_threads if is_wide else _NARROW, ceil_power(lines))
     filling = min(machine.workgroup_threads // threads, floor_power(lines / machine.compute_units))
     together = max(together, filling, min(machine.subgroup_threads // threads, ceil_power(lines)), 1)
     threads = min(threads, max(_most_threads(context, recurrence) // together, 1))
