@@ -14,7 +14,7 @@ _PRESERVE_NAN = frozenset({"preserve_nan16", "preserve_nan32", "preserve_nan64"}
 # What all of these have, unless it is taken out below.
 _USUAL = _PRESERVE_NAN | {
     "int8", "int16", "int64", "float16", "float64", "round_even16", "round_even32", "round_even64", "shared_aliasing",
-    "subgroups", "integer_dot",
+    "subgroups", "integer_dot", "atomic_int64",
 }  # fmt: skip
 _WITHOUT_F64 = _USUAL - {"float64", "preserve_nan64", "round_even64"}
 _SHRINKING = frozenset({"shrinks_shared_vectors"})
@@ -98,7 +98,7 @@ NAMED_TARGETS: dict[str, dict[str, Any]] = {
         "quirks": _SHRINKING,
     },
     "apple-m1": _LARGE | _descriptors(1 << 20) | _images(16384, 16384) | {
-        "family": "apple", "compute_units": 8, "features": _WITHOUT_F64, "subgroup_size": 32,
+        "family": "apple", "compute_units": 8, "features": _WITHOUT_F64 - {"atomic_int64"}, "subgroup_size": 32,
         "max_workgroup_size": (1024, 1024, 64), "max_workgroups": (2**31 - 1, 65535, 65535), "max_shared_bytes": 32768,
         "max_buffer_bytes": 2**31 - 1,
     },

@@ -30,6 +30,7 @@ FEATURES = {
     "shared_aliasing": "workgroupMemoryExplicitLayout, with its 8- and 16-bit access",
     "subgroups": "subgroupSizeControl, computeFullSubgroups, and subgroup shuffles in compute shaders",
     "cooperative_matrix": "cooperativeMatrix and vulkanMemoryModel (with device scope)",
+    "atomic_int64": "shaderBufferInt64Atomics",
 }
 
 

@@ -38,6 +38,8 @@ def emit_atomic(code: FunctionBuilder, values: Values, statement: Atomic) -> Non
     if dtype.is_float:
         module.require("atomic_float_add", Capability.AtomicFloat32AddEXT)
         module.extend("SPV_EXT_shader_atomic_float_add")
+    if dtype.bits == 64:
+        module.require("atomic_int64", Capability.Int64Atomics)
     opcode = Opcode.AtomicFAddEXT if dtype.is_float else _INTEGER[statement.op][dtype.is_signed]
     previous = code.fresh(opcode, module.scalar(dtype), pointer, scope, relaxed, operand)
     if statement.high is not None:

@@ -119,6 +119,7 @@ class Capability:
     Float16 = 9
     Float64 = 10
     Int64 = 11
+    Int64Atomics = 12
     Int16 = 22
     Int8 = 39
     GroupNonUniform = 61

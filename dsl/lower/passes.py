@@ -12,6 +12,7 @@ from ..ir.statements import KernelIR
 from .emulate import emulate_types
 from .kernel.bit_fields import convert_bit_fields
 from .kernel.bounds_checks import insert_bounds_checks
+from .kernel.combine_atomics import combine_atomics
 from .kernel.context import KernelContext
 from .kernel.early_loads import issue_loads_early
 from .kernel.expand_math import expand_math_calls
@@ -84,6 +85,7 @@ PASSES = (
     KernelPass(vectorize_accesses),
     KernelPass(insert_bounds_checks),
     KernelPass(widen_indices),
+    KernelPass(combine_atomics),
     KernelPass(emulate_types),
     KernelPass(pair_halves),
     KernelPass(issue_loads_early),

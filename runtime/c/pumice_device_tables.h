@@ -20,7 +20,8 @@ enum {
     PUMICE_FEATURE_INTEGER_DOT = 1 << 13,
     PUMICE_FEATURE_SHARED_ALIASING = 1 << 14,
     PUMICE_FEATURE_SUBGROUPS = 1 << 15,
-    PUMICE_FEATURE_COOPERATIVE_MATRIX = 1 << 16
+    PUMICE_FEATURE_COOPERATIVE_MATRIX = 1 << 16,
+    PUMICE_FEATURE_ATOMIC_INT64 = 1 << 17
 };
 
 enum {
@@ -50,6 +51,7 @@ enum {
     PUMICE_EXTENSION_KHR_SHADER_FLOAT16_INT8,
     PUMICE_EXTENSION_KHR_SHADER_SUBGROUP_EXTENDED_TYPES,
     PUMICE_EXTENSION_KHR_VULKAN_MEMORY_MODEL,
+    PUMICE_EXTENSION_KHR_SHADER_ATOMIC_INT64,
     PUMICE_EXTENSION_KHR_SHADER_FLOAT_CONTROLS,
     PUMICE_EXTENSION_EXT_SUBGROUP_SIZE_CONTROL,
     PUMICE_EXTENSION_KHR_MAINTENANCE4,
@@ -82,7 +84,8 @@ enum {
     "integer_dot", \
     "shared_aliasing", \
     "subgroups", \
-    "cooperative_matrix"
+    "cooperative_matrix", \
+    "atomic_int64"
 
 #define PUMICE_EXTENSION_ROWS \
     {"VK_KHR_16bit_storage", VK_API_VERSION_1_1, VK_API_VERSION_1_1, 1000083000, false}, \
@@ -90,6 +93,7 @@ enum {
     {"VK_KHR_shader_float16_int8", VK_API_VERSION_1_1, VK_API_VERSION_1_2, 1000082000, false}, \
     {"VK_KHR_shader_subgroup_extended_types", VK_API_VERSION_1_1, VK_API_VERSION_1_2, 1000175000, false}, \
     {"VK_KHR_vulkan_memory_model", VK_API_VERSION_1_1, VK_API_VERSION_1_2, 1000211000, false}, \
+    {"VK_KHR_shader_atomic_int64", VK_API_VERSION_1_1, VK_API_VERSION_1_2, 1000180000, false}, \
     {"VK_KHR_shader_float_controls", VK_API_VERSION_1_1, VK_API_VERSION_1_2, 0, false}, \
     {"VK_EXT_subgroup_size_control", VK_API_VERSION_1_1, VK_API_VERSION_1_3, 1000225002, false}, \
     {"VK_KHR_maintenance4", VK_API_VERSION_1_1, VK_API_VERSION_1_3, 1000413000, false}, \
@@ -109,7 +113,7 @@ enum {
     {PUMICE_FEATURE_INT8, false, PROMOTED(1000177000, 0, 2, storageBuffer8BitAccess)}, \
     {PUMICE_FEATURE_INT16 | PUMICE_FEATURE_FLOAT16, false, BASIC(shaderInt16)}, \
     {PUMICE_FEATURE_INT16 | PUMICE_FEATURE_FLOAT16, false, PROMOTED(1000083000, 0, 1, storageBuffer16BitAccess)}, \
-    {PUMICE_FEATURE_INT64, false, BASIC(shaderInt64)}, \
+    {PUMICE_FEATURE_INT64 | PUMICE_FEATURE_ATOMIC_INT64, false, BASIC(shaderInt64)}, \
     {PUMICE_FEATURE_FLOAT16, false, PROMOTED(1000082000, 0, 2, shaderFloat16)}, \
     {PUMICE_FEATURE_FLOAT64, false, BASIC(shaderFloat64)}, \
     {PUMICE_FEATURE_BFLOAT16_MATRIX, false, EXTENDED(1000141000, 0) /* shaderBFloat16Type */}, \
@@ -120,6 +124,7 @@ enum {
     {PUMICE_FEATURE_ATOMIC_FLOAT_ADD, false, EXTENDED(1000260000, 1) /* shaderBufferFloat32AtomicAdd */}, \
     {PUMICE_FEATURE_ATOMIC_FLOAT_ADD, false, EXTENDED(1000260000, 5) /* shaderSharedFloat32AtomicAdd */}, \
     {PUMICE_FEATURE_INTEGER_DOT, false, PROMOTED(1000280000, 0, 3, shaderIntegerDotProduct)}, \
+    {PUMICE_FEATURE_ATOMIC_INT64, false, PROMOTED(1000180000, 0, 2, shaderBufferInt64Atomics)}, \
     {PUMICE_FEATURE_SHARED_ALIASING, false, EXTENDED(1000336000, 0) /* workgroupMemoryExplicitLayout */}, \
     {PUMICE_FEATURE_SHARED_ALIASING, false, EXTENDED(1000336000, 2) /* workgroupMemoryExplicitLayout8BitAccess */}, \
     {PUMICE_FEATURE_SHARED_ALIASING, false, EXTENDED(1000336000, 3) /* workgroupMemoryExplicitLayout16BitAccess */}, \

@@ -36,6 +36,7 @@ EXTENSIONS = (
         "VK_KHR_shader_subgroup_extended_types", (1, 2), feature_type=1000175000, flags=("shaderSubgroupExtendedTypes",)
     ),
     Extension("VK_KHR_vulkan_memory_model", (1, 2), feature_type=1000211000, flags=_MEMORY_MODEL),
+    Extension("VK_KHR_shader_atomic_int64", (1, 2), feature_type=1000180000, flags=("shaderBufferInt64Atomics",)),
     Extension("VK_KHR_shader_float_controls", (1, 2), properties="FloatControlsProperties"),
     Extension(
         "VK_EXT_subgroup_size_control",
@@ -99,6 +100,7 @@ REQUIRED_FLAGS = {
     "bfloat16_matrix": ("shaderBFloat16Type", "shaderBFloat16CooperativeMatrix", "cooperativeMatrix", *_MEMORY_MODEL),
     "atomic_float_add": ("shaderBufferFloat32AtomicAdd", "shaderSharedFloat32AtomicAdd"),
     "integer_dot": ("shaderIntegerDotProduct",),
+    "atomic_int64": ("shaderInt64", "shaderBufferInt64Atomics"),
     "shared_aliasing": (_ALIASING, f"{_ALIASING}8BitAccess", f"{_ALIASING}16BitAccess"),
     "subgroups": ("subgroupSizeControl", "computeFullSubgroups"),
     "cooperative_matrix": ("cooperativeMatrix", *_MEMORY_MODEL),

@@ -151,3 +151,16 @@ def test_billions_of_steps_in_each_thread_are_warned_of():
     f[x] = f[x] * 3 + j * k
     with pytest.warns(UserWarning, match="each thread takes 2,500,000,000 steps"):
         pu.build(f, schedule=pu.Schedule())
+
+
+@pytest.mark.parametrize("dtype", [pu.i32, pu.i64])
+def test_a_threads_atomics_that_meet_are_combined(check, dtype):
+    at, r, f = pu.Input("at", pu.i32, ("N",)), pu.RVar("r", "N"), pu.Func("f", (6,), dtype)
+    f[x] = 0
+    f[at[r] % 6] += pu.when(r % 5 > 0, pu.cast(dtype, r) * -(dtype.max // 1000))
+    s = pu.Schedule()
+    s[f].update(0).atomic().split(r, r, x, 12).gpu_tile(r, u, v, 8).unroll(x)
+    places, expected = np.random.default_rng(0).integers(0, 6, 301, np.int32), np.zeros(6, dtype.numpy)
+    steps = np.arange(301, dtype=dtype.numpy)
+    np.add.at(expected, places, (steps % 5 > 0) * steps * -(dtype.max // 1000))
+    check(f, s, expected, places)

@@ -28,6 +28,8 @@ _MAX_CONTENDED_BINS = 256  # Atomics on so few points mostly wait for each other
 _POINTS_PER_SERIAL_STEP = 1 << 13  # The device passes over so many in the time of one dependent step through memory.
 _STEPS_PER_THREAD = 4  # If there are plenty. A thread then has several loads in flight, and fewer workgroups start.
 _MAX_SHARED_STEPS = 16
+_MOST_ROWS = 2
+_OPERATIONS_PER_ATOMIC = 48  # For encoding its term, and comparing its address with others.
 _MAX_ROW_PER_THREAD = 32
 _MAX_PRIVATE_POINTS = 1 << 22  # In all private copies together.
 
@@ -96,6 +98,14 @@ def _spread_steps(context: SchedulingContext, nest: FusedNest, allow: Callable[[
     shared = [*pure, *taps] if is_along_steps else taps
     is_few = all(loop.is_fixed for loop in shared) and trip_count(shared) <= _MAX_SHARED_STEPS
     rounds = shared if is_plentiful and is_few and taps and len(taps) < len(reduction) else []
+    if rounds and len(reduction) > len(taps) + 1:
+        # The taps of neighbouring rows often meet, and lowering makes one atomic of those that do.
+        row = [loop for loop in reduction if loop not in taps][-2]
+        most = context.model.max_unrolled_operations // (_OPERATIONS_PER_ATOMIC * trip_count(rounds))
+        best = floor_power(min(most, _MOST_ROWS, row.extent))
+        if (count := context.choose(nest, Decision.THREAD_ROWS, best, (1, 2 * best))) > 1:
+            reduction[reduction.index(row)], inner = loops.split(row, count, "row")
+            rounds.insert(len(rounds) - len(taps), inner)
     reduction, pure = ([loop for loop in each if loop not in rounds] for each in (reduction, pure))
     width = min(floor_power(pure[-1].extent), 32) if pure and not is_along_steps else 1
     outer, column = loops.split_if_needed(loops.fuse(pure, "columns"), width, "column") if pure else ([], [])

@@ -17,7 +17,7 @@ from pumice.runtime.errors import UnsupportedError
 
 from ...ir import build
 from ...ir import statements as st
-from ...ir.buffers import Lane, Load
+from ...ir.buffers import Lane, Load, Space
 from ...ir.expressions import Const, Local, Shuffle
 from ...ir.index import TRUE
 from ...ir.node import Node, Op, walk
@@ -37,7 +37,9 @@ def emulate_types(kernel: st.KernelIR, context: KernelContext) -> st.KernelIR:
             f"{kernel.name} computes in f64, which the target {target.name!r} lacks. "
             "Cast to f32, or use a device with shaderFloat64."
         )
-    if any(isinstance(each, st.Atomic) and each.buffer.dtype.bits == 64 for each in st.walk_statements(kernel.body)):
+    atomics = [each.buffer for each in st.walk_statements(kernel.body) if isinstance(each, st.Atomic)]
+    has_wide_atomics = "atomic_int64" in target.features
+    if any(each.dtype.bits == 64 and not (has_wide_atomics and each.space is Space.GLOBAL) for each in atomics):
         target = replace(target, features=target.features - {"int64"})  # Such atomics work on pairs of words.
     held = Representation(target)
     emulator = _Emulator(held)
@@ -95,7 +97,7 @@ class _Emulator:
         if isinstance(s, st.Store):
             new = self.memory.store(s.buffer, self._node(s.index), [*map(self._value, s.values)], self._node(s.guard))
             yield from new.body if isinstance(new, st.If) and new.condition is TRUE else (new,)
-        elif isinstance(s, st.Atomic) and s.buffer.dtype.bits == 64:
+        elif isinstance(s, st.Atomic) and s.buffer.dtype.bits == 64 and s.buffer.dtype in self._held.missing:
             yield from self.memory.atomic(
                 s.buffer, self._node(s.index), s.op, self._value(s.value), self._node(s.guard)
             )
