@@ -190,6 +190,14 @@ def test_rows_that_several_results_share_are_balanced(device):
     assert on_a_gpu(out, device, starts, data).tolist() == [(1 + table[each % 8].sum(0)).tolist() for each in rows]
 
 
+def test_a_sum_over_all_rows_is_spread_and_balanced(device):
+    (starts, data, rows), out, r = skewed_rows(), pu.Func("out", (2,)), pu.RVar("r", ROWS)
+    k = row(r)
+    out[x] = pu.sum(values[k] * (r + x), r, k)
+    expected = [sum(each.sum() * (n + shift) for n, each in enumerate(rows)) for shift in range(2)]
+    assert on_a_gpu(out, device, starts, data).tolist() == expected
+
+
 @pytest.mark.parametrize("kind", ["integer sum", "float sum", "assignment", "search"])
 def test_ragged_scatters_run_in_parallel(device, kind):
     (starts, data, _), bins, r = skewed_rows(), pu.Func("bins", (1000,)), pu.RVar("r", ROWS)

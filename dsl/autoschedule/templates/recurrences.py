@@ -59,7 +59,7 @@ def schedule_recurrence(context: SchedulingContext, nest: FusedNest, recurrence:
     together = max(together, filling, min(machine.subgroup_threads // threads, ceil_power(lines)), 1)
     threads = min(threads, max(_most_threads(context, recurrence) // together, 1))
 
-    longest = _LONGEST_RUN if threads == 1 else 4 if is_along_memory and lines >= machine.compute_units else 16
+    longest = _LONGEST_RUN if threads == 1 else 4 if is_along_memory else 16
     values = len(nest.loop_reads) + 2 * len(nest.output.dtypes)
     step_size = (nest.operations + LOAD_COST * values) * (1 + len(recurrence.state) * min(threads - 1, 1))
     registers = min(context.model.registers(context.target.subgroup_size), 65536 // (threads * together))

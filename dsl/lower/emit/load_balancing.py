@@ -44,7 +44,7 @@ class LongRow(NamedTuple):
 
     at: Iteration
     enclose: Callable[[Sequence[KernelLoop], Body], Body]
-    is_own: Node  # whether this is one of the row's own threads
+    is_first: Node  # whether this is the first of the row's own threads that share one result
 
 
 def without_long_rows(instance: StageInstance, extents: Mapping[KernelLoop, Node]) -> Mapping[KernelLoop, Node]:
@@ -81,12 +81,15 @@ def for_each_long_row(at: Iteration, on_device: Callable[[Node], Node], work: Ca
                 body = loop_around(replace(each, extent=extents.get(each, each.extent)), body)
         return body
 
-    is_own = build.all_of((ix.less_equal(own, row), ix.less_equal(row, own)))
-    is_first = [ix.less(on_device(each.var), 1) for each in instance.threads if each not in rows]
-    is_long = build.all_of((at.in_tile, *is_first, ix.less(request.iterations, extent)))
+    is_first = {each: ix.less(on_device(each.var), 1) for each in instance.threads if each not in rows}
+    is_own = ix.less_equal(own, row), ix.less_equal(row, own)
+    takes_total = build.all_of((*is_own, *[test for each, test in is_first.items() if each.reduction]))
+    steps = {each.var for each in instance.loops if each.repeats}
+    exists = [test for test in build.conjuncts(at.in_tile) if steps.isdisjoint(test.free)]
+    is_long = build.all_of((*exists, *is_first.values(), ix.less(request.iterations, extent)))
     marks = Buffer("long_rows", u32, Space.SHARED, ix.ceildiv(count, _WORD_BITS))
     return _marking(marks, own, is_long, instance.group.rank) + _visiting(
-        marks, row, work(LongRow(helping, enclose, is_own))
+        marks, row, work(LongRow(helping, enclose, takes_total))
     )
 
 
@@ -140,8 +143,4 @@ def _checked_loops(at: Iteration) -> tuple[KernelLoop, list[KernelLoop]]:
         raise schedule_error(directive, problem, nest, [f"bind {outside[0].name} to the GPU"])
     place = build.substitution(instance.coordinates)
     counts = [place(count) for counter, count in ragged_bounds(nest.stage) if loop.var in place(counter).free]
-    rows = [each for each in instance.threads if any(each.var in count.free for count in counts)]
-    if not nest.atomic and (reducing := [each for each in rows if each.reduction]):
-        problem = f"the extent of {name} depends on {reducing[0].name}, whose threads already share one result"
-        raise schedule_error(directive, problem, nest, ["no balance"])
-    return loop, rows
+    return loop, [each for each in instance.threads if any(each.var in count.free for count in counts)]

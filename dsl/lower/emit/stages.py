@@ -78,10 +78,9 @@ class StageEmitter:
             assert reducer is not None
             helper = replace(self, at=row.at, is_helping=True)
             body, totals = helper._accumulate(loops, pure, True, row.enclose, in_own_loop=True)
-            is_first = build.all_of((row.is_own, *[ix.less(self.on_device(loop.var), 1) for loop in sharing]))
             own = tuple(build.load(buffer, slot) for buffer in registers)
             merged = reducer.merge(own, totals) if sharing else reducer.append(own, totals)
-            return body + loops_around(pure, assignment(registers, slot, merged, is_first))
+            return body + loops_around(pure, assignment(registers, slot, merged, row.is_first))
 
         return for_each_long_row(self.at, self.on_device, work)
 
