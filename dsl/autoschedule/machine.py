@@ -20,6 +20,7 @@ LOAD_COST = 4  # A read that a cache serves.
 SHARED_LOAD_COST = 2
 _GATHER_COST = 6  # What a read costs in addition, if its index is computed from data.
 _TYPICAL_STEPS = 64
+_MATH_COST, _MATH_INSTRUCTIONS = 16, 56  # Special cases make such a function's code longer than it is slow.
 _CHEAP_MATH = frozenset({"abs", "floor", "ceil", "trunc", "round", "rint", "sign", "isnan", "isinf", "fma", "lerp"})
 _FREE = frozenset({Op.CONST, Op.SIZE, Op.PARAM, Op.LOCAL, Op.BITCAST, Op.NEG})
 
@@ -77,7 +78,21 @@ def node_operations(node: Node) -> int:
     if isinstance(node, MathCall):
         is_small_power = node.name == "power" and isinstance(node.args[1], Const) and node.args[1].value in (2, 3)
         is_cheap = is_small_power or node.name in _CHEAP_MATH or node.name in BIT_COUNTS
-        return 1 if is_cheap else 4 if node.name.startswith("fast") else 16
+        return 1 if is_cheap else 4 if node.name.startswith("fast") else _MATH_COST
     if node.op in (Op.DIV, Op.FLOOR_DIV, Op.MOD):
         return 3 if node.args[1].op is Op.CONST else 8
     return 1
+
+
+def count_instructions(roots: Iterable[Node]) -> int:
+    """About how many SPIR-V instructions these expressions become. Unlike their cost, it includes their indices."""
+    return sum(map(node_instructions, walk(roots, lambda node: bool(node.args))))
+
+
+def node_instructions(node: Node) -> int:
+    if isinstance(node, Call):
+        return LOAD_COST
+    if isinstance(node, While) or node.dtype is index_type:
+        return len(node.args)
+    operations = node_operations(node)
+    return _MATH_INSTRUCTIONS if operations == _MATH_COST else operations

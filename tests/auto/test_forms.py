@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import replace
+from itertools import pairwise
 
 import numpy as np
 import pumice as pu
@@ -167,3 +168,24 @@ def test_a_long_pipeline_needs_no_recursion():
 def test_bad_options_are_refused(options, message):
     with pytest.raises(pu.ArgumentError, match=message):
         pu.autoschedule(catalogue.stencils(), **options)
+
+
+@pytest.mark.parametrize("shape", [(2048, 2048), pytest.param(("H", "W"), marks=pytest.mark.slow)])
+def test_a_pyramid_is_not_inlined_into_one_huge_kernel(shape):
+    def down(f):
+        across = func("across", (y, x), sum(w * f[y, 2 * x + d - 2] for d, w in enumerate((1, 4, 6, 4, 1))))
+        return func("down", (y, x), sum(w / 256 * across[2 * y + d - 2, x] for d, w in enumerate((1, 4, 6, 4, 1))))
+
+    def up(f):
+        across = func("across", (y, x), 0.25 * f[y, x // 2 - 1 + 2 * (x % 2)] + 0.75 * f[y, x // 2])
+        return func("up", (y, x), 0.25 * across[y // 2 - 1 + 2 * (y % 2), x] + 0.75 * across[y // 2, x])
+
+    image = pu.Input("image", pu.f32, shape)
+    levels = [func("light", (y, x), pu.log(1 + pu.repeat_edge(image)[y, x]))]
+    for _ in range(6):
+        levels.append(down(levels[-1]))
+    result = levels[-1]
+    for level, coarser in reversed(list(pairwise(levels))):
+        result = func("collapsed", (y, x), up(result)[y, x] + pu.tanh(level[y, x] - up(coarser)[y, x]))
+    program = pu.build(func("out", (y, x), result[y, x], image.shape), target=GPU)
+    assert max(len(kernel.spirv) for kernel in program.kernels) < 80 << 10

@@ -33,6 +33,18 @@ def test_a_sorting_network_is_one_kernel(device):
     assert len(compiled.program.kernels) == 1
 
 
+def test_a_long_chain_takes_turns_in_two_buffers(device):
+    a = previous = pu.Input("a", pu.i32, ("B", 2048))
+    expected = data = np.random.default_rng(0).integers(-9, 9, (3, 2048), np.int32)
+    for shift in range(100, 900, 100):
+        stage = pu.Func("stage", a.shape)
+        stage[y, x] = previous[y, x] - previous[y, (x + shift) % 2048]
+        previous, expected = stage, expected - np.roll(expected, -shift, 1)
+    compiled = as_on_a_gpu(previous, device)
+    np.testing.assert_array_equal(compiled(data), expected)
+    assert [kernel.shared_bytes for kernel in compiled.program.kernels] == [2 * 2048 * 4]
+
+
 @pytest.mark.parametrize("down_columns", [False, True])
 def test_a_hadamard_transform_in_butterflies_is_one_kernel(device, down_columns):
     def key(*along):

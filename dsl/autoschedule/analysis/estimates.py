@@ -191,6 +191,14 @@ class SizeEstimates:
             elements.update(hashed.ravel().tolist() if isinstance(hashed, np.ndarray) else (hashed,))
         return len(elements)
 
+    def spread(self, reads: Iterable[Sequence[Node]], axes: Sequence[Axis]) -> int:
+        """How far apart these reads of one Func get along any dimension, at a few places all over a stage."""
+        shares = np.linspace(0, 1, 7)
+        places = {axis: self._evaluate(axis.span.lo) + (shares * (self.extent(axis) - 1)).astype(int) for axis in axes}
+        sample = self.sampler(places)
+        spreads = (np.ptp(np.broadcast_arrays(*map(sample, indices)), axis=0).max() for indices in zip(*reads))
+        return int(max(spreads, default=0))
+
     def sampler(self, places: Mapping[Axis, Any]) -> IndexSampler:
         """Evaluates indices at these places along each axis, which may be arrays."""
         return IndexSampler(self._estimates, {axis.var: place for axis, place in places.items()})

@@ -7,6 +7,9 @@ decided, so it is known at which indices each kernel reads it. Inlining it passe
     rows[y, x] = gray[y, x - 1] + gray[y, x + 1]      if rows is inlined, out reads gray at 4
 
 So `gray` is decided knowing that inlining it would make four copies. `costs.py` prices the alternatives.
+
+Many small steps, each of which pays, can add up to a kernel that takes the driver seconds to compile, as the levels of
+a pyramid do. So each kernel's code is counted as it grows, and a Func whose copies don't fit is stored.
 """
 
 from __future__ import annotations
@@ -23,7 +26,7 @@ from ..analysis.graph import FuncGraph, is_view
 from ..analysis.packed_constants import unpacking_funcs
 from ..analysis.permutations import continues_row_chain
 from ..choices import Decision
-from ..machine import LOAD_COST, SHARED_LOAD_COST
+from ..machine import LOAD_COST, SHARED_LOAD_COST, count_instructions
 from .costs import FusionCosts, Indices
 
 # The distinct indices at which each stored stage reads one Func, as an ordered set.
@@ -31,6 +34,7 @@ Uses = dict[Stage, dict[Indices, None]]
 
 _MAX_COPIES = 160  # Of one inlined Func in one stage.
 _MAX_CODE_GROWTH = 1500  # The operations that inlining one Func may add to the program.
+_MAX_KERNEL_CODE = 2000  # The instructions for one point of a kernel, past which nothing more is copied into it.
 _CLAMP_COST = 6  # For each read near a border.
 _TUNING_RANGE = 4  # The tuner may reverse a decision if the two costs are within this factor of each other.
 
@@ -42,8 +46,10 @@ def choose_stored(graph: FuncGraph, epilogues: dict[Function, Epilogue]) -> set[
     costs = FusionCosts(graph, stored, epilogues)
     undecided: dict[Function, Uses] = {func: {} for func in graph.funcs if func not in stored}
     shared_by: dict[Stage, Stage] = {}
+    code: dict[Stage, int] = {}  # The instructions of each stored stage, with all that has been inlined so far.
 
     def record_reads(stage: Stage) -> None:
+        code[stage] = count_instructions(stage.expressions)
         for call in stage.calls:
             if call.callee in undecided:
                 undecided[call.callee].setdefault(stage, {})[call.args] = None
@@ -64,16 +70,21 @@ def choose_stored(graph: FuncGraph, epilogues: dict[Function, Epilogue]) -> set[
         func, uses = undecided.popitem()  # The last, so consumers go first.
         if not uses:
             continue
-        if func not in always_inlined and _is_worth_storing(graph, costs, func, uses, shared_by):
+        # Each copy takes the place of a load.
+        size = count_instructions(func.stages[0].values) - LOAD_COST
+        grown = {stage: code[stage] + size * len(points) for stage, points in uses.items()}
+        fills_kernel = any(grown[stage] > _MAX_KERNEL_CODE and len(points) > 1 for stage, points in uses.items())
+        if func not in always_inlined and _is_worth_storing(graph, costs, func, uses, shared_by, fills_kernel):
             stored.add(func)
             record_reads(func.stages[0])
         else:
+            code |= grown
             pass_reads_on(func.stages[0], uses)
     return stored
 
 
 def _is_worth_storing(
-    graph: FuncGraph, costs: FusionCosts, func: Function, uses: Uses, shared_by: dict[Stage, Stage]
+    graph: FuncGraph, costs: FusionCosts, func: Function, uses: Uses, shared_by: dict[Stage, Stage], fills_kernel: bool
 ) -> bool:
     """Settles the clear cases by rule, and the rest by comparing costs.
 
@@ -110,6 +121,7 @@ def _is_worth_storing(
 
     code_growth = (copies - 1) * point.code_size
     is_too_large = would_spill or (point.loads > 1 and (most_copies > _MAX_COPIES or code_growth > _MAX_CODE_GROWTH))
+    is_too_large |= fills_kernel and not is_plain_view
     counts = {stage: costs.evaluations(stage, list(points)) for stage, points in uses.items()}
     if sum(counts.values()) <= costs.points(func) and not is_too_large:
         return False  # Inlining recomputes nothing.

@@ -16,6 +16,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 from math import prod
 
 import numpy as np
@@ -29,6 +30,7 @@ from ..analysis.graph import is_external
 from ..analysis.loop_nests import Dataflow, FusedNest
 from ..analysis.permutations import reads_permuted
 from ..choices import Decision
+from ..machine import count_instructions
 from .context import SchedulingContext
 from .loops import LoopVar, StageLoops
 
@@ -37,6 +39,7 @@ _SECTOR_BYTES, _CACHE_LINE_BYTES = 32, 128
 _BANK_BYTES = 128  # What shared memory delivers at once, if no two threads meet in a bank.
 _MOST_PADDING = 16
 _POINTS_PER_THREAD = 4  # In a stage that is no butterfly.
+_MOST_INSTRUCTIONS = 400  # In such a stage, whose code is unrolled for each of a thread's points.
 _LONGEST_ROW = 1 << 14
 
 # For each nest of a chain, the axes that count rows. They correspond to each other by position.
@@ -63,7 +66,9 @@ def match_row_chain(context: SchedulingContext, last: FusedNest, flow: Dataflow)
             chain = longer
             waiting += flow.fusable[func].producers
     producers = list(chain)[1:]
-    mixes_rows = any(reads_permuted(reader.stage, producer.output) for reader in chain for producer in producers)
+    mixes_rows = any(
+        reads_permuted(context.sizes, reader.stage, producer.output) for reader in chain for producer in producers
+    )
     fills_device = context.sizes.count(chain[last]) >= context.machine.compute_units
     if not (mixes_rows and fills_device) and not any(nest.butterfly for nest in chain):
         return None
@@ -87,6 +92,8 @@ def _extended(context: SchedulingContext, chain: RowAxes, func: Function, flow: 
     if producer is None or producer.fused_into is not None or not _is_pure(producer):
         return None
     if is_external(func) or func.fold or next(iter(chain)).output.fold or any(each not in chain for each in readers):
+        return None
+    if not producer.butterfly and count_instructions(producer.expressions) > _MOST_INSTRUCTIONS:
         return None
     reads_reduction = any(nest.reduction_axes for each in producer.producers for nest in flow.writers.get(each, ()))
     if reads_reduction and not any(nest.butterfly for nest in (*chain, producer)):
@@ -113,12 +120,21 @@ def _row_length(nest: FusedNest, chain: RowAxes) -> int | None:
 def _fits(context: SchedulingContext, chain: RowAxes, rows: int, share: float = 1) -> bool:
     if not all(0 < (_row_length(nest, chain) or 0) <= _LONGEST_ROW for nest in chain):
         return False
-    need = 0
+    needs = []
     for nest in list(chain)[1:]:
         *outer, inner = [context.sizes.extent(axis) for axis in nest.axes if axis not in chain[nest]] or [1]
         padded = prod(outer) * (inner + _most_padding(inner, len(outer)))
-        need += (rows * padded + 16) * point_bytes(nest.output)
+        needs.append((rows * padded + 16) * point_bytes(nest.output))
+    need = min(sum(needs), 2 * max(needs, default=0)) if _alternates(chain) else sum(needs)
     return need <= share * context.target.max_shared_bytes
+
+
+def _alternates(chain: RowAxes) -> bool:
+    """Whether only two stages are alive at a time, and have one type. Lowering then reuses two buffers for them all."""
+    nests = list(chain)
+    inside = {nest.output for nest in nests}
+    is_linear = all(inside.intersection(nest.producers) == {before.output} for nest, before in pairwise(nests))
+    return is_linear and len({nest.output.dtypes for nest in nests[1:]}) == 1
 
 
 def _most_padding(length: int, outer_dimensions: int) -> int:

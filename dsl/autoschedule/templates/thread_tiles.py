@@ -21,7 +21,7 @@ from ...lower.analysis.algorithm import Axis
 from ..analysis.estimates import fixed_extent
 from ..analysis.loop_nests import FusedNest
 from ..choices import Decision
-from ..machine import LOAD_COST, count_operations, node_operations
+from ..machine import LOAD_COST, count_operations, node_instructions, node_operations
 from .context import SchedulingContext
 
 ThreadTile = dict[Axis, int]  # How many points a thread takes along each axis. An axis that is left out has one.
@@ -29,6 +29,7 @@ ThreadTile = dict[Axis, int]  # How many points a thread takes along each axis. 
 _MAX_CHANNELS = 4
 _MAX_WINDOW = 32  # The most iterations of a reduction that is unrolled completely.
 _MAX_POINTS = 32
+_MAX_INSTRUCTIONS = 5000
 # The unrolled operations in a whole pipeline, beyond which extra rows cost more to compile than they save.
 _PIPELINE_CODE_BUDGET = 10_000
 _WORTHWHILE_REUSE = 0.85  # Extra rows must cut the loads for each point to this fraction.
@@ -72,9 +73,11 @@ class ThreadCost:
         self._epilogue_size = count_operations(nest.init_and_epilogue) + LOAD_COST * len(nest.epilogue_reads)
         self._load_counts = context.load_counts.setdefault(context.tuning_key(nest), {})
         self._operations: dict[frozenset[Axis], int] = {}  # By the axes that they depend on.
+        self._instructions: dict[frozenset[Axis], int] = {}
         for node in walk(nest.expressions, lambda node: node.is_opaque):
             axes = frozenset(axis for axis in nest.axes if axis.var in node.free)
             self._operations[axes] = self._operations.get(axes, 0) + node_operations(node)
+            self._instructions[axes] = self._instructions.get(axes, 0) + node_instructions(node)
 
     def loads(self, tile: Mapping[Axis, int]) -> int:
         key = tuple(tile.get(axis, 1) for axis in self._nest.axes)
@@ -86,11 +89,18 @@ class ThreadCost:
         return (self.loads(tile) + 1e-9) / prod(tile.values())  # It is never zero, so that ratios are defined.
 
     def code_size(self, tile: Mapping[Axis, int]) -> float:
-        """The operations after unrolling. Points that share reads are taken to share some arithmetic on them too."""
+        """The operations after unrolling."""
+        return self.loads(tile) + self._unrolled_sum(self._operations, tile) + prod(tile.values()) * self._epilogue_size
+
+    def instructions(self, tile: Mapping[Axis, int]) -> float:
+        """The length of the code, with that of one more point for the copy that runs at the borders."""
+        return self._unrolled_sum(self._instructions, tile) + self._unrolled_sum(self._instructions, {})
+
+    def _unrolled_sum(self, counts: Mapping[frozenset[Axis], int], tile: Mapping[Axis, int]) -> float:
+        """Points that share reads are taken to share some arithmetic on them too."""
         unrolled = {**tile, **self._unrolled}
-        arithmetic = sum(n * prod(unrolled.get(axis, 1) for axis in axes) for axes, n in self._operations.items())
-        unshared = min(self.loads_per_point(tile) / self.loads_per_point({}), 1)
-        return float(self.loads(tile) + arithmetic * unshared**0.5 + prod(tile.values()) * self._epilogue_size)
+        total = sum(n * prod(unrolled.get(axis, 1) for axis in axes) for axes, n in counts.items())
+        return float(total * min(self.loads_per_point(tile) / self.loads_per_point({}), 1) ** 0.5)
 
 
 def choose_thread_tile(
@@ -126,6 +136,7 @@ class _ThreadTiler:
             return False
         model = self._context.model
         is_compact = self._cost.code_size(tile) <= model.max_unrolled_operations
+        is_compact = is_compact and self._cost.instructions(tile) <= _MAX_INSTRUCTIONS
         return is_compact and self._cost.loads(tile) <= model.max_loads_per_thread
 
     def _add_short_axes(self) -> None:
