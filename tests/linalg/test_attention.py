@@ -107,3 +107,11 @@ def test_a_length_from_memory_hides_the_other_keys(device, normal, close, causal
             compiled(*arrays, np.array(used, np.int32)),
             attended(arrays[0], *[x[:, :used] for x in arrays[1:]], causal=causal),
         )
+
+
+def test_the_loop_over_keys_ends_at_a_length_from_memory(monkeypatch, tmp_path):
+    monkeypatch.setenv("PUMICE_DUMP", str(tmp_path))
+    inputs = [pu.Input(name, pu.f32, (length, 16)) for name, length in zip("qkv", (32, 8192, 8192))]
+    pu.build(Attention(*inputs, length=pu.Input("used", pu.i32, ())[()]).out, target="nvidia-hopper")
+    (dump,) = tmp_path.glob("*emit_kernels*")
+    assert any("for step" in line and "used[0]" in line for line in dump.read_text().split("\n"))

@@ -249,3 +249,12 @@ def test_the_forms_for_a_gpu(device, dtype, queries):
     for lengths in torch.tensor([[1, 77], [280, 33]]):
         found = to_torch(compiled(*map(to_numpy, given), lengths.numpy()))
         assert relative_error(found, model(*given, lengths)) < (1e-5 if dtype is torch.float32 else 1e-2)
+
+
+@pytest.mark.parametrize("count", slow_but([1, 32], 0))
+@pytest.mark.parametrize("precision", slow_but([None, "fp16"], 1))
+@pytest.mark.parametrize("step", slow_but([index_copy_and_mask, stacked_layers], 1))
+def test_no_kernel_for_a_gpu_passes_over_the_whole_cache(step, precision, count):
+    model, calls = Cached(step, room=4096), {"forward": call(step, count, 3)}
+    program = nn.build_methods(model, calls, target="nvidia-hopper", precision=precision)["forward"]
+    assert largest_temporary_or_copy(program) <= max(count * 4096, 8192), "at most a mask"

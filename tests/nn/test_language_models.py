@@ -2,7 +2,6 @@
 
 import runpy
 from itertools import islice
-from math import prod
 from types import SimpleNamespace
 
 import pumice as pu
@@ -15,9 +14,14 @@ example = SimpleNamespace(**runpy.run_path(str(EXAMPLES / "language_model.py")))
 LAYERS = 2
 
 
-def tiny_llama():
+def tiny_llama(width=64, inner=96, heads=(4, 2)):
     torch.manual_seed(0)
-    sizes = {"hidden_size": 64, "intermediate_size": 96, "num_attention_heads": 4, "num_key_value_heads": 2}
+    sizes = {
+        "hidden_size": width,
+        "intermediate_size": inner,
+        "num_attention_heads": heads[0],
+        "num_key_value_heads": heads[1],
+    }
     config = transformers.LlamaConfig(vocab_size=128, num_hidden_layers=LAYERS, tie_word_embeddings=True, **sizes)
     model = transformers.LlamaForCausalLM(config).eval()
     for weight in model.parameters():
@@ -55,18 +59,29 @@ def test_greedy_tokens(device, form):
 
 
 def test_what_a_decode_step_moves_and_dispatches():
-    program = example.build(tiny_llama(), 8192, "nvidia-hopper", ["decode"])["decode"]
+    """The layers are SmolLM2's."""
+    model = tiny_llama(576, 1536, (9, 3))
+    small, program = (example.build(model, room, "nvidia-hopper", ["decode"])["decode"] for room in (512, 8192))
+
+    def grids(entry):
+        return [[entry.values[ref].operands for ref in each.grid] for each in entry.steps if isinstance(each, Dispatch)]
 
     def nbytes(kind):
         return [program.values[each.nbytes].operands[0] for each in program.buffers if each.kind == kind]
 
-    dispatches = [step for step in program.steps if isinstance(step, Dispatch)]
     assert not any(isinstance(step, Copy) for step in program.steps)
     assert sorted(nbytes("argument")) == [8, 8, 128 * 4], "a token, its position and the logits"
-    assert sorted(nbytes("state")) == [8] * LAYERS + [2 * 8192 * 16 * 4] * 2 * LAYERS
-    assert max(nbytes("temporary")) <= 4 * 32 * 16 * 4, "no more than attention's partial sums"
-    assert max(prod(program.values[ref].operands[0] for ref in each.grid) for each in dispatches) <= 4 * 32
-    assert len(dispatches) == 9 * LAYERS + 4
+    assert sorted(nbytes("state")) == [8] * LAYERS + [3 * 8192 * 64 * 4] * 2 * LAYERS
+    assert max(nbytes("temporary")) <= 9 * 32 * 64 * 4, "no more than attention's partial sums"
+    assert len(grids(program)) == 7 * LAYERS + 4
+    assert grids(program) == grids(small)
+
+
+@pytest.mark.slow
+def test_no_cache_is_copied_on_a_device_with_few_bindings():
+    for entry in example.build(tiny_llama(), 8192, "portable").entries.values():
+        copied = {entry.buffers[step.source].name for step in entry.steps if isinstance(step, Copy)}
+        assert copied and not [name for name in copied if "cache_0" in name or "cache_1" in name]
 
 
 @pytest.mark.slow

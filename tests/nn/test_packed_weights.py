@@ -17,7 +17,7 @@ class Tied(torch.nn.Module):
         self.head.weight = self.embedding.weight
 
     def forward(self, tokens):
-        x = self.embedding(tokens)
+        x = self.embedding(tokens) + torch.arange(WIDTH).sin()  # Codes times a scale would round as exact ties.
         return self.head(self.gate(x).tanh() * self.up(x))
 
 

@@ -24,6 +24,7 @@ from ..analysis.contractions import as_contraction
 from ..analysis.epilogues import Epilogue
 from ..analysis.graph import FuncGraph, is_view
 from ..analysis.packed_constants import unpacking_funcs
+from ..analysis.partial_reads import cheap_partly_read_funcs
 from ..analysis.permutations import continues_row_chain
 from ..choices import Decision
 from ..machine import LOAD_COST, SHARED_LOAD_COST, count_instructions
@@ -42,7 +43,8 @@ _TUNING_RANGE = 4  # The tuner may reverse a decision if the two costs are withi
 def choose_stored(graph: FuncGraph, epilogues: dict[Function, Epilogue]) -> set[Function]:
     """The Funcs that are not inlined. Whether one goes to shared or to device memory is settled by the templates."""
     stored = {func for func in graph.funcs if graph.must_store(func) or func in epilogues}
-    always_inlined = {func for epilogue in epilogues.values() for func in epilogue.between} | unpacking_funcs(graph)
+    inside_epilogues = {func for epilogue in epilogues.values() for func in epilogue.between}
+    too_dear_to_store = unpacking_funcs(graph) | cheap_partly_read_funcs(graph)
     costs = FusionCosts(graph, stored, epilogues)
     undecided: dict[Function, Uses] = {func: {} for func in graph.funcs if func not in stored}
     shared_by: dict[Stage, Stage] = {}
@@ -74,7 +76,8 @@ def choose_stored(graph: FuncGraph, epilogues: dict[Function, Epilogue]) -> set[
         size = count_instructions(func.stages[0].values) - LOAD_COST
         grown = {stage: code[stage] + size * len(points) for stage, points in uses.items()}
         fills_kernel = any(grown[stage] > _MAX_KERNEL_CODE and len(points) > 1 for stage, points in uses.items())
-        if func not in always_inlined and _is_worth_storing(graph, costs, func, uses, shared_by, fills_kernel):
+        is_inlined = func in inside_epilogues or (func in too_dear_to_store and not fills_kernel)
+        if not is_inlined and _is_worth_storing(graph, costs, func, uses, shared_by, fills_kernel):
             stored.add(func)
             record_reads(func.stages[0])
         else:

@@ -19,6 +19,7 @@ from ..templates.context import SchedulingContext
 from ..templates.loops import LoopVar
 
 _STEPS_PER_THREAD = 4  # in each round
+_WORKGROUP_FACTOR = 2
 _MAX_COLUMNS = 1024
 _MAX_UNROLLED_VECTORS = 8
 
@@ -28,6 +29,7 @@ class RaggedKernel:
     rows: list[Axis]  # The consumer's axes that its extent or its producers depend on. They count workgroups.
     columns: list[Axis]
     producers: dict[FusedNest, Axis]  # Each with its own axis for the ragged one.
+    operands: list[FusedNest]  # What the producers read alike at every step, as they do the query.
 
 
 def match_ragged_producers(context: SchedulingContext, nest: FusedNest, flow: Dataflow) -> RaggedKernel | None:
@@ -58,7 +60,25 @@ def match_ragged_producers(context: SchedulingContext, nest: FusedNest, flow: Da
         return None
     for producer in producers:
         producer.fused_into = nest
-    return RaggedKernel(rows, columns, producers)
+    operands = [each for producer, axis in producers.items() for each in _row_operands(context, producer, axis, flow)]
+    for operand in operands if rows else ():
+        operand.fused_into = nest
+    return RaggedKernel(rows, columns, producers, operands if rows else [])
+
+
+def _row_operands(context: SchedulingContext, producer: FusedNest, step: Axis, flow: Dataflow) -> list[FusedNest]:
+    """The elementwise nests of which only this producer reads one short line for each row."""
+    found, (depth,) = [], producer.reduction_axes
+    variables = {axis.var for axis in producer.axes if axis is not step}
+    for call in producer.loop_reads:
+        nest = flow.fusable.get(call.callee)
+        if nest is None or nest.fused_into or nest.stage.number or is_external(nest.output) or nest.output.fold:
+            continue
+        is_line = call.args[-1:] == (depth.var,) and all(each in variables or each.lo == each.hi for each in call.args)
+        is_private = flow.readers[call.callee] == [producer] and producer.reads_of(call.callee) == [call]
+        if is_line and is_private and 0 < (fixed_extent(depth) or 0) <= _MAX_COLUMNS:
+            found.append(nest)
+    return found
 
 
 def _is_private_reduction(nest: FusedNest) -> bool:
@@ -71,7 +91,8 @@ def schedule_ragged_producers(context: SchedulingContext, nest: FusedNest, kerne
     loops, machine, sizes = context.loops(nest), context.machine, context.sizes
     has_cheap_barriers = context.model.has_cheap_barriers
     threads = min(
-        2 * machine.workgroup_threads if has_cheap_barriers else machine.subgroup_threads, machine.max_threads
+        int(_WORKGROUP_FACTOR * machine.workgroup_threads) if has_cheap_barriers else machine.subgroup_threads,
+        machine.max_threads,
     )
     serial, across, lanes = list[LoopVar](), list[LoopVar](), list[LoopVar]()
     if kernel.columns:
@@ -93,6 +114,11 @@ def schedule_ragged_producers(context: SchedulingContext, nest: FusedNest, kerne
     for producer, axis in kernel.producers.items():
         _bind_producer(context, producer, axis, length, sharers * width)
         context.schedule[producer.output.source].compute_at(loops.stage, rounds.var).store_in("shared")
+    for operand in kernel.operands:
+        own = context.loops(operand)
+        passes, thread = own.split(own[operand.pure_axes[-1]], sharers * width, "thread")
+        own.bind([], [thread], [passes])
+        context.schedule[operand.output.source].compute_at(loops.stage, blocks[-1].var).store_in("shared")
 
 
 def _bind_producer(context: SchedulingContext, nest: FusedNest, axis: Axis, length: int, threads: int) -> None:

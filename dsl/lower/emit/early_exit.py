@@ -48,10 +48,17 @@ def _room_left(condition: Node) -> Node | None:
         return condition.args[0]
     if condition.op is not Op.LT or condition.args[0].dtype is not i32:
         return None
-    position, length = (build.cast(index_type, each) for each in condition.args)
+    position, length = _as_index(condition.args[0]), build.cast(index_type, condition.args[1])
     if position.is_opaque or position.lo < 0 or position.hi >= MAX_EXTENT:
         return None
     return ix.sub(ix.clamp(length, 0, MAX_EXTENT), ix.add(position, 1))
+
+
+def _as_index(value: Node) -> Node:
+    """A position that is compared with data is computed as a value. If it fits an i32, it equals this index."""
+    if value.op in (Op.ADD, Op.MUL):
+        return (ix.add if value.op is Op.ADD else ix.mul)(*map(_as_index, value.args))
+    return build.cast(index_type, value)
 
 
 def _is_same_everywhere(symbol: Any) -> bool:

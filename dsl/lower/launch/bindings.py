@@ -14,6 +14,7 @@ from pumice.runtime.errors import ScheduleError
 from pumice.runtime.format.program import CHUNK_BYTES
 from pumice.runtime.target import Target
 
+from ...frontend.sources import State
 from ...ir import build
 from ...ir import index as ix
 from ...ir import statements as st
@@ -22,19 +23,27 @@ from ...ir.node import Node
 from .program_ir import ProgramIR
 from .tasks import CopiedRange, Launch, Transfer, map_launches
 
+# A constant or a state this large is the last to be copied, since a kernel may read only a few of its rows.
+_TABLE_BYTES = 1 << 20
+
 
 def limit_bindings(program: ProgramIR) -> None:
-    program.tasks = map_launches(program.tasks, lambda launch: _within_limits(launch, program.context.target))
+    states = [function for source, function in program.plan.algorithm.functions.items() if isinstance(source, State)]
+    lasting = [*program.memory.constants, *[buffer for each in states for buffer in program.memory.argument(each)]]
+    tables = {buffer for buffer in lasting if buffer.nbytes.lo >= _TABLE_BYTES}
+    program.tasks = map_launches(program.tasks, lambda launch: _within_limits(launch, program.context.target, tables))
 
 
-def _within_limits(launch: Launch, target: Target) -> list[Launch | Transfer]:
+def _within_limits(launch: Launch, target: Target, tables: set[Buffer]) -> list[Launch | Transfer]:
     _check_images(launch, target)
     buffers = [buffer for buffer in launch.touched if buffer.space is Space.GLOBAL]
     excess = len(buffers) - target.max_storage_buffers
     if excess <= 0:
         return [launch]
     movable = [buffer for buffer in buffers if buffer not in launch.also_writes]
-    moved = sorted(movable, key=lambda buffer: (buffer in launch.written, buffer.nbytes.hi))[: excess + 1]
+    moved = sorted(movable, key=lambda buffer: (buffer in tables, buffer in launch.written, buffer.nbytes.hi))[
+        : excess + 1
+    ]
     offsets, end = {}, ix.ZERO
     for buffer in moved:
         # Even an empty buffer gets one chunk, because a load whose guard fails may read the first element instead.

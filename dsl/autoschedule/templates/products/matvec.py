@@ -40,6 +40,7 @@ _MIN_DEPTH, _MIN_ROWS = 128, 32
 _MAX_RUN = 32
 _MAX_VECTORS = 4  # A product with more than this is a matrix product.
 _NORM_OPERATIONS = 8  # For each element, in each workgroup that recomputes a norm.
+_BINDINGS_WITH_PROLOGUE = 12
 Level = tuple[StageSchedule, Var]
 
 
@@ -165,6 +166,9 @@ def _statistics(context: SchedulingContext, vector: Function, flow: Dataflow) ->
     products = [as_matvec(context, reader) for reader in flow.readers[vector]]
     feeds_products = all(each and vector in each.vectors and not each.sharing for each in products)
     fits = sizes.bytes(vector) <= context.target.max_shared_bytes // 2
+    # With few bindings, the kernel would have to copy a large source, such as an embedding, or its own matrix.
+    is_large = any(sizes.bytes(each) > 4 * sizes.bytes(vector) for each in nest.producers)
+    fits = fits and (not is_large or context.target.max_storage_buffers >= _BINDINGS_WITH_PROLOGUE)
     return statistics if is_private and feeds_products and fits else []
 
 
