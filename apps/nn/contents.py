@@ -30,3 +30,9 @@ def without_repeats(array: NDArray[Any]) -> NDArray[Any]:
     if all(array.strides):
         return array
     return array[(*[slice(None) if stride else slice(1) for stride in array.strides], ...)]
+
+
+def is_uniform(data: NDArray[Any]) -> bool:
+    bits = without_repeats(data).view(f"u{data.itemsize}")
+    first = bits.flat[0]
+    return bool((bits.flat[:64] == first).all() and (bits == first).all())

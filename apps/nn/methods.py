@@ -11,12 +11,11 @@ import pumice as pu
 import torch
 from pumice.toolkit import UnknownNameError, as_targets, without_cycle_collection
 from torch.export import ExportedProgram
-from torch.utils import _pytree as pytree
 
 from .assembly import Options, chosen_device, least_of, model_name, translated
 from .calling import Interface
 from .importer.graph import ModelGraph, language_type
-from .importer.pytorch.exporting import argument_names
+from .importer.pytorch.exporting import argument_names, output_names
 from .importer.pytorch.methods import exported_methods, method_graphs
 from .importer.pytorch.tensors import to_torch
 from .importer.rewrites import rewrite
@@ -192,12 +191,8 @@ def _estimates(examples: list[dict[str, int]], pipelines: list[pu.Pipeline]) -> 
 
 
 def _output_names(exported: ExportedProgram) -> list[str]:
-    """The keys and fields that lead to each flattened result, or else `output_0` and so on."""
-    spec = exported.call_spec.out_spec
-    paths, _ = pytree.tree_flatten_with_path(pytree.tree_unflatten(list(range(spec.num_leaves)), spec))
     names: list[str] = []
-    for path, position in paths:
-        name = identifier(pytree.keystr(path).replace("'", "").replace("]", "")).strip("_")
+    for position, name in enumerate(map(identifier, output_names(exported))):
         is_usable = name[:1].isalpha() and name not in (*names, *argument_names(exported))
         names.append(name if is_usable else f"output_{position}")
     return names

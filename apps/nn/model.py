@@ -56,7 +56,7 @@ class LoadedGraph:
         self.interface, self.steps = interface, steps
         self.inputs, self.outputs, self.updates = graph.inputs, graph.outputs, graph.updates
         self.buffer_names = {value: name for value, (name, _) in graph.state.items()}
-        self.initial_buffers = {name: tensor_of(start) for name, start in graph.state.values()}
+        self.initial_buffers = dict(graph.state.values())
         self.written_arguments = [value for value in graph.updates if value not in graph.state]
         self.in_place = {old for step in steps if isinstance(step, LoadedPart) for old in step.in_place}
         self._repeated = {n for n, each in enumerate(graph.outputs) if each in (*graph.inputs, *graph.outputs[:n])}
@@ -161,7 +161,7 @@ class CompiledModel:
 
     def reset(self) -> None:
         """Gives those buffers the values that they had when the model was compiled."""
-        self._buffers = {name: self._kept(start) for name, start in self._graph.initial_buffers.items()}
+        self._buffers = {name: self._kept(tensor_of(start)) for name, start in self._graph.initial_buffers.items()}
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         flat = self._graph.interface.flatten(args, kwargs)

@@ -9,7 +9,7 @@ import numpy as np
 import pumice as pu
 from numpy.typing import NDArray
 
-from .contents import Contents, without_repeats
+from .contents import Contents, is_uniform, without_repeats
 from .scope import DataCheck, current_scope
 from .sizes import Extent, Shape, is_fixed, product, replaced, same
 
@@ -47,7 +47,7 @@ class Tensor:
         if (key := Contents(compact)) not in known:
             known[key] = _in_buffers(compact, name)
         stored = Tensor(known[key], data=compact)
-        if not data.size or _is_uniform(compact):
+        if not data.size or is_uniform(compact):
             value = compact.flat[0].item() if data.size else 0
             return Tensor(splat(data.shape, value, stored.dtype).source, data=data, splat=value)
         if compact.shape == data.shape:
@@ -103,12 +103,6 @@ def _in_buffers(data: NDArray[Any], name: str) -> pu.Source:
     joined, index = pu.Func(name, data.shape), index_vars(data.ndim)
     joined[index] = pu.select(index[axis] < cut, first[index], second[replaced(index, axis, index[axis] - cut)])
     return joined
-
-
-def _is_uniform(data: NDArray[Any]) -> bool:
-    bits = data.view(f"u{data.itemsize}")
-    first = bits.flat[0]
-    return bool((bits.flat[:64] == first).all() and (bits == first).all())
 
 
 def index_vars(rank: int) -> tuple[pu.Var, ...]:

@@ -213,3 +213,21 @@ def test_a_check_fails_a_method_that_returns_nothing():
 def test_misuse(arguments, options, message):
     with pytest.raises(pu.ArgumentError, match=message):
         nn.build_methods(*arguments, **options)
+
+
+@pytest.mark.slow
+def test_results_keep_their_names_in_any_container(tmp_path):
+    outputs = pytest.importorskip("transformers.modeling_outputs")
+
+    class Nested(torch.nn.Module):
+        def forward(self, x):
+            return outputs.CausalLMOutput(logits=x + 1, hidden_states=(x * 2, x * 3))
+
+        def others(self, x):
+            return {"pair": Reading(x + 1, x * 2), "x": x * 3, "nothing": None}
+
+    module = nn.build_methods(Nested(), {"forward": (X,), "others": (X,)})
+    torch.export.save(torch.export.export(Nested(), (X,)), tmp_path / "nested.pt2")
+    for entry in module["forward"], nn.build_methods(tmp_path / "nested.pt2")["model"]:
+        assert [each.name for each in entry.outputs] == ["logits", "hidden_states_0", "hidden_states_1"]
+    assert [each.name for each in module["others"].outputs] == ["pair_scores", "pair_count", "output_2"]

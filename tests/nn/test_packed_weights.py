@@ -156,3 +156,27 @@ def test_torchao_operators(mapping, block):
         return scale, zero, codes, ao.dequantize_affine(codes, block, scale, zero, torch.int8)
 
     assert_like_pytorch(model, torch.randn(3, 4, 16) + 0.5)
+
+
+@pytest.mark.parametrize("dtype", slow_but([torch.float32, torch.bfloat16], 0))
+def test_int4_that_is_laid_out_for_the_cpu(dtype):
+    codes, parameters = torch.randint(0, 16, (80, 96), dtype=torch.int32), torch.randn(3, 80, 2).to(dtype)
+    packed, x = torch.ops.aten._convert_weight_to_int4pack_for_cpu(codes, 1), torch.randn(2, 96).to(dtype)
+
+    def model(x):
+        return torch.ops.aten._weight_int4pack_mm_for_cpu(x, packed, 32, parameters)
+
+    compiled = nn.compile(model, (x,), fallback=False)
+    assert relative_error(compiled(x), model(x)) < (1e-5 if dtype is torch.float32 else 1e-2)
+    assert stored_bytes(compiled.program) == packed.nbytes + parameters.nbytes
+
+
+def test_pytorchs_own_operator_for_groups():
+    pytest.importorskip("torch.ao.quantization.fx._decomposed")
+    dequantize, zeros = torch.ops.quantized_decomposed.dequantize_per_channel_group, CODES[:, :2].clone()
+
+    def model(x):
+        return x @ dequantize(CODES, SCALES, zeros, -8, 7, torch.int8, 32, torch.float32).T
+
+    compiled = assert_like_pytorch(model, torch.randn(2, WIDTH), run=nn.compile, rtol=1e-4, atol=1e-3)
+    assert stored_bytes(compiled.program) == CODES.nbytes / 2 + SCALES.nbytes + zeros.nbytes

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 import pumice as pu
 
-from ..contents import Contents
+from ..contents import Contents, is_uniform
 from ..ops.writes import Scatter, as_scatter, into_view, overlaid
 from ..scope import DefinitionScope, within
 from ..tensor import Tensor, index_vars
@@ -100,8 +100,8 @@ class ModuleSources:
 
     def state(self, name: str, dtype: pu.DType, start: Any) -> pu.State:
         if name not in self.states:
-            is_uniform = start.size and Contents(start) == Contents(np.broadcast_to(start.flat[0], start.shape))
-            self.states[name] = pu.State(name, dtype, start.shape, init=start.flat[0] if is_uniform else start)
+            init = start.flat[0] if start.size and is_uniform(start) else start
+            self.states[name] = pu.State(name, dtype, start.shape, init=init)
         return self.states[name]
 
 

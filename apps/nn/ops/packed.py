@@ -14,9 +14,9 @@ import numpy as np
 import pumice as pu
 from numpy.typing import NDArray
 
-from ..promotion import convert, promote_types, widen
+from ..promotion import convert, promote_types, to_dtype, widen
 from ..registry import operator
-from ..sizes import Extent, Shape, same
+from ..sizes import Extent, Shape, same, smaller
 from ..tensor import Index, Tensor, define, reduction_vars
 from .views import reshape
 
@@ -107,10 +107,30 @@ def dequantize_affine(
     input_dtype: pu.DType,
     quant_min: float | None = None,
     quant_max: float | None = None,
-    output_dtype: pu.DType = pu.f32,
+    output_dtype: pu.DType | int = pu.f32,
 ) -> Tensor:
     """As in torchao, the range of the codes is ignored."""
-    return dequantize_blocks(x, block_size, scale, zero_point, output_dtype)
+    return dequantize_blocks(x, block_size, scale, zero_point, _given_or_f32(output_dtype))
+
+
+@operator("quantized_decomposed::dequantize_per_channel_group", fold=False)
+def dequantize_groups(
+    x: Tensor,
+    scales: Tensor,
+    zero_points: Tensor | None,
+    quant_min: int,
+    quant_max: int,
+    dtype: pu.DType,
+    group_size: int = 128,
+    output_dtype: pu.DType | int = pu.f32,
+) -> Tensor:
+    block_size = 1, smaller(group_size, x.shape[1])
+    return to_dtype(dequantize_blocks(x, block_size, scales, zero_points, pu.f32), _given_or_f32(output_dtype))
+
+
+def _given_or_f32(dtype: pu.DType | int) -> pu.DType:
+    """Where the model leaves the type out, the schema's default of float32 arrives as PyTorch's number for it."""
+    return pu.f32 if isinstance(dtype, int) else dtype
 
 
 def _code_range(dtype: pu.DType, quant_min: float | None, quant_max: float | None) -> tuple[float, float]:

@@ -241,6 +241,18 @@ def _credit_to(function: Any, exported: ExportedProgram) -> None:
             node.meta["stack_trace"] = re.sub(rf'File "{re.escape(__file__)}", line \d+', lambda _: frame, stack)
 
 
+def output_names(exported: ExportedProgram) -> list[str]:
+    """For each flattened result, the keys and fields that lead to it, joined by underscores. A tuple gives numbers."""
+
+    def paths(spec: pytree.TreeSpec) -> list[list[str]]:
+        if spec.is_leaf():
+            return [[]]
+        keys = getattr(spec.context, "_fields", None) or _field_names(spec.context) or range(spec.num_children)
+        return [[str(key), *path] for n, key in enumerate(keys) for path in paths(spec.child(n))]
+
+    return ["_".join(path) for path in paths(exported.call_spec.out_spec)]
+
+
 class SavedFields(dict[Any, Any]):
     """Stands for a saved model's result whose class isn't imported. Its fields are both keys and attributes."""
 

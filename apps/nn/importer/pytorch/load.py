@@ -15,6 +15,7 @@ from torch._prims_common import is_contiguous_or_false
 from torch.export import ExportedProgram, exported_program
 from torch.export.graph_signature import InputKind
 
+from ..editing import apply_rule
 from ..folding import drop_unused, fold_constants, merge_duplicates
 from ..graph import ForeignConstant, ModelGraph, Symbolic, describe, symbols_in, values_in
 from ..symbols import at_least
@@ -23,6 +24,7 @@ from .device_numbers import keep_numbers_on_device
 from .exact_writes import EXPANSIONS, ExactWrites, joined_windows, written_argument
 from .exporting import observations
 from .guards import Guards, refuse_invalid_empty_operands
+from .int4_layout import unpack_int4_product
 from .modes import plain_inference
 from .mutation import base_of, is_write, may_hide_a_view, remove_mutation, written_possible_copies
 from .old_pytorch import correcting_old_rules, refuse_misshapen_states
@@ -74,6 +76,7 @@ def pure_graph(
     settle_strides(graph)
     keep_numbers_on_device(graph)
     fold_constants(graph)
+    apply_rule(graph, unpack_int4_product)
     merge_duplicates(graph)
     drop_unused(graph)
     return graph

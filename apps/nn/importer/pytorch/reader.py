@@ -15,13 +15,15 @@ from collections.abc import Collection, Sequence
 from functools import lru_cache
 from typing import Any
 
+import numpy as np
 import pumice as pu
 import torch
 from torch._subclasses.fake_tensor import is_fake
 from torch.export import ExportedProgram
 from torch.export.graph_signature import ConstantArgument, InputKind, OutputKind
 
-from ..graph import ModelGraph, Operation, Symbolic, map_leaves, numbers_in, values_in
+from ...contents import is_uniform
+from ..graph import Elements, ModelGraph, Operation, Symbolic, map_leaves, numbers_in, values_in
 from .operations import SYMBOLIC_TYPES, computed_constants, known_value, operation_of, plain, traced_value
 from .tensors import constant_of, inner_tensors, storage_key
 
@@ -105,6 +107,14 @@ def read_module(
     raise pu.FormatError("The exported graph has no outputs. Export the model again.")
 
 
+def _starting_value(buffer: torch.Tensor) -> Elements:
+    """A copy of the buffer. One that repeats a single value, as an empty cache does, takes no memory."""
+    elements = constant_of(buffer)
+    if isinstance(elements, np.ndarray) and elements.size and is_uniform(elements):
+        return np.broadcast_to(np.array(elements.flat[0]), elements.shape)
+    return constant_of(buffer.detach().cpu().clone())
+
+
 def read_program(exported: ExportedProgram, state: Collection[str] = ()) -> ModelGraph:
     """The buffers named in `state` are read anew at each call, like those that the program itself changes."""
     specs = exported.graph_signature
@@ -126,7 +136,7 @@ def read_program(exported: ExportedProgram, state: Collection[str] = ()) -> Mode
             )
         elif spec.target in changed:
             entry = buffers[spec.target] = traced_value(node.name, node.meta["val"])
-            graph.state[entry] = spec.target, constant_of(tensor.detach().cpu().clone())
+            graph.state[entry] = spec.target, _starting_value(tensor)
         else:
             entry = known_value(node.name, tensor)
             graph.borrowed.update(map(storage_key, [tensor, *inner_tensors(tensor)]))
