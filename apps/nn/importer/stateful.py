@@ -16,11 +16,11 @@ import pumice as pu
 from ..contents import Contents, is_uniform
 from ..ops.writes import Scatter, as_scatter, into_view, overlaid
 from ..scope import DefinitionScope, within
-from ..tensor import Tensor, index_vars
+from ..tensor import Tensor, define, index_vars
 from .editing import derived
 from .graph import ModelGraph, Operation, Symbolic, TensorValue, language_type, map_leaves, symbols_in, values_in
 from .in_place import Write, WriteChain, write_chains
-from .translate import GraphTranslator, Part, identifier
+from .translate import GraphTranslator, identifier
 
 
 class InPlaceTranslator(GraphTranslator):
@@ -110,14 +110,8 @@ class MethodTranslator(InPlaceTranslator):
 
     def __init__(self, graph: ModelGraph, shared: ModuleSources, names: Sequence[str] | None, *options: Any) -> None:
         """With `names` for the arguments, the result will be called as an entry, and so its integers are Params."""
-        self._shared, self._names = (
-            shared,
-            {
-                each: _apart_from_state(name, graph)
-                for each, name in zip(graph.inputs, names or ())
-                if isinstance(each, TensorValue | Symbolic)
-            },
-        )
+        given = [pair for pair in zip(graph.inputs, names or ()) if isinstance(pair[0], TensorValue | Symbolic)]
+        self._shared, self._names = shared, {each: _apart_from_state(name, graph) for each, name in given}
         numbers = [each for each in graph.inputs if isinstance(each, Symbolic) and each.expr.is_Symbol]
         sizes = symbols_in(values_in(graph.inputs))
         self.params = {
@@ -143,9 +137,8 @@ class MethodTranslator(InPlaceTranslator):
 
     def _input(self, value: TensorValue) -> pu.Input:
         if value in self._graph.state:
-            return self._shared.state(
-                self._graph.state[value][0], language_type(value.dtype), self._graph.state[value][1]
-            )
+            name, start = self._graph.state[value]
+            return self._shared.state(name, language_type(value.dtype), start)
         return super()._input(replace(value, name=self._names.get(value) or _apart_from_state(value.name, self._graph)))
 
     def _overwrite(self, changed: list[TensorValue]) -> None:
@@ -158,33 +151,23 @@ class MethodTranslator(InPlaceTranslator):
             func[index] = new[index]
             level.in_place[old] = func
 
-    def _part(
-        self,
-        name: str,
-        number: int,
-        outputs: list[TensorValue],
-        inputs: list[Any] | None = None,
-        names: Sequence[str] = (),
-    ) -> Part:
+    def _output_tensors(self, number: int, outputs: list[TensorValue]) -> list[Tensor]:
         """Checks that have no index to ride on go with the first output, or else with a State of their own."""
-        level = self._levels[number]
-        if level.scope.checks:
-            checks, level.scope.checks = level.scope.checks, []
-            carrier = next(
-                (value for value in outputs if value.is_fixed and 0 not in value.shape and value.constant is None), None
-            )
-            if carrier is None:
-                state = self._shared.state("checked", pu.i32, np.zeros((), np.int32))
-                func, index, value = pu.Func("checks", updates=state), index_vars(0), pu.cast(pu.i32, 0)
-                level.in_place[TensorValue(state.name, pu.i32, ())] = func
-            else:
-                tensor, index = self._tensor(carrier, number), index_vars(len(carrier.shape))
-                func, value = pu.Func("checked", tensor.shape), tensor[index]
+        level, tensors = self._levels[number], [self._tensor(value, number) for value in outputs]
+        checks, level.scope.checks = level.scope.checks, []
+
+        def checked(value: pu.Expr) -> pu.Expr:
             for check in checks:
                 value = pu.require(check.failed[()] <= 0, value, f"{check.failed.where}: {check.message}.")
-            func[index] = value
-            level.tensors.update({carrier: Tensor(func)} if carrier else {})
-        return super()._part(name, number, outputs, inputs, names)
+            return value
+
+        if checks and tensors and not tensors[0].is_empty:
+            return [define(tensors[0].shape, lambda i: checked(tensors[0][i])), *tensors[1:]]
+        if checks:
+            state = self._shared.state("_checks", pu.i32, np.zeros((), np.int32))
+            func = level.in_place[TensorValue(state.name, pu.i32, ())] = pu.Func("checks", updates=state)
+            func[()] = checked(pu.cast(pu.i32, 0))
+        return tensors
 
     def entry(self, name: str, output_names: Sequence[str]) -> pu.Pipeline:
         """One pipeline that takes the method's tensors and integers, and returns its tensors."""
@@ -195,13 +178,8 @@ class MethodTranslator(InPlaceTranslator):
         if not named and not self._levels[1].in_place and not self._levels[1].scope.checks:
             raise pu.ArgumentError(f"{name} returns no tensor and changes none. Leave it out.")
         listed = [each for each in inputs if each is not None]
-        return self._part(
-            name,
-            1,
-            [each for each, _ in named],
-            listed,
-            names=[_apart_from_state(own, self._graph) for _, own in named],
-        ).pipeline
+        names = [_apart_from_state(own, self._graph) for _, own in named]
+        return self._part(name, 1, [each for each, _ in named], listed, names).pipeline
 
 
 def _apart_from_state(name: str, graph: ModelGraph) -> str:

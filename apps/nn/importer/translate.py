@@ -380,6 +380,9 @@ class GraphTranslator:
                 "model can't be one pipeline. Use nn.compile, or torch.nonzero_static with a fixed size."
             )
 
+    def _output_tensors(self, number: int, outputs: list[TensorValue]) -> list[Tensor]:
+        return [self._tensor(value, number) for value in outputs]
+
     def _part(
         self,
         name: str,
@@ -391,10 +394,8 @@ class GraphTranslator:
         """`inputs` are TensorValues and Params, and `names` are those of the outputs."""
         level = self._levels[number]
         funcs: list[pu.Func] = []
-        for position, value in enumerate(outputs):
-            funcs.append(
-                _as_output(self._tensor(value, number), names[position] if names else f"output_{position}", funcs)
-            )
+        for position, tensor in enumerate(self._output_tensors(number, outputs)):
+            funcs.append(_as_output(tensor, names[position] if names else f"output_{position}", funcs))
         funcs += [check.failed for check in level.scope.checks]
         listed: Any = inputs and [
             each if isinstance(each, pu.Param) else self._tensor(each, number).source for each in inputs
