@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -55,45 +56,52 @@ def required_inputs(graph: onnx.GraphProto) -> list[onnx.ValueInfoProto]:
 
 
 class FeedChecker:
+    """It reads the declarations once, since a call of a small model takes less time than walking them would."""
+
     def __init__(self, graph: onnx.GraphProto) -> None:
-        self.types = {each.name: each.type for each in graph.input}
+        self._checks = {each.name: _check_for(each.name, each.type) for each in graph.input}
         self._required = [each.name for each in required_inputs(graph) if not each.type.HasField("optional_type")]
         self._absent = {each.name: None for each in required_inputs(graph) if each.name not in self._required}
 
     def checked(self, feeds: Any) -> dict[str, Any]:
         """For each input that has no initializer, or that is fed: an array, a list of them, or None."""
-        if not isinstance(feeds, Mapping):
+        if not isinstance(feeds, dict | Mapping):
             raise pu.ArgumentError(f"The feeds are a {type(feeds).__name__}. Give a dict from input names to arrays.")
-        if unknown := [name for name in feeds if name not in self.types]:
+        if unknown := [name for name in feeds if name not in self._checks]:
             raise pu.ArgumentError(f"The model has no input {unknown[0]!r}. Its inputs are {self._required}.")
         if missing := [name for name in self._required if name not in feeds]:
             raise pu.ArgumentError(f"The feeds lack {', '.join(map(repr, missing))}. Give each of {self._required}.")
-        given = self._absent | dict(feeds)
-        return {name: _checked(name, declared, given[name]) for name, declared in self.types.items() if name in given}
+        given = {**self._absent, **feeds}
+        return {name: check(given[name]) for name, check in self._checks.items() if name in given}
 
 
-def _checked(name: str, declared: onnx.TypeProto, given: Any) -> Any:
+def _check_for(name: str, declared: onnx.TypeProto) -> Callable[[Any], Any]:
     if declared.HasField("optional_type"):
-        return None if given is None else _checked(name, declared.optional_type.elem_type, given)
+        present = _check_for(name, declared.optional_type.elem_type)
+        return lambda given: None if given is None else present(given)
     if declared.HasField("sequence_type"):
-        if not isinstance(given, list | tuple):
-            raise pu.ArgumentError(f"The input '{name}' is a sequence. Give a list of arrays.")
-        return [_checked(name, declared.sequence_type.elem_type, each) for each in given]
-    dtype, shape = ELEMENT_TYPES.get(declared.tensor_type.elem_type), declared_shape(declared)
+        return partial(_checked_sequence, name, _check_for(name, declared.sequence_type.elem_type))
+    return partial(_checked_tensor, name, ELEMENT_TYPES.get(declared.tensor_type.elem_type), declared_shape(declared))
+
+
+def _checked_sequence(name: str, check: Callable[[Any], Any], given: Any) -> list[Any]:
+    if not isinstance(given, list | tuple):
+        raise pu.ArgumentError(f"The input '{name}' is a sequence. Give a list of arrays.")
+    return [*map(check, given)]
+
+
+def _checked_tensor(name: str, dtype: pu.DType | None, shape: Sequence[Any] | None, given: Any) -> Any:
     if not isinstance(given, np.ndarray | DeviceArray):
         try:
-            is_plain = dtype is not None and type(given) in (list, tuple, int, float, bool)
+            is_plain = type(given) in (list, tuple, int, float, bool)
             given = np.asarray(given, dtype.numpy if dtype and is_plain else None)
         except (TypeError, ValueError, OverflowError) as problem:
-            raise pu.ArgumentError(
-                f"The input '{name}' is no array ({describe(problem)}). Give a NumPy array."
-            ) from None
-    found = pu.DType.from_numpy(given.dtype)
-    if found is not (dtype or found) or found not in ELEMENT_TYPES.values():
-        wanted = dtype.numpy if dtype else "numbers"
+            raise pu.ArgumentError(f"The input '{name}' is no array ({describe(problem)}). Give one.") from None
+    if (given.dtype != dtype.numpy) if dtype else pu.DType.from_numpy(given.dtype) not in ELEMENT_TYPES.values():
+        wanted = dtype.numpy if dtype else "real numbers"
         raise pu.ArgumentError(f"The input '{name}' holds {given.dtype}, but the model takes {wanted}. Convert it.")
     if shape is not None and (
-        len(shape) != given.ndim or any(isinstance(a, int) and a != b for a, b in zip(shape, given.shape))
+        len(shape) != given.ndim or any(type(a) is int and a != b for a, b in zip(shape, given.shape))
     ):
         raise pu.ArgumentError(f"The input '{name}' has the shape {list(given.shape)}. Give it the shape {shape}.")
     return given

@@ -78,20 +78,19 @@ def stored_tensors(model: onnx.ModelProto) -> Iterator[onnx.TensorProto]:
 def load_model(source: ModelSource) -> onnx.ModelProto:
     """A model of our own, which holds all its weights."""
     path, subject = None, "The model"
-    if isinstance(source, onnx.ModelProto):
-        data = source.SerializeToString()
-    elif isinstance(source, bytes | bytearray | memoryview):
-        data = bytes(source)
-    elif isinstance(source, str | os.PathLike):
-        path, subject = Path(source), str(source)
-        try:
-            data = path.read_bytes()
-        except OSError as problem:
-            raise pu.ArgumentError(f"Can't read {path}: {problem.strerror}. Give the path of an .onnx file.") from None
-    else:
-        raise pu.ArgumentError(f"A {type(source).__name__} is no ONNX model. Give a path, bytes or a ModelProto.")
+    model = onnx.ModelProto()
     try:
-        model: onnx.ModelProto = onnx.ModelProto.FromString(data)
+        if isinstance(source, onnx.ModelProto):
+            model.CopyFrom(source)
+        elif isinstance(source, bytes | bytearray | memoryview):
+            model.ParseFromString(bytes(source))
+        elif isinstance(source, str | os.PathLike):
+            path, subject = Path(source), str(source)
+            model.ParseFromString(path.read_bytes())
+        else:
+            raise pu.ArgumentError(f"A {type(source).__name__} is no ONNX model. Give a path, bytes or a ModelProto.")
+    except OSError as problem:
+        raise pu.ArgumentError(f"Can't read {path}: {problem.strerror}. Give the path of an .onnx file.") from None
     except DecodeError:
         raise pu.FormatError(f"{subject} is damaged, or is no ONNX model. {AGAIN}") from None
     if not model.graph.output or not model.opset_import:
@@ -100,6 +99,15 @@ def load_model(source: ModelSource) -> onnx.ModelProto:
     for tensor in filter(external_data_helper.uses_external_data, stored_tensors(model)):
         _load_external_data(tensor, path)
     return model
+
+
+def without_weights(model: onnx.ModelProto) -> onnx.ModelProto:
+    """Empties the initializers, and gives a copy, since a message frees its memory only as a whole."""
+    for tensor in model.graph.initializer:
+        tensor.CopyFrom(onnx.TensorProto(name=tensor.name))
+    light = onnx.ModelProto()
+    light.CopyFrom(model)
+    return light
 
 
 def _load_external_data(tensor: onnx.TensorProto, model_path: Path | None) -> None:

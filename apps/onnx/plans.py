@@ -9,7 +9,7 @@ to new symbols, and reading goes on. So a model in which no size depends on data
 
 from __future__ import annotations
 
-import secrets
+import random
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
@@ -34,6 +34,7 @@ from .graphs import estimates, graph_of, translated
 from .reader import GraphReader
 
 _REMEMBERED_SIZES = 1024
+_seeds = random.SystemRandom()
 
 
 @dataclass
@@ -117,7 +118,7 @@ class Segment:
 @dataclass
 class CallPlan:
     inputs: dict[str, Any]
-    seed: TensorValue
+    seed: TensorValue | None  # None once it is known that no step draws random numbers
     steps: list[Callable[[CallState], bool]] = field(
         default_factory=list
     )  # Each gives False if the plan doesn't apply.
@@ -127,7 +128,8 @@ class CallPlan:
         state = CallState(device)
         if feeds.keys() != self.inputs.keys():
             return None
-        state.values[self.seed] = np.array(seed, np.int64)
+        if self.seed:
+            state.values[self.seed] = np.array(seed, np.int64)
         fits = all(bound_inputs(wanted, feeds[name], state.values, state.sizes) for name, wanted in self.inputs.items())
         return state if fits else None
 
@@ -148,7 +150,7 @@ class CallPlan:
 
 
 def new_seed() -> int:
-    return secrets.randbits(63)
+    return _seeds.getrandbits(63)
 
 
 class PlanRecorder:
@@ -188,6 +190,8 @@ class PlanRecorder:
         if graph.outputs:
             self._add_segment(graph, values_in(self.plan.outputs), is_last=True)
         self._add_conditions()
+        if not next(self._graph.streams):
+            self.plan.seed = None
 
     def elements(self, value: TensorValue) -> NDArray[Any]:
         if value not in self.state.values:

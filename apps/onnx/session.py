@@ -13,7 +13,7 @@ from pumice import DeviceArray
 
 from ..nn.importer.graph import leaves
 from .feeds import FeedChecker, NodeArg, required_inputs
-from .files import ModelSource, load_model
+from .files import ModelSource, load_model, without_weights
 from .graphs import require_precision
 from .plans import CallPlan, PlanRecorder, Segment, new_seed
 from .reader import initializers
@@ -75,6 +75,10 @@ def get_device() -> str:
     return "GPU"
 
 
+def set_default_logger_severity(severity: int) -> None:
+    """Has no effect, since a session logs nothing."""
+
+
 class InferenceSession:
     """Runs an ONNX model on a Vulkan device. The first call compiles it, with tiles chosen for that call's sizes.
 
@@ -93,10 +97,11 @@ class InferenceSession:
         precision: str | None = None,
     ) -> None:
         require_precision(precision)
-        self._model, self._precision = load_model(path_or_bytes), precision
-        require_supported(self._model)
+        model, self._precision = load_model(path_or_bytes), precision
+        require_supported(model)
+        self._constants, self._model = initializers(model.graph), without_weights(model)
         graph = self._model.graph
-        self._constants, self._feeds = initializers(graph), FeedChecker(graph)
+        self._feeds = FeedChecker(graph)
         self._output_names = tuple(each.name for each in graph.output)
         self.device = pu.get_device(device)
         self._plans: list[tuple[tuple[str, ...], CallPlan]] = []  # with the outputs that each gives, the latest first
@@ -115,6 +120,9 @@ class InferenceSession:
 
     def get_providers(self) -> list[str]:
         return get_available_providers()
+
+    def set_providers(self, providers: Any = None, provider_options: Any = None) -> None:
+        """Has no effect, like the constructor's arguments of these names."""
 
     def get_modelmeta(self) -> ModelMetadata:
         model, graph = self._model, self._model.graph

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -26,11 +25,9 @@ PACKED_TYPES = (TensorProto.INT4, TensorProto.UINT4)
 
 @dataclass(frozen=True)
 class PackedNibbles:
-    """A constant of 4-bit integers. `words` holds eight in each u32, in C order, from the lowest bits up."""
+    """A constant of 4-bit integers, which only `DequantizeLinear` takes. Its definition packs `codes` again."""
 
-    words: TensorValue
-    shape: tuple[int, ...]
-    is_signed: bool
+    codes: TensorValue
 
 
 def type_label(code: int) -> str:
@@ -63,9 +60,7 @@ def stored_value(name: str, tensor: TensorProto | onnx.SparseTensorProto) -> Ten
             raise pu.FormatError(f"The sparse tensor '{name}' is damaged ({describe(problem)}).") from problem
         return TensorValue.known(name, dense)
     if tensor.data_type in PACKED_TYPES:
-        nibbles = np.zeros(math.ceil(math.prod(tensor.dims) / 8) * 8, np.uint8)
-        nibbles[: math.prod(tensor.dims)] = _array(tensor).astype(np.int8).view(np.uint8).ravel() & 15
-        words = TensorValue.known(name, (nibbles[::2] | nibbles[1::2] << 4).view("<u4"))
-        return PackedNibbles(words, tuple(tensor.dims), tensor.data_type == TensorProto.INT4)
+        codes = _array(tensor).astype(np.int8 if tensor.data_type == TensorProto.INT4 else np.uint8)
+        return PackedNibbles(TensorValue.known(name, codes))
     element_type(tensor.data_type)
     return TensorValue.known(name, _array(tensor))

@@ -8,6 +8,7 @@ import pumice as pu
 import pytest
 from onnx_models.support import assert_like_onnxruntime, floats, model, random
 from pumice.apps.onnx import InferenceSession, build, pipeline
+from pumice.apps.onnx.ops.short_frames import is_short, transform_matrix
 
 pytestmark = pytest.mark.usefixtures("device")
 slow = pytest.mark.slow
@@ -232,6 +233,19 @@ def test_dynamic_quantisation_is_exact():
         w=random.integers(0, 256, (40, 24), np.uint8), w_zero=random.integers(0, 256, 24, np.uint8),
     )  # fmt: skip
     assert_like_onnxruntime(layer, {"x": floats(50, 40)}, {"x": abs(floats(3, 40))}, {"x": floats(1, 40) * 0})
+
+
+def test_the_matrix_for_short_frames_is_a_fourier_transform():
+    for length in filter(is_short, range(100)):
+        np.testing.assert_allclose(transform_matrix(length), np.fft.fft(np.eye(length)), atol=3e-5)
+
+
+@slow
+@pytest.mark.parametrize("length", [20, 64, 100])
+def test_spectrograms_of_any_length(length):
+    text = "(float[b, n, 1] x) => (float[?, ?, ?, 2] y) { y = STFT(x, step, window) }"
+    framed = model(text, step=np.int64(5), window=np.hanning(length).astype(np.float32))
+    assert_like_onnxruntime(framed, {"x": floats(1, 100, 1)}, {"x": floats(2, 333, 1)}, tolerance=3e-4)
 
 
 @slow

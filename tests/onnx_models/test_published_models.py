@@ -3,6 +3,7 @@
 import runpy
 import subprocess
 import sys
+import tarfile
 import wave
 import zipfile
 from pathlib import Path
@@ -11,12 +12,14 @@ import numpy as np
 import platformdirs
 import pytest
 from huggingface_hub import hf_hub_download
+from huggingface_hub.errors import EntryNotFoundError
 from onnx_models.support import assert_like_onnxruntime, floats, random, reference
 from PIL import Image, ImageDraw, ImageFont
 from pumice.apps.onnx import InferenceSession
 from scipy.signal import stft
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("device")]
+KOKORO = "onnx-community/Kokoro-82M-v1.0-ONNX"
 EXAMPLES = Path(__file__).parents[2] / "examples"
 
 
@@ -117,12 +120,28 @@ def test_piper_speaks(tmp_path):
         assert 0.5 < sound.getnframes() / sound.getframerate() < 2
 
 
-def test_kokoro():
-    """Its phases add up rounding errors over the whole sound, so the spectra are compared."""
-    path = hf_hub_download("onnx-community/Kokoro-82M-v1.0-ONNX", "onnx/model.onnx")
-    sessions, style = (InferenceSession(path), reference(path)), floats(1, 256) / 10
-    for ids in [50, 83, 54, 156, 57, 135], [65, 156, 87, 158, 54, 46, 16, 50, 83, 54, 4]:
-        feed = {"input_ids": np.int64([[0, *ids, 0]]), "style": style, "speed": np.float32([1])}
+def kokoro_voice(folder):
+    """A style for each number of phonemes. Some mirrors of the hub lack the voices, which kokoro-js has too."""
+    try:
+        data = Path(hf_hub_download(KOKORO, "voices/af_heart.bin")).read_bytes()
+    except EntryNotFoundError:
+        subprocess.run(["npm", "pack", "--silent", "kokoro-js@1.2.1"], cwd=folder, check=True)
+        with tarfile.open(next(folder.glob("*.tgz"))) as package:
+            data = package.extractfile("package/voices/af_heart.bin").read()
+    return np.frombuffer(data, np.float32).reshape(-1, 1, 256)
+
+
+def test_kokoro(tmp_path):
+    """It takes sines of f32 phases above 100,000, so only spectra can be compared.
+
+    If the style changes by 1e-6, ONNX Runtime's own magnitudes change by 2e-2, and their logarithms by 6e-3. The voice
+    must be a real one: with a random style the model gives loud noise, which such a change alters wholly.
+    """
+    path, voice = hf_hub_download(KOKORO, "onnx/model.onnx"), kokoro_voice(tmp_path)
+    sessions = InferenceSession(path), reference(path)
+    for ids in [50, 83, 54, 156, 57, 135], [50, 83, 54, 156, 57, 135, 16, 65, 156, 87, 158, 54, 46, 4]:
+        feed = {"input_ids": np.int64([[0, *ids, 0]]), "style": voice[len(ids) - 1], "speed": np.float32([1])}
         ours, theirs = (each.run(None, feed)[0] for each in sessions)
         assert ours.shape == theirs.shape
-        assert distance(*[abs(stft(each, nperseg=1024)[2]) for each in (ours, theirs)]) < 2e-2
+        ours, theirs = (abs(stft(each, nperseg=1024)[2]) for each in (ours, theirs))
+        assert distance(np.log(ours + 1e-5), np.log(theirs + 1e-5)) < 2e-2 and distance(ours, theirs) < 5e-2

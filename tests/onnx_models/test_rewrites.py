@@ -55,6 +55,23 @@ def test_patterns(operators, nodes, expected):
     assert operators == expected
 
 
+@pytest.mark.parametrize(
+    ("test", "fused"),
+    [("IsNaN(p)", "scaled_dot_product_attention"), ("Equal(row, lowest)", "attention")],
+    ids=["nan", "row"],
+)
+def test_attention_that_gives_zeros_for_masked_rows(operators, test, fused):
+    exported = model(
+        f"""(float[2, 3, 6] x, float[3, 3] mask) => (float[2, 3, 6] y) {{
+            k = Transpose<perm=[0, 2, 1]>(x)  a = Mul(x, half)  b = Mul(k, root)  s = MatMul(a, b)  t = Add(s, mask)
+            p = Softmax(t)  row = ReduceMax<axes=[-1]>(mask)  c = {test}  w = Where(c, zero, p)  y = MatMul(w, x)
+        }}""",
+        14, zero=np.float32([0]), lowest=np.float32(-np.inf), **NUMBERS,
+    )  # fmt: skip
+    assert_like_onnxruntime(exported, {"x": floats(2, 3, 6), "mask": np.float32(np.where(np.tri(3, k=-1), 1, -np.inf))})
+    assert operators[fused] == 1 and not operators["mul"]
+
+
 def test_a_dequantised_layer_multiplies_integers(operators):
     layer = model(
         """(uint8[n, 8] x) => (float[n, 5] y) {

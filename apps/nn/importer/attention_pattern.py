@@ -8,12 +8,13 @@ It matches only if nothing else reads the scores or the weights, so they need ne
 from __future__ import annotations
 
 import math
+from dataclasses import replace
 from typing import Any
 
 import pumice as pu
 
 from .editing import Editor, as_number, derived
-from .graph import Operation, TensorValue
+from .graph import Operation, OperatorSchema, TensorValue
 
 _PRODUCTS = ("matmul", "bmm", "mm")
 
@@ -65,11 +66,42 @@ def _masked_product(
     return found[0].inputs, found[1], seen, [derived(step, "aten::logical_not.default", {"self": hidden}, seen)]
 
 
+def _without_factor(value: TensorValue, editor: Editor) -> tuple[TensorValue, float]:
+    """Exporters scale the queries and the keys, where attention's kernel scales the scores."""
+    step = editor.private_producer(value, "mul")
+    factor = (
+        as_number(step.arguments["other"])
+        if step and isinstance(step.first, TensorValue) and step.first.dtype is value.dtype
+        else None
+    )
+    return (step.first, factor) if step and factor else (value, 1.0)
+
+
+def _zeroed(value: TensorValue, editor: Editor) -> tuple[TensorValue, TensorValue] | None:
+    """The operands of `where(condition, 0, x)`, if that gives `value` and `x` has its type and shape."""
+    step = editor.private_producer(value, "where")
+    condition, zero, x = step.arguments.values() if step and len(step.arguments) == 3 else (None, None, None)
+    is_zero = as_number(zero) == 0 or (
+        isinstance(zero, TensorValue) and zero.array is not None and not zero.array.any()
+    )
+    if not is_zero or not isinstance(condition, TensorValue) or not isinstance(x, TensorValue):
+        return None
+    return (condition, x) if (x.dtype, x.shape) == (value.dtype, value.shape) else None
+
+
 def recognize_attention(operation: Operation, editor: Editor) -> list[Operation] | None:
     if not operation.is_one_of(*_PRODUCTS):
         return None
     weights, value = operation.inputs
-    softmax = editor.private_producer(_before_casts(weights, editor), "softmax", "_softmax")
+    # Exporters give zeros to a query that sees no key, by testing either the weights for NaN or the mask's row.
+    condition, weights = _zeroed(weights, editor) or (None, weights)
+    nan_test = editor.private_producer(condition, "isnan")
+    if nan_test and nan_test.first is weights and editor.reader_count(weights) == 2:
+        softmax = editor.producer(weights, "softmax")
+    elif condition is None or (condition.shape[-1:] == (1,) and not nan_test and len(value.shape) > 1):
+        softmax = editor.private_producer(_before_casts(weights, editor), "softmax", "_softmax")
+    else:
+        return None
     if softmax is None or softmax.arguments["dim"] not in (-1, len(weights.shape) - 1):
         return None
     found = _masked_product(_before_casts(softmax.first, editor), editor)
@@ -81,7 +113,22 @@ def recognize_attention(operation: Operation, editor: Editor) -> list[Operation]
         return None
     if weights.shape[-2:] != (query.shape[-2], keys.shape[-1]):
         return None
+    (query, query_scale), (keys, key_scale) = _without_factor(query, editor), _without_factor(keys, editor)
     key = TensorValue(f"{operation.name}_key", keys.dtype, (*keys.shape[:-2], keys.shape[-1], keys.shape[-2]))
     steps.append(derived(operation, "aten::transpose.int", {"self": keys, "dim0": -2, "dim1": -1}, key))
-    arguments = {"query": query, "key": key, "value": value, "mask": mask, "scale": scale}
-    return [*steps, derived(operation, "pumice::attention.default", arguments, operation.result)]
+    factors, scale, result = (
+        {"query": query, "key": key, "value": value},
+        scale * query_scale * key_scale,
+        operation.result,
+    )
+    if nan_test:
+        arguments = factors | {"attn_mask": mask, "dropout_p": 0.0, "is_causal": False, "scale": scale}
+        attention = derived(operation, "aten::scaled_dot_product_attention.default", arguments, result)
+        return [*steps, replace(attention, schema=OperatorSchema(defaults={"dropout_p": 0.0}))]
+    attended = result if condition is None else TensorValue(f"{operation.name}_attended", result.dtype, result.shape)
+    steps.append(derived(operation, "pumice::attention.default", factors | {"mask": mask, "scale": scale}, attended))
+    if condition is not None:
+        steps.append(
+            derived(operation, "aten::masked_fill.Scalar", {"self": attended, "mask": condition, "value": 0}, result)
+        )
+    return steps

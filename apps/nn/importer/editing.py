@@ -34,7 +34,11 @@ class Editor:
     def private_producer(self, value: Any, *names: str) -> Operation | None:
         """Like `producer`, but only if the value has one reader and is no output, so that a rewrite may replace it."""
         operation = self.producer(value, *names)
-        return operation if operation and len(self.readers[value]) == 1 and value not in self._roots else None
+        return operation if operation and self.reader_count(value) == 1 and value not in self._roots else None
+
+    def reader_count(self, value: TensorValue) -> int:
+        """The graph's caller counts as a reader of an output."""
+        return len(self.readers[value]) + (value in self._roots)
 
 
 def derived(origin: Operation, kind: str, arguments: dict[str, Any], result: TensorValue) -> Operation:

@@ -3,6 +3,7 @@
 from ...nn import ops as _definitions  # noqa: F401
 from . import (  # noqa: F401
     classical,
+    contrib,
     control_flow,
     convolution,
     creation,

@@ -210,6 +210,11 @@ def identity(graph: GraphBuilder, x: Any) -> Any:
 
 
 @reads("Dropout", since=7)
+def dropout_without_mask(graph: GraphBuilder, x: TensorValue, *, ratio: float = 0.5) -> Any:
+    return x
+
+
+@reads("Dropout", since=10)
 def dropout_by_attribute(graph: GraphBuilder, x: TensorValue, *, ratio: float = 0.5) -> Any:
     """These versions always run for inference."""
     return x, graph.apply("full", shape_of(x), True, pu.bool_)

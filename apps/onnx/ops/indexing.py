@@ -64,7 +64,13 @@ def _coordinates(x: Tensor, indices: Tensor, first: int) -> Any:
     count = fixed(indices.shape[-1], "the last axis of its indices")
     if first + count > x.ndim:
         raise pu.ArgumentError(f"its indices have {count} coordinates, for {x.ndim - first} axes")
-    columns = [define(indices.shape[:-1], lambda i, n=n: indices[(*i, n)], "column") for n in range(count)]  # type: ignore[misc]
+
+    def column(n: int) -> Tensor:
+        if indices.data is not None:  # Constants are checked now, and not by a kernel.
+            return Tensor.constant(indices.data[..., n], "column")
+        return define(indices.shape[:-1], lambda i: indices[(*i, n)], "column")
+
+    columns = [*map(column, range(count))]
     safe = [checked_indices(column, extent, wrap=True) for column, extent in zip(columns, x.shape[first:])]
     return lambda i: [made_safe(column[i]) for made_safe, column in zip(safe, columns)]
 

@@ -12,8 +12,8 @@ import pumice as pu
 from ...nn.importer.graph import TensorValue
 from ...nn.ops.products import matrix_product
 from ...nn.promotion import compute_type, convert, map_elements
-from ...nn.sizes import flat_index, replaced
-from ...nn.tensor import Index, Tensor, define
+from ...nn.sizes import replaced
+from ...nn.tensor import Tensor, define
 from ..builder import GraphBuilder, shape_of, type_of
 from ..sizes import ceil_div
 from ..table import reads
@@ -23,6 +23,7 @@ from .convolution import conv
 from .creation import rounded_quotient
 from .elementwise import binary
 from .products import aligned_factors
+from .shapes import padded_with, run_of
 from .windows import AutoPad, Numbers
 
 _BYTES = pu.i8, pu.u8
@@ -85,18 +86,23 @@ def _dequantized(x: Tensor, scale: Tensor, zero: Tensor | int, dtype: pu.DType) 
     return map_elements(element, x, scale, zero)
 
 
-def _field(word: pu.Expr, place: Any, bits: int) -> pu.Expr:
-    """The unsigned number in the `place`th group of `bits` bits of a word, from the lowest up."""
-    return pu.cast(pu.i32, pu.cast(pu.u32, word) >> pu.cast(pu.u32, place * bits) & (1 << bits) - 1)
-
-
-def _unpacked(words: Tensor, shape: Sequence[int], is_signed: bool) -> Tensor:
-    def element(i: Index) -> pu.Expr:
-        place = flat_index(i, shape)
-        code = _field(words[place // 8], place % 8, 4)
-        return (code ^ 8) - 8 if is_signed else code
-
-    return define(shape, element, "codes")
+def _in_blocks(
+    graph: GraphBuilder,
+    codes: TensorValue,
+    sides: Sequence[Any],
+    scale: TensorValue,
+    zero: TensorValue | None,
+    dtype: pu.DType,
+) -> Any:
+    """`pumice::dequantize`, which keeps narrow codes packed. It takes only whole blocks, so a last one is padded."""
+    shape = shape_of(codes)
+    whole = [ceil_div(extent, side) * side if side != 0 else 0 for extent, side in zip(shape, sides)]
+    if whole != shape:
+        codes = graph.apply(padded_with, codes, [(0, wanted - extent) for wanted, extent in zip(whole, shape)])
+    result = graph.apply("pumice::dequantize.default", codes, sides, scale, zero, dtype, folds=False)
+    for axis, extent in enumerate(shape):
+        result = run_of(graph, result, axis, 0, extent)
+    return result
 
 
 @reads("DequantizeLinear com.microsoft::DequantizeLinear", takes_any_value=True)
@@ -110,17 +116,18 @@ def dequantize(
     block_size: int = 0,
     output_dtype: int = 0,
 ) -> Any:
-    x, zero = (
-        graph.apply(_unpacked, each.words, each.shape, each.is_signed, folds=False)
-        if type(each) is PackedNibbles
-        else each
-        for each in (x, zero)
-    )
+    is_packed = type(x) is PackedNibbles
+    x, zero = (each.codes if type(each) is PackedNibbles else each for each in (x, zero))
     if not all(isinstance(each, TensorValue) for each in (x, scale, zero or x)) or x.dtype.is_float:
         raise pu.FormatError("its inputs must be tensors, and the first must hold integers")
     dtype = element_type(output_dtype) if output_dtype else type_of(scale)
     spread = [_spread(graph, each, x, axis, block_size) for each in (scale, zero)]
-    if x.dtype not in _BYTES or block_size:
+    if is_packed or (x.dtype in _BYTES and block_size):
+        sides = [1] * len(x.shape) if block_size and not _is_single(scale) else shape_of(x)
+        if not _is_single(scale):
+            sides[axis] = block_size or 1
+        return _in_blocks(graph, x, sides, scale, zero, dtype)
+    if x.dtype not in _BYTES:
         return graph.apply(_dequantized, x, spread[0], spread[1] or 0, dtype, folds=False)
     # These are the forms that the rewrites turn into layers of integers.
     limits = x.dtype.min, x.dtype.max, x.dtype, dtype
@@ -257,23 +264,13 @@ def quantized_conv(
     return _requantized(graph, total, [x_scale, _spread(graph, weight_scale, total, 1), scale], zero)
 
 
-def _block_weights(
-    codes: Tensor, scales: Tensor, zeros: Tensor | None, depth: int, bits: int, block_size: int
-) -> Tensor:
-    """Each operand has a row for each output. Zero points that are bytes are packed as the codes are."""
-
-    def unpacked(x: Tensor, row: Any, place: Any) -> pu.Expr:
-        count = x.dtype.bits // bits
-        return _field(x[row, place // count], place % count, bits)
-
-    def element(i: Index) -> pu.Expr:
-        row, block = i[0], i[1] // block_size
-        zero: Any = 1 << bits - 1
-        if zeros is not None:
-            zero = convert(zeros[row, block], pu.f32) if zeros.dtype.is_float else unpacked(zeros, row, block)
-        return convert(convert(unpacked(codes, *i) - zero, pu.f32) * convert(scales[row, block], pu.f32), scales.dtype)
-
-    return define((codes.shape[0], depth), element, "weights")
+def _fields(graph: GraphBuilder, packed: TensorValue, rows: int, count: int, bits: int) -> TensorValue:
+    """The first `count` numbers of each row, where a byte holds several, from its lowest bits up."""
+    octets = graph.reshape(packed, [rows, math.ceil(count * bits / 8)]).array
+    if octets is None or octets.dtype != np.uint8:
+        raise pu.UnsupportedError("its weights and zero points must be uint8 initializers")
+    fields = octets[..., None] >> np.arange(0, 8, bits, dtype=np.uint8) & (1 << bits) - 1 if bits < 8 else octets
+    return graph.constant(fields.reshape(rows, -1)[:, :count])
 
 
 @reads("com.microsoft::MatMulNBits")
@@ -294,15 +291,14 @@ def matmul_n_bits(
 ) -> Any:
     if groups:
         raise pu.UnsupportedError("it reorders its blocks with g_idx; quantise the model without act-order")
-    if block_size < 16 or block_size.bit_count() > 1 or codes.dtype is not pu.u8:
-        raise pu.FormatError("its weights must be uint8, in blocks whose size is a power of two from 16 up")
+    if min(K, N, block_size) < 1:
+        raise pu.FormatError("its K, N and block_size must be positive")
     blocks = math.ceil(K / block_size)
-    codes = graph.reshape(codes, [N, blocks * block_size * bits // 8])
-    if codes.array is not None:
-        codes = graph.constant(np.ascontiguousarray(codes.array).view("<u4"))
-    zeros = zeros and graph.reshape(zeros, [N, blocks if zeros.dtype.is_float else math.ceil(blocks * bits / 8)])
-    weight = graph.apply(
-        _block_weights, codes, graph.reshape(scales, [N, blocks]), zeros, K, bits, block_size, folds=False
-    )
+    if zeros is None:
+        zeros = graph.constant(np.broadcast_to(np.uint8(1 << bits - 1), (N, blocks)))
+    else:
+        zeros = graph.reshape(zeros, [N, blocks]) if zeros.dtype.is_float else _fields(graph, zeros, N, blocks, bits)
+    codes, scales = _fields(graph, codes, N, blocks * block_size, bits), graph.reshape(scales, [N, blocks])
+    weight = run_of(graph, _in_blocks(graph, codes, [1, block_size], scales, zeros, type_of(a)), 1, 0, K)
     a = graph.shaped_as(a, [*shape_of(a)[:-1], K], "its input")
     return graph.apply("linear", a, weight, bias and graph.shaped_as(bias, [N], "its bias"))

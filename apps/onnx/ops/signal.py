@@ -19,6 +19,7 @@ from ..tensors import element_type
 from .axes import checked_axis, require_rank
 from .elementwise import binary
 from .shapes import padded_with
+from .short_frames import is_short, short_spectra
 
 
 def _transformed(x: Tensor, axis: int, length: int, inverse: bool, onesided: bool) -> Tensor:
@@ -109,6 +110,8 @@ def stft(
     frames = graph.permute(graph.apply("unfold", signal, 1, points, graph.integer(step)), [0, 1, 3, 2])
     if window:
         frames = binary(graph, "mul.Tensor", frames, graph.reshape(window, [points, 1]))
+    if is_short(points) and signal.shape[2] == 1 and signal.dtype is not pu.f64:
+        return graph.apply(short_spectra, frames, points // 2 + 1 if onesided else points)
     return _dft(graph, frames, 2, points, False, bool(onesided))
 
 
