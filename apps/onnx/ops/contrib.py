@@ -117,7 +117,7 @@ def _requantized(graph: GraphBuilder, real: TensorValue, like: TensorValue, scal
 
 def _on_real_values(graph: GraphBuilder, inputs: tuple[Any, ...], count: int, function: Callable[..., Any]) -> Any:
     """The inputs are `count` tensors, each with its scale and zero point, and then those two for the result."""
-    given = [*inputs, None][: 3 * count + 2]
+    given: list[Any] = [*inputs, None][: 3 * count + 2]
     if len(given) < 3 * count + 2 or len(inputs) > len(given) or not all(given[::3] + given[1:-1:3]):
         raise pu.FormatError(f"it has {len(inputs)} inputs, or lacks one that it needs")
     real = [dequantize(graph, *given[3 * n : 3 * n + 3]) for n in range(count)]

@@ -25,7 +25,7 @@ def is_short(length: int) -> bool:
 
 
 def _on_circle(angles: NDArray[np.float32]) -> NDArray[np.complex64]:
-    return np.exp(1j * angles.astype(np.float64)).astype(np.complex64)
+    return np.asarray(np.exp(1j * angles.astype(np.float64)), np.complex64)
 
 
 def _radix_2(x: NDArray[Any], roots: NDArray[np.complex64]) -> NDArray[Any]:
