@@ -18,7 +18,7 @@ class Tied(torch.nn.Module):
 
     def forward(self, tokens):
         x = self.embedding(tokens) + torch.arange(WIDTH).sin()  # Codes times a scale would round as exact ties.
-        return self.head(self.gate(x).tanh() * self.up(x))
+        return self.head(self.gate(x).tanh() - self.up(x))
 
 
 WEIGHTS = (WORDS + 2 * WIDTH) * WIDTH

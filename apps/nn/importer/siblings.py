@@ -11,6 +11,7 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Sequence
 from functools import partial
+from itertools import permutations
 
 import numpy as np
 
@@ -55,7 +56,18 @@ def _sibling_groups(graph: ModelGraph) -> list[Siblings]:
         weight = layer_weight(operation, editor)
         if weight is not None and weight.row_format and _is_private(operation.arguments["weight"], editor):
             groups[operation.first, weight.row_format][operation] = weight
-    return [group for group in groups.values() if len(group) > 1]
+    return [group for group in groups.values() if len(group) > 1 and not _is_gated_pair(group, editor)]
+
+
+def _is_gated_pair(group: Siblings, editor: Editor) -> bool:
+    """Whether they are the two layers of `activation(gate) * up`. Left apart, that product can join their kernel."""
+    if len(group) != 2:
+        return False
+    for gate, up in permutations(layer.result for layer in group):
+        activated = [value for each in editor.readers[gate] if each.inputs == [gate] for value in each.outputs]
+        if any(each.is_one_of("mul") and {*each.inputs} & {*activated} for each in editor.readers[up]):
+            return True
+    return False
 
 
 def _is_private(weight: TensorValue, editor: Editor) -> bool:

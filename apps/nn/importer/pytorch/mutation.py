@@ -10,6 +10,7 @@ together. So it is asked only when this pass gives up.
 
 from __future__ import annotations
 
+import re
 from collections import defaultdict
 from collections.abc import Hashable
 from dataclasses import dataclass, field
@@ -182,7 +183,10 @@ def remove_mutation(graph: ModelGraph) -> bool:
             is_seen = any(last_use.get(other, 0) > position for other in shared.members if other is not written[0])
             if not is_seen and _make_pure(operation, dtypes):
                 newest[written[0]] = operation.result
-                versions.update([operation.result] if is_buffer else [])
+                if is_buffer:
+                    versions.add(operation.result)
+                    # A check's output is named after its operation, so this takes the name that PyTorch would give.
+                    operation.name = re.sub(r"_(_\d+)?$", r"\1", operation.name)
                 last_use[operation.result] = max(last_use.get(operation.result, 0), last_use.pop(written[0]))
             # A constant that is a lazy conjugate becomes an array of its own, which a later write wouldn't reach.
             elif not folds or shared.read_at_run_time or any(each.dtype.kind == "complex" for each in shared.members):
