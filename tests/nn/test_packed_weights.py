@@ -53,7 +53,7 @@ BITS = {"int8": 8.5, "int8 in groups": 9, "int4": 5, "int4 with zero points": 5.
 @pytest.mark.parametrize("kind", slow_but(BITS, 0, 5))
 def test_torchao_weights_stay_packed(kind):
     compiled = assert_like_pytorch(quantised(kind), TOKENS, run=nn.compile, rtol=1e-4, atol=1e-4)
-    assert stored_bytes(compiled.program) == pytest.approx(WEIGHTS * BITS[kind] / 8, rel=0.03)
+    assert stored_bytes(compiled.program) == pytest.approx(WEIGHTS * BITS[kind] / 8 + 4 * WIDTH, rel=0.03)
     assert max(each.nbytes for each in compiled.program.constants) >= 2 * WIDTH**2 * int(BITS[kind] // 2) / 4, "merged"
 
 
@@ -84,7 +84,7 @@ def test_torch_compile_keeps_weights_packed():
         assemble = variants.assembled
         patch.setattr(variants, "assembled", lambda *given: built.append(assemble(*given)) or built[-1])
         torch.testing.assert_close(torch.compile(model, backend="pumice")(TOKENS), model(TOKENS), rtol=1e-4, atol=1e-4)
-    assert [stored_bytes(each.program) for each in built] == [WEIGHTS * BITS["int4"] / 8]
+    assert [stored_bytes(each.program) for each in built] == [WEIGHTS * BITS["int4"] / 8 + 4 * WIDTH]
 
 
 CODES, SCALES = torch.randint(-8, 8, (WORDS, WIDTH), dtype=torch.int8), torch.rand(WORDS, 2)
