@@ -8,6 +8,7 @@ from typing import Any
 
 from ..ir.expressions import Call, RVarRef, VarRef, calls_in
 from .carried import ValueTypes
+from ..ir.node import Node
 from .expr import Expr, condition_node
 from .func import Fold, Func, join_body, open_folds
 from .location import definition_error
@@ -42,11 +43,8 @@ def fold(
     for source in initial:
         state = Func(f"{source.name}_state", None if source.extents is None else source.shape)
         state[_indices(source)] = source[_indices(source)]
-        if state.fold is not None:  # Its initial value comes from the step of a fold around this one.
-            state.fold.body.remove(state)
-            group.uses.append(state.fold)
-        state.fold, state._used_at = group, state.where
-        group.states.append(state)
+        _add_state(group, state)
+        state._used_at = state.where
     states = tuple(group.states)
     token = open_folds.set((*outer, group))
     try:
@@ -64,6 +62,21 @@ def fold(
         group.parent.uses += used
     group.uses.clear()
     return states[0] if isinstance(init, Source) else states
+
+
+def _add_state(group: Fold, state: Func) -> None:
+    if state.fold is not None:  # Its initial value comes from the step of a fold around this one.
+        state.fold.body.remove(state)
+        group.uses.append(state.fold)
+    state.fold = group
+    group.states.append(state)
+
+
+def _is_conditional(group: Fold, condition: Node) -> bool:
+    """Whether the fold has one step, and a condition that is known beforehand. It can then skip that step."""
+    folds = [item.fold for item in condition.free if isinstance(item, Func) and item.fold]
+    is_invariant = group.axis not in condition.free and not any(group in each.nest for each in folds)
+    return is_invariant and group.axis.extent.lo == group.axis.extent.hi == 1
 
 
 def _called(function: Callable[..., Any], axis: RVar, states: tuple[Func, ...]) -> Any:
@@ -85,9 +98,8 @@ def _stop_when(group: Fold, condition: Any) -> None:
     else:
         group.until = _in_body(group, f"{name}_until", (), Expr(node))
     stopped = Func(f"{name}_stopped")
-    stopped[()] = False
-    stopped.fold = group
-    group.states.append(stopped)
+    stopped[()] = Expr(node) if _is_conditional(group, node) else False
+    _add_state(group, stopped)
     group.next_values.append(_in_body(group, f"{name}_stops", (), stopped[()] | group.until[()]))
 
 

@@ -184,3 +184,13 @@ def test_a_fold_that_stops_at_once_keeps_its_initial_values(device, in_kernel):
     s[out].gpu_tile(x, xo, xi, 16)
     s[state].compute_at(out, xi) if in_kernel else s[state].compute_root().store_in("texture")
     np.testing.assert_array_equal(pu.compile(out, schedule=s)(NUMBERS), NUMBERS + 1)
+
+
+def test_a_fold_of_one_step_is_a_branch_that_skips_its_step(device):
+    wanted, last = pu.Param("wanted", pu.bool_), a.shape[0] - 1
+    state = pu.fold(pu.RVar("t", 1), pointwise(a[x]), lambda state: state[last - x] * 3, until=lambda state: ~wanted)
+    assert state.fold.states[-1].definitions[0].values[0] is (~wanted).node
+    out = pointwise(state[x])
+    for compiled in pu.compile(out, device=device), pu.compile(through_text(out), device=device):
+        np.testing.assert_array_equal(compiled(NUMBERS, False), NUMBERS)
+        np.testing.assert_array_equal(compiled(NUMBERS, True), NUMBERS[::-1] * 3)

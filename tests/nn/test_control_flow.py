@@ -55,7 +55,7 @@ def test_only_the_chosen_branch_checks_its_indices(device):
 def test_predicates_from_sizes_and_items():
     def model(x):
         y = torch.cond(x.shape[0] > 3, torch.sin, torch.cos, (x,))
-        return torch.cond((x > 0).sum().item() % 2 == 0, torch.exp, torch.neg, (y,)) + x[x.argmax()]
+        return torch.cond((x > 0).sum().item() % 2 == 0, torch.exp, torch.neg, (y,)) + x.select(0, x.argmax().item())
 
     compiled = nn.interpret(model, (torch.randn(4),), dynamic_shapes=ROWS, fallback=False)
     assert_calls_agree(compiled, model, *[(torch.rand(n),) for n in (2, 3, 4, 5)])

@@ -27,6 +27,11 @@ def columns_replaced(x):
     return y
 
 
+def weights(x):
+    """PyTorch 2.11 traces a weighted count with a wrong type."""
+    return x.flatten() if torch.__version__ >= "2.13" else None
+
+
 MASKED = {
     "nonzero": lambda x: x.relu().nonzero(),
     "two masks in a row": lambda x: (y := x[x > 0] - 3)[y < 0].sum(),
@@ -35,9 +40,9 @@ MASKED = {
     "where": lambda x: torch.where(x > 0),
     "static": lambda x: torch.nonzero_static(x > 0, size=40, fill_value=-7),
     "beside another index": lambda x: x[(mask := x[:, :, 0] > 0), x.argmax(2)[mask]],
-    "unique": lambda x: (x.unique(return_inverse=True, return_counts=True), x.long().unique()),
-    "runs": lambda x: (x > 0).unique_consecutive(return_inverse=True, return_counts=True),
-    "bincount": lambda x: ((bins := x.flatten().relu().int()).bincount(), bins.bincount(x.flatten(), 5)),
+    "unique": lambda x: (x.long().unique(return_inverse=True, return_counts=True), x.unique()),
+    "runs": lambda x: (x > 0).long().unique_consecutive(return_inverse=True, return_counts=True),
+    "bincount": lambda x: ((bins := x.flatten().relu().long()).bincount(), bins.bincount(weights(x), 5)),
     "repeats": lambda x: (
         x.repeat_interleave(x[0, :, 0].relu().long(), 1),
         torch.repeat_interleave(x[0, 0].int().abs()),

@@ -112,7 +112,10 @@ def _unique(split: CountedOperation) -> bool:
     """Once equal elements are neighbours, a mask marks the first of each run."""
     operation, new, step = split.operation, split.new, split.step
     x, given, (values, inverse, counts) = operation.first, operation.arguments, operation.outputs
-    if given.get("dim") is not None or operation.is_complex:
+    is_mistraced = inverse.dtype is not pu.i64 and (
+        given["return_inverse"] or given["return_counts"]
+    )  # by PyTorch 2.11
+    if given.get("dim") is not None or operation.is_complex or is_mistraced:
         return False
     total = math.prod(extent.expr if isinstance(extent, Symbolic) else extent for extent in x.shape)
     flat = [total if isinstance(total, int) else Symbolic(total)]
@@ -140,7 +143,7 @@ def _unique(split: CountedOperation) -> bool:
 
 def _bincount(split: CountedOperation) -> bool:
     x, weights, least = split.operation.arguments.values()
-    if weights is not None and weights.dtype is not split.operation.result.dtype:
+    if split.operation.result.dtype is not (weights.dtype if weights else pu.i64):
         return False
     bins = split.step("_to_copy.default", x, split.new("bins", x.shape), dtype=pu.i64)
     highest = split.step("max.default", bins, split.new("highest", ()))

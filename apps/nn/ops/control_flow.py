@@ -102,7 +102,7 @@ def _if(holds: pu.Expr, body: Body, operands: Sequence[Any], otherwise: list[Ten
         return [taken, *body(*[inside(x) if isinstance(x, Tensor) and x.data is None else x for x in operands])]
 
     start = [define((), lambda _: holds, "taken"), *otherwise]
-    return _checked_steps(1, start, step, lambda _, taken, *__: ~taken[()])[1:]
+    return _checked_steps(1, start, step, lambda *_: ~start[0][()])[1:]
 
 
 @operator("pumice::cond", fold=False)
