@@ -36,7 +36,7 @@ def test_arithmetic_and_promotion():
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
 def test_activations(dtype):
     functions = (F.relu, F.relu6, F.gelu, F.silu, F.mish, F.elu, F.selu, F.hardswish, F.hardsigmoid, F.hardtanh)
-    functions += (F.leaky_relu, F.softplus, F.logsigmoid, F.glu, lambda x: F.prelu(x, x[0]))
+    functions += (F.leaky_relu, F.rrelu, F.softplus, F.logsigmoid, F.glu, lambda x: F.prelu(x, x[0]))
     assert_like_pytorch(lambda x: [function(x) for function in functions], (rand(5, 6) * 2).to(dtype))
 
 

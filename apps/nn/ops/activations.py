@@ -94,3 +94,9 @@ def threshold(x: Tensor, threshold: Scalar, value: Scalar) -> Tensor:
     require_representable(threshold, compute_type(x.dtype))
     require_representable(value, x.dtype)
     return pointwise(lambda v: pu.select(v <= convert(threshold, v.dtype), convert(value, v.dtype), v), x)
+
+
+@operator("rrelu")
+def rrelu(x: Tensor, lower: float = 1 / 8, upper: float = 1 / 3) -> Tensor:
+    """Outside training, the random slope is replaced by its mean."""
+    return leaky_relu(x, (lower + upper) / 2)

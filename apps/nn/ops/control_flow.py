@@ -108,7 +108,7 @@ def _if(holds: pu.Expr, body: Body, operands: Sequence[Any], otherwise: list[Ten
 @operator("pumice::cond", fold=False)
 @complex_operator("pumice::cond")
 def cond(predicate: Tensor | Scalar, if_true: Body, if_false: Body, operands: Sequence[Any]) -> list[Tensor]:
-    """Both bodies take the operands, and give results of the same shapes. The one that isn't chosen doesn't run."""
+    """Both bodies take the operands, and give results of the same shapes. Only the chosen one's checks count."""
     if isinstance(predicate, Tensor) and predicate.splat is not None:
         predicate = predicate.splat
     if isinstance(predicate, int | float):
