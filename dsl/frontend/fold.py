@@ -7,8 +7,8 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from ..ir.expressions import Call, RVarRef, VarRef, calls_in
-from .carried import ValueTypes
 from ..ir.node import Node
+from .carried import ValueTypes
 from .expr import Expr, condition_node
 from .func import Fold, Func, join_body, open_folds
 from .location import definition_error
