@@ -274,3 +274,14 @@ def test_a_search_whose_start_depends_on_an_earlier_rvar(device):
     values = np.zeros((3, 8), np.int32)
     values[0, 7], values[2, 5] = 9, 4
     assert [int(each) for each in pu.compile(best)(values)] == [2, 5]
+
+
+def test_partial_results_past_the_extent_are_still_initialised(device):
+    lengths, total = pu.Input("lengths", pu.i32, (6,)), pu.Func("total", (6,))
+    r, schedule = pu.RVar("r", lengths[y], max=8), pu.Schedule()
+    total[y] = 1
+    total[y] += r + 1
+    schedule[total].update(0).rfactor(r, u)
+    run = pu.compile(total, schedule=schedule, device=device)
+    assert run(np.full(6, 8, np.int32)).tolist() == [37] * 6  # This leaves stale partial results behind.
+    assert run(np.int32([0, 1, 2, 5, 8, -1])).tolist() == [1, 2, 4, 16, 37, 1]

@@ -98,7 +98,11 @@ def _predicated(body: Body, is_inside: Node, steps: Set[Node]) -> Body:
 
 def _stepping_loops(instance: StageInstance, position: Node) -> Iterator[tuple[KernelLoop, int, Node]]:
     """The serial loops that move `position`, each with its stride and the least position at its first iteration."""
+    # After an rfactor, a pure loop moves it. If that loop also stores the initial values, no iteration can be skipped.
+    always_stores = instance.nest.initial is not None or instance.nest.epilogue is not None
     for number, loop in enumerate(instance.loops):
+        if always_stores and not loop.reduction:
+            continue
         if loop.role is Role.SERIAL and loop.repeats and loop.var in position.free:
             stride = ix.coefficient_of(position, loop.var)
             if not stride or stride < 0:
