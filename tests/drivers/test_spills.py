@@ -5,6 +5,8 @@ import pytest
 from drivers import cases
 from drivers.compilers import Compiler
 from pumice.apps import linalg
+from pumice.apps.llm.loading import ModelDefinition
+from pumice.apps.llm.random_models import random_checkpoint
 
 CASES = {case.name: case for suite in (cases.benchmarks, cases.portable) for case in suite()}
 SLOW = pytest.mark.slow
@@ -32,6 +34,16 @@ def test_benchmarks(gpu, names):
     with Compiler(gpu) as compiler:
         for name in names.split():
             check(compiler, CASES[name].build(compiler.target).program)
+
+
+@SLOW
+@pytest.mark.parametrize("gpu", ["navi31", "dg2", "a740"])
+@pytest.mark.parametrize(("size", "mix"), [("8b", "Q4_K_M"), ("1b", "F16"), ("135m", "Q8_0")])
+def test_language_models(gpu, size, mix):
+    with Compiler(gpu) as compiler:
+        model = ModelDefinition(random_checkpoint(size, mix, layers=2), None, None, compiler.target)
+        for entry in pu.build(model.module, target=compiler.target, estimates=model.estimates).entries.values():
+            check(compiler, entry)
 
 
 def test_short_loops_over_shared_memory_stay_rolled_on_intel():

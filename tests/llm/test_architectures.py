@@ -2,12 +2,14 @@
 
 import copy
 import dataclasses
+from pathlib import Path
 
 import gguf
 import numpy as np
 import pumice as pu
 import pytest
 import torch
+from aot.support import cc, run, vulkan_loader
 from click.testing import CliRunner
 from llm.tiny_models import ARCHITECTURES, assert_matches, random_tokens, reference_logits, tiny_model, write_gguf
 from pumice.apps import llm
@@ -82,7 +84,7 @@ def test_a_matrix_may_be_larger_than_a_buffer(tmp_path, device):
 
 
 @pytest.mark.slow
-def test_a_built_model_runs_from_its_file(tmp_path, device):
+def test_a_built_model_runs_from_its_file_and_from_c(tmp_path, device):
     model = quantized_alike(tiny_model("qwen2"), tmp_path / "tiny.gguf", lambda _: gguf.GGMLQuantizationType.Q4_1)
     words = [
         "build",
@@ -93,7 +95,7 @@ def test_a_built_model_runs_from_its_file(tmp_path, device):
         "-o",
         str(tmp_path),
     ]
-    assert CliRunner().invoke(main, words, catch_exceptions=False).exit_code == 0
+    assert CliRunner().invoke(main, [*words, "--emit", "pmx,c"], catch_exceptions=False).exit_code == 0
     running, tokens = pu.load(tmp_path / "tiny.pmx", device=device), random_tokens(9)
     running["prefill"](np.int32(tokens), 0)
     for position in range(9, 12):
@@ -102,3 +104,14 @@ def test_a_built_model_runs_from_its_file(tmp_path, device):
     expected = reference_logits(model, tokens)
     assert tokens[9:] == expected[8:-1].argmax(1).tolist()
     np.testing.assert_allclose(running.state["logits"].numpy(), expected[-1], rtol=0, atol=2e-2)
+    cc(
+        "-I",
+        tmp_path,
+        Path(__file__).with_name("generate.c"),
+        *tmp_path.glob("*.c"),
+        "-ldl",
+        "-o",
+        tmp_path / "generate",
+    )
+    printed = run(tmp_path / "generate", *tokens[:9], cwd=tmp_path, PUMICE_VULKAN_LOADER=vulkan_loader()).stdout
+    assert list(map(int, printed.split()[:3])) == tokens[9:]
