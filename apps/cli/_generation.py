@@ -24,7 +24,7 @@ _OPTIONS = (
     click.option(
         "--quantize", "-q", type=click.Choice(["q8_0", "q4_0"], case_sensitive=False), help="Quantise float weights."
     ),
-    click.option("--activations", metavar="TYPE", help="f16 or f32. Default: f16 on a GPU, and f32 on a CPU."),
+    click.option("--activations", metavar="TYPE", help="f32, f16 or int8. Default: f16 on a GPU, and f32 on a CPU."),
     device_option,
 )
 

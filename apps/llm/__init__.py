@@ -24,7 +24,7 @@ def load(
 
     `quantize` is "q8_0" or "q4_0", and applies to the matrices that are stored as floats. `context` is how many tokens
     the cache holds: by default 4,096, or fewer if the model was trained for fewer. `activations` is "f16",
-    which is the default on a GPU, or "f32", which is on a CPU.
+    which is the default on a GPU, "f32", which is on a CPU, or "int8".
     """
     return LanguageModel(read_checkpoint(source), quantize, context, pu.get_device(device), activations)._loaded()
 

@@ -24,8 +24,8 @@ from .weights import ModelWeights, PackedRows, plane_as_constant, plane_as_state
 LOGITS_ROWS = 32
 _DEFAULT_CONTEXT = 4096
 _CHUNK = 512  # The most tokens in one prefill.
-_MAX_SPLITS = 32
-_ACTIVATIONS = {"f32": pu.f32, "f16": pu.f16}
+_SPLITS = (1, 2, 4, 8, 16, 32, 64)
+_ACTIVATIONS = {"f32": pu.f32, "f16": pu.f16, "int8": pu.i8}
 _HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*((?<!\.gguf)|/.+\.gguf)")
 
 
@@ -60,12 +60,14 @@ class ModelDefinition:
         dtype = _ACTIVATIONS.get(activations or ("f32" if target.is_cpu else "f16"))
         if dtype is None:
             raise pu.ArgumentError(f"activations is {activations!r}. Give one of {', '.join(_ACTIVATIONS)}.")
-        self._checkpoint, self._position_bytes = checkpoint, sizes.kv_heads * sizes.head_dim * dtype.itemsize
+        self._checkpoint, self._position_bytes = checkpoint, sizes.kv_heads * sizes.head_dim * max(dtype.itemsize, 2)
         if self.context > (most := target.max_buffer_bytes // self._position_bytes // KEY_BLOCK * KEY_BLOCK):
             raise pu.ArgumentError(f"One buffer of {target.name} holds a context of {most:,}. Give at most that.")
         self.weights = ModelWeights(checkpoint, quantize, target, declare)
         # Two workgroups of attention for each compute unit keep its memory busy.
-        splits = 1 if target.is_cpu else min(max(2 * target.compute_units // sizes.kv_heads, 1), _MAX_SPLITS)
+        splits = max(
+            n for n in _SPLITS if n == 1 or (n * sizes.kv_heads <= 2 * target.compute_units and not target.is_cpu)
+        )
         self.transformer = model = Transformer(
             sizes, self.weights, dtype, self.context, min(_CHUNK, self.context), splits
         )

@@ -7,6 +7,7 @@ have the model's `dtype`, which is f16 or f32.
 from __future__ import annotations
 
 import math
+from functools import cache
 
 import numpy as np
 import pumice as pu
@@ -16,15 +17,24 @@ from .checkpoint import Hyperparameters
 from .weights import ModelWeights
 
 t, n, h, e, slot = pu.vars("t n h e slot")  # A token, a column, a head, an element of a head, and a chosen expert.
+_BYTE_BLOCK = 32
 
 
 class Transformer:
     """The caches and other state of a model, and the entries that step it."""
 
     def __init__(
-        self, sizes: Hyperparameters, weights: ModelWeights, dtype: pu.DType, context: int, chunk: int, splits: int
+        self,
+        sizes: Hyperparameters,
+        weights: ModelWeights,
+        activations: pu.DType,
+        context: int,
+        chunk: int,
+        splits: int,
     ) -> None:
-        self.sizes, self.weights, self.dtype, self.chunk, self.splits = sizes, weights, dtype, chunk, splits
+        self.sizes, self.weights, self.chunk, self.splits = sizes, weights, chunk, splits
+        self.dtype = dtype = pu.f16 if activations is pu.i8 else activations
+        self._operand = cache(_rounded_to_bytes) if activations is pu.i8 else None
         self.vocabulary = weights.shape("token_embd.weight", 2)[0]
         shape = sizes.kv_heads, math.ceil(context / KEY_BLOCK) * KEY_BLOCK, sizes.head_dim
         self.caches = [
@@ -57,6 +67,20 @@ class Transformer:
         some = define("some", (rows, self.sizes.width), pu.repeat_edge(self.hidden)[first + t, n])
         return pu.Pipeline("all_logits", [first], self._output_layer(some))
 
+    def linear(self, name: str, x: pu.Source, rows: int) -> pu.Func:
+        """`x @ matrix.T + bias`, in f32."""
+        tokens, columns = x.shape
+        k, matrix = pu.RVar("k", columns), self.weights.matrix(f"{name}.weight", rows, columns)
+        if self._operand and self.weights.is_quantized(f"{name}.weight"):
+            x = self._operand(x)
+        weight, value = matrix[n, k], x[t, k]
+        if not (isinstance(tokens, int) and tokens == 1):  # Matrix units take two operands of one type.
+            weight, value = pu.cast(self.dtype, weight), pu.cast(self.dtype, value)
+        out = define(name.rpartition(".")[2], (tokens, rows), pu.sum(_f32(weight) * _f32(value), k))
+        if f"{name}.bias" in self.weights:
+            return define("biased", out.shape, out[t, n] + self.weights.vector(f"{name}.bias", rows)[n])
+        return out
+
     def _store_logits(self, hidden: pu.Source) -> pu.Func:
         logits = pu.Func("new_logits", updates=self.logits)
         logits[n] = self._output_layer(hidden)[0, n]
@@ -64,7 +88,7 @@ class Transformer:
 
     def _output_layer(self, hidden: pu.Source) -> pu.Func:
         name = "output" if "output.weight" in self.weights else "token_embd"
-        logits, cap = linear(self.weights, name, hidden, self.vocabulary), self.sizes.logit_cap
+        logits, cap = self.linear(name, hidden, self.vocabulary), self.sizes.logit_cap
         return define("capped", logits.shape, pu.tanh(logits[t, n] / cap) * cap) if cap else logits
 
 
@@ -115,12 +139,12 @@ class ForwardPass:
             queries, all_keys, all_values, self._start,
             scale=sizes.attention_scale, window=window, max_tokens=self._max_tokens, splits=self._splits,
         )  # fmt: skip
-        return linear(self._weights, f"{block}.attn_output", attended, sizes.width)
+        return self._model.linear(f"{block}.attn_output", attended, sizes.width)
 
     def _heads(self, name: str, x: pu.Func, heads: int, rotation: pu.Func | None) -> pu.Func:
         """Queries, keys or values, as `[token, head, element]`."""
         head_dim = self._sizes.head_dim
-        flat, split = linear(self._weights, name, x, heads * head_dim), pu.Func("split", (self._count, heads, head_dim))
+        flat, split = self._model.linear(name, x, heads * head_dim), pu.Func("split", (self._count, heads, head_dim))
         split[t, h, e] = flat[t, h * head_dim + e]
         if f"{name}_norm.weight" in self._weights:
             split = self._norm(f"{name}_norm", split, pu.f32)
@@ -133,7 +157,7 @@ class ForwardPass:
         return out
 
     def _rotation(self, frequencies: np.ndarray) -> pu.Func:
-        angle = pu.cast(pu.f32, self._start + t) * pu.constant(frequencies, pu.f32, name="frequencies")[n]
+        angle = _f32(self._start + t) * pu.constant(frequencies, pu.f32, name="frequencies")[n]
         return define("rotation", (self._count, len(frequencies)), (pu.cos(angle), pu.sin(angle)))
 
     def _append(self, cache: pu.State, rows: pu.Func) -> pu.Func:
@@ -145,9 +169,9 @@ class ForwardPass:
 
     def _feed_forward(self, block: str, x: pu.Func) -> pu.Func:
         inner = self._weights.shape(f"{block}.ffn_gate.weight", 2)[0]
-        gate, up = (linear(self._weights, f"{block}.ffn_{part}", x, inner) for part in ("gate", "up"))
+        gate, up = (self._model.linear(f"{block}.ffn_{part}", x, inner) for part in ("gate", "up"))
         gated = define("gated", gate.shape, self._gated(gate[t, n], up[t, n]))
-        return linear(self._weights, f"{block}.ffn_down", gated, self._sizes.width)
+        return self._model.linear(f"{block}.ffn_down", gated, self._sizes.width)
 
     def _gated(self, gate: pu.Expr, up: pu.Expr) -> pu.Expr:
         # The usual approximation of GELU, x (1 + tanh(y)) / 2, equals x sigmoid(2 y).
@@ -157,13 +181,13 @@ class ForwardPass:
     def _experts(self, block: str, x: pu.Func) -> pu.Func:
         """A mixture of experts. Each token reads the rows of its chosen experts, and no others."""
         experts, inner, width = *self._weights.shape(f"{block}.ffn_gate_exps.weight", 3)[:2], self._sizes.width
-        expert, share = self._route(linear(self._weights, f"{block}.ffn_gate_inp", x, experts))
+        expert, share = self._route(self._model.linear(f"{block}.ffn_gate_inp", x, experts))
 
         def product(part: str, rows: int, columns: int, *row: pu.Var, of: pu.Func) -> pu.Expr:
             matrix = self._weights.matrix(f"{block}.ffn_{part}_exps.weight", experts, rows, columns)
             k, first = pu.RVar("k", columns), pu.clamp(expert[t, slot], 0, experts - 1) * rows
             out = pu.Func(part, (*expert.shape, rows))
-            out[t, slot, n] = pu.sum(matrix[first + n, k] * pu.cast(pu.f32, of[(*row, k)]), k)
+            out[t, slot, n] = pu.sum(matrix[first + n, k] * _f32(of[(*row, k)]), k)
             result: pu.Expr = out[t, slot, n]
             return result
 
@@ -188,18 +212,19 @@ class ForwardPass:
         return expert, define("share", expert.shape, share)
 
 
-def linear(weights: ModelWeights, name: str, x: pu.Source, rows: int) -> pu.Func:
-    """`x @ matrix.T + bias`, in f32."""
-    tokens, columns = x.shape
-    k = pu.RVar("k", columns)
-    weight = weights.matrix(f"{name}.weight", rows, columns)[n, k]
-    is_one_token = isinstance(tokens, int) and tokens == 1
-    if not is_one_token:
-        weight = pu.cast(pu.f32, pu.cast(x.dtype, weight))  # Matrix units take two operands of one type.
-    out = define(name.rpartition(".")[2], (tokens, rows), pu.sum(weight * pu.cast(pu.f32, x[t, k]), k))
-    if f"{name}.bias" in weights:
-        return define("biased", out.shape, out[t, n] + weights.vector(f"{name}.bias", rows)[n])
-    return out
+def _rounded_to_bytes(x: pu.Source) -> pu.Func:
+    """Gives each block of 32 activations a scale and 8-bit codes, so that products can use integer dot products."""
+    (tokens, columns), r = x.shape, pu.RVar("r", _BYTE_BLOCK)
+    scale, codes = pu.Func("scale"), pu.Func("codes", (tokens, columns // _BYTE_BLOCK, _BYTE_BLOCK))
+    scale[t, n] = pu.max_over(abs(_f32(x[t, n * _BYTE_BLOCK + r])), r) / 127
+    # The scale is repeated beside each code, so that one kernel can write both.
+    codes[t, n, e] = pu.cast(pu.i8, pu.rint(x[t, n * _BYTE_BLOCK + e] / scale[t, n])), scale[t, n]
+    block = n // _BYTE_BLOCK
+    return define("rounded", x.shape, codes[t, block, 0][1] * codes[t, block, n % _BYTE_BLOCK][0])
+
+
+def _f32(value: pu.Expr) -> pu.Expr:
+    return pu.cast(pu.f32, value)
 
 
 def define(name: str, shape: tuple[int | pu.Expr, ...], value: object) -> pu.Func:

@@ -122,6 +122,9 @@ class ModelWeights:
             raise pu.FormatError(f"The tensor {name} has the shape {shape}, but should have {rank} axes.")
         return shape
 
+    def is_quantized(self, name: str) -> bool:
+        return self._packed_type(name) in FORMATS
+
     def require_all_used(self) -> None:
         if unused := sorted(self._checkpoint.tensors.keys() - self._declared.keys()):
             raise pu.UnsupportedError(
@@ -163,12 +166,16 @@ class ModelWeights:
             return tensor.with_pairs_adjacent(self._checkpoint.hyperparameters.head_dim)
         return tensor
 
-    def _split(self, name: str, tensor: StoredTensor) -> list[PackedRows]:
-        packed, rows = tensor.type, math.prod(tensor.shape[:-1])
+    def _packed_type(self, name: str) -> str:
+        tensor = self._checkpoint.tensors[name]
         # A small error in a router changes which experts run, so routers stay as they are.
         may_quantize = tensor.type in FLOATS and "ffn_gate_inp" not in name
         if self._quantize and may_quantize and tensor.shape[-1] % FORMATS[self._quantize].block == 0:
-            packed = self._quantize
+            return self._quantize
+        return tensor.type
+
+    def _split(self, name: str, tensor: StoredTensor) -> list[PackedRows]:
+        packed, rows = self._packed_type(name), math.prod(tensor.shape[:-1])
         one_row = PackedRows(name, tensor, packed, range(1)).planes.values()
         row_bytes = max(dtype.itemsize * shape[1] for dtype, shape in one_row)
         most = max(min(self._target.max_buffer_bytes // row_bytes, MAX_EXTENT // tensor.shape[-1]) // 256, 1) * 256

@@ -1,7 +1,33 @@
 """What the autoscheduler makes of a model's layers."""
 
 import pumice as pu
+import pytest
 from pumice.apps.llm.attention import attend
+from pumice.apps.llm.loading import ModelDefinition
+from pumice.apps.llm.random_models import random_checkpoint
+from pumice.toolkit import BarrierStep
+
+HOPPER = pu.Target.named("nvidia-hopper")
+
+
+def entry(name, layers=1, activations=None):
+    model = ModelDefinition(random_checkpoint("135m", "Q8_0", layers), None, None, HOPPER, activations)
+    return model.module[name]
+
+
+def test_a_layer_of_decoding_waits_six_times():
+    one, two = (pu.build(entry("decode", layers), target=HOPPER).steps for layers in (1, 2))
+    assert sum(isinstance(step, BarrierStep) for step in two) - sum(isinstance(step, BarrierStep) for step in one) <= 6
+
+
+@pytest.mark.slow
+def test_int8_activations_use_integer_dot_products():
+    kernels = pu.build(entry("decode", activations="int8"), target=HOPPER).kernels
+    assert sum("integer_dot" in kernel.features for kernel in kernels) >= 6
+
+
+def test_sampling_is_spread_over_many_workgroups():
+    assert "rfactor" in str(pu.autoschedule(entry("sample"), target=HOPPER))
 
 
 def test_on_a_cpu_a_thread_of_attention_takes_a_whole_row():

@@ -8,7 +8,7 @@ import pytest
 import torch
 import transformers
 from click.testing import CliRunner
-from llm.tiny_models import assert_matches
+from llm.tiny_models import assert_matches, reference_logits
 from pumice.apps import llm
 from pumice.apps.cli import main
 from pumice.apps.llm.random_models import random_checkpoint
@@ -48,6 +48,14 @@ def test_two_layers_give_the_logits_of_transformers(size, mix, device):
     checkpoint = random_checkpoint(size, mix, layers=2)
     model = llm.LanguageModel(checkpoint, None, 64, device, "f16")
     assert_matches(model, in_transformers(checkpoint), prompt_length=20, new_tokens=3)
+
+
+@pytest.mark.slow
+def test_int8_activations_cost_little_accuracy(device):
+    checkpoint = random_checkpoint("tiny", "Q4_K_M")
+    model, original = llm.LanguageModel(checkpoint, None, 64, device, "int8"), in_transformers(checkpoint)
+    assert_matches(model, original, prompt_length=20, new_tokens=3, tolerance=0.03)
+    assert abs(model.logits([1, 2]) - reference_logits(original, [1, 2])).max() > 2e-3
 
 
 @pytest.mark.slow

@@ -14,13 +14,15 @@ a pyramid do. So each kernel's code is counted as it grows, and a Func whose cop
 
 from __future__ import annotations
 
+from pumice.runtime.dtypes import i8
+
 from ...ir import build
 from ...ir import index as ix
 from ...ir.expressions import Call
 from ...ir.node import Op, walk
 from ...lower.analysis.algorithm import Function, Stage
 from ..analysis.butterflies import as_butterfly, stays_butterfly
-from ..analysis.contractions import as_contraction
+from ..analysis.contractions import as_contraction, is_sum_of_products
 from ..analysis.epilogues import Epilogue
 from ..analysis.graph import FuncGraph, is_view
 from ..analysis.packed_constants import unpacking_funcs
@@ -45,6 +47,9 @@ def choose_stored(graph: FuncGraph, epilogues: dict[Function, Epilogue]) -> set[
     stored = {func for func in graph.funcs if graph.must_store(func) or func in epilogues}
     inside_epilogues = {func for epilogue in epilogues.values() for func in epilogue.between}
     too_dear_to_store = unpacking_funcs(graph) | cheap_partly_read_funcs(graph)
+    quantized = _quantized_vectors(graph)
+    stored.update(quantized.values())
+    too_dear_to_store |= quantized.keys()
     costs = FusionCosts(graph, stored, epilogues)
     undecided: dict[Function, Uses] = {func: {} for func in graph.funcs if func not in stored}
     shared_by: dict[Stage, Stage] = {}
@@ -155,6 +160,24 @@ def _unpacks_weights(graph: FuncGraph, func: Function) -> bool:
         return False
     shifts = [node.args for node in walk(stage.values) if node.op is Op.SHR]
     return any(isinstance(word, Call) and count.op is not Op.CONST for word, count in shifts)
+
+
+def _quantized_vectors(graph: FuncGraph) -> dict[Function, Function]:
+    """The Funcs `scale * codes` that only matrix-vector products read, each with the Func of its i8 codes.
+
+    If the codes are stored and the rest is inlined, those products can be integer dot products.
+    """
+    found = {}
+    for func in graph.funcs:
+        value = func.stages[0].values[0]
+        widened = [each.args[0] for each in value.args if each.op is Op.CAST] if value.op is Op.MUL else []
+        codes = [each.callee for each in widened if isinstance(each, Call) and each.dtype is i8 and each.callee.stages]
+        readers = (each.stages[-1] for each in graph.consumers[func])
+        if len(codes) == 1 and all(
+            is_sum_of_products(each) and not as_contraction(each, graph.sizes) for each in readers
+        ):
+            found[func] = codes[0]
+    return found
 
 
 def _is_interleaved_operand(graph: FuncGraph, view: Function, uses: Uses) -> bool:

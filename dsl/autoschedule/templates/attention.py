@@ -37,6 +37,7 @@ from .context import SchedulingContext
 _MAX_COLUMNS = 256
 _TYPICAL_TILE_ROWS = 32
 _MAX_UNDERUSE = 32
+_FEW_ROWS = 8
 
 
 class OperandCopy(NamedTuple):
@@ -251,7 +252,9 @@ def _best_tile(graph: FuncGraph, found: AttentionFold, tiles: dict[AttentionTile
     *batch, rows, _ = graph.sizes.shape(found.output)
     rows_per_unit = prod(batch) * rows / graph.machine.compute_units
     suitable = (tile for tile, needed in tiles.items() if tile.rows < 2 * rows and needed <= rows_per_unit)
-    return next(suitable, list(tiles)[-1])
+    # A decoder's few rows leave any tile nearly empty. A second subgroup still helps to load the keys and values.
+    helped = [tile for tile in tiles if tile.subgroups == 2 and rows <= _FEW_ROWS]
+    return next(suitable, (helped or list(tiles))[-1])
 
 
 def _vars(axes: tuple[Axis, ...]) -> list[Var]:

@@ -19,12 +19,14 @@ from ...lower.analysis.algorithm import Axis
 from ...tiling.integers import ceil_div, ceil_power, floor_power
 from ..analysis.loop_nests import FusedNest
 from ..choices import Decision
+from ..machine import LOAD_COST
 from .context import SchedulingContext
 from .loops import LoopVar, StageLoops, trip_count
 
 MIN_ROW_LENGTH = 16
 MAX_UNROLLED_ROUNDS = 8
 _MAX_BURST = 4
+_HEAVY_OPERATIONS = 96  # In one step. Drawing a random number takes more.
 _MAX_LOADS_UNSPLIT = 64  # If each thread would do more loads, and the device is idle, a second kernel pays.
 
 
@@ -105,7 +107,10 @@ def schedule_row_reduction(
 ) -> None:  # fmt: skip
     """`per_thread` are the pure loops that each thread runs in full."""
     loads = ceil_div(trip_count(reduction), shape.threads * shape.lanes)
-    splits = choose_splits(context, nest, ceil_div(trip_count(pure), shape.rows), loads)
+    workgroups = ceil_div(trip_count(pure), shape.rows)
+    if nest.operations >= _HEAVY_OPERATIONS and 4 * workgroups <= context.machine.compute_units:
+        loads *= nest.operations // LOAD_COST  # A few compute units are bound by this arithmetic, and not by memory.
+    splits = choose_splits(context, nest, workgroups, loads)
     if splits == 1:
         return _bind_rows(loops, pure, per_thread, reduction, shape)
 
