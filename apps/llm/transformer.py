@@ -14,10 +14,12 @@ import pumice as pu
 
 from .attention import KEY_BLOCK, attend
 from .checkpoint import Hyperparameters
+from .routing import route
 from .weights import ModelWeights
 
-t, n, h, e, slot = pu.vars("t n h e slot")  # A token, a column, a head, an element of a head, and a chosen expert.
+t, n, h, e = pu.vars("t n h e")  # A token, a column, a head or a group of tokens, and an element of a head.
 _BYTE_BLOCK = 32
+_EXPERT_ROWS = 32
 
 
 class Transformer:
@@ -179,37 +181,29 @@ class ForwardPass:
         return pu.saturating_cast(self._model.dtype, gate * pu.sigmoid(steepened) * up)
 
     def _experts(self, block: str, x: pu.Func) -> pu.Func:
-        """A mixture of experts. Each token reads the rows of its chosen experts, and no others."""
-        experts, inner, width = *self._weights.shape(f"{block}.ffn_gate_exps.weight", 3)[:2], self._sizes.width
-        expert, share = self._route(self._model.linear(f"{block}.ffn_gate_inp", x, experts))
+        """A mixture of experts. Its activations are `[group, row, column]`, and each group has one expert."""
+        sizes, (experts, inner, _) = self._sizes, self._weights.shape(f"{block}.ffn_gate_exps.weight", 3)
+        scores = self._model.linear(f"{block}.ffn_gate_inp", x, experts)
+        # Only f16 goes to matrix units, whose tiles make up for the padding in a group of many rows.
+        group_rows = _EXPERT_ROWS if self._max_tokens > 1 and self._model.dtype is pu.f16 else 1
+        routing = route(scores, sizes.chosen_experts, sizes.normalizes_experts, group_rows)
 
-        def product(part: str, rows: int, columns: int, *row: pu.Var, of: pu.Func) -> pu.Expr:
-            matrix = self._weights.matrix(f"{block}.ffn_{part}_exps.weight", experts, rows, columns)
-            k, first = pu.RVar("k", columns), pu.clamp(expert[t, slot], 0, experts - 1) * rows
-            out = pu.Func(part, (*expert.shape, rows))
-            out[t, slot, n] = pu.sum(matrix[first + n, k] * _f32(of[(*row, k)]), k)
-            result: pu.Expr = out[t, slot, n]
-            return result
+        def product(part: str, operand: pu.Func, rows: int) -> pu.Func:
+            matrix = self._weights.matrix(f"{block}.ffn_{part}_exps.weight", experts, rows, operand.shape[2])
+            k, out = pu.RVar("k", operand.shape[2]), pu.Func(part, (*routing.token.shape, rows))
+            weight = matrix[pu.clamp(routing.expert[h], 0, experts - 1) * rows + n, k]
+            if group_rows > 1:
+                weight = pu.cast(operand.dtype, weight)
+            out[h, t, n] = pu.sum(_f32(weight) * _f32(operand[h, t, k]), k)
+            return out
 
-        gated, weighted = pu.Func("gated", (*expert.shape, inner)), pu.Func("weighted")
-        gated[t, slot, n] = self._gated(product("gate", inner, width, t, of=x), product("up", inner, width, t, of=x))
-        weighted[t, slot, n] = share[t, slot] * product("down", width, inner, t, slot, of=gated)
-        r = pu.RVar("r", expert.shape[1])
-        return define("mixed", x.shape, pu.sum(weighted[t, r, n], r))
-
-    def _route(self, scores: pu.Func) -> tuple[pu.Func, pu.Func]:
-        """Each token's best experts, and their shares of its result."""
-        experts, chosen = scores.shape[1], self._sizes.chosen_experts
-        if not 1 <= chosen <= experts:
-            raise pu.FormatError(f"The model chooses {chosen} of its {experts} experts, which can't be right.")
-        r, k = pu.RVar("r", experts), pu.RVar("k", chosen)
-        is_ahead = (scores[t, r] > scores[t, n]) | ((scores[t, r] == scores[t, n]) & (r < n))
-        rank = define("rank", scores.shape, pu.sum(pu.cast(pu.i32, is_ahead), r))
-        expert = define("expert", (self._count, chosen), pu.sum(pu.select(rank[t, r] == n, r, 0), r))
-        best = define("best", expert.shape, pu.repeat_edge(scores)[t, expert[t, n]])
-        among, over = (best[t, k], k) if self._sizes.normalizes_experts else (scores[t, r], r)
-        share = pu.exp(best[t, n] - best[t, 0]) / pu.sum(pu.exp(among - best[t, 0]), over)
-        return expert, define("share", expert.shape, share)
+        routed, gated = (
+            pu.Func(name, (*routing.token.shape, width)) for name, width in (("routed", sizes.width), ("gated", inner))
+        )
+        routed[h, t, n] = pu.repeat_edge(x)[routing.token[h, t], n]
+        gated[h, t, n] = self._gated(product("gate", routed, inner)[h, t, n], product("up", routed, inner)[h, t, n])
+        down, slot = pu.repeat_edge(product("down", gated, sizes.width)), pu.RVar("slot", sizes.chosen_experts)
+        return define("mixed", x.shape, pu.sum(routing.share[t, slot] * down[(*routing.place[t, slot], n)], slot))
 
 
 def _rounded_to_bytes(x: pu.Source) -> pu.Func:
