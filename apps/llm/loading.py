@@ -63,7 +63,7 @@ class ModelDefinition:
         self._checkpoint, self._position_bytes = checkpoint, sizes.kv_heads * sizes.head_dim * max(dtype.itemsize, 2)
         if self.context > (most := target.max_buffer_bytes // self._position_bytes // KEY_BLOCK * KEY_BLOCK):
             raise pu.ArgumentError(f"One buffer of {target.name} holds a context of {most:,}. Give at most that.")
-        self.weights = ModelWeights(checkpoint, quantize, target, declare)
+        self.weights = ModelWeights(checkpoint, quantize, target, pu.f16 if dtype is pu.f16 else pu.f32, declare)
         # Two workgroups of attention for each compute unit keep its memory busy.
         splits = max(
             n for n in _SPLITS if n == 1 or (n * sizes.kv_heads <= 2 * target.compute_units and not target.is_cpu)

@@ -104,7 +104,7 @@ class ForwardPass:
         self.updates: list[pu.Func] = []
 
         table = self._weights.matrix("token_embd.weight", model.vocabulary, self._sizes.width)
-        embedded = table[pu.clamp(tokens[t], 0, model.vocabulary - 1), n] * self._sizes.embedding_scale
+        embedded = _f32(table[pu.clamp(tokens[t], 0, model.vocabulary - 1), n]) * self._sizes.embedding_scale
         x = define("embedded", (self._count, self._sizes.width), embedded)
         for layer in range(len(self._sizes.windows)):
             block = f"blk.{layer}"

@@ -96,10 +96,10 @@ def plane_as_state(part: PackedRows, plane: str) -> pu.Source:
 
 
 class ModelWeights:
-    """Declares each tensor when it is first asked for, and checks its shape."""
+    """Declares each tensor when it is first asked for, and checks its shape. Weights are dequantised to `dtype`."""
 
     def __init__(
-        self, checkpoint: Checkpoint, quantize: str | None, target: pu.Target,
+        self, checkpoint: Checkpoint, quantize: str | None, target: pu.Target, dtype: pu.DType,
         declare: Callable[[PackedRows, str], pu.Source] = plane_as_state,
     ) -> None:  # fmt: skip
         self._quantize = quantize.upper() if isinstance(quantize, str) else quantize
@@ -107,7 +107,7 @@ class ModelWeights:
             raise pu.ArgumentError(
                 f"quantize is {quantize!r}. Give {' or '.join(QUANTIZERS).lower()}, or leave it out."
             )
-        self._checkpoint, self._target, self._declare = checkpoint, target, declare
+        self._checkpoint, self._target, self._dtype, self._declare = checkpoint, target, dtype, declare
         self._declared: dict[str, pu.Source] = {}
         self.parts: list[tuple[PackedRows, dict[str, pu.Source]]] = []
 
@@ -138,7 +138,7 @@ class ModelWeights:
         return self._declared[name]
 
     def matrix(self, name: str, *shape: int) -> pu.Source:
-        """A Func of a row and a column, which dequantises to f32 where it is read. Leading axes count as rows."""
+        """A Func of a row and a column, which dequantises where it is read. Leading axes count as rows."""
         if name in self._declared:
             return self._declared[name]
         tensor, (row, k) = self._tensor(name, shape), pu.vars("row k")
@@ -148,9 +148,9 @@ class ModelWeights:
             self.parts.append((part, planes))
             at = row - part.rows.start
             if part.type in FLOATS:
-                own = pu.cast(pu.f32, planes["values"][at, k])
+                own = planes["values"][at, k]
             else:
-                own = dequantized(FORMATS[part.type], planes, at, k)
+                own = dequantized(FORMATS[part.type], planes, at, k, self._dtype)
             value = own if value is None else pu.select(row < part.rows.start, value, own)
         matrix = self._declared[name] = pu.Func(_identifier(name), (math.prod(shape[:-1]), shape[-1]))
         matrix[row, k] = value
