@@ -143,17 +143,15 @@ class StageLoops:
         serial: Sequence[LoopVar] = (),
         unrolled: Sequence[LoopVar] = (),
         vectorized: Sequence[LoopVar] = (),
-        turns: Sequence[LoopVar] = (),
     ) -> None:
         """Puts the loops in this order, and gives each its role. A loop in both `serial` and `unrolled` is unrolled.
 
         A pure loop that isn't named goes outermost. A reduction loop that isn't named goes just inside the threads.
-        `turns` are serial loops between the blocks and the threads.
         """
         inner = list(dict.fromkeys((*serial, *unrolled, *vectorized)))
-        unnamed = [loop for loop in self.current if loop not in (*blocks, *turns, *threads, *inner)]
+        unnamed = [loop for loop in self.current if loop not in (*blocks, *threads, *inner)]
         outermost = [loop for loop in unnamed if not loop.reduction]
-        order = [*outermost, *blocks, *turns, *threads, *[loop for loop in unnamed if loop.reduction], *inner]
+        order = [*outermost, *blocks, *threads, *[loop for loop in unnamed if loop.reduction], *inner]
         if order != self.current or self._needs_reorder:
             self.stage.reorder(*[loop.var for loop in order])
             self.current = order

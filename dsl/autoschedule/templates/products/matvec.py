@@ -51,12 +51,6 @@ class MatvecShape(NamedTuple):
     threads: int
     groups: int
     rows: int
-    turns: int = 1
-
-    @property
-    def block(self) -> int:
-        """The rows of a workgroup."""
-        return self.turns * self.groups * self.rows
 
 
 @dataclass(frozen=True)
@@ -113,7 +107,8 @@ def match_matvec(context: SchedulingContext, root: FusedNest, flow: Dataflow) ->
         return None
     first = own or found[0]
     shape = _choose_shape(context, root, first, any(_statistics(context, each, flow) for each in first.vectors))
-    inner = [each for each in found if not first.sharing and _stays_within(context, root, row, shape.block, each)]
+    block = shape.groups * shape.rows
+    inner = [each for each in found if not first.sharing and _stays_within(context, root, row, block, each)]
     products = [*inner, own] if own else inner
     vectors = dict.fromkeys(vector for each in products for vector in each.vectors)
     prologues = {flow.fusable[each]: needed for each in vectors if (needed := _statistics(context, each, flow))}
@@ -178,7 +173,7 @@ def settle_prologue(
     """The nests that need no kernel, if recomputing `vector` in all its readers' workgroups is cheaper than one."""
     takers, sizes = [kernel for kernel in kernels if vector in kernel.prologues], context.sizes
     served = {each.nest for kernel in takers for each in kernel.products}
-    workgroups = sum(sizes.count(each.root.pure_axes) / each.shape.block for each in takers)
+    workgroups = sum(sizes.count(each.root.pure_axes) / (each.shape.groups * each.shape.rows) for each in takers)
     is_cheaper = workgroups * sizes.points(vector.output) * _NORM_OPERATIONS < context.machine.dispatch_cost
     is_alone = all(len(kernel.prologues) == 1 for kernel in takers)
     if takers and is_cheaper and is_alone and served.issuperset(flow.readers[vector.output]):
@@ -220,7 +215,7 @@ def _choose_shape(context: SchedulingContext, root: FusedNest, first: Matvec, ha
 
 def schedule_matvec(context: SchedulingContext, kernel: MatvecKernel) -> None:
     root, shape, loops = kernel.root, kernel.shape, context.loops(kernel.root)
-    block, rows = loops.split(loops[kernel.row], shape.block, "row")
+    block, rows = loops.split(loops[kernel.row], shape.groups * shape.rows, "row")
     sharing = [axis for each in kernel.products if each.nest is root for axis in each.sharing]
     blocks = [*loops.over(axis for axis in root.pure_axes if axis not in (kernel.row, *sharing)), block]
     level = loops.stage, block.var
@@ -244,9 +239,6 @@ def _bind_product(
     context: SchedulingContext, matvec: Matvec, loops: StageLoops, blocks: list[LoopVar], rows: LoopVar,
     shape: MatvecShape,
 ) -> None:  # fmt: skip
-    turns, (rows,) = (
-        loops.split_if_needed(rows, shape.groups * shape.rows, "at_once") if shape.turns > 1 else ([], [rows])
-    )
     group, row = loops.split(rows, shape.rows, "own", "group")
     vectors: list[LoopVar] = []
     for loop in loops.over(matvec.sharing):
@@ -259,10 +251,10 @@ def _bind_product(
     serial, unrolled = loops.split_if_needed(rounds, min(rounds.extent, max(room // shape.rows, 1)), "burst")
     unrolled = [*unrolled, row, *vectors]
     if matvec.is_packed:
-        loops.bind(blocks, [group, thread], [*serial, *unrolled, element], unrolled, turns=turns)
+        loops.bind(blocks, [group, thread], [*serial, *unrolled, element], unrolled)
         loops.stage.hoist_factors(element.var)
     else:
-        loops.bind(blocks, [group, thread], serial, unrolled, [element], turns)
+        loops.bind(blocks, [group, thread], serial, unrolled, [element])
 
 
 def _schedule_prologue(
