@@ -45,6 +45,7 @@ class Decision(StrEnum):
     # About the other templates.
     MATMUL_TILE = "tile"
     MATVEC_SHAPE = "matvec"
+    WINDOW_STRIP = "strip"
     ATTENTION_TILE = "fold rows"
     LINES_PER_WORKGROUP = "lines"
     RUN_LENGTH = "run"

@@ -259,6 +259,14 @@ def test_a_gradient_and_its_text(load):
     assert load(pipeline)(np.int32([0, 2, 2, 4]), np.float32([1, 2, 3, 4, 5])).tolist() == [2, 4, 18, 24, 0]
 
 
+def test_partial_results_past_the_extent_are_the_identity(device):
+    (out, k), s, (starts, data, rows) = over_rows(lambda k: pu.min_over(values[k], k), 70), pu.Schedule(), rows_of()
+    partial = s[out].update(0).split(k, ko, ki, 16).rfactor(ko, u)
+    s[partial].compute_root()
+    expected = [each.min(initial=2**31 - 1) for each in rows]
+    np.testing.assert_array_equal(pu.compile(out, schedule=s)(offsets=starts, values=data), expected)
+
+
 def test_a_split_loop_that_is_trimmed_to_one_iteration(device):
     k, out = pu.RVar("k", pu.cast(pu.i32, 2) % 9 - 1, start=pu.clamp(values[y], 0, 2), max=6), pu.Func("out", (3,))
     out[y] = pu.sum(k + 1, k)

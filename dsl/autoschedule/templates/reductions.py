@@ -19,11 +19,14 @@ from .loops import LoopVar, StageLoops
 from .pointwise import schedule_pointwise
 from .row_reductions import MIN_ROW_LENGTH, choose_row_shape, row_reduction_axis, schedule_row_reduction
 from .thread_tiles import is_unrolled_window, split_off_channels
+from .windows import match_window, schedule_window
 
 _BARRIER_OPERATIONS = 256  # A thread does this many operations in less time than a barrier takes.
 
 
 def schedule_reduction(context: SchedulingContext, nest: FusedNest) -> None:
+    if window := match_window(context, nest):
+        return schedule_window(context, nest, window)
     sizes, row_axis = context.sizes, row_reduction_axis(context, nest)
     results, length = sizes.count(nest.pure_axes), sizes.count(nest.reduction_axes)
     _, channels = split_off_channels(context, nest)

@@ -39,7 +39,8 @@ from ..row_reductions import RowShape, row_reduction_axis, split_row
 _MIN_DEPTH, _MIN_ROWS = 128, 32
 _MAX_RUN = 32
 _MAX_VECTORS = 4  # A product with more than this is a matrix product.
-_NORM_OPERATIONS = 8  # For each element, in each workgroup that recomputes a norm.
+_MAX_ROWS = 4  # More make a kernel's code so long that fetching it costs more than the rows save.
+_NORM_OPERATIONS = 24  # What an element costs in each workgroup that recomputes a norm, with its loads and barriers.
 _BINDINGS_WITH_PROLOGUE = 12
 Level = tuple[StageSchedule, Var]
 
@@ -174,13 +175,17 @@ def settle_prologue(
     takers, sizes = [kernel for kernel in kernels if vector in kernel.prologues], context.sizes
     served = {each.nest for kernel in takers for each in kernel.products}
     workgroups = sum(sizes.count(each.root.pure_axes) / (each.shape.groups * each.shape.rows) for each in takers)
-    is_cheaper = workgroups * sizes.points(vector.output) * _NORM_OPERATIONS < context.machine.dispatch_cost
+    is_cheaper = _beats_a_dispatch(context, workgroups * sizes.points(vector.output))
     is_alone = all(len(kernel.prologues) == 1 for kernel in takers)
     if takers and is_cheaper and is_alone and served.issuperset(flow.readers[vector.output]):
         return [vector, *takers[0].prologues[vector]]
     for kernel in takers:
         del kernel.prologues[vector]
     return []
+
+
+def _beats_a_dispatch(context: SchedulingContext, recomputed_elements: float) -> bool:
+    return recomputed_elements * _NORM_OPERATIONS < context.machine.dispatch_cost
 
 
 def _choose_shape(context: SchedulingContext, root: FusedNest, first: Matvec, has_prologue: bool) -> MatvecShape:
@@ -198,12 +203,13 @@ def _choose_shape(context: SchedulingContext, root: FusedNest, first: Matvec, ha
     while run > 1 and (depth % run or (run > 8 and total_rows * depth // run < machine.busy_threads // 2)):
         run //= 2
     threads = next(n for rounds in range(1, depth + 1) if (n := threads_for(run, rounds)) <= most)
-    most_rows = floor_power(min(registers / 16, 8) / vectors)
+    most_rows = floor_power(min(registers / 16, _MAX_ROWS) / vectors)
     rows = min(most_rows, floor_power(total_rows * threads / machine.busy_threads))
     rows = max(rows, min(2, most_rows))
-    best = MatvecShape(
-        run, threads, max(min(machine.workgroup_threads * (4 if has_prologue else 1), most) // threads, 1), rows
-    )
+    # Larger workgroups recompute a norm less often, but are otherwise slower.
+    few, many = (max(min(machine.workgroup_threads * n, most) // threads, 1) for n in (1, 4))
+    recomputes = has_prologue and _beats_a_dispatch(context, total_rows / (many * rows) * depth)
+    best = MatvecShape(run, threads, many if recomputes else few, rows)
     runs = [each for each in (run, run // 2, run // 4, 2 * run) if 4 <= each <= _MAX_RUN and depth % each == 0]
     options = [
         MatvecShape(each, count, groups, rows)
