@@ -26,6 +26,14 @@ def target_option(remark: str, multiple: bool = False) -> Callable[[F], F]:
     return click.option("--target", "-t", multiple=multiple, metavar="TARGET", help=f"{choices}. {remark}")
 
 
+def targets_named(words: Iterable[str]) -> list[Any]:
+    """The Targets that a repeated --target gives. Each word is a file, or names with commas between them."""
+    from pumice.toolkit import find_target
+
+    names = [name for word in words for name in ([word] if Path(word).is_file() else word.split(","))]
+    return [find_target(name.strip()) for name in names]
+
+
 def typed_path(text: str) -> Path:
     """Expands a leading ~, because not every shell does so after an equals sign."""
     return Path(os.path.expanduser(text))

@@ -9,10 +9,9 @@ from pathlib import Path
 import click
 import pumice as pu
 from pumice.aot import Example, write_c
-from pumice.toolkit import find_target
 
 from ._depfile import Dependencies
-from ._options import assignments, target_option
+from ._options import assignments, target_option, targets_named
 from ._sources import SourceFile
 
 _FORMATS = ("c", "spv", "pmx", "asm")
@@ -96,8 +95,7 @@ def command(
     found, given = SourceFile(source), assignments(options)
     if target and found.kind == ".pmx":
         raise click.UsageError(f"{found.path} is compiled for its own target. Remove --target, or build from source.")
-    names = [name for word in target for name in ([word] if Path(word).is_file() else word.split(","))]
-    chosen = [find_target(name.strip()) for name in names or ["portable"]]
+    chosen = targets_named(target or ["portable"])
     builds = found.builds(chosen, given, only_one=bool(example or entry))
     # Some file systems ignore case.
     [(stem, count)] = Counter(pu.aot.file_stem(each.program).lower() for each in builds).most_common(1)

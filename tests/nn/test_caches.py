@@ -258,3 +258,12 @@ def test_no_kernel_for_a_gpu_passes_over_the_whole_cache(step, precision, count)
     model, calls = Cached(step, room=4096), {"forward": call(step, count, 3)}
     program = nn.build_methods(model, calls, target="nvidia-hopper", precision=precision)["forward"]
     assert largest_temporary_or_copy(program) <= max(count * 4096, 8192), "at most a mask"
+
+
+def test_many_rows_at_any_positions_cost_those_rows(device):
+    cache, rows, positions = torch.randn(4096, 64), torch.randn(200, 64), torch.randperm(4096)[:200]
+    compiled = nn.compile(write_row, (cache, rows, positions))
+    assert largest_temporary_or_copy(compiled.program) < rows.nbytes
+    written = cache.clone()
+    compiled(written, rows, positions)
+    assert torch.equal(written, cache.index_copy(0, positions, rows))

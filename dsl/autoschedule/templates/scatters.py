@@ -59,6 +59,9 @@ def schedule_scatter(context: SchedulingContext, nest: FusedNest) -> None:
 def _gains_from_passes(context: SchedulingContext, nest: FusedNest) -> bool:
     """Whether `deterministic()` is legal, and its passes over every point cost less than the serial loop would."""
     sizes, points = context.sizes, context.sizes.points(nest.stage.function)
+    has_wide_rows = sizes.count(nest.pure_axes) >= context.machine.subgroup_threads
+    if nest.stage.function.updated_input and has_wide_rows and 4 * sizes.count(nest.axes) <= points:
+        return False  # It writes a few rows of a cache, and should cost those whatever the cache's size.
     return (
         why_not_deterministic(nest.stage) is None
         and points <= _POINTS_PER_SERIAL_STEP * sizes.count(nest.reduction_axes)
