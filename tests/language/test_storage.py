@@ -104,3 +104,16 @@ def test_fetching_a_large_tile_ahead_does_not_bloat_the_kernel(device):
     compiled = pu.compile(out, schedule=s)
     np.testing.assert_array_equal(compiled(DATA), DATA[:, ::-1] + 1)
     assert len(compiled.program.kernels[0].spirv) < 16 << 10
+
+
+def test_nested_rounds_of_thread_loops_do_not_multiply_the_code(device):
+    a, block, thread = pu.vars("a block thread")
+    grid, i, j = pu.Input("grid", pu.i32, (16, 12, 40)), pu.RVar("i", 12), pu.RVar("j", 40)
+    total, out, s = pu.Func("total"), pu.Func("out", (16,)), pu.Schedule()
+    total[a] = pu.sum(grid[a, i, j], i, j)
+    out[a] = total[a] + 1
+    s[out].split(a, block, thread, 16).gpu_blocks(block).gpu_threads(thread)
+    s[total].compute_at(out, block).store_in("shared").update(0).reorder(a, i, j).gpu_threads(a, i, j)
+    compiled, values = pu.compile(out, schedule=s), np.random.default_rng(0).integers(-99, 99, grid.shape, np.int32)
+    np.testing.assert_array_equal(compiled(values), values.sum((1, 2)) + 1)
+    assert len(compiled.program.kernels[0].spirv) < 10_000

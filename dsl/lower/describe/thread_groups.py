@@ -89,25 +89,27 @@ def fit_thread_loops(nest: LoopNest, extents: Mapping[Loop, Node], size: int, al
     if not threads or (_is_at_most(total, size) and not always_fuse):
         return
     if not any(loop.reduction for loop in threads):
-        _split_into_rounds(nest, nest.fuse(threads), total, size)
+        _split_into_rounds(nest, nest.fuse(threads), total, size, _MOST_UNROLLED_ROUNDS)
         return
     # A reduction loop can't be fused with a pure one, so each loop takes a whole digit of the thread's rank.
+    # The rounds of several such loops multiply, so only those of the innermost are unrolled.
+    most_unrolled = _MOST_UNROLLED_ROUNDS
     for loop in reversed(threads):
         if _is_at_most(counts[loop], size):
             size //= int(counts[loop])
         else:
-            _split_into_rounds(nest, loop, counts[loop], size)
-            size = 1
+            _split_into_rounds(nest, loop, counts[loop], size, most_unrolled)
+            size, most_unrolled = 1, 0
 
 
 def _is_at_most(extent: Node, limit: int) -> bool:
     return isinstance(extent, IntConst) and extent.value <= limit
 
 
-def _split_into_rounds(nest: LoopNest, loop: Loop, extent: Node, size: int) -> None:
+def _split_into_rounds(nest: LoopNest, loop: Loop, extent: Node, size: int, most_unrolled: int) -> None:
     role = nest.role(loop) if nest.role(loop) in THREAD_ROLES else Role.THREAD
     rounds, threads = nest.split(loop, f"{loop.name}.round", loop.name, size)
     nest.bind([threads], role)
     nest.bound_together = tuple(tuple(threads if each is loop else each for each in g) for g in nest.bound_together)
-    if _is_at_most(extent, size * _MOST_UNROLLED_ROUNDS):
+    if _is_at_most(extent, size * most_unrolled):
         nest.bind([rounds], Role.UNROLLED)
