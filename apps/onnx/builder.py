@@ -365,7 +365,7 @@ class GraphBuilder:
     def respelled(self, x: TensorValue, shape: Sequence[Number]) -> TensorValue:
         """`x` with other expressions for its dynamic extents, which guards make equal to its own."""
         kept = [own if isinstance(own, int) else normal(other) for own, other in zip(shape_of(x), shape)]
-        result: TensorValue = x if kept == shape_of(x) else self.apply(_with_shape, x, kept)
+        result: TensorValue = x if kept == shape_of(x) else self.apply(with_shape, x, kept)
         return result
 
     def broadcast_shape(self, *shapes: Sequence[Number]) -> list[Number]:
@@ -410,5 +410,5 @@ def _complexity(size: Number) -> int:
     return -1 if isinstance(size, int) else int(sympy.count_ops(size))
 
 
-def _with_shape(x: Tensor, shape: Sequence[Extent]) -> Tensor:
+def with_shape(x: Tensor, shape: Sequence[Extent]) -> Tensor:
     return Tensor(x.source, shape)

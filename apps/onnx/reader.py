@@ -135,7 +135,12 @@ class GraphReader:
             return reader.read(self._graph, *inputs, **attributes)
         assert schema is not None
         defaults = [each.default_value for each in schema.attributes.values() if each.default_value.name]
-        return self._inlined(_standard_function(schema, opset, node, inputs), node, inputs, frame, defaults)
+        if (function := _standard_function(schema, opset, node, inputs)) is None:  # Some need to know a size.
+            inputs = [each and self._graph.with_fixed_axes(each) for each in inputs]
+            function = _standard_function(schema, opset, node, inputs)
+        if function is None:
+            raise pu.UnsupportedError("the standard gives no function for it with these attributes and types")
+        return self._inlined(function, node, inputs, frame, defaults)
 
     def _attribute(self, attribute: AttributeProto, frame: _Frame) -> Any:
         value = plain_attribute(attribute)
@@ -223,7 +228,9 @@ def _require_parameters(function: Callable[..., Any], inputs: Sequence[Any], att
         raise pu.UnsupportedError(f"its inputs and attributes don't fit its definition: {problem}") from None
 
 
-def _standard_function(schema: Any, opset: int, node: onnx.NodeProto, inputs: Sequence[Any]) -> onnx.FunctionProto:
+def _standard_function(
+    schema: Any, opset: int, node: onnx.NodeProto, inputs: Sequence[Any]
+) -> onnx.FunctionProto | None:
     """The body that the standard gives for this node, which may depend on its attributes and on its inputs' types."""
 
     def type_proto(value: TensorValue | None) -> onnx.TypeProto:
@@ -242,7 +249,4 @@ def _standard_function(schema: Any, opset: int, node: onnx.NodeProto, inputs: Se
         body = schema.get_context_dependent_function_with_opset_version(
             version, node.SerializeToString(), [each.SerializeToString() for each in types]
         )
-    if not body:
-        raise pu.UnsupportedError("the standard gives no function for it with these attributes and types")
-    function: onnx.FunctionProto = onnx.FunctionProto.FromString(body)
-    return function
+    return onnx.FunctionProto.FromString(body) if body else None

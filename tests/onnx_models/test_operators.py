@@ -16,7 +16,7 @@ IMAGES = [{"x": floats(1, 4, 9, 7)}, {"x": floats(2, 4, 12, 16)}, {"x": floats(3
 CONSTANTS = {
     "w": floats(6, 4, 3, 2), "wt": floats(4, 3, 3, 2), "b": floats(6), "g": floats(4), "last": [-1], "one": [1],
     "two": [2], "far": [2**63 - 1], "near": [-(2**63)], "back": [-2], "hw": [2, 3], "pads": [0, 0, 2, 4, 0, 0, 3, -1],
-    "halve": np.float32(0.5), "tiles": [1, 2, 1, 3],
+    "halve": np.float32(0.5), "tiles": [1, 2, 1, 3], "others": [0, 1, 3],
 }  # fmt: skip
 
 
@@ -43,6 +43,7 @@ CONSTANTS = {
         "y = Tile(x, tiles)",
         "y = InstanceNormalization(x, g, g)",
         "y = LRN<size=3>(x)",
+        "a = Abs(x) s = ReduceMax<keepdims=0>(a, others) q = Cast<to=3>(x) y = DequantizeLinear<axis=2>(q, s)",
         "y = ReduceLogSumExp(x, hw)",
         "i = ArgMax<axis=2, select_last_index=1>(x) y = GatherElements<axis=2>(x, i)",
         "y, i = TopK<axis=2>(x, two)",
@@ -176,10 +177,10 @@ def test_a_loop_whose_shapes_grow_is_inlined():
 @slow
 def test_a_scan_backwards_along_another_axis():
     scanning = model(
-        """(float[n] start, float[n, t] x) => (float[n] end, float[n, t] y) {
+        """(float[m] start, float[n, t] x) => (float[n] end, float[n, t] y) {
             end, y = Scan<num_scan_inputs=1, scan_input_axes=[1], scan_input_directions=[1], scan_output_axes=[1],
                 body = step (float[n] now, float[n] row) => (float[n] next, float[n] out) {
-                    a = Mul(now, start)  next = Add(a, row)  out = Tanh(next)
+                    a = Mul(now, start)  next = Add(row, a)  out = Tanh(next)
                 }>(start, x)
         }"""
     )

@@ -15,7 +15,7 @@ import pumice as pu
 
 from ..promotion import convert, map_elements
 from ..registry import operator
-from ..sizes import axis_of, fixed
+from ..sizes import axis_of, fixed, same
 from ..tensor import Index, Tensor, define, splat
 from .convolution import convolution_margins, convolution_window, sliding_product
 from .joining import padded
@@ -43,7 +43,7 @@ def _reader(given: Parameter, dtype: pu.DType, inverted: bool = False) -> Reader
     flat = reshape(tensor, [tensor.numel])
 
     def read(channel: Any) -> pu.Expr:
-        value = flat[0 if flat.shape == (1,) else channel]
+        value = flat[0 if same(flat.numel, 1) else channel]
         return convert(1 / value if inverted else value, dtype)
 
     return read

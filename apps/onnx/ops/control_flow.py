@@ -15,7 +15,7 @@ from ...nn.importer.graph import ModelGraph, Operation, OperatorSchema, Subgraph
 from ...nn.importer.rewrites import rewrite
 from ...nn.promotion import convert
 from ...nn.tensor import Tensor, require
-from ..builder import DataDependence, GraphBuilder, graph_number, new_value, shape_of, type_of
+from ..builder import DataDependence, GraphBuilder, graph_number, new_value, shape_of, type_of, with_shape
 from ..graphs import graph_of
 from ..sizes import Number, larger
 from ..table import reads
@@ -36,17 +36,19 @@ def _like(graph: GraphBuilder, values: Sequence[Any], *leading: Number) -> list[
     return [new_value(graph.name, type_of(each), [*leading, *shape_of(each)]) for each in _tensors(values)]
 
 
-def _require_alike(graph: GraphBuilder, first: Sequence[TensorValue], second: Sequence[TensorValue]) -> None:
-    if [each.dtype for each in first] != [each.dtype for each in second]:
+def _alike(graph: GraphBuilder, given: Sequence[Any], wanted: Sequence[TensorValue]) -> list[TensorValue]:
+    """`given`, with its shapes spelled exactly as those of `wanted`, since a definition can't see the guards."""
+    if [each.dtype for each in _tensors(given)] != [each.dtype for each in wanted]:
         raise pu.FormatError("its subgraph gives other outputs than it must")
-    for a, b in zip(first, second):
+    for a, b in zip(wanted, given):
         if len(a.shape) != len(b.shape) or not all(map(graph.facts.is_equal, shape_of(a), shape_of(b))):
             raise DataDependence(f"whether a shape in it is that of {a} or of {b} depends on the data")
+    return [b if b.shape == a.shape else graph.apply(with_shape, b, shape_of(a)) for a, b in zip(wanted, given)]
 
 
-def _traced(graph: GraphBuilder, body: Body, *inputs: TensorValue) -> ModelGraph:
+def _traced(graph: GraphBuilder, body: Callable[[], list[Any]]) -> ModelGraph:
     with graph.subgraph() as operations:
-        return graph_of(operations, _tensors(body(*inputs)))
+        return graph_of(operations, _tensors(body()))
 
 
 def _as_argument(body: ModelGraph, own: Sequence[TensorValue], operands: Sequence[TensorValue]) -> Subgraph:
@@ -71,10 +73,10 @@ def _checked(x: Tensor, condition: Tensor, wanted: bool, message: str) -> Tensor
 
 
 def _branches_on_device(graph: GraphBuilder, condition: TensorValue, branches: Sequence[Body]) -> list[TensorValue]:
-    bodies = []
+    bodies: list[ModelGraph] = []
     for position, branch in enumerate(branches):
         try:
-            bodies.append(_traced(graph, branch))
+            bodies.append(_traced(graph, lambda: _alike(graph, branch(), bodies[0].outputs) if bodies else branch()))  # noqa: B023
         except pu.ArgumentError as problem:
             if graph.can_read_back:
                 raise
@@ -82,7 +84,6 @@ def _branches_on_device(graph: GraphBuilder, condition: TensorValue, branches: S
             first, *others = _tensors(branches[1 - position]())
             message = f"The branch that is chosen doesn't suit these shapes. {problem}".rstrip(".")
             return [graph.apply(_checked, first, condition, bool(position), message), *others]
-    _require_alike(graph, bodies[0].outputs, bodies[1].outputs)
     operands, results = list(dict.fromkeys(bodies[0].inputs + bodies[1].inputs)), _like(graph, bodies[0].outputs)
     if_true, if_false = (_as_argument(body, [], operands) for body in bodies)
     arguments = {"predicate": condition, "if_true": if_true, "if_false": if_false, "operands": operands}
@@ -112,10 +113,15 @@ def _folded(
     """`pumice::loop`, whose definition says what the body takes and gives."""
     rows = [new_value(graph.name, type_of(each), shape_of(each)[1:]) for each in scanned]
     own = [new_value(graph.name, pu.i64, []), *_like(graph, carried), *rows]
-    traced = _traced(graph, body, *own)
-    given = traced.outputs[going is not None :]
-    _require_alike(graph, carried, given[: len(carried)])
-    results = _like(graph, carried) + _like(graph, given[len(carried) :], steps)
+    states = slice(going is not None, (going is not None) + len(carried))
+
+    def step() -> list[TensorValue]:
+        given = list(body(*own))
+        given[states] = _alike(graph, given[states], carried)
+        return given
+
+    traced = _traced(graph, step)
+    results = _like(graph, carried) + _like(graph, traced.outputs[states.stop :], steps)
     operands = [each for each in traced.inputs if each not in own]
     arguments = {"count": graph_number(steps), "going": going, "carried": list(carried), "scanned": list(scanned)}
     return _added(
