@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
 
-.PHONY: setup demo test-tools test test-slow test-install test-drivers-quick test-drivers sweep-drivers conformance fuzz api lint clean
+.PHONY: setup demo test-tools test test-slow test-install test-drivers-quick test-drivers sweep-drivers conformance onnx-table fuzz api lint clean
 
 setup: $(READY)
 
@@ -46,6 +46,12 @@ sweep-drivers: $(READY) test-tools
 conformance: $(READY)
 	rm -f build/conformance.jsonl
 	$(BIN)/python -m tests.conformance.sweep --workers 2
+
+# Runs all of ONNX's node tests, and rewrites docs/onnx_operators.md.
+onnx-table: $(READY)
+	mkdir -p build && rm -f build/onnx.jsonl
+	PUMICE_DEVICE=llvmpipe $(BIN)/python -m tests.onnx_models.node_tests --workers 2 --output build/onnx.jsonl
+	$(BIN)/python -m tests.onnx_models.table build/onnx.jsonl lavapipe
 
 fuzz: $(READY)
 	$(BIN)/pytest -n 2 -m slow tests/fuzz tests/graphs tests/aot/test_c_fuzz.py

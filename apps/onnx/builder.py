@@ -165,7 +165,7 @@ class GraphBuilder:
         self._contents[value] = array
         return value
 
-    def apply(self, definition: str | Callable[..., Any], *args: Any, folds: bool = True, **kwargs: Any) -> Any:
+    def apply(self, definition: str | Callable[..., Any], /, *args: Any, folds: bool = True, **kwargs: Any) -> Any:
         """Adds an operation, and gives its result or its list of results.
 
         `definition` is a function of Tensors, or the name of a registered one, which rewrites can then recognise.

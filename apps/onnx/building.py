@@ -29,7 +29,8 @@ from .survey import require_supported
 from .tensors import element_type
 
 Shapes = Mapping[str, Sequence[int]]
-_USUAL_SIZE = 64
+# Sizes to try, in turn, for a first axis and for any other that no example gives.
+_GUESSES = (1, 64), (1, 640), (640, 640)
 
 
 @dataclass(frozen=True)
@@ -38,8 +39,8 @@ class _Whole:
     facts: SizeFacts
 
 
-def _example_feeds(graph: onnx.GraphProto, shapes: Shapes) -> dict[str, Any]:
-    """Arrays without elements of their own. An axis that no example gives is 1 if it is a first one, and else 64."""
+def _example_feeds(graph: onnx.GraphProto, shapes: Shapes, guess: tuple[int, int]) -> dict[str, Any]:
+    """Arrays without elements of their own."""
     declared = {each.name: each.type for each in required_inputs(graph)}
     if unknown := [name for name in shapes if name not in declared]:
         raise pu.ArgumentError(f"The model has no input {unknown[0]!r}. Its inputs are {list(declared)}.")
@@ -53,13 +54,36 @@ def _example_feeds(graph: onnx.GraphProto, shapes: Shapes) -> dict[str, Any]:
         if (axes := declared_shape(each)) is None and name not in shapes:
             raise pu.ArgumentError(f"The model doesn't say what rank '{name}' has. Give it an example shape.")
         shape = [
-            axis if isinstance(axis, int) else named.setdefault(axis or f"{name} {n}", _USUAL_SIZE if n else 1)
+            axis if isinstance(axis, int) else named.setdefault(axis or f"{name} {n}", guess[min(n, 1)])
             for n, axis in enumerate(axes or ())
         ]
         if min(shape := list(shapes.get(name, shape)), default=0) < 0:
             raise pu.ArgumentError(f"The example shape of '{name}' is {shape}. Give sizes that aren't negative.")
         feeds[name] = np.broadcast_to(np.zeros((), element_type(each.tensor_type.elem_type).numpy), shape)
     return FeedChecker(graph).checked(feeds)
+
+
+def _read(model: onnx.ModelProto, shapes: Shapes) -> tuple[GraphBuilder, list[TensorValue], list[Any]]:
+    """The builder, the inputs and the outputs, for the first guess at the shapes that the model can take."""
+    constants, types = initializers(model.graph), {each.name: each.type for each in model.graph.input}
+    failures: dict[str, pu.ArgumentError] = {}
+    for guess in _GUESSES:
+        feeds, builder = _example_feeds(model.graph, shapes, guess), GraphBuilder()
+        if (tried := ", ".join(f"{name} {list(given.shape)}" for name, given in feeds.items())) in failures:
+            continue
+        maker = InputMaker(builder.facts, list(feeds))
+        inputs = {name: maker.value(name, types[name], given) for name, given in feeds.items()}
+        try:
+            reader = GraphReader(model, builder, constants | inputs)
+            return builder, list(inputs.values()), reader.read_outputs([each.name for each in model.graph.output])
+        except DataDependence as problem:
+            raise pu.UnsupportedError(
+                f"{problem} So the model can't be one program; use an InferenceSession."
+            ) from None
+        except pu.ArgumentError as problem:
+            failures[tried] = problem
+    tried, first = next(iter(failures.items()))
+    raise pu.ArgumentError(f"{first} That is for the shapes {tried}; give example shapes that suit it.")
 
 
 @without_cycle_collection()
@@ -72,27 +96,18 @@ def _whole(
     max_steps: int,
 ) -> _Whole:
     require_precision(precision)
-    model, builder = load_model(source), GraphBuilder()
+    model = load_model(source)
     require_supported(model)
-    feeds, types = _example_feeds(model.graph, shapes), {each.name: each.type for each in model.graph.input}
-    maker, names = InputMaker(builder.facts, list(feeds)), [each.name for each in model.graph.output]
-    inputs = {each: maker.value(each, types[each], given) for each, given in feeds.items()}
-    try:
-        outputs = GraphReader(model, builder, initializers(model.graph) | inputs).read_outputs(names)
-    except DataDependence as problem:
-        raise pu.UnsupportedError(f"{problem} So the model can't be one program; use an InferenceSession.") from None
-    except pu.ArgumentError as problem:
-        tried = ", ".join(f"{each} {list(given.shape)}" for each, given in feeds.items())
-        raise pu.ArgumentError(f"{problem} That is for the shapes {tried}; give example shapes that suit it.") from None
+    builder, inputs, outputs = _read(model, shapes)
     if not all(isinstance(each, TensorValue) for each in outputs):
         raise pu.UnsupportedError("An output of the model is no plain tensor, so only an InferenceSession can give it.")
     graph = graph_of(builder.operations, outputs)
-    graph.inputs = [*inputs.values(), *[each for each in graph.inputs if each is builder.seed]]
+    graph.inputs = [*inputs, *[each for each in graph.inputs if each is builder.seed]]
     rewrite(graph, precision=precision)
     default_name = Path(source).stem if isinstance(source, str | os.PathLike) else model.graph.name or "model"
     whole = translated(graph, builder.facts, identifier(name or default_name), precision, target, max_steps).pipeline
-    for func, each in zip(whole.outputs, names):
-        func.name = identifier(each)
+    for func, each in zip(whole.outputs, model.graph.output):
+        func.name = identifier(each.name)
     return _Whole(
         pu.Pipeline(whole.name, whole.inputs, whole.outputs if len(whole.outputs) > 1 else whole.outputs[0]),
         builder.facts,

@@ -75,6 +75,16 @@ def stored_tensors(model: onnx.ModelProto) -> Iterator[onnx.TensorProto]:
         yield from [attribute.t] if attribute.HasField("t") else attribute.tensors
 
 
+def _texts(model: onnx.ModelProto) -> Iterator[object]:
+    """The names in a model. Protobuf gives bytes for one that it can't decode."""
+    nodes = list(all_nodes([*model.graph.node, *[node for function in model.functions for node in function.node]]))
+    for node in nodes:
+        yield from (node.name, node.op_type, node.domain, *node.input, *node.output)
+    for graph in [model.graph, *[each for node in nodes for each in subgraphs(node)]]:
+        yield from (each.name for each in (graph, *graph.input, *graph.output, *graph.initializer))
+        yield from (dim.dim_param for each in graph.input for dim in each.type.tensor_type.shape.dim)
+
+
 def load_model(source: ModelSource) -> onnx.ModelProto:
     """A model of our own, which holds all its weights."""
     path, subject = None, "The model"
@@ -96,6 +106,8 @@ def load_model(source: ModelSource) -> onnx.ModelProto:
     if not model.graph.output or not model.opset_import:
         lacking = "opset" if model.graph.output else "outputs"
         raise pu.FormatError(f"{subject} has no {lacking}, so it is damaged, or is no ONNX model. {AGAIN}")
+    if any(isinstance(text, bytes) for text in _texts(model)):
+        raise pu.FormatError(f"{subject} is damaged: a name in it isn't UTF-8. {AGAIN}")
     for tensor in filter(external_data_helper.uses_external_data, stored_tensors(model)):
         _load_external_data(tensor, path)
     return model

@@ -82,7 +82,7 @@ class ElementBinding:
 
     def __call__(self, state: CallState) -> bool:
         actual = state.on_host(self.value)
-        if self.pattern.dtype != object:
+        if self.pattern.dtype != object or actual.shape != self.pattern.shape:
             return np.array_equal(actual, self.pattern, equal_nan=True)
         for wanted, found in zip(self.pattern.flat, actual.ravel().tolist()):
             if isinstance(wanted, sympy.Symbol):

@@ -102,7 +102,7 @@ class GraphReader:
             if any(node.output[len(results) :]):
                 raise pu.UnsupportedError(f"it has {len(node.output)} outputs, but its reader gives {len(results)}")
         except _ERRORS as problem:
-            if str(problem).startswith("Node "):
+            if str(problem).startswith("Node ") and not isinstance(problem, pu.DefinitionError):
                 raise
             kind = pu.UnsupportedError if isinstance(problem, pu.DefinitionError) else type(problem)
             raise kind(f"{graph.where}: {str(problem).removeprefix(f'{graph.where}: ').rstrip('.')}.") from problem

@@ -133,6 +133,8 @@ def require_supported(model: onnx.ModelProto) -> None:
             if key in functions and key not in reached and not users_definition(*key[:2]):
                 reached.add(key)
                 pending.append((list(functions[key].node), opsets | opsets_of(functions[key])))
+    if (opset := opsets_of(model).get("", 1)) > onnx.defs.onnx_opset_version():
+        places[f"opset {opset}"].append(f"onnx {onnx.__version__} knows up to {onnx.defs.onnx_opset_version()}")
     for role, values in ("input", graph.input), ("output", graph.output):
         for value in values:
             for problem in _type_problems(value.type):

@@ -20,6 +20,7 @@ from ..nn.registry import OperatorDefinition, lookup
 from .builder import GraphBuilder
 
 F = TypeVar("F", bound=Callable[..., Any])
+Flag = Literal[0, 1]  # Runtimes disagree on whether any other number is true.
 NEWEST_OPSET = 29  # A later version of an operator may mean something else, so no reader is used for one.
 
 

@@ -1,7 +1,7 @@
 """A slice of ONNX's own node tests, and the table of operators in the manual."""
 
 import pytest
-from onnx_models import node_tests
+from onnx_models import node_tests, table
 
 pytestmark = pytest.mark.usefixtures("device")
 SLICE = """
@@ -25,3 +25,8 @@ def test_none_is_wrong_and_most_pass(part):
     outcomes = {name: node_tests.judged(name) for name in list(node_tests.cases())[part::8]}
     assert {name: why for name, (outcome, why) in outcomes.items() if outcome == "wrong"} == {}
     assert [outcome for outcome, _ in outcomes.values()].count("passed") > 0.8 * len(outcomes)
+
+
+def test_the_table_lists_the_operators_that_there_are():
+    listed = {row.split("|")[1].strip(" `") for row in table.PAGE.read_text().splitlines() if row.startswith("| `")}
+    assert table.supported_operators().keys() <= listed

@@ -56,6 +56,11 @@ def test_sizes_that_break_an_assumption_get_another_program():
         session.run(None, {"x": floats(2, 3), "y": floats(2, 2)})
 
 
+def test_a_shape_that_is_fed_may_change_its_length():
+    filled = model("(int64[rank] shape) => (y) { y = ConstantOfShape(shape) }")
+    assert_like_onnxruntime(filled, *[{"shape": np.int64(each)} for each in ([2, 3], [4, 1], [2, 3, 4])], readings=2)
+
+
 def test_a_size_that_depends_on_data_is_read_back():
     ranged = model("""(float[n] x) => (float[?] y) {
         scaled = Abs(x)  total = ReduceSum<keepdims=0>(scaled)  count = Cast<to=7>(total)
@@ -107,6 +112,19 @@ def test_one_error_lists_all_that_is_missing():
     ]
 
 
+def test_an_unknown_opset_is_refused():
+    future = model("(float[1] x) => (float[1] y) { y = Relu(x) }", 99)
+    assert ort.backend.is_compatible(LAYER) and not ort.backend.is_compatible(future)
+    with pytest.raises(pu.UnsupportedError, match="opset 99"):
+        ort.InferenceSession(future)
+
+
+def test_the_backend_runs_a_node():
+    x = floats(2, 3)
+    results = ort.backend.run_node(onnx.helper.make_node("Clip", ["x", "", "most"], ["y"]), [x, np.float32(0.25)])
+    np.testing.assert_array_equal(results["y"], x.clip(max=0.25))
+
+
 def test_users_define_operators():
     @nn.operator("custom::Ramp")
     def ramp(x, shift=None, slope=1.0):
@@ -133,12 +151,13 @@ def test_functions_take_attributes_and_defaults():
         (b"", "has no outputs"),
         (b"not a model at all", "is damaged"),
         (LAYER.SerializeToString()[:-30], "is damaged"),
+        (LAYER.SerializeToString().replace(b"Relu", b"Re\xffu"), "isn't UTF-8"),
         (model("(float[1] x) => (float[1] y) { y = Add(x, lost) }"), "reads 'lost', which nothing gives"),
         (model("(float[1] x) => (float[1] y) { a = Relu(y) y = Relu(a) }"), "depends on itself"),
         (model("(float[1] x) => (float[1] y) { y = Add(x) }"), "has 1 inputs"),
         (model("(float[1] x) => (float[1] y) { y = Concat(x) }"), "lacks its attribute axis"),
     ],
-    ids=range(7),
+    ids=range(8),
 )
 def test_damaged_models(data, message):
     with pytest.raises(pu.FormatError, match=message):
@@ -204,6 +223,7 @@ def test_the_command_line(tmp_path, monkeypatch):
         pumice(f"run {source} x=x.npy -o z=z.npy")
         np.testing.assert_allclose(np.load("z.npy"), (x @ WEIGHT).clip(0), atol=1e-5)
     assert "MatMul" in pumice("explain layer.onnx --target portable")
+    assert "ms tuned" in pumice("tune layer.onnx batch=4 --budget 0 --no-save")
 
 
 @pytest.mark.slow

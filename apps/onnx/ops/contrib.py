@@ -9,7 +9,7 @@ import pumice as pu
 
 from ...nn.importer.graph import TensorValue
 from ..builder import GraphBuilder, type_of
-from ..table import reads
+from ..table import Flag, reads
 from .axes import checked_axis
 from .elementwise import binary, leaky_relu
 from .normalization import layer_norm, rms_norm
@@ -157,7 +157,7 @@ def quantized_average_pool(
     auto_pad: AutoPad = "NOTSET",
     ceil_mode: Literal[0] = 0,
     channels_last: Literal[0] = 0,
-    count_include_pad: int = 0,
+    count_include_pad: Flag = 0,
     pads: Numbers = (),
     strides: Numbers = (),
 ) -> Any:

@@ -12,7 +12,7 @@ from ...nn.importer.graph import TensorValue
 from ...nn.promotion import convert, map_elements, pointwise, predicate
 from ...nn.tensor import Tensor
 from ..builder import GraphBuilder, shape_of, type_of
-from ..table import defines, reads
+from ..table import Flag, defines, reads
 from ..tensors import element_type
 
 _UNARY = {
@@ -70,7 +70,7 @@ def div(graph: GraphBuilder, a: TensorValue, b: TensorValue) -> TensorValue:
 
 
 @reads("Mod")
-def mod(graph: GraphBuilder, a: TensorValue, b: TensorValue, *, fmod: Literal[0, 1] = 0) -> TensorValue:
+def mod(graph: GraphBuilder, a: TensorValue, b: TensorValue, *, fmod: Flag = 0) -> TensorValue:
     return binary(graph, "fmod.Tensor" if fmod else "remainder.Tensor", a, b)
 
 
@@ -179,7 +179,7 @@ def sign(x: Tensor) -> Tensor:
 
 
 @defines("IsInf")
-def is_inf(x: Tensor, *, detect_negative: int = 1, detect_positive: int = 1) -> Tensor:
+def is_inf(x: Tensor, *, detect_negative: Flag = 1, detect_positive: Flag = 1) -> Tensor:
     return predicate(lambda v: pu.isinf(v) & pu.select(v < 0, bool(detect_negative), bool(detect_positive)), x)
 
 

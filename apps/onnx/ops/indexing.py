@@ -15,12 +15,12 @@ from ...nn.registry import operator
 from ...nn.sizes import Extent, fixed, replaced
 from ...nn.tensor import Index, Tensor, checked_indices, define, index_vars, reduction_vars, require
 from ..builder import GraphBuilder, shape_of
-from ..table import defines, reads
+from ..table import Flag, defines, reads
 from .axes import checked_axis, require_rank
 from .shapes import run_of
 
-Reduction = Literal["none", "add", "mul", "max", "min"]
-_REDUCTIONS = {"none": None, "add": "sum", "mul": "prod", "max": "amax", "min": "amin"}
+Reduction = Literal["none", "add", "mul", "max", "min", "mean"]
+_REDUCTIONS = {"none": None, "add": "sum", "mul": "prod", "max": "amax", "min": "amin", "mean": "mean"}
 
 
 @operator("onnx::take")
@@ -194,8 +194,8 @@ def reverse_sequence(
     x: TensorValue,
     lengths: TensorValue,
     *,
-    batch_axis: Literal[0, 1] = 1,
-    time_axis: Literal[0, 1] = 0,
+    batch_axis: Flag = 1,
+    time_axis: Flag = 0,
 ) -> Any:
     checked_axis(1, len(x.shape))
     lengths = graph.shaped_as(lengths, [shape_of(x)[batch_axis]], "its lengths")
@@ -225,7 +225,7 @@ def compress(graph: GraphBuilder, x: TensorValue, condition: TensorValue, *, axi
 
 @reads("TopK", since=10)
 def top_k(
-    graph: GraphBuilder, x: TensorValue, k: TensorValue, *, axis: int = -1, largest: int = 1, sorted: int = 1
+    graph: GraphBuilder, x: TensorValue, k: TensorValue, *, axis: int = -1, largest: Flag = 1, sorted: Flag = 1
 ) -> Any:
     axis, count = checked_axis(axis, len(x.shape)), graph.size(k)
     if not graph.facts.is_at_most(count, extent := shape_of(x)[axis]):

@@ -13,7 +13,7 @@ from ...nn.promotion import convert, map_elements, to_dtype, widen
 from ...nn.sizes import replaced
 from ...nn.tensor import Index, Tensor, define
 from ..builder import GraphBuilder, shape_of, type_of
-from ..table import defines, reads
+from ..table import Flag, defines, reads
 from .axes import checked_axis
 from .elementwise import binary
 from .shapes import flatten
@@ -68,7 +68,7 @@ def batch_norm(
     epsilon: float = 1e-5,
     momentum: float = 0.9,
     spatial: Literal[1] = 1,
-    training_mode: int = 0,
+    training_mode: Flag = 0,
 ) -> Any:
     scale, bias, mean, variance = _per_channel(graph, x, *parameters)
     if not training_mode:

@@ -6,7 +6,7 @@ import math
 from collections.abc import Sequence
 from functools import reduce
 from operator import and_
-from typing import Any, Literal
+from typing import Any
 
 import pumice as pu
 
@@ -20,7 +20,7 @@ from ...nn.sizes import larger as larger_extent
 from ...nn.tensor import Index, Tensor, define
 from ..builder import GraphBuilder, shape_of
 from ..sizes import ceil_div, floor_div, smaller
-from ..table import defines, reads
+from ..table import Flag, defines, reads
 from .axes import checked_axis, require_length
 from .indexing import scatter_elements
 from .windows import AutoPad, Geometry, Numbers
@@ -96,10 +96,10 @@ def max_pool(
     *,
     kernel_shape: Numbers,
     auto_pad: AutoPad = "NOTSET",
-    ceil_mode: int = 0,
+    ceil_mode: Flag = 0,
     dilations: Numbers = (),
     pads: Numbers = (),
-    storage_order: Literal[0, 1] = 0,
+    storage_order: Flag = 0,
     strides: Numbers = (),
 ) -> Any:
     layout = _layout(graph, x, Geometry.of(x, kernel_shape, strides, dilations, pads, auto_pad), bool(ceil_mode))
@@ -127,8 +127,8 @@ def average_pool(
     *,
     kernel_shape: Numbers,
     auto_pad: AutoPad = "NOTSET",
-    ceil_mode: int = 0,
-    count_include_pad: int = 0,
+    ceil_mode: Flag = 0,
+    count_include_pad: Flag = 0,
     dilations: Numbers = (),
     pads: Numbers = (),
     strides: Numbers = (),
@@ -154,7 +154,7 @@ def lp_pool(
     *,
     kernel_shape: Numbers,
     auto_pad: AutoPad = "NOTSET",
-    ceil_mode: int = 0,
+    ceil_mode: Flag = 0,
     dilations: Numbers = (),
     p: int = 2,
     pads: Numbers = (),

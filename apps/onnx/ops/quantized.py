@@ -33,13 +33,13 @@ def _repeated_in_blocks(x: Tensor, shape: Sequence[Any], axis: int, block_size: 
     return define(shape, lambda i: x[replaced(i, axis, i[axis] // block_size)])
 
 
-def _is_single(parameter: TensorValue | None) -> bool:
-    return parameter is None or parameter.shape in ((), (1,))
+def _is_single(graph: GraphBuilder, parameter: TensorValue | None) -> bool:
+    return parameter is None or (len(parameter.shape) < 2 and graph.facts.is_equal(math.prod(shape_of(parameter)), 1))
 
 
 def _spread(graph: GraphBuilder, parameter: TensorValue | None, x: TensorValue, axis: int, block_size: int = 0) -> Any:
     """A scale or a zero point, in a shape that broadcasts to that of `x`."""
-    if parameter is None or _is_single(parameter):
+    if parameter is None or _is_single(graph, parameter):
         return parameter and graph.reshape(parameter, [])
     shape = shape_of(x)
     axis = checked_axis(axis, len(shape))
@@ -123,16 +123,16 @@ def dequantize(
     dtype = element_type(output_dtype) if output_dtype else type_of(scale)
     spread = [_spread(graph, each, x, axis, block_size) for each in (scale, zero)]
     if is_packed or (x.dtype in _BYTES and block_size):
-        sides = [1] * len(x.shape) if block_size and not _is_single(scale) else shape_of(x)
-        if not _is_single(scale):
+        sides = [1] * len(x.shape) if block_size and not _is_single(graph, scale) else shape_of(x)
+        if not _is_single(graph, scale):
             sides[axis] = block_size or 1
         return _in_blocks(graph, x, sides, scale, zero, dtype)
     if x.dtype not in _BYTES:
         return graph.apply(_dequantized, x, spread[0], spread[1] or 0, dtype, folds=False)
     # These are the forms that the rewrites turn into layers of integers.
     limits = x.dtype.min, x.dtype.max, x.dtype, dtype
-    if _is_single(scale) and _is_single(zero):
-        return graph.apply("quantized_decomposed::dequantize_per_tensor.tensor", x, scale, zero, *limits)
+    if _is_single(graph, scale) and _is_single(graph, zero):
+        return graph.apply("quantized_decomposed::dequantize_per_tensor.tensor", x, *spread, *limits)
     return graph.apply("quantized_decomposed::dequantize_per_channel.default", x, scale, zero, axis, *limits)
 
 

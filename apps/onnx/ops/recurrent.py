@@ -15,7 +15,7 @@ from ...nn.ops.slicing import take_run
 from ...nn.promotion import compute_type, convert, to_dtype
 from ...nn.tensor import Index, Tensor, define, require
 from ..builder import GraphBuilder, shape_of, type_of
-from ..table import reads
+from ..table import Flag, reads
 from .axes import require_length, require_rank
 from .shapes import run_of
 
@@ -191,9 +191,9 @@ def _register(op_type: str, cell: Callable[..., list[Tensor]], gates: int, usual
         clip: float | None = None,
         direction: Direction = "forward",
         hidden_size: int = 0,
-        input_forget: int = 0,
-        layout: Literal[0, 1] = 0,
-        linear_before_reset: int = 0,
+        input_forget: Flag = 0,
+        layout: Flag = 0,
+        linear_before_reset: Flag = 0,
     ) -> Any:
         bias, lengths, *start, peepholes = (*others, *[None] * 5)[: 3 + state_count]
         for each in filter(None, (x, recurrent, *start)):

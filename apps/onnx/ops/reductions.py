@@ -15,8 +15,8 @@ from ...nn.ops.views import flip
 from ...nn.promotion import compute_type, convert, float_type, map_elements
 from ...nn.tensor import Index, Tensor, define
 from ..builder import GraphBuilder, shape_of, type_of
-from ..table import reads
-from .axes import checked_axes, checked_axis
+from ..table import Flag, reads
+from .axes import checked_axis
 
 Reducing = Callable[[GraphBuilder, TensorValue, list[int], bool], Any]
 
@@ -60,8 +60,9 @@ def _composed(term: Any, finish: Any) -> Reducing:
 
 def _register(op_type: str, reduced: Reducing) -> None:
     @reads(op_type)
-    def by_attribute(graph: GraphBuilder, x: TensorValue, *, axes: Sequence[int] = (), keepdims: int = 1) -> Any:
-        return reduced(graph, x, sorted(checked_axes(axes or range(len(x.shape)), len(x.shape))), bool(keepdims))
+    def by_attribute(graph: GraphBuilder, x: TensorValue, *, axes: Sequence[int] = (), keepdims: Flag = 1) -> Any:
+        rank = len(x.shape)
+        return reduced(graph, x, sorted({checked_axis(axis, rank) for axis in axes or range(rank)}), bool(keepdims))
 
     @reads(op_type, since=13 if op_type == "ReduceSum" else 18)
     def by_input(
@@ -69,8 +70,8 @@ def _register(op_type: str, reduced: Reducing) -> None:
         x: TensorValue,
         axes: TensorValue | None = None,
         *,
-        keepdims: int = 1,
-        noop_with_empty_axes: int = 0,
+        keepdims: Flag = 1,
+        noop_with_empty_axes: Flag = 0,
     ) -> Any:
         named = graph.integers(axes) if axes else []
         if noop_with_empty_axes and not named:
@@ -93,7 +94,7 @@ _register("ReduceLogSumExp", lambda graph, x, axes, keep: graph.apply(_log_sum_e
 def _register_search(op_type: str, name: str) -> None:
     @reads(op_type)
     def search(
-        graph: GraphBuilder, x: TensorValue, *, axis: int = 0, keepdims: int = 1, select_last_index: int = 0
+        graph: GraphBuilder, x: TensorValue, *, axis: int = 0, keepdims: Flag = 1, select_last_index: Flag = 0
     ) -> Any:
         axis = checked_axis(axis, len(x.shape))
         if graph.facts.is_equal(shape_of(x)[axis], 0):
@@ -118,7 +119,9 @@ def _running(x: Tensor, scan: Any, identity: int, axis: int, is_exclusive: bool,
 
 def _register_running(op_type: str, scan: Any, identity: int) -> None:
     @reads(op_type)
-    def running(graph: GraphBuilder, x: TensorValue, axis: TensorValue, *, exclusive: int = 0, reverse: int = 0) -> Any:
+    def running(
+        graph: GraphBuilder, x: TensorValue, axis: TensorValue, *, exclusive: Flag = 0, reverse: Flag = 0
+    ) -> Any:
         along = checked_axis(graph.integer(axis), len(x.shape))
         return graph.apply(_running, x, scan, identity, along, bool(exclusive), bool(reverse))
 

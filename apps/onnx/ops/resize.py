@@ -22,7 +22,7 @@ from ...nn.sizes import Extent, replaced, same
 from ...nn.tensor import Index, Tensor, define
 from ..builder import GraphBuilder, shape_of, type_of
 from ..sizes import Number, floor_div, larger, normal
-from ..table import reads
+from ..table import Flag, reads
 from .axes import checked_axes, require_length, require_rank
 
 Mode = Literal["nearest", "linear", "cubic"]
@@ -195,11 +195,11 @@ def resize(
     scales: TensorValue | None = None,
     sizes: TensorValue | None = None,
     *,
-    antialias: int = 0,
+    antialias: Flag = 0,
     axes: Sequence[int] = (),
     coordinate_transformation_mode: Coordinates = "half_pixel",
     cubic_coeff_a: float = -0.75,
-    exclude_outside: int = 0,
+    exclude_outside: Flag = 0,
     extrapolation_value: float = 0.0,
     keep_aspect_ratio_policy: Literal["stretch", "not_larger", "not_smaller"] = "stretch",
     mode: Mode = "nearest",
@@ -248,7 +248,7 @@ def grid_sample(
     x: TensorValue,
     grid: TensorValue,
     *,
-    align_corners: int = 0,
+    align_corners: Flag = 0,
     mode: Literal["linear", "bilinear", "nearest", "cubic", "bicubic"] = "linear",
     padding_mode: Literal["zeros", "border", "reflection"] = "zeros",
 ) -> Any:

@@ -9,7 +9,7 @@ import pumice as pu
 
 from ...nn.importer.graph import TensorValue
 from ..builder import GraphBuilder, shape_of
-from ..table import reads
+from ..table import Flag, reads
 from .axes import checked_axis
 from .shapes import concat, pieces, squeeze_axes, unsqueeze_axes
 
@@ -67,7 +67,7 @@ def sequence_erase(graph: GraphBuilder, sequence: Any, position: TensorValue | N
 
 @reads("SplitToSequence")
 def split_to_sequence(
-    graph: GraphBuilder, x: TensorValue, split: TensorValue | None = None, *, axis: int = 0, keepdims: int = 1
+    graph: GraphBuilder, x: TensorValue, split: TensorValue | None = None, *, axis: int = 0, keepdims: Flag = 1
 ) -> list[TensorValue]:
     axis = checked_axis(axis, len(x.shape))
     if split and split.shape:
@@ -80,7 +80,7 @@ def split_to_sequence(
 
 
 @reads("ConcatFromSequence", takes_any_value=True)
-def concat_from_sequence(graph: GraphBuilder, sequence: Any, *, axis: int, new_axis: int = 0) -> Any:
+def concat_from_sequence(graph: GraphBuilder, sequence: Any, *, axis: int, new_axis: Flag = 0) -> Any:
     if not (tensors := _tensors(sequence)):
         raise pu.ArgumentError("its sequence is empty")
     return concat(graph, *[unsqueeze_axes(graph, x, axes=[axis]) if new_axis else x for x in tensors], axis=axis)

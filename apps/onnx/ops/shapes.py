@@ -20,7 +20,7 @@ from ...nn.sizes import larger as larger_extent
 from ...nn.tensor import Tensor, define
 from ..builder import GraphBuilder, shape_of
 from ..sizes import Number, ceil_div, floor_div, larger, smaller
-from ..table import reads
+from ..table import Flag, reads
 from .axes import checked_axes, checked_axis, require_length, require_rank
 
 operator("onnx::take_run")(take_run)
@@ -39,7 +39,7 @@ def size(graph: GraphBuilder, x: TensorValue) -> TensorValue:
 
 
 @reads("Reshape", since=5)
-def reshape(graph: GraphBuilder, x: TensorValue, shape: TensorValue, *, allowzero: int = 0) -> TensorValue:
+def reshape(graph: GraphBuilder, x: TensorValue, shape: TensorValue, *, allowzero: Flag = 0) -> TensorValue:
     facts, old, given = graph.facts, shape_of(x), graph.sizes(shape)
     new = [each if facts.is_at_most(1, each) else facts.fixed(each) for each in given]
     if not allowzero:
@@ -277,7 +277,7 @@ def _triangle(x: Tensor, k: Tensor, is_upper: bool) -> Tensor:
 
 
 @reads("Trilu")
-def trilu(graph: GraphBuilder, x: TensorValue, k: TensorValue | None = None, *, upper: int = 1) -> Any:
+def trilu(graph: GraphBuilder, x: TensorValue, k: TensorValue | None = None, *, upper: Flag = 1) -> Any:
     checked_axis(-2, len(x.shape))
     return graph.apply(_triangle, x, graph.reshape(k, []) if k else graph.of_sizes(0), bool(upper))
 

@@ -14,7 +14,7 @@ from ...nn.promotion import convert
 from ...nn.sizes import replaced
 from ...nn.tensor import Index, Tensor, define
 from ..builder import GraphBuilder, shape_of
-from ..table import reads
+from ..table import Flag, reads
 from ..tensors import element_type
 from .axes import checked_axis, require_rank
 from .elementwise import binary
@@ -69,8 +69,8 @@ def dft_by_attribute(
     length: TensorValue | None = None,
     *,
     axis: int = 1,
-    inverse: int = 0,
-    onesided: int = 0,
+    inverse: Flag = 0,
+    onesided: Flag = 0,
 ) -> Any:
     return _dft(graph, x, axis, graph.integer(length) if length else None, bool(inverse), bool(onesided))
 
@@ -82,8 +82,8 @@ def dft(
     length: TensorValue | None = None,
     axis: TensorValue | None = None,
     *,
-    inverse: int = 0,
-    onesided: int = 0,
+    inverse: Flag = 0,
+    onesided: Flag = 0,
 ) -> Any:
     return dft_by_attribute(
         graph, x, length, axis=graph.integer(axis) if axis else -2, inverse=inverse, onesided=onesided
@@ -98,7 +98,7 @@ def stft(
     window: TensorValue | None = None,
     length: TensorValue | None = None,
     *,
-    onesided: int = 1,
+    onesided: Flag = 1,
 ) -> Any:
     require_rank(signal.shape, [2, 3], "its signal")
     signal = signal if len(signal.shape) == 3 else graph.reshape(signal, [*shape_of(signal), 1])

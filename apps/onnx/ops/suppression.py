@@ -6,7 +6,7 @@ of its boxes, and then all later boxes test themselves against those that the bl
 
 from __future__ import annotations
 
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 import pumice as pu
@@ -21,7 +21,7 @@ from ...nn.promotion import convert, map_elements
 from ...nn.sizes import Extent, ceil_div, smaller
 from ...nn.tensor import Index, Tensor, define, reduction_vars, require
 from ..builder import GraphBuilder, shape_of
-from ..table import reads
+from ..table import Flag, reads
 from .axes import require_rank
 from .indexing import set_places
 
@@ -157,7 +157,7 @@ def non_max_suppression(
     overlap: TensorValue | None = None,
     least: TensorValue | None = None,
     *,
-    center_point_box: Literal[0, 1] = 0,
+    center_point_box: Flag = 0,
 ) -> Any:
     """The host reads back how many boxes any class has above the score's threshold, since most have few."""
     require_rank(scores.shape, [3], "its scores")

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from typing import Any, Literal
+from typing import Any
 
 import pumice as pu
 
@@ -16,7 +16,7 @@ from ...nn.promotion import to_dtype
 from ...nn.sizes import product, replaced, same, unflat_index
 from ...nn.tensor import Index, Tensor, define, splat
 from ..builder import GraphBuilder, shape_of
-from ..table import reads
+from ..table import Flag, reads
 from .axes import checked_axis
 from .indexing import set_places
 
@@ -76,7 +76,7 @@ def _results(x: Tensor, axis: int, order: Tensor, starts: Tensor, places: Tensor
 
 
 @reads("Unique")
-def unique(graph: GraphBuilder, x: TensorValue, *, axis: int | None = None, sorted: Literal[0, 1] = 1) -> Any:
+def unique(graph: GraphBuilder, x: TensorValue, *, axis: int | None = None, sorted: Flag = 1) -> Any:
     if axis is None:
         x, axis = graph.reshape(x, [math.prod(shape_of(x))]), 0
     axis = checked_axis(axis, len(x.shape))
