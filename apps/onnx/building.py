@@ -64,24 +64,37 @@ def _example_feeds(graph: onnx.GraphProto, shapes: Shapes, guess: tuple[int, int
 
 
 def _read(model: onnx.ModelProto, shapes: Shapes) -> tuple[GraphBuilder, list[TensorValue], list[Any]]:
-    """The builder, the inputs and the outputs, for the first guess at the shapes that the model can take."""
+    """The builder, the inputs and the outputs, for the first guess at the shapes that the model can take.
+
+    A guess that fixes a size, as one that broadcasts a batch of 1 does, is kept only if there is no better one.
+    """
     constants, types = initializers(model.graph), {each.name: each.type for each in model.graph.input}
     failures: dict[str, pu.ArgumentError] = {}
+    readings = {}
     for guess in _GUESSES:
         feeds, builder = _example_feeds(model.graph, shapes, guess), GraphBuilder()
-        if (tried := ", ".join(f"{name} {list(given.shape)}" for name, given in feeds.items())) in failures:
+        if (tried := ", ".join(f"{name} {list(given.shape)}" for name, given in feeds.items())) in (
+            *failures,
+            *readings,
+        ):
             continue
         maker = InputMaker(builder.facts, list(feeds))
         inputs = {name: maker.value(name, types[name], given) for name, given in feeds.items()}
         try:
             reader = GraphReader(model, builder, constants | inputs)
-            return builder, list(inputs.values()), reader.read_outputs([each.name for each in model.graph.output])
+            outputs = reader.read_outputs([each.name for each in model.graph.output])
         except DataDependence as problem:
             raise pu.UnsupportedError(
                 f"{problem} So the model can't be one program; use an InferenceSession."
             ) from None
         except pu.ArgumentError as problem:
             failures[tried] = problem
+            continue
+        readings[tried] = builder, list(inputs.values()), outputs
+        if not any(guard.rel_op == "==" and guard.lhs.is_Symbol and guard.rhs == 1 for guard in builder.facts.required):
+            return readings[tried]
+    if readings:
+        return next(iter(readings.values()))
     tried, first = next(iter(failures.items()))
     raise pu.ArgumentError(f"{first} That is for the shapes {tried}; give example shapes that suit it.")
 

@@ -195,6 +195,12 @@ def test_a_built_program_tests_what_it_assumed(tmp_path):
         ort.build(SET_PLACES)
 
 
+def test_a_build_guesses_sizes_that_keep_the_batch_open():
+    stateful = model("(float[?, 3] x, float[2, ?, 3] state) => (float[2, ?, 3] y) { y = Add(x, state) }")
+    x, state = floats(5, 3), floats(2, 5, 3)
+    np.testing.assert_array_equal(pu.Executable(ort.build(stateful))(x, state), x + state)
+
+
 def test_compare_finds_the_first_wrong_node(monkeypatch):
     from pumice.apps.nn import registry
 

@@ -91,6 +91,12 @@ def gather_nd(graph: GraphBuilder, x: TensorValue, indices: TensorValue, *, batc
     return graph.apply(_gather_nd, x, graph.with_fixed_axes(indices, [-1]), batch_dims)
 
 
+def _reduction(name: str, x: TensorValue) -> str | None:
+    if name == "mean" and not x.dtype.is_float:
+        raise pu.UnsupportedError("the standard doesn't say how a mean of integers is rounded")
+    return _REDUCTIONS[name]
+
+
 def _scatter_elements(x: Tensor, axis: int, indices: Tensor, updates: Tensor, how: str | None) -> Tensor:
     return scatter(x, axis, _from_start(indices, x.shape[axis]), updates, how)
 
@@ -107,7 +113,9 @@ def scatter_elements(
 ) -> Any:
     require_rank(indices.shape, [len(x.shape)], "its indices")
     updates = graph.shaped_as(updates, shape_of(indices), "its updates")
-    return graph.apply(_scatter_elements, x, checked_axis(axis, len(x.shape)), indices, updates, _REDUCTIONS[reduction])
+    return graph.apply(
+        _scatter_elements, x, checked_axis(axis, len(x.shape)), indices, updates, _reduction(reduction, x)
+    )
 
 
 def _scatter_nd(x: Tensor, indices: Tensor, updates: Tensor, how: str | None) -> Tensor:
@@ -123,7 +131,7 @@ def scatter_nd(
 ) -> Any:
     indices = graph.with_fixed_axes(indices, [checked_axis(-1, len(indices.shape))])
     updates = graph.shaped_as(updates, [*shape_of(indices)[:-1], *shape_of(x)[indices.shape[-1] :]], "its updates")
-    return graph.apply(_scatter_nd, x, indices, updates, _REDUCTIONS[reduction])
+    return graph.apply(_scatter_nd, x, indices, updates, _reduction(reduction, x))
 
 
 def _written_into_cache(cache: Tensor, update: Tensor, starts: Tensor | None, axis: int, is_circular: bool) -> Tensor:
