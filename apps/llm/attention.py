@@ -12,6 +12,7 @@ import numpy as np
 import pumice as pu
 
 KEY_BLOCK = 32
+EARLY_POSITIONS = 256
 _ROW_BLOCK = 128  # This many rows end their loop together.
 _LOWEST = float(np.finfo(np.float32).min)  # A maximum that started at -inf would give -inf - -inf, which is NaN.
 
@@ -50,8 +51,7 @@ def attend(
         block_values = define("block_values", j, e, value=values[h, stored_at, e])
         scores = define("scores", i, j, value=pu.sum(_f32(rows[h, s, i, d]) * _f32(block_keys[h, s, j, d]), d))
         age = start + i // sharing - (block * KEY_BLOCK + j)
-        is_seen = age >= 0 if window is None else (age >= 0) & (age < window)
-        logits = define("logits", i, j, value=pu.select(is_seen, scores[h, s, i, j] * (scale / math.log(2)), -math.inf))
+        logits = define("logits", i, j, value=_logit(scores[h, s, i, j], age, scale, window))
 
         new_max = define("new_max", i, value=row_max[h, s, i])
         new_max[h, s, i] = pu.maximum(new_max[h, s, i], logits[h, s, i, r])
@@ -88,6 +88,30 @@ def attend(
         _, weight, weighted = pu.reduce((log_weight, 1.0, value), split, op=_merged, identity=(_LOWEST, 0, 0))
         out[t, n] = pu.cast(values.dtype, weighted / weight)
     return out
+
+
+def attend_early(
+    queries: pu.Source, keys: pu.Source, values: pu.Source, position: pu.Expr, *, scale: float, window: int | None
+) -> pu.Func:
+    """`attend` for one token among the first `EARLY_POSITIONS`. So few keys need no splits, and so no merge."""
+    (_, heads, head_dim), (kv_heads, capacity, _) = queries.shape, keys.shape
+    d, r, shared = pu.RVar("d", head_dim), pu.RVar("r", min(EARLY_POSITIONS, capacity)), h // (heads // kv_heads)
+    scores, row_max, row_sum, mean = (pu.Func(name) for name in ("scores", "row_max", "row_sum", "mean"))
+    scores[h, j] = pu.sum(_f32(queries[0, h, d]) * _f32(keys[shared, j, d]), d)
+    logit = _logit(scores[h, r], position - r, scale, window)
+    row_max[h] = pu.max_over(logit, r)
+    weight = pu.fast_exp2(logit - row_max[h])
+    row_sum[h] = pu.sum(weight, r)
+    mean[h, e] = pu.cast(values.dtype, pu.sum(weight * _f32(values[shared, r, e]), r) / row_sum[h])
+    out = pu.Func("attended", (1, heads * head_dim))
+    out[t, n] = mean[n // head_dim, n % head_dim]
+    return out
+
+
+def _logit(score: pu.Expr, age: pu.Expr, scale: float, window: int | None) -> pu.Expr:
+    """The logit, in base 2, of a key that is `age` positions before the query."""
+    is_seen = age >= 0 if window is None else (age >= 0) & (age < window)
+    return pu.select(is_seen, score * (scale / math.log(2)), -math.inf)
 
 
 def _merged(first: tuple[pu.Expr, ...], second: tuple[pu.Expr, ...]) -> tuple[pu.Expr, ...]:

@@ -64,15 +64,14 @@ class ModelDefinition:
         if self.context > (most := target.max_buffer_bytes // self._position_bytes // KEY_BLOCK * KEY_BLOCK):
             raise pu.ArgumentError(f"One buffer of {target.name} holds a context of {most:,}. Give at most that.")
         self.weights = ModelWeights(checkpoint, quantize, target, pu.f16 if dtype is pu.f16 else pu.f32, declare)
-        # Two workgroups of attention for each compute unit keep its memory busy.
-        splits = max(
-            n for n in _SPLITS if n == 1 or (n * sizes.kv_heads <= 2 * target.compute_units and not target.is_cpu)
-        )
+        splits = _attention_splits(target, sizes.kv_heads)
         self.transformer = model = Transformer(
             sizes, self.weights, dtype, self.context, min(_CHUNK, self.context), splits
         )
         entries = [model.prefill(), model.decode(), model.all_logits(LOGITS_ROWS)]
         self.weights.require_all_used()
+        if splits > 1:
+            entries.append(model.decode_early())
         samplers = (
             sampling.top_k(model.logits),
             sampling.top_p(model.logits),
@@ -110,6 +109,12 @@ class ModelDefinition:
             f"{self._checkpoint.name} needs {needed} for its weights and {cached} for a context of {self.context:,}, "
             f"but {device.name} has {has}. {advice}"
         )
+
+
+def _attention_splits(target: pu.Target, kv_heads: int) -> int:
+    """Two workgroups of attention for each compute unit keep a GPU's memory busy."""
+    fitting = [count for count in _SPLITS if count * kv_heads <= 2 * target.compute_units]
+    return 1 if target.is_cpu else max(fitting, default=1)
 
 
 def build_module(

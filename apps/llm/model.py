@@ -14,6 +14,7 @@ import numpy as np
 import pumice as pu
 from numpy.typing import NDArray
 
+from .attention import EARLY_POSITIONS
 from .checkpoint import Checkpoint
 from .loading import LOGITS_ROWS, ModelDefinition
 from .tokenizer import Messages, TextCodec
@@ -155,7 +156,7 @@ class LanguageModel:
         for position in range(len(ids), end):
             while (next_position := position + len(queued)) < min(position + ahead + 1, end):
                 if next_position > len(ids):
-                    self._entries["decode"].submit(next_position - 1)
+                    self._decode(next_position - 1)
                 queued.append(sample(next_position))
             token = int(queued.popleft().result()[0])
             if token < 0:
@@ -176,6 +177,10 @@ class LanguageModel:
                     "Finish one generation before the next, or load the model twice."
                 )
         statistics.ended_by = "max_tokens" if statistics.new_tokens == max_tokens else "context"
+
+    def _decode(self, position: int) -> None:
+        is_early = position < EARLY_POSITIONS and "decode_early" in self._entries
+        self._entries["decode_early" if is_early else "decode"].submit(position=position)
 
     def _checked(self, tokens: Sequence[int], room: int) -> NDArray[np.int32]:
         ids = np.asarray(tokens)

@@ -7,12 +7,13 @@ have the model's `dtype`, which is f16 or f32.
 from __future__ import annotations
 
 import math
-from functools import cache
+from collections.abc import Callable
+from functools import cache, partial
 
 import numpy as np
 import pumice as pu
 
-from .attention import KEY_BLOCK, attend
+from .attention import EARLY_POSITIONS, KEY_BLOCK, attend, attend_early
 from .checkpoint import Hyperparameters
 from .routing import route
 from .weights import ModelWeights
@@ -51,7 +52,7 @@ class Transformer:
         """Appends up to a chunk of tokens to the cache, from the position `start`."""
         count, start = pu.Size("T", max=self.chunk), pu.Param("start", pu.i32)
         tokens = pu.Input("tokens", pu.i32, (count,))
-        run = ForwardPass(self, tokens, start, self.chunk, splits=1)
+        run = ForwardPass(self, tokens, start, partial(attend, max_tokens=self.chunk, splits=1))
         hidden, r = pu.Func("new_hidden", updates=self.hidden), pu.RVar("r", count)
         hidden[r, n] = run.hidden[r, n]
         last = define("last", (1, self.sizes.width), run.hidden[count - 1, n])
@@ -60,8 +61,14 @@ class Transformer:
     def decode(self) -> pu.Pipeline:
         """Appends the sampled token to the cache, at `position`."""
         position = pu.Param("position", pu.i32)
-        run = ForwardPass(self, self.token, position, 1, self.splits)
+        run = ForwardPass(self, self.token, position, partial(attend, max_tokens=1, splits=self.splits))
         return pu.Pipeline("decode", [position], [], updates=[*run.updates, self._store_logits(run.hidden)])
+
+    def decode_early(self) -> pu.Pipeline:
+        """`decode` for the first positions, with a dispatch fewer in each layer."""
+        position = pu.Size("position", max=min(EARLY_POSITIONS, self.caches[0][0].shape[1]) - 1)
+        run = ForwardPass(self, self.token, position, attend_early)
+        return pu.Pipeline("decode_early", [], [], updates=[*run.updates, self._store_logits(run.hidden)])
 
     def all_logits(self, rows: int) -> pu.Pipeline:
         """The logits of `rows` tokens of the last prefill, from its token number `first`."""
@@ -76,7 +83,7 @@ class Transformer:
         if self._operand and self.weights.is_quantized(f"{name}.weight"):
             x = self._operand(x)
         weight, value = matrix[n, k], x[t, k]
-        if not (isinstance(tokens, int) and tokens == 1):  # Matrix units take two operands of one type.
+        if not _is_one(tokens):  # Matrix units take two operands of one type.
             weight, value = pu.cast(self.dtype, weight), pu.cast(self.dtype, value)
         out = define(name.rpartition(".")[2], (tokens, rows), pu.sum(_f32(weight) * _f32(value), k))
         if f"{name}.bias" in self.weights:
@@ -97,9 +104,11 @@ class Transformer:
 class ForwardPass:
     """Takes tokens through all the layers. `hidden` is the result, and `updates` write the caches."""
 
-    def __init__(self, model: Transformer, tokens: pu.Source, start: pu.Expr, max_tokens: int, splits: int) -> None:
+    def __init__(
+        self, model: Transformer, tokens: pu.Source, start: pu.Expr, attention: Callable[..., pu.Func]
+    ) -> None:
         self._model, self._sizes, self._weights = model, model.sizes, model.weights
-        self._count, self._start, self._max_tokens, self._splits = tokens.shape[0], start, max_tokens, splits
+        self._count, self._start, self._attend = tokens.shape[0], start, attention
         self._rotations = self._rotation(self._sizes.frequencies), self._rotation(self._sizes.window_frequencies)
         self.updates: list[pu.Func] = []
 
@@ -137,10 +146,7 @@ class ForwardPass:
         keys = self._heads(f"{block}.attn_k", x, sizes.kv_heads, rotation)
         values = self._heads(f"{block}.attn_v", x, sizes.kv_heads, None)
         all_keys, all_values = map(self._append, self._model.caches[layer], (keys, values))
-        attended = attend(
-            queries, all_keys, all_values, self._start,
-            scale=sizes.attention_scale, window=window, max_tokens=self._max_tokens, splits=self._splits,
-        )  # fmt: skip
+        attended = self._attend(queries, all_keys, all_values, self._start, scale=sizes.attention_scale, window=window)
         return self._model.linear(f"{block}.attn_output", attended, sizes.width)
 
     def _heads(self, name: str, x: pu.Func, heads: int, rotation: pu.Func | None) -> pu.Func:
@@ -163,7 +169,7 @@ class ForwardPass:
         return define("rotation", (self._count, len(frequencies)), (pu.cos(angle), pu.sin(angle)))
 
     def _append(self, cache: pu.State, rows: pu.Func) -> pu.Func:
-        r = 0 if self._max_tokens == 1 else pu.RVar("r", self._count)
+        r = 0 if _is_one(self._count) else pu.RVar("r", self._count)
         appended = pu.Func(f"new_{cache.name}", updates=cache)
         appended[h, self._start + r, e] = rows[r, h, e]
         self.updates.append(appended)
@@ -185,7 +191,7 @@ class ForwardPass:
         sizes, (experts, inner, _) = self._sizes, self._weights.shape(f"{block}.ffn_gate_exps.weight", 3)
         scores = self._model.linear(f"{block}.ffn_gate_inp", x, experts)
         # Only f16 goes to matrix units, whose tiles make up for the padding in a group of many rows.
-        group_rows = _EXPERT_ROWS if self._max_tokens > 1 and self._model.dtype is pu.f16 else 1
+        group_rows = _EXPERT_ROWS if not _is_one(self._count) and self._model.dtype is pu.f16 else 1
         routing = route(scores, sizes.chosen_experts, sizes.normalizes_experts, group_rows)
 
         def product(part: str, operand: pu.Func, rows: int) -> pu.Func:
@@ -215,6 +221,10 @@ def _rounded_to_bytes(x: pu.Source) -> pu.Func:
     codes[t, n, e] = pu.cast(pu.i8, pu.rint(x[t, n * _BYTE_BLOCK + e] / scale[t, n])), scale[t, n]
     block = n // _BYTE_BLOCK
     return define("rounded", x.shape, codes[t, block, 0][1] * codes[t, block, n % _BYTE_BLOCK][0])
+
+
+def _is_one(count: int | pu.Expr) -> bool:
+    return isinstance(count, int) and count == 1
 
 
 def _f32(value: pu.Expr) -> pu.Expr:

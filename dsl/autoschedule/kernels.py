@@ -20,6 +20,7 @@ from ..lower.analysis.algorithm import Function
 from .analysis.graph import FuncGraph, is_external
 from .analysis.loop_nests import Dataflow, FusedNest
 from .fusion.ragged_producers import match_ragged_producers, schedule_ragged_producers
+from .fusion.short_attention import match_short_attention, schedule_short_attention
 from .fusion.sibling_writes import match_sibling_writes, schedule_sibling_write
 from .layouts import StorageLayouts
 from .templates.attention import AttentionFold, schedule_attention
@@ -133,6 +134,8 @@ def _match_template(context: SchedulingContext, nest: FusedNest, flow: Dataflow)
             return partial(schedule_scan, context, scan)
         if fold := match_fold(context, nest, flow):
             return partial(schedule_fold, context, nest, fold)
+        if short := match_short_attention(context, nest, flow):
+            return partial(schedule_short_attention, context, nest, short)
         if normalization := match_normalization(context, nest, flow):
             return partial(schedule_normalization, context, nest, normalization)
     if recurrence := match_recurrence(context, nest):

@@ -84,6 +84,16 @@ def test_a_matrix_may_be_larger_than_a_buffer(tmp_path, device):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("architecture", ["mistral", "qwen3"])
+def test_attention_in_splits_and_at_early_positions(architecture, tmp_path, device, monkeypatch):
+    """A GPU attends in one kernel at first, and from position 256 in splits. Here a CPU does too."""
+    monkeypatch.setattr("pumice.apps.llm.loading._attention_splits", lambda *_: 4)
+    loaded = llm.load(write_gguf(tiny_model(architecture), tmp_path / "tiny.gguf"), context=300, device=device)
+    for prompt_length in (5, 250, 253):
+        assert_matches(loaded, tiny_model(architecture), prompt_length, new_tokens=7)
+
+
+@pytest.mark.slow
 def test_a_built_model_runs_from_its_file_and_from_c(tmp_path, device):
     model = quantized_alike(tiny_model("qwen2"), tmp_path / "tiny.gguf", lambda _: gguf.GGMLQuantizationType.Q4_1)
     words = [

@@ -15,9 +15,12 @@ def entry(name, layers=1, activations=None):
     return model.module[name]
 
 
-def test_a_layer_of_decoding_waits_six_times():
-    one, two = (pu.build(entry("decode", layers), target=HOPPER).steps for layers in (1, 2))
-    assert sum(isinstance(step, BarrierStep) for step in two) - sum(isinstance(step, BarrierStep) for step in one) <= 6
+@pytest.mark.parametrize(("name", "waits"), [("decode", 6), ("decode_early", 5)])
+def test_how_often_a_layer_waits(name, waits):
+    one, two = (pu.build(entry(name, layers), target=HOPPER).steps for layers in (1, 2))
+    assert (
+        sum(isinstance(step, BarrierStep) for step in two) - sum(isinstance(step, BarrierStep) for step in one) <= waits
+    )
 
 
 @pytest.mark.slow

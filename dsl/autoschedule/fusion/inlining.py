@@ -24,7 +24,7 @@ from ...lower.analysis.algorithm import Function, Stage
 from ..analysis.butterflies import as_butterfly, stays_butterfly
 from ..analysis.contractions import as_contraction, is_sum_of_products
 from ..analysis.epilogues import Epilogue
-from ..analysis.graph import FuncGraph, is_view
+from ..analysis.graph import FuncGraph, is_accumulation, is_view
 from ..analysis.packed_constants import unpacking_funcs
 from ..analysis.partial_reads import cheap_partly_read_funcs
 from ..analysis.permutations import continues_row_chain
@@ -38,6 +38,7 @@ Uses = dict[Stage, dict[Indices, None]]
 _MAX_COPIES = 160  # Of one inlined Func in one stage.
 _MAX_CODE_GROWTH = 1500  # The operations that inlining one Func may add to the program.
 _MAX_KERNEL_CODE = 2000  # The instructions for one point of a kernel, past which nothing more is copied into it.
+_HIGH_REUSE = 64
 _CLAMP_COST = 6  # For each read near a border.
 _TUNING_RANGE = 4  # The tuner may reverse a decision if the two costs are within this factor of each other.
 
@@ -134,6 +135,9 @@ def _is_worth_storing(
     if sum(counts.values()) <= costs.points(func) and not is_too_large:
         return False  # Inlining recomputes nothing.
 
+    if sum(counts.values()) >= _HIGH_REUSE * costs.points(func) and _follows_reduction(graph, func):
+        return True
+
     evaluations = sum(count * costs.underuse(stage) for stage, count in counts.items())
     at_borders = sum(
         costs.iterations(stage) * costs.underuse(stage) * costs.border_reads(func, len(points))
@@ -178,6 +182,22 @@ def _quantized_vectors(graph: FuncGraph) -> dict[Function, Function]:
         ):
             found[func] = codes[0]
     return found
+
+
+def _follows_reduction(graph: FuncGraph, func: Function) -> bool:
+    """Whether it alone reads a reduction of its own size, whose kernel can then compute it without another dispatch."""
+    producer = func
+    while len(found := _private_producers(graph, producer)) == 1:
+        (producer,) = found
+        if is_accumulation(producer):
+            return True
+    return False
+
+
+def _private_producers(graph: FuncGraph, func: Function) -> set[Function]:
+    callees = {call.callee for call in func.stages[0].calls if call.callee.stages}
+    size = graph.sizes.points(func)
+    return {each for each in callees if len(graph.consumers[each]) == 1 and graph.sizes.points(each) == size}
 
 
 def _is_interleaved_operand(graph: FuncGraph, view: Function, uses: Uses) -> bool:
