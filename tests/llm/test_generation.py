@@ -1,5 +1,8 @@
 """Sampling, stopping, streaming and conversations, on a small random Llama."""
 
+import runpy
+from pathlib import Path
+
 import numpy as np
 import pumice as pu
 import pytest
@@ -146,3 +149,11 @@ def test_a_chat_survives_ctrl_c_and_a_message_that_is_too_long(run_command, monk
     assert result.exit_code == 0
     assert asked[1:] == [["first"], ["first", "second"], ["third"]]
     assert "stopped" in result.stderr and "has room for 599" in result.stderr
+
+
+def test_the_example_gives_the_perplexity_of_transformers(tiny):
+    perplexity = runpy.run_path(Path(__file__).parents[2] / "examples" / "perplexity.py")["perplexity"]
+    tokens = torch.tensor([random_tokens(tiny.context)])
+    labels = tokens.masked_fill(torch.arange(tiny.context) <= tiny.context // 2, -100)
+    expected = tiny_model("llama")(tokens, labels=labels).loss.exp().item()
+    assert perplexity(tiny, [*tokens[0].tolist(), 1, 2], chunks=5) == pytest.approx(expected, rel=1e-3)
