@@ -20,6 +20,8 @@ from ._butterflies import butterfly, prime_factors
 
 # The most points in one butterfly. More would save a pass now and then, but take more registers than some GPUs have.
 _LARGEST_RADIX = 17
+# Two passes are worth those registers, since their points go through shared memory only once.
+_LARGEST_OF_TWO = 32
 # A pass with more twiddle factors than this for each point of its butterfly takes them as products from two tables.
 _LONGEST_TABLE = 1024
 
@@ -100,11 +102,13 @@ def _stockham(read: Reader, length: int, sign: int, lines: _Lines, suffix: str) 
     `radix` of them, and its k-th result is element k * done + j % done of a transform that is `radix` times as long.
     """
     radices, done = _radices(length), 1
-    k, j = pu.vars("k j")
     for number, radix in enumerate(radices[:-1]):
-        stage = lines.func(f"{suffix}_pass{number}", radix, length // radix)
-        stage[lines.key(k, j)] = pu.mux(k, _merged(read, j, radix, done, length, sign))
-        read, done = _in_order(stage, lines, radix, done), done * radix
+        # Whole columns seldom fit shared memory. But the first two passes mix only points that are `groups` apart, and
+        # where that remainder is an axis of both, they can share a kernel a group at a time.
+        groups, is_column = length // math.prod(radices[:2]), lines.axis < len(lines.shape) - 1
+        inner = (groups, done)[number] if is_column and number < 2 < len(radices) else None
+        read = _pass(read, lines, f"{suffix}_pass{number}", length, radix, done, sign, inner)
+        done *= radix
     position = lines.position
     return pu.mux(position // done, _merged(read, position % done, radices[-1], done, length, sign))
 
@@ -116,9 +120,27 @@ def _merged(read: Reader, j: Any, radix: int, done: int, length: int, sign: int)
     return butterfly(points, sign)
 
 
-def _in_order(stage: pu.Func, lines: _Lines, radix: int, done: int) -> Reader:
-    """A pass keeps its results by k and j, which lets neighbouring threads write neighbours. This undoes that."""
-    return lambda i: stage[lines.key(i // done % radix, i // (done * radix) * done + i % done)]
+def _pass(
+    read: Reader, lines: _Lines, suffix: str, length: int, radix: int, done: int, sign: int, inner: int | None
+) -> Reader:
+    """Defines a pass, and returns a reader of its results in order.
+
+    It keeps them by k and j, which lets neighbouring threads write neighbours. With `inner`, j is two axes, of which
+    the second is that long.
+    """
+    (k, j, high), butterflies = pu.vars("k j high"), length // radix
+    if inner is None:
+        stage = lines.func(suffix, radix, butterflies)
+        stage[lines.key(k, j)] = pu.mux(k, _merged(read, j, radix, done, length, sign))
+    else:
+        stage = lines.func(suffix, radix, butterflies // inner, inner)
+        stage[lines.key(k, high, j)] = pu.mux(k, _merged(read, high * inner + j, radix, done, length, sign))
+
+    def in_order(i: Any) -> Any:
+        at = i // (done * radix) * done + i % done
+        return stage[lines.key(i // done % radix, *((at,) if inner is None else (at // inner, at % inner)))]
+
+    return in_order
 
 
 def _twiddles(column: Any, radix: int, done: int, sign: int) -> list[Any]:
@@ -145,7 +167,8 @@ def _radices(length: int) -> list[int]:
         divisors = [radix for radix in range(2, largest + 1) if rest % radix == 0]
         return [[radix, *later] for radix in divisors for later in plans(rest // radix, passes - 1, radix)]
 
-    return min(next(found for passes in count(1) if (found := plans(length, passes, _LARGEST_RADIX))), key=sum)
+    found = (plans(length, passes, _LARGEST_OF_TWO if passes == 2 else _LARGEST_RADIX) for passes in count(1))
+    return min(next(filter(None, found)), key=sum)
 
 
 def _bluestein(read: Reader, length: int, sign: int, lines: _Lines) -> Any:

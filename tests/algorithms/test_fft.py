@@ -117,3 +117,12 @@ def test_rows_take_one_kernel_on_a_gpu():
 def test_mistakes(source, axes, message):
     with pytest.raises(pu.DefinitionError, match=message):
         fft(source, axes)
+
+
+def test_long_columns_take_two_kernels_on_a_gpu(device):
+    out, data = fft(pu.Input("a", pu.c64, (1200, "B")), (0,)), noise(1200, 5)
+    target = replace(device.target, is_cpu=False, family="nvidia")
+    compiled = pu.Executable(pu.build(out, target=target), device)
+    expected = np.fft.fft(data.astype(np.complex128), axis=0)
+    assert np.abs(compiled(data) - expected).max() <= 1e-6 * np.abs(expected).max()
+    assert len(compiled.program.kernels) == 2

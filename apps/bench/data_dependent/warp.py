@@ -71,9 +71,20 @@ def case(height: int, width: int) -> Case:
     return Case(f"3x{height}x{width}", algorithm(3, height, width), None, arguments, check, bytes=moved, peer=peer)
 
 
-def with_atomics(unscheduled: Case, target: pu.Target) -> Case:
-    """The automatic schedule, with float atomics allowed in place of the passes that make the sums repeat."""
+def with_atomics(unscheduled: Case) -> Case:
+    """A thread takes all the channels and corners of two pixels, one above the other, whose corners mostly meet."""
     assert isinstance(unscheduled.pipeline, pu.Pipeline)
-    text = pu.autoschedule(unscheduled.pipeline, target=target).to_text(unscheduled.pipeline)
-    schedule = pu.Schedule.from_text(text.replace(".deterministic()", ".atomic()"), unscheduled.pipeline)
-    return replace(unscheduled, schedule=schedule)
+    by_image, by_grid = unscheduled.pipeline.outputs
+    d0, d1, d2, ry, rx, row, tap, point, block, thread, lane = pu.vars("d0 d1 d2 ry rx row tap point block thread lane")
+    s = pu.Schedule()
+    s[by_image].split(d2, d2, lane, 4).fuse(d0, d1, point).fuse(point, d2, point).gpu_tile(point, block, thread, 128)
+    s[by_image].vectorize(lane)
+    scatter = s[by_image].update(0).atomic().split(ry, ry, row, 2).fuse(ry, rx, point).split(point, block, thread, 128)
+    scatter.reorder(block, thread, d0, row, tap).gpu_blocks(block).gpu_threads(thread).unroll(d0).unroll(row).unroll(
+        tap
+    )
+    s[by_grid].fuse(d0, d1, point).gpu_tile(point, block, thread, 128).unroll(d2)
+    for slope in unscheduled.pipeline.uses(by_grid):
+        if isinstance(slope, pu.Func):
+            s[slope].compute_at(by_grid, thread).update(0).unroll(pu.Var("rc"))
+    return replace(unscheduled, schedule=s)

@@ -65,7 +65,7 @@ def warp_gradient(target: pu.Target) -> Case:
 @benchmark("warp_gradient_atomic")
 def warp_gradient_atomic(target: pu.Target) -> Case:
     """The same with float atomics, as PyTorch uses, so its sums may differ from run to run."""
-    return warp.with_atomics(warp_gradient(target), target)
+    return warp.with_atomics(warp_gradient(target))
 
 
 @benchmark("mandelbrot")

@@ -20,6 +20,7 @@ from ...frontend.variables import Var
 from ...ir.node import Op
 from ...lower.analysis.algorithm import Axis, Function
 from ...lower.plan.scatters import has_exact_atomics
+from ...tiling.integers import ceil_power
 from ..analysis.estimates import point_bytes
 from ..analysis.graph import is_external
 from ..analysis.loop_nests import Dataflow, FusedNest
@@ -28,6 +29,7 @@ from .loops import LoopVar, StageLoops
 from .pointwise import unroll_reduction
 
 _THREADS = 256
+_BYTES_PER_THREAD = 96
 _MAX_STEPS = 1 << 15  # In one slice, if there are too few slices to fill the device.
 _MAX_SERIAL_STEPS = 256
 _UNROLLED_ROUNDS = 4
@@ -109,7 +111,10 @@ def _within_slice(nest: FusedNest, batch_rank: int) -> list[Axis]:
 
 
 def schedule_local_scatter(context: SchedulingContext, kernel: LocalScatter) -> None:
-    func, rank, threads = next(iter(kernel.funcs)), kernel.batch_rank, min(_THREADS, context.machine.max_threads)
+    func, rank = next(iter(kernel.funcs)), kernel.batch_rank
+    # Few workgroups with large slices fit on a compute unit, so each needs more threads to hide their waiting.
+    wanted = ceil_power(sum(_slice_bytes(each, rank) for each in kernel.funcs) / _BYTES_PER_THREAD)
+    threads = min(max(wanted, _THREADS), context.machine.max_threads)
     copy, shape = context.schedule.stage(func.source, name=f"{func.name}_stored"), context.sizes.shape(func)
     dimensions = [LoopVar(name, extent, d >= rank) for d, (name, extent) in enumerate(zip(func.axis_names, shape))]
     copying = StageLoops(context.schedule, copy, 0, dimensions)

@@ -172,12 +172,13 @@ def _rows_per_workgroup(context: SchedulingContext, chain: RowAxes) -> int:
     if not chain[last]:
         return 1
     wanted = floor_power(max(context.machine.workgroup_threads // _threads_per_row(chain), 1))
+    share = 0.25
     if _rows_are_adjacent(context, chain):
-        wanted = max(wanted, _rows_filling(context, chain, _CACHE_LINE_BYTES))
+        wanted, share = max(wanted, _rows_filling(context, chain, _CACHE_LINE_BYTES)), 0.5
     most = min(context.sizes.extent(chain[last][-1]), context.machine.workgroup_threads)
     counts = [fewest << doublings for doublings in range(most.bit_length())]
     options = [n for n in counts if n == fewest or (n <= most and _fits(context, chain, n))]
-    best = max((n for n in options if n <= wanted and _fits(context, chain, n, share=0.5)), default=fewest)
+    best = max((n for n in options if n <= wanted and _fits(context, chain, n, share)), default=fewest)
     return context.choose(last, Decision.LINES_PER_WORKGROUP, best, [n for n in options if best / 2 <= n <= 2 * best])
 
 
