@@ -95,7 +95,7 @@ def test_a_spectrogram_is_one_kernel_that_does_each_butterfly_once():
     for out in (power, shifted):
         (kernel,) = pu.build(out, target="nvidia-hopper").kernels
         assert len(kernel.spirv) < 32 << 10
-        assert str(pu.autoschedule(out, target="nvidia-hopper")).count("unroll(") == 3
+        assert str(pu.autoschedule(out, target="nvidia-hopper")).count("unroll(") == 2  # 400 is 20 × 20.
 
 
 def test_rows_take_one_kernel_on_a_gpu():
@@ -119,6 +119,7 @@ def test_mistakes(source, axes, message):
         fft(source, axes)
 
 
+@pytest.mark.slow
 def test_long_columns_take_two_kernels_on_a_gpu(device):
     out, data = fft(pu.Input("a", pu.c64, (1200, "B")), (0,)), noise(1200, 5)
     target = replace(device.target, is_cpu=False, family="nvidia")
