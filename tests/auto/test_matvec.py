@@ -63,6 +63,16 @@ def test_packed_products(device, like_a_gpu, tokens, rows, depth, bits, group, o
     assert not any(each.name == "matrix" for each in program.buffers)
 
 
+@pytest.mark.parametrize("depth_tile", [16, 32, 64])
+def test_a_tile_of_packed_weights_with_several_vectors_for_each_thread(device, depth_tile):
+    (matrix, values), x = packed_matrix(100, 128), pu.Input("x", pu.f32, (20, 128))
+    out, s, (to, ti, no, ni, k, ko, ki) = linear(matrix, x), pu.Schedule(), pu.vars("to ti no ni k ko ki")
+    update = s[out].update(0).split(t, to, ti, 16).split(n, no, ni, 64).split(k, ko, ki, depth_tile)
+    update.reorder(to, no, ko, ti, ni, ki).gpu_blocks(to, no).tensorize(ti, ni, ki)
+    given = RNG.standard_normal((20, 128), np.float32)
+    np.testing.assert_allclose(pu.compile(out, schedule=s)(given), given @ values.T, atol=2e-5)
+
+
 @pytest.mark.parametrize("subtracts_mean", [False, True])
 def test_a_norm_two_products_and_a_gate_are_one_kernel(device, like_a_gpu, subtracts_mean):
     x, out = pu.Input("x", pu.f32, (1, 512)), pu.Func("out", (1, 200))

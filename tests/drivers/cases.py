@@ -94,6 +94,7 @@ def _build_model(variant, target):
     imported, build, results = _imported_model(*variant), pu.build, []
 
     def noting(pipeline, target, estimates):
+        (target,) = target
         schedule = pu.autoschedule(pipeline, target=target, estimates=estimates)
         results.append(Built(build(pipeline, schedule=schedule, target=target), pipeline, schedule))
         return results[-1].program
@@ -108,13 +109,14 @@ def _imported_model(name, is_f16, batch):
     import torch
     from pumice.apps.models import zoo
     from pumice.apps.nn.api import _imported
+    from pumice.apps.nn.assembly import Options
 
     model, inputs = zoo.build(name)
     if batch > 1:
         inputs = (zoo.noise_images(batch, inputs[0].shape[-1]),)
     if is_f16:
         model, inputs = zoo.in_type(model, inputs, torch.float16)
-    return _imported(model, inputs, None)
+    return _imported(model, inputs, None, Options())
 
 
 def fuzzed(count):

@@ -194,3 +194,11 @@ def test_a_fold_of_one_step_is_a_branch_that_skips_its_step(device):
     for compiled in pu.compile(out, device=device), pu.compile(through_text(out), device=device):
         np.testing.assert_array_equal(compiled(NUMBERS, False), NUMBERS)
         np.testing.assert_array_equal(compiled(NUMBERS, True), NUMBERS[::-1] * 3)
+
+
+def test_a_tested_index_may_be_into_an_empty_array(load):
+    table, out = pu.Input("table", pu.i32, ("K",)), pu.Func("out", a.shape)
+    out[x] = pu.select((a[x] >= 0) & (a[x] < table.shape[0]), table[a[x]], -1)
+    looked_up, wanted = load(pu.Pipeline("looked_up", [a, table], out)), np.int32([1, 0, 2, -1])
+    assert looked_up(wanted, np.int32([])).tolist() == [-1] * 4
+    assert looked_up(wanted, np.int32([7, 8])).tolist() == [8, 7, -1, -1]

@@ -46,7 +46,7 @@ def match_window(context: SchedulingContext, nest: FusedNest) -> SlidingWindow |
     lanes = min(context.vector_width(nest, channel), max(_WORD_BYTES // min(read.itemsize for read in reads), 1))
 
     def fits(strip: int) -> bool:
-        fills_device = sizes.count(nest.pure_axes) >= strip * lanes * context.machine.busy_threads // 4
+        fills_device = sizes.count(nest.pure_axes) >= strip * lanes * context.machine.busy_threads
         loads = nest.accesses.loads({row: sizes.extent(row), slide: strip, channel: lanes})
         is_compact = strip * lanes * sizes.extent(row) * nest.operations <= model.max_unrolled_operations
         return fills_device and is_compact and loads <= model.max_loads_per_thread

@@ -43,7 +43,7 @@ def clamp_in_selects(root: Node) -> Node:
     def rule(node: Node, args: tuple[Node, ...]) -> Node:
         if node.op is Op.SELECT:
             arms = [(arm, _limits(args[0], holds)) for arm, holds in zip(args[1:], (True, False))]
-            args = (args[0], *[limits.get(arm) or _in_indices(arm, limits) for arm, limits in arms])
+            args = (args[0], *[limits.get(arm) or _in_arm(arm, limits) for arm, limits in arms])
         if isinstance(node, Effect) and node.notice.kind == "require":
             limits = _limits(args[1], False)
             args = (limits.get(args[0]) or _in_indices(_clamped(args[0], limits), limits), *args[1:])
@@ -85,6 +85,16 @@ def _limits(condition: Node, holds: bool) -> dict[Node, Node]:
                         clamped[data] = make(Op.MAX, dtype, (make(op, dtype, (inner.args[0], limit)), inner.args[1]))
                     else:
                         clamped[data] = make(op, dtype, (inner, limit))
+    return clamped
+
+
+def _in_arm(arm: Node, limits: dict[Node, Node]) -> Node:
+    """An arm whose range is empty is never chosen. Saying so tells bounds inference that it may read an empty array."""
+    clamped = _in_indices(arm, limits)
+    for limit in limits.values() if clamped is not arm else ():
+        if limit.op is Op.MAX and limit.args[0].op is Op.MIN and is_host_expression(upper := limit.args[0].args[1]):
+            has_room = build.binary(Op.LE, limit.args[1], upper)
+            clamped = build.select(has_room, clamped, build.const(arm.dtype, 0))
     return clamped
 
 

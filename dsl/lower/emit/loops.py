@@ -74,23 +74,26 @@ def for_each_held(
 
 def cooperatively(
     group: ThreadGroup, lines: int, length: int, widest: int, body: Callable[[Node, Node, Node], Body],
-    swizzle: bool = False,
+    swizzle: bool = False, is_packed: bool = False,
 ) -> Body:  # fmt: skip
     """Runs body(line, position, guard) over a rectangle, with a vector of neighbouring positions for each thread.
 
     Each vector is a loop of its own, so a guard that holds or fails for a whole one needs no second copy of the code.
+    If the data `is_packed`, a thread takes neighbouring vectors, which share their scales and have adjacent words.
     """
     lanes = gcd(length, widest)
     while lanes > 2 and lines * length < lanes * group.size:
         lanes //= 2
     per_line = length // lanes
     round_, lane = counter("round", -(-lines * per_line // group.size), 1), counter("lane", lanes, 2)
-    number = ix.add(ix.mul(round_, group.size), group.rank)
+    in_a_row = gcd(round_.hi + 1, per_line) if is_packed else 1
+    later, neighbour = ix.floordiv(round_, in_a_row), ix.mod(round_, in_a_row)
+    number = ix.linearised((later, group.rank, neighbour), (1, group.size, in_a_row))
     line, position = ix.mod(ix.floordiv(number, per_line), lines), ix.add(ix.mul(ix.mod(number, per_line), lanes), lane)
     if swizzle and per_line == 4 and lines % 8 == 0:
-        # Eight threads write two padded lines at once. Lines that are four apart share no bank of shared memory.
-        eight, pair, odd = ix.digits(line, (1, 4, 2))
-        line = ix.linearised((eight, odd, pair), (1, 2, 4))
+        # Eight threads write two or more padded lines at once. Lines four apart share no bank of shared memory.
+        eight, pair, odd, near = ix.digits(line, (1, 4 // in_a_row, 2, in_a_row))
+        line = ix.linearised((eight, odd, pair, near), (1, 2, 4 // in_a_row, in_a_row))
     vector = unrolled(lane, body(line, position, ix.less(number, lines * per_line)), LoopKind.VECTORIZED)
     rounds = [build.substitution({round_: ix.const(n)}) for n in range(round_.hi + 1)]
     return tuple(statement for at in rounds for statement in map_expressions(vector, at))

@@ -194,4 +194,14 @@ class OperandLoader:
 
         if from_registers:
             return LoadedOperand(operand, for_each_held(layout, group.rank, slow, fast, fill_held), is_staged=True)
-        return LoadedOperand(operand, cooperatively(group, slow, fast, chunk, fill, for_fragments), is_staged=True)
+        is_packed = reads_along_depth and self._is_packed(chunk)
+        filled = cooperatively(group, slow, fast, chunk, fill, for_fragments, is_packed)
+        return LoadedOperand(operand, filled, is_staged=True)
+
+    def _is_packed(self, lanes: int) -> bool:
+        """Whether a vector along the depth is unpacked from a few words, so that its first two elements share loads."""
+        start = ix.mul(ix.variable("at", max(int(self._depth.extent) // lanes, 1), INNERMOST), lanes)
+        first, second = (
+            {node for node in walk((self._value(ix.ZERO, ix.add(start, n)),)) if isinstance(node, Load)} for n in (0, 1)
+        )
+        return first == second and any(each.dtype.is_integer and each.buffer.is_on_device for each in first)
