@@ -222,6 +222,24 @@ def test_ragged_scatters_run_in_parallel(device, kind):
     np.testing.assert_array_equal(on_a_gpu(bins, device, starts, data), expected)
 
 
+@pytest.mark.parametrize("rows_expected", [8, 1 << 20])
+def test_an_operation_that_does_not_commute_needs_no_schedule(device, rows_expected):
+    starts, data, rows = skewed_rows()
+    out, _ = over_rows(lambda k: pu.reduce(values[k], k, op=lambda a, b: pu.select(b != 0, b, a), identity=0))
+    target = replace(device.target, is_cpu=False, family="nvidia")
+    program = pu.build(out, target=target, estimates={"R": rows_expected, "N": 1 << 23})
+    assert pu.Executable(program, device)(starts, data).tolist() == [[0, *r[r != 0]][-1] for r in rows]
+
+
+def test_all_rows_add_to_the_same_places(device):
+    (starts, data, rows), out, r = skewed_rows(), pu.Func("out", ("N",)), pu.RVar("r", ROWS)
+    k = pu.RVar("k", offsets[r + 1] - offsets[r], max="N")
+    out[x] = 0
+    out[k] += values[k] + r
+    expected = sum((np.arange(len(data)) < len(each)) * (data + n) for n, each in enumerate(rows))
+    np.testing.assert_array_equal(on_a_gpu(out, device, starts, data), expected)
+
+
 def test_what_cannot_be_balanced_is_refused():
     def refused(out, message, directives):
         s = pu.Schedule()

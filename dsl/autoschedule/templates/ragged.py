@@ -57,11 +57,15 @@ def schedule_ragged(context: SchedulingContext, nest: FusedNest) -> None:
         wanted = max(wanted, floor_power(machine.busy_threads / sizes.count(spread)))
         room = max(machine.workgroup_threads // trip_count(columns), 1)
         sharers = min(wanted, machine.max_reduction_threads, ceil_power(sizes.extent(last)), room)
+    # Threads that keep their steps in order meet in every round, so a workgroup can then take only one row.
+    is_in_order = nest.may_regroup and not commutes
+    if is_in_order and sharers < machine.subgroup_threads:
+        sharers = 1
     row_threads = list[LoopVar]()
     if rows:
         size = min(2 * machine.workgroup_threads, machine.max_threads)  # A larger workgroup is quicker on a long row.
         together = min(max(size // (sharers * trip_count(columns)), 1), ceil_power(trip_count(rows)))
-        row_blocks, row_threads = loops.spread_over_threads(rows, together)
+        row_blocks, row_threads = loops.spread_over_threads(rows, 1 if is_in_order and sharers > 1 else together)
         if sums_rows:
             loops, row_blocks[0] = _with_partial_results(context, nest, loops, row_blocks[0])
         blocks += row_blocks

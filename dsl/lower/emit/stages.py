@@ -56,12 +56,15 @@ class StageEmitter:
         body = body or (self._reduction(inner) if is_reduction else self._step_in_place())
         return self._long_rows_in_place() + self.enclose(outer, body)
 
+    @property
+    def _merges_long_rows(self) -> bool:
+        """Whether the long rows of a balanced loop go into accumulators. Otherwise their steps act on the storage."""
+        request = self.at.instance.nest.balanced
+        return request is not None and request.loop.reduction and not self.at.is_atomic
+
     def _long_rows_in_place(self) -> Body:
-        """The long rows of a balanced loop, unless they go into accumulators."""
         instance = self.at.instance
-        if instance.nest.balanced is None or (
-            instance.nest.balanced.loop.reduction and instance.nest.stage.accumulates
-        ):
+        if self._merges_long_rows:
             return ()
 
         def work(row: LongRow) -> Body:
@@ -94,10 +97,10 @@ class StageEmitter:
         index_reads = frozenset().union(*[index.free for index in stage.indices])
         late_index = next((each for each in self.producers_inside if each.function in index_reads), None)
         accumulates = stage.accumulates and late_index is None
-        across_threads = any(loop.reduction for loop in instance.threads) and (accumulates or not self.at.is_atomic)
+        fits_registers = accumulates and count.lo == count.hi <= MOST_ACCUMULATORS
+        across_threads = any(loop.reduction for loop in instance.threads) and (fits_registers or not self.at.is_atomic)
         # Partial results start from the identity, and are merged with each other and the starting value at the end.
         needs_partials = across_threads or (nest.reordered and isinstance(stage.reducer, ArgReducer))
-        fits_registers = accumulates and count.lo == count.hi <= MOST_ACCUMULATORS
         if needs_partials and not stage.accumulates:
             problem = f"each thread would do only a part of {stage.name} on its own copy of {stage.function.name}"
             raise schedule_error(instance.storage_directive, problem, nest, ['store_in("shared")'])
@@ -105,7 +108,7 @@ class StageEmitter:
             problem = f"{late_index.function.name} says where {stage.name} merges its parts, after its reduction loops"
             choices = ["compute_at a loop outside them", "compute_root()"]
             raise schedule_error(late_index.storage_directive, problem, nest, choices)
-        if not fits_registers and (needs_partials or nest.epilogue is not None or (nest.balanced and accumulates)):
+        if not fits_registers and (needs_partials or nest.epilogue is not None or self._merges_long_rows):
             problem = (
                 f"{stage.name} would need {count} accumulators in each thread, and the limit is {MOST_ACCUMULATORS}"
             )
@@ -163,7 +166,7 @@ class StageEmitter:
         else:
             first, step = tuple(map(at.lower, nest.initial or own)), tuple(map(lower, stage.values))
         body = loops_around(pure, assignment(registers, slot, first))
-        if nest.balanced is not None and nest.balanced.loop.reduction and not self.is_helping:
+        if self._merges_long_rows and not self.is_helping:
             body += self._long_rows_into(registers, slot, loops, pure)
         counts = build.all_of((at.in_reduction, lower(stage.condition)))
         if nest.factored is not None and not self.is_helping:
