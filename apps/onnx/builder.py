@@ -13,7 +13,7 @@ import re
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
-from functools import cache
+from functools import cache, partial
 from itertools import count
 from typing import Any, Protocol
 
@@ -106,9 +106,9 @@ def _definition(kind: str) -> OperatorDefinition:
     return definition
 
 
-def _placeholder(leaf: Any) -> Any:
+def _placeholder(leaf: Any, keeps_constants: bool = True) -> Any:
     if isinstance(leaf, TensorValue):
-        if leaf.array is not None:
+        if keeps_constants and leaf.array is not None:
             return Tensor.constant(leaf.array)
         return Tensor.input("operand", type_of(leaf), [_placeholder(extent) for extent in leaf.shape])
     return as_expression(leaf.expr) if isinstance(leaf, Symbolic) else leaf
@@ -207,12 +207,7 @@ class GraphBuilder:
         is_ours = getattr(function, "__module__", "").startswith("pumice.")
         key = operation.kind, argument_key(operation.arguments, lambda v: (v.dtype, v.shape) if is_ours else v)
         if key not in self._result_types:
-            given = map_leaves(
-                lambda leaf: _placeholder(
-                    replace(leaf, constant=None) if is_ours and type(leaf) is TensorValue else leaf
-                ),
-                operation.arguments,
-            )
+            given = map_leaves(partial(_placeholder, keeps_constants=not is_ours), operation.arguments)
             with within(DefinitionScope()), pu.located(self.where):
                 self._result_types[key] = map_leaves(described, definition.apply(given))
         return map_leaves(lambda value: replace(value, name=self.name), self._result_types[key])

@@ -70,7 +70,7 @@ def _read(model: onnx.ModelProto, shapes: Shapes) -> tuple[GraphBuilder, list[Te
     """
     constants, types = initializers(model.graph), {each.name: each.type for each in model.graph.input}
     failures: dict[str, pu.ArgumentError] = {}
-    readings = {}
+    readings: dict[str, tuple[GraphBuilder, list[TensorValue], list[Any]]] = {}
     for guess in _GUESSES:
         feeds, builder = _example_feeds(model.graph, shapes, guess), GraphBuilder()
         if (tried := ", ".join(f"{name} {list(given.shape)}" for name, given in feeds.items())) in (

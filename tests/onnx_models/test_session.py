@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import onnx
@@ -237,6 +238,7 @@ def test_pytorch_is_never_imported(tmp_path):
     onnx.save(LAYER, tmp_path / "layer.onnx")
     script = """
 import sys
+from concurrent.futures import ThreadPoolExecutor
 sys.modules["torch"] = None
 import numpy as np
 from pumice.apps import nn, onnx
@@ -245,3 +247,24 @@ assert onnx.InferenceSession("layer.onnx").run(None, feeds)[0].shape == (2, 3)
 assert nn.compare("layer.onnx", feeds).first_divergence is None
 """
     subprocess.run([sys.executable, "-c", script], cwd=tmp_path, check=True)
+
+
+@pytest.mark.slow
+def test_half_precision_rounds_the_operands_of_products():
+    layer = model(
+        "(float[t, 1, 8] x) => (y) { h = GRU<hidden_size=16>(x, w, r) y = MatMul(h, out) }",
+        w=floats(1, 48, 8) / 3, r=floats(1, 48, 16) / 4, out=floats(16, 32),
+    )  # fmt: skip
+    feeds = {"x": floats(9, 1, 8)}
+    (found,), (expected,) = (
+        ort.InferenceSession(layer, precision="fp16").run(None, feeds),
+        reference(layer).run(None, feeds),
+    )
+    assert 1e-5 < abs(found - expected).max() < 1e-2
+
+
+def test_threads_share_a_session():
+    session, feeds = ort.InferenceSession(SET_PLACES), [{"x": floats(n).clip(0)} for n in range(20, 36)]
+    with ThreadPoolExecutor(4) as pool:
+        for feed, (found,) in zip(feeds, pool.map(lambda feed: session.run(None, feed), feeds)):
+            np.testing.assert_array_equal(found, np.nonzero(feed["x"]))
