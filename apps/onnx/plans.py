@@ -13,7 +13,7 @@ import random
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import onnx
@@ -33,6 +33,8 @@ from .feeds import InputMaker, bound_inputs
 from .graphs import estimates, graph_of, translated
 from .reader import GraphReader
 
+# An integer on the device, and the messages of some checks. If positive, it is the number of the first that failed.
+CheckFlag: TypeAlias = tuple[Any, Sequence[str]]
 _REMEMBERED_SIZES = 1024
 _seeds = random.SystemRandom()
 
@@ -44,7 +46,7 @@ class CallState:
     device: pu.Device
     values: dict[TensorValue, Any] = field(default_factory=dict)
     sizes: dict[Any, int] = field(default_factory=dict)
-    flags: list[tuple[Any, str]] = field(default_factory=list)  # each is positive if the data failed a check
+    flags: list[CheckFlag] = field(default_factory=list)
 
     def on_host(self, value: TensorValue) -> NDArray[Any]:
         raise_failures(self.flags)
@@ -52,10 +54,23 @@ class CallState:
         return np.asarray(self.values[value])
 
 
-def raise_failures(flags: Sequence[tuple[Any, str]]) -> None:
-    for flag, message in flags:
-        if np.asarray(flag) > 0:
-            raise pu.CheckError(message)
+def raise_failures(flags: Sequence[CheckFlag]) -> None:
+    for flag, messages in flags:
+        if (number := int(np.asarray(flag))) > 0:
+            raise pu.CheckError(messages[min(number, len(messages)) - 1])
+
+
+def _with_one_flag(part: Part) -> tuple[pu.Pipeline, list[list[str]]]:
+    """The pipeline with its checks' flags joined, since each result costs a download, and each flag's messages."""
+    if len(part.checks) < 2 or part.loop_flags:
+        return part.pipeline, [[message] for message in part.checks]
+    results, flags = part.pipeline.outputs[: len(part.outputs)], part.pipeline.outputs[len(part.outputs) :]
+    number: Any = 0
+    for position, flag in reversed(list(enumerate(flags, 1))):
+        number = pu.select(flag[()] > 0, position, number)
+    first = pu.Func("first_failure")
+    first[()] = number
+    return pu.Pipeline(part.pipeline.name, part.pipeline.inputs, [*results, first]), [part.checks]
 
 
 class Conditions:
@@ -95,10 +110,15 @@ class ElementBinding:
 class Segment:
     """A step that runs a pipeline. Its results stay on the device unless it is the last."""
 
-    def __init__(self, part: Part, outputs: Sequence[TensorValue], compiled: pu.Compiled, is_last: bool) -> None:
-        self.compiled, self._inputs, self._outputs, self._checks = compiled, part.inputs, outputs, part.checks
+    def __init__(
+        self, part: Part, outputs: Sequence[TensorValue], device: pu.Device, sizes: Mapping[str, int], is_last: bool
+    ) -> None:
+        """`sizes` are those to choose tiles for."""
+        pipeline, self._checks = _with_one_flag(part)
+        self.compiled = pu.compile(pipeline, device=device, estimates=sizes)
+        self._inputs, self._outputs = part.inputs, outputs
         self._is_last, self._limits = is_last, StepLimits(part.loop_flags) if part.loop_flags else None
-        self._size_names = {size.name for size in compiled.program.sizes if size.source is None}
+        self._size_names = {size.name for size in self.compiled.program.sizes if size.source is None}
 
     def _results(self, *arrays: Any, **sizes: int) -> Sequence[Any]:
         results = self.compiled(*arrays, **sizes)
@@ -233,5 +253,4 @@ class PlanRecorder:
             graph, facts, f"{self._name}_{count}" if count else self._name, self._precision, device.target, None
         )
         self._add_conditions()
-        compiled = pu.compile(part.pipeline, device=device, estimates=estimates(part.pipeline, facts))
-        self._add(Segment(part, outputs, compiled, is_last))
+        self._add(Segment(part, outputs, device, estimates(part.pipeline, facts), is_last))

@@ -91,10 +91,12 @@ def test_wrong_feeds(names, feeds, message):
 
 
 def test_an_index_out_of_range_is_an_error():
-    session = ort.InferenceSession(model("(int64[n] i) => (float[n, 3] y) { y = Gather(w, i) }", w=WEIGHT))
-    np.testing.assert_array_equal(session.run(None, {"i": np.int64([-4, 3])})[0], WEIGHT[[0, 3]])
-    with pytest.raises(pu.ArgumentError, match=r"Node 'y' \(Gather\): An index is out of range"):
-        session.run(None, {"i": np.int64([4])})
+    twice = model("(int64[n] i, int64[m] j) => (y) { rows = Gather(w, i) y = Gather<axis=1>(rows, j) }", w=WEIGHT)
+    session = ort.InferenceSession(twice)
+    np.testing.assert_array_equal(session.run(None, {"i": [-4, 3], "j": [-1]})[0], WEIGHT[[0, 3], 2:])
+    for node, feeds in ("rows", {"i": [4], "j": [3]}), ("y", {"i": [3], "j": [3]}):
+        with pytest.raises(pu.ArgumentError, match=rf"Node '{node}' \(Gather\): An index is out of range"):
+            session.run(None, feeds)
 
 
 def test_one_error_lists_all_that_is_missing():

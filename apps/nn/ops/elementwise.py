@@ -92,7 +92,12 @@ _unary_predicate("logical_not", lambda x: x == 0)
 def truncated_quotient(a: pu.Expr, b: pu.Expr) -> pu.Expr:
     if a.dtype.is_float:
         return pu.trunc(a / b)
-    return a // b + pu.cast(a.dtype, (a % b != 0) & ((a < 0) ^ (b < 0)))
+    if not a.dtype.is_signed:
+        return a // b
+    # Correcting a floored quotient would take more work, and NVIDIA's driver miscompiles that for some i64s.
+    unsigned = {8: pu.u8, 16: pu.u16, 32: pu.u32, 64: pu.u64}[a.dtype.bits]
+    size = pu.cast(a.dtype, pu.cast(unsigned, pu.abs(a)) // pu.cast(unsigned, pu.abs(b)))
+    return pu.select((a < 0) ^ (b < 0), -size, size)
 
 
 def _fmod(a: pu.Expr, b: pu.Expr) -> pu.Expr:
