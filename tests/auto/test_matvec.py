@@ -63,13 +63,13 @@ def test_packed_products(device, like_a_gpu, tokens, rows, depth, bits, group, o
     assert not any(each.name == "matrix" for each in program.buffers)
 
 
-@pytest.mark.parametrize("depth_tile", [16, 32, 64])
-def test_a_tile_of_packed_weights_with_several_vectors_for_each_thread(device, depth_tile):
+@pytest.mark.parametrize("columns", [16, pytest.param(64, marks=pytest.mark.slow)])
+def test_a_tile_of_packed_weights_with_several_vectors_for_each_thread(device, columns):
     (matrix, values), x = packed_matrix(100, 128), pu.Input("x", pu.f16, (20, 128))
     out, k, s = pu.Func("out", (20, 100)), pu.RVar("k", 128), pu.Schedule()
     out[t, n] = pu.sum(pu.cast(pu.f32, pu.cast(pu.f16, matrix[n, k])) * pu.cast(pu.f32, x[t, k]), k)
     to, ti, no, ni, ko, ki = pu.vars("to ti no ni ko ki")
-    update = s[out].update(0).split(t, to, ti, 16).split(n, no, ni, 64).split(k, ko, ki, depth_tile)
+    update = s[out].update(0).split(t, to, ti, 16).split(n, no, ni, columns).split(k, ko, ki, 32)
     update.reorder(to, no, ko, ti, ni, ki).gpu_blocks(to, no).tensorize(ti, ni, ki)
     given = RNG.standard_normal((20, 128)).astype(np.float16)
     expected = given.astype("f8") @ values.astype("f4").astype("f2").astype("f8").T
