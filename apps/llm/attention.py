@@ -29,13 +29,15 @@ def attend(
     The result has each token's heads side by side.
     """
     (tokens, heads, head_dim), (kv_heads, capacity, _) = queries.shape, keys.shape
-    sharing, blocks = heads // kv_heads, capacity // KEY_BLOCK
+    # One token's workgroups have few threads, whose registers can't stage a whole block of long heads.
+    block_size = KEY_BLOCK // 2 if splits > 1 and head_dim > 128 else KEY_BLOCK
+    sharing, blocks = heads // kv_heads, capacity // block_size
     first_block, needed = pu.cast(pu.i32, 0), blocks
     if window is not None:
-        first_block = pu.maximum(start - window + 1, 0) // KEY_BLOCK
-        needed = min(blocks, (window + max_tokens) // KEY_BLOCK + 2)
+        first_block = pu.maximum(start - window + 1, 0) // block_size
+        needed = min(blocks, (window + max_tokens) // block_size + 2)
     splits = min(splits, needed)
-    step, d, r = pu.RVar("step", -(-needed // splits)), pu.RVar("d", head_dim), pu.RVar("r", KEY_BLOCK)
+    step, d, r = pu.RVar("step", -(-needed // splits)), pu.RVar("d", head_dim), pu.RVar("r", block_size)
 
     def define(name: str, *indices: pu.Var, value: object) -> pu.Func:
         func = pu.Func(name)
@@ -46,11 +48,11 @@ def attend(
 
     def attend_to_block(row_max: pu.Func, row_sum: pu.Func, acc: pu.Func) -> tuple[pu.Func, ...]:
         block = first_block + step * splits + s
-        stored_at = pu.minimum(block, blocks - 1) * KEY_BLOCK + j
+        stored_at = pu.minimum(block, blocks - 1) * block_size + j
         block_keys = define("block_keys", j, e, value=keys[h, stored_at, e])
         block_values = define("block_values", j, e, value=values[h, stored_at, e])
         scores = define("scores", i, j, value=pu.sum(_f32(rows[h, s, i, d]) * _f32(block_keys[h, s, j, d]), d))
-        age = start + i // sharing - (block * KEY_BLOCK + j)
+        age = start + i // sharing - (block * block_size + j)
         logits = define("logits", i, j, value=_logit(scores[h, s, i, j], age, scale, window))
 
         new_max = define("new_max", i, value=row_max[h, s, i])
@@ -64,7 +66,7 @@ def attend(
 
         # Past the last block that a workgroup's rows can see, the states stay as they are, and the loop ends.
         last_token = pu.minimum((i // _ROW_BLOCK * _ROW_BLOCK + _ROW_BLOCK - 1) // sharing, tokens - 1)
-        is_visible = block * KEY_BLOCK <= start + last_token
+        is_visible = block * block_size <= start + last_token
         return (
             define("next_max", i, value=pu.select(is_visible, new_max[h, s, i], row_max[h, s, i])),
             define("next_sum", i, value=pu.select(is_visible, new_sum[h, s, i], row_sum[h, s, i])),
