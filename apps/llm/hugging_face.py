@@ -193,8 +193,11 @@ def _read_tensors(folder: Path) -> dict[str, StoredTensor]:
             raise pu.FormatError(f"{path} is cut short, or is not a safetensors file. Download it again.")
         for name, entry in _parse_json(path, data[8:start].tobytes()).items():
             if name != "__metadata__" and not _NOT_WEIGHTS.search(name):
-                shape, at = tuple(entry["shape"]), start + entry["data_offsets"][0]
-                tensors[name] = stored_tensor(path, name, entry["dtype"], shape, data, at)
+                match entry:
+                    case {"dtype": str(kind), "shape": list(shape), "data_offsets": [int(at), _]} if at >= 0:
+                        tensors[name] = stored_tensor(path, name, kind, tuple(shape), data, start + at)
+                    case _:
+                        raise pu.FormatError(f"{path} is damaged: its entry for {name} is wrong. Download it again.")
     return tensors
 
 

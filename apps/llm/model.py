@@ -100,9 +100,8 @@ class LanguageModel:
 
         A conversation keeps the cache for as far as it repeats the last one. The options are as for `generate_tokens`.
         """
-        tokens = self.encode(prompt)
-        return self._codec.stream(tokens, self.generate_tokens(
-            tokens, max_tokens=max_tokens, temperature=temperature, top_k=top_k, top_p=top_p, seed=seed,
+        return self._codec.stream(self.generate_tokens(
+            self.encode(prompt), max_tokens=max_tokens, temperature=temperature, top_k=top_k, top_p=top_p, seed=seed,
             stop_tokens=stop_tokens, keep_cache=not isinstance(prompt, str),
         ))  # fmt: skip
 

@@ -18,6 +18,7 @@ from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalize
 Messages = Sequence[Mapping[str, Any]]
 
 _UNKNOWN, _CONTROL, _USER_DEFINED = 2, 3, 4  # These are among GGUF's types of token.
+_UNFINISHED = "\N{REPLACEMENT CHARACTER}"  # Decoding gives this for the first bytes of a character.
 _SPACES = r"\s*[\r\n]+|\s+(?!\S)|\s+"
 _WORDS = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|%s| ?[^\s\p{L}\p{N}]+[\r\n]*|" + _SPACES
 _GPT2 = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
@@ -48,12 +49,22 @@ class TextCodec:
         ids: list[int] = self.tokenizer.encode(text, add_special_tokens=isinstance(prompt, str)).ids
         return ids
 
-    def stream(self, before: Sequence[int], tokens: Iterable[int]) -> Iterator[str]:
-        """The text that `tokens` add to `before`. A character that takes several tokens waits for its last."""
-        stream = decoders.DecodeStream(ids=list(before[-8:]), skip_special_tokens=True)
+    def stream(self, tokens: Iterable[int]) -> Iterator[str]:
+        """The text of tokens that continue a prompt. A character that takes several tokens waits for its last.
+
+        The `tokenizers` package's own stream raises an error if a model samples bytes that aren't valid UTF-8.
+        """
+        # Some decoders drop the space at the start of a text, so a letter is put first, and then taken off.
+        letter = self.tokenizer.encode("e", add_special_tokens=False).ids
+        skipped, waiting, text = len(self.tokenizer.decode(letter)), [], ""
         for token in tokens:
-            if text := stream.step(self.tokenizer, token):
+            waiting.append(token)
+            text = self.tokenizer.decode(letter + waiting)[skipped:]
+            if text and not text.endswith(_UNFINISHED):
                 yield text
+                waiting, text = [], ""
+        if finished := text.rstrip(_UNFINISHED):
+            yield finished
 
     def _render(self, messages: Messages) -> str:
         is_list = isinstance(messages, list | tuple) and len(messages) > 0
@@ -156,5 +167,6 @@ def _sentencepiece(tokens: list[str], scores: list[float], adds_space: bool) -> 
     tokenizer = Tokenizer(models.BPE(vocabulary, pairs, byte_fallback=True))
     marks = [normalizers.Replace(" ", "▁")]
     tokenizer.normalizer = normalizers.Sequence([normalizers.Prepend("▁"), *marks] if adds_space else marks)
-    tokenizer.decoder = decoders.Sequence([decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()])
+    unmarks = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()]
+    tokenizer.decoder = decoders.Sequence([*unmarks, decoders.Strip(" ", left=1)] if adds_space else unmarks)
     return tokenizer

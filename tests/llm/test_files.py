@@ -7,6 +7,7 @@ import gguf
 import numpy as np
 import pumice as pu
 import pytest
+import transformers
 from click.testing import CliRunner
 from llm.tiny_models import tiny_model, write_gguf
 from pumice.apps import llm
@@ -96,6 +97,19 @@ def test_an_older_config_saved_on_windows_means_the_same(folder):
     edit_config(folder, rope_parameters="gone", rope_theta=rope.pop("rope_theta"), rope_scaling=rope, head_dim="gone")
     (folder / "config.json").write_bytes(codecs.BOM_UTF8 + (folder / "config.json").read_bytes() + b"\r\n")
     np.testing.assert_equal(vars(read_checkpoint(folder).hyperparameters), vars(expected))
+
+
+def test_gemma_3s_text_model_is_read_from_the_model_with_vision(tmp_path):
+    text = tiny_model("gemma3_text")
+    vision = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 1}
+    config = transformers.Gemma3Config(text_config=text.config.to_dict(), vision_config=vision, mm_tokens_per_image=4)
+    whole = transformers.Gemma3ForConditionalGeneration(config)
+    whole.model.language_model.load_state_dict(text.model.state_dict())
+    whole.save_pretrained(tmp_path / "whole")
+    text.save_pretrained(tmp_path / "text")
+    found, expected = (read_checkpoint(tmp_path / name) for name in ("whole", "text"))
+    np.testing.assert_equal(vars(found.hyperparameters), vars(expected.hyperparameters))
+    np.testing.assert_equal(*({name: each.floats() for name, each in one.tensors.items()} for one in (found, expected)))
 
 
 def test_a_split_gguf_file_is_read_whole(tiny_file, tmp_path):

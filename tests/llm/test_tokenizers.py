@@ -63,11 +63,19 @@ def test_each_family_cuts_its_own_words(words, expected):
 
 
 def test_streamed_text_never_splits_a_character(tiny_file):
-    for codec in (read_gguf(tiny_file).read_tokenizer(), sentencepiece(add_space_prefix=False, add_bos_token=False)[1]):
-        for before in ("the", "🦙日本語é"):
-            pieces = list(codec.stream(codec.encode(before), codec.encode(" the " + TEXTS[2])))
-            assert "".join(pieces) == " the " + TEXTS[2]
-            assert "🦙" in pieces
+    text = " the " + TEXTS[2]
+    for codec, written in ((read_gguf(tiny_file).read_tokenizer(), text), (sentencepiece()[1], text[1:])):
+        tokens = codec.encode(written)
+        assert codec.tokenizer.decode(tokens) == written
+        pieces = list(codec.stream(tokens))
+        assert "".join(pieces) == text and "🦙" in pieces
+        assert "".join(codec.stream(tokens[:-1])) == text[:-1]
+
+
+def test_bytes_that_are_not_utf8_do_not_end_a_stream():
+    tokens, codec = sentencepiece()
+    sampled = map(tokens.index, ["<0xC3>", "<0xA9>", "<0xA9>", "▁the", "</s>"])
+    assert list(codec.stream(sampled)) == ["é", "� the"]
 
 
 @pytest.mark.parametrize(
