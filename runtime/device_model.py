@@ -99,7 +99,7 @@ class DeviceModel:
     # Whether unrolling a reduction helps, by having several of its loads in flight.
     unrolls_reductions: bool
     # Whether the driver may be left to unroll a short loop over shared memory. Intel's, for one, then does the loads of
-    # all the iterations before any of their arithmetic, and spills.
+    # all the iterations before any of their arithmetic, and spills. If not, loops of many loads stay rolled too.
     unrolls_shared_loops_safely: bool
 
     matrix_unit_rates: MatmulRates

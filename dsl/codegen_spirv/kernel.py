@@ -26,6 +26,7 @@ from .survey import Survey
 from .values import Values
 
 _SHORT_LOOP = 8
+_UNROLLED_LOADS = 4
 
 
 def emit_kernel(kernel: st.KernelIR, target: Target) -> tuple[Kernel, tuple[Buffer, ...]]:
@@ -190,7 +191,9 @@ class _Writer:
             control = LoopControl.DontUnroll if has_barrier and not is_short else 0
         else:
             reads_shared = any(buffer.space is Space.SHARED for each in inner for buffer in st.read_buffers(each))
-            control = LoopControl.DontUnroll if has_barrier or reads_shared else 0
+            # Such a driver also hoists every load of a loop that it unrolls, even if the schedule has unrolled enough.
+            is_unrolled = sum(1 for each in inner if st.read_buffers(each)) >= _UNROLLED_LOADS
+            control = LoopControl.DontUnroll if has_barrier or reads_shared or is_unrolled else 0
         code.loop(word, self._module.word(0), continues, iteration, control)
 
     def _barrier(self, barrier: st.Barrier) -> None:

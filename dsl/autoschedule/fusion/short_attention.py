@@ -22,7 +22,7 @@ from ..templates.loops import LoopVar, trip_count
 
 _KEYS, _MAX_DEPTH = range(64, 513), 256
 _THREADS, _LANES = 512, 8
-_MAX_UNROLLED_VECTORS = 16
+_REGISTERS_PER_VECTOR = 12
 
 
 @dataclass
@@ -70,14 +70,14 @@ def schedule_short_attention(context: SchedulingContext, nest: FusedNest, kernel
     width = min(ceil_power(columns.extent), threads)
     once, across = loops.split(columns, width, "across")
     steps, sharers = loops.split(loops[key], min(threads // width, floor_power(loops[key].extent)), "sharer")
-    loops.bind([loops[query]], [sharers, across], [once, steps], _if_short(once, steps), lanes)
+    loops.bind([loops[query]], [sharers, across], [once, steps], _if_short(context, once, steps), lanes)
     loops.stage.load_early()
 
     _bind_scores(context, kernel.scores, context.sizes.extent(key), sharers.extent * width)
     for each in kernel.statistics:
         inner = context.loops(each)
         steps, lane = inner.split(inner[each.axes[-1]], min(machine.subgroup_threads, threads), "lane")
-        inner.bind([], [lane], [steps], _if_short(steps))
+        inner.bind([], [lane], [steps], _if_short(context, steps))
     for each in (kernel.scores, *kernel.statistics):
         context.schedule[each.output.source].compute_at(loops.stage, loops[query].var).store_in("shared")
 
@@ -89,8 +89,10 @@ def _bind_scores(context: SchedulingContext, nest: FusedNest, count: int, thread
     # A mask may leave fewer keys than `count` to compute. This split gives their loops constant extents all the same.
     once, padded = loops.split(loops[key], count, "padded")
     rounds, keys = loops.split(padded, threads // helpers.extent, "key")
-    loops.bind([], [keys, helpers], [once, rounds, steps], _if_short(rounds, steps), lanes)
+    loops.bind([], [keys, helpers], [once, rounds, steps], _if_short(context, rounds, steps), lanes)
 
 
-def _if_short(*loops: LoopVar) -> list[LoopVar]:
-    return list(loops) if trip_count(loops) <= _MAX_UNROLLED_VECTORS else []
+def _if_short(context: SchedulingContext, *loops: LoopVar) -> list[LoopVar]:
+    """The loops to unroll: all of these, if the registers hold what they load."""
+    registers = context.model.registers(context.target.subgroup_size)
+    return list(loops) if trip_count(loops) * _REGISTERS_PER_VECTOR <= registers else []
