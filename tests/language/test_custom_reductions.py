@@ -112,3 +112,10 @@ def test_a_select_bounds_an_index_in_a_reductions_term(device):
     term, out = pu.select((rows[r] >= 0) & (rows[r] < 3), table[rows[r]], 0), pu.Func("out")
     out[()] = pu.reduce(term, r, op=lambda a, b: pu.select(b != 0, b, a), identity=0)
     assert pu.compile(out)(np.int32([0, 2, 1, -7, 3]), np.int32([10, 20, 30])) == 20
+
+
+def test_rvars_of_one_step_keep_their_place_in_the_order(device):
+    table, out = pu.Input("table", pu.i32, (3, 1, 4, 1)), pu.Func("out")
+    rvars = tuple(pu.RVar(f"r{axis}", extent) for axis, extent in enumerate((3, 1, 4, 1)))
+    out[()] = pu.reduce(table[rvars], *rvars, op=lambda a, b: pu.select(b % 5 != 1, b, a), identity=1)
+    assert pu.compile(out, device=device)(np.arange(12, dtype=np.int32).reshape(3, 1, 4, 1)) == 10

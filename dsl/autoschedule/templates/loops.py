@@ -97,9 +97,9 @@ class StageLoops:
         outer, inner = self.split(loop, factor, inner_name)
         return [outer], [inner]
 
-    def fuse(self, loops: Sequence[LoopVar], name: str) -> LoopVar:
-        """Returns one loop that covers all of these. Loops of one iteration are left where they are."""
-        fused, *rest = [loop for loop in loops if not loop.is_trivial] or loops[-1:]
+    def fuse(self, loops: Sequence[LoopVar], name: str, with_trivial: bool = False) -> LoopVar:
+        """Returns one loop that covers all of these. Loops of one iteration are left where they are, by default."""
+        fused, *rest = [loop for loop in loops if with_trivial or not loop.is_trivial] or loops[-1:]
         name = self._unique(name) if rest else name
         for inner in rest:
             both = LoopVar(name, fused.extent * inner.extent, fused.is_fixed and inner.is_fixed, inner.reduction)

@@ -17,7 +17,8 @@ _STEPS_IN_A_RUN = 16
 
 def schedule_in_order(context: SchedulingContext, nest: FusedNest) -> None:
     loops, machine = context.loops(nest), context.machine
-    pure, along = loops.over(nest.pure_axes), loops.fuse(loops.over(nest.reduction_axes), "along")
+    # Even a loop of one step has its place in the order, so none is left out.
+    pure, along = loops.over(nest.pure_axes), loops.fuse(loops.over(nest.reduction_axes), "along", with_trivial=True)
     helpers = machine.busy_threads // trip_count(pure)
     pieces = min(helpers // machine.workgroup_threads, along.extent // (machine.workgroup_threads * _STEPS_IN_A_RUN))
     if pieces > 1:
