@@ -102,3 +102,14 @@ def test_misuse_is_explained():
     loss[()] = result[0]
     with pytest.raises(pu.PumiceError, match="a fold inside another"):
         pu.grad(loss, values)
+
+
+def test_a_next_value_that_is_computed_in_its_states_kernel(device):
+    i, outer, inner = pu.vars("i outer inner")
+    start, s = pu.Func("start", (6,)), pu.Schedule()
+    start[i] = i
+    pipeline = pu.Pipeline("tripled", [], pu.fold(pu.RVar("step", 4), start, lambda state: state[i] * 3 + 1))
+    stages = {name: stage for stage, name in pipeline.names.items()}
+    s[stages["start_state"]].compute_root().split(i, outer, inner, 2).gpu_blocks(outer).gpu_threads(inner)
+    s[stages["start_next"]].compute_at(stages["start_state"], inner)
+    assert pu.compile(pipeline, schedule=s)().tolist() == [81 * n + 40 for n in range(6)]

@@ -76,6 +76,14 @@ def test_a_square_of_a_difference_is_not_multiplied_out(device):
     assert pu.compile(out, schedule=s)(np.float32([*range(8), 0]) + 1e6) == 140
 
 
+def test_a_deterministic_sum_may_also_be_factored(device):
+    values, k, out, s = pu.Input("values", pu.f32, (5, 16)), pu.RVar("k", 16), pu.Func("out", (5,)), pu.Schedule()
+    out[y] = pu.sum(values[y, k], k)
+    s[out].update(0).split(k, ko, ki, 4).deterministic().gpu_blocks(y).gpu_threads(ko).hoist_factors(ki)
+    given = RNG.integers(1, 9, (5, 16)).astype(np.float32)
+    np.testing.assert_array_equal(pu.compile(out, schedule=s)(given), given.sum(1))
+
+
 def test_only_the_innermost_loop_of_a_sum_is_factored():
     k, total, largest = pu.RVar("k", 16), pu.Func("total", (21,)), pu.Func("largest", (21,))
     total[y], largest[y] = pu.sum(words[y, k], k), pu.max_over(words[y, k], k)

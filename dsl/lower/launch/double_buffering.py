@@ -51,6 +51,8 @@ def _swaps(loop: HostLoop, program: ProgramIR) -> dict[Buffer, Buffer]:
     """Each buffer of a state or a next value with its partner, or nothing if any pair can't change places."""
     swaps: dict[Buffer, Buffer] = {}
     for state, next_value in loop.fold.next_values.items():
+        if next_value not in program.memory:  # It is computed inside its state's kernel.
+            return {}
         old, new = program.memory[state], program.memory[next_value]
         are_alike = old.layout == new.layout and state.region == next_value.region
         are_plain = all(each.space is Space.GLOBAL and each not in swaps for each in (*old.buffers, *new.buffers))

@@ -41,6 +41,9 @@ class ProgramMemory:
         """The caller's arrays for an input or output, even if later stages read a copy."""
         return tuple(dict.fromkeys(self._original[function.name].buffers))
 
+    def __contains__(self, function: Function) -> bool:
+        return function.name in self._storage
+
     def __getitem__(self, function: Function) -> DenseStorage:
         return self._storage[function.name]
 

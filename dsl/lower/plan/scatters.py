@@ -219,6 +219,7 @@ class _Expansion:
             destination_indices=current.args,
             atomic=True,
             deterministic=None,
+            factored=None,  # These stages take maxima and sums of bits, which have no factors to hoist.
         )
         _vectorize(derived)
         self._at_point[current] = read_at(self._point)
