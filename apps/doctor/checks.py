@@ -162,6 +162,7 @@ GROUPS = {
     "float16": CheckGroup(_halves, switches=("no_float16",)),
     "float64": CheckGroup(_doubles, "float64"),
     "float atomics": CheckGroup(partial(_histogram, pu.f32), "atomic_float_add"),
+    "64-bit atomics": CheckGroup(partial(_histogram, pu.i64), "atomic_int64"),
     "integer dot products": CheckGroup(_integer_dots, "integer_dot"),
     "subgroups": CheckGroup(_subgroups, "subgroups", ("no_subgroups",)),
     "matrix units": CheckGroup(_matrix_units, "cooperative_matrix", ("hidden_fragments", "no_matrix_units")),

@@ -2,6 +2,7 @@
 
 import dataclasses
 import hashlib
+import io
 import json
 import os
 import random
@@ -190,7 +191,7 @@ def fuzz(path, rounds):
         try:
             loaded = pu.aot.read(rewritten(path, root, **changes), examples=chance.random() < 0.5).program
             accepted += 1
-            pu.aot.c_tables.Tables(loaded, "fuzzed", None)
+            pu.aot.c_tables.tables(loaded, "fuzzed", None, io.BytesIO())
             if [argument.name for argument in loaded.inputs] == [argument.name for argument in frozen().inputs]:
                 CallSignature(loaded).evaluate([*everything.arguments()[:2], 1, 1, 1, 1, 2, 2])
         except pu.PumiceError:

@@ -175,16 +175,16 @@ def recurrent_layer(batch=3, steps=5, width=70):
     return func("out", (b, j), final[b, j] - 8, (batch, width))
 
 
-def chain(length):
+def chain(length, width=64):
     """Products, norms and residuals, as in a deep model. Each round adds five Funcs."""
-    state = pu.Input("state", pu.f16, (64, 64))
+    state = pu.Input("state", pu.f16, (width, width))
     for n in range(length // 5):
-        k, matrix = pu.RVar("k", 64), pu.Input(f"matrix{n}", pu.f16, (64, 64))
-        mass = func("mass", i, pu.sum(wide(state[i, k]) ** 2, k), (64,))
-        normal = func("normal", (i, j), pu.cast(pu.f16, state[i, j] * pu.rsqrt(mass[i])), (64, 64))
-        total = func("total", (i, j), pu.sum(wide(normal[i, k]) * wide(matrix[j, k]), k), (64, 64))
-        active = func("active", (i, j), pu.maximum(total[i, j], 0), (64, 64))
-        state = func("state", (i, j), pu.cast(pu.f16, active[i, j] + state[i, j]), (64, 64))
+        k, matrix = pu.RVar("k", width), pu.Input(f"matrix{n}", pu.f16, (width, width))
+        mass = func("mass", i, pu.sum(wide(state[i, k]) ** 2, k), (width,))
+        normal = func("normal", (i, j), pu.cast(pu.f16, state[i, j] * pu.rsqrt(mass[i])), (width, width))
+        total = func("total", (i, j), pu.sum(wide(normal[i, k]) * wide(matrix[j, k]), k), (width, width))
+        active = func("active", (i, j), pu.maximum(total[i, j], 0), (width, width))
+        state = func("state", (i, j), pu.cast(pu.f16, active[i, j] + state[i, j]), (width, width))
     return state
 
 

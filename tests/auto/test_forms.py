@@ -38,7 +38,8 @@ def text(outputs, target=GPU, **estimates):
         (lambda: catalogue.running_sum((1 << 24,)), 6),
         (lambda: catalogue.escape_time((512, 512)), 1),
         (lambda: catalogue.recurrent_layer(16, 100, 256), 1),
-        (lambda: catalogue.chain(50), 20),
+        (lambda: catalogue.chain(50), 10),
+        (lambda: catalogue.chain(50, 512), 20),
         (lambda: catalogue.window_average((3, 1024, 1024)), 1),
     ],
 )
@@ -149,7 +150,7 @@ def test_textures_hold_all_but_the_outputs_when_asked_for():
 
 
 def test_a_long_pipeline_needs_no_recursion():
-    lines = text(catalogue.chain(1500)).splitlines()
+    lines = text(catalogue.chain(1500, 512)).splitlines()
     assert sum("tensorize" in line for line in lines) == 300
 
 

@@ -90,8 +90,9 @@ def test_the_summary_of_a_quantised_product():
         "vector": (({0: 1}, 1), N, 2 * N),
     }
     assert nest.accesses.largest_read.func.name == "codes"
-    # Threads share each row, and each takes a whole word of codes at a time.
-    assert "split(k, k, lane, 8).split(k, round, thread, 32)" in str(pu.autoschedule(algorithm.pipeline, target=GPU))
+    # Threads share each row, and each takes whole words of codes at a time.
+    schedule = str(pu.autoschedule(algorithm.pipeline, target=GPU))
+    assert "split(k, k, element, 16).split(k, round, thread" in schedule and "hoist_factors(element)" in schedule
 
 
 def attention(spelling, heads=2, length=96, depth=32, dtype=pu.f16):

@@ -37,7 +37,9 @@ def forest(trees=5, depth=4, **changed):
         "nodes_values": floats(len(node)).round(), "nodes_missing_value_tracks_true": random.integers(0, 2, len(node)),
         "nodes_truenodeids": (2 * node + 1) * ~is_leaf, "nodes_falsenodeids": (2 * node + 2) * ~is_leaf,
         "target_treeids": tree[is_leaf], "target_nodeids": node[is_leaf], "target_weights": floats(is_leaf.sum()),
-        "target_ids": random.integers(0, 2, is_leaf.sum()), "n_targets": 2, "base_values": [1.0, 2.0],
+        # Every target has trees of its own, as ONNX Runtime leaves out the base value of a target that no leaf reached.
+        "target_ids": np.where(tree < 2, tree, random.integers(0, 2, len(node)))[is_leaf],
+        "n_targets": 2, "base_values": [1.0, 2.0],
     } | changed  # fmt: skip
     source = model("(float[N, 3] x) => (float[N, T] y) { y = ai.onnx.ml.TreeEnsembleRegressor (x) }")
     for name, value in attributes.items():
