@@ -23,6 +23,7 @@ from .importer.pytorch.operations import call, plain
 from .importer.pytorch.tensors import tensor_of, to_numpy, to_torch
 from .importer.symbols import evaluate
 from .importer.translate import Fallback, Part
+from .ops.elimination import BAD_MATRIX
 from .step_limits import StepLimits
 
 _KEPT_VARIANTS = 32
@@ -30,6 +31,15 @@ _KEPT_VARIANTS = 32
 
 class BadIndexError(pu.CheckError, IndexError):
     """The data that a model was given failed a check, such as an index that lies beyond its table."""
+
+
+class BadMatrixError(pu.CheckError, torch.linalg.LinAlgError):  # type: ignore[misc, name-defined]
+    """A matrix that a model factorises is singular, or is not positive-definite."""
+
+
+def _check_error(message: str) -> pu.CheckError:
+    """An error that is also of the type which PyTorch raises for the same data."""
+    return (BadMatrixError if BAD_MATRIX in message else BadIndexError)(message)
 
 
 class LoadedPart:
@@ -89,12 +99,12 @@ class LoadedGraph:
         try:
             return part.run(*arrays, **keywords) or ()
         except pu.CheckError as failure:
-            raise BadIndexError(self.interface.names.spell(str(failure))) from None
+            raise _check_error(self.interface.names.spell(str(failure))) from None
 
     def raise_failures(self, flags: list[tuple[Any, str]]) -> None:
         for flag, message in flags:
             if np.asarray(flag) > 0:
-                raise BadIndexError(self.interface.names.spell(message))
+                raise _check_error(self.interface.names.spell(message))
 
     def result(self, position: int, values: dict[Any, Any], sizes: dict[Any, Any], device: pu.Device | None) -> Any:
         """An output on `device`, or else as a tensor.

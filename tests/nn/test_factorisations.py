@@ -53,7 +53,7 @@ def test_a_dynamic_batch_of_small_matrices_and_its_errors(device):
     torch.testing.assert_close(compiled(a, b), model(a, b))
     with pytest.raises(pu.ArgumentError, match="not positive-definite"):
         compiled(-a, b)
-    with pytest.raises(pu.ArgumentError, match="singular"):
+    with pytest.raises(torch.linalg.LinAlgError, match="singular"):
         compiled(a * (b < 3)[..., None], b)
 
 

@@ -1,6 +1,5 @@
 """`pumice transcribe`, against transformers' own spectrogram and decoding."""
 
-import shutil
 import subprocess
 
 import numpy as np
@@ -82,7 +81,6 @@ def test_bad_input(tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.skipif(not shutil.which("espeak-ng"), reason="espeak-ng isn't installed")
 def test_whisper_tiny_from_the_command_line_and_c(tmp_path, c_program):
     speech, saved, name = tmp_path / "speech.wav", tmp_path / "whisper.pmx", "openai/whisper-tiny"
     subprocess.run(["espeak-ng", "-s", "150", "-w", speech, "It runs home through the forest."], check=True)
