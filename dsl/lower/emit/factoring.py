@@ -19,6 +19,8 @@ from .code_products import with_unrounded_weight
 from .half_products import as_half_products
 from .integer_dots import as_dot_products
 
+_DEEPEST = 8  # How far into a term common factors are looked for.
+
 
 class Product(NamedTuple):
     """`common * own`, where None stands for 1."""
@@ -38,14 +40,14 @@ def factored_sum(terms: Sequence[Node], features: Collection[str]) -> Node:
     def expanded(node: Node, depth: int = 0) -> list[Product]:
         if uses[node] > 1:
             return [Product(node, None)]
-        if node.op is Op.MUL and depth < 8:
+        if node.op is Op.MUL and depth < _DEEPEST:
             left, right = (expanded(arg, depth + 1) for arg in node.args)
             # Multiplying two sums out would turn (x - mean)² into a difference of large squares.
             if len(left) == 1 or len(right) == 1:
                 return [Product(_times(a.common, b.common), _times(a.own, b.own)) for a in left for b in right]
         # A constant stays with its code, whose conversion adds it for free.
         has_offset = any(uses[arg] > 1 and arg.op is not Op.CONST for arg in node.args)
-        if node.op in (Op.ADD, Op.SUB) and 0 < depth < 8 and has_offset:
+        if node.op in (Op.ADD, Op.SUB) and 0 < depth < _DEEPEST and has_offset:
             left, right = (expanded(arg, depth + 1) for arg in node.args)
             return left + (right if node.op is Op.ADD else [Product(build.negate(a or one), b) for a, b in right])
         return [Product(None, node)]

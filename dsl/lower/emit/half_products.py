@@ -17,6 +17,7 @@ from pumice.runtime.dtypes import f16, f32, u32
 from ...ir import build
 from ...ir.expressions import NativeCall
 from ...ir.node import Node, Op
+from ..kernel.bit_fields import code_width
 from ..kernel.pair_halves import BOTH_HALVES, converted_pair, upper_neighbour
 from .code_products import as_code_products
 
@@ -36,7 +37,7 @@ def as_half_products(terms: Sequence[Node]) -> Node | None:
         return build.binary(Op.MUL, total, unscale)
     elements = dict(zip(found.codes, found.elements))
     lower = [code for code in elements if code[0].start < 16 and upper_neighbour(code) in elements]
-    width = max(field.place + field.width for code in elements for field in code)
+    width = max(map(code_width, elements))
     if 2 * len(lower) != len(terms) or width > _WIDEST_CODE:
         return None
     centre = 1 << width - 1

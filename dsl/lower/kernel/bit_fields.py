@@ -55,7 +55,7 @@ def _converted(value: Node) -> Node | None:
         elif not _keeps_its_value(value):
             return None
         value = value.args[0]
-    width = max(field.place + field.width for field in fields)
+    width = code_width(fields)
     if width > _WIDEST or len(offsets) > 2:
         return None
     # A word is shifted as seldom as possible, so that its fields share the shifts.
@@ -68,6 +68,11 @@ def _converted(value: Node) -> Node | None:
     for offset in offsets:
         correction = build.binary(Op.ADD, correction, offset)
     return build.native("StrictAdd", build.bitcast(f32, bits), correction)
+
+
+def code_width(fields: Sequence[BitField]) -> int:
+    """The bits of the number that these fields make together."""
+    return max(field.place + field.width for field in fields)
 
 
 def placed_in_mantissa(fields: Sequence[BitField], unit: int, bits: Node, copies: int = 1) -> Node:

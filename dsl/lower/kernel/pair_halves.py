@@ -18,7 +18,7 @@ from ...ir import build
 from ...ir import statements as st
 from ...ir.expressions import NativeCall
 from ...ir.node import Node, Op
-from .bit_fields import BitField, bit_fields_of, placed_in_mantissa
+from .bit_fields import BitField, bit_fields_of, code_width, placed_in_mantissa
 from .context import KernelContext
 
 _PACKED = {Op.ADD: "PairAdd", Op.SUB: "PairSub", Op.MUL: "PairMul"}
@@ -61,7 +61,7 @@ def _converted_together(a: Node, b: Node) -> Node | None:
     if a.op is not Op.CAST or b.op is not Op.CAST or not a.args[0].dtype.is_integer:
         return None
     lower, upper = (tuple(bit_fields_of(each.args[0])) for each in (a, b))
-    fits = lower and max(field.place + field.width for field in lower) <= _MANTISSA_BITS
+    fits = lower and code_width(lower) <= _MANTISSA_BITS
     return converted_pair(lower) if fits and upper == upper_neighbour(lower) else None
 
 
@@ -72,7 +72,7 @@ def upper_neighbour(code: Sequence[BitField]) -> tuple[BitField, ...]:
 def converted_pair(code: Sequence[BitField], offset: int = 0) -> Node:
     """A code and its upper neighbour as f16, with `offset` added to each. That may be minus half their range."""
     unit = (code[0].start - code[0].place) % 8
-    if unit + max(field.place + field.width for field in code) > _MANTISSA_BITS:
+    if unit + code_width(code) > _MANTISSA_BITS:
         unit = 0
     leading = 1 << _MANTISSA_BITS - unit
     return NativeCall(
