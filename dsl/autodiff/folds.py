@@ -5,6 +5,8 @@ each state, which records it at every step. Then a second fold walks the steps b
 the tapes, and carries the adjoints of the states, and the running sums of those of whatever else the body reads. A tape
 that no derivative reads is never computed, so a linear fold needs none.
 
+A fold inside the step is recomputed with the rest of the body, and so is reversed anew in each backward step.
+
 A fold in which every point steps on its own is just an update, and is reversed as one, in a single kernel.
 """
 
@@ -18,8 +20,9 @@ from pumice.runtime.dtypes import i32
 
 from ..frontend.directives import axis_names
 from ..frontend.expr import Expr
+from ..frontend.fold import defining_fold
 from ..frontend.fold import fold as make_fold
-from ..frontend.func import Fold, Func
+from ..frontend.func import Fold, Func, by_fold, join_body, open_folds
 from ..frontend.promotion import converted
 from ..frontend.sources import Source
 from ..frontend.variables import RVar
@@ -36,11 +39,17 @@ from .transpose import IterationDomain
 from .updates import reverse_func
 
 
-def reverse_fold(adjoints: Adjoints, fold: Fold, body: Sequence[Func], final: dict[Func, dict[int, Func]]) -> None:
-    """Passes the adjoints of the `final` states on to the initial ones, and to all that the `body` reads."""
+def reverse_fold(adjoints: Adjoints, fold: Fold, members: Sequence[Source]) -> dict[Func, dict[int, Func]]:
+    """Passes the adjoints of the final states on to the initial ones, and to all that the step reads. Returns them.
+
+    `members` are the states and the body, with the folds inside it, producers first.
+    """
+    final = {state: adjoints.collect(state) for state in fold.states}
     if not any(final.values()):
-        return
-    if fold.until is None and (func := _as_update(adjoints, fold, body)) is not None:
+        return final
+    body = [each for each in members if isinstance(each, Func) and each not in final]
+    is_plain = fold.until is None and all(each.fold is fold for each in body)
+    if is_plain and (func := _as_update(adjoints, fold, body)) is not None:
         first = 0
         seeds: dict[int, Func] = {}
         for state in fold.states:
@@ -49,6 +58,7 @@ def reverse_fold(adjoints: Adjoints, fold: Fold, body: Sequence[Func], final: di
         reverse_func(adjoints, func, seeds)
     else:
         _ReverseFold(adjoints, fold, body).run(final)
+    return final
 
 
 def _as_update(adjoints: Adjoints, fold: Fold, body: Sequence[Func]) -> Func | None:
@@ -78,21 +88,34 @@ def _as_update(adjoints: Adjoints, fold: Fold, body: Sequence[Func]) -> Func | N
     return define(func, point, list(map(build.substitution_as_written(current), following)), rvars=[fold.axis])
 
 
-def _instantiated(body: Sequence[Func], states: Mapping[Func, Func], axis: Node, step: Node) -> dict[Func, Func]:
-    """A copy of each Func of the body, which reads other Funcs for the states, and has `step` for the axis."""
-    copies = dict(states)
+def _instantiated(fold: Fold, body: Sequence[Func], states: Sequence[Func], step: Node) -> dict[Func, Func]:
+    """A copy of each Func and fold of the body, which reads these `states`, and has `step` for the axis."""
+    copies = dict(zip(fold.states, states))
 
     def rule(node: Node, args: tuple[Node, ...]) -> Node:
         if isinstance(node, Call) and node.callee in copies:
             return Call(copies[node.callee], node.component, node.dtype, args)
         return node.with_args(args)
 
-    rewrite = build.Rewriter(rule, known={axis: step})
-    for func in body:
+    def copy_func(func: Func) -> Func:
         copies[func] = copy = func_like(func, func.name)
         for definition in func.definitions:
             each = definition.mapped(rewrite)
             define(copy, each.indices, each.values, each.condition, each.rvars)
+        return copy
+
+    def copy_body(around: Fold, funcs: Sequence[Func]) -> None:
+        for inner, members in by_fold(funcs, len(around.nest)):
+            if inner is None:
+                join_body(open_folds.get()[-1], copy_func(members[0]))
+                continue
+            with defining_fold(inner.axis, list(map(copy_func, inner.states))) as copy:
+                copy_body(inner, [each for each in members if each not in inner.states])
+                copy.next_values = [copies[each] for each in inner.next_values]
+                copy.until = None if inner.until is None else copies[inner.until]
+
+    rewrite = build.Rewriter(rule, known={fold.axis: step})
+    copy_body(fold, body)
     return copies
 
 
@@ -133,7 +156,8 @@ class _ReverseFold:
         definitions = [each for func in (*fold.states, *body) for each in func.definitions]
         self.names = {str(var) for each in definitions for var in (*each.indices, *each.rvars) if not var.args}
         # Inlining the boundaries that are read at indices from data may bring in Funcs that the body doesn't name.
-        inside = replace(adjoints, space=IndexSpace(adjoints.space.sizes, {fold.axis: adjoints.space.span(fold.axis)}))
+        steps = {each.axis: adjoints.space.span(each.axis) for func in body for each in func.folds}
+        inside = replace(adjoints, space=IndexSpace(adjoints.space.sizes, adjoints.space.steps | steps))
         read = {item for func in body for each in func.definitions for item in inside.prepared(func, each).free}
         outer = sorted((read & adjoints.active) - {*fold.states, *body}, key=_serial)
         self.carried = [
@@ -169,7 +193,7 @@ class _ReverseFold:
         ]
 
         def step(*states: Func) -> list[Any]:
-            copies = _instantiated(self.body, dict(zip(fold.states, states)), fold.axis, axis.node)
+            copies = _instantiated(fold, self.body, states, axis.node)
             is_now = (Expr(time) == axis).node
             recorded = [
                 tuple(Expr(choice(is_now, *pair)) for pair in zip(state.calls(point), tape.calls((time, *point))))
@@ -184,13 +208,13 @@ class _ReverseFold:
         fold, outer = self.fold, self.adjoints
         span = outer.space.span(fold.axis)
         now = converted((Expr(user_form({})(span.hi)) - Expr(back)).node, i32)
-        space = IndexSpace(outer.space.sizes, {back: Interval.sized(0, span.extent)})
+        space = IndexSpace(outer.space.sizes, outer.space.steps | {back: Interval.sized(0, span.extent)})
         inner = Adjoints(space, dict(outer.regions), set(outer.active), outer.wanted)
         recorded = {}
         for state, tape in zip(fold.states, tapes):
             point = state.definitions[0].indices
             recorded[state] = define(func_like(state, f"{state.name}_then"), point, tape.calls((now, *point)))
-        copies = _instantiated(self.body, recorded, fold.axis, now)
+        copies = _instantiated(fold, self.body, list(recorded.values()), now)
         inner.wanted = {*outer.wanted, *recorded.values()}  # So these are never inlined.
         for func, copy in copies.items():
             inner.track(copy, outer.regions[func])
@@ -198,8 +222,13 @@ class _ReverseFold:
         for each, state in zip(self.carried, states):
             if each.target in next_values:
                 each.contribute(inner, state, copies[next_values[each.target]])
-        for func in reversed(self.body):
-            reverse_func(inner, copies[func], inner.collect(copies[func]))
+        for nested, members in reversed(by_fold(self.body, len(fold.nest))):
+            first = copies[members[0]]
+            if nested is None:
+                reverse_func(inner, first, inner.collect(first))
+            else:
+                assert first.fold is not None
+                reverse_fold(inner, first.fold, [copies[each] for each in members])
         targets: list[Any] = list(dict.fromkeys(each.target for each in self.carried))
         found = {target: inner.collect(copies.get(target, target)) for target in targets}
         # The tapes run on past the end of a fold with `until`, but its last state records which steps didn't count.

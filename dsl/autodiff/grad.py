@@ -149,19 +149,14 @@ def _start(forward: Pipeline, targets: Sequence[Differentiable]) -> Adjoints:
 def _sweep(adjoints: Adjoints, forward: Pipeline) -> dict[Differentiable, dict[int, Func]]:
     """The adjoint of everything that has one."""
     found: dict[Any, dict[int, Func]] = {}
-    for fold, (source, *others) in reversed(by_fold(forward.sources)):
-        if fold is None:
-            found[source] = adjoints.collect(source)
-            if isinstance(source, Func):
-                reverse_func(adjoints, source, found[source])
+    for fold, members in reversed(by_fold(forward.sources)):
+        if fold is not None:
+            found |= reverse_fold(adjoints, fold, members)
             continue
-        final = {state: adjoints.collect(state) for state in fold.states}
-        found |= final
-        body = [each for each in others if isinstance(each, Func) and each not in final]
-        if not (inner := [each for each in body if each.fold is not fold]):
-            reverse_fold(adjoints, fold, body, final)
-        elif any(final.values()):
-            raise refusal(inner[0].where, "a fold inside another", "write the inner one as an update, or join the two")
+        (source,) = members
+        found[source] = adjoints.collect(source)
+        if isinstance(source, Func):
+            reverse_func(adjoints, source, found[source])
     return found | {each.node: adjoints.collect(each.node) for each in forward.inputs if isinstance(each, Param)}
 
 

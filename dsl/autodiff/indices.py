@@ -33,7 +33,7 @@ class _Functions(dict[Source, Function]):
 
 @dataclass
 class IndexSpace:
-    """The sizes of a pipeline, and `steps`: the range of the axis of the fold that is being defined, if one is."""
+    """The sizes of a pipeline, and `steps`: the range of the axis of each fold that is being defined."""
 
     sizes: Mapping[str, Dimension]
     steps: dict[Node, Interval] = field(default_factory=dict)

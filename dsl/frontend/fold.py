@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 from ..ir.expressions import Call, RVarRef, VarRef, calls_in
@@ -39,15 +40,8 @@ def fold(
         raise definition_error(f"folds nest up to {MOST_NESTED_FOLDS} deep; step through several with one RVar")
     if axis.node.counter is not None:
         raise definition_error(f"a fold takes the same steps at all points, so {axis.name} can't have max=; use until=")
-    group = Fold(axis.node)
-    for source in initial:
-        state = Func(f"{source.name}_state", None if source.extents is None else source.shape)
-        state[_indices(source)] = source[_indices(source)]
-        _add_state(group, state)
-        state._used_at = state.where
-    states = tuple(group.states)
-    token = open_folds.set((*outer, group))
-    try:
+    states = tuple(map(_state_from, initial))
+    with defining_fold(axis.node, states) as group:
         results = _called(step, axis, states)
         results = [results] if isinstance(init, Source) or not isinstance(results, tuple | list) else results
         if len(results) != len(initial):
@@ -55,13 +49,31 @@ def fold(
         group.next_values = [_next_value(group, state, result) for state, result in zip(group.states, results)]
         if until is not None:
             _stop_when(group, _called(until, axis, states))
+    return states[0] if isinstance(init, Source) else states
+
+
+def _state_from(source: Source) -> Func:
+    state = Func(f"{source.name}_state", None if source.extents is None else source.shape)
+    state[_indices(source)] = source[_indices(source)]
+    return state
+
+
+@contextmanager
+def defining_fold(axis: RVarRef, states: Sequence[Func]) -> Iterator[Fold]:
+    """Makes these Funcs the states of a new Fold. Funcs that are defined meanwhile, and use its step, join its body."""
+    group, outer = Fold(axis), open_folds.get()
+    for state in states:
+        _add_state(group, state)
+        state._used_at = state.where
+    token = open_folds.set((*outer, group))
+    try:
+        yield group
     finally:
         open_folds.reset(token)
     if used := [each for each in outer if each in group.uses]:
         group.parent = used[-1]
         group.parent.uses += used
     group.uses.clear()
-    return states[0] if isinstance(init, Source) else states
 
 
 def _add_state(group: Fold, state: Func) -> None:

@@ -86,6 +86,21 @@ def recurrent_network():
     return pu.fold(t, func((W,), gain), lambda h: pu.tanh(a[t, x] + pu.sum(b[(x + k) % K] * h[k], k)))
 
 
+def nested_folds(until=None):
+    """The innermost step reads all three states and two of the axes."""
+    t, j, k = pu.RVar("t", K), pu.RVar("j", 2, 1), pu.RVar("k", 2)
+
+    def middle_step(u, v):
+        mixed = pu.fold(k, v, lambda w: pu.sin(w[(x + 1) % W] * gain + u[x]) + v[x] * b[t] / j)
+        return mixed[x] * a[0, x]
+
+    def step(u):
+        pointwise = pu.fold(k, u, lambda v: pu.tanh(v[x] * b[t]) + u[x])
+        return pu.fold(j, pointwise, lambda v: middle_step(u, v), until and (lambda v: until(t, j)))
+
+    return pu.fold(t, func((W,), a[1, x]), step)
+
+
 def warp(boundary):
     edge, place = boundary(a), x + 3 * a[y, x]
     left = pu.cast(pu.i32, pu.floor(place))
@@ -189,6 +204,8 @@ OTHERS = {
     "lookup in a fold": lambda: pu.fold(
         pu.RVar("t", 3), func((W,), a[0, x]), lambda u: pu.sin(u[x]) * pu.repeat_edge(u)[bins[x]]
     ),
+    "nested folds": nested_folds,
+    "nested folds with until": lambda: nested_folds(lambda t, j: t + j > 2),
     "prod of everything": whole_product,
     "reduce to one point": lambda: over(
         W, lambda r: func((), pu.reduce((a[0, r], gain * a[1, r]), r, op=linear_recurrence, identity=(1, 0))[1])

@@ -123,12 +123,21 @@ class DifferentiableAlgorithm(Algorithm):
                 term = f"0.1 * pu.sum({self.make.term(pu.f64, [*scope, inner])}, {inner.name})"
             form = self.choose.pick(["0.6 * {} + 0.3 * pu.sin({})", "0.5 * pu.cos({} + 0.5 * pu.tanh({}))"])
             values.append(form.format(at(state, scope[1:]), term))
+            if self.choose.chance(25):
+                values[-1] += f" + 0.2 * {self.nested_fold(state, scope)}"
         self.make.tables = outer
         until = f", until=lambda {names}: {self.make.condition([axis])}" if self.choose.chance(30) else ""
         self.lines.append(f"{names}, = pu.fold({axis.name}, [{names}], lambda {names}: [{key(values)}]{until})")
         for state in states:
             state.reads = 0
             self.add_func(state)
+
+    def nested_fold(self, state, scope):
+        """A fold that starts from `state`, read at that state's point."""
+        axis, point = self.rvar(), at(state, scope[1:]).removeprefix(state.name)
+        step = f"0.6 * inner{point} * pu.cos({self.make.term(pu.f64, [*scope, axis])})"
+        until = f", lambda inner: {self.make.condition([scope[0], axis])}" if self.choose.chance(30) else ""
+        return f"pu.fold({axis.name}, {state.name}, lambda inner: {step}{until}){point}"
 
     def finish(self):
         """`loss` weighs every value that nothing else reads, and `wrt` is every float argument."""

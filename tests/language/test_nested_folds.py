@@ -93,15 +93,11 @@ def test_the_step_at_which_a_fold_stops_has_no_effects(device, capsys):
 
 
 def test_misuse_is_explained():
-    t, values = pu.RVar("t", 2), pu.Input("values", pu.f32, (3,))
+    t = pu.RVar("t", 2)
     with pytest.raises(pu.DefinitionError, match="an RVar of its own"):
         pu.fold(t, a, lambda outer: pu.fold(t, outer, lambda inner: inner[x] + 1))
     with pytest.raises(pu.DefinitionError, match="exists only inside its fold's step"):
         pu.Func("late")[x] = nested(False, False)[1]["inner"][x]
-    result, loss = pu.fold(t, values, lambda v: pu.fold(pu.RVar("k", 2), v, lambda w: w[x] * v[x])), pu.Func("loss")
-    loss[()] = result[0]
-    with pytest.raises(pu.PumiceError, match="a fold inside another"):
-        pu.grad(loss, values)
 
 
 def test_a_next_value_that_is_computed_in_its_states_kernel(device):
