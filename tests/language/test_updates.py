@@ -235,3 +235,19 @@ def test_threads_cannot_merge_at_an_index_that_is_computed_inside_their_reductio
     schedule[label].compute_at(schedule[out].update(0).gpu_blocks(y).gpu_threads(k), k)
     with pytest.raises(pu.ScheduleError, match="label says where"):
         pu.build(out, schedule=schedule)
+
+
+@pytest.mark.parametrize("length", [2, 6])
+def test_a_point_that_is_written_only_at_some_sizes_is_needed_only_at_those(device, length):
+    values, row, column = pu.Input("values", pu.i32, ("N", "N")), *pu.vars("row column")
+    size, marked, out = values.shape[0], pu.Func("marked"), pu.Func("out", values.shape)
+    later = pu.RVar("later", size - 1, 1)
+    marked[row, column] = values[row, column]
+    marked[later, column] += marked[later - 1, column]
+    marked[3, column] = pu.when(size > 3, -1)
+    marked[row, later] += marked[row, later - 1]
+    out[row, column] = marked[row, column]
+    data = np.arange(length * length, dtype=np.int32).reshape(length, length)
+    expected = data.cumsum(0)
+    expected[3:4] = -1
+    np.testing.assert_array_equal(pu.compile(out)(data), expected.cumsum(1))

@@ -24,7 +24,7 @@ from ...frontend.pipeline import Pipeline, direct_uses
 from ...frontend.sources import Input, Source
 from ...ir import build
 from ...ir import index as ix
-from ...ir.bounds import Box, Interval, covers, merge_boxes, nonempty
+from ...ir.bounds import Interval, covers, nonempty
 from ...ir.effects import notices_in
 from ...ir.expressions import RVarRef, VarRef
 from ...ir.node import Node, Op, make
@@ -57,8 +57,10 @@ class _Inference:
         self.required: dict[Function, list[RequiredRegion]] = {function: [] for function in self.functions.values()}
         self.requirements = Requirements()
         self.live = _needed_sources(pipeline)
-        # Boxes that a Function has already grown to hold. The prover may not see that it does, so they are remembered.
-        self.absorbed: set[tuple[Function, Box]] = set()
+        # The spans that an axis has already grown to hold, each under its tests of sizes. The prover may not see that
+        # it holds them, so they are remembered.
+        self.absorbed: set[tuple[Function, int, Interval, Node]] = set()
+        self.update_tests: set[Node] = set()  # what each `pu.when` tests
         self.folds: dict[Fold, FoldLoop] = {}
 
     def run(self) -> Algorithm:
@@ -122,18 +124,23 @@ class _Inference:
 
     def _grows(self, function: Function, count: int) -> bool:
         """Whether its region must grow to hold what was required of it after the first `count` regions."""
-        late = [region for region in self.required[function][count:] if (function, region.box) not in self.absorbed]
+        late = self.required[function][count:]
         del self.required[function][count:]
-        if not late or (count and all(covers(function.region, region.box) for region in late)):
+        spans = {(function, d, span, self._size_tests(each)) for each in late for d, span in enumerate(each.box)}
+        is_held = all(covers((function.region[d],), (span,)) for _, d, span, _ in spans - self.absorbed)
+        if not late or (count and is_held):
             return False
         if count:
-            self.absorbed.update((function, region.box) for region in late)
-            self.required[function] = [
-                RequiredRegion(merge_boxes([function.region, *[region.box for region in late]]), function.is_needed)
-            ]
+            self.absorbed |= spans
+            added = [RequiredRegion(r.box, build.all_of((function.is_needed, self._size_tests(r)))) for r in late]
+            self.required[function] = [bounding_region([RequiredRegion(function.region, function.is_needed), *added])]
         else:
             self.required[function] = [bounding_region(late)]
         return True
+
+    def _size_tests(self, region: RequiredRegion) -> Node:
+        """The part of its condition that a `pu.when` states. The rest changes as regions grow, and may never settle."""
+        return build.all_of(part for part in build.conjuncts(region.is_needed) if part in self.update_tests)
 
     def _translate(self, function: Function) -> None:
         """Makes its stages, over its region as it now stands, and records what they require of others."""
@@ -147,6 +154,7 @@ class _Inference:
                 step = replace(step, condition=build.invert(fold.next_values[fold.stopped].calls(())[0]))
             function.stages.append(step)
         for stage in function.stages:
+            self.update_tests.update(build.conjuncts(stage.condition))
             ranges, runs = self._domain(stage.function, stage.axes)
             if function.is_state and stage.number == 0:
                 runs = function.is_needed
