@@ -11,6 +11,7 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import count
+from operator import mul
 from typing import Any
 
 import numpy as np
@@ -24,6 +25,8 @@ _LARGEST_RADIX = 17
 _LARGEST_OF_TWO = 32
 # A pass with more twiddle factors than this for each point of its butterfly takes them as products from two tables.
 _LONGEST_TABLE = 1024
+# A butterfly beyond `_LARGEST_RADIX` looks up the factors only for rows below this, and for its multiples.
+_FINE_ROWS = 8
 
 # Gives the complex value at a position along the axis that is being transformed.
 Reader = Callable[[Any], Any]
@@ -146,16 +149,26 @@ def _pass(
 def _twiddles(column: Any, radix: int, done: int, sign: int) -> list[Any]:
     """exp(sign * 2πi * row * column / (radix * done)) for each row from 1, from tables that are computed in f64."""
 
-    def table(columns: range) -> pu.Source:
-        turns = np.outer(np.arange(1, radix), columns) / (radix * done)
-        return pu.constant(np.exp(sign * 2j * np.pi * turns), pu.c64, name="twiddles")
+    def looked_up(rows: range, columns: range, at: Any) -> list[Any]:
+        turns = np.outer(rows, columns) / (radix * done)
+        table = pu.constant(np.exp(sign * 2j * np.pi * turns), pu.c64, name="twiddles")
+        return [table[row, at] for row in range(len(rows))]
 
-    if done <= _LONGEST_TABLE:
-        whole = table(range(done))
-        return [whole[row, column] for row in range(radix - 1)]
-    step = 1 << done.bit_length() // 2
-    coarse, fine = table(range(0, done, step)), table(range(step))
-    return [coarse[row, column // step] * fine[row, column % step] for row in range(radix - 1)]
+    def of_rows(rows: range) -> list[Any]:
+        if done <= _LONGEST_TABLE:
+            return looked_up(rows, range(done), column)
+        step = 1 << done.bit_length() // 2
+        coarse = looked_up(rows, range(0, done, step), column // step)
+        return list(map(mul, coarse, looked_up(rows, range(step), column % step)))
+
+    if radix <= _LARGEST_RADIX:
+        return of_rows(range(1, radix))
+    # Drivers load all of a large butterfly's factors at once, and would run out of registers. So most are products.
+    factors = of_rows(range(1, _FINE_ROWS))
+    fine = factors.copy()
+    for coarse in of_rows(range(_FINE_ROWS, radix, _FINE_ROWS)):
+        factors += [coarse, *(coarse * each for each in fine)]
+    return factors[: radix - 1]
 
 
 def _radices(length: int) -> list[int]:

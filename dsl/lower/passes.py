@@ -19,6 +19,7 @@ from .kernel.expand_math import expand_math_calls
 from .kernel.fragment_layout import guard_fragment_layout
 from .kernel.pair_halves import pair_halves
 from .kernel.partition_loops import partition_loops
+from .kernel.register_pressure import reduce_register_pressure
 from .kernel.subgroup_size import choose_subgroup_size
 from .kernel.textures import fetch_texels
 from .kernel.uniforms import hoist_uniforms
@@ -89,4 +90,5 @@ PASSES = (
     KernelPass(emulate_types),
     KernelPass(pair_halves),
     KernelPass(issue_loads_early),
+    KernelPass(reduce_register_pressure),
 )

@@ -127,3 +127,9 @@ def test_long_columns_take_two_kernels_on_a_gpu(device):
     expected = np.fft.fft(data.astype(np.complex128), axis=0)
     assert np.abs(compiled(data) - expected).max() <= 1e-6 * np.abs(expected).max()
     assert len(compiled.program.kernels) == 2
+
+
+def test_large_butterflies_are_reordered_for_few_registers(device):
+    a, data = pu.Input("a", pu.c64, (2, 1024)), noise(2, 1024)
+    target = replace(device.target, is_cpu=False, family="apple")
+    assert_close(pu.Executable(pu.build(fft(a), target=target), device)(data), np.fft.fft(data.astype(complex)))

@@ -21,11 +21,11 @@ def check(compiler, program):
 @pytest.mark.parametrize(
     ("gpu", "names"),
     [
-        ("dg2", "matmul_f32 auto_matmul_f16 auto_matmul_f32_ragged max_filter"),
+        ("dg2", "matmul_f32 auto_matmul_f16 auto_matmul_f32_ragged max_filter fft_rows"),
         ("navi31", "matmul_f16 auto_conv3x3"),
         ("a740", "auto_attention auto_nl_means auto_covariance"),
         pytest.param("lnl", "auto_matmul_f16_4000 conv3x3 attention", marks=SLOW),
-        pytest.param("m1", "auto_covariance auto_matmul_i8", marks=SLOW),
+        pytest.param("m1", "auto_covariance auto_matmul_i8 fft_rows", marks=SLOW),
         pytest.param("g610", "auto_matmul_f32 auto_conv3x3 auto_harris harris unsharp", marks=SLOW),
         pytest.param("pvr", "portable_nl_means portable_max_filter", marks=SLOW),
     ],
