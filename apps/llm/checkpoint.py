@@ -13,6 +13,7 @@ import pumice as pu
 from numpy.typing import NDArray
 
 from .formats import FLOATS, FORMATS
+from .rotary import RotaryEmbedding
 
 if TYPE_CHECKING:
     from .tokenizer import TextCodec
@@ -29,8 +30,8 @@ class Hyperparameters:
     trained_context: int
     epsilon: float
     windows: tuple[int | None, ...]  # For each layer, how many positions it sees, or None if it sees all.
-    frequencies: NDArray[np.float64]  # The radians by which each pair in a head turns for each position.
-    window_frequencies: NDArray[np.float64]  # The same, in layers that have a window.
+    rotary: RotaryEmbedding
+    window_rotary: RotaryEmbedding  # That of the layers that have a window.
     attention_scale: float
     embedding_scale: float = 1.0
     uses_gelu: bool = False  # Otherwise the gate's activation is SiLU.
@@ -45,9 +46,9 @@ class Hyperparameters:
                 f"The model's sizes can't be right: width {self.width}, {self.heads} heads of {self.head_dim} that "
                 f"share {self.kv_heads}, {len(self.windows)} layers and a context of {self.trained_context}."
             )
-        if 2 * len(self.frequencies) != self.head_dim:
+        if (rotated := 2 * len(self.rotary.frequencies)) != self.head_dim:
             raise pu.UnsupportedError(
-                f"The model rotates {2 * len(self.frequencies)} of a head's {self.head_dim} values. "
+                f"The model rotates {rotated} of a head's {self.head_dim} values. "
                 "Pumice runs only models that rotate them all."
             )
 
@@ -57,14 +58,6 @@ def plausible(count: int, of: str) -> int:
     if not 0 < count <= 4096:
         raise ValueError(f"{count:,} {of}")
     return count
-
-
-def rotary_frequencies(base: float, dimensions: int) -> NDArray[np.float64]:
-    if not base > 0:
-        raise ValueError(f"a rotary base of {base}")
-    plausible(dimensions, "values in a head")
-    frequencies: NDArray[np.float64] = float(base) ** (-np.arange(0, dimensions, 2) / dimensions)
-    return frequencies
 
 
 @dataclass(frozen=True)

@@ -16,7 +16,8 @@ import numpy as np
 import pumice as pu
 from gguf import GGMLQuantizationType
 
-from .checkpoint import Checkpoint, Hyperparameters, StoredTensor, plausible, rotary_frequencies, stored_tensor
+from .checkpoint import Checkpoint, Hyperparameters, StoredTensor, plausible, stored_tensor
+from .rotary import RotaryEmbedding, rotary_frequencies, unknown_scaling, yarn
 from .tokenizer import gguf_codec
 
 _ARCHITECTURES = ("llama", "qwen2", "qwen3", "qwen3moe", "gemma3")  # Mistral's files say "llama".
@@ -121,14 +122,11 @@ def _hyperparameters(architecture: str, metadata: dict[str, Any], slowdowns: Sto
     )
     head_dim, is_gemma = keys.get("attention.key_length", width // heads), architecture == "gemma3"
 
-    rotated = keys.get("rope.dimension_count", head_dim)
-    frequencies = rotary_frequencies(keys.get("rope.freq_base", 1e4), rotated)
-    if (scaling := keys.get("rope.scaling.type", "linear")) == "linear":
-        frequencies /= keys.get("rope.scaling.factor") or keys.get("rope.scale_linear") or 1
-    elif scaling != "none":
-        raise pu.UnsupportedError(f"The model scales its rotations by {scaling!r}. Pumice has linear and Llama 3's.")
+    rotated = plausible(keys.get("rope.dimension_count", head_dim), "values in a head")
+    everywhere = _rotary(keys, rotated)
     if slowdowns is not None:  # Llama 3's scaling is stored as a tensor.
-        frequencies /= slowdowns.floats()
+        everywhere = everywhere._replace(frequencies=everywhere.frequencies / slowdowns.floats())
+    local = RotaryEmbedding(rotary_frequencies(keys.get("rope.freq_base_swa", 1e4), rotated))
 
     window = keys.get("attention.sliding_window") or None
     pattern = keys.get("attention.sliding_window_pattern", 6 if is_gemma else layers + 1)
@@ -143,13 +141,31 @@ def _hyperparameters(architecture: str, metadata: dict[str, Any], slowdowns: Sto
         trained_context=keys["context_length"],
         epsilon=keys["attention.layer_norm_rms_epsilon"],
         windows=tuple(window if each else None for each in slides),
-        frequencies=frequencies,
-        window_frequencies=rotary_frequencies(keys.get("rope.freq_base_swa", 1e4), rotated)
-        if is_gemma
-        else frequencies,
+        rotary=everywhere,
+        window_rotary=local if is_gemma else everywhere,
         attention_scale=scaled_by**-0.5,
         embedding_scale=width**0.5 if is_gemma else 1.0,
         uses_gelu=is_gemma,
         logit_cap=keys.get("final_logit_softcapping"),
         chosen_experts=keys.get("expert_used_count", 0),
     )
+
+
+def _rotary(keys: dict[str, Any], dimensions: int) -> RotaryEmbedding:
+    scaling = {key.removeprefix("rope.scaling."): value for key, value in keys.items() if key.startswith("rope.scal")}
+    base, factor = keys.get("rope.freq_base", 1e4), scaling.get("factor") or keys.get("rope.scale_linear") or 1
+    match scaling.get("type", "linear"):
+        case "none":
+            return RotaryEmbedding(rotary_frequencies(base, dimensions))
+        case "linear":
+            return RotaryEmbedding(rotary_frequencies(base, dimensions) / factor)
+        case "yarn":
+            if others := sorted(scaling.keys() & {"yarn_log_multiplier", "yarn_ext_factor", "yarn_attn_factor"}):
+                raise unknown_scaling(f"yarn with {others[0]}")
+            original = scaling.get("original_context_length", keys["context_length"])
+            scaled = yarn(
+                base, dimensions, factor, original, scaling.get("yarn_beta_fast"), scaling.get("yarn_beta_slow")
+            )
+            return scaled._replace(gain=scaled.gain * scaling.get("attn_factor", 1))
+        case other:
+            raise unknown_scaling(other)

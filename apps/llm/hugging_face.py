@@ -12,9 +12,9 @@ from typing import Any
 
 import numpy as np
 import pumice as pu
-from numpy.typing import NDArray
 
-from .checkpoint import Checkpoint, Hyperparameters, StoredTensor, plausible, rotary_frequencies, stored_tensor
+from .checkpoint import Checkpoint, Hyperparameters, StoredTensor, plausible, stored_tensor
+from .rotary import RotaryEmbedding, rotary_frequencies, unknown_scaling, yarn
 from .tokenizer import TextCodec, folder_codec
 
 _GEMMA = {
@@ -141,19 +141,25 @@ def _hyperparameters(config: dict[str, Any]) -> Hyperparameters:
 
     # Version 5 of transformers writes rope_parameters. Earlier ones wrote rope_theta and rope_scaling.
     rope = config.get("rope_parameters") or config.get("rope_scaling") or {}
-    rotated = int(head_dim * rope.get("partial_rotary_factor", config.get("partial_rotary_factor", 1)))
-    everywhere = _frequencies({"rope_theta": config.get("rope_theta", 1e4)} | rope.get("full_attention", rope), rotated)
+    share = rope.get("partial_rotary_factor", config.get("partial_rotary_factor", 1))
+    rotated = plausible(int(head_dim * share), "values in a head")
+    context = config["max_position_embeddings"]
+    scaling = {"rope_theta": config.get("rope_theta", 1e4), "original_max_position_embeddings": context}
+    scaling |= rope.get("full_attention", rope)
+    if _rope_type(scaling) == "yarn":  # Users add this to a config.json, and leave its context as it was.
+        context = max(context, int(scaling["factor"] * scaling["original_max_position_embeddings"]))
+    everywhere = _rotary(scaling, rotated)
     local = {"rope_theta": config.get("rope_local_base_freq", 1e4)} | rope.get("sliding_attention", {})
     return Hyperparameters(
         width=width,
         heads=heads,
         kv_heads=config.get("num_key_value_heads") or heads,
         head_dim=head_dim,
-        trained_context=config["max_position_embeddings"],
+        trained_context=context,
         epsilon=config.get("rms_norm_eps", 1e-6),
         windows=tuple(window if each else None for each in slides),
-        frequencies=everywhere,
-        window_frequencies=_frequencies(local, rotated) if is_gemma else everywhere,
+        rotary=everywhere,
+        window_rotary=_rotary(local, rotated) if is_gemma else everywhere,
         attention_scale=config.get("query_pre_attn_scalar", head_dim) ** -0.5,
         embedding_scale=width**0.5 if is_gemma else 1.0,
         uses_gelu=activation != "silu",
@@ -163,9 +169,13 @@ def _hyperparameters(config: dict[str, Any]) -> Hyperparameters:
     )
 
 
-def _frequencies(rope: dict[str, Any], dimensions: int) -> NDArray[np.float64]:
+def _rope_type(rope: dict[str, Any]) -> str:
+    return str(rope.get("rope_type", rope.get("type", "default")))
+
+
+def _rotary(rope: dict[str, Any], dimensions: int) -> RotaryEmbedding:
     frequencies = rotary_frequencies(rope["rope_theta"], dimensions)
-    match rope.get("rope_type", rope.get("type", "default")):
+    match _rope_type(rope):
         case "default":
             pass
         case "linear":
@@ -175,9 +185,17 @@ def _frequencies(rope: dict[str, Any], dimensions: int) -> NDArray[np.float64]:
             frequencies *= np.interp(
                 turns, (rope["low_freq_factor"], rope["high_freq_factor"]), (1 / rope["factor"], 1)
             )
+        case "yarn":
+            if rope.get("mscale") and rope.get("mscale_all_dim"):
+                raise unknown_scaling("yarn with mscale_all_dim")
+            scaled = yarn(
+                rope["rope_theta"], dimensions, rope["factor"], rope["original_max_position_embeddings"],
+                rope.get("beta_fast"), rope.get("beta_slow"), rope.get("truncate", True),
+            )  # fmt: skip
+            return scaled._replace(gain=rope.get("attention_factor") or scaled.gain)
         case other:
-            raise pu.UnsupportedError(f"The model scales its rotations by {other!r}. Pumice has linear and Llama 3's.")
-    return frequencies
+            raise unknown_scaling(other)
+    return RotaryEmbedding(frequencies)
 
 
 def _read_tensors(folder: Path) -> dict[str, StoredTensor]:

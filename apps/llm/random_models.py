@@ -7,8 +7,9 @@ from functools import cache, partial
 import numpy as np
 from numpy.typing import NDArray
 
-from .checkpoint import Checkpoint, Hyperparameters, StoredTensor, rotary_frequencies
+from .checkpoint import Checkpoint, Hyperparameters, StoredTensor
 from .formats import FORMATS
+from .rotary import RotaryEmbedding, rotary_frequencies
 from .tokenizer import no_tokenizer
 
 # The layers, the width, the feed-forward width, the heads, the key heads, the vocabulary, and whether the output layer
@@ -52,9 +53,9 @@ def random_checkpoint(size: str, mix: str, layers: int | None = None) -> Checkpo
         add(f"{block}.ffn_gate", inner, width)
         add(f"{block}.ffn_up", inner, width)
         add(f"{block}.ffn_down", width, inner, precise=precise)
-    turns, name = rotary_frequencies(5e5, head_dim), f"A random {size} {mix} model"
+    rotary, name = RotaryEmbedding(rotary_frequencies(5e5, head_dim)), f"A random {size} {mix} model"
     sizes = Hyperparameters(
-        width, heads, kv_heads, head_dim, 131072, 1e-5, (None,) * layers, turns, turns, head_dim**-0.5
+        width, heads, kv_heads, head_dim, 131072, 1e-5, (None,) * layers, rotary, rotary, head_dim**-0.5
     )
     return Checkpoint(name, sizes, tensors, False, frozenset(), partial(no_tokenizer, name))
 

@@ -10,11 +10,11 @@ import math
 from collections.abc import Callable
 from functools import cache, partial
 
-import numpy as np
 import pumice as pu
 
 from .attention import EARLY_POSITIONS, KEY_BLOCK, attend, attend_early
 from .checkpoint import Hyperparameters
+from .rotary import RotaryEmbedding
 from .routing import route
 from .weights import ModelWeights
 
@@ -109,7 +109,7 @@ class ForwardPass:
     ) -> None:
         self._model, self._sizes, self._weights = model, model.sizes, model.weights
         self._count, self._start, self._attend = tokens.shape[0], start, attention
-        self._rotations = self._rotation(self._sizes.frequencies), self._rotation(self._sizes.window_frequencies)
+        self._rotations = self._rotation(self._sizes.rotary), self._rotation(self._sizes.window_rotary)
         self.updates: list[pu.Func] = []
 
         table = self._weights.matrix("token_embd.weight", model.vocabulary, self._sizes.width)
@@ -164,9 +164,10 @@ class ForwardPass:
         out[t, h, e] = pu.saturating_cast(self._model.dtype, value)
         return out
 
-    def _rotation(self, frequencies: np.ndarray) -> pu.Func:
+    def _rotation(self, rotary: RotaryEmbedding) -> pu.Func:
+        frequencies, gain = rotary
         angle = _f32(self._start + t) * pu.constant(frequencies, pu.f32, name="frequencies")[n]
-        return define("rotation", (self._count, len(frequencies)), (pu.cos(angle), pu.sin(angle)))
+        return define("rotation", (self._count, len(frequencies)), (pu.cos(angle) * gain, pu.sin(angle) * gain))
 
     def _append(self, cache: pu.State, rows: pu.Func) -> pu.Func:
         r = 0 if _is_one(self._count) else pu.RVar("r", self._count)

@@ -9,9 +9,19 @@ import numpy as np
 import pumice as pu
 import pytest
 import torch
+import transformers
 from aot.support import cc, run, vulkan_loader
 from click.testing import CliRunner
-from llm.tiny_models import ARCHITECTURES, assert_matches, random_tokens, reference_logits, tiny_model, write_gguf
+from llm.tiny_models import (
+    ARCHITECTURES,
+    SIZES,
+    YARN_ROPE,
+    assert_matches,
+    random_tokens,
+    reference_logits,
+    tiny_model,
+    write_gguf,
+)
 from pumice.apps import llm
 from pumice.apps.cli import main
 from pumice.apps.llm.loading import read_checkpoint
@@ -34,6 +44,19 @@ def test_a_folder_gives_the_logits_of_transformers(architecture, tmp_path, devic
 def test_a_gguf_file_gives_the_logits_of_transformers(architecture, tmp_path, device):
     path = write_gguf(tiny_model(architecture), tmp_path / "tiny.gguf")
     assert_matches(llm.load(path, context=128, device=device, activations="f16"), tiny_model(architecture))
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"beta_fast": 8, "beta_slow": 2, "truncate": False}, {"attention_factor": 1.5, "factor": 16.0}]
+)
+def test_yarn_has_the_rotations_of_transformers(options, tmp_path):
+    rope = YARN_ROPE | options
+    model = transformers.Qwen3ForCausalLM(transformers.Qwen3Config(**SIZES, rope_parameters=rope))
+    model.save_pretrained(tmp_path)
+    sizes, expected = read_checkpoint(tmp_path).hyperparameters, model.model.rotary_emb
+    np.testing.assert_allclose(sizes.rotary.frequencies, expected.inv_freq, rtol=1e-5)
+    assert sizes.rotary.gain == pytest.approx(expected.attention_scaling)
+    assert sizes.trained_context == 512 * rope["factor"]
 
 
 def quantized_alike(model, path, kind_of):

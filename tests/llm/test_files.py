@@ -61,7 +61,7 @@ def test_a_damaged_header_gives_only_pumices_errors(tmp_path):
     ("options", "message"),
     [
         ({"metadata": lambda writer: writer.add_string("general.architecture", "mamba")}, "'mamba'.*runs llama, qwen2"),
-        ({"metadata": lambda writer: writer.add_rope_scaling_type(gguf.RopeScalingType.YARN)}, "'yarn'"),
+        ({"metadata": lambda writer: writer.add_rope_scaling_type(gguf.RopeScalingType.LONGROPE)}, "'longrope'"),
         ({"metadata": lambda writer: writer.add_rope_dimension_count(12)}, "rotates 12 of a head's 16"),
         ({"metadata": lambda writer: writer.add_head_count_kv(3)}, "4 heads of 16 that share 3"),
         ({"metadata": lambda writer: writer.add_head_count_kv(4)}, r"attn_k.weight has the shape \(32, 64\)"),

@@ -17,6 +17,7 @@ LLAMA3_ROPE = {
     "rope_type": "llama3", "rope_theta": 500.0, "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0,
     "original_max_position_embeddings": 64,
 }  # fmt: skip
+YARN_ROPE = {"rope_type": "yarn", "rope_theta": 1e3, "factor": 4.0, "original_max_position_embeddings": 512}
 GEMMA_ROPE = {
     "full_attention": {"rope_type": "linear", "factor": 8.0, "rope_theta": 1e6},
     "sliding_attention": {"rope_type": "default", "rope_theta": 1e4},
@@ -30,7 +31,7 @@ ARCHITECTURES = {
     "llama": ("llama", {"rope_parameters": LLAMA3_ROPE}),
     "mistral": ("llama", {"sliding_window": 37, "head_dim": 32}),
     "qwen2": ("qwen2", {"tie_word_embeddings": True, "num_attention_heads": 2, "num_key_value_heads": 2}),
-    "qwen3": ("qwen3", {"head_dim": 48, "num_attention_heads": 6}),
+    "qwen3": ("qwen3", {"head_dim": 48, "num_attention_heads": 6, "rope_parameters": YARN_ROPE}),
     "qwen3_moe": ("qwen3moe", {
         "num_experts": 6, "num_experts_per_tok": 2, "moe_intermediate_size": 32, "norm_topk_prob": True}),
     "gemma3_text": ("gemma3", {
@@ -112,6 +113,10 @@ def write_gguf(model, path, encode=lambda name, values: (values, None), metadata
         writer.add_rope_scaling_factor(rope["factor"])
     if architecture == "qwen3moe":
         writer.add_expert_used_count(config.num_experts_per_tok)
+    if rope["rope_type"] == "yarn":
+        writer.add_rope_scaling_type(gguf.RopeScalingType.YARN)
+        writer.add_rope_scaling_factor(rope["factor"])
+        writer.add_rope_scaling_orig_ctx_len(rope["original_max_position_embeddings"])
     if rope["rope_type"] == "llama3":
         unscaled = rope["rope_theta"] ** (-np.arange(0, head_dim, 2) / head_dim)
         writer.add_tensor("rope_freqs.weight", np.float32(unscaled / model.model.rotary_emb.inv_freq.numpy()))

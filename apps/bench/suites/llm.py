@@ -11,6 +11,7 @@ import numpy as np
 import pumice as pu
 
 from ...llm import LanguageModel
+from ...llm.checkpoint import Checkpoint
 from ...llm.random_models import random_checkpoint
 from ..registry import Case, benchmark
 
@@ -20,21 +21,27 @@ _RUNS = 3
 def _register(size: str, mix: str, *, is_also_deep: bool = False) -> None:
     @benchmark(f"llm_{size}_{mix.lower()}", summary=f"Prefill and decode, for a Llama of {size.upper()} in {mix}.")
     def make(target: pu.Target) -> Case:
-        shape, prompt, new, depth = ("tiny", 16, 4, 64) if target.is_cpu else (size, 512, 128, 8192)
+        shape = "tiny" if target.is_cpu else size
 
         def extras(device: pu.Device, torch: Any) -> Iterator[tuple[str, float]]:
-            checkpoint, start = random_checkpoint(shape, mix), time.perf_counter()
-            model = LanguageModel(checkpoint, None, (depth if is_also_deep else prompt) + 2 * new, device)
-            list(model.generate_tokens([1], max_tokens=1))
-            yield "first token, s", time.perf_counter() - start
-            _check_decode_against_prefill(model, new)
-            yield f"prefill of {prompt}", prompt / _seconds(model, prompt, 1)[0]
-            yield "decode", new / _seconds(model, 1, new + 1)[1]
-            yield "with top-k and top-p", new / _seconds(model, 1, new + 1, temperature=0.8, top_k=40, top_p=0.9)[1]
-            if is_also_deep:
-                yield f"decode after {depth}", new / _seconds(model, depth, new + 1)[1]
+            return figures(random_checkpoint(shape, mix), device, is_also_deep)
 
         return Case(f"{shape} {mix}", None, extras=extras)
+
+
+def figures(checkpoint: Checkpoint, device: pu.Device, is_also_deep: bool) -> Iterator[tuple[str, float]]:
+    prompt, new, depth = (16, 4, 64) if device.target.is_cpu else (512, 128, 8192)
+    start = time.perf_counter()
+    model = LanguageModel(checkpoint, None, (depth if is_also_deep else prompt) + 2 * new, device)
+    list(model.generate_tokens([1], max_tokens=1))
+    yield "first token, s", time.perf_counter() - start
+    _check_decode_against_prefill(model, new)
+    yield f"prefill of {prompt}", prompt / _seconds(model, prompt, 1)[0]
+    yield "decode", new / _seconds(model, 1, new + 1)[1]
+    yield "with top-k and top-p", new / _seconds(model, 1, new + 1, temperature=0.8, top_k=40, top_p=0.9)[1]
+    yield f"decode after {prompt}", new / _seconds(model, prompt, new + 1)[1]
+    if is_also_deep:
+        yield f"decode after {depth}", new / _seconds(model, depth, new + 1)[1]
 
 
 def _seconds(model: LanguageModel, prompt: int, new: int, **sampling: Any) -> tuple[float, float]:
