@@ -101,7 +101,7 @@ def build(
     (exported, graph), limits = _imported(model, example_inputs, dynamic_shapes, options), least_of(targets)
     translator = translated(exported, graph, options, limits, WeightCopies(), GraphTranslator)
     whole = translator.whole(name or model_name(model)).pipeline
-    built: pu.Program = pu.build(whole, target=list(targets), **scheduling(whole, graph, limits, options))
+    built: pu.Program = pu.build(whole, target=list(targets), **scheduling(whole, graph.example_sizes, limits, options))
     return with_guards(built, exported, graph)
 
 

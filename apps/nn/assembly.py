@@ -9,6 +9,7 @@ import traceback
 import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, TypeVar
 
 import pumice as pu
@@ -17,16 +18,20 @@ from pumice.toolkit import without_cycle_collection
 from torch.export import ExportedProgram
 
 from .calling import Interface
+from .importer.checks import CheckingTranslator
 from .importer.graph import ModelGraph
+from .importer.pytorch.control_flow import may_loop
 from .importer.pytorch.device_numbers import keep_numbers_on_device
 from .importer.pytorch.exporting import argument_names
-from .importer.pytorch.guards import SizeNames
+from .importer.pytorch.guards import Guards, SizeNames
 from .importer.pytorch.reader import GENERATED_FILE
 from .importer.pytorch.spelling import TracedDecompositions
 from .importer.stateful import InPlaceTranslator
-from .importer.translate import GraphTranslator, Part
-from .model import CompiledModel, LoadedGraph, LoadedPart
+from .importer.translate import Fallback, GraphTranslator, Part
+from .long_loops import GraphRunner, LongLoops
+from .model import CompiledModel, LoadedGraph
 from .step_limits import HIGHEST_LIMIT
+from .steps import LoadedPart, run_graph
 from .weights import WeightCopies
 
 Translator = TypeVar("Translator", bound=GraphTranslator)
@@ -106,9 +111,9 @@ def _users_stack_level() -> int:
     return next((level for level, (frame, _) in enumerate(frames) if not frame.f_code.co_filename.startswith(inner)), 1)
 
 
-def scheduling(pipeline: pu.Pipeline, graph: ModelGraph, target: pu.Target, options: Options) -> dict[str, Any]:
+def scheduling(pipeline: pu.Pipeline, examples: dict[str, int], target: pu.Target, options: Options) -> dict[str, Any]:
     """The keywords for a build. They give a schedule only if they must, so that tuned and cached results are used."""
-    estimates = {name: size for name, size in graph.example_sizes.items() if name in pipeline.sizes}
+    estimates = {name: size for name, size in examples.items() if name in pipeline.sizes}
     if options.storage != "texture":
         return {"estimates": estimates}
     return {"schedule": pu.autoschedule(pipeline, target=target, estimates=estimates, storage="texture")}
@@ -125,17 +130,30 @@ def loaded_graph(
 ) -> LoadedGraph:
     """Translates the graph and compiles its pipelines. Without a device, they are interpreted instead."""
 
-    def loaded(part: Part) -> LoadedPart:
+    example_sizes = graph.example_sizes
+
+    def loaded(step: Part | Fallback) -> LoadedPart | Fallback:
+        if isinstance(step, Fallback):
+            return step
+        long_loops = LongLoops(step.looping, load_piece) if step.looping else None
         if device is None:
-            return LoadedPart(part, None)
-        keywords = scheduling(part.pipeline, graph, device.target, options)
-        return LoadedPart(part, pu.compile(part.pipeline, device=device, **keywords))
+            return LoadedPart(step, None, long_loops)
+        keywords = scheduling(step.pipeline, example_sizes, device.target, options)
+        return LoadedPart(step, pu.compile(step.pipeline, device=device, **keywords), long_loops)
+
+    def load_piece(piece: ModelGraph, is_bounded: bool) -> GraphRunner:
+        """The whole graph's guards already have all that translating a piece of it could add."""
+        max_steps = HIGHEST_LIMIT if is_bounded else None
+        translator = CheckingTranslator(
+            replace(piece, guards=Guards()), options.precision == "fp16", target, options.draws_seed, None, max_steps
+        )
+        return partial(run_graph, piece, [*map(loaded, translator.steps(name))])
 
     # A pipeline with a loop may be run again with a higher limit, so it must leave its inputs as they were.
-    may_repeat = any(not each.has_schema for each in graph.operations)
-    translating = GraphTranslator if may_repeat or not graph.updates else InPlaceTranslator
-    steps = translated(exported, graph, options, device.target if device else None, weights, translating).steps(name)
-    return LoadedGraph(Interface(exported, graph), graph, [loaded(s) if isinstance(s, Part) else s for s in steps])
+    may_repeat, target = any(map(may_loop, graph.operations)), device.target if device else None
+    translating = CheckingTranslator if may_repeat or not graph.updates else InPlaceTranslator
+    steps = translated(exported, graph, options, target, weights, translating).steps(name)
+    return LoadedGraph(Interface(exported, graph), graph, [*map(loaded, steps)])
 
 
 def assembled(

@@ -16,7 +16,7 @@ from .importer.pytorch.exporting import exported_program, split_inputs
 from .importer.pytorch.load import pure_graph
 from .importer.pytorch.tensors import tensor_of, to_numpy
 from .importer.rewrites import rewrite
-from .model import run_in_pytorch
+from .steps import run_in_pytorch
 
 
 def _wide(tensor: torch.Tensor) -> Any:

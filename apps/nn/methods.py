@@ -21,9 +21,10 @@ from .importer.pytorch.tensors import to_torch
 from .importer.rewrites import rewrite
 from .importer.stateful import MethodTranslator, ModuleSources
 from .importer.translate import Fallback, Part, identifier
-from .model import CompiledModel, LoadedGraph, LoadedPart
+from .model import CompiledModel, LoadedGraph
 from .program_guards import with_guards
 from .step_limits import DEFAULT_LIMIT
+from .steps import LoadedPart
 from .tensor import Tensor
 from .weights import WeightCopies
 
@@ -36,6 +37,8 @@ class _TranslatedMethod:
 
 
 class _CompiledMethod(CompiledModel):
+    _defers_checks = False
+
     def __init__(self, method: _TranslatedMethod, module: pu.CompiledModule) -> None:
         steps = [
             LoadedPart(each, module[each.pipeline.name]) if isinstance(each, Part) else each for each in method.steps

@@ -11,52 +11,18 @@ from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
-import numpy as np
 import pumice as pu
 import torch
 from pumice import DeviceArray
 
-from .calling import GuardError, Interface, bind_size, require_apart
-from .importer.graph import ModelGraph, Operation, Symbolic, TensorValue, leaves
-from .importer.pytorch.modes import plain_inference
-from .importer.pytorch.operations import call, plain
-from .importer.pytorch.tensors import tensor_of, to_numpy, to_torch
+from .calling import GuardError, Interface, require_apart
+from .importer.graph import ModelGraph, Symbolic, TensorValue
+from .importer.pytorch.tensors import tensor_of, to_numpy
 from .importer.symbols import evaluate
-from .importer.translate import Fallback, Part
-from .ops.elimination import BAD_MATRIX
-from .step_limits import StepLimits
+from .importer.translate import Fallback
+from .steps import DeferredChecks, LoadedPart, as_torch, run_steps
 
 _KEPT_VARIANTS = 32
-
-
-class BadIndexError(pu.CheckError, IndexError):
-    """The data that a model was given failed a check, such as an index that lies beyond its table."""
-
-
-class BadMatrixError(pu.CheckError, torch.linalg.LinAlgError):  # type: ignore[misc, name-defined]
-    """A matrix that a model factorises is singular, or is not positive-definite."""
-
-
-def _check_error(message: str) -> pu.CheckError:
-    """An error that is also of the type which PyTorch raises for the same data."""
-    return (BadMatrixError if BAD_MATRIX in message else BadIndexError)(message)
-
-
-class LoadedPart:
-    """A Part and the function that runs it: its compiled pipeline, or the interpreter if there is no device."""
-
-    def __init__(self, part: Part, compiled: pu.Compiled | None) -> None:
-        self.inputs, self.outputs, self.checks, self.compiled = part.inputs, part.outputs, part.checks, compiled
-        self.run: Callable[..., Any] = compiled or partial(pu.interpret, part.pipeline)
-        self.in_place = part.in_place
-        self.limits = StepLimits(part.loop_flags)
-        if part.loop_flags:
-            self.run = partial(self.limits.run, self.run)
-        # Sizes that no input's shape gives are passed by keyword.
-        extents = [extent for value in part.inputs for extent in value.shape if isinstance(extent, Symbolic)]
-        self.size_names = set(part.pipeline.sizes) - {str(extent) for extent in extents}
-        if compiled:
-            self.size_names = {size.name for size in compiled.program.sizes if size.source is None}
 
 
 class LoadedGraph:
@@ -72,39 +38,33 @@ class LoadedGraph:
         self._repeated = {n for n, each in enumerate(graph.outputs) if each in (*graph.inputs, *graph.outputs[:n])}
 
     def run(
-        self, flat: Sequence[Any], sizes: dict[Any, Any], buffers: dict[str, Any], stop: int | None = None
-    ) -> tuple[dict[Any, Any], dict[Any, Any], list[tuple[Any, str]]]:
-        """Returns every value that a step gave, the sizes with those that the data decided, and the checks' flags."""
+        self,
+        flat: Sequence[Any],
+        sizes: dict[Any, Any],
+        buffers: dict[str, Any],
+        deferred: DeferredChecks | None = None,
+        stop: int | None = None,
+    ) -> tuple[dict[Any, Any], dict[Any, Any]]:
+        """Returns every value that a step gave, and the sizes with those that the data decided."""
         values = dict(zip(self.inputs, flat))
         for value, name in self.buffer_names.items():
             values[value] = buffers[name]
         for written in self.written_arguments:
             require_apart(written, self.inputs, flat)
-        flags: list[tuple[Any, str]] = []
-        for step in self.steps[:stop]:
-            if isinstance(step, LoadedPart):
-                # An array on the host is written to only once the call has succeeded, so the part gets a copy.
-                on_host = [old for old in step.inputs if old in step.in_place and type(values[old]) is not DeviceArray]
-                copies = {old: np.array(to_numpy(_as_torch(values[old])), order="C") for old in on_host}
-                results = self._run_part(step, values | copies if copies else values, sizes)
-                values.update({self.updates[old]: copy for old, copy in copies.items()})
-                values.update(zip(step.outputs, results))
-                flags += zip(results[len(step.outputs) :], step.checks)
-            else:
-                sizes = run_in_pytorch(step.operation, values, sizes)
-        return values, sizes, flags
-
-    def _run_part(self, part: LoadedPart, values: dict[Any, Any], sizes: dict[Any, Any]) -> Any:
-        arrays, keywords = _arguments(part, values, sizes)
         try:
-            return part.run(*arrays, **keywords) or ()
+            return values, run_steps(self.steps[:stop], values, sizes, self.updates, deferred)
         except pu.CheckError as failure:
-            raise _check_error(self.interface.names.spell(str(failure))) from None
+            raise self._in_users_words(failure) from None
 
-    def raise_failures(self, flags: list[tuple[Any, str]]) -> None:
-        for flag, message in flags:
-            if np.asarray(flag) > 0:
-                raise _check_error(self.interface.names.spell(message))
+    def raise_failures(self, deferred: DeferredChecks) -> None:
+        try:
+            for check in deferred:
+                check()
+        except pu.CheckError as failure:
+            raise self._in_users_words(failure) from None
+
+    def _in_users_words(self, failure: pu.CheckError) -> pu.CheckError:
+        return type(failure)(self.interface.names.spell(str(failure)))
 
     def result(self, position: int, values: dict[Any, Any], sizes: dict[Any, Any], device: pu.Device | None) -> Any:
         """An output on `device`, or else as a tensor.
@@ -116,9 +76,9 @@ class LoadedGraph:
             return evaluate(output.expr, sizes) if isinstance(output, Symbolic) else output
         found = values[output] if output.constant is None else tensor_of(output.constant)
         if device is not None:
-            return _on_device(_as_torch(found).clone() if output in self.written_arguments else found, device)
+            return _on_device(as_torch(found).clone() if output in self.written_arguments else found, device)
         is_shared = isinstance(found, torch.Tensor) or position in self._repeated
-        return _as_torch(found).detach().cpu().clone() if is_shared else _as_torch(found)
+        return as_torch(found).detach().cpu().clone() if is_shared else as_torch(found)
 
 
 class CompiledModel:
@@ -126,6 +86,8 @@ class CompiledModel:
 
     A call that the model's graph is not valid for goes to a variant: another trace, compiled on first use.
     """
+
+    _defers_checks = True  # whether a call on device arrays leaves its errors to be raised by its results
 
     def __init__(
         self,
@@ -167,7 +129,7 @@ class CompiledModel:
     @property
     def buffers(self) -> dict[str, torch.Tensor]:
         """Copies of the buffers that calls change. The original module's are left alone."""
-        return {name: _as_torch(array).clone() for name, array in self._buffers.items()}
+        return {name: as_torch(array).clone() for name, array in self._buffers.items()}
 
     def reset(self) -> None:
         """Gives those buffers the values that they had when the model was compiled."""
@@ -203,8 +165,8 @@ class CompiledModel:
         flat = self._graph.interface.flatten(args, kwargs)
         graph, sizes = self._graph_for(flat)
         part, compiled = _only_part(graph)
-        values, sizes, _ = graph.run(flat, sizes, self._buffers, graph.steps.index(part))
-        arrays, keywords = _arguments(part, values, sizes)
+        values, sizes = graph.run(flat, sizes, self._buffers, stop=graph.steps.index(part))
+        arrays, keywords = part.arguments(values, sizes)
         return compiled, arrays, keywords | part.limits.sizes
 
     def _graph_for(self, flat: Sequence[Any]) -> tuple[LoadedGraph, dict[Any, Any]]:
@@ -224,39 +186,42 @@ class CompiledModel:
 
     def _call(self, graph: LoadedGraph, flat: Sequence[Any], sizes: dict[Any, Any]) -> list[Any]:
         home = self.device if DeviceArray in map(type, flat) else None
+        deferred = DeferredChecks() if home is not None and self._defers_checks else None
         with self._buffers_lock:
-            values, sizes, flags = graph.run(flat, sizes, self._buffers)
-            if home is None:
-                graph.raise_failures(flags)
+            values, sizes = graph.run(flat, sizes, self._buffers, deferred)
             outputs = [graph.result(position, values, sizes, home) for position in range(len(graph.outputs))]
             if graph.updates:
-                self._commit(graph, values)
-        if home is not None and flags:
-            check = partial(graph.raise_failures, flags)
+                self._commit(graph, values, deferred or [])
+        if deferred:
+            check = partial(graph.raise_failures, deferred)
+            if DeviceArray not in map(type, outputs):  # No result could raise the error later.
+                check()
             outputs = [each.checked(check) if type(each) is DeviceArray else each for each in outputs]
         return outputs
 
-    def _commit(self, graph: LoadedGraph, values: dict[Any, Any]) -> None:
+    def _commit(self, graph: LoadedGraph, values: dict[Any, Any], deferred: DeferredChecks) -> None:
         """Gives the buffers and the arguments that the model writes to their new values."""
         updated = {
             old: values[new] if new.constant is None else tensor_of(new.constant)
             for old, new in graph.updates.items()
             if old not in graph.in_place or type(values[old]) is not DeviceArray
         }
+        if updated:
+            graph.raise_failures(deferred)
         for old, new in updated.items():
             if old in graph.buffer_names:
                 is_borrowed = any(new is values[each] for each in graph.inputs)
-                self._buffers[graph.buffer_names[old]] = self._kept(_as_torch(new) if is_borrowed else new)
+                self._buffers[graph.buffer_names[old]] = self._kept(as_torch(new) if is_borrowed else new)
         # Every new value is read before any is written, since one may be another argument as it was.
-        copies = [(values[old], _as_torch(updated[old]).clone()) for old in graph.written_arguments if old in updated]
+        copies = [(values[old], as_torch(updated[old]).clone()) for old in graph.written_arguments if old in updated]
         for argument, new in copies:
             if isinstance(argument, DeviceArray):
                 argument.copy_from(to_numpy(new))
             else:
-                _as_torch(argument).detach().copy_(new)
+                as_torch(argument).detach().copy_(new)
 
     def _kept(self, array: Any) -> Any:
-        return _as_torch(array).clone() if self.device is None else _on_device(array, self.device)
+        return as_torch(array).clone() if self.device is None else _on_device(array, self.device)
 
 
 _live_models: weakref.WeakSet[CompiledModel] = weakref.WeakSet()
@@ -283,44 +248,3 @@ def _on_device(array: Any, device: pu.Device) -> Any:
     if type(array) is DeviceArray:
         return array
     return device.array(to_numpy(array) if isinstance(array, torch.Tensor) else array)
-
-
-def _arguments(part: LoadedPart, values: dict[Any, Any], sizes: dict[Any, Any]) -> tuple[list[Any], dict[str, int]]:
-    arrays = [to_numpy(a) if isinstance(a := values[value], torch.Tensor) else a for value in part.inputs]
-    return arrays, {s.name: size for s, size in sizes.items() if s.name in part.size_names} if part.size_names else {}
-
-
-def _as_torch(array: Any) -> torch.Tensor:
-    return array if isinstance(array, torch.Tensor) else to_torch(np.asarray(array))
-
-
-def _dense(tensor: torch.Tensor) -> torch.Tensor:
-    """Some operators need the layout that a `contiguous` or `clone` gave, and the importer drops those."""
-    if tensor.layout is not torch.strided or (tensor.is_contiguous() and not tensor.storage_offset()):
-        return tensor
-    return tensor.clone(memory_format=torch.contiguous_format)
-
-
-def run_in_pytorch(operation: Operation, values: dict[Any, Any], sizes: dict[Any, Any]) -> dict[Any, Any]:
-    """Adds the results to `values`, and returns `sizes` with those that the data decided."""
-
-    def resolve(leaf: TensorValue | Symbolic) -> Any:
-        if isinstance(leaf, Symbolic):
-            return evaluate(leaf.expr, sizes)
-        return _dense(_as_torch(values[leaf]).cpu() if leaf.constant is None else tensor_of(leaf.constant))
-
-    with plain_inference():
-        results = call(operation, resolve)
-    found = dict(sizes)
-    for wanted, result in zip(leaves(operation.result), leaves(results)):
-        values[wanted] = result
-        for number, actual in (
-            zip(wanted.shape, result.shape) if isinstance(wanted, TensorValue) else [(wanted, result)]
-        ):
-            if isinstance(number, Symbolic):
-                bind_size(number, actual, found)
-        example = wanted.example if isinstance(wanted, TensorValue) else None
-        offset = plain(example.storage_offset()) if example is not None and example.layout is torch.strided else 0
-        if isinstance(offset, Symbolic):  # the data may decide where a view starts, too
-            bind_size(offset, result.storage_offset(), found)
-    return found

@@ -6,12 +6,14 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal, TypeAlias
 
 import pumice as pu
 
 from .contents import Contents
 from .step_limits import DEFAULT_LIMIT
+
+CheckKind: TypeAlias = Literal["index", "matrix"]  # It chooses the type of the error.
 
 
 @dataclass(frozen=True)
@@ -25,6 +27,12 @@ class DataCheck:
     message: str
     limit: str | None = None
     subject: object = field(default=None, kw_only=True)  # equal for checks that test the same thing
+    kind: CheckKind = field(default="index", kw_only=True)
+    rides: bool = field(default=False, kw_only=True)  # whether the kernels that use the data report a failure
+
+    @property
+    def text(self) -> str:
+        return f"{self.failed.where}: {self.message}."
 
 
 @dataclass
@@ -34,7 +42,7 @@ class DefinitionScope:
     # The limits that definitions keep to. Without a device, those of a desktop GPU, with small buffers.
     target: pu.Target = field(default_factory=lambda: pu.Target(max_shared_bytes=48 << 10))
     checks: list[DataCheck] = field(default_factory=list)
-    checks_in_kernels: bool = False  # whether an index is checked where it is used, and not by one of `checks`
+    checks_in_kernels: bool = False  # whether an index may be checked by the kernel that uses it
     merges_checks: bool = False  # whether operators that use the same indices may share one of `checks`
     constants: dict[Contents, pu.Source] = field(default_factory=dict)  # The entries of a module share this.
     # Gives the seed of the call, and a number that no other random tensor of the model has.

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any, NoReturn, TypeAlias
 
 import numpy as np
@@ -10,7 +11,7 @@ import pumice as pu
 from numpy.typing import NDArray
 
 from .contents import Contents, is_uniform, without_repeats
-from .scope import DataCheck, current_scope
+from .scope import CheckKind, DataCheck, current_scope
 from .sizes import Extent, Shape, is_fixed, product, replaced, same
 
 Index: TypeAlias = tuple[Any, ...]
@@ -131,14 +132,20 @@ def splat(shape: Sequence[Extent], value: bool | int | float, dtype: pu.DType) -
     return Tensor(define(shape, lambda _: pu.cast(dtype, value)).source, splat=value)
 
 
-def require(shape: Sequence[Extent], holds: Callable[[Index], pu.Expr], message: str, subject: object = None) -> None:
+def require(
+    shape: Sequence[Extent],
+    holds: Callable[[Index], pu.Expr],
+    message: str,
+    subject: object = None,
+    kind: CheckKind = "index",
+) -> None:
     """Makes a compiled model raise `message` unless `holds` is true at every index of `shape`."""
-    over = reduction_vars(shape)
-    failure = pu.cast(pu.i32, ~holds(over))
+    index = tuple(0 if same(extent, 1) else each for extent, each in zip(shape, reduction_vars(shape)))
+    over, failure = tuple(each for each in index if isinstance(each, pu.RVar)), pu.cast(pu.i32, ~holds(index))
     failed = new_func((), "failed")
     # An empty maximum is the lowest integer, so the caller tests for a positive value.
     failed[()] = pu.max_over(failure, over) if over else failure
-    current_scope().checks.append(DataCheck(failed, message, subject=subject))
+    current_scope().checks.append(DataCheck(failed, message, subject=subject, kind=kind))
 
 
 def index_test(indices: Tensor, extent: Extent, wrap: bool = False) -> Callable[[pu.Expr], pu.Expr]:
@@ -150,8 +157,7 @@ def index_test(indices: Tensor, extent: Extent, wrap: bool = False) -> Callable[
         raise pu.UnsupportedError(f"indices must be integers, not {indices.dtype}")
     if same(extent, 0) and not indices.is_empty:
         raise pu.UnsupportedError("an empty axis can't be indexed")
-    lowest, known, scope = -extent if wrap else 0, indices.data, current_scope()
-    message = f"An index is out of range for an axis of size {extent}"
+    lowest, scope = -extent if wrap else 0, current_scope()
 
     def is_inside(value: pu.Expr) -> pu.Expr:
         if value.dtype is not pu.i64:
@@ -159,19 +165,30 @@ def index_test(indices: Tensor, extent: Extent, wrap: bool = False) -> Callable[
         holds: pu.Expr = (value >= lowest) & (value < extent)
         return holds
 
-    if known is not None and is_fixed(extent) and np.all((known >= np.int64(lowest)) & (known < np.int64(extent))):
+    if _are_known_inside(indices, extent, wrap):
         return is_inside
-    if scope.checks_in_kernels:
-        return lambda value: pu.require(is_inside(value), is_inside(value), f"{message}.")
-    subject = (indices.source, str(lowest), str(extent)) if scope.merges_checks else None
-    if subject is None or all(check.subject != subject for check in scope.checks):
+    subject, checks = (indices.source, str(lowest), str(extent)) if scope.merges_checks else None, scope.checks
+    position = next((n for n, check in enumerate(checks) if subject and check.subject == subject), len(checks))
+    if position == len(checks):
+        message = f"An index is out of range for an axis of size {extent}"
         require(indices.shape, lambda index: is_inside(indices[index]), message, subject)
-    return is_inside
+    if not scope.checks_in_kernels:
+        return is_inside
+    check = checks[position] = replace(checks[position], rides=True)
+    return lambda value: pu.require(is_inside(value), is_inside(value), check.text)
+
+
+def _are_known_inside(indices: Tensor, extent: Extent, wrap: bool) -> bool:
+    known = indices.data
+    if known is None or not is_fixed(extent):
+        return False
+    return bool(np.all((known >= np.int64(-extent if wrap else 0)) & (known < np.int64(extent))))
 
 
 def checked_indices(indices: Tensor, extent: Extent, wrap: bool = False) -> Callable[[pu.Expr], pu.Expr]:
     """Like `index_test`, but its function turns an index into an i32 that is safe to use."""
-    test, is_checked_here = index_test(indices, extent, wrap), current_scope().checks_in_kernels
+    test = index_test(indices, extent, wrap)
+    is_checked_here = current_scope().checks_in_kernels and not _are_known_inside(indices, extent, wrap)
 
     def safe(value: pu.Expr) -> pu.Expr:
         position = pu.cast(pu.i32, value)

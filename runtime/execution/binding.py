@@ -149,11 +149,17 @@ class BufferBinding:
             state = self.spans[buffer]
             self.spans[buffer] = self._stand_in(buffer, state.nbytes)
             self.copies_in.append(whole_copy(state, self.spans[buffer]))
+
+    def place_traps(self, kept: DeviceArray | None) -> None:
+        """Completes `place_with_copies`. The kernels' errors go to the host, unless they are `kept` on the device."""
         for i in self._trap_buffers:
-            outside = self._place_for_host(i, self._room[loaded.program.buffers[i].nbytes], True, False, True)
+            if kept is None:
+                outside = self._place_for_host(i, self._room[self._loaded.program.buffers[i].nbytes], True, False, True)
+                self.trap_words.append(outside.host().view("u4"))
+            else:
+                self.spans[i] = kept._span
             self.traps.append(self.spans[i])
-            self.trap_words.append(outside.host().view("u4"))
-        self.reads_back = bool(self.host_outputs or self.traps)
+        self.reads_back = bool(self.host_outputs or self.trap_words)
 
     def place_without_copies(self, in_place: Sequence[MemorySpan | None]) -> None:
         """Places the arrays for a recording that copies nothing. Each call fills and empties the stand-ins itself."""

@@ -28,7 +28,7 @@ from .call import CallPlanner, CheckedCall
 from .device import Device, DeviceLike, get_device
 from .loaded import LoadedProgram, load_first_that_fits
 from .outputs import CallOutputs
-from .pending import PendingCall, Transit, report_trap, spans_with_room
+from .pending import DeferredCheck, PendingCall, Transit, report_trap, spans_with_room
 from .plan import RunPlan
 from .profile import Profile
 from .recording import Recording, record
@@ -95,6 +95,7 @@ class Executable:
         takes_only_arrays = len(self._array_positions) == len(parameters) and not self._signature.strided
         returns_one_new_array = loaded.output_positions == [len(parameters)] and not program.returns_tuple
         self._is_repeatable = takes_only_arrays and returns_one_new_array and loaded.returned[0] in loaded.outputs
+        self._is_repeatable &= not program.traps and not program.prints
         self._last_call: CheckedCall | None = None  # This is for `_repeat`.
 
     def __call__(self, /, *args: Any, out: Any = None, **kwargs: Any) -> Any:
@@ -102,19 +103,34 @@ class Executable:
         if context.failure:  # This precedes the locks, which a forked child may find held for ever.
             context.require_usable()
         arguments, out = (args, out) if len(args) == self._arity and not kwargs else self._arguments(args, kwargs, out)
-        with self._lock:
-            with context.lock:
-                if out is None and self._last_call and (result := self._repeat(arguments)) is not None:
+        if out is None and self._last_call:
+            with self._lock, context.lock:
+                if self._last_call and (result := self._repeat(arguments)) is not None:
                     return result
+        return self._run(arguments, out, None)
+
+    def defer_checks(self, /, *args: Any, out: Any = None, **kwargs: Any) -> tuple[Any, Callable[[], None]]:
+        """Makes a call that doesn't wait for the checks in its kernels. Returns its results and a function.
+
+        That function waits for the call, and raises its error if it failed. `DeviceArray.checked` takes such a one.
+        """
+        self._context.require_usable()
+        check = DeferredCheck(self.program, self.device)
+        return self._run(*self._arguments(args, kwargs, out), check.trap), check
+
+    def _run(self, arguments: Sequence[Any], out: Any, trap: DeviceArray | None) -> Any:
+        """With `trap`, the kernels' errors are left there, and aren't read."""
+        with self._lock:
+            with self._context.lock:
                 call, params, arrays, places = self._prepare(arguments, out)
                 self._last_call = transit = binding = None
                 if call.plan.is_elastic:
-                    transit = self._submit_with_transit(call, params, arrays, out)
+                    transit = self._submit_with_transit(call, params, arrays, out, trap)
                 else:
-                    key = tuple(places)
+                    key = tuple(places) if trap is None else (*places, trap._place)
                     recording = self._recordings.get(key)
                     if recording is None or self._scratch.moved:
-                        recording = self._record(key, call.plan, self._bind(call, arrays))
+                        recording = self._record(key, call.plan, self._bind(call, arrays, trap=trap))
                     self._submit(recording, call.values, params, arrays)
                     binding = recording.binding
                     self._last_call = call if self._is_repeatable and not binding.reads_back else None
@@ -280,11 +296,14 @@ class Executable:
         self._checked.add(key, call, max(call.plan.weight, _MIN_WEIGHT))
         return call
 
-    def _bind(self, call: CheckedCall, arrays: list[AnyArray], dry: bool = False) -> BufferBinding:
+    def _bind(
+        self, call: CheckedCall, arrays: list[AnyArray], dry: bool = False, trap: DeviceArray | None = None
+    ) -> BufferBinding:
         in_place = spans_in_place(call, arrays, self._state_buffers, dry)
         self._context.collect()
         binding = BufferBinding(call.plan, self._scratch, self._state_spans)
         binding.place_with_copies(call, arrays, in_place, dry)
+        binding.place_traps(trap)
         self._note_new_scratch()
         return binding
 
@@ -299,7 +318,9 @@ class Executable:
         self._recordings.add(key, recording, max(plan.weight, _MIN_WEIGHT))
         return recording
 
-    def _submit_with_transit(self, call: CheckedCall, params: dict[int, int], arrays: list[Any], out: Any) -> Transit:
+    def _submit_with_transit(
+        self, call: CheckedCall, params: dict[int, int], arrays: list[Any], out: Any, trap: DeviceArray | None = None
+    ) -> Transit:
         plan, loaded = call.plan, self._loaded
         in_place = tuple(spans_in_place(call, arrays, self._state_buffers))
         if plan.is_elastic:
@@ -313,7 +334,7 @@ class Executable:
             binding.place_without_copies(in_place)
             self._note_new_scratch()
             recording = self._record((plan, in_place), plan, binding)
-        transit = Transit(recording, call, arrays, in_place)
+        transit = Transit(recording, call, arrays, in_place, trap)
         try:
             transit.submit(params)
         finally:

@@ -13,6 +13,7 @@ from typing import Any
 
 from numpy.typing import NDArray
 
+from ..dtypes import u32
 from ..errors import CheckError
 from ..format import log
 from ..format.program import Program
@@ -22,6 +23,7 @@ from ..vulkan.memory import MemorySpan, bound_bytes
 from .array import DeviceArray
 from .binding import AnyArray, copy_in, copy_out
 from .call import CheckedCall
+from .device import Device
 from .elements import ElementCopy, whole_copy
 from .recording import Recording
 
@@ -34,6 +36,28 @@ def report_trap(program: Program, words: NDArray[Any]) -> None:
         print(line)
     if code := int(words[log.ERROR_WORD]):
         raise CheckError(program.traps[code - 1])
+
+
+class DeferredCheck:
+    """A trap buffer for one call alone, so that later calls can run before it is read. Calling this reads it."""
+
+    def __init__(self, program: Program, device: Device) -> None:
+        self._program, self._error = program, ""
+        self.trap: DeviceArray | None = None
+        if program.traps or program.prints:
+            words = log.trap_words(program.prints)
+            with device._context.lock:
+                self.trap = DeviceArray(device, device._memory.allocate(4 * words), ((words,), u32))
+
+    def __call__(self) -> None:
+        if (trap := self.trap) is not None:
+            try:
+                report_trap(self._program, trap.numpy())
+            except CheckError as error:
+                self._error = str(error)
+            self.trap = None
+        if self._error:
+            raise CheckError(self._error)
 
 
 def spans_with_room(
@@ -58,12 +82,17 @@ class Transit:
     """One call's transfers. Make and submit it under the context's lock."""
 
     def __init__(
-        self, recording: Recording, call: CheckedCall, arrays: Sequence[Any], in_place: Sequence[MemorySpan | None]
+        self,
+        recording: Recording,
+        call: CheckedCall,
+        arrays: Sequence[Any],
+        in_place: Sequence[MemorySpan | None],
+        kept_trap: DeviceArray | None,
     ) -> None:
         self._recording, self._call, self._loaded = recording, call, call.plan.loaded
         loaded, binding = self._loaded, recording.binding
         sizes = [call.nbytes[i] for i, array in enumerate(arrays) if type(array) is not DeviceArray]
-        sizes += [trap.nbytes for trap in binding.traps]
+        sizes += [trap.nbytes for trap in binding.traps if kept_trap is None]
         self._lease = loaded.memory.idle_host_memory(sum(map(bound_bytes, sizes))) if sizes else None
         self._used = self.serial = 0
         self._before: list[ElementCopy] = []
@@ -74,9 +103,10 @@ class Transit:
             if span is None:
                 self._add(i, array, binding.spans[declared.buffer].part(0, call.nbytes[i]))
         for trap in binding.traps:
-            outside = self._take(trap.nbytes)
+            outside = self._take(trap.nbytes) if kept_trap is None else kept_trap._span
             self._after.append(whole_copy(trap, outside))
-            self._traps.append(outside.host().view("u4"))
+            if kept_trap is None:
+                self._traps.append(outside.host().view("u4"))
         self.reads_back = bool(self._outputs or self._traps)
 
     def _take(self, nbytes: int) -> MemorySpan:

@@ -3,9 +3,9 @@
 import numpy as np
 import pumice as pu
 import pytest
-from nn.support import torch
+from nn.support import slow_but, torch
 from pumice.apps import nn
-from pumice.apps.nn import step_limits
+from pumice.apps.nn import long_loops
 from pumice.runtime.execution.executable import Executable
 from torch._higher_order_ops import map as map_rows
 from torch._higher_order_ops import scan
@@ -69,13 +69,66 @@ def test_a_loop_runs_for_as_long_as_its_data_says(device):
     assert steps.numpy() == 66 and len(compiled.programs) == 1
 
 
+def counted_to(n, x):
+    i, y = torch.while_loop(lambda i, y: i < n, lambda i, y: (i + 1, y.roll(1) + i % 3), (torch.tensor(0), x * 2))
+    return i, y + x
+
+
+def counted_to_a_constant(n, x):
+    return torch.while_loop(lambda i, y: i < 40_000, lambda i, y: (i + 1, y.roll(1) + n), (0, x))[1]
+
+
+def nested(n, x):
+    def step(i, y):
+        more = torch.cond(i % 2 == 0, lambda y: counted_to(n, y)[1] % 7, lambda y: y + 1, (y,))
+        return i + 1, more
+
+    return torch.while_loop(lambda i, _: i < n % 4 + 1, step, (torch.tensor(0), x))
+
+
+def indexed_after(n, x):
+    """While the loop is unfinished, the index is out of range."""
+    left, y = torch.while_loop(lambda i, y: i > 0, lambda i, y: (i - 1, y + 1), (n.clone(), x))
+    return y[left[None]] + counted_to(n // 50, x)[1]
+
+
+@pytest.mark.parametrize("model", slow_but([counted_to, nested, indexed_after], 0))
+def test_a_loop_too_long_for_one_run_goes_on_from_its_carried_values(device, model, monkeypatch):
+    monkeypatch.setattr(long_loops, "MOST_OPERATIONS", 64 * 32)
+    example, shapes = (torch.tensor(3), torch.arange(4)), (None, *ROWS)
+    compiled = nn.compile(model, example, dynamic_shapes=shapes, fallback=False)
+    assert_calls_agree(compiled, model, *[(torch.tensor(n), torch.arange(n % 5 + 2)) for n in (3, 150, 0, 64, 65, 9)])
+    found = compiled(torch.tensor(99), compiled.device.array(np.arange(5)))
+    found = torch.utils._pytree.tree_map(lambda each: torch.from_numpy(each.numpy()), found)
+    torch.testing.assert_close(found, model(torch.tensor(99), torch.arange(5)))
+
+
 @pytest.mark.slow
-def test_a_loop_that_never_ends_is_an_error(device, monkeypatch):
-    compiled = nn.compile(shrunk_until_small, (torch.ones(2),))
-    monkeypatch.setattr(step_limits, "HIGHEST_LIMIT", 256)
-    with pytest.raises(pu.ArgumentError, match="hasn't ended after"):
-        compiled(torch.full((2,), torch.inf))
-    assert compiled(torch.ones(2) * 2)[0] == 7
+@pytest.mark.parametrize("model", [counted_to, counted_to_a_constant])
+def test_a_loop_of_40_000_steps(device, model):
+    given = torch.tensor(40_001), torch.arange(7)
+    assert_calls_agree(nn.compile(model, given, fallback=False), model, given)
+
+
+@pytest.mark.slow
+def test_a_long_scan_a_long_random_walk_and_a_long_search(device, monkeypatch):
+    def summed(x):
+        return scan(lambda total, row: (total + row, total * 2), x[0] * 0, x)
+
+    def walk(x):
+        return torch.while_loop(lambda i, x: i < 400, lambda i, x: (i + 1, x + torch.randn(500)), (torch.tensor(0), x))
+
+    def search(x):
+        return torch.while_loop(lambda i: x[i[None]].sum() != 0, lambda i: (i + 1,), (torch.tensor(0),))[0]
+
+    monkeypatch.setattr(long_loops, "MOST_OPERATIONS", 64 * 32)
+    compiled = nn.compile(summed, (torch.ones(5, 3),), dynamic_shapes=ROWS, fallback=False)
+    assert_calls_agree(compiled, summed, (torch.rand(203, 3),), (torch.rand(6, 3),))
+    assert 18 < nn.compile(walk, (torch.zeros(500),), fallback=False)(torch.zeros(500))[1].std() < 22
+    compiled = nn.compile(search, (torch.zeros(200),), fallback=False)
+    assert compiled(torch.arange(200.0) - 170) == 170
+    with pytest.raises(IndexError, match="out of range"):
+        compiled(torch.ones(200))
 
 
 def test_a_built_loop_has_a_limit(device):

@@ -5,7 +5,7 @@ Operators have ATen's names, as their definitions in `ops` do, but a name is onl
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
@@ -218,6 +218,13 @@ class Operation:
         return f"{self.label}({', '.join(map(repr, self.inputs))}) -> {self.result}"
 
 
+def inputs_of(operations: Sequence[Operation]) -> list[TensorValue]:
+    """What they read that is no constant, and that none of them gives."""
+    made = {value for operation in operations for value in operation.outputs}
+    read = dict.fromkeys(value for operation in operations for value in operation.inputs)
+    return [value for value in read if value not in made and value.constant is None]
+
+
 @dataclass
 class ModelGraph:
     inputs: list[Any]  # for each flattened argument: a TensorValue, a Symbolic, or the one value that it may have
@@ -231,6 +238,7 @@ class ModelGraph:
     # A whole model's conditions on its sizes, of which translation uses the list `required`. A subgraph has none.
     guards: Any = None
     borrowed: set[int] = field(default_factory=set)  # the storages of constants that the caller can still change
+    sizes: set[Any] = field(default_factory=set)  # in a part of a larger graph, that one's symbols that can be Sizes
 
     @property
     def roots(self) -> list[TensorValue]:

@@ -1,6 +1,9 @@
 """Translation of graphs that change their buffers or arguments, into pipelines that do so in place.
 
 `GraphTranslator` gives each new value as an output, which costs a copy of the whole array at every call.
+
+In PyTorch, a failed check stops the model before its later writes. Kernels go on, so each write is made conditional on
+the checks that come before it.
 """
 
 from __future__ import annotations
@@ -10,52 +13,42 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
-import numpy as np
 import pumice as pu
 
 from ..contents import Contents, is_uniform
 from ..ops.writes import Scatter, as_scatter, into_view, overlaid
 from ..scope import DefinitionScope, within
 from ..tensor import Tensor, define, index_vars
+from .checks import CheckingTranslator, have_passed
 from .editing import derived
 from .graph import ModelGraph, Operation, Symbolic, TensorValue, language_type, map_leaves, symbols_in, values_in
 from .in_place import Write, WriteChain, write_chains
-from .translate import GraphTranslator, identifier
+from .translate import identifier
 
 
-class InPlaceTranslator(GraphTranslator):
-    """Writes to part of a buffer or an argument go straight into its array. Any other new value is still an output."""
+class InPlaceTranslator(CheckingTranslator):
+    """Writes to a buffer, or to part of an argument, go straight into its array. Other new values are still outputs."""
 
     def __init__(self, graph: ModelGraph, *options: Any) -> None:
+        _copy_returned_state(graph)
         self._chains = write_chains(graph)
         self._writes = {write.operation for chain in self._chains.values() for write in chain.writes}
         self._placed: dict[Operation, int] = {}
         super().__init__(graph, *options)
-
-    def _adapted(self, scope: DefinitionScope) -> DefinitionScope:
-        return replace(scope, merges_checks=True)
-
-    def _call(self, body: ModelGraph, number: int, *arguments: Tensor) -> list[Tensor]:
-        """The checks of a branch or a loop count only where it runs, so they stay apart for its definition to gate."""
-        scope = self._levels[number].scope
-        outside, (scope.merges_checks, scope.checks_in_kernels) = (
-            (scope.merges_checks, scope.checks_in_kernels),
-            (False, False),
-        )
-        try:
-            return super()._call(body, number, *arguments)
-        finally:
-            scope.merges_checks, scope.checks_in_kernels = outside
+        if not self.fallbacks:
+            self._overwrite([old for old in graph.updates if old in graph.state])
 
     def _place(self, operation: Operation) -> None:
+        check_counts = {number: len(level.scope.checks) for number, level in self._levels.items()}
         super()._place(operation)
         number = self._placed[operation] = max((self._level_of.get(each, 0) for each in operation.outputs), default=0)
         chain = self._chains.get(operation.result) if isinstance(operation.result, TensorValue) else None
         if number % 2 == 0 or (chain is None and operation not in self._writes):
             return
         level, result = self._levels[number], operation.result
+        earlier = level.scope.checks[: check_counts.get(number, 0)]
         with within(level.scope), pu.located(operation.where):
-            if chain is not None and (func := self._updating(chain, number)) is not None:
+            if chain is not None and (func := self._updating(chain, number, have_passed(earlier))) is not None:
                 level.tensors[result], level.in_place[chain.old] = Tensor(func, self._shape(result)), func
             elif (tensor := overlaid(operation.kind, *self._operands(operation, number))) is not None:
                 level.tensors[result] = tensor
@@ -67,7 +60,7 @@ class InPlaceTranslator(GraphTranslator):
         ]
         return x, dict(rest)
 
-    def _updating(self, chain: WriteChain, number: int) -> pu.Func | None:
+    def _updating(self, chain: WriteChain, number: int, may_write: pu.Expr | None) -> pu.Func | None:
         """A Func that makes these writes in place, unless a later step or the caller still needs the old value."""
         if chain.old in self._graph.roots or any(self._placed.get(each, number + 1) > number for each in chain.readers):
             return None
@@ -80,7 +73,7 @@ class InPlaceTranslator(GraphTranslator):
             return None
         func = pu.Func(f"{identifier(old.name)}_written", updates=old)
         for scatter in filter(None, scatters):
-            scatter.apply(func)
+            scatter.only_if(may_write).apply(func)
         return func
 
     def _scatter(self, write: Write, number: int, runs: set[pu.Source]) -> Scatter | None:
@@ -89,6 +82,16 @@ class InPlaceTranslator(GraphTranslator):
             x, given = self._operands(view, number)
             scatter = scatter and into_view(scatter, x, **{name: each for name, each in given.items() if name != "src"})
         return scatter
+
+    def _overwrite(self, changed: list[TensorValue]) -> None:
+        """Writes in place the new values that replace a whole array."""
+        level = self._levels[1]
+        for old in [each for each in changed if each not in level.in_place]:
+            target, new = self._tensor(old, 1).source, self._tensor(self._graph.updates[old], 1)
+            assert isinstance(target, pu.Input)
+            func, index = pu.Func(f"{identifier(target.name)}_written", updates=target), index_vars(target.ndim)
+            Scatter(index, new[index]).only_if(have_passed(level.scope.checks)).apply(func)
+            level.in_place[old] = func
 
 
 @dataclass
@@ -106,7 +109,7 @@ class ModuleSources:
 
 
 class MethodTranslator(InPlaceTranslator):
-    """One method of a module. Its buffers are States, and a failed check makes the call itself fail."""
+    """One method of a module. Its buffers are States."""
 
     def __init__(self, graph: ModelGraph, shared: ModuleSources, names: Sequence[str] | None, *options: Any) -> None:
         """With `names` for the arguments, the result will be called as an entry, and so its integers are Params."""
@@ -119,10 +122,9 @@ class MethodTranslator(InPlaceTranslator):
             for each in numbers
             if names is not None and each.expr not in sizes
         }
-        _copy_returned_state(graph)
         super().__init__(graph, *options)
-        if not any(level.fallbacks for level in self._levels.values()):
-            self._overwrite([old for old in graph.updates if old in graph.state or names is not None])
+        if names is not None and not self.fallbacks:
+            self._overwrite(list(graph.updates))
 
     @classmethod
     def sharing(cls, shared: ModuleSources, names: Sequence[str] | None = None) -> Callable[..., MethodTranslator]:
@@ -130,7 +132,7 @@ class MethodTranslator(InPlaceTranslator):
         return lambda graph, *options: cls(graph, shared, names, *options)
 
     def _adapted(self, scope: DefinitionScope) -> DefinitionScope:
-        return replace(scope, merges_checks=True, checks_in_kernels=True, constants=self._shared.constants)
+        return replace(super()._adapted(scope), constants=self._shared.constants)
 
     def _number(self, name: str) -> pu.Expr:
         return self.params[name] if name in self.params else super()._number(name)
@@ -141,33 +143,15 @@ class MethodTranslator(InPlaceTranslator):
             return self._shared.state(name, language_type(value.dtype), start)
         return super()._input(replace(value, name=self._names.get(value) or _apart_from_state(value.name, self._graph)))
 
-    def _overwrite(self, changed: list[TensorValue]) -> None:
-        """Writes in place the new values that replace a whole array."""
-        level = self._levels[1]
-        for old in [each for each in changed if each not in level.in_place]:
-            target, new = self._tensor(old, 1).source, self._tensor(self._graph.updates[old], 1)
-            assert isinstance(target, pu.Input)
-            func, index = pu.Func(f"{identifier(target.name)}_written", updates=target), index_vars(target.ndim)
-            func[index] = new[index]
-            level.in_place[old] = func
-
     def _output_tensors(self, number: int, outputs: list[TensorValue]) -> list[Tensor]:
-        """Checks that have no index to ride on go with the first output, or else with a State of their own."""
-        level, tensors = self._levels[number], [self._tensor(value, number) for value in outputs]
-        checks, level.scope.checks = level.scope.checks, []
+        """A module's States are in plain view, so the remaining checks go with the first output if there is one."""
+        tensors = [self._tensor(value, number) for value in outputs]
+        if not self._remaining_checks(number) or not tensors or tensors[0].is_empty:
+            return super()._output_tensors(number, outputs)
+        return [define(tensors[0].shape, lambda i: self._checked(number, tensors[0][i])), *tensors[1:]]
 
-        def checked(value: pu.Expr) -> pu.Expr:
-            for check in checks:
-                value = pu.require(check.failed[()] <= 0, value, f"{check.failed.where}: {check.message}.")
-            return value
-
-        if checks and tensors and not tensors[0].is_empty:
-            return [define(tensors[0].shape, lambda i: checked(tensors[0][i])), *tensors[1:]]
-        if checks:
-            state = self._shared.state("_checks", pu.i32, np.zeros((), np.int32))
-            func = level.in_place[TensorValue(state.name, pu.i32, ())] = pu.Func("checks", updates=state)
-            func[()] = checked(pu.cast(pu.i32, 0))
-        return tensors
+    def _state_for_checks(self, new: pu.State) -> pu.State:
+        return self._shared.states.setdefault(new.name, new)
 
     def entry(self, name: str, output_names: Sequence[str]) -> pu.Pipeline:
         """One pipeline that takes the method's tensors and integers, and returns its tensors."""

@@ -21,7 +21,7 @@ import sympy  # type: ignore[import-untyped]
 from pumice.toolkit import MAX_EXTENT
 
 from ..registry import lookup
-from ..scope import DefinitionScope, within
+from ..scope import CheckKind, DataCheck, DefinitionScope, within
 from ..sizes import is_fixed, same_shape
 from ..step_limits import DEFAULT_LIMIT
 from ..tensor import Tensor
@@ -35,6 +35,7 @@ from .graph import (
     Subgraph,
     Symbolic,
     TensorValue,
+    inputs_of,
     language_type,
     leaves,
     map_leaves,
@@ -62,6 +63,8 @@ class Part:
     checks: list[str]
     loop_flags: dict[int, str]
     in_place: list[TensorValue]  # the buffers and arguments that it gives their new values itself
+    check_kinds: dict[str, CheckKind]  # by the text of the check's error
+    looping: ModelGraph | None  # what it computes, if it has loops for which the host finds limits
 
 
 @dataclass
@@ -86,6 +89,8 @@ class Decompositions(Protocol):
 class _PartitionLevel:
     scope: DefinitionScope
     tensors: dict[TensorValue, Tensor] = field(default_factory=dict)
+    operations: list[Operation] = field(default_factory=list)  # as they were defined, after any decomposition
+    has_loops: bool = False
     imported: dict[pu.Source, TensorValue] = field(default_factory=dict)
     fallbacks: list[Fallback] = field(default_factory=list)
     in_place: dict[TensorValue, pu.Func] = field(default_factory=dict)  # what updates each buffer or argument
@@ -115,10 +120,11 @@ class GraphTranslator:
         )
         self._unfolded: dict[TensorValue, Operation] = {}  # what makes each value that depends only on constants
         self._level_of: dict[Any, int] = {}  # of TensorValues and symbols; the graph's inputs have level 0
-        self._sizes = _size_symbols(graph.inputs)
+        self._sizes = _size_symbols(graph.inputs) | graph.sizes
         self._constants: dict[TensorValue, Tensor] = {}
         self._used = {*graph.roots, *[value for operation in graph.operations for value in operation.inputs]}
         self._extents: dict[Any, Any] = {}
+        self._defined_bodies: dict[Subgraph, Subgraph] = {}
         self._guards, self._decompositions = graph.guards, decompositions
         bare = {entry.expr for entry in graph.inputs if isinstance(entry, Symbolic) and entry.expr.is_Symbol}
         # A position is taken not to be negative, if it wasn't in the example. The guards below test that.
@@ -166,7 +172,7 @@ class GraphTranslator:
         checks_before = len(checks)
         is_constant = can_fold(operation, lambda value: value.constant is not None or value in self._unfolded)
         try:
-            self._translate(operation, number, ())
+            self._levels[number].operations += self._translate(operation, number, ())
             self._unfolded |= dict.fromkeys(operation.outputs if is_constant else (), operation)
         except pu.UnsupportedError as refusal:
             del checks[checks_before:]
@@ -181,7 +187,8 @@ class GraphTranslator:
             self._sizes |= _size_symbols(operation.outputs)
         self._level_of.update(dict.fromkeys(operation.outputs, number))
 
-    def _translate(self, operation: Operation, number: int, outer: tuple[str, ...]) -> None:
+    def _translate(self, operation: Operation, number: int, outer: tuple[str, ...]) -> list[Operation]:
+        """Returns the operations whose definitions were applied."""
         if operation.is_random:
             self._check_random(operation)
         if symbols_in([operation.arguments, operation.result]) - self._sizes:
@@ -194,7 +201,11 @@ class GraphTranslator:
         except pu.UnsupportedError as refusal:
             if operation.kind in outer or len(outer) > _MAX_DECOMPOSITION_DEPTH:
                 raise
-            self._decompose(operation, number, (*outer, operation.kind), refusal)
+            return self._decompose(operation, number, (*outer, operation.kind), refusal)
+        self._levels[number].has_loops |= operation.is_one_of("pumice::loop")
+        bodies = {name: each for name, each in operation.arguments.items() if isinstance(each, Subgraph)}
+        defined = {name: self._defined_bodies.get(each, each) for name, each in bodies.items()}
+        return [replace(operation, arguments=operation.arguments | defined) if defined else operation]
 
     def _check_random(self, operation: Operation) -> None:
         if operation.arguments.get("train") or operation.arguments.get("training"):
@@ -242,7 +253,9 @@ class GraphTranslator:
             # The graph's own spelling of a dynamic shape is simplified, and the same wherever it occurs.
             level.tensors[value] = Tensor(result.source, self._shape(value), result.data, result.splat)
 
-    def _decompose(self, operation: Operation, number: int, outer: tuple[str, ...], refusal: Exception) -> None:
+    def _decompose(
+        self, operation: Operation, number: int, outer: tuple[str, ...], refusal: Exception
+    ) -> list[Operation]:
         checks = self._levels[number].scope.checks
         checks_before, failures = len(checks), []
         if self._decompositions is None:
@@ -252,9 +265,10 @@ class GraphTranslator:
             try:
                 steps = self._decompositions.spelled_out(operation, rule, self._used)
                 self._used.update(value for each in steps for value in each.inputs)
+                defined = []
                 for step in steps:
-                    self._translate(step, number, outer)
-                return
+                    defined += self._translate(step, number, outer)
+                return defined
             except pu.UnsupportedError as problem:
                 del checks[checks_before:]
                 if step is None or step.kind != operation.kind:
@@ -299,21 +313,21 @@ class GraphTranslator:
         if isinstance(leaf, Symbolic):
             return self._dynamic_number(operation, parameter, leaf)
         if isinstance(leaf, Subgraph):
-            return partial(self._call, leaf.graph, number)
+            return partial(self._call, leaf, number)
         return language_type(leaf) if isinstance(leaf, ForeignType) else leaf
 
-    def _call(self, body: ModelGraph, number: int, *arguments: Tensor) -> list[Tensor]:
+    def _call(self, subgraph: Subgraph, number: int, *arguments: Tensor) -> list[Tensor]:
         """Translates the body of a branch or a loop. A definition may ask for that more than once."""
-        level = self._levels[number]
+        level, body, defined = self._levels[number], subgraph.graph, []
         name = level.scope.name
         level.tensors.update(zip(body.inputs, arguments, strict=True))
         self._used.update(body.roots, *[operation.inputs for operation in body.operations])
         for operation in body.operations:
             try:
-                self._translate(operation, number, ())
+                defined += self._translate(operation, number, ())
             except pu.UnsupportedError as refusal:
                 raise pu.UnsupportedError(f"its body has {operation.label}, and {refusal}") from refusal
-        level.scope.name = name
+        level.scope.name, self._defined_bodies[subgraph] = name, Subgraph(replace(body, operations=defined))
         return [self._tensor(value, number) for value in body.outputs]
 
     def _dynamic_number(self, operation: Operation, parameter: str, number: Symbolic) -> Any:
@@ -362,7 +376,7 @@ class GraphTranslator:
             outputs = [value for value in needed if self._level_of.get(value) == number and value.constant is None]
             if number % 2 and (outputs or level.scope.checks or level.in_place):
                 part = self._part(name if number == 1 else f"{name}_{number // 2}", number, outputs)
-                needed |= dict.fromkeys(part.inputs)
+                needed |= dict.fromkeys([*part.inputs, *(part.looping.inputs if part.looping else ())])
                 steps.append(part)
         if self._seed is not None and self._seed.result in needed:
             steps.append(Fallback(self._seed, ""))
@@ -383,6 +397,10 @@ class GraphTranslator:
     def _output_tensors(self, number: int, outputs: list[TensorValue]) -> list[Tensor]:
         return [self._tensor(value, number) for value in outputs]
 
+    def _flagged(self, checks: list[DataCheck]) -> list[DataCheck]:
+        """Those that the pipeline reports by a result."""
+        return checks
+
     def _part(
         self,
         name: str,
@@ -396,16 +414,20 @@ class GraphTranslator:
         funcs: list[pu.Func] = []
         for position, tensor in enumerate(self._output_tensors(number, outputs)):
             funcs.append(_as_output(tensor, names[position] if names else f"output_{position}", funcs))
-        funcs += [check.failed for check in level.scope.checks]
+        flagged = self._flagged(level.scope.checks)
+        funcs += [check.failed for check in flagged]
         listed: Any = inputs and [
             each if isinstance(each, pu.Param) else self._tensor(each, number).source for each in inputs
         ]
         returned = funcs[0] if len(funcs) == 1 and inputs is not None else funcs
         pipeline = pu.Pipeline(identifier(name), listed, returned, updates=list(level.in_place.values()))
-        messages = [f"{check.failed.where}: {check.message}." for check in level.scope.checks]
-        loops = {n: check.limit for n, check in enumerate(level.scope.checks, len(outputs)) if check.limit}
+        loops = {n: check.limit for n, check in enumerate(flagged, len(outputs)) if check.limit}
         arrays = [level.imported[each] for each in pipeline.inputs if isinstance(each, pu.Input)]
-        return Part(pipeline, arrays, outputs, messages, loops, list(level.in_place))
+        kinds, looping = {check.text: check.kind for check in level.scope.checks}, None
+        if level.has_loops and level.scope.max_steps is None:
+            whole = replace(self._graph, state={}, updates={}, sizes=self._sizes)
+            looping = replace(whole, inputs=inputs_of(level.operations), operations=level.operations, outputs=outputs)
+        return Part(pipeline, arrays, outputs, [c.text for c in flagged], loops, list(level.in_place), kinds, looping)
 
 
 def _seed_operation() -> Operation:

@@ -16,7 +16,7 @@ from ..promotion import convert
 from ..registry import complex_operator, operator
 from ..scope import DataCheck, current_scope
 from ..sizes import Extent, is_fixed, larger, most, same, same_shape, smaller
-from ..step_limits import FIRST_LIMIT, HIGHEST_LIMIT
+from ..step_limits import FIRST_LIMIT, HIGHEST_LIMIT, limit_name
 from ..tensor import Scalar, Tensor, define, new_func, splat
 from .views import reshape
 
@@ -145,8 +145,8 @@ def loop(
             scope.loop_steps.pop()
 
     if going is None and not isinstance(count, Tensor):
-        if is_fixed(count) and count > HIGHEST_LIMIT:
-            raise pu.UnsupportedError(f"a loop may have at most {HIGHEST_LIMIT:,} steps")
+        if is_fixed(count) and count > HIGHEST_LIMIT and current_scope().max_steps is not None:
+            raise pu.UnsupportedError(f"a loop in one pipeline may have at most {HIGHEST_LIMIT:,} steps")
         return _counted_loop(larger(count, 0), carried, run_body)
     if scanned:
         raise pu.UnsupportedError(_ROWS_NEED_A_COUNT)
@@ -171,7 +171,7 @@ def _counted_loop(count: Extent, carried: Sequence[Tensor], body: Body) -> list[
 def _open_loop(count: Extent, going: Tensor | Scalar, carried: Sequence[Tensor], body: Body) -> list[Tensor]:
     """Its first state counts the steps that are known to be needed: those so far, and one more if the loop goes on."""
     scope = current_scope()
-    name, is_bounded = f"{scope.name}_limit", count is not None and not isinstance(count, Tensor)
+    name, is_bounded = limit_name(scope.name), count is not None and not isinstance(count, Tensor)
 
     def needed(done: Any, goes_on: Tensor | Scalar) -> Tensor:
         holds = _only_element(goes_on, pu.bool_)

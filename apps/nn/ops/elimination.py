@@ -18,8 +18,6 @@ from ..tensor import Index, Tensor, define, require, splat
 from .control_flow import stepped
 from .views import squeeze, transpose, unsqueeze
 
-BAD_MATRIX = "A matrix is"  # The messages of the checks on matrices start with this.
-
 _MAX_ORDER = 512
 
 
@@ -58,7 +56,7 @@ def _first_failure(a: Tensor, fails: Callable[[pu.Expr], pu.Expr]) -> Tensor:
 @operator("_linalg_check_errors")
 def check_info(info: Tensor, api_name: str = "", is_matrix: bool = True) -> None:
     problem = "not positive-definite" if "cholesky" in api_name else "singular"
-    require(info.shape, lambda i: info[i] == 0, f"{BAD_MATRIX} {problem}")
+    require(info.shape, lambda i: info[i] == 0, f"A matrix is {problem}", kind="matrix")
 
 
 def _exchanged(position: pu.Expr, a: pu.Expr, b: pu.Expr) -> pu.Expr:

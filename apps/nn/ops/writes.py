@@ -31,6 +31,11 @@ class Scatter:
     condition: pu.Expr | None = None
     adds: bool = False
 
+    def only_if(self, condition: pu.Expr | None) -> Scatter:
+        if condition is None:
+            return self
+        return replace(self, condition=condition if self.condition is None else self.condition & condition)
+
     def apply(self, func: pu.Func) -> None:
         value = convert(self.value, func.dtype)
         value = func[self.at] + value if self.adds else value

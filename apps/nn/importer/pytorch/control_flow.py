@@ -47,6 +47,15 @@ def control_flow_steps(operation: Operation, guards: Guards) -> list[Operation]:
     return [*before, Operation(operation.name, "pumice::loop", arguments, operation.result, operation.where)]
 
 
+def may_loop(operation: Operation) -> bool:
+    """Whether it is a loop, or a branch with one somewhere inside."""
+    if operation.kind != "cond":
+        return operation.kind in CONTROL_FLOW
+    bodies = [each for branch in operation.arguments["args"][1:3] for each in branch.modules()]
+    nodes = [node for body in bodies if isinstance(body, torch.fx.GraphModule) for node in body.graph.nodes]
+    return any(getattr(node.target, "__name__", "") in CONTROL_FLOW[1:] for node in nodes)
+
+
 def _is_variable(operand: Any) -> bool:
     return isinstance(operand, TensorValue) and operand.constant is None
 
