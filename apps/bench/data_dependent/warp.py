@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -10,6 +12,7 @@ import pumice as pu
 from numpy.typing import NDArray
 
 from ..registry import Case
+from ..timers import call_and_wait
 
 Array = NDArray[Any]
 
@@ -44,6 +47,20 @@ def reference(image: Array, grid: Array, cotangent: Array) -> tuple[Array, Array
     return by_image, by_grid
 
 
+def _by_grid_sample(torch: Any, image: Any, grid: Any) -> Any:
+    return torch.nn.functional.grid_sample(image[None], grid[None], padding_mode="border", align_corners=True)[0]
+
+
+def _by_indexing(torch: Any, image: Any, grid: Any) -> Any:
+    """The formula of `algorithm`, for PyTorch to differentiate as `pu.grad` does. Its sums are repeatable too."""
+    _, height, width = image.shape
+    across, down = (grid[..., 0] + 1) * ((width - 1) / 2), (grid[..., 1] + 1) * ((height - 1) / 2)
+    columns = [(across.floor().long() + step).clamp(0, width - 1) for step in (0, 1)]
+    rows = [(down.floor().long() + step).clamp(0, height - 1) for step in (0, 1)]
+    lines = [torch.lerp(*[image[:, row, column] for column in columns], across - across.floor()) for row in rows]
+    return torch.lerp(*lines, down - down.floor())
+
+
 def case(height: int, width: int) -> Case:
     """A smooth displacement of up to 20 pixels, as in optical flow, of an RGB image."""
     random = np.random.default_rng(0)
@@ -66,9 +83,18 @@ def case(height: int, width: int) -> Case:
         arrays = cotangent[None], image[None], grid[None]
         return torch.ops.aten.grid_sampler_2d_backward(*arrays, bilinear, border, True, [True, True])
 
+    def extras(device: pu.Device, torch: Any) -> Iterator[tuple[str, float]]:
+        if torch is None:
+            return
+        leaves = [torch.from_numpy(each).cuda().requires_grad_() for each in (image, grid)]
+        weights = torch.from_numpy(cotangent).cuda()
+        for name, forward in {"the same formula": _by_indexing, "grid_sample": _by_grid_sample}.items():
+            backward = partial(torch.autograd.grad, forward(torch, *leaves), leaves, weights, retain_graph=True)
+            yield f"PyTorch's backward pass of {name}, ms", call_and_wait(backward, torch.cuda.synchronize) * 1e3
+
     moved = 3 * image.nbytes + 2 * grid.nbytes
-    arguments = [image, grid, cotangent]
-    return Case(f"3x{height}x{width}", algorithm(3, height, width), None, arguments, check, bytes=moved, peer=peer)
+    pipeline, arguments = algorithm(3, height, width), [image, grid, cotangent]
+    return Case(f"3x{height}x{width}", pipeline, None, arguments, check, bytes=moved, peer=peer, extras=extras)
 
 
 def with_atomics(unscheduled: Case) -> Case:
@@ -87,4 +113,4 @@ def with_atomics(unscheduled: Case) -> Case:
     for slope in unscheduled.pipeline.uses(by_grid):
         if isinstance(slope, pu.Func):
             s[slope].compute_at(by_grid, thread).update(0).unroll(pu.Var("rc"))
-    return replace(unscheduled, schedule=s)
+    return replace(unscheduled, schedule=s, extras=None)
