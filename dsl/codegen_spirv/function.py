@@ -71,11 +71,13 @@ class FunctionBuilder:
             self._builtins[name] = components
         return self._builtins[name]
 
-    def opaque_zero(self, dtype: DType) -> Id:
-        """An integer zero that the driver can't see to be one."""
+    def opaque_true(self) -> Id:
+        """A condition that always holds, though the driver can't see that."""
         group, groups = self.builtin(BuiltIn.WorkgroupId, 3)[0], self.builtin(BuiltIn.NumWorkgroups, 3)[0]
-        always = self.pure(Opcode.ULessThan, self.bool, group, groups)
-        return self.select(dtype, always, self.module.constant(dtype, 0), self.module.constant(dtype, 1))
+        return self.pure(Opcode.ULessThan, self.bool, group, groups)
+
+    def opaque_zero(self, dtype: DType) -> Id:
+        return self.select(dtype, self.opaque_true(), self.module.constant(dtype, 0), self.module.constant(dtype, 1))
 
     def glsl(self, name: str, dtype: DType, *operands: Id) -> Id:
         return self.pure(Opcode.ExtInst, self.module.scalar(dtype), self.module.glsl, GLSL[name], *operands)

@@ -6,7 +6,7 @@ from collections import defaultdict
 from dataclasses import dataclass, field
 from math import gcd
 
-from pumice.runtime.dtypes import i32
+from pumice.runtime.dtypes import i32, i64, u64
 
 from ..ir import index as ix
 from ..ir import statements as st
@@ -28,11 +28,12 @@ class Usage:
 class Survey:
     def __init__(self, body: st.Body) -> None:
         self.usage: defaultdict[Buffer, Usage] = defaultdict(Usage)  # in the order of `buffers_used`
-        self.has_fragments = self.has_global_barrier = False
+        self.has_fragments = self.has_global_barrier = self.has_wide_integers = False
         self.rebound: set[Node] = set()  # variables that several Lets bind, because a body was copied
         negations: set[Node] = set()
         extrema: list[Node] = []
         for node in walk(st.expressions(body)):
+            self.has_wide_integers |= node.dtype in (i64, u64)
             if isinstance(node, Increment):
                 self._access(node.buffer, node.args[0]).atomics.add(Op.ADD)
             elif isinstance(node, BufferRead):

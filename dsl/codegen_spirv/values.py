@@ -18,7 +18,7 @@ from ..ir.expressions import Builtin, HardwareId, Shuffle
 from ..ir.index import TRUE
 from ..ir.node import Node, Op
 from ..ir.statements import KernelIR
-from .arithmetic import RULES, extremum_beside_negations
+from .arithmetic import RULES, extremum_beside_negations, mask_beside_wide_integers
 from .cells import Cell, Packed, unpack
 from .function import FunctionBuilder
 from .launch import LaunchValues
@@ -48,6 +48,8 @@ class Values:
         self._rules[Op.LANE], self._rules[Op.SHUFFLE] = _lane, self._shuffle
         if survey.negates_i32:  # A negation can reach a minimum through a variable, where only the driver sees it.
             self._rules[Op.MIN] = self._rules[Op.MAX] = extremum_beside_negations
+        if survey.has_wide_integers:
+            self._rules[Op.AND] = self._rules[Op.MOD] = mask_beside_wide_integers
         self._known: dict[Node, Any] = {}
         self._in_scope: list[Node] = []
         self._changeable = frozenset([*(b for b, usage in survey.usage.items() if usage.written), *survey.rebound])

@@ -102,6 +102,22 @@ def test_extremes_of_negated_integers(device, extremum, reference, negated):
     np.testing.assert_array_equal(pu.compile(out, device=device)(data), reference(-data, 1))
 
 
+@pytest.mark.parametrize("wide", [pu.i64, pu.u64])
+def test_the_low_bit_of_a_wide_integer_plus_a_flag(device, wide):
+    """If NVIDIA's driver sees the mask, it narrows each of these to one bit, and takes the quotient to be odd."""
+    a, b = pu.Input("a", wide, (512,)), pu.Input("b", wide, (512,))
+    quotient, flag = a[X] // b[X], a[X] % b[X] != 0
+    total, narrow = quotient + pu.cast(wide, flag), pu.cast(pu.i32, quotient) - pu.cast(pu.i32, flag)
+    outputs = [pu.Func(f"out{n}", (512,)) for n in range(4)]
+    for output, value in zip(outputs, (total % 2, 1 & total, narrow & 1, pu.cast(pu.i32, total) % 2), strict=True):
+        output[X] = value
+    x, y = np.random.default_rng(0).integers(1, 99, (2, 512)).astype(wide.numpy)
+    for output in outputs:
+        compiled = pu.compile(output, device=device)
+        np.testing.assert_array_equal(compiled(a=x, b=y), (x // y + (x % y != 0)) % 2)
+        assert "NumWorkgroups" in disassemble(compiled.program.kernels[0].spirv)  # It hides the mask.
+
+
 @pytest.mark.parametrize(
     "formula", [lambda x: (3 - x) / 3, lambda x: (x - 3) * 0.7, lambda x: (x + 1e8) - 1e8, lambda x: 1e-9 + (x - 3)]
 )

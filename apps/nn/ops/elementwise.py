@@ -94,7 +94,7 @@ def truncated_quotient(a: pu.Expr, b: pu.Expr) -> pu.Expr:
         return pu.trunc(a / b)
     if not a.dtype.is_signed:
         return a // b
-    # Correcting a floored quotient would take more work, and NVIDIA's driver miscompiles that for some i64s.
+    # Dividing the magnitudes takes less work than correcting a floored quotient would.
     unsigned = {8: pu.u8, 16: pu.u16, 32: pu.u32, 64: pu.u64}[a.dtype.bits]
     size = pu.cast(a.dtype, pu.cast(unsigned, pu.abs(a)) // pu.cast(unsigned, pu.abs(b)))
     return pu.select((a < 0) ^ (b < 0), -size, size)
