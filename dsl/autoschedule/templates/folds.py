@@ -16,6 +16,7 @@ from ...frontend.directives import StageSchedule
 from ...frontend.variables import Var
 from ...ir.node import Node
 from ...lower.analysis.algorithm import Axis, FoldLoop, Function
+from ...lower.analysis.stacks import changed_row
 from ...tiling.integers import round_up
 from ..analysis.estimates import fixed_extent
 from ..analysis.graph import is_external
@@ -29,6 +30,7 @@ AxisMap = dict[tuple[Function, int], Axis | None]
 _MAX_VALUES_PER_THREAD = 48
 _MAX_VALUES_PER_CPU_THREAD = 1536  # There, values beyond the registers are in the cache, and barriers are slow.
 _CPU_LANES = 8
+_MAX_STACKED_ROWS = 64
 _MAX_REPEATED_STEPS = 256  # The steps of reductions that a point may take, although its neighbours take the same ones.
 # If a step has more operations than this, and there are few workgroups, a dispatch for each step is quicker.
 _MAX_STEP_OPERATIONS = 1 << 19
@@ -65,6 +67,8 @@ def match_fold(context: SchedulingContext, consumer: FusedNest, flow: Dataflow) 
         independent = [axis for axis in independent if axis not in axis_map]
     if any((func, d) not in axis_map for func in funcs for d in range(len(func.region))):
         return None  # The consumer doesn't depend on some Func of the fold.
+    if any(_is_long_stack(state) for state in fold.next_values):
+        return None
     repeating = _axes_that_repeat_work(context, members, independent, axis_map) if context.target.is_cpu else set()
     if repeating:
         independent = [axis for axis in independent if axis not in repeating]
@@ -83,6 +87,12 @@ def match_fold(context: SchedulingContext, consumer: FusedNest, flow: Dataflow) 
     for nest in members:
         nest.fused_into = consumer
     return kernel
+
+
+def _is_long_stack(state: Function) -> bool:
+    """Inside a kernel, each step visits every row of a stack. The host's loop visits only the one that changes."""
+    row = changed_row(state)
+    return row is not None and state.region[row.dimension].extent.hi > _MAX_STACKED_ROWS
 
 
 def _axes_that_repeat_work(

@@ -18,6 +18,7 @@ from ...ir.bounds import Box, Interval
 from ...ir.buffers import Space
 from ...ir.node import Node, Op
 from ..analysis.algorithm import Axis, FoldLoop, Function
+from ..analysis.stacks import changed_row
 from ..plan.errors import schedule_error
 from ..plan.loops import THREAD_ROLES, UNROLLED_ROLES, Loop, LoopNest, Role
 from ..plan.placements import LoopLevel, Placement, Plan
@@ -84,8 +85,9 @@ class _Placer:
 
     def place_all(self, members: Sequence[Placement]) -> None:
         root = self._root
-        sibling_boxes = {each: each.function.region for each in root.siblings}
-        self._instantiate(root, self._root_nest, root.function.region, (), self.fitter.workgroup.group, sibling_boxes)
+        box = self._root_box(root, self._root_nest)
+        sibling_boxes = {each: self._root_box(each, each.nests[0]) for each in root.siblings}
+        self._instantiate(root, self._root_nest, box, (), self.fitter.workgroup.group, sibling_boxes)
         for fold, group in _by_inner_fold(members):
             if fold is None:
                 self._place(group[0])
@@ -94,6 +96,18 @@ class _Placer:
             for member in group:
                 if member not in self.regions and member.fused_with is None:
                     self._unused.update(member.nests)
+
+    def _root_box(self, placement: Placement, nest: LoopNest) -> Box:
+        """All of its region, or of a stack and its next value, only the row that a step changes."""
+        function, readers = placement.function, self._readers[placement.function]
+        if function.fold is None or nest.stage.function is not function:
+            return function.region
+        if function.is_state:
+            row = changed_row(function) if nest.stage.number else None
+        else:
+            state = readers[0].stage.function if len(readers) == 1 else None
+            row = changed_row(state) if state and function.fold.next_values.get(state) is function else None
+        return row.within(function.region) if row else function.region
 
     def realization(self, placement: Placement) -> Realization:
         region, stages = self.regions[placement], tuple(self.instances[nest] for nest in placement.nests)
