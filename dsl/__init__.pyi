@@ -84,6 +84,8 @@ from .frontend.math import signbit as signbit
 from .frontend.math import sin as sin
 from .frontend.math import sinh as sinh
 from .frontend.math import sqrt as sqrt
+from .frontend.math import strict_add as strict_add
+from .frontend.math import strict_mul as strict_mul
 from .frontend.math import tan as tan
 from .frontend.math import tanh as tanh
 from .frontend.math import trunc as trunc

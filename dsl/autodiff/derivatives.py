@@ -69,6 +69,8 @@ DERIVATIVES: dict[str, Callable[..., tuple[Any, ...]]] = {
     "fmod": _remainder,
     "remainder": _remainder,
     "power": _power,
+    "strict_add": lambda y, a, b: (1, 1),
+    "strict_mul": lambda y, a, b: (b, a),
     "fma": lambda y, a, b, c: (b, a, 1),
     "lerp": lambda y, start, end, weight: (1 - weight, weight, end - start),
     "fast_exp": lambda y, x: (y,),

@@ -73,6 +73,8 @@ erf = _unary("erf", "The error function.")
 erfc = _unary("erfc", "1 - erf(x), accurate for large x.")
 sigmoid = _unary("sigmoid", "1 / (1 + exp(-x)).")
 copysign = _binary("copysign", "The magnitude of a with the sign of b.")
+strict_add = _binary("strict_add", "a + b, rounded as written: never fused with a product, nor reordered.")
+strict_mul = _binary("strict_mul", "a * b, rounded as written: never fused with a sum, nor reordered.")
 fmod = _binary("fmod", "The remainder of a / b with the sign of a. `%` gives the one with the sign of b.")
 
 floor = _rounding("floor", "Rounds down.")

@@ -57,6 +57,8 @@ _NOT_IN_NUMPY: dict[str, Callable[..., Data]] = {
     "rsqrt": lambda x: 1 / np.sqrt(x),
     "sigmoid": lambda x: np.exp(np.minimum(x, 0)) / (1 + np.exp(-np.abs(x))),
     "lerp": lambda a, b, t: np.where(t < 0.5, a + t * (b - a), b - (1 - t) * (b - a)),
+    "strict_add": np.add,
+    "strict_mul": np.multiply,
     "fma": lambda a, b, c: (a.astype(np.longdouble) * b + c).astype(np.float64),
 }
 

@@ -64,3 +64,13 @@ def test_result_types():
     assert [result.dtype for result in results] == [pu.f32, pu.u8, pu.u8, pu.f32, pu.f16, pu.f16, pu.bool_]
     with pytest.raises(pu.DefinitionError, match="two bools"):
         pu.power(n > 1, n > 2)
+
+
+@pytest.mark.parametrize("dtype", [np.float16, np.float32, np.float64])
+def test_strict_arithmetic_is_neither_fused_nor_reordered(dtype, device):
+    def formula(add, times, a, b):
+        return add(add(times(times(a, 3.1), 7.3), times(a, b)), -b)
+
+    a, b = np.random.default_rng(0).uniform(1, 2, (2, 1000)).astype(dtype)
+    found = run_on(device, lambda a, b: formula(pu.strict_add, pu.strict_mul, a, b), a, b)
+    assert_array_equal(found, formula(np.add, np.multiply, a, b))

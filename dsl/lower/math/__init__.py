@@ -16,7 +16,7 @@ from ...ir.node import Node, index_type
 from . import bits, exponential, floats, logarithm, powers, remainders, rounding, trigonometry
 from .coefficients import LN2
 from .exponential import LOG2_E
-from .terms import Term, at_most, fma, native, select, strict_fma
+from .terms import Term, at_most, fma, native, select, strict_add, strict_fma, strict_mul
 
 Formulas = dict[str, Callable[..., Term]]
 
@@ -42,7 +42,7 @@ _ON_FLOATS: Formulas = {
     **_by_name(powers.sqrt, powers.rsqrt, powers.cbrt, powers.hypot, powers.power),
     **_by_name(remainders.fmod, remainders.remainder, remainders.floor_divide),
     **_by_name(floats.isnan, floats.isinf, floats.isfinite, floats.signbit, floats.copysign, fma, abs),
-    **_by_name(rounding.floor, rounding.ceil, rounding.trunc, rounding.rint),
+    **_by_name(rounding.floor, rounding.ceil, rounding.trunc, rounding.rint, strict_add, strict_mul),
     "sign": lambda x: select(x.equals(0), 0, select(abs(x) > 0, floats.copysign(x.like(1), x), x)),
     "lerp": lambda start, end, weight: strict_fma(weight, end, strict_fma(-weight, start, start)),
 }
