@@ -10,12 +10,24 @@ import onnx
 import pumice as pu
 from onnx.backend import base
 
-from .files import load_model
+from .files import all_nodes, load_model, node_label
 from .session import InferenceSession
 from .survey import require_supported
 from .table import NEWEST_OPSET
 
 __all__ = ["VulkanBackend", "VulkanBackendRep", "is_compatible", "prepare", "run_model", "run_node", "supports_device"]
+
+_RANDOM = {"Bernoulli", "Multinomial", "RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike"}
+
+
+def _require_repeatable(model: onnx.ModelProto, seed: int | None) -> None:
+    """This interface is for comparing runtimes, and results that change with each run can't be compared."""
+    nodes = [node for body in (model.graph, *model.functions) for node in all_nodes(body.node)]
+    if seed is None and (drawing := [node_label(node) for node in nodes if node.op_type in _RANDOM]):
+        raise pu.UnsupportedError(
+            f"The node {drawing[0]} draws random numbers, so no result can be expected of the model. "
+            "Give seed= to make its runs repeatable, or use an InferenceSession."
+        )
 
 
 class VulkanBackendRep(base.BackendRep):
@@ -46,8 +58,9 @@ class VulkanBackend(base.Backend):
 
     @classmethod
     def is_compatible(cls, model: onnx.ModelProto, device: str = "CPU", **kwargs: Any) -> bool:
-        """Whether Pumice has all of the model's operators, attributes and types."""
+        """Whether Pumice has all of the model's operators, attributes and types, and any seed that it needs."""
         try:
+            _require_repeatable(load_model(model), kwargs.get("seed"))
             require_supported(load_model(model))
         except pu.UnsupportedError:
             return False
@@ -55,10 +68,15 @@ class VulkanBackend(base.Backend):
 
     @classmethod
     def prepare(cls, model: onnx.ModelProto, device: str = "CPU", **kwargs: Any) -> VulkanBackendRep:
-        """The keyword `precision` is the session's. The variable PUMICE_DEVICE chooses the Vulkan device."""
+        """The keywords `precision` and `seed` are the session's, and a model that draws random numbers needs a seed.
+
+        The variable PUMICE_DEVICE chooses the Vulkan device.
+        """
         if not cls.supports_device(device):
             raise pu.UnsupportedError(f'The device is {device!r}. Give "CPU", which is where the arrays are.')
-        return VulkanBackendRep(InferenceSession(model, precision=kwargs.get("precision")))
+        session = InferenceSession(model, precision=kwargs.get("precision"), seed=kwargs.get("seed"))
+        _require_repeatable(load_model(model), kwargs.get("seed"))
+        return VulkanBackendRep(session)
 
     @classmethod
     def run_node(

@@ -15,7 +15,7 @@ from ..nn.importer.graph import TensorValue
 from .feeds import FeedChecker, required_inputs
 from .files import ModelSource, load_model, needed_nodes
 from .graphs import require_precision
-from .plans import PlanRecorder, new_seed
+from .plans import PlanRecorder
 from .reader import initializers
 from .survey import require_supported
 
@@ -43,7 +43,7 @@ def compare_onnx(
     if isinstance(inputs, tuple | list):
         inputs = dict(zip([each.name for each in required_inputs(model.graph)], inputs))
     feeds, outputs = FeedChecker(model.graph).checked(inputs), [each.name for each in model.graph.output]
-    recorder = PlanRecorder(model, initializers(model.graph), feeds, device, precision, new_seed(), True)
+    recorder = PlanRecorder(model, initializers(model.graph), feeds, device, precision, seed=0, keeps_every_value=True)
     recorder.record(outputs)
     watched: dict[TensorValue, tuple[str, onnx.NodeProto]] = {}
     for node in needed_nodes(model.graph.node, outputs):

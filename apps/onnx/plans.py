@@ -9,7 +9,6 @@ to new symbols, and reading goes on. So a model in which no size depends on data
 
 from __future__ import annotations
 
-import random
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
@@ -36,7 +35,6 @@ from .reader import GraphReader
 # An integer on the device, and the messages of some checks. If positive, it is the number of the first that failed.
 CheckFlag: TypeAlias = tuple[Any, Sequence[str]]
 _REMEMBERED_SIZES = 1024
-_seeds = random.SystemRandom()
 
 
 @dataclass
@@ -167,10 +165,6 @@ class CallPlan:
             return array.checked(partial(raise_failures, state.flags)) if state.flags else array
 
         return list(map_leaves(result, self.outputs))
-
-
-def new_seed() -> int:
-    return _seeds.getrandbits(63)
 
 
 class PlanRecorder:

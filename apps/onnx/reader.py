@@ -22,6 +22,7 @@ from ..nn.importer.graph import TensorValue, leaves, values_in
 from . import ops as ops  # Importing the operators fills the table.
 from .builder import GraphBuilder, identifier, shape_of, type_of
 from .files import AGAIN, names_read, needed_nodes, node_label
+from .ops.phases import as_phase, phase_names
 from .survey import local_functions, node_problems, opsets_of, plain_attribute
 from .table import domain_of, reader_of, schema_of, users_definition
 from .tensors import TYPE_CODES, PackedNibbles, stored_value
@@ -40,6 +41,7 @@ class _Frame:
     attributes: Mapping[str, AttributeProto] = field(default_factory=dict)  # those that a function was called with
     caller: str = ""  # the label of the node that called the function
     depth: int = 0
+    phases: set[str] = field(default_factory=set)  # the names that hold the phase of an oscillator
 
 
 def initializers(graph: onnx.GraphProto) -> dict[str, Any]:
@@ -82,6 +84,7 @@ class GraphReader:
         ordered = needed_nodes(nodes, outputs)
         reads = [set() if node.op_type in ("Shape", "Size") else names_read(node) for node in ordered]
         uses = Counter([*outputs, *[name for names in reads for name in names]])
+        frame.phases = phase_names(ordered)
         self._open.append((frame, uses))
         try:
             for node, names in zip(ordered, reads):
@@ -132,7 +135,9 @@ class GraphReader:
             assert reader is not None
             if schema is None:
                 _require_parameters(reader.read, [self._graph, *inputs], attributes)
-            return reader.read(self._graph, *inputs, **attributes)
+            result = reader.read(self._graph, *inputs, **attributes)
+            is_phase = not frame.phases.isdisjoint(node.output)
+            return as_phase(self._graph, node.op_type, inputs, attributes, result) if is_phase else result
         assert schema is not None
         defaults = [each.default_value for each in schema.attributes.values() if each.default_value.name]
         if (function := _standard_function(schema, opset, node, inputs)) is None:  # Some need to know a size.

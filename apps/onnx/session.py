@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import operator
+import random
 import threading
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -15,7 +17,7 @@ from ..nn.importer.graph import leaves
 from .feeds import FeedChecker, NodeArg, required_inputs
 from .files import ModelSource, load_model, without_weights
 from .graphs import require_precision
-from .plans import CallPlan, PlanRecorder, Segment, new_seed
+from .plans import CallPlan, PlanRecorder, Segment
 from .reader import initializers
 from .survey import require_supported
 
@@ -83,6 +85,7 @@ class InferenceSession:
     """Runs an ONNX model on a Vulkan device. The first call compiles it, with tiles chosen for that call's sizes.
 
     The model is a path, its bytes or a ModelProto. `precision="fp16"` lets products round their operands to f16.
+    With a `seed`, the calls draw the same random numbers as those of any other session with that seed.
     `sess_options`, `providers` and `provider_options` are there so that code for ONNX Runtime runs, and have no effect.
     """
 
@@ -95,6 +98,7 @@ class InferenceSession:
         *,
         device: pu.Device | int | str | None = None,
         precision: str | None = None,
+        seed: int | None = None,
     ) -> None:
         require_precision(precision)
         model, self._precision = load_model(path_or_bytes), precision
@@ -105,6 +109,7 @@ class InferenceSession:
         self._output_names = tuple(each.name for each in graph.output)
         self.device = pu.get_device(device)
         self._plans: list[tuple[tuple[str, ...], CallPlan]] = []  # with the outputs that each gives, the latest first
+        self._seeds = random.SystemRandom() if seed is None else random.Random(operator.index(seed))
         self._recording = threading.Lock()
 
     def get_inputs(self) -> list[NodeArg]:
@@ -146,7 +151,8 @@ class InferenceSession:
         self, output_names: Sequence[str] | None, input_feed: Mapping[str, Any], run_options: Any = None
     ) -> list[Any]:
         """The named outputs, or all for None, as NumPy arrays. If a feed is a device array, they are device arrays."""
-        names, feeds, seed = self._checked_names(output_names), self._feeds.checked(input_feed), new_seed()
+        names, feeds = self._checked_names(output_names), self._feeds.checked(input_feed)
+        seed = self._seeds.getrandbits(63)
         stays_on_device = DeviceArray in map(type, leaves(feeds))
         tried = self._plans
         if (results := self._replayed(tried, names, feeds, seed, stays_on_device)) is not None:

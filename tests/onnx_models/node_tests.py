@@ -19,16 +19,6 @@ import onnx
 import pumice as pu
 from pumice.apps.onnx import backend
 
-# These expect values that only NumPy's own evaluation gives. Each has the (rtol, atol) that it must meet instead.
-INEXACT = {
-    # Zeros and ones that NumPy drew at random.
-    **dict.fromkeys(["test_bernoulli_double", "test_bernoulli_double_expanded"], (0, 1)),
-    # NumPy's f32 transform gives 1.9e-7 where the true value is 0, and the tolerance is 1e-7.
-    **dict.fromkeys(["test_dft_inverse", "test_dft_inverse_opset19"], (1e-3, 1e-6)),
-    # NumPy rounds each step of the softmax to f16, which moves two results by one unit in the last place.
-    **dict.fromkeys(["test_attention_4d_causal_fp16", "test_attention_4d_causal_fp16_expanded"], (2e-3, 1e-7)),
-}
-
 
 @cache
 def cases():
@@ -66,11 +56,10 @@ def _assert_alike(found, expected, rtol, atol):
 def judged(name):
     """The outcome, and why."""
     case = cases()[name]
-    tolerances = INEXACT.get(name, (case.rtol, case.atol))
     try:
         prepared = backend.prepare(case.model)
         for inputs, expected in case.data_sets:
-            _assert_alike(list(prepared.run(_plain(list(inputs)))), _plain(list(expected)), *tolerances)
+            _assert_alike(list(prepared.run(_plain(list(inputs)))), _plain(list(expected)), case.rtol, case.atol)
     except pu.UnsupportedError as refusal:
         return "refused", " ".join(str(refusal).split())
     except AssertionError as difference:
@@ -78,7 +67,7 @@ def judged(name):
     except Exception as crash:  # The sweep goes on, and reports it.
         place = traceback.extract_tb(crash.__traceback__)[-1]
         return "wrong", f"{crash!r} at {place.filename}:{place.lineno}"
-    return "inexact" if name in INEXACT else "passed", ""
+    return "passed", ""
 
 
 def _timed(name):
@@ -105,7 +94,7 @@ def main():
             if options.output:
                 with open(options.output, "a") as file:
                     print(json.dumps(record), file=file)
-    print(", ".join(f"{counts[outcome]} {outcome}" for outcome in ("passed", "inexact", "refused", "wrong")))
+    print(", ".join(f"{counts[outcome]} {outcome}" for outcome in ("passed", "refused", "wrong")))
     return int(counts["wrong"] > 0)
 
 

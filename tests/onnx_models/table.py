@@ -48,7 +48,6 @@ Of the {totals.total():,} node tests of onnx {onnx.__version__}, on {device}:
 |---|---|---|
 | Passed | {totals["passed"]:,} | Within the test's own tolerance |
 | Refused | {totals["refused"]} | An `UnsupportedError`, mostly for strings or for the narrowest types |
-| Inexact | {totals["inexact"]} | It expects NumPy's own random draws or rounding errors; see `node_tests.INEXACT` |
 | Wrong | {totals["wrong"]} | Anything else |
 
 An operator has a reader of its own, or is inlined from the function that the standard gives for it.

@@ -7,7 +7,7 @@ import onnx
 import pumice as pu
 import pytest
 from onnx_models.support import assert_like_onnxruntime, floats, model, random
-from pumice.apps.onnx import InferenceSession, build, pipeline
+from pumice.apps.onnx import InferenceSession, backend, build, pipeline
 from pumice.apps.onnx.ops.short_frames import is_short, transform_matrix
 
 pytestmark = pytest.mark.usefixtures("device")
@@ -261,3 +261,28 @@ def test_random_tensors_are_drawn_anew():
         [a.mean(), a.std(), b.mean(), b.min(), b.max(), c.mean()], [3, 2, 1.5, 1, 2, 0.2], atol=0.06
     )
     assert abs(np.corrcoef([a, b, c, again]) - np.eye(4)).max() < 0.04
+
+
+def test_the_backend_draws_random_numbers_only_from_a_seed():
+    source, x = model("(float[n] x) => (float[n] y) { y = RandomUniformLike(x) }"), floats(100)
+    assert not backend.is_compatible(source) and backend.is_compatible(source, seed=1)
+    with pytest.raises(pu.UnsupportedError, match=r"'y' draws random numbers.*Give seed="):
+        backend.prepare(source)
+    runs = [
+        [each.run(x)[0].tolist() for _ in range(2)] for each in (backend.prepare(source, seed=n) for n in (1, 1, 2))
+    ]
+    assert runs[0] == runs[1] != runs[2] and runs[0][0] != runs[0][1]
+
+
+def test_an_oscillator_has_the_phases_of_onnxruntime():
+    """They pass 100,000, so a phase that is rounded in any other way moves its sine by 1e-2."""
+    source = model(
+        """(float[b, c, n] pitch) => (float[b, c, m] y) {
+            coarse = Resize<mode="linear">(pitch, , down)  turns = CumSum(coarse, axis)  angle = Mul(turns, tau)
+            scaled = Mul(hop, angle)  phase = Resize<mode="linear">(scaled, , up)  y = Sin(phase)
+        }""",
+        down=np.float32([1, 1, 1 / 300]), up=np.float32([1, 1, 300]), axis=2,
+        tau=np.float32(6.283), hop=np.float32(300),
+    )  # fmt: skip
+    feeds = [{"pitch": random.random(shape, np.float32)} for shape in [(2, 3, 45000), (1, 9, 600), (1, 1, 300)]]
+    assert_like_onnxruntime(source, *feeds, readings=None)

@@ -134,8 +134,7 @@ def kokoro_voice(folder):
 def test_kokoro(tmp_path):
     """It takes sines of f32 phases above 100,000, so only spectra can be compared.
 
-    If the style changes by 1e-6, ONNX Runtime's own magnitudes change by 2e-2, and their logarithms by 6e-3. The voice
-    must be a real one: with a random style the model gives loud noise, which such a change alters wholly.
+    The voice must be a real one: with a random style the model gives loud noise, which any rounding alters wholly.
     """
     path, voice = hf_hub_download(KOKORO, "onnx/model.onnx"), kokoro_voice(tmp_path)
     sessions = InferenceSession(path), reference(path)
@@ -144,4 +143,4 @@ def test_kokoro(tmp_path):
         ours, theirs = (each.run(None, feed)[0] for each in sessions)
         assert ours.shape == theirs.shape
         ours, theirs = (abs(stft(each, nperseg=1024)[2]) for each in (ours, theirs))
-        assert distance(np.log(ours + 1e-5), np.log(theirs + 1e-5)) < 2e-2 and distance(ours, theirs) < 5e-2
+        assert distance(np.log(ours + 1e-5), np.log(theirs + 1e-5)) < 2e-2 and distance(ours, theirs) < 2e-2

@@ -50,7 +50,10 @@ def attention(
 
     is_halved = current_scope().half_operands and value.dtype is pu.f32
     logits = define(shape, logit, "logits")
-    weights = normalized_exponentials(logits, -1, pu.f16 if is_halved else value.dtype, safe=zero_masked_rows)
+    dtype = pu.f16 if is_halved else value.dtype
+    if is_fixed(key.shape[-2]) and key.shape[-2] < _SHORTEST_SEQUENCE:
+        dtype = compute_type(dtype)  # So short a sum is no work for matrix units, which alone need rounded weights.
+    weights = normalized_exponentials(logits, -1, dtype, safe=zero_masked_rows)
     return to_dtype(matrix_product(weights, value), query.dtype)
 
 
