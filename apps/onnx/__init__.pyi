@@ -7,6 +7,7 @@ from .session import GraphOptimizationLevel as GraphOptimizationLevel
 from .session import InferenceSession as InferenceSession
 from .session import RunOptions as RunOptions
 from .session import SessionOptions as SessionOptions
+from .session import disable_telemetry_events as disable_telemetry_events
 from .session import get_available_providers as get_available_providers
 from .session import get_device as get_device
 from .session import set_default_logger_severity as set_default_logger_severity

@@ -81,6 +81,10 @@ def set_default_logger_severity(severity: int) -> None:
     """Has no effect, since a session logs nothing."""
 
 
+def disable_telemetry_events() -> None:
+    """Has no effect, since Pumice reports nothing to anyone."""
+
+
 class InferenceSession:
     """Runs an ONNX model on a Vulkan device. The first call compiles it, with tiles chosen for that call's sizes.
 

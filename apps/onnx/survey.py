@@ -47,7 +47,7 @@ def _require_well_formed(node: onnx.NodeProto, schema: OpSchema) -> None:
         f"lacks its input {p.name}" for p, name in zip(schema.inputs, node.input) if p.option == single and not name
     ]
     if not schema.min_input <= len(node.input) <= schema.max_input:
-        faults.append(f"has {len(node.input)} inputs")
+        faults.append(f"has {len(node.input)} inputs, which its version {schema.since_version} doesn't take")
     if len(node.output) > schema.max_output:
         faults.append(f"has {len(node.output)} outputs")
     for name, declared in schema.attributes.items():

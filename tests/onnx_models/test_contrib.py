@@ -10,6 +10,7 @@ CONSTANTS = {
     "g": floats(8), "b": floats(8), "w": floats(5, 8), "codes": random.integers(0, 256, (8, 8), np.uint8),
     "scales": abs(floats(8)) / 50, "zeros": random.integers(100, 150, 8, np.uint8), "bias": np.int32(floats(8) * 999),
     "s": np.float32(0.03), "z": np.uint8(120), "t": np.float32(0.047), "u": np.uint8(99),
+    "fine": np.float32(1 / 256), "none": np.uint8(0), "rows": [[7, -2], [0, 3]], "steps": floats(8, 1),
 }  # fmt: skip
 
 
@@ -29,6 +30,7 @@ def both(text, feed):
         "e = Exp(x) n, , , total = ms.SkipLayerNormalization<epsilon=0.1>(x, e, g, b, g) y = Mul(n, total)",
         "e = Exp(x) y = ms.SkipSimplifiedLayerNormalization<epsilon=0.1>(x, e, g, b)",
         "y = ms.FusedMatMul<alpha=0.5, transB=1>(x, w)",
+        "y = ms.GatherBlockQuantized<block_size=16>(codes, rows, steps)",
         "y = ms.DynamicQuantizeMatMul(x, codes, scales, zeros, b)",
     ],
 )
@@ -44,6 +46,9 @@ def test_operators_on_floats(nodes):
         "y = ms.QLinearMul(x, s, z, zeros, t, u, t, z)",
         "y = ms.QLinearSigmoid(x, s, z, s, u)",
         "y = ms.QLinearLeakyRelu<alpha=0.3>(x, s, z, t, u)",
+        "y = ms.QLinearSoftmax<opset=13, axis=1>(x, s, z, fine, none)",
+        "y = ms.QLinearSoftmax<opset=11, axis=1>(x, s, z, fine, none)",
+        "c = Less(x, z) y = ms.QLinearWhere(c, x, s, z, zeros, t, u, t, z)",
         "y = ms.QLinearGlobalAveragePool(x, s, z, t, u)",
         "y = ms.QLinearAveragePool<kernel_shape=[3], pads=[1, 1], strides=[2]>(x, s, z, t, u)",
         "y = ms.QLinearConcat<axis=1>(t, u, x, s, z, x, t, z)",

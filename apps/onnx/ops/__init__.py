@@ -21,5 +21,6 @@ from . import (  # noqa: F401
     shapes,
     signal,
     suppression,
+    transformers,
     unique,
 )

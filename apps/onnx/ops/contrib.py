@@ -9,7 +9,7 @@ import pumice as pu
 
 from ...nn.importer.graph import TensorValue
 from ..builder import GraphBuilder, type_of
-from ..table import Flag, reads
+from ..table import Flag, reader_of, reads
 from .axes import checked_axis
 from .elementwise import binary, leaky_relu
 from .normalization import layer_norm, rms_norm
@@ -142,6 +142,19 @@ def quantized_sigmoid(graph: GraphBuilder, *inputs: Any) -> Any:
 @reads("com.microsoft::QLinearLeakyRelu")
 def quantized_leaky_relu(graph: GraphBuilder, *inputs: Any, alpha: float = 0.01) -> Any:
     return _on_real_values(graph, inputs, 1, lambda x: leaky_relu(graph, x, alpha=alpha))
+
+
+@reads("com.microsoft::QLinearSoftmax")
+def quantized_softmax(graph: GraphBuilder, *inputs: Any, opset: int, axis: int = -1) -> Any:
+    softmax = reader_of("", "Softmax", opset)
+    if softmax is None:
+        raise pu.FormatError(f"there is no Softmax in its opset {opset}")
+    return _on_real_values(graph, inputs, 1, lambda x: softmax.read(graph, x, axis=axis))
+
+
+@reads("com.microsoft::QLinearWhere")
+def quantized_where(graph: GraphBuilder, condition: TensorValue, *inputs: Any) -> Any:
+    return _on_real_values(graph, inputs, 2, lambda a, b: graph.apply("where.self", *graph.aligned(condition, a, b)))
 
 
 @reads("com.microsoft::QLinearGlobalAveragePool")

@@ -22,6 +22,7 @@ from .axes import checked_axis
 from .convolution import conv
 from .creation import rounded_quotient
 from .elementwise import binary
+from .indexing import take
 from .products import aligned_factors
 from .shapes import padded_with, run_of
 from .windows import AutoPad, Numbers
@@ -302,3 +303,33 @@ def matmul_n_bits(
     weight = run_of(graph, _in_blocks(graph, codes, [1, block_size], scales, zeros, type_of(a)), 1, 0, K)
     a = graph.shaped_as(a, [*shape_of(a)[:-1], K], "its input")
     return graph.apply("linear", a, weight, bias and graph.shaped_as(bias, [N], "its bias"))
+
+
+@reads("com.microsoft::GatherBlockQuantized", takes_any_value=True)
+def gather_quantized(
+    graph: GraphBuilder,
+    table: Any,
+    indices: TensorValue,
+    scales: TensorValue,
+    zeros: Any = None,
+    *,
+    bits: Literal[2, 4, 8] = 4,
+    block_size: int = 128,
+    gather_axis: int = 0,
+    quantize_axis: int = 1,
+) -> Any:
+    """The table has a type of 4 bits, or else it is a matrix of bytes that are packed as for `MatMulNBits`."""
+    if block_size < 1:
+        raise pu.FormatError("its block_size must be positive")
+    if type(table) is PackedNibbles:
+        real = dequantize(graph, table, scales, zeros, axis=quantize_axis, block_size=block_size)
+    elif len(table.shape) == 2 and quantize_axis in (1, -1):
+        rows, count = table.shape[0], table.shape[1] * 8 // bits
+        blocks = math.ceil(count / block_size)
+        middle = graph.constant(np.broadcast_to(np.uint8(1 << bits - 1), (rows, blocks)))
+        codes, zeros = _fields(graph, table, rows, count, bits), zeros and _fields(graph, zeros, rows, blocks, bits)
+        scales = graph.reshape(scales, [rows, blocks])
+        real = _in_blocks(graph, codes, [1, block_size], scales, zeros or middle, type_of(scales))
+    else:
+        raise pu.UnsupportedError("a table of bytes must be a matrix whose blocks lie along its rows")
+    return take(graph, real, indices, axis=gather_axis)

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import wraps
 from typing import Any, Literal
 
 import pumice as pu
@@ -17,6 +19,7 @@ from ...nn.tensor import Index, Tensor, define, require
 from ..builder import GraphBuilder, shape_of, type_of
 from ..table import Flag, reads
 from .axes import require_length, require_rank
+from .elementwise import binary
 from .shapes import run_of
 
 Direction = Literal["forward", "reverse", "bidirectional"]
@@ -175,7 +178,7 @@ def _activations(names: Sequence[str], alphas: Sequence[float], betas: Sequence[
     return [(name.lower(), tuple(map(next, remaining, _ACTIVATIONS[name.lower()][1]))) for name in names]
 
 
-def _register(op_type: str, cell: Callable[..., list[Tensor]], gates: int, usual: Sequence[str]) -> None:
+def _register(op_type: str, cell: Callable[..., list[Tensor]], gates: int, usual: Sequence[str]) -> Callable[..., Any]:
     state_count = 2 if op_type == "LSTM" else 1
 
     @reads(op_type, since=7)
@@ -230,7 +233,30 @@ def _register(op_type: str, cell: Callable[..., list[Tensor]], gates: int, usual
         last = [graph.permute(each, [1, 0, 2]) if layout else each for each in results[:state_count]]
         return (graph.permute(results[-1], [2, 0, 1, 3] if layout else range(4)) if gives_steps else None), *last
 
+    return read
+
 
 _register("RNN", _plain_cell, 1, ["Tanh"])
 _register("GRU", _gru_cell, 3, ["Sigmoid", "Tanh"])
-_register("LSTM", _lstm_cell, 4, ["Sigmoid", "Tanh", "Tanh"])
+_lstm = _register("LSTM", _lstm_cell, 4, ["Sigmoid", "Tanh", "Tanh"])
+
+
+@reads("com.microsoft::DynamicQuantizeLSTM")
+@wraps(_lstm)
+def quantized_lstm(graph: GraphBuilder, x: TensorValue, *inputs: Any, **attributes: Any) -> Any:
+    """An LSTM whose two weights are transposed bytes. Their scales and zero points follow the usual inputs.
+
+    ONNX Runtime also rounds the input and the state to bytes at each step. Here they stay floats.
+    """
+
+    def real(codes: TensorValue, *parameters: TensorValue) -> TensorValue:
+        require_rank(codes.shape, [3], "a weight")
+        scale, zero = (
+            graph.reshape(each, [*shape_of(each)[:1], 1, math.prod(shape_of(each)[1:])]) for each in parameters
+        )
+        centred = binary(graph, "sub.Tensor", graph.cast(codes, type_of(x)), graph.cast(zero, type_of(x)))
+        return graph.permute(binary(graph, "mul.Tensor", centred, scale), [0, 2, 1])
+
+    if len(inputs) != 11 or not all(inputs[:2] + inputs[7:]):
+        raise pu.FormatError("it needs two weights, and a scale and a zero point for each")
+    return _lstm(graph, x, real(inputs[0], *inputs[7:9]), real(inputs[1], *inputs[9:]), *inputs[2:7], **attributes)
