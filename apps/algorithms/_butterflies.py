@@ -32,12 +32,25 @@ def butterfly(points: Sequence[Any], sign: int) -> list[Any]:
     radix = 4 if n % 4 == 0 and n > 4 else prime_factors(n)[0]
     if radix == n:
         return _odd_butterfly(points, sign)
+    if radix != 4:
+        return _decimated_in_frequency(points, radix, sign)
     parts = [butterfly(points[start::radix], sign) for start in range(radix)]
     columns = [
         butterfly([_rotated(part[k], sign * start * k, n) for start, part in enumerate(parts)], sign)
         for k in range(n // radix)
     ]
     return [column[row] for row in range(radix) for column in columns]
+
+
+def _decimated_in_frequency(points: Sequence[Any], radix: int, sign: int) -> list[Any]:
+    """Takes the smallest factor first, as FFTPACK does, so a short transform is rounded much as NumPy's is."""
+    n, rest = len(points), len(points) // radix
+    columns = [butterfly(points[start::rest], sign) for start in range(rest)]
+    parts = [
+        butterfly([_rotated(column[k], sign * start * k, n) for start, column in enumerate(columns)], sign)
+        for k in range(radix)
+    ]
+    return [part[row] for row in range(rest) for part in parts]
 
 
 def _odd_butterfly(points: Sequence[Any], sign: int) -> list[Any]:

@@ -11,7 +11,7 @@ SLICE = """
     logsoftmax_small_log_probability_float32_axis_0_expanded loop11 maxpool_with_argmax_2d_precomputed_strides
     qlinearconv reduce_log_sum_exp_keepdims_random reflect_pad resize_downsample_sizes_cubic_antialias scan9_sum
     scatternd_add sequence_insert_at_front slice_neg_steps stft top_k
-    unpack_3bit
+    unpack_3bit attention_4d_causal_fp16 dft_inverse
 """.split()  # noqa: SIM905
 
 
