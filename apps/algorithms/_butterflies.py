@@ -4,12 +4,15 @@ from __future__ import annotations
 
 import cmath
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import reduce
-from operator import add
+from operator import add, mul
 from typing import Any
 
 import pumice as pu
+
+# Multiplies a complex expression by a constant.
+Product = Callable[[Any, complex], Any]
 
 
 def prime_factors(number: int) -> list[int]:
@@ -24,36 +27,36 @@ def prime_factors(number: int) -> list[int]:
     return [*factors, number] if number > 1 else factors
 
 
-def butterfly(points: Sequence[Any], sign: int) -> list[Any]:
+def strict_product(z: Any, factor: complex) -> Any:
+    """z * factor, with each real product rounded, whether or not the device would fuse it with a sum."""
+    real, imaginary = pu.strict_mul(z.real, factor.real), pu.strict_mul(z.imag, factor.real)
+    if factor.imag:
+        real, imaginary = real - pu.strict_mul(z.imag, factor.imag), imaginary + pu.strict_mul(z.real, factor.imag)
+    return pu.complex(real, imaginary)
+
+
+def butterfly(points: Sequence[Any], sign: int, times: Product = mul) -> list[Any]:
     """Result k is the sum over j of points[j] * exp(sign * 2πi * j * k / n), by Cooley and Tukey's recursion."""
     n = len(points)
     if n <= 2:
         return [points[0] + points[1], points[0] - points[1]] if n == 2 else list(points)
-    radix = 4 if n % 4 == 0 and n > 4 else prime_factors(n)[0]
-    if radix == n:
-        return _odd_butterfly(points, sign)
-    if radix != 4:
-        return _decimated_in_frequency(points, radix, sign)
-    parts = [butterfly(points[start::radix], sign) for start in range(radix)]
-    columns = [
-        butterfly([_rotated(part[k], sign * start * k, n) for start, part in enumerate(parts)], sign)
-        for k in range(n // radix)
-    ]
-    return [column[row] for row in range(radix) for column in columns]
-
-
-def _decimated_in_frequency(points: Sequence[Any], radix: int, sign: int) -> list[Any]:
-    """Takes the smallest factor first, as FFTPACK does, so a short transform is rounded much as NumPy's is."""
-    n, rest = len(points), len(points) // radix
-    columns = [butterfly(points[start::rest], sign) for start in range(rest)]
-    parts = [
-        butterfly([_rotated(column[k], sign * start * k, n) for start, column in enumerate(columns)], sign)
+    if n % 4 == 0 and n > 4:
+        radix = n // 4
+    elif (radix := prime_factors(n)[0]) == n:
+        return _odd_butterfly(points, sign, times)
+    # The smallest factor comes first, as in FFTPACK, unless a last step of four can take its place.
+    rest = n // radix
+    columns = [butterfly(points[start::rest], sign, times) for start in range(rest)]
+    rows = [
+        butterfly(
+            [_rotated(column[k], sign * start * k, n, times) for start, column in enumerate(columns)], sign, times
+        )
         for k in range(radix)
     ]
-    return [part[row] for row in range(rest) for part in parts]
+    return [row[place] for place in range(rest) for row in rows]
 
 
-def _odd_butterfly(points: Sequence[Any], sign: int) -> list[Any]:
+def _odd_butterfly(points: Sequence[Any], sign: int, times: Product) -> list[Any]:
     """Points j and n - j have the same cosines and opposite sines, and so have results k and n - k."""
     n, first = len(points), points[0]
     half = range(1, (n + 1) // 2)
@@ -61,15 +64,16 @@ def _odd_butterfly(points: Sequence[Any], sign: int) -> list[Any]:
     results = [reduce(add, sums, first)] * n
     for k in half:
         angles = [sign * math.tau * (j * k % n) / n for j in half]
-        even = reduce(add, [value * math.cos(angle) for value, angle in zip(sums, angles)], first)
-        odd = _rotated(reduce(add, [value * math.sin(angle) for value, angle in zip(differences, angles)]), 1, 4)
+        even = reduce(add, [times(value, math.cos(angle)) for value, angle in zip(sums, angles)], first)
+        sines = [times(value, math.sin(angle)) for value, angle in zip(differences, angles)]
+        odd = _rotated(reduce(add, sines), 1, 4, times)
         results[k], results[-k] = even + odd, even - odd
     return results
 
 
-def _rotated(z: Any, steps: int, n: int) -> Any:
+def _rotated(z: Any, steps: int, n: int, times: Product) -> Any:
     """z * exp(2πi * steps / n). A whole number of quarter turns needs no multiplication."""
     quarters, rest = divmod(4 * steps, n)
     if rest:
-        return z * cmath.exp(1j * math.tau * steps / n)
+        return times(z, cmath.exp(1j * math.tau * steps / n))
     return (z, pu.complex(-z.imag, z.real), -z, pu.complex(z.imag, -z.real))[quarters % 4]

@@ -17,7 +17,7 @@ from typing import Any
 import numpy as np
 import pumice as pu
 
-from ._butterflies import butterfly, prime_factors
+from ._butterflies import butterfly, prime_factors, strict_product
 
 # The most points in one butterfly. More would save a pass now and then, but take more registers than some GPUs have.
 _LARGEST_RADIX = 17
@@ -120,7 +120,8 @@ def _merged(read: Reader, j: Any, radix: int, done: int, length: int, sign: int)
     points = [read(j + row * (length // radix)) for row in range(radix)]
     if done > 1:
         points[1:] = [point * factor for point, factor in zip(points[1:], _twiddles(j % done, radix, done, sign))]
-    return butterfly(points, sign)
+    # A lone butterfly waits for memory, so it can afford to round its products as NumPy does, on every device.
+    return butterfly(points, sign, strict_product) if radix == length else butterfly(points, sign)
 
 
 def _pass(
