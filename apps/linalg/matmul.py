@@ -8,7 +8,7 @@ from __future__ import annotations
 from math import prod
 
 import pumice as pu
-from pumice.tiling import MatmulTile
+from pumice.tiling import MatmulTile, stage_k_major
 
 from .common import (
     VECTOR_BYTES,
@@ -52,7 +52,7 @@ class Matmul:
         self.out = apply_epilogue(self.total, (*batch, i, j), epilogue, dtype or a.dtype)
 
         self._operand = a.dtype if a.dtype is b.dtype else self.total.dtype
-        self._transposed = transpose_a, transpose_b
+        self._operands, self._transposed = (a, b), (transpose_a, transpose_b)
         self._sizes = prod(map(likely_extent, leading)), *map(likely_extent, (rows, columns, depth))
 
     def schedule(self, target: pu.Target, tile: MatmulTile | None = None, splits: int | None = None) -> pu.Schedule:
@@ -64,6 +64,7 @@ class Matmul:
         if tile is None and splits is None and min(rows, columns) == 1:
             self._schedule_gemv(stage, target)
             return s
+        self._transpose_operands(s, target)
         tile = tile or MatmulTile.suiting(target, self._operand, rows, columns, batch)
         if splits is None:
             workgroups = max(batch * -(-rows // tile.rows) * -(-columns // tile.columns), 1)
@@ -76,6 +77,17 @@ class Matmul:
         tile.apply(stage, self._operand, i, j, self.k)
         stage.gpu_blocks(*blocks)
         return s
+
+    def _transpose_operands(self, s: pu.Schedule, target: pu.Target) -> None:
+        """A large product may copy an 8-bit operand whose summed axis isn't its last."""
+        (a, b), (transpose_a, transpose_b) = self._operands, self._transposed
+        is_k_major = {a: not transpose_a}
+        is_k_major[b] = transpose_b or is_k_major.get(b, False)  # In `a @ a`, both factors would read the copy.
+        multiplies = prod(self._sizes)
+        for operand in is_k_major:
+            if not is_k_major[operand] and operand.dtype is self._operand:
+                k_axis, elements = operand.ndim - 2, prod(map(likely_extent, operand.shape))
+                stage_k_major(s, target, self.total, operand, k_axis, elements=elements, multiplies=multiplies)
 
     def _schedule_gemv(self, stage: pu.StageSchedule, target: pu.Target, rows: int = 4, unroll: int = 4) -> None:
         """Each element of the matrix is used once, so all that matters is that neighbouring threads read neighbours."""

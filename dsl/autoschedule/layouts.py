@@ -19,6 +19,7 @@ from collections.abc import Sequence
 from ..frontend.sources import Input
 from ..ir.node import Node, Op
 from ..lower.analysis.algorithm import Axis, Function
+from ..lower.describe.tile_shapes import before_widening
 from .analysis.accesses import Access
 from .analysis.contractions import Contraction
 from .analysis.estimates import Stride
@@ -120,7 +121,10 @@ class StorageLayouts:
                 self._vote(read, innermost, weight)
 
     def _vote_as_matmul(self, nest: FusedNest, product: Contraction) -> None:
-        """Votes for K, except where an operand is a plain matrix with aligned rows, which stages well as it is."""
+        """Votes for K, except where an operand is a plain matrix with aligned rows, which stages well as it is.
+
+        An 8-bit operand always wants K, because matrix units can't load it the other way round at full speed.
+        """
         extent = self._sizes.extent
         k = max(reversed(product.depth), key=extent)
         has_one_k = self._sizes.count(product.depth) == extent(k)
@@ -128,7 +132,8 @@ class StorageLayouts:
             for read in nest.accesses.reads_in(factor):
                 written, wanted = self._written_contiguous_axis(read), k
                 is_matrix = has_one_k and [axis for axis in own_axes if extent(axis) > 1] == [written]
-                if is_matrix and written is not None and extent(written) % _MIN_ROW == 0:
+                is_8_bit = before_widening(factor).dtype.itemsize == 1
+                if is_matrix and not is_8_bit and written is not None and extent(written) % _MIN_ROW == 0:
                     wanted = written
                 self._vote(read, [wanted], _MATMUL_VOTE)
 

@@ -5,6 +5,7 @@ import pumice as pu
 import pytest
 from linalg.references import correlated, wide
 from pumice.apps.linalg import Convolution, Matmul, Tile
+from pumice.tiling import operand_copies
 from scipy.special import erf
 
 SMALL = Tile(16, 16, 16)
@@ -29,6 +30,30 @@ def test_a_product_at_sizes_that_no_tile_divides(run, normal, close, dtype, tran
     make = partial(Matmul, transpose_a=transpose_a, transpose_b=transpose_b)
     result = run(make, a.T if transpose_a else a, b.T if transpose_b else b, tile=tile, splits=1, kernels=1)
     close(result, wide(a) @ wide(b))
+
+
+@pytest.fixture
+def every_copy_pays(monkeypatch):
+    monkeypatch.setattr(operand_copies, "_MIN_USES", 0)
+    monkeypatch.setattr(operand_copies, "_MIN_MULTIPLIES_PER_UNIT", 0)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("splits", "shapes", "kernels"), [(1, (), 3), (2, [(2, "K", "M"), ("K", "N")], None)], ids=["fixed", "symbolic"]
+)
+def test_8_bit_operands_are_transposed_once(run, normal, close, every_copy_pays, splits, shapes, kernels):
+    a, b = normal(pu.i8, 2, 150, 37), normal(pu.i8, 150, 70)
+    result = run(partial(Matmul, transpose_a=True), a, b, shapes=shapes, tile=SMALL, splits=splits, kernels=kernels)
+    close(result, wide(a).mT @ wide(b))
+
+
+@pytest.mark.parametrize(("side", "transpose_b", "copies"), [(4096, False, 1), (4096, True, 0), (256, False, 0)])
+def test_only_a_large_product_copies_an_8_bit_operand(side, transpose_b, copies):
+    product = Matmul(*[pu.Input(name, pu.i8, (side, side)) for name in "ab"], transpose_b=transpose_b)
+    target = pu.Target.named("nvidia-hopper")
+    for schedule in (product.schedule(target), pu.autoschedule(product.out, target=target)):
+        assert str(schedule).count("stage(b") == copies
 
 
 def test_matrix_units_are_used_only_where_there_are_some(device, swiftshader):

@@ -9,12 +9,16 @@ The axes of each kind are fused into one loop, and `tiling.cost_model` picks the
 
 from __future__ import annotations
 
+from ....frontend.func import Func
+from ....frontend.sources import Input
+from ....ir.expressions import Call
 from ....ir.node import Node
 from ....lower.analysis.algorithm import Axis
 from ....lower.describe.tile_shapes import before_widening, matrix_unit
 from ....tiling.candidates import MatmulConfig
 from ....tiling.cost_model import MatmulProblem, ranked_configs
 from ....tiling.integers import ceil_div, ceil_power, round_up
+from ....tiling.operand_copies import stage_k_major
 from ....tiling.resources import MatmulOperands
 from ...analysis.accesses import Access, largest
 from ...analysis.contractions import Contraction
@@ -37,7 +41,11 @@ def schedule_matmul(context: SchedulingContext, nest: FusedNest) -> None:
     k_axes = _order_k_axes(context, product, reads)
     padded = _padded_innermost_extent(context, k_axes)
     innermost = padded or sizes.extent(k_axes[-1])
-    operands = _describe_operands(context, nest, product, reads)
+    is_k_major = [read is None or context.layouts.contiguous_axis(read) in product.depth for read in reads]
+    for side, read in enumerate(reads):
+        if read is not None and not is_k_major[side]:
+            is_k_major[side] = _transpose_once(context, nest, product, read, k_axes[-1])
+    operands = _describe_operands(context, nest, product, (is_k_major[0], is_k_major[1]))
     problem = MatmulProblem(*product.counts(sizes), sizes.count(k_axes[:-1]) * innermost, innermost, operands)
     configs = ranked_configs(problem, context.target, _CONFIGS_TO_TUNE) if context.model.has_cheap_barriers else []
     if not configs:
@@ -70,19 +78,34 @@ def schedule_matmul(context: SchedulingContext, nest: FusedNest) -> None:
     return _tensorize(loops, [*outermost, *batch], m, n, k, config, operands.unit is not None)
 
 
+def _transpose_once(context: SchedulingContext, nest: FusedNest, product: Contraction, read: Access, k: Axis) -> bool:
+    """Has the product read a K-major copy of an 8-bit argument, if that pays. Other Funcs get that layout by voting."""
+    consumer, factors = nest.stage.function, [before_widening(factor) for factor in product.factors]
+    is_plain = any(isinstance(each, Call) and each.callee is read.func for each in factors)
+    is_read_once = sum(each.func is read.func for each in nest.accesses.reads) == 1
+    is_direct = consumer in context.graph.consumers[read.func] and factors[0].dtype is factors[1].dtype
+    is_strided_along_k = k.var in read.indices[:-1] and not context.layouts.is_reordered(read.func)
+    if not (is_plain and is_read_once and is_direct and is_strided_along_k and isinstance(read.func.source, Input)):
+        return False
+    assert isinstance(consumer.source, Func)
+    return stage_k_major(
+        context.schedule, context.target, consumer.source, read.func.source, read.indices.index(k.var),
+        elements=read.bytes // read.itemsize, multiplies=context.sizes.count(nest.axes),
+    )  # fmt: skip
+
+
 def _describe_operands(
-    context: SchedulingContext, nest: FusedNest, product: Contraction, reads: list[Access | None]
+    context: SchedulingContext, nest: FusedNest, product: Contraction, is_k_major: tuple[bool, bool]
 ) -> MatmulOperands:
     a, b = (before_widening(factor).dtype for factor in product.factors)
     unit = matrix_unit(a, b, context.target)
     if unit is not None and unit.accumulator is not nest.stage.function.dtypes[0]:
         unit = None
-    left, right = (read is None or context.layouts.contiguous_axis(read) in product.depth for read in reads)
     factors = (
         _read_factor(nest, product.factors[0], product.rows),
         _read_factor(nest, product.factors[1], product.columns),
     )
-    return MatmulOperands((a.itemsize, b.itemsize), unit, not a.is_float, (left, right), factors)
+    return MatmulOperands((a.itemsize, b.itemsize), unit, not a.is_float, is_k_major, factors)
 
 
 def _read_factor(nest: FusedNest, factor: Node, own_axes: tuple[Axis, ...]) -> int:
