@@ -58,7 +58,7 @@ class StepLimits:
 
 
 def _after_enough(limit: int, needed: int) -> int:
-    """Limits are powers of two, since each new one makes the runtime record its commands again."""
+    """Limits are powers of two, so that they settle, and the runtime can replay an exact recording."""
     while limit > FIRST_LIMIT and 3 * needed <= limit:
         limit //= 2
     return limit

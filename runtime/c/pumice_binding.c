@@ -74,7 +74,9 @@ static pumice_status resize_textures(pumice_recording *recording) {
         const pumice_image *image = &program->entry.images.items[i];
         pumice_texture *texture = &program->textures[i];
         VkExtent3D extent = pumice_image_extent(recording->values, image);
-        if (texture->is_prepared && memcmp(&extent, &texture->extent, sizeof extent) == 0) continue;
+        bool has_room = extent.width <= texture->extent.width && extent.height <= texture->extent.height &&
+                        extent.depth <= texture->extent.depth;
+        if (texture->is_prepared && has_room) continue;
         program->textures_moved = any_new = true;
         pumice_texture_destroy(device, texture);
         PUMICE_TRY(pumice_texture_create(device, image, extent, texture));

@@ -77,7 +77,7 @@ static void write_commands(pumice_recording *recording, VkCommandBuffer commands
     pumice_barrier(device, commands, PUMICE_BARRIER_APPLICATION);
     for (uint32_t i = 0; i < program->entry.images.count; i++)
         if (!recording->textures[i].is_prepared) pumice_texture_prepare(device, commands, &recording->textures[i]);
-    pumice_write_uniforms(recording, commands);
+    pumice_write_uniforms(recording, commands, 0);
     pumice_copy_on_device(recording, commands, true);
     pumice_record_into(recording, commands);
     if (pumice_has_device_copies(program, false)) {

@@ -11,6 +11,7 @@ extern "C" {
 #define PUMICE_MAX_EXTENT INT64_C(2130706432)
 #define PUMICE_MAX_DEPTH 32
 #define PUMICE_GRID_BYTES 12
+#define PUMICE_LONGEST_BLOCK 16
 
 typedef struct pumice_module pumice_module;
 
@@ -46,6 +47,13 @@ typedef struct pumice_place {
 } pumice_place;
 
 /* The memory, descriptors and commands of a run. It is replayed by later calls, unless it belongs to a frame. */
+/* A command buffer of a recording. For a capacity, they are grouped in sections: see pumice_capacity.c. */
+typedef struct pumice_submission {
+    VkCommandBuffer commands;
+    const pumice_step *step; /* the copy or the loop that its section is for, if any */
+    uint32_t turns;          /* that its section runs, or 0 if it continues a section */
+} pumice_submission;
+
 typedef struct pumice_recording {
     struct pumice_recording *next;
     pumice_program *program;
@@ -63,7 +71,7 @@ typedef struct pumice_recording {
     bool writes_host_memory, reads_back;
     VkDescriptorPool descriptor_pool;
     VkDescriptorSet *sets; /* one for each step */
-    VkCommandBuffer *submissions;
+    pumice_submission *submissions;
     uint32_t submission_count;
     uint64_t fullest;       /* the most invocations in any submission */
     VkQueryPool timestamps; /* only for a profile */
@@ -76,7 +84,7 @@ struct pumice_program {
     pumice_device *device;
     pumice_pipeline *pipelines;
     pumice_span *constants;
-    pumice_texture *textures; /* those that aren't constant have the extents of the latest recording */
+    pumice_texture *textures; /* those that aren't constant are large enough for every recording */
     pumice_pool uniform_pool;
     pumice_recording *recordings; /* most recently used first */
     bool textures_moved;
@@ -138,10 +146,13 @@ struct pumice_frame {
     pumice_frame_texture *textures;
 };
 
-/* One turn of a step other than a Repeat. Dispatches of an empty grid have none. */
+/* One turn of a step. Direct dispatches of an empty grid have none. A Repeat has one only if it is recorded in blocks:
+ * before each block, and after the last. */
 typedef struct pumice_turn {
     const pumice_step *step;
     uint32_t uniform_offset;
+    uint32_t block_turns; /* the turns of the block that it is in, or 0 */
+    uint32_t depth;       /* how many loops it is in */
     uint32_t counters[PUMICE_MAX_DEPTH];
 } pumice_turn;
 
@@ -195,11 +206,13 @@ void pumice_copy_on_device(const pumice_recording *recording, VkCommandBuffer co
 /* pumice_steps.c */
 pumice_status pumice_check_limits(pumice_recording *recording, uint64_t *uniform_bytes);
 pumice_status pumice_walk(pumice_recording *recording, pumice_visitor visit, void *context);
-void pumice_write_uniforms(pumice_recording *recording, VkCommandBuffer commands);
+bool pumice_has_few_commands(const pumice_program *program);
+void pumice_write_uniforms(pumice_recording *recording, VkCommandBuffer commands, uint32_t first_turn);
 
 /* pumice_capacity.c */
 bool pumice_serves_call(const pumice_recording *recording);
 bool pumice_has_settled(pumice_recording *recording);
+bool pumice_starts_section(const pumice_recording *recording, const pumice_step *step, uint32_t depth);
 void pumice_choose_capacity(pumice_recording *recording, const pumice_recording *earlier);
 bool pumice_is_indirect(const pumice_recording *recording, const pumice_step *step);
 uint64_t pumice_grid_offset(const pumice_recording *recording, const pumice_step *step);
@@ -213,6 +226,9 @@ pumice_status pumice_describe(pumice_recording *recording);
 /* pumice_recording.c */
 pumice_status pumice_recording_create(pumice_program *program, pumice_frame *frame, pumice_recording **recording);
 bool pumice_is_one_piece(const pumice_recording *recording, const pumice_step *step);
+uint64_t pumice_workgroup_weight(const pumice_program *program, const int64_t *values, const pumice_step *step);
+void pumice_record_copy(const pumice_recording *recording, const pumice_step *step, const int64_t *values,
+                        VkCommandBuffer commands);
 pumice_status pumice_record(pumice_recording *recording, uint32_t timestamp_count);
 void pumice_record_into(pumice_recording *recording, VkCommandBuffer commands);
 void pumice_recordings_destroy(pumice_recording **first);

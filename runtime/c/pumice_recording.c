@@ -24,14 +24,14 @@ pumice_status pumice_recording_create(pumice_program *program, pumice_frame *fra
 static pumice_status start_submission(pumice_recording *recording, recorder *r) {
     uint32_t count = recording->submission_count;
     if (!(count & (count - 1))) { /* the list is full at each power of two */
-        VkCommandBuffer *longer;
-        PUMICE_NEW(r->device, longer, VkCommandBuffer, PUMICE_MAX(2 * (uint64_t)count, 1));
+        pumice_submission *longer;
+        PUMICE_NEW(r->device, longer, pumice_submission, PUMICE_MAX(2 * (uint64_t)count, 1));
         for (uint32_t i = 0; i < count; i++) longer[i] = recording->submissions[i];
         pumice_release(r->device, recording->submissions);
         recording->submissions = longer;
     }
-    PUMICE_TRY(pumice_begin_replayed(r->device, &recording->submissions[recording->submission_count++]));
-    r->commands = recording->submissions[count];
+    PUMICE_TRY(pumice_begin_replayed(r->device, &recording->submissions[recording->submission_count++].commands));
+    r->commands = recording->submissions[count].commands;
     r->bound_kernel = PUMICE_NONE;
     r->dispatches = r->invocations = 0;
     return PUMICE_OK;
@@ -79,11 +79,10 @@ static pumice_status dispatch_piece(pumice_recording *recording, recorder *r, co
 }
 
 /* What one workgroup counts for, in invocations. One with long loops counts for more than it has. */
-static uint64_t workgroup_weight(const pumice_recording *recording, const pumice_step *step) {
-    const pumice_program *program = recording->program;
-    uint64_t work = pumice_amount(recording->values, step->refs[3]);
+uint64_t pumice_workgroup_weight(const pumice_program *program, const int64_t *values, const pumice_step *step) {
+    uint64_t work = pumice_amount(values, step->refs[3]);
     uint64_t weight = PUMICE_MIN(work, UINT64_MAX / PUMICE_INVOCATIONS_PER_WORK) * PUMICE_INVOCATIONS_PER_WORK;
-    for (int axis = 0; axis < 3; axis++) weight /= PUMICE_MAX(pumice_amount(recording->values, step->refs[axis]), 1);
+    for (int axis = 0; axis < 3; axis++) weight /= PUMICE_MAX(pumice_amount(values, step->refs[axis]), 1);
     /* This cap makes each piece of a grid large enough to fill the device. */
     weight = PUMICE_MIN(weight, program->budget / (4 * program->device->compute_units));
     return PUMICE_MAX(weight, program->entry.kernels.items[step->kernel].invocations);
@@ -92,7 +91,7 @@ static uint64_t workgroup_weight(const pumice_recording *recording, const pumice
 /* A piece is the largest part of the grid that the device accepts and that fits one submission. */
 static void cut_grid(const pumice_recording *recording, const pumice_step *step, uint64_t *grid, uint64_t *piece) {
     const pumice_program *program = recording->program;
-    uint64_t budget = PUMICE_MAX(program->budget / workgroup_weight(recording, step), 1);
+    uint64_t budget = PUMICE_MAX(program->budget / pumice_workgroup_weight(program, recording->values, step), 1);
     for (int axis = 0; axis < 3; axis++) {
         piece[axis] = grid[axis] = pumice_amount(recording->values, step->refs[axis]);
         uint64_t limit = PUMICE_MIN(budget, program->device->properties.limits.maxComputeWorkGroupCount[axis]);
@@ -108,8 +107,10 @@ bool pumice_is_one_piece(const pumice_recording *recording, const pumice_step *s
 }
 
 static pumice_status dispatch(pumice_recording *recording, recorder *r, const pumice_turn *turn) {
-    uint64_t grid[3], piece[3], start[3], weight = workgroup_weight(recording, turn->step);
+    uint64_t grid[3], piece[3], start[3] = {0, 0, 0};
+    uint64_t weight = pumice_workgroup_weight(recording->program, recording->values, turn->step);
     cut_grid(recording, turn->step, grid, piece);
+    if (pumice_is_indirect(recording, turn->step)) return dispatch_piece(recording, r, turn, start, piece, weight);
     for (start[0] = 0; start[0] < grid[0]; start[0] += piece[0])
         for (start[1] = 0; start[1] < grid[1]; start[1] += piece[1])
             for (start[2] = 0; start[2] < grid[2]; start[2] += piece[2])
@@ -124,20 +125,34 @@ static void mark_time(const pumice_recording *recording, recorder *r) {
                                     r->timestamps++);
 }
 
+void pumice_record_copy(const pumice_recording *recording, const pumice_step *step, const int64_t *values,
+                        VkCommandBuffer commands) {
+    const pumice_place *from = &recording->places[step->resources[0]], *to = &recording->places[step->resources[1]];
+    uint64_t nbytes = pumice_amount(values, step->refs[2]);
+    pumice_copy(recording->program->device, commands,
+                pumice_part(from->inside, pumice_amount(values, step->refs[0]), nbytes),
+                pumice_part(to->inside, pumice_amount(values, step->refs[1]), nbytes));
+}
+
+static pumice_status start_section(pumice_recording *recording, recorder *r, const pumice_turn *turn) {
+    PUMICE_TRY(pumice_end(r->device, r->commands));
+    PUMICE_TRY(start_submission(recording, r));
+    pumice_submission *first = &recording->submissions[recording->submission_count - 1];
+    bool follows_loop = turn->step->kind == PUMICE_STEP_REPEAT && !turn->block_turns;
+    first->step = follows_loop ? NULL : turn->step;
+    first->turns = PUMICE_MAX(turn->block_turns, 1);
+    r->after_barrier = true;
+    return PUMICE_OK;
+}
+
 static pumice_status record_turn(pumice_recording *recording, const pumice_turn *turn, void *context) {
     recorder *r = (recorder *)context;
     const pumice_step *step = turn->step;
-    const pumice_place *places = recording->places;
-    const int64_t *values = recording->values;
+    if (pumice_starts_section(recording, step, turn->depth)) return start_section(recording, r, turn);
     if (step->kind == PUMICE_STEP_DISPATCH) {
         PUMICE_TRY(dispatch(recording, r, turn));
     } else if (step->kind == PUMICE_STEP_COPY) {
-        uint64_t nbytes = pumice_amount(values, step->refs[2]);
-        pumice_span source =
-            pumice_part(places[step->resources[0]].inside, pumice_amount(values, step->refs[0]), nbytes);
-        pumice_span destination =
-            pumice_part(places[step->resources[1]].inside, pumice_amount(values, step->refs[1]), nbytes);
-        pumice_copy(r->device, r->commands, source, destination);
+        pumice_record_copy(recording, step, recording->values, r->commands);
     } else if (!r->after_barrier) {
         pumice_barrier(r->device, r->commands, r->barrier_kind);
     }
@@ -199,6 +214,7 @@ pumice_status pumice_record(pumice_recording *recording, uint32_t timestamp_coun
     recorder r = {recording->program->device, PUMICE_BARRIER_COMPUTE, NULL, PUMICE_NONE, 0, 0, 0, true};
     PUMICE_TRY(pumice_describe(recording));
     PUMICE_TRY(start_submission(recording, &r));
+    recording->submissions[0].turns = 1;
     if (timestamp_count) {
         PUMICE_STRUCT(VkQueryPoolCreateInfo, info, QUERY_POOL_CREATE_INFO);
         info.queryType = VK_QUERY_TYPE_TIMESTAMP;
@@ -225,8 +241,9 @@ void pumice_recordings_destroy(pumice_recording **first) {
         if (recording->program->uploaded_for == recording) recording->program->uploaded_for = NULL;
         if (recording->submission_count) {
             pumice_drain(device);
-            device->vk.FreeCommandBuffers(device->handle, device->command_pool, recording->submission_count,
-                                          recording->submissions);
+            for (uint32_t i = 0; i < recording->submission_count; i++)
+                device->vk.FreeCommandBuffers(device->handle, device->command_pool, 1,
+                                              &recording->submissions[i].commands);
         }
         device->vk.DestroyDescriptorPool(device->handle, recording->descriptor_pool, NULL);
         device->vk.DestroyQueryPool(device->handle, recording->timestamps, NULL);

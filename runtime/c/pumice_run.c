@@ -64,7 +64,7 @@ static pumice_status new_recording(pumice_program *program, bool must_be_exact, 
     memcpy((*made)->key, program->key, key_length * sizeof *program->key);
     const pumice_recording *earlier = program->recordings;
     while (earlier && !has_key(earlier)) earlier = earlier->next;
-    if (earlier && !must_be_exact) pumice_choose_capacity(*made, earlier);
+    if (!must_be_exact) pumice_choose_capacity(*made, earlier);
     PUMICE_TRY(pumice_bind(*made));
     forget_stale_recordings(program->module);
     return pumice_record(*made, 0);
@@ -92,7 +92,42 @@ static pumice_status submit(pumice_program *program, VkCommandBuffer prologue, V
     return PUMICE_OK;
 }
 
-static pumice_status submit_all(const pumice_recording *recording, VkCommandBuffer prologue) {
+/* Submits a section once. What its copy or its loop's counter needs is recorded in front of it. */
+static pumice_status submit_section(pumice_recording *recording, const pumice_submission *first,
+                                    VkCommandBuffer prologue, uint64_t first_turn) {
+    pumice_program *program = recording->program;
+    if (first->step) {
+        PUMICE_TRY(pumice_begin_once(program->device, &prologue));
+        if (first->step->kind == PUMICE_STEP_COPY)
+            pumice_record_copy(recording, first->step, program->values, prologue);
+        else
+            pumice_write_uniforms(recording, prologue, (uint32_t)first_turn);
+        PUMICE_TRY(pumice_end(program->device, prologue));
+    }
+    PUMICE_TRY(submit(program, prologue, first->commands));
+    const pumice_submission *end = recording->submissions + recording->submission_count;
+    for (const pumice_submission *next = first + 1; next < end && !next->turns; next++)
+        PUMICE_TRY(submit(program, NULL, next->commands));
+    return PUMICE_OK;
+}
+
+static pumice_status submit_sections(pumice_recording *recording, VkCommandBuffer prologue) {
+    for (uint32_t i = 0; i < recording->submission_count; i++) {
+        const pumice_submission *first = &recording->submissions[i];
+        if (!first->turns) continue;
+        uint64_t turns = first->turns, count = 1, done = 0;
+        if (first->step && first->step->kind == PUMICE_STEP_REPEAT) {
+            count = pumice_amount(recording->program->values, first->step->refs[0]);
+            done = turns == PUMICE_LONGEST_BLOCK ? 0 : count - count % (2 * turns);
+        }
+        for (; done + turns <= count; done += turns)
+            PUMICE_TRY(submit_section(recording, first, i ? NULL : prologue, done));
+    }
+    return PUMICE_OK;
+}
+
+static pumice_status submit_all(pumice_recording *recording, VkCommandBuffer prologue) {
+    if (recording->is_for_capacity) return submit_sections(recording, prologue);
     pumice_program *program = recording->program;
     pumice_device *device = program->device;
     bool is_measured = pumice_is_worth_measuring(program, recording);
@@ -100,7 +135,7 @@ static pumice_status submit_all(const pumice_recording *recording, VkCommandBuff
     if (is_measured) PUMICE_TRY(pumice_wait(device, device->submitted));
     for (uint32_t i = 0; i < recording->submission_count; i++) {
         double start = is_measured ? pumice_seconds() : 0;
-        PUMICE_TRY(submit(program, i ? NULL : prologue, recording->submissions[i]));
+        PUMICE_TRY(submit(program, i ? NULL : prologue, recording->submissions[i].commands));
         if (!is_measured) continue;
         PUMICE_TRY(pumice_wait(device, device->submitted));
         double seconds = pumice_seconds() - start;
@@ -127,7 +162,7 @@ static pumice_status submit_with_inputs(pumice_recording *recording) {
     if (!needs_uniforms && !pumice_has_device_copies(program, true)) return submit_all(recording, NULL);
     VkCommandBuffer prologue;
     PUMICE_TRY(pumice_begin_once(program->device, &prologue));
-    if (needs_uniforms) pumice_write_uniforms(recording, prologue);
+    if (needs_uniforms) pumice_write_uniforms(recording, prologue, 0);
     pumice_copy_on_device(recording, prologue, true);
     PUMICE_TRY(pumice_end(program->device, prologue));
     program->uploaded_for = NULL;

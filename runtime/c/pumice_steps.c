@@ -22,26 +22,50 @@ static bool has_empty_grid(const int64_t *values, const pumice_step *step) {
            (values[step->refs[0]] <= 0 || values[step->refs[1]] <= 0 || values[step->refs[2]] <= 0);
 }
 
+static pumice_status visit(walker *state, const pumice_step *step, uint32_t depth) {
+    state->turn.step = step;
+    state->turn.depth = depth;
+    PUMICE_TRY(state->visit(state->recording, &state->turn, state->context));
+    state->turn.uniform_offset += (uint32_t)uniform_slot_bytes(state->recording->program, step);
+    return PUMICE_OK;
+}
+
+static pumice_status walk(walker *state, const pumice_step *steps, uint32_t count, uint32_t depth);
+
+static pumice_status walk_turns(walker *state, const pumice_step *loop, uint64_t turns, uint32_t depth) {
+    for (uint32_t turn = 0; turn < turns; turn++) {
+        state->turn.counters[depth] = turn;
+        PUMICE_TRY(walk(state, loop + 1, loop->body_length, depth + 1));
+    }
+    return PUMICE_OK;
+}
+
+static pumice_status walk_blocks(walker *state, const pumice_step *loop) {
+    for (state->turn.block_turns = PUMICE_LONGEST_BLOCK; state->turn.block_turns; state->turn.block_turns /= 2) {
+        PUMICE_TRY(visit(state, loop, 0));
+        PUMICE_TRY(walk_turns(state, loop, state->turn.block_turns, 0));
+    }
+    return visit(state, loop, 0);
+}
+
 static pumice_status walk(walker *state, const pumice_step *steps, uint32_t count, uint32_t depth) {
-    for (uint32_t i = 0; i < count; i += 1 + steps[i].body_length) {
-        const pumice_step *step = &steps[i];
-        if (step->kind == PUMICE_STEP_REPEAT) {
-            for (uint32_t turn = 0; turn < pumice_amount(state->recording->values, step->refs[0]); turn++) {
-                state->turn.counters[depth] = turn;
-                PUMICE_TRY(walk(state, step + 1, step->body_length, depth + 1));
-            }
-        } else if (!has_empty_grid(state->recording->values, step)) {
-            state->turn.step = step;
-            PUMICE_TRY(state->visit(state->recording, &state->turn, state->context));
-            state->turn.uniform_offset += (uint32_t)uniform_slot_bytes(state->recording->program, step);
+    const pumice_recording *recording = state->recording;
+    for (const pumice_step *step = steps; step < steps + count; step += 1 + step->body_length) {
+        if (step->kind != PUMICE_STEP_REPEAT) {
+            if (pumice_is_indirect(recording, step) || !has_empty_grid(recording->values, step))
+                PUMICE_TRY(visit(state, step, depth));
+        } else if (pumice_starts_section(recording, step, depth)) {
+            PUMICE_TRY(walk_blocks(state, step));
+        } else {
+            PUMICE_TRY(walk_turns(state, step, pumice_amount(recording->values, step->refs[0]), depth));
         }
     }
     return PUMICE_OK;
 }
 
 /* Only for sizes that passed pumice_check_limits. */
-pumice_status pumice_walk(pumice_recording *recording, pumice_visitor visit, void *context) {
-    walker state = {recording, visit, context, {NULL, 0, {0}}};
+pumice_status pumice_walk(pumice_recording *recording, pumice_visitor visitor, void *context) {
+    walker state = {recording, visitor, context, {NULL, 0, 0, 0, {0}}};
     return walk(&state, recording->program->entry.steps.items, recording->program->entry.steps.count, 0);
 }
 
@@ -55,6 +79,11 @@ static uint64_t count_commands(const int64_t *values, const pumice_step *steps, 
         total = PUMICE_MIN(total, MAX_COMMANDS + 1);
     }
     return total;
+}
+
+/* Whether the call in hand is within the limit on steps. */
+bool pumice_has_few_commands(const pumice_program *program) {
+    return count_commands(program->values, program->entry.steps.items, program->entry.steps.count) <= MAX_COMMANDS;
 }
 
 static pumice_status refuse(const pumice_program *program, uint64_t amount, const char *unit, const char *name,
@@ -107,32 +136,35 @@ pumice_status pumice_check_limits(pumice_recording *recording, uint64_t *uniform
                                        : PUMICE_OK;
 }
 
-static uint32_t uniform_word(const pumice_program *program, const pumice_turn *turn, pumice_uniform source) {
+static uint32_t uniform_word(const pumice_program *program, const pumice_turn *turn, pumice_uniform source,
+                             uint32_t first_turn) {
     if (source.kind == PUMICE_UNIFORM_VALUE) return (uint32_t)program->values[source.index];
-    if (source.kind == PUMICE_UNIFORM_COUNTER) return turn->counters[source.index];
+    if (source.kind == PUMICE_UNIFORM_COUNTER)
+        return turn->counters[source.index] + (turn->block_turns && source.index == 0 ? first_turn : 0);
     const pumice_entry *entry = &program->entry;
     uint64_t bits = (uint64_t)program->values[entry->values.count + source.index];
     bits &= UINT64_MAX >> (64 - 8 * pumice_dtype_bytes(entry->parameters.items[source.index].dtype));
     return (uint32_t)(source.kind == PUMICE_UNIFORM_PARAM_HIGH ? bits >> 32 : bits);
 }
 
-static pumice_status fill_slot(pumice_recording *recording, const pumice_turn *turn, void *context) {
-    (void)context;
+static pumice_status fill_slot(pumice_recording *recording, const pumice_turn *turn, void *first_turn) {
     const pumice_program *program = recording->program;
     const pumice_step *step = turn->step;
     for (uint32_t i = 0; i < step->uniform_count; i++)
-        recording->words[turn->uniform_offset / 4 + i] = uniform_word(program, turn, step->uniforms[i]);
+        recording->words[turn->uniform_offset / 4 + i] =
+            uniform_word(program, turn, step->uniforms[i], *(uint32_t *)first_turn);
     if (!pumice_is_indirect(recording, step)) return PUMICE_OK;
     uint32_t *grid = recording->words + pumice_grid_offset(recording, step) / 4;
     for (int axis = 0; axis < 3; axis++) grid[axis] = (uint32_t)pumice_amount(program->values, step->refs[axis]);
     return PUMICE_OK;
 }
 
-/* Records an update to the uniforms of the call in hand. It carries its data, so calls still in flight keep theirs. */
-void pumice_write_uniforms(pumice_recording *recording, VkCommandBuffer commands) {
+/* Records an update to the uniforms of the call in hand. It carries its data, so calls still in flight keep theirs.
+ * The counter of each block starts at `first_turn`. */
+void pumice_write_uniforms(pumice_recording *recording, VkCommandBuffer commands, uint32_t first_turn) {
     pumice_device *device = recording->program->device;
     pumice_span uniforms = recording->uniforms;
-    pumice_walk(recording, fill_slot, NULL);
+    pumice_walk(recording, fill_slot, &first_turn);
     for (uint64_t start = 0; start < uniforms.nbytes; start += MAX_UPDATE_BYTES)
         device->vk.CmdUpdateBuffer(commands, uniforms.buffer, uniforms.offset + start,
                                    PUMICE_MIN(uniforms.nbytes - start, MAX_UPDATE_BYTES), recording->words + start / 4);

@@ -62,7 +62,8 @@ class CallPlanner:
     def call(self, values: list[int], inputs: Sequence[object], may_be_elastic: bool) -> CheckedCall:
         structure = tuple([values[ref] for ref in self._structural])
         plan = self._exact.get(structure) or (self._elastic_plan(values, inputs) if may_be_elastic else None)
-        self._last_values = values
+        if may_be_elastic:  # A measurement says nothing about how the calls will go on.
+            self._last_values = values
         return CheckedCall(self._loaded, values, structure, plan or self._exact_plan(structure, values))
 
     def make_exact(self, call: CheckedCall) -> None:
@@ -86,7 +87,7 @@ class CallPlanner:
             return found
         given = zip(self._loaded.inputs, inputs)
         allocated = {each.buffer: array._lease.span.nbytes for each, array in given if isinstance(array, DeviceArray)}
-        room = self._last_values and room_to_grow(self._loaded, self._last_values, values, allocated)
+        room = room_to_grow(self._loaded, self._last_values, values, allocated)
         if not room or not (plan := ElasticPlan(self._loaded, values, room)).serves(values):
             return None
         self._elastic = [plan, *self._elastic[: _KEPT_ELASTIC_PLANS - 1]]

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 
 from .. import spirv_tools
 from ..errors import UnsupportedError
-from ..format.program import Array, Copy, Kernel, Program
+from ..format.program import Array, Copy, Image, Kernel, Program
 from ..format.requirements import unmet_needs
 from ..format.spirv_scan import reads_workgroup_count
 from ..format.values import bound_buffers, structural_refs, walk
@@ -74,6 +74,9 @@ class LoadedProgram:
         self._weights = [*buffers.values(), *images.values()]  # These own the memory.
         self.constant_buffers = {i: each.place for i, each in buffers.items() if isinstance(each.place, MemorySpan)}
         self.constant_images = {i: each.place for i, each in images.items() if isinstance(each.place, DeviceImage)}
+
+    def longest_side(self, image: Image) -> int:
+        return self.target.max_image_3d if len(image.extent) == 3 else self.target.max_image_2d
 
     def read_constants(self) -> list[tuple[int, bytes]]:
         """Each constant's position in Program.constants, with the bytes that the device holds for it."""

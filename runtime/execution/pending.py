@@ -136,9 +136,13 @@ class Transit:
         context, plan, state = self._loaded.context, self._call.plan, (self._call.values, params)
         submissions, has_new_uniforms = self._recording.submissions, plan.has_uniforms and plan.uniform_state != state
         try:
-            for submission in submissions:
+            for submission, before in self._recording.submissions_for(*state):
                 commands = [submission.command_buffers[0]]
-                if submission is submissions[0] and (has_new_uniforms or self._before):
+                if before:
+                    commands.insert(0, prologue := context.begin())
+                    before(prologue)
+                    context.end(prologue)
+                elif submission is submissions[0] and (has_new_uniforms or self._before):
                     commands.insert(0, prologue := context.begin())
                     if has_new_uniforms:
                         plan.uniform_state = None

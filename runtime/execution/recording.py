@@ -5,16 +5,17 @@ from __future__ import annotations
 import itertools
 import math
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from functools import partial
 
-from ..format.program import BarrierStep, Dispatch
+from ..format.program import BarrierStep, Copy, Dispatch
 from ..vulkan.context import Handles, Submission
 from ..vulkan.memory import bound_bytes
 from ..vulkan.pipelines import GRID_OFFSET_BYTES, descriptor_types
 from ..vulkan.vk import Handle, array, struct, vk
 from .binding import BufferBinding
 from .budget import INVOCATIONS_PER_WORK, MAX_DISPATCHES
-from .plan import Command, PlannedDispatch, RunPlan
+from .plan import Command, PlannedDispatch, RunPlan, Section
 
 Triple = tuple[int, ...]
 _ORIGIN = (0, 0, 0)
@@ -26,6 +27,7 @@ class Recording:
     def __init__(self, plan: RunPlan, binding: BufferBinding) -> None:
         self.plan, self.binding = plan, binding
         self.submissions: list[Submission] = []
+        self._sections = [(Section(), 0)]  # Each has the position of its first submission.
         self._loaded, self._context = plan.loaded, plan.loaded.context
         self._budget = plan.loaded.budget
         self.budgeted = self._budget.invocations  # The budget may change later, but this keeps its cuts.
@@ -45,15 +47,35 @@ class Recording:
             self._context.barrier(self.commands, "indirect")
 
     def add(self, command: Command) -> None:
-        spans, values = self.binding.spans, self.plan.values
         if isinstance(command, PlannedDispatch):
             self._launch(command)
         elif isinstance(command, BarrierStep):
             self._context.barrier(self.commands, self._loaded.barrier_kind)
+        elif isinstance(command, Section):
+            self.cut()
+            self._sections.append((command, len(self.submissions)))
+            self._context.barrier(self.commands, "indirect")
         else:
-            nbytes = max(values[command.nbytes], 0)
-            destination = spans[command.destination].part(values[command.destination_offset], nbytes)
-            spans[command.source].part(values[command.source_offset], nbytes).copy_to(destination, self.commands)
+            self._copy(command, self.plan.values, self.commands)
+
+    def submissions_for(
+        self, values: list[int], params: Mapping[int, int]
+    ) -> Iterator[tuple[Submission, Callable[[Handle], None] | None]]:
+        """A call's submissions in order. Some come with a function, which records what must run just before them."""
+        ends = [*[start for _, start in self._sections[1:]], len(self.submissions)]
+        for (section, start), end in zip(self._sections, ends):
+            for turn in section.first_turns(values):
+                before: Callable[[Handle], None] | None = None
+                if isinstance(section.step, Copy):
+                    before = partial(self._copy, section.step, values)
+                elif section.step is not None and self.plan.has_block_counters:
+                    before = partial(self.plan.write_uniforms, values=values, params=params, first_turn=turn)
+                yield from itertools.zip_longest(self.submissions[start:end], [before])
+
+    def _copy(self, step: Copy, values: list[int], commands: Handle) -> None:
+        spans, nbytes = self.binding.spans, max(values[step.nbytes], 0)
+        destination = spans[step.destination].part(values[step.destination_offset], nbytes)
+        spans[step.source].part(values[step.source_offset], nbytes).copy_to(destination, commands)
 
     def finish(self) -> None:
         if self.binding.copies_out:

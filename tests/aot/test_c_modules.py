@@ -23,7 +23,7 @@ from aot.support import (
     spied,
 )
 from aot.test_bundles import comparisons, runner
-from modules.support import WIDTH, counter, decoded, decoder, i, j, random_tokens, weights
+from modules.support import GROWING, WIDTH, counter, decoded, decoder, growing_step, i, j, random_tokens, weights
 from numpy.testing import assert_allclose, assert_array_equal
 from pumice.runtime.dtypes import ARRAY_DTYPES, from_numpy
 
@@ -219,6 +219,18 @@ def test_a_growing_length_records_nothing_anew(open_c, monkeypatch, kind, quirks
         check(77)
     check(78)
     assert len(spy.recorded) == 3
+
+
+@pytest.mark.parametrize("kind", GROWING)
+def test_a_decode_step_is_recorded_once_whatever_its_length_sets(open_c, kind):
+    (spy, device), (pipeline, schedule) = spied(open_c), growing_step(kind)
+    step, rows = device.load(pu.build(pipeline, schedule=schedule)), np.zeros((300, 4), np.float32)
+    cache = device.buffer(rows)
+    for n in (*range(1, 36), 97, 300, 36):
+        rows[n - 1] = TOKENS[n, :4]
+        given = {"mask": np.ones(n, np.float32), "copy": described(rows[:n], cache)}.get(kind, n)
+        assert_allclose(step(rows[n - 1], given)[0], (rows[:n] ** 2).sum(0), rtol=1e-5)
+        assert len(spy.recorded) == 1
 
 
 def test_a_bundle_of_a_module_replays_its_entries_in_order(toolchain, c_environment, device, tmp_path):

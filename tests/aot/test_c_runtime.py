@@ -59,15 +59,18 @@ def test_a_costly_kernel_is_cut_into_submissions(open_c, device):
     assert len(spy.submits) == 2
 
 
-def test_commands_are_recorded_once_for_each_set_of_sizes(open_c):
+def test_commands_are_recorded_once_for_each_set_of_buffers(open_c):
     spy, device = spied(open_c)
     loaded = device.load(frozen())
     for seed in range(6):  # which changes a Param too
         assert_right(loaded, m=10 + 2 * (seed % 2), seed=seed)
-    assert len(spy.recorded) == 2
-    for m in [*range(20, 100, 2), 98, 20]:  # more than are kept
-        assert_right(loaded, m=m, turns=1)
-    assert len(spy.recorded) == 2 + 40 + 1
+    assert len(spy.recorded) == 1
+    a, *others = everything.arguments()
+    buffers = [device.buffer(a) for _ in range(40)]  # more than are kept
+    for buffer in [*buffers, buffers[-1], buffers[0]]:
+        expected = everything.expected(a, *others)
+        assert_same_bits(loaded(described(a, buffer), *others), expected)
+    assert len(spy.recorded) == 1 + 40 + 1
 
 
 @pytest.mark.parametrize("offset", [0, 4, 256])

@@ -61,6 +61,40 @@ def random_tokens(count, seed=1):
     return np.random.default_rng(seed).standard_normal((count, WIDTH), np.float32)
 
 
+GROWING = "grid", "keyword", "mask", "loop", "copy", "texture"
+
+
+def growing_step(kind):
+    """A step that writes a row of a cache, and sums the squares of the rows in use. Returns a schedule too.
+
+    `kind` says what the length sets. The arguments are a row and then a Param, a keyword, a mask or the cache.
+    """
+    row, cache = pu.Input("row", pu.f32, (4,)), pu.State("cache", pu.f32, (300, 4))
+    other = {"mask": pu.Input("mask", pu.f32, ("n",)), "copy": pu.Input("cache", pu.f32, ("n", 4))}.get(kind)
+    length = other.shape[0] if other is not None else pu.Size("n") if kind == "keyword" else pu.Param("n", pu.i32)
+    cache = other if kind == "copy" else cache
+    written, t, s = pu.Func("written", updates=cache), pu.RVar("t", length), pu.Schedule()
+    written[length - 1, j] = row[j]
+    squares, total = pu.Func("squares", (length, 4)), pu.Func("total", (4,))
+    squares[i, j] = (
+        written[i, j] * pu.select(i < length - 1, cache[i, j], row[j]) if kind == "copy" else written[i, j] ** 2
+    )
+    if kind == "loop":
+        zeros = pu.Func("zeros", (4,))
+        zeros[j] = 0.0
+        summed = pu.fold(
+            t, zeros, lambda so_far: so_far[3 - j] + squares[t, pu.select((length - t) % 2 == 1, j, 3 - j)]
+        )
+        total[j] = summed[j]
+    else:
+        total[j] = pu.sum(squares[t, j] * other[t] if kind == "mask" else squares[t, j], t)
+    s[squares].compute_root().gpu_tile(i, *pu.vars("io ii"), 8)
+    if kind == "texture":
+        s[squares].store_in("texture")
+    inputs = [row] if kind == "keyword" else [row, length if other is None else other]
+    return pu.Pipeline("step", inputs, [total, squares] if kind == "keyword" else [total]), s
+
+
 class Traffic:
     """Counts the commands that are recorded, and the bytes that they copy."""
 

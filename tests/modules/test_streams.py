@@ -5,10 +5,11 @@ import gc
 import numpy as np
 import pumice as pu
 import pytest
-from modules.support import WIDTH, decoded, decoder, i, j, random_tokens, weights
+from modules.support import GROWING, WIDTH, decoded, decoder, growing_step, i, j, random_tokens, weights
 from numpy.testing import assert_allclose, assert_array_equal
 from pumice.runtime.execution import growth
 from pumice.runtime.vulkan.context import DeviceContext
+from pumice.toolkit import Copy, Repeat
 
 ROWS = random_tokens(600)
 
@@ -54,6 +55,22 @@ def test_a_growing_length_records_nothing_anew(staged, traffic, monkeypatch, kin
     if kind == "param":
         with pytest.raises(pu.ArgumentError):
             run(keys, query, 601)
+
+
+@pytest.mark.parametrize("kind", GROWING)
+def test_a_decode_step_is_recorded_once_whatever_its_length_sets(device, traffic, kind):
+    pipeline, schedule = growing_step(kind)
+    step, rows = pu.compile(pipeline, schedule=schedule, device=device), np.zeros((300, 4), np.float32)
+    cache = device.array(rows)
+    name = kind if kind == "mask" else "cache" if kind == "copy" else "n"
+    traffic.clear()
+    for n in (*range(1, 36), 97, 300, 36):
+        rows[n - 1] = ROWS[n, :4]
+        given = {"mask": np.ones(n, np.float32), "copy": cache[:n]}.get(kind, n)
+        assert_allclose(np.asarray(step(rows[n - 1], **{name: given})[0]), (rows[:n] ** 2).sum(0), rtol=1e-5)
+        assert traffic.recordings == 1
+    assert kind != "loop" or any(isinstance(each, Repeat) for each in step.program.steps)
+    assert kind != "copy" or any(isinstance(each, Copy) for each in step.program.steps)
 
 
 def test_a_length_may_outgrow_its_room_and_gets_an_exact_plan_once_it_settles(device, traffic, monkeypatch):
