@@ -1,6 +1,8 @@
 """A write to a cache costs a row, and attention over it costs the keys in use, however the model spells them."""
 
+import copy
 from dataclasses import replace
+from types import SimpleNamespace
 
 import numpy as np
 import pumice as pu
@@ -130,6 +132,91 @@ def test_unused_keys_are_never_read(step):
     found = nn.interpret(model, inputs, dynamic_shapes=shapes(step), fallback=False)(*inputs)
     model.load_state_dict(clean)
     torch.testing.assert_close(found, model(*inputs), rtol=1e-4, atol=1e-4)
+
+
+def softmax_of(scores, self):
+    return scores.softmax(-1) @ self.v
+
+
+def bias(shown):
+    return torch.where(shown, 0, -torch.inf)
+
+
+def einsums_with_shared_heads(self, x, shown):
+    scores = torch.einsum("bhgqd,bhkd->bhgqk", torch.stack([x, -x], 2), self.k).masked_fill(~shown, -torch.inf)
+    return torch.einsum("bhkd,bhgqk->bqhgd", self.v, scores.softmax(-1))
+
+
+def batches_folded(self, x, shown):
+    scores = torch.bmm(x[0], self.k[0].mT).view(1, HEADS, -1, self.room) + bias(shown)
+    return torch.bmm(scores.view(HEADS, -1, self.room).softmax(-1), self.v[0])
+
+
+def narrowed_and_capped(self, x, shown):
+    length = shown.sum(1).max().item()
+    torch._check(length > 0)
+    torch._check(length <= self.room)
+    scores = torch.einsum("bhqd,bhkd->bhqk", x, self.k[:, :, :length]).tanh()
+    return torch.einsum("bhqk,bhkd->bhqd", scores.softmax(-1), self.v[:, :, :length])
+
+
+def own_softmax(self, x, shown):
+    scores = x @ self.k.mT + bias(shown)
+    weights = (scores - scores.max(-1, keepdim=True).values).exp()
+    return weights / weights.sum(-1, keepdim=True) @ self.v
+
+
+SLOPES = torch.tensor([0.1, 0.2])[:, None, None] * torch.arange(40)
+SPELLINGS = {
+    "capped": lambda s, x, m: softmax_of(((x @ s.k.mT / 5).tanh() * 5).masked_fill(~m, torch.finfo().min), s),
+    "scaled_last": lambda s, x, m: softmax_of((x @ s.k.mT).masked_fill(m == 0, -1e9) / 4, s),
+    "chosen": lambda s, x, m: softmax_of(torch.where(m, x @ s.k.mT, -torch.inf), s),
+    "alibi": lambda s, x, m: softmax_of(x @ s.k.mT - SLOPES + bias(m), s),
+    "scaled_cache": lambda s, x, m: attend(x, s.k * SLOPES.mT, s.v, m),
+    "repeated": lambda s, x, m: attend(torch.cat([x, -x], 1), s.k.repeat(1, 2, 1, 1), s.v.repeat(1, 2, 1, 1), m),
+    "einsums": einsums_with_shared_heads,
+    "folded": batches_folded,
+    "narrowed": narrowed_and_capped,
+    "own_softmax": own_softmax,
+}
+
+
+@pytest.mark.parametrize("spelling", slow_but(SPELLINGS, 0, 6))
+@torch.no_grad()
+def test_other_spellings_read_only_the_keys_in_use(spelling):
+    def step(self, x, position):
+        at = positions_from(position, x)
+        self.k.index_copy_(2, at, x), self.v.index_copy_(2, at, x * 2)
+        return SPELLINGS[spelling](self, x, self.shown(at))
+
+    model, inputs = Cached(step), call(step, 3, 5)
+    expected = copy.deepcopy(model)(*inputs)
+    model.k[:, :, 8:] = model.v[:, :, 8:] = torch.nan
+    compiled = nn.compile(model, inputs, fallback=False)
+    torch.testing.assert_close(compiled(*inputs), expected, rtol=1e-4, atol=1e-4)
+    assert largest_temporary_or_copy(compiled.program) < model.k.nbytes / 4
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("spelling", ["capped", "scaled_last", "chosen"])
+@torch.no_grad()
+def test_a_filled_row_that_sees_no_key_is_as_in_pytorch(spelling):
+    model, x = Cached(SPELLINGS[spelling]), torch.randn(1, HEADS, 2, DEPTH)
+    model.step = lambda self, x, shown: (self.k.add_(1), SPELLINGS[spelling](self, x, shown))[1]
+    shown = torch.arange(40) < torch.tensor([[0], [5]])
+    torch.testing.assert_close(nn.compile(model, (x, shown))(x, shown), model(x, shown), equal_nan=True)
+
+
+def test_a_buffer_that_another_object_holds_starts_from_its_own_value():
+    """torch.export writes to such a tensor for real."""
+
+    def step(self, x, position):
+        return x + self.holder.count.add_(1)
+
+    model, inputs = Cached(step), call(step, 1, 0)
+    model.register_buffer("count", torch.tensor(5), persistent=False)
+    model.holder = SimpleNamespace(count=model.count)
+    assert torch.equal(nn.interpret(model, inputs)(*inputs), inputs[0] + 6) and model.count == 5
 
 
 @pytest.mark.parametrize("hidden", slow_but([False, -torch.inf, -1e9], 2))

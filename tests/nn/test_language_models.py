@@ -75,6 +75,7 @@ def test_what_a_decode_step_moves_and_dispatches():
     assert max(nbytes("temporary")) <= 9 * 32 * 64 * 4, "no more than attention's partial sums"
     assert len(grids(program)) == 7 * LAYERS + 4
     assert grids(program) == grids(small)
+    assert not any(state.init.any() for state in program.states), "tracing must leave the counters at 0"
 
 
 @pytest.mark.slow

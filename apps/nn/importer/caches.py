@@ -15,6 +15,7 @@ from typing import Any
 
 import pumice as pu
 
+from .adjusted_attention import adjusted_attention
 from .editing import RESHAPES, Editor, apply_rule, derived, reshaping
 from .folding import merge_duplicates
 from .graph import (
@@ -24,6 +25,7 @@ from .graph import (
     OperatorSchema,
     Symbolic,
     TensorValue,
+    broadcast_shape,
     map_leaves,
     symbols_in,
     values_in,
@@ -31,12 +33,26 @@ from .graph import (
 from .in_place import WRITES
 
 # Each element of their result comes from one place along the keys' axis, and stays at that place.
-_VIEWS = ("transpose", "permute", "mT", "select", "slice", "narrow", "expand", "repeat_interleave", "clone", *CASTS)
+_VIEWS = (
+    "transpose",
+    "permute",
+    "mT",
+    "select",
+    "slice",
+    "narrow",
+    "expand",
+    "repeat",
+    "repeat_interleave",
+    "clone",
+    *CASTS,
+)
 _MASK_MAKERS = (
     "arange", "ones", "zeros", "full", "tril", "triu", "eq", "ne", "lt", "le", "gt", "ge", "add", "sub", "mul", "where",
     "masked_fill", "logical_not", "bitwise_not", "logical_and", "bitwise_and", "__and__",
 )  # fmt: skip
+_DEQUANTISING = "mul", "div", "add", "sub"
 _FEW_QUERIES = 8
+_FLOAT_TYPES = pu.f32, pu.f16, pu.bf16
 
 
 def attend_to_used_keys(graph: ModelGraph) -> None:
@@ -46,6 +62,7 @@ def attend_to_used_keys(graph: ModelGraph) -> None:
     positions = symbols_in([each for each in numbers if isinstance(each, Symbolic)]) - symbols_in(
         values_in(graph.inputs)
     )
+    apply_rule(graph, partial(_adjusted_attention, graph, positions))
     apply_rule(graph, partial(_narrowed_attention, positions))
     apply_rule(graph, partial(_masked_attention, graph))
     if graph.operations is not given:
@@ -65,11 +82,11 @@ def _attention_arguments(operation: Operation) -> dict[str, Any] | None:
     else:
         return None
     operands = found["query"], found["key"], found["value"]
-    if any(each.dtype not in (pu.f32, pu.f16, pu.bf16) or 0 in each.shape for each in operands):
+    if any(each.dtype not in _FLOAT_TYPES or 0 in each.shape for each in operands):
         return None
     if symbols_in([found["scale"], *[(each.shape[-3:-2], each.shape[-1]) for each in operands]]):
         return None
-    if found["mask"] is not None and found["mask"].dtype not in (pu.bool_, pu.f32, pu.f16, pu.bf16):
+    if found["mask"] is not None and found["mask"].dtype not in (pu.bool_, *_FLOAT_TYPES):
         return None
     return found if found["scale"] is not None else found | {"scale": operands[0].shape[-1] ** -0.5}
 
@@ -84,20 +101,66 @@ def _masked_attention(graph: ModelGraph, operation: Operation, editor: Editor) -
     if (given := _attention_arguments(operation)) is None:
         return None
     mask, queries, room = given["mask"], given["query"].shape[-2], given["key"].shape[-2]
-    source = given["key"]
-    while view := editor.producer(source, *_VIEWS, *RESHAPES):
-        source = view.first
-    is_kept_by_caller = source in graph.inputs and isinstance(queries, int) and queries < _FEW_QUERIES
-    is_cache = source in graph.state or is_kept_by_caller or _is_version_of_state(source, graph, editor)
-    if not is_cache or queries == room:
+    if (cache := _cache_behind(given["key"], queries, graph, editor)) is None or queries == room:
         return None
     if mask is None or mask.shape[-1:] != (room,):
         return [_cached_attention(operation, given)] if given["causal"] else None
-    if given["causal"] or (is_kept_by_caller and mask.constant is not None):
+    if given["causal"] or (cache in graph.inputs and mask.constant is not None):
         return None
+    visible = _visible_keys(operation, mask)
+    return [visible, _cached_attention(operation, given, first=visible.result[0], end=visible.result[1])]
+
+
+def _visible_keys(origin: Operation, mask: TensorValue) -> Operation:
     bounds = [TensorValue(f"{mask.name}_{role}", pu.i32, mask.shape[:-1]) for role in ("first", "end")]
-    visible = Operation(f"{mask.name}_visible", "pumice::visible_keys.default", {"mask": mask}, bounds, operation.where)
-    return [visible, _cached_attention(operation, given, first=bounds[0], end=bounds[1])]
+    return Operation(f"{mask.name}_visible", "pumice::visible_keys.default", {"mask": mask}, bounds, origin.where)
+
+
+def _adjusted_attention(
+    graph: ModelGraph, positions: set[Any], operation: Operation, editor: Editor
+) -> list[Operation] | None:
+    """Attention of a form that `recognize_attention` has left, if it is over a cache that it masks or narrows."""
+    if (found := adjusted_attention(operation, editor)) is None:
+        return None
+    operands, room = (found.query, found.key, found.value), found.key.shape[-2]
+    if any(each.dtype not in _FLOAT_TYPES or 0 in each.shape or symbols_in(each.shape[-1]) for each in operands):
+        return None
+    if found.query.dtype != found.key.dtype or found.query.shape[-1] != found.key.shape[-1]:
+        return None
+    editor.producers.update({step.result: step for step in found.steps})
+    queries = found.query.shape[-3] if len(found.query.shape) > 2 else 1
+    if (
+        found.value.shape[-2] != room
+        or queries == room
+        or not (cache := _cache_behind(found.key, queries, graph, editor))
+    ):
+        return None
+    given = {"query": found.query, "key": found.key, "value": found.value, "mask": None, "scale": 1.0, "causal": False}
+    given |= {"zero_masked_rows": False, "adjustments": found.adjustments}
+    attending = replace(operation, result=found.attended)
+    if narrowed := _with_length(positions, attending, given, editor):
+        return [*found.steps, *narrowed, *found.finish]
+    masks = values_in(found.hiding)
+    is_fixed = cache in graph.inputs and all(each.constant is not None for each in masks)
+    if is_fixed or not any(each.shape[-1] == room for each in masks):
+        return None
+    is_half = any(each.dtype is pu.f16 for each in (*operands, *masks))
+    mask = TensorValue(f"{masks[0].name}_mask", pu.f16 if is_half else pu.f32, broadcast_shape(*masks))
+    masking = derived(operation, "pumice::as_mask.default", {"adjustments": found.hiding, "dtype": mask.dtype}, mask)
+    visible = _visible_keys(operation, mask)
+    attention = _cached_attention(attending, given, first=visible.result[0], end=visible.result[1])
+    return [*found.steps, masking, visible, attention, *found.finish]
+
+
+def _cache_behind(key: TensorValue, queries: Any, graph: ModelGraph, editor: Editor) -> TensorValue | None:
+    """The cache that the keys are a view of, perhaps with a scale. With few queries, any argument is taken for one."""
+    while view := editor.producer(key, *_VIEWS, *RESHAPES):
+        key = view.first
+    if scaling := editor.producer(key, *_DEQUANTISING):
+        whole = [each for each in scaling.inputs if each.shape == key.shape]
+        return _cache_behind(whole[0], queries, graph, editor) if whole else None
+    is_kept_by_caller = key in graph.inputs and isinstance(queries, int) and queries < _FEW_QUERIES
+    return key if key in graph.state or is_kept_by_caller or _is_version_of_state(key, graph, editor) else None
 
 
 def _is_version_of_state(value: TensorValue, graph: ModelGraph, editor: Editor) -> bool:
@@ -109,8 +172,13 @@ def _is_version_of_state(value: TensorValue, graph: ModelGraph, editor: Editor) 
 
 
 def _narrowed_attention(positions: set[Any], operation: Operation, editor: Editor) -> list[Operation] | None:
-    if (given := _attention_arguments(operation)) is None:
-        return None
+    given = _attention_arguments(operation)
+    return None if given is None else _with_length(positions, operation, given, editor)
+
+
+def _with_length(
+    positions: set[Any], operation: Operation, given: dict[str, Any], editor: Editor
+) -> list[Operation] | None:
     length, source = given["key"].shape[-2], given["key"]
     if symbols_in(length).isdisjoint(positions) or length in given["query"].shape:
         return None
@@ -120,10 +188,11 @@ def _narrowed_attention(positions: set[Any], operation: Operation, editor: Edito
         return None
     room = source.shape[narrowed.shape.index(length)]
     widener = _Widener(editor, length, room)
-    whole = {name: widener.widened(given[name]) for name in ("key", "value", "mask") if given[name] is not None}
+    whole = {value: widener.widened(value) for value in values_in(given)}
     if not isinstance(room, int) or None in whole.values():
         return None
-    return [*widener.steps, _cached_attention(operation, given | whole, length=length)]
+    widened = map_leaves(lambda leaf: whole[leaf] if isinstance(leaf, TensorValue) else leaf, given)
+    return [*widener.steps, _cached_attention(operation, widened, length=length)]
 
 
 class _Widener:
@@ -164,6 +233,8 @@ class _Widener:
         if None in wide.values():
             return None
         if operation.is_one_of(*RESHAPES, "repeat_interleave") and not self._keeps_axis(operation, axis):
+            return None
+        if operation.is_one_of("repeat") and self._length not in source.shape:
             return None
         if operation.is_one_of(*RESHAPES):
             return reshaping(operation, wide[source] or source, result)

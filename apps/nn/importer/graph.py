@@ -135,6 +135,13 @@ def symbols_in(nested: Any) -> set[Any]:
     return {symbol for n in numbers_in(nested) if isinstance(n, Symbolic) for symbol in n.expr.free_symbols}
 
 
+def broadcast_shape(*values: TensorValue) -> tuple[Any, ...]:
+    """It has at least one axis."""
+    rank = max(1, *[len(each.shape) for each in values])
+    aligned = [(1,) * (rank - len(each.shape)) + each.shape for each in values]
+    return tuple(next((extent for extent in extents if extent != 1), 1) for extents in zip(*aligned))
+
+
 def argument_key(nested: Any, of_value: Callable[[TensorValue], Hashable] = id) -> Hashable:
     """A key that is equal only for arguments that mean the same: 1, 1.0 and True differ, as do 0.0 and -0.0."""
     if isinstance(nested, list | tuple | dict):

@@ -16,7 +16,7 @@ from typing import Any
 
 import pumice as pu
 
-from .graph import ElementType, Operation, Symbolic, TensorValue, values_in
+from .graph import ElementType, Operation, Symbolic, TensorValue, broadcast_shape, values_in
 
 
 @dataclass
@@ -87,7 +87,7 @@ def _as_columns(split: CountedOperation) -> bool:
 
 
 def _masked_select(split: CountedOperation) -> bool:
-    shape = _broadcast_shape(*split.operation.inputs)
+    shape = broadcast_shape(*split.operation.inputs)
     x, mask = (split.expanded(each, shape) for each in split.operation.inputs)
     split.step("index.Tensor", x, split.operation.result, indices=split.columns(mask))
     return True
@@ -194,10 +194,3 @@ def split_at_count(operation: Operation) -> CountedOperation | None:
         return None
     split = CountedOperation(operation, sizes[-1])
     return split if spell(split) else None
-
-
-def _broadcast_shape(*values: TensorValue) -> list[Any]:
-    """It has at least one axis."""
-    rank = max(1, *[len(each.shape) for each in values])
-    aligned = [(1,) * (rank - len(each.shape)) + each.shape for each in values]
-    return [next((extent for extent in extents if extent != 1), 1) for extents in zip(*aligned)]

@@ -23,7 +23,7 @@ from .graph import ModelGraph, Operation, TensorValue
 from .packed_weights import Weight, recognize_packed_weight
 from .quantization import fuse_quantized
 from .siblings import layer_weight, merge_sibling_linears
-from .spelled_out import absorb_into_layer, recognize_gelu, recognize_log_softmax, recognize_norm
+from .spelled_out import absorb_into_layer, recognize_gelu, recognize_log_softmax, recognize_norm, recognize_softmax
 from .tied_weights import round_tied_tables
 
 _KEEP_ELEMENTS = (*RESHAPES, "alias", "clone", "contiguous", "detach", "to", "_to_copy", "type_as", "expand", "dropout")
@@ -135,6 +135,7 @@ REWRITES: list[Callable[[ModelGraph], None]] = [
     _rule(recognize_packed_weight),
     _rule(products_as_linear),
     _rule(recognize_gelu),
+    _rule(recognize_softmax),
     _rule(recognize_log_softmax),
     _rule(recognize_norm),
     _rule(absorb_into_layer),

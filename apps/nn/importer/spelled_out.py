@@ -13,7 +13,7 @@ from dataclasses import replace
 from typing import Any
 
 from .editing import Editor, as_number, derived
-from .graph import Operation, TensorValue
+from .graph import Operation, TensorValue, leaves
 
 
 def _operands(operation: Operation | None, *names: str) -> list[Any] | None:
@@ -113,6 +113,24 @@ def recognize_log_softmax(operation: Operation, editor: Editor) -> list[Operatio
     ):
         return None
     return [derived(operation, "aten::log_softmax.int", {"self": x, "dim": dims[0], "dtype": None}, operation.result)]
+
+
+def recognize_softmax(operation: Operation, editor: Editor) -> list[Operation] | None:
+    """`e = exp(x - max(x)); e / sum(e)`, so that attention which spells it out is found too."""
+    exponentials, sums = _operands(operation, "div") or (None, None)
+    exponential, total = editor.producer(exponentials, "exp"), editor.private_producer(sums, "sum")
+    if not (exponential and total) or total.first is not exponentials or editor.reader_count(total.first) != 2:
+        return None
+    x, largest = _operands(editor.private_producer(exponential.first, "sub"), "sub") or (None, None)
+    maximum = editor.private_producer(largest, "amax", "max")
+    if not maximum or maximum.first is not x or x.dtype != operation.result.dtype or maximum.outputs[0] is not largest:
+        return None
+    dims = total.arguments.get("dim") or []
+    if len(dims) != 1 or any(
+        (leaves(each.arguments.get("dim")), each.arguments.get("keepdim")) != (dims, True) for each in (total, maximum)
+    ):
+        return None
+    return [derived(operation, "aten::softmax.int", {"self": x, "dim": dims[0], "dtype": None}, operation.result)]
 
 
 def absorb_into_layer(operation: Operation, editor: Editor) -> list[Operation] | None:

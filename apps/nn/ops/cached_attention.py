@@ -11,8 +11,8 @@ shows. Either way they are a ragged RVar, over which one reduction computes an o
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias
 
 import pumice as pu
 
@@ -31,6 +31,38 @@ _LOWEST = -LARGEST_FLOAT[pu.f32]  # A maximum is kept finite, or two hidden keys
 _SHORTEST_SPLIT, _LONGEST_UNSPLIT, _MOST_SPLITS = 16, 256, 32
 
 
+# A step between a score and its softmax. It is ["mul", factor], ["tanh"], ["add", tensor, sign], or it puts a number in
+# the score's place: ["fill", mask, number] where the mask is true, and ["keep", mask, number] where it is false.
+Adjustment: TypeAlias = list[Any]
+
+
+def hiding_limit(dtype: pu.DType) -> float:
+    return max(_HIDING_ENTRY, -LARGEST_FLOAT[dtype])
+
+
+def _adjusted(score: pu.Expr, adjustments: Sequence[Adjustment], index: Index, shape: Shape) -> pu.Expr:
+    for adjustment in adjustments:
+        match adjustment:
+            case ["mul", factor]:
+                score = score * factor
+            case ["tanh"]:
+                score = pu.tanh(score)
+            case ["add", term, sign]:
+                score = score + sign * convert(term.broadcast_at(index, shape), pu.f32)
+            case ["fill", mask, number]:
+                score = pu.select(mask.broadcast_at(index, shape), number, score)
+            case ["keep", mask, number]:
+                score = pu.select(mask.broadcast_at(index, shape), score, number)
+    return score
+
+
+@operator("pumice::as_mask", fold=False)
+def as_mask(adjustments: Sequence[Adjustment], dtype: pu.DType) -> Tensor:
+    """What they make of scores of 0, as a float mask."""
+    shape = broadcast_shapes(*[each[1].shape for each in adjustments])
+    return define(shape, lambda i: convert(_adjusted(pu.cast(pu.f32, 0), adjustments, i, shape), dtype))
+
+
 @operator("pumice::visible_keys")
 def visible_keys(mask: Tensor) -> tuple[Tensor, Tensor]:
     """For each row of a mask, the first key that it shows and the key after the last.
@@ -44,7 +76,7 @@ def visible_keys(mask: Tensor) -> tuple[Tensor, Tensor]:
     if mask.dtype is pu.bool_:
         is_shown = is_clear = entry
     else:
-        limit = max(_HIDING_ENTRY, -LARGEST_FLOAT[mask.dtype])
+        limit = hiding_limit(mask.dtype)
         is_shown, is_clear = ~(entry <= limit), entry > limit / 2
     span = new_func(rows, "span")
     span[row] = pu.reduce(
@@ -73,12 +105,14 @@ def cached_attention(
     first: Tensor | None,
     end: Tensor | None,
     length: Extent | None,
+    adjustments: Sequence[Adjustment] | None = None,
 ) -> Tensor:
     """`attention` to the first `length` keys, or to those from `first` up to `end`, which broadcast over the queries.
 
-    Where `key` and `value` have fewer heads than `query`, neighbouring heads of `query` share one.
+    Where `key` and `value` have fewer heads than `query`, neighbouring heads of `query` share one. With
+    `adjustments`, which follow the scale, each batch has one query and the result has the type of `value`.
     """
-    if query.ndim > 2:
+    if query.ndim > 2 and adjustments is None:
         heads = fixed(query.shape[-3], "the number of heads")
         key, value = (shared_heads(x, heads) if x.ndim > 2 and x.shape[-3] < heads else x for x in (key, value))
     end = to_dtype(end, pu.i32) if end is not None else None
@@ -91,7 +125,10 @@ def cached_attention(
         stop = end.broadcast_at(row, rows) if end is not None else key.shape[-2] if length is None else length
         return start, pu.minimum(stop, row[-1] + 1) if causal else stop
 
-    return _ragged_attention(query, key, value, mask, scale, used_keys, zero_masked_rows)
+    steps = list(adjustments or ())
+    if mask is not None:
+        steps.append(["keep", mask, -math.inf] if mask.dtype is pu.bool_ else ["add", mask, 1])
+    return _ragged_attention(query, key, value, steps, scale, used_keys, zero_masked_rows)
 
 
 def _greatest(ends: Tensor) -> Tensor:
@@ -117,14 +154,15 @@ def _ragged_attention(
     query: Tensor,
     key: Tensor,
     value: Tensor,
-    mask: Tensor | None,
+    adjustments: Sequence[Adjustment],
     scale: Scalar,
     used_keys: Callable[[Index, Shape], tuple[Any, Any]],
     zero_masked_rows: bool,
 ) -> Tensor:
-    batch = broadcast_shapes(*[x.shape[:-2] for x in (query, key, value, mask) if x is not None])
+    masks = [x for each in adjustments for x in each if isinstance(x, Tensor)]
+    batch = broadcast_shapes(*[x.shape[:-2] for x in (query, key, value, *masks)])
     (queries, depth), (room, width) = query.shape[-2:], value.shape[-2:]
-    rows, dtype, splits = (*batch, queries), query.dtype, _split_count(product((*batch, queries)), room)
+    rows, dtype, splits = (*batch, queries), value.dtype, _split_count(product((*batch, queries)), room)
     query, key, value = operand(query), operand(key), operand(value)
     *row, split, e = index_vars(len(rows) + 2)
     start, stop = used_keys(tuple(row), rows)
@@ -138,10 +176,7 @@ def _ragged_attention(
         query.broadcast_at((*row, d), (*rows, depth)),
         key.broadcast_at((*row[:-1], t, d), (*batch, room, depth)),
     )
-    logit = scaled(pu.sum(multiplied(left, right), d), scale)
-    if mask is not None:
-        entry = mask.broadcast_at((*row, t), (*rows, room))
-        logit = pu.select(entry, logit, -math.inf) if mask.dtype is pu.bool_ else logit + widen(entry)
+    logit = _adjusted(scaled(pu.sum(multiplied(left, right), d), scale), adjustments, (*row, t), (*rows, room))
     weight = convert(logit != -math.inf, pu.f32)
     weighted = weight * widen(value.broadcast_at((*row[:-1], t, e), (*batch, room, width)))
     parts = new_func((*rows, splits, width), "parts")

@@ -24,7 +24,7 @@ from ..graph import describe
 from .assigned_buffers import unshared_buffers, writing_back
 from .modes import calls_under_autocast, current_autocast, plain_inference
 from .old_pytorch import correcting_old_rules, removing_leaked_hooks
-from .python_state import PythonStateError, noting_changed_attributes, refuse_python_state
+from .python_state import PythonStateError, keeping_buffer_values, noting_changed_attributes, refuse_python_state
 from .tensors import storage_key
 from .watching import Observations, replaced_attributes, watching
 
@@ -91,7 +91,7 @@ def _export(
     module: torch.nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], dynamic_shapes: Any
 ) -> ExportedProgram:
     try:
-        with removing_leaked_hooks():
+        with removing_leaked_hooks(), keeping_buffer_values(module):
             return torch.export.export(module, args, kwargs, dynamic_shapes=dynamic_shapes, strict=False)
     except pu.PumiceError:
         raise

@@ -10,7 +10,7 @@ from __future__ import annotations
 
 import inspect
 import operator
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -26,6 +26,7 @@ from ..graph import describe
 from .mutation import base_of, is_write
 from .old_pytorch import removing_leaked_hooks
 from .operations import SYMBOLIC_TYPES
+from .tensors import storage_key
 
 aten = torch.ops.aten
 _MEMBER_TABLES = "_parameters", "_buffers", "_modules"
@@ -79,6 +80,10 @@ class _AttributeSnapshot:
                 if not isinstance(each, (*_SCALARS, torch.Tensor)) and (depth or key not in _BOOKKEEPING):
                     pending.append((path if key in _MEMBER_TABLES else _joined(path, key), each, depth + 1))
 
+    def tensors(self) -> list[torch.Tensor]:
+        """Each as often as it is held."""
+        return [each for _, _, entries in self._copies for each in entries.values() if isinstance(each, torch.Tensor)]
+
     def restore(self) -> list[str]:
         """Undoes every change, and returns the names of the attributes that held or now hold data."""
         changed = []
@@ -118,6 +123,32 @@ def noting_changed_attributes(module: torch.nn.Module) -> Iterator[list[str]]:
         module.register_forward_hook(lambda *_: changed.extend(snapshots.pop().restore()), always_call=True),
     ):
         yield changed
+
+
+@contextmanager
+def keeping_buffer_values(module: torch.nn.Module) -> Iterator[None]:
+    """Undoes the writes that tracing makes for real.
+
+    It swaps a module's buffers for fakes, but not those that some other object holds too, as transformers' caches do.
+    """
+    buffers = [each for each in module.buffers() if type(each) is torch.Tensor and each.layout is torch.strided]
+    held = _AttributeSnapshot(module).tensors() if buffers else []
+    holders = Counter(storage_key(each) for each in held if type(each) is torch.Tensor and each.layout is torch.strided)
+    shared = [each for each in buffers if holders[storage_key(each)] > 1 and each.numel() and not each.is_meta]
+    saved = [(each, _compact_copy(each)) for each in shared]
+    try:
+        yield
+    finally:
+        with torch.inference_mode():
+            for buffer, values in saved:
+                if not torch.equal(buffer, values):
+                    buffer.copy_(values)
+
+
+def _compact_copy(tensor: torch.Tensor) -> torch.Tensor:
+    """That of an empty cache takes no memory."""
+    repeated = tensor.detach()[(0,) * tensor.ndim].clone().expand(tensor.shape)
+    return repeated if torch.equal(tensor, repeated) else tensor.detach().clone()
 
 
 @dataclass
@@ -246,7 +277,7 @@ def refuse_state_between_methods(
 
 def _require_agreement(module: _TwoCalls, calls: tuple[Any, ...], message: str) -> None:
     try:
-        with removing_leaked_hooks():
+        with removing_leaked_hooks(), keeping_buffer_values(module):
             torch.export.export(module, calls, strict=False)
     except _TracedBoth as traced:
         if not _calls_agree(*traced.args):
