@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import inspect
+import math
 import os
 import traceback
 import warnings
@@ -20,6 +21,7 @@ from torch.export import ExportedProgram
 from .calling import Interface
 from .importer.checks import CheckingTranslator
 from .importer.graph import ModelGraph
+from .importer.masks import split_at_count
 from .importer.pytorch.control_flow import may_loop
 from .importer.pytorch.device_numbers import keep_numbers_on_device
 from .importer.pytorch.exporting import argument_names
@@ -35,6 +37,7 @@ from .steps import LoadedPart, run_graph
 from .weights import WeightCopies
 
 Translator = TypeVar("Translator", bound=GraphTranslator)
+_MOST_BYTES_PER_ELEMENT = 32  # Bluestein's FFT pads an axis of complex numbers to at most four times its length.
 
 
 class FallbackWarning(UserWarning):
@@ -152,8 +155,26 @@ def loaded_graph(
     # A pipeline with a loop may be run again with a higher limit, so it must leave its inputs as they were.
     may_repeat, target = any(map(may_loop, graph.operations)), device.target if device else None
     translating = CheckingTranslator if may_repeat or not graph.updates else InPlaceTranslator
-    steps = translated(exported, graph, options, target, weights, translating).steps(name)
-    return LoadedGraph(Interface(exported, graph), graph, [*map(loaded, steps)])
+    steps = [*map(loaded, translated(exported, graph, options, target, weights, translating).steps(name))]
+    if target and options.fallback and _overflows_a_buffer(steps, target) and _refuse_expanding(graph, target):
+        steps = [*map(loaded, translated(exported, graph, options, target, weights, translating).steps(name))]
+    return LoadedGraph(Interface(exported, graph), graph, steps)
+
+
+def _overflows_a_buffer(steps: Sequence[LoadedPart | Fallback], target: pu.Target) -> bool:
+    programs = [step.compiled.program for step in steps if isinstance(step, LoadedPart) and step.compiled]
+    sizes = [program.values[buffer.nbytes] for program in programs for buffer in program.buffers]
+    return any(size.op == "const" and size.operands[0] > target.max_buffer_bytes for size in sizes)
+
+
+def _refuse_expanding(graph: ModelGraph, target: pu.Target) -> bool:
+    """Transforms and masks need buffers that are several times their operands. Sends the large ones to the CPU."""
+    for operation in graph.operations:
+        tensors = [each for each in (*operation.inputs, *operation.outputs) if each.is_fixed]
+        is_large = any(_MOST_BYTES_PER_ELEMENT * math.prod(each.shape) > target.max_buffer_bytes for each in tensors)
+        if is_large and (operation.is_complex or split_at_count(operation)):
+            graph.refused[operation] = f"it may need a buffer of over {target.max_buffer_bytes:,} bytes"
+    return bool(graph.refused)
 
 
 def assembled(

@@ -115,8 +115,9 @@ class Executable:
         That function waits for the call, and raises its error if it failed. `DeviceArray.checked` takes such a one.
         """
         self._context.require_usable()
+        arguments, out = (args, out) if len(args) == self._arity and not kwargs else self._arguments(args, kwargs, out)
         check = DeferredCheck(self.program, self.device)
-        return self._run(*self._arguments(args, kwargs, out), check.trap), check
+        return self._run(arguments, out, check.trap), check
 
     def _run(self, arguments: Sequence[Any], out: Any, trap: DeviceArray | None) -> Any:
         """With `trap`, the kernels' errors are left there, and aren't read."""

@@ -74,7 +74,7 @@ def room_to_grow(
     results = [program.buffers[array.buffer].nbytes for array in loaded.arrays[len(loaded.inputs) :]]
     if sum(values[ref] for ref in results if ref in loaded.varying_refs) > _MOST_COPIED_BYTES:
         return None
-    numbers = [ref for ref, value in enumerate(program.values) if value.op in ("size", "param")]
+    numbers = [Ref(ref) for ref, value in enumerate(program.values) if value.op in ("size", "param")]
     if earlier is None:
         lengths, least_scale = _guessed_lengths(loaded, numbers, values, allocated)
         starts = {ref: values[ref] for ref in lengths}
@@ -120,7 +120,7 @@ def _reach_the_commands(loaded: LoadedProgram, numbers: list[Ref]) -> bool:
     reached = set(numbers)
     for ref, value in enumerate(loaded.program.values):
         if value.op not in ("const", "size", "param") and not reached.isdisjoint(value.operands):
-            reached.add(ref)
+            reached.add(Ref(ref))
     return not reached.isdisjoint(loaded.varying_refs)
 
 
@@ -135,12 +135,10 @@ def _affordable_rooms(
         in_use.append((size, max(values[size], allocated.get(array.buffer, 0))))
     smaller = values
     for scale in _SCALES:
+        grown: dict[int, int] = {ref: math.ceil(max(start, 1) * scale) for ref, start in starts.items()}
         sizes, params = [0] * len(program.sizes), {}
         for ref, value in enumerate(program.values):
-            number, position = (
-                math.ceil(max(starts[ref], 1) * scale) if ref in starts else values[ref],
-                value.operands[0],
-            )
+            number, position = grown.get(ref, values[ref]), value.operands[0]
             if value.op == "param":
                 params[position] = number
             elif value.op == "size":

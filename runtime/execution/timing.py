@@ -10,7 +10,7 @@ from collections.abc import Callable
 import numpy as np
 from numpy.typing import NDArray
 
-from ..format.program import BarrierStep
+from ..format.program import BarrierStep, Copy
 from ..vulkan.vk import vk
 from .binding import BufferBinding
 from .budget import MAX_DISPATCHES
@@ -87,7 +87,7 @@ def _stopwatch(plan: RunPlan, binding: BufferBinding, marks: int) -> _Stopwatch:
 
 def profile(plan: RunPlan, binding: BufferBinding, run: Run, runs: int) -> Profile:
     program = plan.loaded.program
-    commands = [command for command in plan.commands if not isinstance(command, BarrierStep)]
+    commands = [command for command in plan.commands if isinstance(command, PlannedDispatch | Copy)]
     watch = _stopwatch(plan, binding, len(commands) + 1)
     for command in commands:
         watch.recording.add(command)

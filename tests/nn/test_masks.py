@@ -123,3 +123,18 @@ def test_large_scatters_are_parallel(device):
     model = compiled(scatters, x, device)
     assert str(model.parts[0].schedule).count("deterministic()") == 3
     torch.testing.assert_close(model(x), scatters(x), rtol=1e-5, atol=1e-4)
+
+
+@pytest.mark.slow
+def test_what_would_overflow_a_buffer_runs_on_the_cpu(device):
+    def model(mask, x):
+        return mask.nonzero() + 1, torch.fft.rfft(x).abs()[:2] * 2
+
+    elements = device.target.max_buffer_bytes // 4 + 1
+    if elements > 1 << 26:
+        pytest.skip("the device's buffers are too large to fill")
+    mask, x = torch.zeros(elements, dtype=torch.bool), torch.randn(elements // 40_000, 20_011)
+    mask[::1_000_000] = True
+    with pytest.warns(nn.FallbackWarning, match="may need a buffer of over"):
+        compiled = nn.compile(model, (mask, x))
+    torch.testing.assert_close(compiled(mask, x), model(mask, x))

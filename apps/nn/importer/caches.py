@@ -135,8 +135,8 @@ def _adjusted_attention(
         or not (cache := _cache_behind(found.key, queries, graph, editor))
     ):
         return None
-    given = {"query": found.query, "key": found.key, "value": found.value, "mask": None, "scale": 1.0, "causal": False}
-    given |= {"zero_masked_rows": False, "adjustments": found.adjustments}
+    given: dict[str, Any] = {"query": found.query, "key": found.key, "value": found.value, "mask": None, "scale": 1.0}
+    given |= {"causal": False, "zero_masked_rows": False, "adjustments": found.adjustments}
     attending = replace(operation, result=found.attended)
     if narrowed := _with_length(positions, attending, given, editor):
         return [*found.steps, *narrowed, *found.finish]

@@ -246,6 +246,7 @@ class ModelGraph:
     guards: Any = None
     borrowed: set[int] = field(default_factory=set)  # the storages of constants that the caller can still change
     sizes: set[Any] = field(default_factory=set)  # in a part of a larger graph, that one's symbols that can be Sizes
+    refused: dict[Operation, str] = field(default_factory=dict)  # those that must run on the CPU, each with the reason
 
     @property
     def roots(self) -> list[TensorValue]:

@@ -119,7 +119,7 @@ def recognize_softmax(operation: Operation, editor: Editor) -> list[Operation] |
     """`e = exp(x - max(x)); e / sum(e)`, so that attention which spells it out is found too."""
     exponentials, sums = _operands(operation, "div") or (None, None)
     exponential, total = editor.producer(exponentials, "exp"), editor.private_producer(sums, "sum")
-    if not (exponential and total) or total.first is not exponentials or editor.reader_count(total.first) != 2:
+    if not (exponential and total) or total.first is not exponentials or editor.reader_count(exponential.result) != 2:
         return None
     x, largest = _operands(editor.private_producer(exponential.first, "sub"), "sub") or (None, None)
     maximum = editor.private_producer(largest, "amax", "max")

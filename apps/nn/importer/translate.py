@@ -137,7 +137,7 @@ class GraphTranslator:
         known = symbols_in(graph.inputs)
         for operation in graph.operations:
             split = split_at_count(operation)
-            if split is None or split.size.expr in known:
+            if split is None or split.size.expr in known or operation in graph.refused:
                 self._place(operation)
             else:
                 self._place_counted(operation, split)
@@ -172,6 +172,8 @@ class GraphTranslator:
         checks_before = len(checks)
         is_constant = can_fold(operation, lambda value: value.constant is not None or value in self._unfolded)
         try:
+            if operation in self._graph.refused:
+                raise pu.UnsupportedError(self._graph.refused[operation])
             self._levels[number].operations += self._translate(operation, number, ())
             self._unfolded |= dict.fromkeys(operation.outputs if is_constant else (), operation)
         except pu.UnsupportedError as refusal:
