@@ -269,6 +269,16 @@ WRITES = [
     "self.k.add_(x); self.k[0, 1].zero_(); self.k.view(-1).add_(1)",
     "self.v.copy_(self.k); self.v.add_(x); self.k.sub_(self.v)",
 ]
+ROW_WRITES = [
+    "self.k.transpose(1, 2)[:, position] = x.transpose(1, 2); result = self.k.sum(2)",
+    "self.k.permute(2, 0, 1, 3)[position] = x.permute(2, 0, 1, 3); self.k.view(2, -1, 16)[:, position + 1] = x[0] * 2",
+    "self.k.view(-1, 16)[position + torch.arange(2) * self.room] = x.view(2, 16)",
+    "self.k[None][0, :, :, position] = x",
+    "self.k.unbind(1)[1].index_copy_(1, position, x[:, 0])",
+    "self.k.chunk(2, 3)[1].index_copy_(2, position, x[..., :8])",
+    "self.k.index_fill_(2, position - 9, 0.5)",
+    "self.k.scatter_add_(2, position.expand(x.shape), x)",
+]
 
 
 def running(statement):
@@ -281,7 +291,7 @@ def running(statement):
 
 
 @pytest.mark.parametrize("as_method", slow_but([False, True], 1))
-@pytest.mark.parametrize("statement", slow_but(WRITES, 0, 7, 10))
+@pytest.mark.parametrize("statement", slow_but([*WRITES, *ROW_WRITES], 0, 7, 10, 19))
 @torch.no_grad()
 def test_writes_in_place_keep_pytorchs_order(statement, as_method):
     model, example = Cached(running(statement)), call(None, 1, 3)
@@ -294,6 +304,7 @@ def test_writes_in_place_keep_pytorchs_order(statement, as_method):
     assert compiled.buffers
     for name, buffer in compiled.buffers.items():
         torch.testing.assert_close(buffer, model.get_buffer(name))
+    assert statement not in ROW_WRITES or largest_temporary_or_copy(compiled.program) < model.k.nbytes / 4
 
 
 @pytest.mark.parametrize("step", slow_but([index_copy_and_mask, narrowed_by_item, narrowed_by_an_int], 2))

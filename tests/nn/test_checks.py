@@ -76,6 +76,22 @@ def test_a_failed_call_makes_none_of_its_later_writes(device, as_method, on_devi
 
 
 @pytest.mark.slow
+@torch.no_grad()
+def test_layers_with_counters_of_their_own_are_written_all_or_not_at_all():
+    class Layers(torch.nn.ModuleList):
+        def forward(self, tokens, total):
+            return sum(layer(tokens, total.clone()) for layer in self)
+
+    model, example = Layers(Journal() for _ in range(5)), (GOOD, torch.zeros(2))
+    model[3].length += 2
+    compiled = nn.compile_methods(model, {"forward": example})["forward"]
+    torch.testing.assert_close(compiled(*example), model(*example))
+    with pytest.raises(IndexError, match="axis of size 7"):
+        compiled(*example)
+    torch.testing.assert_close(compiled.buffers, dict(model.named_buffers()))
+
+
+@pytest.mark.slow
 def test_each_check_has_its_own_type_of_error(device):
     def model(a, at):
         torch._assert_async(a.sum() < 100, "A matrix is too large")

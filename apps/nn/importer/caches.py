@@ -166,7 +166,7 @@ def _cache_behind(key: TensorValue, queries: Any, graph: ModelGraph, editor: Edi
 def _is_version_of_state(value: TensorValue, graph: ModelGraph, editor: Editor) -> bool:
     """Whether it is a buffer or an argument, after some writes to it."""
     write = editor.producer(value, *WRITES)
-    while write and (earlier := editor.producer(write.first, *WRITES, "select")):
+    while write and (earlier := editor.producer(write.first, *WRITES, *_VIEWS, *RESHAPES, "unbind", "split")):
         write = earlier
     return write is not None and (write.first in graph.state or write.first in graph.inputs)
 

@@ -29,7 +29,8 @@ _THOROUGH_FILES = "activations", "conversions", "elementwise", "normalization", 
 _CHOICES = "where", "masked_fill", "copy", "type_as", "view_as", "reshape_as", "expand_as"
 _THOROUGH_OPERATORS = "cat", "stack", "pumice::visible_keys"
 # The arguments that any other operator reads all of.
-_THOROUGH_ARGUMENTS = "index", "indices", "query", "condition"
+_THOROUGH_ARGUMENTS = "index", "indices", "query", "condition", "mask"
+_MOST_INLINED_CHECKS = 2
 
 
 def wholly_read(graph: ModelGraph) -> set[TensorValue]:
@@ -55,8 +56,13 @@ def _wholly_read_operands(operation: Operation, written: set[TensorValue]) -> li
 
 
 def have_passed(checks: Sequence[DataCheck]) -> pu.Expr | None:
-    """None if there are no checks."""
-    return reduce(operator.and_, [check.failed[()] <= 0 for check in checks]) if checks else None
+    """None if there are no checks. Many are joined by a reduction, which is computed once however often it is read."""
+    flags = [check.failed[()] for check in checks]
+    if len(flags) > _MOST_INLINED_CHECKS:
+        each, worst = pu.RVar("check", len(flags)), pu.Func("worst_check", ())
+        worst[()] = pu.max_over(pu.mux(each, flags), each)
+        flags = [worst[()]]
+    return reduce(operator.and_, [flag <= 0 for flag in flags]) if flags else None
 
 
 class CheckingTranslator(GraphTranslator):

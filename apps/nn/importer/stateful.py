@@ -16,13 +16,14 @@ from typing import Any
 import pumice as pu
 
 from ..contents import Contents, is_uniform
+from ..ops.views import reshaped_index
 from ..ops.writes import Scatter, as_scatter, into_view, overlaid
 from ..scope import DefinitionScope, within
-from ..tensor import Tensor, define, index_vars
+from ..tensor import Tensor, define, index_test, index_vars
 from .checks import CheckingTranslator, have_passed
 from .editing import derived
 from .graph import ModelGraph, Operation, Symbolic, TensorValue, language_type, map_leaves, symbols_in, values_in
-from .in_place import Write, WriteChain, write_chains
+from .in_place import WRITES, Write, WriteChain, axis_order, index_operands, with_indices_first, write_chains
 from .translate import identifier
 
 
@@ -34,11 +35,15 @@ class InPlaceTranslator(CheckingTranslator):
         self._chains = write_chains(graph)
         self._writes = {write.operation for chain in self._chains.values() for write in chain.writes}
         self._placed: dict[Operation, int] = {}
+        self._passed: dict[tuple[int, int], pu.Expr | None] = {}
+        graph.operations = with_indices_first(graph, self._writes)
         super().__init__(graph, *options)
         if not self.fallbacks:
             self._overwrite([old for old in graph.updates if old in graph.state])
 
     def _place(self, operation: Operation) -> None:
+        if len(self._writes) > 1 and operation in self._writes and self._writes.isdisjoint(self._placed):
+            self._check_ahead()
         check_counts = {number: len(level.scope.checks) for number, level in self._levels.items()}
         super()._place(operation)
         number = self._placed[operation] = max((self._level_of.get(each, 0) for each in operation.outputs), default=0)
@@ -46,12 +51,32 @@ class InPlaceTranslator(CheckingTranslator):
         if number % 2 == 0 or (chain is None and operation not in self._writes):
             return
         level, result = self._levels[number], operation.result
-        earlier = level.scope.checks[: check_counts.get(number, 0)]
         with within(level.scope), pu.located(operation.where):
-            if chain is not None and (func := self._updating(chain, number, have_passed(earlier))) is not None:
+            may_write = chain and self._have_passed(number, check_counts.get(number, 0))
+            if chain is not None and (func := self._updating(chain, number, may_write)) is not None:
                 level.tensors[result], level.in_place[chain.old] = Tensor(func, self._shape(result)), func
-            elif (tensor := overlaid(operation.kind, *self._operands(operation, number))) is not None:
+            elif (
+                operation in self._writes
+                and (tensor := overlaid(operation.kind, *self._operands(operation, number))) is not None
+            ):
                 level.tensors[result] = tensor
+
+    def _check_ahead(self) -> None:
+        """Adds the checks of all the writes whose indices are known, so that those writes can share one condition."""
+        level = self._levels[1]
+        level.scope.checks_in_kernels = False
+        for write in [each for each in self._graph.operations if each in self._writes]:
+            for index, axis, wraps in index_operands(write):
+                is_known = index in level.tensors or index in self._graph.inputs or index in self._graph.state
+                if is_known and index.dtype.kind != "float" and write.first.is_fixed and 0 not in write.first.shape:
+                    with within(level.scope), pu.located(write.where):
+                        index_test(self._tensor(index, 1), write.first.shape[axis], wraps)
+
+    def _have_passed(self, number: int, count: int) -> pu.Expr | None:
+        """Whether a level's first `count` checks have."""
+        if (number, count) not in self._passed:
+            self._passed[number, count] = have_passed(self._levels[number].scope.checks[:count])
+        return self._passed[number, count]
 
     def _operands(self, operation: Operation, number: int) -> tuple[Tensor, dict[str, Any]]:
         (_, x), *rest = [
@@ -80,7 +105,14 @@ class InPlaceTranslator(CheckingTranslator):
         scatter = as_scatter(write.operation.kind, *self._operands(write.operation, number), runs)
         for view in write.through:
             x, given = self._operands(view, number)
-            scatter = scatter and into_view(scatter, x, **{name: each for name, each in given.items() if name != "src"})
+            if scatter is None:
+                break
+            if view.is_one_of(*WRITES):
+                scatter = into_view(scatter, x, **{name: each for name, each in given.items() if name != "src"})
+            elif (order := axis_order(view)) is not None:
+                scatter = replace(scatter, at=tuple(scatter.at[axis] for axis in order))
+            else:
+                scatter = replace(scatter, at=reshaped_index(scatter.at, x.shape, tuple(self._shape(view.result))))
         return scatter
 
     def _overwrite(self, changed: list[TensorValue]) -> None:
@@ -90,7 +122,7 @@ class InPlaceTranslator(CheckingTranslator):
             target, new = self._tensor(old, 1).source, self._tensor(self._graph.updates[old], 1)
             assert isinstance(target, pu.Input)
             func, index = pu.Func(f"{identifier(target.name)}_written", updates=target), index_vars(target.ndim)
-            Scatter(index, new[index]).only_if(have_passed(level.scope.checks)).apply(func)
+            Scatter(index, new[index]).only_if(self._have_passed(1, len(level.scope.checks))).apply(func)
             level.in_place[old] = func
 
 

@@ -65,12 +65,13 @@ def reshape(x: Tensor, shape: Sequence[Extent]) -> Tensor:
         return x
     if x.is_empty:
         return splat(new, 0, x.dtype)
+    return define(new, lambda i: x[reshaped_index(i, new, x.shape)])
 
-    def element(index: Index) -> pu.Expr:
-        runs = _matching_runs(x.shape, new)
-        return x[[i for old, to in runs for i in _regrouped(index[to], new[to], x.shape[old])]]
 
-    return define(new, element)
+def reshaped_index(index: Index, shape: Shape, into: Shape) -> Index:
+    """Where the element at `index` lies once `shape` is reshaped `into` another."""
+    runs = _matching_runs(into, shape)
+    return tuple(i for new, old in runs for i in _regrouped(index[old], shape[old], into[new]))
 
 
 def _regrouped(index: Index, shape: Shape, into: Shape) -> Index:

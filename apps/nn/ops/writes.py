@@ -10,13 +10,15 @@ from __future__ import annotations
 
 from collections.abc import Callable, Container, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import pumice as pu
 
 from ..promotion import convert
 from ..sizes import Extent, axis_of, replaced, same
-from ..tensor import Index, Tensor, define, index_test, index_vars, new_func
+from ..tensor import Index, Scalar, Tensor, define, index_test, index_vars, new_func
+from .creation import full
 from .indexing import advanced_layout
 from .slicing import from_start, slice_bounds
 from .views import reshape, with_an_axis
@@ -76,10 +78,15 @@ def _added_slices(runs: Runs, x: Tensor, dim: int, index: Tensor, source: Tensor
     return _slices(runs, x, dim, index, source, adds=True) if same(alpha, 1) else None
 
 
-def _elements(runs: Runs, x: Tensor, dim: int, index: Tensor, src: Tensor) -> Scatter:
+def _filled_slices(runs: Runs, x: Tensor, dim: int, index: Tensor, value: Tensor | Scalar) -> Scatter | None:
+    filler = value if isinstance(value, Tensor) else full([], value, x.dtype)
+    return _put(runs, x, [*[None] * axis_of(dim, x.ndim), with_an_axis(index)], filler)
+
+
+def _elements(runs: Runs, x: Tensor, dim: int, index: Tensor, src: Tensor, adds: bool = False) -> Scatter:
     axis, steps = axis_of(dim, x.ndim), steps_over(index.shape)
     position, is_inside = _position(index, steps, x.shape[axis], False, ())
-    return Scatter(replaced(steps, axis, position), src[steps], is_inside)
+    return Scatter(replaced(steps, axis, position), src[steps], is_inside, adds)
 
 
 def _put(
@@ -107,7 +114,10 @@ _FORMS: dict[str, Callable[..., Scatter | None]] = {
     "aten::select_scatter.default": _select,
     "aten::index_copy.default": _slices,
     "aten::index_add.default": _added_slices,
+    "aten::index_fill.int_Scalar": _filled_slices,
+    "aten::index_fill.int_Tensor": _filled_slices,
     "aten::scatter.src": _elements,
+    "aten::scatter_add.default": partial(_elements, adds=True),
     "aten::index_put.default": _put,
 }
 
