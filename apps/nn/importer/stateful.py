@@ -52,7 +52,7 @@ class InPlaceTranslator(CheckingTranslator):
             return
         level, result = self._levels[number], operation.result
         with within(level.scope), pu.located(operation.where):
-            may_write = chain and self._have_passed(number, check_counts.get(number, 0))
+            may_write = self._have_passed(number, check_counts.get(number, 0)) if chain else None
             if chain is not None and (func := self._updating(chain, number, may_write)) is not None:
                 level.tensors[result], level.in_place[chain.old] = Tensor(func, self._shape(result)), func
             elif (
