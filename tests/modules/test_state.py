@@ -137,6 +137,37 @@ def test_a_row_of_a_device_array_is_written_in_place(staged, traffic):
     assert_array_equal(array.numpy(), np.pad(rows, ((0, 991), (0, 0))))
 
 
+def attention_in_three_passes(room, window):
+    """The scores and the weights are Funcs of their own. The length is a State that the step advances."""
+    (h, t, e), d = pu.vars("h t e"), pu.RVar("d", 16)
+    query, keys = pu.Input("query", pu.f32, (3, 16)), pu.Input("keys", pu.f32, (3, room, 16))
+    longer = pu.Func("longer", updates=pu.State("length", pu.i32, ()))
+    longer[()] += 1
+    start = pu.maximum(longer[()] - window, 0) if window else 0
+    used = pu.RVar("used", longer[()] - start, start=start, max=window or room)
+    score, weight = (pu.Func(name, (3, room)) for name in ("score", "weight"))
+    top, out = pu.Func("top"), pu.Func("out", (3, 16))
+    score[h, t] = pu.sum(query[h, d] * keys[h, t, d], d)
+    top[h] = pu.max_over(score[h, used], used)
+    weight[h, t] = pu.exp(score[h, t] - top[h])
+    out[h, e] = pu.sum(weight[h, used] * keys[h, used, e], used) / pu.sum(weight[h, used], used)
+    return pu.Pipeline("step", [query, keys], out)
+
+
+@pytest.mark.parametrize(("room", "window"), [(1000, 0), pytest.param(512, 20, marks=pytest.mark.slow)])
+def test_scores_are_computed_only_for_the_rows_in_use(device, room, window):
+    step = pu.compile(attention_in_three_passes(room, window), device=device)
+    kernels = {each.name: each for each in step._built().kernels}
+    assert kernels["score"].used_rows and ("weight" not in kernels or kernels["weight"].used_rows)
+    for seed, length in enumerate([1, 2, 31, 32, 33, 64, 65, 257, room - 1, room]):
+        query, keys = (np.random.default_rng(seed).random(shape, np.float32) for shape in [(3, 16), (3, room, 16)])
+        step.state["length"] = np.array(length - 1, np.int32)
+        rows = keys[:, max(length - window, 0) if window else 0 : length].astype(np.float64)
+        weights = np.exp(np.einsum("hd,htd->ht", query, rows))
+        expected = np.einsum("ht,hte->he", weights / weights.sum(1, keepdims=True), rows)
+        assert_allclose(step(query, keys), expected, rtol=1e-4)
+
+
 def test_bad_definitions_are_refused():
     module, twin = counter(), pu.Func("twin", (4,))
     twin[x] = pu.State("total", pu.f32, (4,))[x]

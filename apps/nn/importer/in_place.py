@@ -52,7 +52,7 @@ class WriteChain:
 def write_chains(graph: ModelGraph) -> dict[TensorValue, WriteChain]:
     """For each new value that only writes lead to, those writes in order."""
     editor, chains = Editor(graph), {}
-    steps: dict[TensorValue, _Step] = {}
+    steps: dict[TensorValue, _Derivation] = {}
     for operation in graph.operations if graph.updates else ():
         if not operation.is_complex and (step := _as_step(operation, steps, editor)):
             steps[operation.result] = step
@@ -65,14 +65,14 @@ def write_chains(graph: ModelGraph) -> dict[TensorValue, WriteChain]:
 
 
 @dataclass(frozen=True)
-class _Step:
+class _Derivation:
     """How a value comes from an earlier one of the same shape."""
 
     earlier: TensorValue
     writes: list[Write]
 
 
-def _writes_between(old: TensorValue, new: TensorValue, steps: dict[TensorValue, _Step]) -> list[Write] | None:
+def _writes_between(old: TensorValue, new: TensorValue, steps: dict[TensorValue, _Derivation]) -> list[Write] | None:
     found: list[Write] = []
     while new is not old:
         if new not in steps:
@@ -81,15 +81,15 @@ def _writes_between(old: TensorValue, new: TensorValue, steps: dict[TensorValue,
     return found
 
 
-def _as_step(operation: Operation, steps: dict[TensorValue, _Step], editor: Editor) -> _Step | None:
+def _as_step(operation: Operation, steps: dict[TensorValue, _Derivation], editor: Editor) -> _Derivation | None:
     def through(inner: list[Write]) -> list[Write]:
         return [Write(each.operation, (*each.through, operation)) for each in inner]
 
     if operation.is_one_of(*WRITES):
         for part in _parts_replaced_by(operation, editor):
             if inner := _writes_between(part, operation.arguments["src"], steps):
-                return _Step(operation.first, through(inner))
-        return _Step(operation.first, [Write(operation)])
+                return _Derivation(operation.first, through(inner))
+        return _Derivation(operation.first, [Write(operation)])
     if not operation.is_one_of(*RESHAPES, *_PERMUTES) or operation.first not in steps:
         return None
     start = operation.first
@@ -98,7 +98,7 @@ def _as_step(operation: Operation, steps: dict[TensorValue, _Step], editor: Edit
             return None
         start = steps[start].earlier
     inner = _writes_between(start, operation.first, steps)
-    return _Step(view.first, through(inner)) if inner else None
+    return _Derivation(view.first, through(inner)) if inner else None
 
 
 def _parts_replaced_by(scatter: Operation, editor: Editor) -> list[TensorValue]:

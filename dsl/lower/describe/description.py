@@ -186,6 +186,8 @@ class KernelDescription:
     runs: Node  # the host condition under which it is dispatched
     assumptions: Mapping[Node, Node]  # replacements that are right in those calls, from `specialize`
     skipped_if: tuple[Function, ...] = ()  # the states that say whether the host's folds around it have stopped
+    # A workgroup runs only if the first of each pair, which is its first index on some axis, is at most the second.
+    used_rows: tuple[tuple[Node, Node], ...] = ()
     wide_sums_are_short: bool = False  # whether stages with several accumulators need no second ones in those calls
 
     @cached_property

@@ -72,6 +72,8 @@ def emit_statements(kernel: KernelDescription) -> KernelIR:
         body = reuse_shared_memory(body, emitter.memory.fresh_in)
     if kernel.skipped_if:
         body = (If(build.invert(build.any_of(map(emitter.value_of, kernel.skipped_if))), body),)
+    if kernel.used_rows:
+        body = (If(emitter.has_used_rows(), body),)
     if has_while_loops(kernel):
         body = expand_while_loops(body)
     emitted = KernelIR(
@@ -189,6 +191,10 @@ class _KernelEmitter:
     def value_of(self, scalar: Function) -> Node:
         """Reads a Function of rank 0."""
         return Iteration(self._kernel.root, self.memory, self._on_device).lower(scalar.calls(())[0])
+
+    def has_used_rows(self) -> Node:
+        at = Iteration(self._kernel.root, self.memory, self._on_device)
+        return build.all_of(ix.less_equal(self._on_device(row), at.lower(last)) for row, last in self._kernel.used_rows)
 
     def _is_new_to_window(self, instance: StageInstance) -> Node:
         """The sliding window: the condition for a point that the last iteration of the compute level didn't store.

@@ -29,8 +29,9 @@ from ..plan.placements import Placement, Plan
 from ..plan.variants import assumptions, select_directives, variants
 from .aligned_variants import alignment_cases
 from .program_ir import ProgramIR
+from .ragged_demand import functions_in, last_indices, skipping_unused
 from .tasks import CopiedRange, HostLoop, Launch, Task, Transfer, launches_in
-from .update_order import with_updates_delayed
+from .update_order import ordered_roots
 
 
 def describe_kernels(program: ProgramIR) -> None:
@@ -50,7 +51,9 @@ class _TaskMaker:
         self._program, self._plan, self._memory = program, program.plan, program.memory
         self._specializations = [directive for directive in program.directives if directive.name == "specialize"]
         roots = [each for each in self._plan.placements.values() if not (each.compute_level or each.fused_with)]
-        self._roots = with_updates_delayed(self._plan, roots)
+        self._lasts = {} if self._specializations else last_indices(self._plan)
+        self._roots = ordered_roots(self._plan, roots, {each: functions_in(own) for each, own in self._lasts.items()})
+        self._computed: set[Function] = set()
         self._kept_stand_ins: dict[Function, tuple[Buffer, ...]] = {}
 
     def tasks(self) -> list[Task]:
@@ -68,6 +71,7 @@ class _TaskMaker:
                 if writer.function.updated_input:
                     tasks += self._snapshot(writer, self._roots[self._roots.index(key) :])
             tasks += self._tasks_of(key, range(len(key.nests)))
+            self._computed.update(nest.destination for each in (key, *key.siblings) for nest in each.nests)
         return tasks
 
     def _host_loop(self, fold: FoldLoop, placements: list[Placement]) -> list[Task]:
@@ -146,6 +150,8 @@ class _TaskMaker:
                 if (case_runs := build.all_of((runs, is_case))) is not ix.FALSE:
                     storage, known = self._memory.__getitem__, assumed | assumptions(condition)
                     kernel = describe_kernel(plan, root, root.nests[position], storage, case_runs, known)
+                    if self._lasts and not root.siblings:
+                        kernel = skipping_unused(kernel, self._lasts, self._computed, self._memory)
                     found += split_by_sum_length(kernel)
         return tuple(found)
 

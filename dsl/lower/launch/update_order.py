@@ -7,6 +7,7 @@ Otherwise those stages would need a copy of the whole array. One that needs both
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from itertools import groupby
 from math import prod
 from typing import NamedTuple
@@ -24,10 +25,16 @@ class _Group(NamedTuple):
     overwrites: set[Function]
 
 
-def with_updates_delayed(plan: Plan, roots: list[Placement]) -> list[Placement]:
-    if not any(root.function.updated_input for root in roots):
+def ordered_roots(plan: Plan, roots: list[Placement], lengths: Mapping[Function, list[Function]]) -> list[Placement]:
+    """`lengths` has what some kernels would like to read too, by what they compute: see `ragged_demand.py`."""
+    if not lengths and not any(root.function.updated_input for root in roots):
         return roots
     groups = [_group(plan, list(each)) for _, each in groupby(roots, lambda root: (*root.function.folds, root)[0])]
+    for group in groups.copy():
+        wanted = {length for function in group.computes for length in lengths.get(function, ())}
+        if wanted and (moved := _preceded_by(wanted, groups[groups.index(group) :])):
+            groups[groups.index(group) :] = moved
+            group.reads.update(wanted)
     for update in [group for group in reversed(groups) if group.overwrites]:
         start = groups.index(update)
         readers = [n for n in range(start + 1, len(groups)) if not update.overwrites.isdisjoint(groups[n].reads)]
@@ -42,6 +49,16 @@ def _group(plan: Plan, roots: list[Placement]) -> _Group:
     computes = {each.function for each in computed} | {nest.destination for nest in nests}
     overwrites = {plan.functions[each.updated_input] for each in computes if each.updated_input}
     return _Group(roots, {function for nest in nests for function in nest.producers()}, computes, overwrites)
+
+
+def _preceded_by(wanted: set[Function], groups: list[_Group]) -> list[_Group] | None:
+    """The groups with those that `wanted` needs moved to the front. None if the first one is among them."""
+    needed, front = set(wanted), list[_Group]()
+    for group in reversed(groups):
+        if not needed.isdisjoint(group.computes):
+            front.insert(0, group)
+            needed |= group.reads
+    return None if groups[0] in front else front + [group for group in groups if group not in front]
 
 
 def _moved_past(groups: list[_Group]) -> list[_Group] | None:
