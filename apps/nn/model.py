@@ -20,7 +20,7 @@ from .importer.graph import ModelGraph, Symbolic, TensorValue
 from .importer.pytorch.tensors import tensor_of, to_numpy
 from .importer.symbols import evaluate
 from .importer.translate import Fallback
-from .steps import DeferredChecks, LoadedPart, as_torch, run_steps
+from .steps import DeferredChecks, LoadedPart, as_torch, run_checks, run_steps
 
 _KEPT_VARIANTS = 32
 
@@ -58,8 +58,7 @@ class LoadedGraph:
 
     def raise_failures(self, deferred: DeferredChecks) -> None:
         try:
-            for check in deferred:
-                check()
+            run_checks(deferred)
         except pu.CheckError as failure:
             raise self._in_users_words(failure) from None
 
@@ -186,7 +185,7 @@ class CompiledModel:
 
     def _call(self, graph: LoadedGraph, flat: Sequence[Any], sizes: dict[Any, Any]) -> list[Any]:
         home = self.device if DeviceArray in map(type, flat) else None
-        deferred = DeferredChecks() if home is not None and self._defers_checks else None
+        deferred: DeferredChecks | None = [] if home is not None and self._defers_checks else None
         with self._buffers_lock:
             values, sizes = graph.run(flat, sizes, self._buffers, deferred)
             outputs = [graph.result(position, values, sizes, home) for position in range(len(graph.outputs))]

@@ -21,8 +21,8 @@ from .importer.translate import Fallback, Part
 from .long_loops import LongLoops, Sizes
 from .step_limits import StepLimits
 
-# Each waits for a pipeline that may still be running, and raises its error.
-DeferredChecks: TypeAlias = list[Callable[[], None]]
+# Parts that may still be running, each with the function that waits for it and raises its error.
+DeferredChecks: TypeAlias = list[tuple["LoadedPart", Callable[[], None]]]
 
 
 class BadIndexError(pu.CheckError, IndexError):
@@ -49,7 +49,7 @@ class LoadedPart:
         self._size_names = set(part.pipeline.sizes) - {str(extent) for extent in extents}
         if compiled:
             self._size_names = {size.name for size in compiled.program.sizes if size.source is None}
-        self._may_defer = bool(compiled and compiled.program.traps)
+        self._deferring = compiled.defer_checks if compiled and compiled.program.traps else None
 
     def arguments(self, values: dict[Any, Any], sizes: Sizes) -> tuple[list[Any], dict[str, int]]:
         names = self._size_names
@@ -58,27 +58,35 @@ class LoadedPart:
     def run(self, values: dict[Any, Any], sizes: Sizes, deferred: DeferredChecks | None) -> Sequence[Any]:
         """Returns its outputs. Given `deferred`, it adds its checks to that, and doesn't wait for them."""
         arrays, keywords = self.arguments(values, sizes)
-        call, loops = partial(self._attempt, arrays, deferred, **keywords), self._long_loops
-        if loops is None:
-            return call()
-        count = len(deferred or ())
-        if (results := self.limits.run_if_short(call, partial(loops.fit_one_run, sizes))) is not None:
+        if (loops := self._long_loops) is None:
+            return self._attempt(arrays, deferred, keywords)
+        count, fits = len(deferred or ()), partial(loops.fit_one_run, sizes)
+        results = self.limits.run_if_short(lambda **limits: self._attempt(arrays, deferred, keywords | limits), fits)
+        if results is not None:
             return results
         del (deferred or [])[count:]
         return loops.run(_arrays(loops.inputs, values), sizes)
 
-    def _attempt(self, arrays: list[Any], deferred: DeferredChecks | None, /, **sizes: int) -> Sequence[Any]:
-        if deferred is None or self.compiled is None or not self._may_defer:
-            return self._with_typed_errors(self._call, *arrays, **sizes) or ()
-        results, check = self.compiled.defer_checks(*arrays, **sizes)
-        deferred.append(partial(self._with_typed_errors, check))
-        return results or ()
-
-    def _with_typed_errors(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    def _attempt(self, arrays: list[Any], deferred: DeferredChecks | None, sizes: dict[str, int]) -> Sequence[Any]:
+        if deferred is not None and self._deferring is not None:
+            results, check = self._deferring(*arrays, **sizes)
+            deferred.append((self, check))
+            return results or ()
         try:
-            return function(*args, **kwargs)
+            return self._call(*arrays, **sizes) or ()
         except pu.CheckError as failure:
-            raise _ERRORS[self._check_kinds.get(str(failure), "index")](str(failure)) from None
+            raise self.with_its_type(failure) from None
+
+    def with_its_type(self, failure: pu.CheckError) -> pu.CheckError:
+        return _ERRORS[self._check_kinds.get(str(failure), "index")](str(failure))
+
+
+def run_checks(deferred: DeferredChecks) -> None:
+    for part, check in deferred:
+        try:
+            check()
+        except pu.CheckError as failure:
+            raise part.with_its_type(failure) from None
 
 
 def run_steps(
@@ -92,17 +100,21 @@ def run_steps(
     for step in steps:
         if isinstance(step, Fallback):
             # It waits for the device anyway, and must not be given the results of a call that has failed.
-            while deferred and step.operation.inputs:
-                deferred.pop(0)()
+            if deferred and step.operation.inputs:
+                run_checks(deferred)
             sizes = run_in_pytorch(step.operation, values, sizes)
             continue
-        # An array on the host is written to only once the call has succeeded, so the part gets a copy.
-        on_host = [old for old in step.in_place if old in values and type(values[old]) is not DeviceArray]
-        copies = {old: np.array(to_numpy(as_torch(values[old])), order="C") for old in on_host}
-        results = step.run(values | copies if copies else values, sizes, deferred)
-        values.update({updates[old]: copy for old, copy in copies.items()})
-        values.update(zip(step.outputs, results))
+        copies = _copies_to_update(step, values) if step.in_place else {}
+        values.update(zip(step.outputs, step.run(values | copies if copies else values, sizes, deferred)))
+        for old, copy in copies.items():
+            values[updates[old]] = copy
     return sizes
+
+
+def _copies_to_update(part: LoadedPart, values: dict[Any, Any]) -> dict[TensorValue, Any]:
+    """An array on the host is written to only once the call has succeeded, so the part gets a copy of it."""
+    on_host = [old for old in part.in_place if old in values and type(values[old]) is not DeviceArray]
+    return {old: np.array(to_numpy(as_torch(values[old])), order="C") for old in on_host}
 
 
 def run_graph(

@@ -150,14 +150,14 @@ class BufferBinding:
             self.spans[buffer] = self._stand_in(buffer, state.nbytes)
             self.copies_in.append(whole_copy(state, self.spans[buffer]))
 
-    def place_traps(self, kept: DeviceArray | None) -> None:
+    def place_traps(self, kept: MemorySpan | None) -> None:
         """Completes `place_with_copies`. The kernels' errors go to the host, unless they are `kept` on the device."""
         for i in self._trap_buffers:
             if kept is None:
                 outside = self._place_for_host(i, self._room[self._loaded.program.buffers[i].nbytes], True, False, True)
                 self.trap_words.append(outside.host().view("u4"))
             else:
-                self.spans[i] = kept._span
+                self.spans[i] = kept
             self.traps.append(self.spans[i])
         self.reads_back = bool(self.host_outputs or self.trap_words)
 

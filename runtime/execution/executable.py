@@ -19,7 +19,7 @@ from ..host_copy import copy_on_host
 from ..lru import Lru
 from ..vulkan import pipelines
 from ..vulkan.context import Submission
-from ..vulkan.memory import Lease
+from ..vulkan.memory import Lease, MemorySpan
 from ..vulkan.transfer import new_host_array
 from . import timing
 from .array import DeviceArray, place_of
@@ -95,7 +95,7 @@ class Executable:
         takes_only_arrays = len(self._array_positions) == len(parameters) and not self._signature.strided
         returns_one_new_array = loaded.output_positions == [len(parameters)] and not program.returns_tuple
         self._is_repeatable = takes_only_arrays and returns_one_new_array and loaded.returned[0] in loaded.outputs
-        self._is_repeatable &= not program.traps and not program.prints
+        self._is_repeatable &= not loaded.trap_bytes
         self._last_call: CheckedCall | None = None  # This is for `_repeat`.
 
     def __call__(self, /, *args: Any, out: Any = None, **kwargs: Any) -> Any:
@@ -116,19 +116,19 @@ class Executable:
         """
         self._context.require_usable()
         arguments, out = (args, out) if len(args) == self._arity and not kwargs else self._arguments(args, kwargs, out)
-        check = DeferredCheck(self.program, self.device)
-        return self._run(arguments, out, check.trap), check
+        check = DeferredCheck(self._loaded)
+        return self._run(arguments, out, check), check
 
-    def _run(self, arguments: Sequence[Any], out: Any, trap: DeviceArray | None) -> Any:
-        """With `trap`, the kernels' errors are left there, and aren't read."""
+    def _run(self, arguments: Sequence[Any], out: Any, check: DeferredCheck | None) -> Any:
         with self._lock:
             with self._context.lock:
                 call, params, arrays, places = self._prepare(arguments, out)
                 self._last_call = transit = binding = None
+                trap = None if check is None else check.new_trap()
                 if call.plan.is_elastic:
                     transit = self._submit_with_transit(call, params, arrays, out, trap)
                 else:
-                    key = tuple(places) if trap is None else (*places, trap._place)
+                    key = tuple(places) if trap is None else (*places, place_of(trap))
                     recording = self._recordings.get(key)
                     if recording is None or self._scratch.moved:
                         recording = self._record(key, call.plan, self._bind(call, arrays, trap=trap))
@@ -298,7 +298,7 @@ class Executable:
         return call
 
     def _bind(
-        self, call: CheckedCall, arrays: list[AnyArray], dry: bool = False, trap: DeviceArray | None = None
+        self, call: CheckedCall, arrays: list[AnyArray], dry: bool = False, trap: MemorySpan | None = None
     ) -> BufferBinding:
         in_place = spans_in_place(call, arrays, self._state_buffers, dry)
         self._context.collect()
@@ -320,7 +320,7 @@ class Executable:
         return recording
 
     def _submit_with_transit(
-        self, call: CheckedCall, params: dict[int, int], arrays: list[Any], out: Any, trap: DeviceArray | None = None
+        self, call: CheckedCall, params: dict[int, int], arrays: list[Any], out: Any, trap: MemorySpan | None = None
     ) -> Transit:
         plan, loaded = call.plan, self._loaded
         in_place = tuple(spans_in_place(call, arrays, self._state_buffers))

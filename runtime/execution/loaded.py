@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 
 from .. import spirv_tools
 from ..errors import UnsupportedError
+from ..format import log
 from ..format.program import Array, Copy, Image, Kernel, Program
 from ..format.requirements import unmet_needs
 from ..format.spirv_scan import reads_workgroup_count
@@ -61,6 +62,8 @@ class LoadedProgram:
         self.positions = {buffer: i for i, buffer in enumerate(by_buffer)}
         self.output_positions = [self.positions[output.buffer] for output in self.outputs]
         self.returned = program.outputs[: len(program.outputs) - program.hidden_outputs]
+        self.trap_bytes = 4 * log.trap_words(program.prints) if any(b.kind == "trap" for b in program.buffers) else 0
+        self.freed_traps = memory.device.cache_for(self.trap_bytes)  # the free regions that would suit one
 
         has_short_submissions = "short_submissions" in self.context.capabilities.quirks
         self.budget = SubmissionBudget(self.target.compute_units, is_measured=has_short_submissions)

@@ -13,18 +13,18 @@ from typing import Any
 
 from numpy.typing import NDArray
 
-from ..dtypes import u32
 from ..errors import CheckError
 from ..format import log
 from ..format.program import Program
 from ..host_copy import copy_on_host
+from ..vulkan import transfer
 from ..vulkan.context import DeviceContext, Submission
-from ..vulkan.memory import MemorySpan, bound_bytes
+from ..vulkan.memory import Lease, MemorySpan, bound_bytes
 from .array import DeviceArray
 from .binding import AnyArray, copy_in, copy_out
 from .call import CheckedCall
-from .device import Device
 from .elements import ElementCopy, whole_copy
+from .loaded import LoadedProgram
 from .recording import Recording
 
 _MOST_COPIED_BYTES = 1 << 20
@@ -41,21 +41,28 @@ def report_trap(program: Program, words: NDArray[Any]) -> None:
 class DeferredCheck:
     """A trap buffer for one call alone, so that later calls can run before it is read. Calling this reads it."""
 
-    def __init__(self, program: Program, device: Device) -> None:
-        self._program, self._error = program, ""
-        self.trap: DeviceArray | None = None
-        if program.traps or program.prints:
-            words = log.trap_words(program.prints)
-            with device._context.lock:
-                self.trap = DeviceArray(device, device._memory.allocate(4 * words), ((words,), u32))
+    def __init__(self, loaded: LoadedProgram) -> None:
+        self._loaded, self._error = loaded, ""
+        self._lease: Lease | None = None
+
+    def new_trap(self) -> MemorySpan | None:
+        """Call it under the context's lock."""
+        nbytes, freed = self._loaded.trap_bytes, self._loaded.freed_traps
+        if not nbytes:
+            return None
+        self._lease = Lease(freed.pop(), freed) if freed else self._loaded.memory.allocate(nbytes)
+        return self._lease.span.part(0, nbytes)
 
     def __call__(self) -> None:
-        if (trap := self.trap) is not None:
+        loaded = self._loaded
+        if (lease := self._lease) is not None:
+            with loaded.context.using():
+                words = transfer.download(loaded.memory, lease.span.part(0, loaded.trap_bytes)).view("u4")
             try:
-                report_trap(self._program, trap.numpy())
+                report_trap(loaded.program, words)
             except CheckError as error:
                 self._error = str(error)
-            self.trap = None
+            self._lease = None
         if self._error:
             raise CheckError(self._error)
 
@@ -87,7 +94,7 @@ class Transit:
         call: CheckedCall,
         arrays: Sequence[Any],
         in_place: Sequence[MemorySpan | None],
-        kept_trap: DeviceArray | None,
+        kept_trap: MemorySpan | None,
     ) -> None:
         self._recording, self._call, self._loaded = recording, call, call.plan.loaded
         loaded, binding = self._loaded, recording.binding
@@ -103,7 +110,7 @@ class Transit:
             if span is None:
                 self._add(i, array, binding.spans[declared.buffer].part(0, call.nbytes[i]))
         for trap in binding.traps:
-            outside = self._take(trap.nbytes) if kept_trap is None else kept_trap._span
+            outside = self._take(trap.nbytes) if kept_trap is None else kept_trap
             self._after.append(whole_copy(trap, outside))
             if kept_trap is None:
                 self._traps.append(outside.host().view("u4"))

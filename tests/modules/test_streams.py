@@ -109,6 +109,22 @@ def test_queued_steps_share_a_recording_and_each_has_its_own_result(request, tra
         pass
 
 
+@pytest.mark.parametrize("lengths", [[4] * 4, [3, 4, 5, 6]])
+def test_each_deferred_check_raises_only_its_own_calls_error(staged, capsys, lengths):
+    a, roots = pu.Input("a", pu.f32, ("N",)), pu.Func("roots", ("N",))
+    roots[i] = pu.sqrt(pu.print(pu.require(a[i] >= 0, a[i], "it is negative"), when=i == 0))
+    run, values = pu.compile(roots, device=staged), [4, -1, 9, 16]
+    calls = [run.defer_checks(staged.array(np.full(n, value, np.float32))) for n, value in zip(lengths, values)]
+    assert not capsys.readouterr().out
+    for (result, check), value in 2 * list(zip(calls, values)):
+        if value < 0:
+            with pytest.raises(pu.CheckError, match="it is negative"):
+                check()
+        else:
+            assert_allclose(result.checked(check).numpy(), value**0.5)
+    assert capsys.readouterr().out.split() == list(map(str, values))
+
+
 def test_dropped_results_and_plain_calls_do_not_disturb_queued_ones(staged):
     a, total = pu.Input("a", pu.i32, (1000,)), pu.State("total", pu.i32, (1000,))
     added, out = pu.Func("added", updates=total), pu.Func("out", (1000,))
