@@ -2,6 +2,7 @@
 
 import numpy as np
 import pumice as pu
+import pytest
 from pumice.runtime.vulkan.vk import vk
 
 i, j, x = pu.vars("i j x")
@@ -61,7 +62,7 @@ def random_tokens(count, seed=1):
     return np.random.default_rng(seed).standard_normal((count, WIDTH), np.float32)
 
 
-GROWING = "grid", "keyword", "mask", "loop", "copy", "texture"
+GROWING = ["keyword", "loop", *[pytest.param(k, marks=pytest.mark.slow) for k in ("grid", "mask", "copy", "texture")]]
 
 
 def growing_step(kind):

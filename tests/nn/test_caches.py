@@ -166,6 +166,11 @@ def own_softmax(self, x, shown):
     return weights / weights.sum(-1, keepdim=True) @ self.v
 
 
+def with_a_sink(self, x, shown):
+    scores = torch.cat([x @ self.k.mT + bias(shown), x[..., :1] + 4], -1)
+    return (scores - scores.max(-1, keepdim=True).values).softmax(-1)[..., :-1] @ self.v
+
+
 SLOPES = torch.tensor([0.1, 0.2])[:, None, None] * torch.arange(40)
 SPELLINGS = {
     "capped": lambda s, x, m: softmax_of(((x @ s.k.mT / 5).tanh() * 5).masked_fill(~m, torch.finfo().min), s),
@@ -178,10 +183,11 @@ SPELLINGS = {
     "folded": batches_folded,
     "narrowed": narrowed_and_capped,
     "own_softmax": own_softmax,
+    "sink": with_a_sink,
 }
 
 
-@pytest.mark.parametrize("spelling", slow_but(SPELLINGS, 0, 6))
+@pytest.mark.parametrize("spelling", slow_but(SPELLINGS, 0))
 @torch.no_grad()
 def test_other_spellings_read_only_the_keys_in_use(spelling):
     def step(self, x, position):
@@ -198,7 +204,7 @@ def test_other_spellings_read_only_the_keys_in_use(spelling):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("spelling", ["capped", "scaled_last", "chosen"])
+@pytest.mark.parametrize("spelling", ["capped", "scaled_last", "chosen", "sink"])
 @torch.no_grad()
 def test_a_filled_row_that_sees_no_key_is_as_in_pytorch(spelling):
     model, x = Cached(SPELLINGS[spelling]), torch.randn(1, HEADS, 2, DEPTH)
@@ -321,6 +327,25 @@ def test_a_growing_length_records_nothing_anew(step, monkeypatch):
     with pytest.raises(pu.ArgumentError, match=r"out of range|assum|assert"):
         entry(*call(step, 1, 40))
     assert sum(isinstance(each, Dispatch) for each in entry.program.steps) <= 6
+
+
+@pytest.mark.slow
+@torch.no_grad()
+def test_a_window_whose_length_sets_the_grids_is_recorded_once(monkeypatch):
+    from pumice.runtime.execution import executable
+
+    def step(self, x, start):
+        self.k[:, :, start : start + 1] = x
+        window = self.k[:, :, torch.sym_max(start - 20, 0) : start + 1]
+        return attend(x, window, window)
+
+    model, recordings, record = Cached(step), [], executable.record
+    compiled = nn.compile(model, call(narrowed_by_an_int, 1, 3), dynamic_shapes=(None, DYNAMIC))
+    monkeypatch.setattr(executable, "record", lambda *given: recordings.append(given) or record(*given))
+    for position in range(2, 38):
+        inputs = call(narrowed_by_an_int, 1, position)
+        torch.testing.assert_close(compiled(*inputs), model(*inputs), rtol=1e-4, atol=1e-4)
+    assert len(recordings) == 1
 
 
 @pytest.mark.parametrize(

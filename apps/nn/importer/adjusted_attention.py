@@ -16,7 +16,7 @@ import pumice as pu
 
 from ..ops.cached_attention import Adjustment, hiding_limit
 from .editing import RESHAPES, Editor, as_number, derived, reshaping
-from .graph import CASTS, Operation, TensorValue
+from .graph import CASTS, Operation, TensorValue, leaves
 
 Labels: TypeAlias = list[Hashable]  # one for each axis, as in an einsum
 Rows: TypeAlias = tuple[Any, ...]  # the shape of the scores, without the keys' axis
@@ -30,11 +30,12 @@ class AdjustedAttention:
     """`steps` give the operands, and `finish` turns `attended`, which has one query in each batch, into the result."""
 
     steps: list[Operation]
+    value: TensorValue
     query: TensorValue
     key: TensorValue
-    value: TensorValue
     adjustments: list[Adjustment]
     hiding: list[Adjustment]  # the last of them that may hide keys
+    sink: TensorValue | None  # a logit for each row that takes part in the softmax, but has no value
     attended: TensorValue
     finish: list[Operation]
 
@@ -167,25 +168,49 @@ def adjusted_attention(operation: Operation, editor: Editor) -> AdjustedAttentio
                 reshaping(operation, attended, rows),
                 derived(operation, "aten::permute.default", order, operation.result),
             ]
-            query, key, adjustments, hiding = found
-            return AdjustedAttention(aligner.steps, query, key, aligned, adjustments, hiding, attended, finish)
+            return AdjustedAttention(aligner.steps, aligned, *found, attended, finish)
     return None
+
+
+def _is_along_keys(operation: Operation) -> bool:
+    return leaves(operation.arguments.get("dim")) in ([-1], [len(operation.inputs[0].shape) - 1])
+
+
+def _softmax_operand(weights: TensorValue, editor: Editor) -> TensorValue | None:
+    softmax = editor.private_producer(weights, "softmax", "_softmax")
+    return softmax.first if softmax and _is_along_keys(softmax) else None
+
+
+def _softmax_with_sink(weights: TensorValue, editor: Editor) -> tuple[TensorValue, TensorValue] | None:
+    """The scores and the sink of `softmax(cat([scores, sink]))[..., :-1]`, perhaps with the maximum subtracted."""
+    cut = editor.private_producer(weights, "slice")
+    if not cut or not _is_along_keys(cut) or cut.arguments["start"] not in (0, None) or cut.arguments["step"] != 1:
+        return None
+    joined = _softmax_operand(cut.first, editor)
+    shift = editor.private_producer(joined, "sub")
+    if shift and len(shift.inputs) == 2 and shift.inputs[1].shape[-1:] == (1,):  # It doesn't change the softmax.
+        joined = shift.first
+    joining = editor.producer(joined, "cat")
+    if not joining or not _is_along_keys(joining) or len(joining.inputs) != 2:
+        return None
+    scores, sink = joining.inputs
+    return (scores, sink) if scores.shape == weights.shape and sink.shape[-1] == 1 else None
 
 
 def _scores_behind(
     weights: TensorValue, aligner: _Aligner, editor: Editor
-) -> tuple[TensorValue, TensorValue, list[Adjustment], list[Adjustment]] | None:
-    """The query, the key, the adjustments, and those of them that may hide keys."""
+) -> tuple[TensorValue, TensorValue, list[Adjustment], list[Adjustment], TensorValue | None] | None:
+    """The query, the key, the adjustments, those of them that may hide keys, and the sink."""
     while step := editor.private_producer(weights, *CASTS, *RESHAPES):
         if step.first.shape[-1:] != weights.shape[-1:] or not (step.first.dtype.is_float and weights.dtype.is_float):
             return None
         if step.first.shape != weights.shape:
             aligner.reshapes.append((step.first.shape[:-1], weights.shape[:-1]))
         weights = step.first
-    softmax = editor.private_producer(weights, "softmax", "_softmax")
-    if softmax is None or softmax.arguments["dim"] not in (-1, len(weights.shape) - 1):
+    scores, sink = _softmax_with_sink(weights, editor) or (_softmax_operand(weights, editor), None)
+    if scores is None:
         return None
-    scores, adjustments, types = softmax.first, list[Adjustment](), {softmax.first.dtype}
+    sink, adjustments, types = sink and aligner.beside_scores(sink), list[Adjustment](), {scores.dtype}
     while step := editor.private_producer(scores, *_STEPS):
         if (found := _step_back(step, aligner, editor)) is None:
             return None
@@ -202,4 +227,4 @@ def _scores_behind(
         return None
     query = aligner.arranged(query, query_labels, [*labels[:-1], _ONE_QUERY, *depths])
     key = aligner.arranged(key, key_labels, [*labels, *depths])
-    return query, key, adjustments, _hiding(adjustments, pu.f16 if pu.f16 in types else pu.f32)
+    return query, key, adjustments, _hiding(adjustments, pu.f16 if pu.f16 in types else pu.f32), sink

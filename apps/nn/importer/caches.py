@@ -136,7 +136,7 @@ def _adjusted_attention(
     ):
         return None
     given: dict[str, Any] = {"query": found.query, "key": found.key, "value": found.value, "mask": None, "scale": 1.0}
-    given |= {"causal": False, "zero_masked_rows": False, "adjustments": found.adjustments}
+    given |= {"causal": False, "zero_masked_rows": False, "adjustments": found.adjustments, "sink": found.sink}
     attending = replace(operation, result=found.attended)
     if narrowed := _with_length(positions, attending, given, editor):
         return [*found.steps, *narrowed, *found.finish]

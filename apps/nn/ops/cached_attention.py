@@ -106,11 +106,13 @@ def cached_attention(
     end: Tensor | None,
     length: Extent | None,
     adjustments: Sequence[Adjustment] | None = None,
+    sink: Tensor | None = None,
 ) -> Tensor:
     """`attention` to the first `length` keys, or to those from `first` up to `end`, which broadcast over the queries.
 
     Where `key` and `value` have fewer heads than `query`, neighbouring heads of `query` share one. With
-    `adjustments`, which follow the scale, each batch has one query and the result has the type of `value`.
+    `adjustments`, which follow the scale, each batch has one query and the result has the type of `value`. A `sink`
+    is one more logit for each query, whose value is 0.
     """
     if query.ndim > 2 and adjustments is None:
         heads = fixed(query.shape[-3], "the number of heads")
@@ -128,7 +130,7 @@ def cached_attention(
     steps = list(adjustments or ())
     if mask is not None:
         steps.append(["keep", mask, -math.inf] if mask.dtype is pu.bool_ else ["add", mask, 1])
-    return _ragged_attention(query, key, value, steps, scale, used_keys, zero_masked_rows)
+    return _ragged_attention(query, key, value, steps, scale, used_keys, zero_masked_rows, sink)
 
 
 def _greatest(ends: Tensor) -> Tensor:
@@ -158,6 +160,7 @@ def _ragged_attention(
     scale: Scalar,
     used_keys: Callable[[Index, Shape], tuple[Any, Any]],
     zero_masked_rows: bool,
+    sink: Tensor | None,
 ) -> Tensor:
     masks = [x for each in adjustments for x in each if isinstance(x, Tensor)]
     batch = broadcast_shapes(*[x.shape[:-2] for x in (query, key, value, *masks)])
@@ -184,7 +187,11 @@ def _ragged_attention(
 
     def element(i: Index) -> pu.Expr:
         s = pu.RVar("split", splits)
-        _, row_sum, acc = parts[(*i[:-1], 0, i[-1])] if splits == 1 else _softmax_sums(parts[(*i[:-1], s, i[-1])], s)
+        sums = parts[(*i[:-1], 0, i[-1])] if splits == 1 else _softmax_sums(parts[(*i[:-1], s, i[-1])], s)
+        if sink is not None:
+            logit = convert(sink.broadcast_at((*i[:-1], 0), (*rows, 1)), pu.f32)
+            sums = _rescale_and_add(sums, (logit, pu.cast(pu.f32, 1), pu.cast(pu.f32, 0)))
+        _, row_sum, acc = sums
         return convert(pu.select(row_sum == 0, 0.0 if zero_masked_rows else math.nan, acc / row_sum), dtype)
 
     return define((*rows, width), element)
