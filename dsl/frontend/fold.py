@@ -107,6 +107,8 @@ def _stop_when(group: Fold, condition: Any) -> None:
     name = group.states[0].name.removesuffix("_state")
     if isinstance(node, Call) and not node.args and node.callee in group.body and len(node.callee.dtypes) == 1:
         group.until = node.callee
+        if len(group.until.written) == 1:  # As text, the condition is always such a Func.
+            node = group.until.written[0].values[0]
     else:
         group.until = _in_body(group, f"{name}_until", (), Expr(node))
     stopped = Func(f"{name}_stopped")

@@ -91,6 +91,19 @@ def random_case(seed):
     return namespace["pipeline"], namespace["s"]
 
 
+def test_a_ragged_start_that_nothing_uses():
+    counts, starts, y = pu.Input("counts", pu.i32, (4,)), pu.constant(np.arange(4, dtype=np.int32)), pu.Var("y")
+    out = pu.Func("out", (4,))
+    out[y] = pu.sum(y + 1, pu.RVar("k", counts[y], start=starts[y] + pu.Param("shift", pu.i32), max=9))
+    parsed, _ = assert_round_trips(pu.Pipeline("p", [counts], out), None)
+    assert pu.interpret(parsed, np.int32([3, 0, 2, 20])).tolist() == [3, 0, 6, 36]
+
+
+def test_a_fold_of_one_step_keeps_its_condition():
+    a, y = pu.Input("a", pu.i32, (4,)), pu.Var("y")
+    assert_round_trips(pu.fold(pu.RVar("once", 1), a, lambda state: state[y] + 1, until=lambda _: a[0] > 2), None)
+
+
 @pytest.mark.parametrize("seeds", [range(40), pytest.param(range(40, 2000), marks=pytest.mark.slow)])
 def test_random_pipelines_keep_their_structure(seeds):
     for seed in seeds:

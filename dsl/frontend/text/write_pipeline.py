@@ -5,9 +5,11 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 
+from pumice.runtime.dtypes import i32
 from pumice.runtime.format.program import MAX_EXTENT
 
-from ...ir.expressions import RVarRef, VarRef, calls_in
+from ...ir.build import const
+from ...ir.expressions import ParamRef, RVarRef, SizeRef, VarRef, calls_in
 from ...ir.index import TRUE
 from ...ir.node import Node, Op
 from ..func import Definition, Fold, Func
@@ -62,7 +64,7 @@ class _PipelineWriter:
         self._folds = list(dict.fromkeys(func.fold for func in self._funcs if func.fold))
         axes = {axis for func in self._funcs for definition in func.definitions for axis in definition.rvars}
         ragged = ragged_rvars(node for func in self._funcs for each in func.written for node in each.expressions)
-        axes = axes.difference(rvar.counter for rvar in ragged).union(ragged)
+        axes = axes.difference(rvar.counter for rvar in ragged).union(r for r in ragged if self._has_all_of(r.extent))
         self._axes = sorted(axes | {fold.axis for fold in self._folds}, key=lambda axis: axis.serial)
         indices = [index for func in self._funcs for definition in self._written(func) for index in definition.indices]
         arguments = [argument.name for argument in pipeline.inputs]
@@ -155,10 +157,18 @@ class _PipelineWriter:
         text = write_state(source, self._spell_constant) if isinstance(source, State) else self._spell_constant(source)
         self._add(f"{spelling(self._names[source])} = {text}")
 
+    def _has_all_of(self, bound: Node) -> bool:
+        """If no step uses a ragged RVar's position, then what only its start reads is no part of the pipeline."""
+        names = {*self._pipeline.sizes, *(each.name for each in self._pipeline.inputs)}
+        sources = [item for item in bound.free if isinstance(item, Source)]
+        numbers = [item.name for item in bound.free if isinstance(item, SizeRef | ParamRef)]
+        return all(each in self._names for each in sources) and names.issuperset(numbers)
+
     def _axis(self, axis: RVarRef) -> None:
         if axis.counter is not None:
             self._declare_waiting()
-        name, (extent, start) = self._symbols[axis], self._expressions.write((axis.extent, axis.start))
+        bounds = axis.extent, axis.start if self._has_all_of(axis.start) else const(i32, 0)
+        name, (extent, start) = self._symbols[axis], self._expressions.write(bounds)
         arguments = [extent] if name == axis.name else [literal(axis.name), extent]
         if start != "0":
             arguments.append(f"start={start}")
