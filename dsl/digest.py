@@ -38,7 +38,7 @@ class Digest:
 
     def __init__(self, *roots: object) -> None:
         self.arrays: list[Constant | State] = []
-        self._numbers: dict[int, int] = {}
+        self._numbers: dict[int | Node, int] = {}
         self._objects: list[Any] = []
         self._serials: list[int] = []
         records = [self._describe(roots)]
@@ -50,7 +50,7 @@ class Digest:
         self.text = hashlib.sha256(ascii(records).encode()).hexdigest()
 
     def _number(self, item: object) -> int:
-        number = self._numbers.setdefault(id(item), len(self._objects))
+        number = self._numbers.setdefault(item if isinstance(item, Node) else id(item), len(self._objects))
         if number == len(self._objects):
             self._objects.append(item)
         return number
@@ -60,6 +60,8 @@ class Digest:
         kind = type(value)
         if kind in _PLAIN:
             return value
+        if isinstance(value, Node):
+            return [self._number(value)]
         if isinstance(value, tuple | list):
             return tuple([self._describe(item) for item in value])
         if kind is float:

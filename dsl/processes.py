@@ -47,13 +47,17 @@ class WorkerPool(Executor):
     def __init__(self, count: int, context: object = None) -> None:
         self._calls: SimpleQueue[tuple[Future[Any], Callable[[], Any]] | None] = SimpleQueue()
         self._workers: list[_Worker] = []
-        setup = None if CAN_FORK else partial(_load_context, pickle.dumps(context))
+        self._context = context
+        self._setup = None if CAN_FORK else partial(_load_context, pickle.dumps(context))
+        self.grow(count)
+
+    def grow(self, count: int) -> None:
+        """Starts more workers. Each takes calls at once, since forking the next can take as long as a call does."""
         try:
-            with _interrupts_deferred():
-                for _ in range(count):
-                    self._workers.append(_ForkedWorker(context) if CAN_FORK else _SpawnedWorker())
-                for worker in self._workers:
-                    threading.Thread(target=self._feed, args=(worker, setup), daemon=True).start()
+            for _ in range(count):
+                with _interrupts_deferred():
+                    self._workers.append(worker := _ForkedWorker(self._context) if CAN_FORK else _SpawnedWorker())
+                    threading.Thread(target=self._feed, args=(worker, self._setup), daemon=True).start()
         except BaseException:
             self.shutdown()
             raise
@@ -113,7 +117,7 @@ def _receive(pipe: IO[bytes]) -> bytes:
 
 
 class _ForkedWorker:
-    """It starts in about a millisecond and inherits the context, which therefore need not be picklable."""
+    """It starts within tens of milliseconds and inherits the context, which therefore need not be picklable."""
 
     def __init__(self, context: object) -> None:
         parent = os.getpid()

@@ -6,6 +6,8 @@ import gc
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+_MANY_OBJECTS = 100_000
+
 
 @contextmanager
 def without_cycle_collection() -> Iterator[None]:
@@ -19,4 +21,6 @@ def without_cycle_collection() -> Iterator[None]:
         yield
     finally:
         if was_enabled:
+            if gc.get_count()[0] > _MANY_OBJECTS:
+                gc.collect(1)  # Left to itself, the collector would search them all once for each young generation.
             gc.enable()

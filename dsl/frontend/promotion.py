@@ -34,6 +34,8 @@ def promote_types(a: DType, b: DType) -> DType:
 
 def common_type(operands: Sequence[Operand]) -> DType:
     typed = [operand.dtype for operand in operands if isinstance(operand, Node)]
+    if len(typed) == len(operands) and len(set(typed)) == 1:
+        return typed[0]
     # A float settles the matter before two integers can disagree about sign.
     dtype = next((each for each in typed if each.is_float), bool_)
     if not dtype.is_float and any(isinstance(operand, float) for operand in operands):

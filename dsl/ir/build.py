@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterable, Mapping
 from itertools import filterfalse
+from operator import attrgetter
 from typing import Any
 
 from pumice.runtime.dtypes import DType, bool_
@@ -133,11 +134,16 @@ def conjuncts(condition: Node) -> list[Node]:
 
 def _junction(op: Op, conditions: Iterable[Node]) -> Node:
     neutral, decisive = (TRUE, FALSE) if op is Op.AND else (FALSE, TRUE)
-    parts = dict.fromkeys(part for condition in conditions for part in junction_parts(op, condition))
+    parts: dict[Node, None] = {}
+    for condition in conditions:
+        if condition is not neutral:
+            parts |= dict.fromkeys(junction_parts(op, condition))
+    if not parts:
+        return neutral
     if decisive in parts:
         return decisive
     result = neutral
-    for part in sorted(_without_implied(op, list(parts)), key=lambda node: node.order):
+    for part in sorted(_without_implied(op, list(parts)), key=attrgetter("order")):
         result = part if result is neutral else make(op, bool_, (result, part))
     return result
 
@@ -266,6 +272,8 @@ class Rewriter:
         self._done: dict[Node, Node] = dict(known or {})
 
     def __call__(self, root: Node) -> Node:
+        if root in self._done:
+            return self._done[root]
         done, touching, rule, opaque = self._done, self._touching, self._rule, self._opaque
         lookup: Callable[[Node], Any] = done.get
         stack = [root]

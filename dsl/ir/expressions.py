@@ -6,6 +6,7 @@ import zlib
 from collections.abc import Hashable, Iterable
 from dataclasses import dataclass
 from enum import IntEnum, auto
+from operator import attrgetter
 from typing import Any, Generic, TypeVar
 
 from pumice.runtime.dtypes import DType, i32
@@ -218,6 +219,9 @@ class Local(Symbol):
     def __new__(cls, name: str, dtype: DType, lo: int, hi: int, depth: int = 1, limit: Node | None = None) -> Local:
         return interned(cls, Op.LOCAL, dtype, (), (name, lo, hi, depth, limit))
 
+    def set_fields(self, payload: tuple[Any, ...]) -> None:
+        self.name, self.lo, self.hi, self.depth, self.limit = payload
+
     @staticmethod
     def key_of(payload: tuple[Any, ...]) -> None:
         return None
@@ -309,6 +313,9 @@ class Call(Read, Generic[S]):
     @property
     def payload(self) -> tuple[Any, int]:
         return self.callee, self.component
+
+    def set_fields(self, payload: tuple[Any, ...]) -> None:
+        self.callee, self.component = payload
 
     def format(self, operands: list[str]) -> str:
         return f"{self.payload[0].name}[{', '.join(operands)}]"
@@ -498,4 +505,4 @@ class Shuffle(Node):
 
 
 def calls_in(roots: Iterable[Node]) -> list[Call[Any]]:
-    return [node for node in walk(roots) if isinstance(node, Call)]
+    return [node for node in walk(roots, attrgetter("is_opaque")) if isinstance(node, Call)]

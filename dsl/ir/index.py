@@ -20,7 +20,8 @@ true: **a simplified index never divides or compares a value that could leave 32
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
-from functools import reduce
+from functools import lru_cache, reduce
+from itertools import repeat
 from math import gcd
 from operator import attrgetter
 
@@ -34,16 +35,20 @@ Index = Node | int
 
 TRUE: Node = Const(bool_, True)
 FALSE: Node = Const(bool_, False)
-_SMALL: dict[int, Node] = {n: Const(index_type, n) for n in range(-16, 257)}
-ZERO, ONE = _SMALL[0], _SMALL[1]
+ZERO: Node = Const(index_type, 0)
+ONE: Node = Const(index_type, 1)
 _order = attrgetter("order")
 _MOD = Op.MOD  # Looking up a member of an enum is slow enough to show in a build's time.
 
 
 def const(value: Index) -> Node:
-    if isinstance(value, Node):
-        return value
-    return _SMALL.get(value) or Const(index_type, value)
+    return value if isinstance(value, Node) else _number(value)
+
+
+@lru_cache(1 << 12)
+def _number(value: int) -> Node:
+    """The cache keeps the usual constants alive, which saves making them again each time that the last use has gone."""
+    return Const(index_type, int(value))
 
 
 def variable(name: str, extent: Index, depth: int) -> Local:
@@ -61,9 +66,9 @@ def split_terms(node: Node) -> tuple[Terms, int]:
 
 def join_terms(terms: Terms, constant: int = 0) -> Node:
     """The inverse of `split_terms`."""
-    atoms = [atom for atom, coefficient in terms.items() if coefficient]
+    atoms = list(filter(terms.get, terms))
     if not atoms:
-        return const(constant)
+        return _number(constant)
     if len(atoms) == 1:
         if constant == 0 and terms[atoms[0]] == 1:
             return atoms[0]
@@ -112,11 +117,13 @@ def linear(parts: Iterable[tuple[Index, int]], constant: int = 0) -> Node:
             constant += part * weight
         else:
             terms[part] = terms.get(part, 0) + weight
-    return join_terms(terms, constant)
+    return join_terms(terms, constant) if terms else _number(constant)
 
 
 def add(*parts: Index) -> Node:
-    return linear([(part, 1) for part in parts])
+    if len(parts) == 2 and ZERO in parts:
+        return const(parts[1] if parts[0] is ZERO else parts[0])
+    return linear(zip(parts, repeat(1)))
 
 
 def sub(a: Index, b: Index) -> Node:
@@ -134,7 +141,7 @@ def _monomial(atoms: Iterable[Node]) -> Node:
 
 def mul(a: Index, b: Index) -> Node:
     a, b = const(a), const(b)
-    if b is ONE:
+    if b is ONE or a is ZERO:
         return a
     if isinstance(a, IntConst):
         return linear(((b, a.value),))

@@ -246,11 +246,12 @@ def _forget(entry: _Entry, table: dict[Any, _Entry] = _table, remove: Any = _rem
 def interned(cls: type[N], op: Op, dtype: DType, args: tuple[Node, ...], payload: tuple[Any, ...] = ()) -> N:
     """The one node with exactly these parts.
 
-    A key names operands, Funcs and buffers by their ids, which are valid for as long as the node holds them. Holding
-    the objects themselves would keep a Func alive for ever, since its updates hold nodes that call it.
+    A key names operands, Funcs and buffers by their addresses, which are valid for as long as the node holds them.
+    Holding the objects themselves would keep a Func alive for ever, since its updates hold nodes that call it.
+    A node's hash is its address in another form. Unlike `id`, it runs no audit hook, and filelock installs a slow one.
     """
     identity = cls.key_of(payload) if payload else ()
-    key = (op, dtype, identity, *map(id, args))
+    key = (op, dtype, identity, *map(hash, args))
     entry = _table.get(key)
     found: N | None = None if entry is None else entry()
     if found is not None:

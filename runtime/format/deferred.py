@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from ..host_copy import available_cores
+from ..cores import available_cores
 
 # Arrays are made ahead of their use, on several threads, until this many bytes of them are waiting.
 _BYTES_AHEAD = 192 << 20

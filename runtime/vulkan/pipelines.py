@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from .. import cache
+from ..cores import build_jobs, map_on_threads
 from ..format.program import Kernel
 from .context import DeviceContext, Handles
 from .vk import Handle, array, instance_function, listed, struct, text, vk
@@ -31,7 +32,7 @@ def descriptor_types() -> dict[str, int]:
 def create_pipelines(
     context: DeviceContext, owner: Handles, kernels: Sequence[Kernel], flags: int = 0
 ) -> list[ComputePipeline]:
-    """Creates the kernels' pipelines through the cache on disk. It makes one call, which some drivers do faster."""
+    """Creates the kernels' pipelines through the cache on disk."""
     if not kernels:
         return []
     if "short_submissions" in context.capabilities.quirks:
@@ -52,8 +53,18 @@ def create_pipelines(
     driver_cache = temporary.create("PipelineCache", initialDataSize=len(saved), pInitialData=vk.ffi.from_buffer(saved))
     created = vk.ffi.new("VkPipeline[]", len(kernels))
     packed = array("VkComputePipelineCreateInfo", (info[0] for info in infos))
+
+    def create(first: int, count: int = 1) -> int:
+        arguments = count, packed + first, vk.NULL, created + first
+        return int(vk.vkCreateComputePipelines(context.handle, driver_cache, *arguments))
+
     try:
-        result = vk.vkCreateComputePipelines(context.handle, driver_cache, len(kernels), packed, vk.NULL, created)
+        threads = 1 if saved else min(build_jobs(), len(kernels))
+        if threads > 1:  # A driver compiles on the thread that calls it, one kernel after another.
+            largest_first = sorted(range(len(kernels)), key=lambda n: -len(kernels[n].spirv))
+            result = min(map_on_threads(create, largest_first, threads))
+        else:  # Some drivers do one call faster than many.
+            result = create(0, len(kernels))
     finally:  # Some pipelines may exist even after a failure.
         handles = [owner.adopt(vk.vkDestroyPipeline, handle) for handle in created]
     failed = next((kernel.name for kernel, handle in zip(kernels, handles) if handle == vk.NULL), kernels[0].name)

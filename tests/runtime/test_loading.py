@@ -12,12 +12,6 @@ from pumice.runtime.vulkan.instance import validation_messages
 from runtime_support import Spy, built, chain, load, plus_one, random_floats
 
 
-def test_all_pipelines_come_from_one_call(device, monkeypatch):
-    creations, a = Spy(monkeypatch, "vkCreateComputePipelines"), random_floats(100)
-    np.testing.assert_array_equal(Executable(chain(4, device.target), device)(a), a + 10)
-    assert [arguments[2] for arguments in creations.calls] == [4]
-
-
 def test_the_pipeline_cache_persists_and_a_bad_one_costs_only_time(device, monkeypatch, tmp_path):
     monkeypatch.setenv("PUMICE_CACHE_DIR", str(tmp_path))
     creations = Spy(monkeypatch, "vkCreatePipelineCache")
@@ -95,3 +89,14 @@ def test_validation_notices_a_missing_barrier_exactly_when_it_is_on(own_device):
     Executable(dataclasses.replace(program, steps=racing), own_device)(random_floats(8))
     assert any("READ_AFTER_WRITE" in message for message in validation_messages) == validation_enabled()
     validation_messages.clear()
+
+
+def test_the_driver_compiles_kernels_side_by_side_unless_they_are_cached(own_device, monkeypatch, tmp_path):
+    monkeypatch.setenv("PUMICE_JOBS", "3")
+    monkeypatch.setenv("PUMICE_CACHE_DIR", str(tmp_path))
+    program, a = chain(4, own_device.target), random_floats(1000)
+    creations = Spy(monkeypatch, "vkCreateComputePipelines")
+    for batches in ([1, 1, 1, 1], [4]):
+        creations.calls.clear()
+        np.testing.assert_array_equal(pu.Executable(program, own_device)(a), a + 10)
+        assert [arguments[2] for arguments in creations.calls] == batches

@@ -115,3 +115,28 @@ def test_workers_that_are_not_forked_build_the_same_program(eager_workers, monke
         alone.steps,
         alone.values,
     )
+
+
+@pytest.mark.filterwarnings("error")
+def test_kernels_emitted_in_workers_still_share_buffers_params_and_counters(eager_workers, monkeypatch):
+    x, step = pu.Var("x"), pu.RVar("step", "STEPS")
+    a, gain, shift = pu.Input("a", pu.f32, ("N",)), pu.Param("gain", pu.f32), pu.Param("shift", pu.i32)
+    first, deep = pu.Func("first", a.shape), pu.Func("deep", a.shape)
+    first[x] = a[x] * gain
+    value = pu.repeat_edge(first)[x + shift]
+    for n in range(600):  # Pickle alone would run out of stack in this.
+        value = value * gain + n
+    deep[x] = pu.require(value > 0, value, "it must be positive")
+
+    def mixed(state):
+        following = pu.Func("following", a.shape)
+        following[x] = pu.repeat_edge(state)[x + step] + deep[x] * gain
+        return following
+
+    out, schedule = pu.Func("out", (pu.cast(pu.i32, a.shape[0] * gain),)), pu.Schedule()
+    out[x] = pu.repeat_edge(pu.fold(step, deep, mixed))[x] + pu.repeat_edge(first)[x - shift]
+    schedule[first].compute_root()
+    schedule[deep].compute_root().store_in("texture")
+    shared = pu.build(out, schedule=schedule)
+    monkeypatch.setenv("PUMICE_JOBS", "1")
+    assert vars(shared) == vars(pu.build(out, schedule=schedule)) and len(shared.kernels) > 4

@@ -42,6 +42,8 @@ MOST_FACTORS = 4096
 
 def _is_unbounded(index: Node) -> bool:
     """Whether `index` has data in it that nothing limits from below, so that it could have any value."""
+    if not index.is_opaque:
+        return False
     lacks_floor: set[Node] = set()
     for node in walk((index,), lambda node: node.is_opaque and node.dtype is index_type):
         operands = [arg in lacks_floor for arg in node.args]
@@ -106,6 +108,9 @@ class Translator:
 
     def index(self, node: Node) -> Node:
         """An integer expression as an exact index; a bool one as a condition."""
+        if node.op is Op.VAR:  # This is most indices, and needs no value.
+            self.must_fit[self._data_free[node]] = None
+            return self._data_free[node]
         value = self._rewrite(node)
         if node.dtype is bool_:
             return value

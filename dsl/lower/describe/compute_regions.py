@@ -215,11 +215,7 @@ def _reads(
 
     A user that each thread computes for itself may vary with any of `threads`, and not only with those around it.
     """
-    moving = {
-        loop.var: Interval.sized(0, loop.extent)
-        for loop in (*user.path, *threads)
-        if loop not in fixed and loop.var is not ix.ZERO
-    }
+    moving = {loop.var: loop.span for loop in (*user.path, *threads) if loop not in fixed and loop.var is not ix.ZERO}
     moving |= {axis.var: axis.span for loop in user.path if (axis := loop.fold_axis) and loop not in fixed}
     coordinates = user.coordinates
     # A tile's padding depends on the device, and must not widen what it reads. Nor must threads that have no point.

@@ -50,6 +50,10 @@ class KernelLoop:
     def reduction(self) -> bool:
         return self.origin.reduction
 
+    @cached_property
+    def span(self) -> Interval:
+        return Interval.sized(0, self.extent)
+
     @property
     def repeats(self) -> bool:
         """Whether one thread runs its body more than once."""
@@ -57,6 +61,7 @@ class KernelLoop:
 
 
 LoopPath = tuple[KernelLoop, ...]  # nested loops, outermost first
+Unpadded = tuple[Mapping[Node, Node], Mapping[Node, Node]]  # coordinates, and what their stand-in variables are
 
 
 @dataclass(frozen=True, eq=False)
@@ -107,13 +112,23 @@ class StageInstance:
         longer = [(origin, loop) for origin, loop in self.loop_of.items() if loop.extent is not self.extents[origin]]
         return *self._offsets_and_guards[1], *[(o, ix.less(loop.var, self.extents[o])) for o, loop in longer]
 
-    def unpadded_coordinates(self, fixed: Set[Node] = frozenset()) -> tuple[dict[Node, Node], dict[Node, Node]]:
+    def unpadded_coordinates(self, fixed: Set[Node] = frozenset()) -> Unpadded:
         """Coordinates that ignore the padding of a tile, and what the stand-in variables in them really are.
 
         A tile of 20 rows may be padded to 32 to suit the matrix units, and guards then stop the extra rows. Here the
         row is a new variable below 20, so that bounds and simplifications don't depend on the device. A loop that a
         `fixed` variable is part of stays as it is.
         """
+        own = frozenset(loop.var for loop in self.loop_of.values() if loop.var in fixed)
+        if own not in self._unpadded:
+            self._unpadded[own] = self._find_unpadded(own)
+        return self._unpadded[own]
+
+    @cached_property
+    def _unpadded(self) -> dict[frozenset[Node], Unpadded]:
+        return {}
+
+    def _find_unpadded(self, fixed: Set[Node]) -> Unpadded:
         actual: dict[Node, Node] = {}
 
         def stand_in(counter: Node, extent: Node) -> Node:

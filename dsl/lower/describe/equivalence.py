@@ -31,7 +31,7 @@ class StructuralKey:
     """Descriptions with equal `key`s give the same code, and their `buffers` correspond one to one."""
 
     def __init__(self, descriptions: tuple[KernelDescription, ...]) -> None:
-        self._numbers: dict[int, tuple[type, int]] = {}
+        self._numbers: dict[int | Node, tuple[type, int]] = {}
         self._objects: list[Any] = []
         records = [self._reference(descriptions)]
         for item in self._objects:  # The list grows meanwhile, so deep expressions need no recursion.
@@ -42,16 +42,17 @@ class StructuralKey:
     def _reference(self, value: Any) -> Hashable:
         if type(value) in _PLAIN_TYPES:
             return cast(Hashable, value)
-        if (known := self._numbers.get(id(value))) is not None:
-            return known
         if isinstance(value, tuple):
             return tuple(map(self._reference, value))
+        identity = value if isinstance(value, Node) else id(value)
+        if (known := self._numbers.get(identity)) is not None:
+            return known
         if type(value) is dict or type(value) is MappingProxyType:
             return tuple(map(self._reference, value.keys())), tuple(map(self._reference, value.values()))
         if isinstance(value, Node) and value.is_host:
             return value
         self._objects.append(value)
-        return self._numbers.setdefault(id(value), (type(value), len(self._objects)))
+        return self._numbers.setdefault(identity, (type(value), len(self._objects)))
 
     def _record(self, item: Any) -> Hashable:
         if isinstance(item, Local):

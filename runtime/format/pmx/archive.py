@@ -17,8 +17,9 @@ from typing import Any
 
 from numpy.typing import NDArray
 
+from ...cores import available_cores
 from ...errors import FormatError
-from ...host_copy import available_cores, bytes_of, pieces_of
+from ...host_copy import bytes_of, pieces_of
 from ..deferred import ConstantArray, made_in_order
 from .fields import JsonField
 from .tensors import TensorMember, header_for
