@@ -10,7 +10,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable
 
-from pumice.runtime.dtypes import bool_, f16, f32, i32, u32
+from pumice.runtime.dtypes import DType, bool_, f16, f32, i32, u32
 
 from ..ir.buffers import Buffer
 from ..ir.expressions import Const, NativeCall, Sum
@@ -94,15 +94,21 @@ def _divide(code: FunctionBuilder, node: Node, a: Id, b: Id) -> Id:
 
 
 def is_negation(node: Node) -> bool:
-    """Whether a driver may simplify this signed 32-bit value to the negation of another."""
+    """Whether a driver may simplify this integer of up to 32 bits to the negation of another."""
     if isinstance(node, Sum):
         return node.constant == 0 and max(node.coefficients) < 0
-    if node.dtype is not i32 or node.op not in _MAY_NEGATE:
+    if node.op not in _MAY_NEGATE or not _is_narrow_integer(node.dtype):
         return False
     constants = [arg.value for arg in node.args if isinstance(arg, Const)]
     if node.op is Op.SUB:
         return isinstance(node.args[0], Const)
-    return min(constants, default=0) < 0 if node.op in (Op.MUL, Op.XOR) else True
+    has_top_bit = any(each >> node.dtype.bits - 1 for each in constants)
+    return has_top_bit if node.op in (Op.MUL, Op.XOR) else True
+
+
+def _is_narrow_integer(dtype: DType) -> bool:
+    """A driver takes the minimum or maximum of any of these in one 32-bit register."""
+    return dtype.is_integer and dtype.bits <= 32
 
 
 def is_absolute_value(node: Node) -> bool:
@@ -115,14 +121,15 @@ def is_absolute_value(node: Node) -> bool:
 
 
 def extremum_beside_negations(code: FunctionBuilder, node: Node, a: Id, b: Id) -> Id:
-    """NVIDIA's driver 580 loses a sign in max(max(-a, -b), -c) on 32-bit integers, but not if it is made of selects.
+    """NVIDIA's driver 580 loses a sign in max(max(-a, -b), -c) on narrow integers, but not if it is made of selects.
 
     A saved program may run on any device, so this is used for every target.
     """
-    if node.dtype.bits != 32 or not node.dtype.is_signed:
+    if not _is_narrow_integer(node.dtype):
         return _native_extremum(code, node, a, b)
     low, high = (a, b) if node.op is Op.MIN else (b, a)
-    return code.select(node.dtype, code.pure(Opcode.SLessThan, code.bool, low, high), a, b)
+    less = Opcode.SLessThan if node.dtype.is_signed else Opcode.ULessThan
+    return code.select(node.dtype, code.pure(less, code.bool, low, high), a, b)
 
 
 def _extremum(code: FunctionBuilder, node: Node, a: Id, b: Id) -> Id:

@@ -46,7 +46,7 @@ class Values:
         self._rules[Op.LOAD], self._rules[Op.TEXEL] = self._load, self._texel
         self._rules[Op.INCREMENT] = self._increment
         self._rules[Op.LANE], self._rules[Op.SHUFFLE] = _lane, self._shuffle
-        if survey.negates_i32:  # A negation can reach a minimum through a variable, where only the driver sees it.
+        if survey.has_negations:  # A negation can reach a minimum through a variable, where only the driver sees it.
             self._rules[Op.MIN] = self._rules[Op.MAX] = extremum_beside_negations
         if survey.has_wide_integers:
             self._rules[Op.AND] = self._rules[Op.MOD] = mask_beside_wide_integers

@@ -102,6 +102,18 @@ def test_extremes_of_negated_integers(device, extremum, reference, negated):
     np.testing.assert_array_equal(pu.compile(out, device=device)(data), reference(-data, 1))
 
 
+@pytest.mark.parametrize("dtype", [pu.i8, pu.i16, pu.u16, pu.u32], ids=str)
+def test_extremes_of_other_negated_types(device, dtype):
+    a, out = pu.Input("a", dtype, (512, 2)), pu.Func("out", (512,))
+    out[X] = pu.maximum(a[X, 0], -a[X, 0], a[X, 1] - 3)
+    data, compiled = (
+        np.random.default_rng(0).integers(-9, 9, (512, 2)).astype(dtype.numpy),
+        pu.compile(out, device=device),
+    )
+    np.testing.assert_array_equal(compiled(data), np.max([data[:, 0], -data[:, 0], data[:, 1] - 3], 0))
+    assert "Max" not in disassemble(compiled.program.kernels[0].spirv)
+
+
 @pytest.mark.parametrize("wide", [pu.i64, pu.u64])
 def test_the_low_bit_of_a_wide_integer_plus_a_flag(device, wide):
     """If NVIDIA's driver sees the mask, it narrows each of these to one bit, and takes the quotient to be odd."""

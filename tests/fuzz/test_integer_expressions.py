@@ -18,7 +18,7 @@ x, block, thread = pu.vars("x block thread")
 
 # Each {v} is another value, and each {c} a condition.
 VALUES = [f"({{v}} {op} {{v}})" for op in ("+", "+", "-", "*", "//", "//", "%", "&", "|", "^")]
-VALUES += [f"({{v}} {tail})" for tail in ("% 2", "& 1", "% 8", "// 8", "// 3", "% 3", ">> 1", ">> 15", "<< 2")]
+VALUES += [f"({{v}} {tail})" for tail in ("% 2", "& 1", "% 8", "// 8", "// 3", "% 3", ">> 1", ">> 7", "<< 2")]
 VALUES += [f"({{v}} {op} pu.cast(T, {{c}}))" for op in "++-*^"]
 VALUES += ["pu.select({c}, {v}, {v})", "pu.minimum({v}, {v})", "pu.maximum({v}, {v})", "abs({v})", "(-{v})"]
 VALUES += [f"pu.cast(T, pu.cast(pu.{dtype}, {{v}}){tail})" for dtype in ("i32", "u8") for tail in ("", " & 1")]
@@ -41,7 +41,7 @@ def numbers(dtype, rng):
 
 def check(seed, device):
     rng, s = random.Random(seed), pu.Schedule()
-    dtype = rng.choice([pu.i64, pu.i64, pu.u64, pu.i32, pu.i16])
+    dtype = rng.choice([pu.i64, pu.i64, pu.u64, pu.i32, pu.u32, pu.i16, pu.u16, pu.i8, pu.u8])
     texts = {pu.Func(f"f{n}", (LENGTH,)): drawn(rng, "v", rng.randint(3, 6)) for n in range(PER_PIPELINE)}
     for func, text in texts.items():
         func[x] = eval(text, {"pu": pu, "T": dtype, "x": x, **{each.name: each for each in INPUTS}})
