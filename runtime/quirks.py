@@ -13,7 +13,7 @@ from .errors import DeviceError
 # Vulkan's vendor IDs. Mesa's is shared by lavapipe and the driver for Apple's GPUs.
 AMD, IMAGINATION, INTEL, MESA, NVIDIA, QUALCOMM = 0x1002, 0x1010, 0x8086, 0x10005, 0x10DE, 0x5143
 # Values of VkDriverId.
-AMD_PROPRIETARY, AMD_OPEN_SOURCE, RADV, LAVAPIPE, TURNIP = 1, 2, 3, 13, 18
+AMD_PROPRIETARY, AMD_OPEN_SOURCE, RADV, NVIDIA_PROPRIETARY, LAVAPIPE, TURNIP = 1, 2, 3, 4, 13, 18
 
 
 @dataclass(frozen=True)
@@ -101,6 +101,11 @@ QUIRKS = {
         "Kernels don't ask for a rounding mode in f32 or f64",
         (DriverPattern(NVIDIA),),
         hides=("round_even32", "round_even64"),
+    ),
+    # On an H100, a fence's interrupt takes 35 µs of whichever core serves it. An event raises none.
+    "slow_fences": Quirk(
+        "A short call on an idle device is awaited by an event, and not a fence",
+        (DriverPattern(driver_id=NVIDIA_PROPRIETARY),),
     ),
     "no_subgroups": Quirk("Subgroups and matrix units are not used", hides=("subgroups", *_MATRIX_FEATURES)),
     "no_float16": Quirk("f16 is emulated, and matrix units are not used", hides=("float16", *_MATRIX_FEATURES)),

@@ -87,7 +87,6 @@ def overstated(program, work):
 
 
 GRID_SHAPE = (64, 64)
-GRID_POINTS = 64 * 64
 
 
 def fixed_grid(target, work, body=lambda value: value + 1):
@@ -99,6 +98,15 @@ def fixed_grid(target, work, body=lambda value: value + 1):
     program = pu.build(result, schedule=schedule, target=target)
     assert not program.kernels[0].offset_grid
     return overstated(program, work)
+
+
+def wide_grid(target, invocations):
+    """Adds 1 to rows of 4096 floats. The work lies in the number of threads, so any device cuts it in the same way."""
+    a, y = pu.Input("a", pu.f32, (invocations // 4096, 4096)), pu.Var("y")
+    result, schedule = pu.Func("result", a.shape), pu.Schedule()
+    result[y, x] = a[y, x] + 1
+    schedule[result].split(x, xo, xi, 128).gpu_blocks(y, xo).gpu_threads(xi)
+    return pu.build(result, schedule=schedule, target=target), random_floats(invocations // 4096, 4096)
 
 
 class Spy:

@@ -42,6 +42,20 @@ def settled(call: Callable[[], object], wait: Callable[[], object]) -> float:
     return current
 
 
+def on_each_core(call: Callable[[], object], wait: Callable[[], object]) -> list[float]:
+    """`call_and_wait` with this thread held to each core in turn. It is empty on a system that can't hold it there."""
+    if not hasattr(os, "sched_setaffinity"):
+        return []
+    allowed, seconds = os.sched_getaffinity(0), []
+    try:
+        for core in sorted(allowed):
+            os.sched_setaffinity(0, {core})
+            seconds.append(call_and_wait(call, wait))
+    finally:
+        os.sched_setaffinity(0, allowed)
+    return seconds
+
+
 def cpu_seconds() -> float:
     """Of this process, and of the workers that a long build starts."""
     finished = os.times()

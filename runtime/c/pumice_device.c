@@ -49,6 +49,11 @@ static pumice_status open_device(pumice_device *device, const pumice_device_opti
     pool.flags = VK_COMMAND_POOL_CREATE_RESET_COMMAND_BUFFER_BIT;
     pool.queueFamilyIndex = device->family;
     PUMICE_CREATE(device, CommandPool, pool, device->command_pool);
+    /* A wait for the event may submit a fence, which an application that shares its queue would not expect. */
+    if ((device->quirks & PUMICE_QUIRK_SLOW_FENCES) && !device->is_borrowed) {
+        PUMICE_STRUCT(VkEventCreateInfo, event, EVENT_CREATE_INFO);
+        PUMICE_CREATE(device, Event, event, device->event);
+    }
     return pumice_choose_memory(device);
 }
 
@@ -100,6 +105,7 @@ void pumice_device_destroy(pumice_device *device) {
         pumice_drain(device);
         for (size_t i = 0; i < PUMICE_MAX_IN_FLIGHT; i++)
             vk->DestroyFence(device->handle, device->slots[i].fence, NULL);
+        vk->DestroyEvent(device->handle, device->event, NULL);
         vk->DestroyCommandPool(device->handle, device->command_pool, NULL);
     }
     if (!device->is_borrowed && device->handle) vk->DestroyDevice(device->handle, NULL);

@@ -87,7 +87,8 @@ extern "C" {
     X(CreateQueryPool) X(DestroyQueryPool) X(GetQueryPoolResults) X(CmdBindPipeline) X(CmdBindDescriptorSets) \
     X(CmdPushConstants) X(CmdDispatch) X(CmdPipelineBarrier) X(CmdCopyBuffer) X(CmdCopyBufferToImage) \
     X(CmdFillBuffer) X(CmdUpdateBuffer) X(CmdResetQueryPool) X(CmdWriteTimestamp) X(CmdDispatchBase) \
-    X(CmdDispatchIndirect) X(CmdCopyImageToBuffer)
+    X(CmdDispatchIndirect) X(CmdCopyImageToBuffer) X(CreateEvent) X(DestroyEvent) X(ResetEvent) X(GetEventStatus) \
+    X(CmdSetEvent)
 /* clang-format on */
 
 #define PUMICE_DECLARE_FUNCTION(name) PFN_vk##name name;
@@ -100,7 +101,7 @@ typedef struct pumice_functions {
 /* Submission number n uses slot n % PUMICE_MAX_IN_FLIGHT. */
 typedef struct pumice_slot {
     VkFence fence;
-    bool needs_reset;
+    bool is_fenced;           /* the fence has been submitted since it was last reset */
     VkCommandBuffer commands; /* for work that is recorded only for this submission */
 } pumice_slot;
 
@@ -130,8 +131,9 @@ struct pumice_device {
 
     VkCommandPool command_pool;
     pumice_slot slots[PUMICE_MAX_IN_FLIGHT];
-    uint64_t submitted, completed; /* counts of submissions */
-    uint64_t serials;              /* given out to buffers and handles */
+    VkEvent event;                          /* only with the quirk slow_fences */
+    uint64_t submitted, completed, retired; /* counts of submissions */
+    uint64_t serials;                       /* given out to buffers and handles */
 };
 
 /* Some bytes of a VkBuffer. `host` points at them if they are mapped. */
@@ -253,7 +255,8 @@ void pumice_barrier(pumice_device *device, VkCommandBuffer commands, pumice_barr
 pumice_status pumice_begin_replayed(pumice_device *device, VkCommandBuffer *commands);
 pumice_status pumice_begin_once(pumice_device *device, VkCommandBuffer *commands);
 pumice_status pumice_end(pumice_device *device, VkCommandBuffer commands);
-pumice_status pumice_submit(pumice_device *device, VkCommandBuffer prologue, VkCommandBuffer commands);
+bool pumice_set_event(pumice_device *device, VkCommandBuffer commands);
+pumice_status pumice_submit(pumice_device *device, VkCommandBuffer prologue, VkCommandBuffer commands, bool sets_event);
 pumice_status pumice_wait(pumice_device *device, uint64_t count);
 pumice_status pumice_submit_and_wait(pumice_device *device, VkCommandBuffer commands);
 void pumice_drain(pumice_device *device);

@@ -69,6 +69,7 @@ typedef struct pumice_recording {
     uint64_t grids_offset; /* for a capacity, where each step's grid lies among the uniforms */
     uint32_t *words;       /* the host's copy of the uniforms */
     bool writes_host_memory, reads_back;
+    bool sets_event; /* it has one submission, which ends with pumice_set_event */
     VkDescriptorPool descriptor_pool;
     VkDescriptorSet *sets; /* one for each step */
     pumice_submission *submissions;

@@ -1,4 +1,8 @@
-/* Submitting work and waiting for it. Every command buffer starts with a barrier, so work runs strictly in order. */
+/* Submitting work and waiting for it. Every command buffer starts with a barrier, so work runs strictly in order.
+ *
+ * A submission is completed once its results are there, and retired once a fence has said so. Only then may its command
+ * buffers be reused, or its objects destroyed. With the quirk slow_fences, work for an idle device gets no fence, and
+ * ends by setting an event that the host polls. */
 #include "pumice_internal.h"
 
 /* Waking from a blocking wait costs tens of microseconds, so short work is polled for. */
@@ -41,17 +45,21 @@ static pumice_status ready_fence(pumice_device *device) {
     if (!slot->fence) {
         PUMICE_STRUCT(VkFenceCreateInfo, info, FENCE_CREATE_INFO);
         PUMICE_CREATE(device, Fence, info, slot->fence);
-    } else if (slot->needs_reset) {
+    } else if (slot->is_fenced) {
         PUMICE_TRY(pumice_vk(device, device->vk.ResetFences(device->handle, 1, &slot->fence), "reset a fence"));
-        slot->needs_reset = false;
+        slot->is_fenced = false;
     }
     return PUMICE_OK;
 }
 
-static VkResult wait_for_fence(pumice_device *device, VkFence fence) {
+/* Spinning would take a core from a software driver. */
+static bool is_software(const pumice_device *device) {
+    return device->properties.deviceType == VK_PHYSICAL_DEVICE_TYPE_CPU;
+}
+
+static VkResult wait_for_fence(pumice_device *device, VkFence fence, bool polls_first) {
     VkResult result = VK_NOT_READY;
-    /* Spinning would take a core from a software driver. */
-    if (device->properties.deviceType != VK_PHYSICAL_DEVICE_TYPE_CPU) {
+    if (polls_first) {
         double deadline = pumice_seconds() + POLL_SECONDS;
         do {
             for (int poll = 0; poll < 16 && result > 0; poll++)
@@ -62,29 +70,52 @@ static VkResult wait_for_fence(pumice_device *device, VkFence fence) {
     return result;
 }
 
+/* Whether the event is set within the time for polling. If not, or if the device is lost, a fence will tell. */
+static bool poll_event(pumice_device *device) {
+    VkResult result = VK_EVENT_RESET;
+    double deadline = pumice_seconds() + (is_software(device) ? 0 : POLL_SECONDS);
+    do {
+        for (int poll = 0; poll < 16 && result == VK_EVENT_RESET; poll++)
+            result = device->vk.GetEventStatus(device->handle, device->event);
+    } while (result == VK_EVENT_RESET && pumice_seconds() < deadline);
+    return result == VK_EVENT_SET;
+}
+
+/* Waits for a slot's fence. If the slot was submitted without it, the fence is submitted now. */
+static VkResult wait_for_slot(pumice_device *device, pumice_slot *slot) {
+    if (slot->is_fenced) return wait_for_fence(device, slot->fence, !is_software(device));
+    VkResult result = device->vk.QueueSubmit(device->queue, 0, NULL, slot->fence);
+    if (result < 0) return result;
+    slot->is_fenced = true;
+    return wait_for_fence(device, slot->fence, false);
+}
+
 /* Returns once the first `count` submissions have finished. */
 pumice_status pumice_wait(pumice_device *device, uint64_t count) {
     PUMICE_TRY(pumice_require_usable(device));
     for (; device->completed < count; device->completed++) {
         /* This is free of charge while the device works. */
-        if (device->submitted - device->completed < PUMICE_MAX_IN_FLIGHT) PUMICE_TRY(ready_fence(device));
-        VkFence fence = slot_after(device, device->completed)->fence;
-        PUMICE_TRY(pumice_vk(device, wait_for_fence(device, fence), "wait for the device"));
+        if (device->submitted - device->retired < PUMICE_MAX_IN_FLIGHT) PUMICE_TRY(ready_fence(device));
+        pumice_slot *slot = slot_after(device, device->completed);
+        if (!slot->is_fenced && poll_event(device)) continue;
+        PUMICE_TRY(pumice_vk(device, wait_for_slot(device, slot), "wait for the device"));
+        device->retired = device->completed + 1;
     }
     return PUMICE_OK;
 }
 
 /* Waits before things are destroyed, when there is no one to tell of an error. */
 void pumice_drain(pumice_device *device) {
-    if (device->completed == device->submitted) return;
-    VkFence last = slot_after(device, device->submitted - 1)->fence;
-    if (wait_for_fence(device, last) < 0 && device->vk.QueueWaitIdle(device->queue) < 0) device->is_lost = true;
-    device->completed = device->submitted;
+    if (device->retired == device->submitted) return;
+    pumice_slot *last = slot_after(device, device->submitted - 1);
+    if (wait_for_slot(device, last) < 0 && device->vk.QueueWaitIdle(device->queue) < 0) device->is_lost = true;
+    device->retired = device->completed = device->submitted;
 }
 
 static pumice_status free_next_slot(pumice_device *device) {
-    bool is_full = device->submitted - device->completed == PUMICE_MAX_IN_FLIGHT;
-    return pumice_wait(device, device->completed + is_full);
+    while (device->submitted - device->retired == PUMICE_MAX_IN_FLIGHT)
+        PUMICE_TRY(pumice_wait(device, device->completed + 1));
+    return pumice_require_usable(device);
 }
 
 static pumice_status begin(pumice_device *device, VkCommandBuffer *commands, VkCommandBufferUsageFlags usage) {
@@ -124,8 +155,15 @@ pumice_status pumice_end(pumice_device *device, VkCommandBuffer commands) {
     return pumice_vk(device, device->vk.EndCommandBuffer(commands), "record commands");
 }
 
-/* `prologue` may be NULL. */
-pumice_status pumice_submit(pumice_device *device, VkCommandBuffer prologue, VkCommandBuffer commands) {
+/* Records the last command of a submission that a wait may poll for. Returns false if this device has none. */
+bool pumice_set_event(pumice_device *device, VkCommandBuffer commands) {
+    if (device->event) device->vk.CmdSetEvent(commands, device->event, VK_PIPELINE_STAGE_ALL_COMMANDS_BIT);
+    return device->event != VK_NULL_HANDLE;
+}
+
+/* `prologue` may be NULL. `sets_event` says that the last command, and no other, is that of pumice_set_event. */
+pumice_status pumice_submit(pumice_device *device, VkCommandBuffer prologue, VkCommandBuffer commands,
+                            bool sets_event) {
     PUMICE_TRY(free_next_slot(device));
     PUMICE_TRY(ready_fence(device));
     pumice_slot *slot = slot_after(device, device->submitted);
@@ -133,14 +171,20 @@ pumice_status pumice_submit(pumice_device *device, VkCommandBuffer prologue, VkC
     PUMICE_STRUCT(VkSubmitInfo, info, SUBMIT_INFO);
     info.commandBufferCount = prologue ? 2 : 1;
     info.pCommandBuffers = prologue ? both : both + 1;
-    PUMICE_TRY(pumice_vk(device, device->vk.QueueSubmit(device->queue, 1, &info, slot->fence), "submit work"));
-    slot->needs_reset = true;
+    /* The submission that takes the last free slot has a fence, so that the slots can be used again. */
+    bool is_polled = sets_event && device->completed == device->submitted &&
+                     device->submitted + 1 < device->retired + PUMICE_MAX_IN_FLIGHT;
+    if (is_polled)
+        PUMICE_TRY(pumice_vk(device, device->vk.ResetEvent(device->handle, device->event), "reset an event"));
+    VkFence fence = is_polled ? VK_NULL_HANDLE : slot->fence;
+    PUMICE_TRY(pumice_vk(device, device->vk.QueueSubmit(device->queue, 1, &info, fence), "submit work"));
+    slot->is_fenced = !is_polled;
     device->submitted++;
     return PUMICE_OK;
 }
 
 pumice_status pumice_submit_and_wait(pumice_device *device, VkCommandBuffer commands) {
     PUMICE_TRY(pumice_end(device, commands));
-    PUMICE_TRY(pumice_submit(device, NULL, commands));
+    PUMICE_TRY(pumice_submit(device, NULL, commands, false));
     return pumice_wait(device, device->submitted);
 }

@@ -223,6 +223,7 @@ pumice_status pumice_record(pumice_recording *recording, uint32_t timestamp_coun
         r.device->vk.CmdResetQueryPool(r.commands, recording->timestamps, 0, timestamp_count);
     }
     PUMICE_TRY(record_run(recording, &r));
+    recording->sets_event = recording->submission_count == 1 && pumice_set_event(r.device, r.commands);
     return pumice_end(r.device, r.commands);
 }
 

@@ -86,8 +86,9 @@ pumice_status pumice_check_traps(const pumice_recording *recording) {
     return PUMICE_OK;
 }
 
-static pumice_status submit(pumice_program *program, VkCommandBuffer prologue, VkCommandBuffer commands) {
-    PUMICE_TRY(pumice_submit(program->device, prologue, commands));
+static pumice_status submit(pumice_program *program, VkCommandBuffer prologue, VkCommandBuffer commands,
+                            bool sets_event) {
+    PUMICE_TRY(pumice_submit(program->device, prologue, commands, sets_event));
     program->module->last_submission = program->device->submitted;
     return PUMICE_OK;
 }
@@ -104,10 +105,10 @@ static pumice_status submit_section(pumice_recording *recording, const pumice_su
             pumice_write_uniforms(recording, prologue, (uint32_t)first_turn);
         PUMICE_TRY(pumice_end(program->device, prologue));
     }
-    PUMICE_TRY(submit(program, prologue, first->commands));
+    PUMICE_TRY(submit(program, prologue, first->commands, recording->sets_event));
     const pumice_submission *end = recording->submissions + recording->submission_count;
     for (const pumice_submission *next = first + 1; next < end && !next->turns; next++)
-        PUMICE_TRY(submit(program, NULL, next->commands));
+        PUMICE_TRY(submit(program, NULL, next->commands, false));
     return PUMICE_OK;
 }
 
@@ -135,7 +136,7 @@ static pumice_status submit_all(pumice_recording *recording, VkCommandBuffer pro
     if (is_measured) PUMICE_TRY(pumice_wait(device, device->submitted));
     for (uint32_t i = 0; i < recording->submission_count; i++) {
         double start = is_measured ? pumice_seconds() : 0;
-        PUMICE_TRY(submit(program, i ? NULL : prologue, recording->submissions[i].commands));
+        PUMICE_TRY(submit(program, i ? NULL : prologue, recording->submissions[i].commands, recording->sets_event));
         if (!is_measured) continue;
         PUMICE_TRY(pumice_wait(device, device->submitted));
         double seconds = pumice_seconds() - start;
@@ -185,7 +186,7 @@ pumice_status pumice_replay(pumice_recording *recording) {
         PUMICE_TRY(pumice_begin_once(device, &epilogue));
         pumice_copy_on_device(recording, epilogue, false);
         PUMICE_TRY(pumice_end(device, epilogue));
-        PUMICE_TRY(submit(program, NULL, epilogue));
+        PUMICE_TRY(submit(program, NULL, epilogue, false));
     }
     if (!recording->reads_back) return PUMICE_OK;
     PUMICE_TRY(pumice_wait(device, device->submitted));

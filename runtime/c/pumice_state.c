@@ -25,7 +25,7 @@ static void record_reset(pumice_handle *handle, VkCommandBuffer commands, uint32
 
 static pumice_status submit(pumice_device *device, VkCommandBuffer commands) {
     PUMICE_TRY(pumice_end(device, commands));
-    return pumice_submit(device, NULL, commands);
+    return pumice_submit(device, NULL, commands, false);
 }
 
 static pumice_status reset(pumice_handle *handle, uint32_t first, uint32_t count) {

@@ -365,7 +365,7 @@ class Executable:
                 self._submit_measuring(submissions, recording.fullest)
             else:
                 for submission in submissions:
-                    context.submit(submission)
+                    context.submit(submission, recording.sets_event)
         finally:
             self._last_serial = context.submitted
         plan.uniform_state = state

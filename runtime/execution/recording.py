@@ -84,6 +84,7 @@ class Recording:
             copy.record(self.commands)
         if self.binding.reads_back:
             self._context.barrier(self.commands, "host")
+        self.sets_event = not self.submissions and self._context.set_event(self.commands)
         self._end()
 
     def _start(self) -> None:

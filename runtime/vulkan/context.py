@@ -1,6 +1,12 @@
 """An open VkDevice: its one queue, the work in flight on it, and the lifetime of every object made from it.
 
 Every submission starts with a barrier, so the device sees them strictly in order. Each gets the next serial number.
+
+A submission is *completed* once its results are there, and *retired* once a fence has said so. Vulkan lets a command
+buffer be reused, or an object be destroyed, only after the second. The two differ only with the quirk slow_fences.
+There a fence raises an interrupt, which stalls one core for longer than a short call takes. So work for an idle device
+gets no fence, and ends by setting an event that the host polls. A fence follows if that takes long, or if something
+must be freed.
 """
 
 from __future__ import annotations
@@ -25,6 +31,7 @@ _MAX_IN_FLIGHT = 64
 _POLL_SECONDS = 2e-3
 # Python handles Ctrl-C between slices.
 _SLICE_NANOSECONDS = 20_000_000
+_NAP_SECONDS = 1e-4
 
 Destructors = list[Callable[[], object]]
 
@@ -36,6 +43,7 @@ def _life_cycles() -> dict[str, tuple[Callable[..., int], Callable[..., object]]
         "CommandPool": (vk.vkCreateCommandPool, vk.vkDestroyCommandPool),
         "DescriptorPool": (vk.vkCreateDescriptorPool, vk.vkDestroyDescriptorPool),
         "DescriptorSetLayout": (vk.vkCreateDescriptorSetLayout, vk.vkDestroyDescriptorSetLayout),
+        "Event": (vk.vkCreateEvent, vk.vkDestroyEvent),
         "Fence": (vk.vkCreateFence, vk.vkDestroyFence),
         "Image": (vk.vkCreateImage, vk.vkDestroyImage),
         "ImageView": (vk.vkCreateImageView, vk.vkDestroyImageView),
@@ -85,12 +93,13 @@ class DeviceContext:
         self.capabilities = Capabilities(instance.handle, info)
         self.lock = threading.RLock()
         self.failure: str | None = None  # This says why the device can't be used any more.
-        self.submitted = self.completed = 0
+        self.submitted = self.completed = self._retired = 0
+        self._unfenced = 0  # This is the serial of the last submission that only the event tells of.
         self.live: dict[int, Destructors] = {}
         self.garbage: deque[tuple[int, Destructors]] = deque()
         _contexts.add(self)
         self._waiting = threading.RLock()  # This guards the fences in flight. Never take `lock` while holding it.
-        self._in_flight: deque[Handle] = deque()
+        self._in_flight: deque[tuple[int, Handle]] = deque()  # fences, each with the serial that it retires
         self._signalled_fences: list[Handle] = []
         self._idle_fences: list[Handle] = []
         self._transient: deque[tuple[int, Handle]] = deque()  # one-time command buffers, by their last serial
@@ -109,6 +118,7 @@ class DeviceContext:
             self.command_pool = self._handles.create(
                 "CommandPool", flags=vk.COMMAND_POOL_CREATE_RESET_COMMAND_BUFFER_BIT, queueFamilyIndex=family[0]
             )
+            self._event = self._handles.create("Event") if "slow_fences" in self.capabilities.quirks else None
         except BaseException:
             self.close()
             raise
@@ -159,7 +169,7 @@ class DeviceContext:
         if owner is not None:
             commands = owner.command_buffer()
         else:
-            reusable = self._transient and self._transient[0][0] <= self.completed
+            reusable = self._transient and self._transient[0][0] <= self._retired
             commands = self._transient.popleft()[1] if reusable else self._handles.command_buffer()
             self._transient.append((self.submitted + 1, commands))
             vk.vkResetCommandBuffer(commands, 0)  # An error may have left it half recorded.
@@ -171,26 +181,59 @@ class DeviceContext:
     def end(self, commands: Handle) -> None:
         self.check(vk.vkEndCommandBuffer(commands), "record commands")
 
+    def set_event(self, commands: Handle) -> bool:
+        """Records the last command of a submission that a wait may poll for. Returns False if this device has none."""
+        if self._event is not None:
+            vk.vkCmdSetEvent(commands, self._event, vk.PIPELINE_STAGE_ALL_COMMANDS_BIT)
+        return self._event is not None
+
     @contextmanager
     def submitting(self) -> Iterator[Handle]:
         """Gives a command buffer to fill, and submits it."""
         commands = self.begin()
         yield commands
+        sets_event = self.set_event(commands)
         self.end(commands)
-        self.submit(Submission(commands))
+        self.submit(Submission(commands), sets_event)
 
-    def submit(self, submission: Submission) -> None:
-        fence = self._idle_fences.pop() if self._idle_fences else self._another_fence()
-        result = 0
+    def submit(self, submission: Submission, sets_event: bool = False) -> None:
+        """`sets_event` says that its last command, and no other, is that of `set_event`."""
+        serial, fence, result = self.submitted + 1, None, 0
+        if sets_event and self.completed == self.submitted and serial < self._retired + _MAX_IN_FLIGHT:
+            if failure := vk.vkResetEvent(self.handle, self._event):
+                self.check(failure, "reset an event")
+        else:
+            if serial > self.completed + _MAX_IN_FLIGHT:
+                self.wait(serial - _MAX_IN_FLIGHT)
+            fence = self._idle_fence()
         try:
-            result = vk.vkQueueSubmit(self._queue, 1, submission.info, fence[0])
+            result = vk.vkQueueSubmit(self._queue, 1, submission.info, vk.NULL if fence is None else fence[0])
         finally:  # Ctrl-C is noticed as the call returns, when the work is already queued
             if not result:
-                self.submitted += 1
-                self._in_flight.append(fence)
+                self.submitted = serial
+                if fence is None:
+                    self._unfenced = serial
+                else:
+                    self._in_flight.append((serial, fence))
         if result:
+            self._refused(result, fence)
+
+    def _submit_fence(self) -> None:
+        """Queues a fence on its own, which is signalled once all that has been submitted is finished."""
+        fence, result = self._idle_fence(), 0
+        try:
+            result = vk.vkQueueSubmit(self._queue, 0, vk.NULL, fence[0])
+        finally:
+            if not result:
+                self._in_flight.append((self.submitted, fence))
+                self._unfenced = 0
+        if result:
+            self._refused(result, fence)
+
+    def _refused(self, result: int, fence: Handle) -> None:
+        if fence is not None:
             self._idle_fences.append(fence)
-            self.check(result, "submit work")
+        self.check(result, "submit work")
 
     def time(self, *submissions: Submission) -> float:
         """Runs the submissions on an idle device, and returns the seconds that they took by the host's clock."""
@@ -201,13 +244,11 @@ class DeviceContext:
         self.wait(self.submitted)
         return time.perf_counter() - start
 
-    def _another_fence(self) -> Handle:
-        self.wait(self.submitted - _MAX_IN_FLIGHT)
-        with self._waiting:
-            self._reset_fences()
-        if self._idle_fences:
-            return self._idle_fences.pop()
-        return vk.ffi.new("VkFence*", self._handles.create("Fence"))
+    def _idle_fence(self) -> Handle:
+        if not self._idle_fences and self._signalled_fences:
+            with self._waiting:
+                self._reset_fences()
+        return self._idle_fences.pop() if self._idle_fences else vk.ffi.new("VkFence*", self._handles.create("Fence"))
 
     def _reset_fences(self) -> None:
         while self._signalled_fences:
@@ -218,45 +259,86 @@ class DeviceContext:
 
     def wait(self, serial: int) -> None:
         """Returns once the submission with that serial has finished."""
+        polled, deadline = -1, 0.0
         while self.completed < serial:
             if self.failure:  # A forked child may find the lock held.
                 self.require_usable()
             with self._waiting:
                 if self.failure:
                     self.require_usable()
-                if self.completed >= serial or not self._in_flight:
-                    continue
-                self._reset_fences()  # This costs nothing now, while the device is working.
-                device, fence = self.handle, self._in_flight[0]
-                status, handle, now = vk.vkGetFenceStatus, fence[0], time.perf_counter
-                deadline = now() + self._poll_seconds
-                while (result := status(device, handle)) > 0 and now() < deadline:
-                    pass
-                if result > 0:
-                    result = vk.vkWaitForFences(device, 1, fence, 1, _SLICE_NANOSECONDS)
-                if result:
-                    self.check(result, "wait for the device")
-                else:
-                    self.completed += 1
-                    self._signalled_fences.append(self._in_flight.popleft())
+                if polled != self.completed:  # Each submission gets one spell of polling.
+                    polled, deadline = self.completed, time.perf_counter() + self._poll_seconds
+                if self.completed >= serial:
+                    return
+                if self._unfenced > self.completed:
+                    self._wait_for_event(deadline)
+                elif self._in_flight:
+                    self._wait_for_fence(deadline)
+
+    def _wait_for_event(self, deadline: float) -> None:
+        """Polls until the deadline. No call blocks on an event or is sure to report a lost device, as a fence's do."""
+        status, device, event, now = vk.vkGetEventStatus, self.handle, self._event, time.perf_counter
+        pending, finished = vk.EVENT_RESET, vk.EVENT_SET
+        while (result := status(device, event)) == pending and now() < deadline:
+            pass
+        if result == finished:
+            self.completed += 1
+            return
+        self.check(result, "wait for the device")
+        if self.lock.acquire(blocking=False):
+            try:
+                if self._unfenced == self.submitted:
+                    return self._submit_fence()
+            finally:
+                self.lock.release()
+        # Blocking on a later submission's fence would wait for more than was asked.
+        time.sleep(_NAP_SECONDS)
+        self._note_signalled_fences()
+
+    def _wait_for_fence(self, deadline: float) -> None:
+        """Polls the oldest fence until the deadline, and then blocks on it for one slice."""
+        self._reset_fences()  # This costs nothing now, while the device is working.
+        device, fence = self.handle, self._in_flight[0][1]
+        status, handle, now = vk.vkGetFenceStatus, fence[0], time.perf_counter
+        while (result := status(device, handle)) > 0 and now() < deadline:
+            pass
+        if result > 0:
+            result = vk.vkWaitForFences(device, 1, fence, 1, _SLICE_NANOSECONDS)
+        if result:
+            self.check(result, "wait for the device")
+        else:
+            self._retire_oldest()
+
+    def _note_signalled_fences(self) -> None:
+        while self._in_flight:
+            if result := vk.vkGetFenceStatus(self.handle, self._in_flight[0][1][0]):
+                return self.check(result, "wait for the device")
+            self._retire_oldest()
+
+    def _retire_oldest(self) -> None:
+        self._retired = self._in_flight[0][0]
+        self.completed = max(self.completed, self._retired)
+        self._signalled_fences.append(self._in_flight.popleft()[1])
 
     def has_finished(self, serial: int) -> bool:
-        """Whether the submission with that serial has finished. It never blocks, and needs no lock."""
+        """Whether the submission with that serial, which has a fence, has finished. It never blocks."""
         if self.completed < serial and self._waiting.acquire(blocking=False):
             try:
                 self.require_usable()
-                while self.completed < serial and self._in_flight:
-                    if result := vk.vkGetFenceStatus(self.handle, self._in_flight[0][0]):
-                        self.check(result, "wait for the device")
-                        break
-                    self.completed += 1
-                    self._signalled_fences.append(self._in_flight.popleft())
+                self._note_signalled_fences()
             finally:
                 self._waiting.release()
         return self.completed >= serial
 
     def collect(self) -> None:
-        while self.garbage and self.garbage[0][0] <= self.completed:
+        """Destroys the dropped objects that the device has finished with."""
+        if self.garbage and self._retired < self.garbage[-1][0] <= self.completed == self.submitted:
+            with self._waiting:
+                if not self._in_flight:
+                    self._submit_fence()
+                while self._in_flight:
+                    self._wait_for_fence(time.perf_counter() + self._poll_seconds)
+        while self.garbage and self.garbage[0][0] <= self._retired:
             self._destroy(self.garbage.popleft()[1])
 
     def _destroy(self, destructors: Destructors) -> None:

@@ -44,7 +44,12 @@ def c_device(open_c, device):
 
 
 @pytest.fixture(
-    params=["default", "staged_transfers,serial_prepack", "uncached_memory,short_submissions", "swiftshader"]
+    params=[
+        "default",
+        "staged_transfers,serial_prepack,slow_fences",
+        "uncached_memory,short_submissions",
+        "swiftshader",
+    ]
 )
 def each_c_device(request, open_c, monkeypatch):
     if request.param == "swiftshader":

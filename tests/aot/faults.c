@@ -54,6 +54,7 @@ static void on_error(void *user, pumice_status status, const char *message) {
 static bool judge(pumice_status status) {
     /* A wait before something is destroyed has another way to wait. */
     bool absorbed = failed && !status && (!strcmp(failed, "vkWaitForFences") || !strcmp(failed, "vkGetFenceStatus"));
+    absorbed |= failed && !status && !strcmp(failed, "a fence alone");
     bool must_fail = failed && !absorbed;
     REQUIRE(status == (must_fail ? PUMICE_ERROR_MEMORY : PUMICE_OK) && handled == must_fail);
     failed = NULL;

@@ -18,6 +18,7 @@ from pumice.runtime import driver
 from pumice.runtime.dtypes import ARRAY_DTYPES, from_numpy
 from pumice.runtime.format.arguments import scalar_value
 from pumice.runtime.format.program import Array
+from pumice.runtime.vulkan.vk import vk
 
 HERE = Path(__file__).parent
 RUNTIME = pu.aot.runtime_directory()
@@ -129,6 +130,7 @@ class Spy:
         self.shaders, self.cache_sizes, self.batches, self.recorded, self.submits, self._kept = [], [], [], [], [], []
         self.allocated, self.copied = [], []  # bytes
         self.delays = []  # The next submissions take this many seconds longer.
+        self.event_is_in_time = None  # True or False overrides whether a poll finds the event set.
         self._watchers = {
             b"vkCreateShaderModule": (4, lambda _, info, *rest: self._note_shader(self.ShaderInfo.from_address(info))),
             b"vkCreatePipelineCache": (
@@ -154,6 +156,11 @@ class Spy:
         self.submits.append(arguments)
         time.sleep(self.delays.pop(0) if self.delays else 0)
 
+    def _event_status(self, real, arguments):
+        while (status := real(*arguments)) == vk.EVENT_RESET and self.event_is_in_time:
+            time.sleep(0)
+        return vk.EVENT_RESET if self.event_is_in_time is False else status
+
     def _address(self, callback):
         self._kept.append(callback)
         return c.cast(callback, c.c_void_p).value
@@ -163,6 +170,9 @@ class Spy:
             address = self.Find(real)(handle, name)
             if name == b"vkGetDeviceProcAddr":
                 return self._finder(address)
+            if name == b"vkGetEventStatus":
+                kind = c.CFUNCTYPE(c.c_int, c.c_void_p, c.c_void_p)
+                return self._address(kind(lambda *arguments: self._event_status(kind(address), arguments)))
             if name not in self._watchers:
                 return address
             count, watch = self._watchers[name]

@@ -17,6 +17,10 @@ def wrapper(name, header):
     call, creates = f"real_vk{name}({', '.join(names)})", name.startswith("Create") or name == "AllocateMemory"
     if name == "GetFenceStatus":  # how often it is polled varies, and a sweep must end
         body = f'VkResult result = {call}; return result == VK_SUCCESS && should_fail("vk{name}") ? fault : result;'
+    elif name == "GetEventStatus":  # a fence follows any answer but "set", and this one keeps the sweep repeatable
+        body = f"(void){call}; return VK_EVENT_RESET;"
+    elif name == "QueueSubmit":
+        body = f'return should_fail(submitCount ? "vk{name}" : "a fence alone") ? fault : {call};'
     elif name == "CreateComputePipelines":  # a failure may leave some behind
         body = f"""VkResult result = {call}; live_objects += createInfoCount;
             if (!should_fail("vk{name}")) return result;
@@ -98,7 +102,7 @@ def sweep(faults, cache, scenario="pipeline", **environment):
 
 def test_every_failure_is_reported_once_leaks_nothing_and_is_recovered_from(faults, c_environment):
     never_cached = faults / "under a file"
-    failed = sweep(faults, never_cached, PUMICE_QUIRKS="staged_transfers", VK_INSTANCE_LAYERS="")
+    failed = sweep(faults, never_cached, PUMICE_QUIRKS="staged_transfers,slow_fences", VK_INSTANCE_LAYERS="")
     creators = {f"vk{name}" for name in USED if name.startswith(("Create", "Allocate"))} - {"vkCreateQueryPool"}
     assert set(failed) >= {*creators, "allocate", "vkQueueSubmit", "vkMapMemory", "vkGetPipelineCacheData"}
 

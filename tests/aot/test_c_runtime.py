@@ -27,13 +27,13 @@ from aot.support import (
     spied,
 )
 from pumice.aot import c_device_tables
-from pumice.runtime.execution.budget import FIRST_INVOCATIONS, INVOCATIONS_PER_WORK, TARGET_SECONDS
+from pumice.runtime.execution.budget import FIRST_INVOCATIONS, TARGET_SECONDS
 from pumice.runtime.execution.executable import Executable
 from pumice.runtime.format.program import MAX_EXTENT, SUBMISSION_WORK, ArgumentCheck, HostValue
 from pumice.runtime.spirv_tools import validation_enabled
 from pumice.runtime.target import FEATURES, MatrixShape
 from pumice.runtime.vulkan.vk import vk
-from runtime_support import GRID_POINTS, GRID_SHAPE, costly, fixed_grid, limit_address_space, overstated
+from runtime_support import costly, limit_address_space, overstated, wide_grid
 
 SWITCHES = "no_matrix_units", "no_subgroups", "no_subgroups,no_float16,-no_subgroups"
 
@@ -241,14 +241,28 @@ def test_the_loader_search_of_other_systems_compiles(system, tmp_path):
 def test_short_submissions_start_small_and_follow_the_measured_time(open_c, device, monkeypatch):
     monkeypatch.setenv("PUMICE_QUIRKS", "short_submissions")
     spy, opened = spied(open_c)
-    program, counts = fixed_grid(device.target, 4 * FIRST_INVOCATIONS // INVOCATIONS_PER_WORK), []
-    loaded, a = opened.load(program), np.arange(GRID_POINTS, dtype=np.float32).reshape(GRID_SHAPE)
+    program, a = wide_grid(device.target, 4 * FIRST_INVOCATIONS)
+    loaded, counts = opened.load(program), []
     for delay in (8 * TARGET_SECONDS, 0):
         spy.submits.clear()
         spy.delays = [delay]
         np.testing.assert_array_equal(loaded(a), a + 1)
         counts.append(len(spy.submits))
     assert counts[0] == 4 and counts[1] >= 16
+
+
+def test_short_calls_are_awaited_without_fences(open_c, device, monkeypatch):
+    monkeypatch.setenv("PUMICE_QUIRKS", "slow_fences")
+    spy, opened = spied(open_c)
+    program, a = wide_grid(device.target, 4096)
+    loaded = opened.load(program)
+    for is_short, turns, submits_and_fences in ((True, 150, (150, 4)), (False, 3, (6, 3))):
+        spy.submits.clear()
+        spy.event_is_in_time = is_short
+        for turn in range(turns):
+            np.testing.assert_array_equal(loaded(a + turn), a + turn + 1)
+        fenced = [bool(fence) for _, _, _, fence in spy.submits]
+        assert (len(fenced), sum(fenced)) == submits_and_fences
 
 
 def test_a_device_that_cant_be_opened_says_why(open_c, monkeypatch, tmp_path):

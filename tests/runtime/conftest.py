@@ -1,12 +1,14 @@
+import os
+
 import pumice as pu
 import pytest
 
 
 @pytest.fixture(scope="session")
 def staged_device():
-    """Moves data as a discrete GPU does."""
+    """Moves data as a discrete GPU does, and waits as NVIDIA's do."""
     with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("PUMICE_QUIRKS", "staged_transfers")
+        patch.setenv("PUMICE_QUIRKS", "staged_transfers,slow_fences")
         opened = pu.Device()
     with opened:
         assert not opened._memory.unified
@@ -30,6 +32,9 @@ def each_device(request):
 
 @pytest.fixture
 def own_device():
-    """For tests that count or break things."""
-    with pu.Device() as opened:
+    """For tests that count or break things. Every wait on it is for a fence, whatever the driver."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("PUMICE_QUIRKS", os.environ.get("PUMICE_QUIRKS", "") + ",-slow_fences")
+        opened = pu.Device()
+    with opened:
         yield opened

@@ -16,7 +16,18 @@ from pumice.runtime.vulkan import features, loader
 from pumice.runtime.vulkan.capabilities import Capabilities
 from pumice.runtime.vulkan.memory_types import MemoryType, choose_memory
 from pumice.runtime.vulkan.vk import vk
-from runtime_support import GRID_SHAPE, Spy, chain, fixed_grid, load, output_of, plus_one, random_floats, start_python
+from runtime_support import (
+    GRID_SHAPE,
+    Spy,
+    chain,
+    fixed_grid,
+    load,
+    output_of,
+    plus_one,
+    random_floats,
+    start_python,
+    wide_grid,
+)
 
 NVIDIA, RADV, HONEYKRISP = 0x10DE, 3, 26
 ONLY_32, INDEPENDENT, ALL_TIED = range(3)  # These are the values of VkShaderFloatControlsIndependence.
@@ -151,11 +162,11 @@ def test_with_uncached_memory_a_call_still_copies_nothing(monkeypatch):
         assert len(copies.calls) == 1
 
 
-@pytest.mark.parametrize(("seconds_for_all", "last_count"), [(0.001, 1), (0.8, 8), (2.0, 16)])
+@pytest.mark.parametrize(("seconds_for_all", "last_count"), [(0.001, 1), (0.8, 8), (3.1, 32)])
 def test_submissions_are_sized_by_their_measured_time(small_device, monkeypatch, seconds_for_all, last_count):
     total = 8 * budget.FIRST_INVOCATIONS
-    run = pu.Executable(fixed_grid(small_device.target, total // budget.INVOCATIONS_PER_WORK), small_device)
-    real, a, counts = small_device._context.time, random_floats(*GRID_SHAPE), []
+    program, a = wide_grid(small_device.target, total)
+    run, real, counts = pu.Executable(program, small_device), small_device._context.time, []
     timed_runs = set()
 
     def pretended(submission):

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 import pumice as pu
 
 from ...imaging import stencil_chain
+from .. import timers
 from ..registry import BANDWIDTH, Case, benchmark, sampled_rows
 
 y, x, xo, xi, group, lane = pu.vars("y x xo xi group lane")
@@ -75,7 +77,7 @@ def multiply_add(target: pu.Target) -> Case:
 
 @benchmark("trivial")
 def trivial(target: pu.Target) -> Case:
-    """Adds 1 to a few numbers: the cost of a call."""
+    """Adds 1 to a few numbers: the cost of a call, from each core."""
     data = np.random.default_rng(0).random(64, np.float32)
     source = pu.Input("source", pu.f32, data.shape)
     out = pu.Func("out", shape=data.shape)
@@ -86,7 +88,16 @@ def trivial(target: pu.Target) -> Case:
     def check(result: Any) -> None:
         np.testing.assert_array_equal(result, data + 1)
 
-    return Case("64 f32", pu.Pipeline("trivial", [source], out), schedule, [data], check, peer=lambda torch, a: a + 1)
+    def by_core(device: pu.Device, cuda: Any) -> Iterator[tuple[str, float]]:
+        """The core that serves the GPU's interrupts can be much slower than the others."""
+        compiled, resident = pu.compile(pipeline, schedule=schedule, device=device), device.array(data)
+        if seconds := timers.on_each_core(lambda: compiled(resident), device.wait):
+            yield "best core µs", 1e6 * min(seconds)
+            yield "worst core µs", 1e6 * max(seconds)
+            yield "cores", len(seconds)
+
+    pipeline = pu.Pipeline("trivial", [source], out)
+    return Case("64 f32", pipeline, schedule, [data], check, peer=lambda torch, a: a + 1, extras=by_core)
 
 
 @benchmark("gelu")
