@@ -5,7 +5,6 @@ total, prefix = Total(x), RunningSum(x)
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from functools import reduce
 from operator import add
 from typing import Any
@@ -14,9 +13,10 @@ import pumice as pu
 
 from .common import VECTOR_BYTES, require_rank, widened
 
-x, part, block, iteration, thread, lane = pu.vars("x part block iteration thread lane")
-# A block of a running sum has three levels: a run of elements in each thread, threads in a group, and the groups.
-_RUN, _GROUP, _GROUPS = 8, 16, 8
+x, part, block, run, iteration, thread, lane = pu.vars("x part block run iteration thread lane")
+# A block of a running sum is a workgroup's, and is made of runs that are each one thread's vector.
+_RUN, _RUNS = 4, 2048
+_BLOCK = _RUN * _RUNS
 
 
 class Total:
@@ -52,43 +52,46 @@ class RunningSum:
 
     def __init__(self, source: pu.Source) -> None:
         require_rank(source, 1, 1)
-        (length,), size = source.shape, _RUN * _GROUP * _GROUPS
-        padded, self.k = pu.constant_exterior(source, 0), pu.RVar("k", size)
-        self.block_sums = pu.Func("block_sums", ((length + size - 1) // size,))
-        self.block_sums[block] = pu.sum(widened(padded[block * size + self.k]), self.k)
-        blocks_before = pu.select(block > 0, pu.scan(self.block_sums)[pu.maximum(block - 1, 0)], 0)
-
-        def before(read: Callable[[Any], pu.Expr], position: pu.Expr, count: int) -> pu.Expr:
-            """The sum of the first `position` of `count` values, written without a loop."""
-            return reduce(add, [pu.select(n < position, read(n), 0) for n in range(count)])
+        (length,), padded = source.shape, pu.constant_exterior(source, 0)
+        count = (length + _BLOCK - 1) // _BLOCK
+        # The last block goes first, so that the second pass starts with what is still in the cache.
+        self._k, self._totals = pu.RVar("k", _BLOCK), pu.Func("totals", (count,))
+        self._totals[block] = pu.sum(widened(padded[(count - 1 - block) * _BLOCK + self._k]), self._k)
+        self._later_block, self._carried = pu.RVar("later", pu.maximum(count - 1, 0), 1), pu.Func("carried", (count,))
+        self._carried[block] = pu.select(block > 0, self._totals[count - pu.maximum(block, 1)], 0)
+        self._carried[self._later_block] += self._carried[self._later_block - 1]
 
         def element(n: Any) -> pu.Expr:
-            return widened(padded[block * size + thread * _RUN + n])
+            return widened(padded[block * _BLOCK + run * _RUN + n])
 
-        self.runs, self.groups, whole = pu.Func("runs"), pu.Func("groups"), pu.Func("whole")
-        self.runs[block, thread] = reduce(add, map(element, range(_RUN)))
-        self.groups[block, thread] = reduce(add, [self.runs[block, thread * _GROUP + n] for n in range(_GROUP)])
-        group = thread // _GROUP
-        whole[block, thread, lane] = (
-            blocks_before
-            + before(lambda n: self.groups[block, n], group, _GROUPS)
-            + before(lambda n: self.runs[block, group * _GROUP + n], thread % _GROUP, _GROUP)
-            + before(element, lane + 1, _RUN)
+        self._later_run, self._runs = pu.RVar("later", _RUNS - 1, 1), pu.Func("runs", (count, _RUNS))
+        self._runs[block, run] = reduce(add, map(element, range(_RUN)))
+        self._runs[block, self._later_run] += self._runs[block, self._later_run - 1]
+        whole, self.out = pu.Func("whole"), pu.Func("out", source.shape)
+        whole[block, run, lane] = (
+            self._carried[block]
+            + pu.select(run > 0, self._runs[block, pu.maximum(run - 1, 0)], 0)
+            + reduce(add, [pu.select(n <= lane, element(n), 0) for n in range(_RUN)])
         )
-        self.out = pu.Func("out", source.shape)
-        self.out[x] = whole[x // size, x % size // _RUN, x % _RUN]
+        self.out[x] = whole[x // _BLOCK, x % _BLOCK // _RUN, x % _RUN]
 
     def schedule(self, target: pu.Target) -> pu.Schedule:
-        s, threads = pu.Schedule(), _GROUP * _GROUPS
-        sums = (
-            s[self.block_sums]
-            .compute_root()
-            .update(0)
-            .split(self.k, iteration, lane, 4)
-            .split(iteration, iteration, thread, threads)
-        )
-        sums.reorder(thread, iteration, lane).gpu_blocks(block).gpu_threads(thread).unroll(iteration).vectorize(lane)
-        s[self.out].split(x, x, lane, _RUN).vectorize(lane).gpu_tile(x, block, thread, threads)
-        for shared in (self.runs, self.groups):
-            s[shared].compute_at(self.out, block).gpu_threads(thread)
+        s, threads = pu.Schedule(), min(256, target.max_invocations)
+        totals = s[self._totals].compute_root().update(0).split(self._k, iteration, lane, _RUN)
+        totals.split(iteration, iteration, thread, threads).reorder(thread, iteration, lane)
+        totals.gpu_blocks(block).gpu_threads(thread).unroll(iteration).vectorize(lane)
+
+        carried = s[self._carried].compute_root().gpu_tile(block, block, thread, threads).update(0)
+        carried.split(self._later_block, iteration, lane, 16).split(iteration, iteration, thread, threads)
+        carried.gpu_threads(thread).unroll(lane)
+
+        threads = min(
+            512, target.max_invocations
+        )  # With fewer, each would hold more runs than some GPUs have room for.
+        out = s[self.out].split(x, x, lane, _RUN).split(x, block, run, _RUNS).split(run, iteration, thread, threads)
+        out.reorder(thread, iteration, lane).gpu_blocks(block).gpu_threads(thread).unroll(iteration).vectorize(lane)
+        runs = s[self._runs].compute_at(self.out, block).store_in("shared")
+        runs.split(run, iteration, thread, threads).reorder(thread, iteration).gpu_threads(thread).unroll(iteration)
+        scanned = runs.update(0).split(self._later_run, iteration, lane, _RUNS // threads)
+        scanned.split(iteration, iteration, thread, threads).gpu_threads(thread).unroll(lane)
         return s

@@ -22,6 +22,7 @@ from .analysis.loop_nests import Dataflow, FusedNest
 from .fusion.ragged_producers import match_ragged_producers, schedule_ragged_producers
 from .fusion.short_attention import match_short_attention, schedule_short_attention
 from .fusion.sibling_writes import match_sibling_writes, schedule_sibling_write
+from .fusion.two_pass_scans import match_two_pass_scans, schedule_scan_pass
 from .layouts import StorageLayouts
 from .templates.attention import AttentionFold, schedule_attention
 from .templates.context import SchedulingContext
@@ -106,6 +107,9 @@ def _form_kernels(
         if all(private_products(context, nest, flow) for nest in group):
             continue  # Each does better to join its product's kernel, which saves a barrier.
         kernels |= {nest: partial(schedule_sibling_write, context, nest, group[0]) for nest in group}
+    for scan_pass in match_two_pass_scans(context, flow, set(kernels)):
+        kernels[scan_pass.reader] = partial(schedule_scan_pass, context, scan_pass)
+    flow.heads.update(kernels)
     matvecs, recomputed = list[MatvecKernel](), set[FusedNest]()
     for nest in reversed(nests):
         recomputed.update(settle_prologue(context, matvecs, nest, flow))

@@ -1,4 +1,4 @@
-"""Sorting, compaction and scattered sums, against NumPy's results and timed beside PyTorch."""
+"""Sorting, scans, compaction and scattered sums, against NumPy's results and timed beside PyTorch."""
 
 from __future__ import annotations
 
@@ -23,6 +23,18 @@ def sort_case(count: int) -> Case:
         bytes=2 * data.nbytes,
         # PyTorch sorts no u32 on CUDA. The same bits as i32 are the same work.
         peer=lambda torch, tensor: torch.sort(tensor.view(torch.int32), stable=True),
+    )
+
+
+def scan_case(count: int) -> Case:
+    data = np.random.default_rng(0).integers(-3, 4, count).astype(np.float32)  # Sums of these are exact in any order.
+    return Case(
+        str(count),
+        pu.Pipeline("scan", None, pu.scan(pu.Input("values", pu.f32, data.shape))),
+        arguments=[data],
+        check=lambda result: np.testing.assert_array_equal(result, data.cumsum()),
+        bytes=2 * data.nbytes,
+        peer=lambda torch, tensor: tensor.cumsum(0),
     )
 
 

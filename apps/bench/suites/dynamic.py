@@ -14,6 +14,12 @@ def sort(target: pu.Target) -> Case:
     return scattering.sort_case(1 << (14 if target.is_cpu else 22))
 
 
+@benchmark("scan")
+def scan(target: pu.Target) -> Case:
+    """The running sum of a long vector, by `pu.scan`."""
+    return scattering.scan_case(1 << (16 if target.is_cpu else 25))
+
+
 @benchmark("compact")
 def compact(target: pu.Target) -> Case:
     """The positive elements of a vector, by `compact`."""

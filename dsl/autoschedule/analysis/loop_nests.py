@@ -164,6 +164,7 @@ class Dataflow:
             self.writers.setdefault(nest.output, []).append(nest)
             for producer in nest.producers:
                 self.readers.setdefault(producer, []).append(nest)
+        self.heads: set[FusedNest] = set()  # Those that were given a kernel of their own before the rest.
         # The nests that a consumer's kernel could take in, by their outputs.
         self.fusable = {func: each[0] for func, each in self.writers.items() if len(each) == 1 and not each[0].nested}
 

@@ -21,6 +21,7 @@ from ...ir import index as ix
 from ...ir.expressions import Call
 from ...ir.node import Op, walk
 from ...lower.analysis.algorithm import Function, Stage
+from ..analysis.blocked_scans import results_between_scans
 from ..analysis.butterflies import as_butterfly, stays_butterfly
 from ..analysis.contractions import as_contraction, is_sum_of_products
 from ..analysis.epilogues import Epilogue
@@ -46,6 +47,8 @@ _TUNING_RANGE = 4  # The tuner may reverse a decision if the two costs are withi
 def choose_stored(graph: FuncGraph, epilogues: dict[Function, Epilogue]) -> set[Function]:
     """The Funcs that are not inlined. Whether one goes to shared or to device memory is settled by the templates."""
     stored = {func for func in graph.funcs if graph.must_store(func) or func in epilogues}
+    if graph.machine.model.has_fast_shared_memory:
+        stored |= results_between_scans(graph)
     inside_epilogues = {func for epilogue in epilogues.values() for func in epilogue.between}
     too_dear_to_store = unpacking_funcs(graph) | cheap_partly_read_funcs(graph)
     quantized = _quantized_vectors(graph)

@@ -35,6 +35,10 @@ class SchedulingContext:
     def choose(self, nest: FusedNest, decision: str, best: T, others: Iterable[T]) -> T:
         return self.graph.choices.choose(self.tuning_key(nest), decision, best, others)
 
+    def is_tuned(self, nest: FusedNest) -> bool:
+        key = self.tuning_key(nest)
+        return any(subject == key for subject, _ in self.graph.choices.overrides)
+
     def tuning_key(self, nest: FusedNest) -> str:
         """Kernels with the same structure and the same likely extents are tuned together."""
         return "x".join([nest.structure, *[str(self.sizes.extent(axis)) for axis in nest.axes]])

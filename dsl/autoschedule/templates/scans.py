@@ -43,6 +43,8 @@ def match_scan(context: SchedulingContext, last: FusedNest, flow: Dataflow) -> S
         return None
     if len(nests) < 2 or len(nests) != len(func.stages) or any(nest.is_reduction for nest in nests):
         return None
+    if not flow.heads.isdisjoint(nests):
+        return None
     shape, parallel = context.sizes.shape(func), _parallel_dimensions(nests)
     line_dimension = max([d for d in parallel if shape[d] > 4], default=None)
     if line_dimension is None or context.layouts.is_reordered(func):
