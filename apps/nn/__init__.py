@@ -8,6 +8,7 @@ from typing import Any
 
 import lazy_loader
 from pumice import UnsupportedError
+from pumice.toolkit import without_cycle_collection
 
 _load, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)
 
@@ -18,7 +19,8 @@ class MissingTorchError(UnsupportedError, ModuleNotFoundError):
 
 def __getattr__(name: str) -> Any:
     try:
-        return _load(name)
+        with without_cycle_collection():
+            return _load(name)
     except ModuleNotFoundError as missing:
         # SymPy comes with PyTorch, so it may be the first thing that is missed.
         if (missing.name or "").partition(".")[0] not in ("torch", "sympy") or find_spec("torch"):

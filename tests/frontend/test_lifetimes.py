@@ -5,6 +5,7 @@ import numpy as np
 import pumice as pu
 import pytest
 from pumice.frontend import memory_pressure
+from pumice.runtime import garbage
 
 y, x = pu.vars("y x")
 
@@ -36,3 +37,15 @@ def test_large_constants_are_freed_without_waiting_for_the_collector(monkeypatch
     finally:
         gc.set_threshold(*thresholds)
     assert sum(constant() is not None for constant in constants) < 20
+
+
+def test_what_large_builds_leave_unsearched_does_not_pile_up(monkeypatch):
+    monkeypatch.setattr(garbage, "_MANY_OBJECTS", 100)
+    monkeypatch.setattr(garbage, "_MOST_UNSEARCHED", 100)
+    monkeypatch.setattr(garbage, "_unsearched", 0)
+    with garbage.without_cycle_collection():
+        constants = [product_with_constant()[1] for _ in range(20)]
+    gc.collect(1)
+    assert all(constant() for constant in constants)
+    with garbage.without_cycle_collection():
+        assert not any(constant() for constant in constants)
