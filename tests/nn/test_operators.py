@@ -265,3 +265,12 @@ def test_rank_zero_to_eight_and_empty():
         return [((x + 1).permute(list(range(x.ndim))[::-1]).softmax(0), x.sum(0), torch.stack([x, x])) for x in tensors]
 
     assert_like_pytorch(model, *[rand(*[2] * rank) for rank in range(9)], rand(2, 0, 3))
+
+
+def test_an_outer_product_is_elementwise_and_is_not_rounded_to_f16():
+    def rotary(frequencies, positions):
+        return (frequencies[None, :, None] @ positions[:, None, :]).cos()
+
+    given = torch.rand(8), torch.tensor([[3.0, 2049.0]])
+    compiled = assert_like_pytorch(rotary, *given, run=nn.compile, precision="fp16", rtol=0, atol=1e-4)
+    assert len(compiled.program.kernels) == 1

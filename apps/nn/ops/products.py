@@ -1,6 +1,6 @@
 """Matrix products.
 
-The sum is always a Func of its own, `acc[...] = sum(cast(a[...]) * cast(b[...]))`, since that is the form that a
+The sum is a Func of its own, `acc[...] = sum(cast(a[...]) * cast(b[...]))`, since that is the form that a
 schedule can give to matrix units. Bias and rounding follow as elementwise Funcs, which fuse into the same kernel.
 """
 
@@ -60,17 +60,22 @@ def with_bias(acc: Tensor, bias: Tensor | None, dtype: pu.DType, beta: Scalar = 
 
 
 def matrix_product(a: Tensor, b: Tensor, transpose_b: bool = False) -> Tensor:
-    """`a @ b` by NumPy's rules, not yet rounded."""
-    a, b = operand(a), operand(b)
+    """`a @ b` by NumPy's rules, not yet rounded.
+
+    An outer product, such as gives the angles of a rotary embedding, is elementwise. It gains nothing from f16.
+    """
+    is_outer = same(a.shape[-1], 1)
+    if not is_outer:
+        a, b = operand(a), operand(b)
     batch = broadcast_shapes(a.shape[:-2], b.shape[:-2])
     rows, columns = a.shape[-2:-1], b.shape[-2:-1] if transpose_b else b.shape[1:][-1:]
-    k = pu.RVar("k", a.shape[-1])
+    k: Any = 0 if is_outer else pu.RVar("k", a.shape[-1])
 
     def element(i: Index) -> pu.Expr:
         outer, row, column = i[: len(batch)], i[len(batch) :][: len(rows)], i[len(batch) + len(rows) :]
         left = a.broadcast_at((*outer, *row, k), (*batch, *a.shape[-2:]))
         right = b.broadcast_at((*outer, *column, k) if transpose_b else (*outer, k, *column), (*batch, *b.shape[-2:]))
-        return pu.sum(multiplied(left, right), k)
+        return multiplied(left, right) if is_outer else pu.sum(multiplied(left, right), k)
 
     return define((*batch, *rows, *columns), element, "acc")
 
