@@ -237,13 +237,18 @@ def _literal(argument: Any) -> tuple[type, Any]:
 
 
 def require_apart(written: TensorValue, inputs: Sequence[Any], flat: Sequence[Any]) -> None:
-    """Refuses a written argument that overlaps another. We write after the call, so the other wouldn't see it."""
+    """Refuses a written argument that overlaps another, or itself. We write after the call, too late for an alias."""
     arrays = {
         wanted: to_numpy(given) if isinstance(given, torch.Tensor) and given.is_cpu else given
         for wanted, given in zip(inputs, flat)
         if isinstance(wanted, TensorValue) and getattr(given, "layout", torch.strided) is torch.strided
     }
     target = arrays.pop(written, None)
+    axes = zip(target.shape, target.strides) if isinstance(target, np.ndarray) and target.size else ()
+    if any(extent > 1 and stride == 0 for extent, stride in axes):
+        raise pu.ArgumentError(
+            f"The model writes to '{written.name}', which is expanded, so that it repeats its elements. Pass a clone."
+        )
     for wanted, other in arrays.items():
         are_on_host = isinstance(target, np.ndarray) and isinstance(other, np.ndarray)
         if np.shares_memory(target, other) if are_on_host else target is other:

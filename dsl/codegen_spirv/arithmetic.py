@@ -102,7 +102,7 @@ def is_negation(node: Node) -> bool:
     constants = [arg.value for arg in node.args if isinstance(arg, Const)]
     if node.op is Op.SUB:
         return isinstance(node.args[0], Const)
-    has_top_bit = any(each >> node.dtype.bits - 1 for each in constants)
+    has_top_bit = any(int(each) >> node.dtype.bits - 1 for each in constants)
     return has_top_bit if node.op in (Op.MUL, Op.XOR) else True
 
 

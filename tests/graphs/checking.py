@@ -137,7 +137,10 @@ def _require_an_error(graph, call, eager, compiled):
             return problem
         return None
 
-    if (theirs := error_of(eager)) and not (ours := error_of(compiled)):
+    theirs = error_of(eager)
+    if "Unsupported memory format" in str(theirs):  # The call is valid, but eager mode has no kernel for its layout.
+        return
+    if theirs and not (ours := error_of(compiled)):
         raise Mismatch(f"An invalid call gives a result, where eager mode says: {theirs}")
     if theirs and graph.frontend == "nn.compile" and not isinstance(ours, pu.PumiceError):
         raise Mismatch(f"An invalid call raises {ours!r}")

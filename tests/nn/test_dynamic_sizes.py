@@ -187,3 +187,14 @@ def test_a_function_takes_dynamic_shapes_by_name(by_keyword):
     torch.testing.assert_close(compiled(rows=rows, scale=scale) if by_keyword else compiled(rows, scale), rows * scale)
     with pytest.raises(pu.ArgumentError, match="names 'row', but the example's arguments are rows, scale"):
         nn.interpret(scaled, tuple(examples.values()), dynamic_shapes={"row": None})
+
+
+def test_no_index_fits_an_axis_that_is_empty_in_this_call():
+    def scattered(x, indices):
+        return x.index_put((indices,), torch.tensor(2.0))
+
+    first = torch.tensor([0])
+    compiled = nn.compile(scattered, (torch.zeros(3, 4), first), dynamic_shapes=[{0: Dim.AUTO, 1: Dim.AUTO}, None])
+    assert compiled(torch.zeros(3, 0), first).shape == (3, 0)
+    with pytest.raises(pu.ArgumentError, match="out of bounds"):
+        compiled(torch.zeros(0, 4), first)

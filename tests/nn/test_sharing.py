@@ -35,6 +35,8 @@ def test_an_argument_that_is_written_may_not_overlap_another():
     compiled, both = nn.interpret(lambda x, y: x.add_(1) + y, (torch.zeros(2), torch.zeros(2))), torch.zeros(4)
     with pytest.raises(pu.ArgumentError, match="shares its elements"):
         compiled(both[:2], both[1:3])
+    with pytest.raises(pu.ArgumentError, match="which is expanded"):
+        compiled(both[:1].expand(2), both[2:])
     assert compiled(both[::2], both[1::2]).tolist() == [1, 1]
 
 

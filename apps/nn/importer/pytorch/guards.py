@@ -32,6 +32,8 @@ from .modes import plain_inference
 from .operations import call, target_of
 from .tensors import torch_type
 
+_SCATTERS = ("index_put", "index_add", "index_copy", "index_fill", "scatter", "scatter_add", "scatter_reduce")
+
 
 class ShapeChecks:
     """A graph's distinct operations on dynamic shapes, kept without their weights."""
@@ -90,21 +92,25 @@ def _require_selected_element(operation: Operation, actual: Callable[[Any], Any]
 def _run_if_empty(operation: Operation, actual: Callable[[Any], Any]) -> None:
     """Runs the real operator if its only tensor is empty. A fake one may accept that where it shouldn't, as `min` does.
 
-    No data is involved, so the outcome is the one that eager mode has.
+    No data is involved, so the outcome is the one that eager mode has. That also holds for a scatter into an empty
+    tensor, which has no kernel to check its indices: if zeros are out of range, so is every index.
     """
-    if not operation.kind.startswith("aten::") or len(operation.inputs) != 1:
+    tensors, is_scatter = operation.inputs, operation.is_one_of(*_SCATTERS, *(f"{name}_" for name in _SCATTERS))
+    if not operation.kind.startswith("aten::") or not (len(tensors) == 1 or is_scatter):
         return
-    (tensor,) = operation.inputs
-    shape = [actual(extent) for extent in tensor.shape]
-    if 0 not in shape or operation.is_random or target_of(operation).is_view or "as_strided" in operation.kind:
+    shapes = {tensor: [actual(extent) for extent in tensor.shape] for tensor in tensors}
+    is_view = target_of(operation).is_view or "as_strided" in operation.kind
+    if 0 not in shapes[tensors[0]] or operation.is_random or is_view or any(None in each for each in shapes.values()):
         return
+
+    def operand(leaf: Any) -> Any:
+        is_tensor = isinstance(leaf, TensorValue)
+        return torch.zeros(shapes[leaf], dtype=torch_type(leaf.dtype)) if is_tensor else actual(leaf)
+
     if all(actual(n) is not None for n in numbers_in(operation.arguments) if isinstance(n, Symbolic)):
         # The CPU may lack a kernel for the tensor's type, which says nothing about its shape.
         with plain_inference(), suppress(NotImplementedError):
-            call(
-                operation,
-                lambda leaf: torch.empty(shape, dtype=torch_type(tensor.dtype)) if leaf is tensor else actual(leaf),
-            )
+            call(operation, operand)
 
 
 def refuse_invalid_empty_operands(operations: Iterable[Operation]) -> None:
