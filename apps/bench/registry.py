@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from functools import cache
@@ -15,10 +15,19 @@ import pumice as pu
 from numpy.typing import NDArray
 
 from . import suites
+from .result import Result
 
 BANDWIDTH = "bandwidth"
 # The names that these suites had in release 0.1.0.
 _SUITE_ALIASES = {"further": "vision_and_data", "held_out": "scientific"}
+
+
+@dataclass(frozen=True)
+class SweepSetting:
+    device: pu.Device
+    has_peer: bool
+    seed: int
+    limits: Mapping[str, float]  # the measured rates of BANDWIDTH, "f32" and "f16"
 
 
 @dataclass(frozen=True)
@@ -40,6 +49,8 @@ class Case:
     # Gets the device, and the torch module if peers are timed. Yields further figures, each with its name.
     # One that is named like a field of a Result fills that.
     extras: Callable[[pu.Device, Any], Iterable[tuple[str, float]]] | None = None
+    # In place of all the above: measures many things together, and yields a Result for each.
+    sweep: Callable[[SweepSetting], Iterable[Result]] | None = None
 
 
 @dataclass(frozen=True)
@@ -100,8 +111,9 @@ def select(patterns: Sequence[str]) -> list[Benchmark]:
 
 
 def measuring(limit: str) -> Benchmark | None:
-    """The benchmark that measures a limit: one of the basics, or of a suite that is in use."""
+    """The benchmark that measures a limit."""
     _suite("basics")
+    _suite("linalg")
     return next((each for each in _registered.values() if each.measures == limit), None)
 
 

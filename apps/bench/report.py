@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from .runner import Result
+from .result import Result
 
 _COLUMNS = {
     "device ms": 10, "call ms": 9, "torch ms": 9, "torch call": 10, "TFLOP/s": 8, "GB/s": 7, "of limit": 14, "regs": 4,
@@ -33,7 +33,7 @@ def row(result: Result) -> str:
         note += "\n    " + "; ".join(
             f"{name}: {value:{',.0f' if 999 < value < 1e6 else '.3g'}}" for name, value in result.extras.items()
         )
-    return _line(result.name, result.size, cells).rstrip() + note
+    return "\n    ".join([_line(result.name, result.size, cells).rstrip() + note, *result.notes])
 
 
 def _figure(value: float | None, scale: float) -> str:

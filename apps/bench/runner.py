@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -12,37 +11,13 @@ from pumice import Executable
 from pumice.toolkit import validation_enabled
 
 from . import timers
-from .registry import BANDWIDTH, Benchmark, Case, measuring
-
-
-@dataclass
-class Result:
-    """Times are in seconds. What was not measured is None."""
-
-    name: str
-    suite: str
-    size: str = ""
-    error: str | None = None
-    build_seconds: float | None = None  # of CPU
-    kernels: int | None = None
-    device_seconds: float | None = None
-    call_seconds: float | None = None
-    flops_per_second: float | None = None
-    bytes_per_second: float | None = None
-    limit: str | None = None  # the one that it comes closest to
-    share_of_limit: float | None = None
-    registers: float | None = None  # the most in any kernel
-    spills: float | None = None
-    statistics: list[dict[str, int | float]] = field(default_factory=list)
-    peer_device_seconds: float | None = None
-    peer_call_seconds: float | None = None
-    peer_error: str | None = None
-    extras: dict[str, float] = field(default_factory=dict)
+from .registry import BANDWIDTH, Benchmark, Case, SweepSetting, measuring
+from .result import Result, describe_error
 
 
 class Runner:
-    def __init__(self, device: pu.Device, *, auto: bool = False, peers: bool = True) -> None:
-        self._device, self._auto = device, auto
+    def __init__(self, device: pu.Device, *, auto: bool = False, peers: bool = True, seed: int = 0) -> None:
+        self._device, self._auto, self._seed = device, auto, seed
         self._torch = timers.cuda_torch() if peers and not device.target.is_cpu else None
         self._started: set[str] = set()
         self._limits: dict[str, float] = {}
@@ -67,7 +42,11 @@ class Runner:
             try:
                 case = benchmark.make(self._device.target)
             except Exception as error:
-                yield Result(benchmark.name, benchmark.suite, error=_describe(error))
+                yield Result(benchmark.name, benchmark.suite, error=describe_error(error))
+                continue
+            if case.sweep:
+                yield from self.run(list(filter(None, map(measuring, (BANDWIDTH, "f32", "f16")))))
+                yield from case.sweep(SweepSetting(self._device, self._torch is not None, self._seed, self._limits))
                 continue
             if not benchmark.measures:
                 limits = [limit for limit, amount in ((BANDWIDTH, case.bytes), (case.unit, case.flops)) if amount]
@@ -88,13 +67,13 @@ class Runner:
             for name, value in case.extras(self._device, self._torch) if case.extras else ():
                 (vars(result) if name in vars(result) else result.extras)[name] = value
         except Exception as error:
-            result.error = _describe(error)
+            result.error = describe_error(error)
         if case.arguments is not None and case.peer and self._torch and schedule is case.schedule:
             try:
                 times = timers.time_peer(self._torch, case.peer, case.arguments)
                 result.peer_device_seconds, result.peer_call_seconds = times
             except Exception as error:
-                result.peer_error = _describe(error)
+                result.peer_error = describe_error(error)
         if result.device_seconds:
             self._place_on_roofline(result, case, result.device_seconds, measures)
         return result
@@ -139,8 +118,3 @@ def _largest(statistics: list[dict[str, int | float]], *names: str) -> float | N
     return max(
         (value for kernel in statistics for name, value in kernel.items() if name.lower() in names), default=None
     )
-
-
-def _describe(error: Exception) -> str:
-    kind = "wrong result" if isinstance(error, AssertionError) else type(error).__name__
-    return f"{kind}: {' '.join(str(error).split())}"[:600]

@@ -19,10 +19,17 @@ from ._options import device_option
 )
 @click.option("--auto", is_flag=True, help="Also time the automatic schedule beside each written one.")
 @click.option("--peers/--no-peers", default=True, help="Time PyTorch CUDA too, where there is one. Default: yes.")
+@click.option("--seed", default=0, help="Chooses the architectures of the suite timm. Default: 0.")
 @click.option("--list", "list_only", is_flag=True, help="List the benchmarks and run none.")
 @device_option
 def command(
-    names: tuple[str, ...], json_path: Path | None, auto: bool, peers: bool, list_only: bool, device: str | None
+    names: tuple[str, ...],
+    json_path: Path | None,
+    auto: bool,
+    peers: bool,
+    seed: int,
+    list_only: bool,
+    device: str | None,
 ) -> None:
     """Check and time the benchmarks.
 
@@ -45,7 +52,7 @@ def command(
     if json_path:
         json_path.touch()  # A bad path should fail before the benchmarks run.
     with pu.Device(device) as opened:
-        runner = Runner(opened, auto=auto, peers=peers)
+        runner = Runner(opened, auto=auto, peers=peers, seed=seed)
         click.echo(report.heading(runner.setting()))
         results = []
         for result in runner.run(benchmarks):

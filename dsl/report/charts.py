@@ -20,7 +20,7 @@ def roofline(launches: Sequence[DispatchFacts], roofs: Roofs) -> Markup:
     points = [
         (launch, launch.work.operations / launch.work.nbytes, launch.work.operations / launch.seconds, launch.seconds)
         for launch in launches
-        if launch.seconds and launch.work and min(launch.work) > 0
+        if launch.seconds and launch.work and launch.work.operations > 0 and launch.work.nbytes > 0
     ]
     points.sort(key=lambda point: -point[3])
     bandwidth, peak = roofs

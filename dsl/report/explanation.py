@@ -12,6 +12,7 @@ from pumice.runtime.files import replacing
 from .facts import Facts
 from .page import page
 from .units import byte_count
+from .work import KernelWork
 
 
 class Explanation:
@@ -24,6 +25,11 @@ class Explanation:
     def profile(self) -> Profile | None:
         """The measured times, if a call was timed."""
         return self._facts.profile
+
+    @property
+    def work(self) -> dict[str, KernelWork]:
+        """The `operations`, `nbytes` and `matrix_operations` of each timed step, by its name in the profile."""
+        return {launch.name: launch.work for launch in self._facts.launches if launch.work}
 
     def html(self) -> str:
         """One page that needs no other file and runs no script."""

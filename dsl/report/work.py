@@ -22,20 +22,23 @@ class KernelWork(NamedTuple):
 
     operations: int
     nbytes: int
+    matrix_operations: int  # those of `operations` that matrix units do
 
 
 def work_of(kernel: KernelDescription, at_sizes: Callable[[Node], Node]) -> KernelWork:
-    operations, accesses = 0, Counter[Function]()
+    operations, matrix_operations, accesses = 0, 0, Counter[Function]()
     for instance in kernel.stages:
         nest, points = instance.nest, _points(kernel, instance, at_sizes)
         operations += points * sum(map(_operations, walk(nest.stage.values)))
+        if instance.tile and instance.tile.unit:
+            matrix_operations += 2 * points
         for function in (nest.destination, *[call.callee for call in nest.calls()]):
             accesses[function] += points
     elements = Counter[Buffer]()
     for function, storage in kernel.device_storage.items():
         elements.update({buffer: accesses[function] * storage.buffers.count(buffer) for buffer in storage.buffers})
     nbytes = sum(min(max(at_sizes(each.size).hi, 0), count) * each.dtype.itemsize for each, count in elements.items())
-    return KernelWork(operations, nbytes)
+    return KernelWork(operations, nbytes, matrix_operations)
 
 
 def _operations(node: Node) -> int:

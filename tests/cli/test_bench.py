@@ -30,7 +30,21 @@ def test_failures_are_reported_and_the_rest_still_run(device):
     assert [result.device_seconds is None for result in results] == [True, True, False]
 
 
-@pytest.mark.parametrize("name", ["copy", "multiply_add", "trivial", "gelu", "blur", "harris", "hist"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        "copy",
+        "multiply_add",
+        "trivial",
+        "gelu",
+        "blur",
+        "harris",
+        "hist",
+        "depthwise7x7",
+        "grouped3x3",
+        "conv3x3_chain",
+    ],
+)
 def test_checks_pass_right_results_and_fail_wrong_ones(name):
     case = registry.select([name])[0].make(PROFILES["lavapipe"])
     result = pu.interpret(case.pipeline, *case.arguments)

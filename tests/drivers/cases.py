@@ -17,7 +17,7 @@ from pumice.apps.bench import comparison, registry
 from pumice.apps.imaging import APPS
 
 # The other benchmarks repeat these pipelines, or time the compiler, or are the models.
-_BENCHMARK_SUITES = ("basics", "dynamic", *comparison.SUITES)
+_BENCHMARK_SUITES = ("basics", "convolutions", "dynamic", *comparison.SUITES)
 _BENCHMARKED_MODELS = ("resnet50", "vit_b16", "minilm", "gpt2", "mask2former")
 _BATCHED_MODELS, _BATCH = ("resnet50", "vit_b16"), 32
 

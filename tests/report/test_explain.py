@@ -81,11 +81,12 @@ def test_a_producer_is_shown_inside_its_loop_and_before_its_consumer():
 def test_work_counts_recomputation_and_each_byte_once(device):
     pipeline, schedule = blur()
     (launch,) = launches(pu.compile(pipeline, schedule=schedule, device=device).explain(PHOTO))
-    assert launch.work == (PHOTO.size * (3 + 2 * 6 / 4), 2 * PHOTO.nbytes) and launch.seconds > 0
+    assert launch.work == (PHOTO.size * (3 + 2 * 6 / 4), 2 * PHOTO.nbytes, 0) and launch.seconds > 0
     c, schedule = product()
     arrays = np.ones((64, 32), np.float16), np.ones((32, 16), np.float16)
     (launch,) = launches(pu.compile(c, schedule=schedule, device=device).explain(*arrays))
-    assert launch.work == (2 * 64 * 32 * 16, sum(a.nbytes for a in arrays) + 64 * 16 * 4)
+    on_units = 2 * 64 * 32 * 16 if "cooperative_matrix" in launch.kernel.features else 0
+    assert launch.work == (2 * 64 * 32 * 16, sum(a.nbytes for a in arrays) + 64 * 16 * 4, on_units)
 
 
 def test_a_lookup_moves_only_what_it_reads(device):
