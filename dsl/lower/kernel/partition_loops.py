@@ -7,6 +7,9 @@
 
 One test for the whole tile replaces a test at each of its points, and the interior copy is simple enough for
 `vectorize.py` to merge its accesses. Only straight-line code is partitioned, so no branch ever surrounds a barrier.
+
+The edge copy is slow, so it must be rare. In a feature map of 14 × 14, most tiles touch an edge. There, a guard that
+holds or fails for whole vectors of channels is simply kept.
 """
 
 from __future__ import annotations
@@ -28,6 +31,8 @@ from .context import KernelContext
 
 # If a guarded store's value needs at least this many loads, it is computed outside the guard.
 _MANY_LOADS = 3
+# Guards on whole vectors are kept if one of them would send more than this share of the tiles to the edge copy.
+_RARE_EDGE = 1 / 48
 
 
 def partition_loops(kernel: st.KernelIR, context: KernelContext) -> st.KernelIR:
@@ -64,10 +69,13 @@ def _with_interior_copy(tile: st.Statement) -> st.Body:
     loops = [each for each in st.walk_statements((tile,)) if isinstance(each, st.For)]
     ranges: dict[Node, Interval] = {loop.var: Interval.sized(0, loop.extent) for loop in loops}
     body, needed = _without_common_guard((tile,), ranges)
-    fast, inside = _assume_interior(body, ranges)
+    wanted = _wanted_conditions(body, ranges)
+    if kept := _common_edges(wanted, loops, ranges):
+        body = _computed_before_guards(body)
+    fast, inside = _assume_interior(body, ranges, wanted - kept)
     fast, aligned = _assume_aligned(fast, loops)
     test = build.all_of((inside, aligned))
-    if test is not ix.TRUE:
+    if test is not ix.TRUE and not kept:
         body = _computed_before_guards(body)
     if test is not ix.FALSE:
         body = fast if test is ix.TRUE else (st.If(test, fast, body),)
@@ -117,9 +125,26 @@ def _without_common_guard(body: st.Body, ranges: Mapping[Node, Interval]) -> tup
     return st.map_expressions(body, build.substitution(dict.fromkeys((*common, *implied), ix.TRUE))), needed
 
 
-def _assume_interior(body: st.Body, ranges: Mapping[Node, Interval]) -> tuple[st.Body, Node]:
+def _common_edges(conditions: set[Node], loops: list[st.For], ranges: Mapping[Node, Interval]) -> set[Node]:
+    """All of these conditions, if none differs between a vector's lanes and one fails in many tiles. Otherwise none."""
+    lanes, bounds = {loop.var for loop in loops if loop.kind is st.LoopKind.VECTORIZED}, Bounds(ranges)
+    margins = [condition.args[0] for condition in conditions]
+    if not lanes or any(not lanes.isdisjoint(margin.free) for margin in margins):
+        return set()
+
+    def fails_often(margin: Node) -> bool:
+        if margin.is_opaque or not bounds.varies(margin) or any(symbol.is_host for symbol in margin.free):
+            return False
+        test = ix.nonnegative(bounds(margin).lo)
+        worst = test.args[0] if test.op is Op.NONNEGATIVE else ix.ZERO
+        return -worst.lo > _RARE_EDGE * (worst.hi - worst.lo + 1)
+
+    return conditions if any(map(fails_often, margins)) else set()
+
+
+def _assume_interior(body: st.Body, ranges: Mapping[Node, Interval], wanted: set[Node]) -> tuple[st.Body, Node]:
     """The tile without its guards and clamps, and the condition under which that is right."""
-    bounds, wanted, tests = Bounds(ranges), _wanted_conditions(body, ranges), []
+    bounds, tests = Bounds(ranges), []
 
     def assume(margin: Node) -> bool:
         """Assumes that `margin` is nonnegative all over the tile, if it usually is.
