@@ -58,6 +58,39 @@ def test_batch_norm_is_folded_only_into_a_layer_of_its_own():
     assert operators(layers, x)["batch_norm"] == 2
 
 
+@pytest.mark.parametrize(("channels", "stride", "left"), [(16, 1, 1), (16, (2, 3), 1), (12, 1, 2)])
+def test_a_shortcuts_convolution_joins_the_blocks_last(channels, stride, left):
+    last, shortcut = torch.nn.Conv2d(channels, 6, 1, bias=False), torch.nn.Conv2d(8, 6, 1, stride)
+    layers = Layers(lambda m, a, b: (m.last(a) + m.shortcut(b)).relu(), last=last, shortcut=shortcut)
+    b = torch.randn(2, 8, 5, 7)
+    a = torch.randn(2, channels, *shortcut(b).shape[2:])
+    assert_like_pytorch(layers, a, b)
+    found = operators(layers, a, b)
+    assert found["conv2d"] + found["convolution"] == left
+
+
+@pytest.mark.parametrize("has_bias", [True, False])
+def test_attention_is_recognised_with_a_mask_for_each_window(has_bias):
+    def model(q, k, v, bias, mask):
+        scores = q @ k.mT + bias if has_bias else q @ k.mT
+        scores = (scores.view(-1, 3, 2, 9, 9) + mask[None, :, None]).view(-1, 2, 9, 9)
+        return scores.softmax(-1) @ v
+
+    inputs = *torch.randn(3, 6, 2, 9, 4), torch.randn(1, 2, 9, 9), torch.randn(3, 9, 9).sign() * 50 - 50
+    layers = Layers(lambda m, *given: model(*given))
+    assert_like_pytorch(layers, *inputs, atol=1e-4, rtol=1e-4)
+    assert operators(layers, *inputs)["attention"] == 1
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+def test_a_16_bit_norm_and_silu_are_right_to_the_last_place(dtype):
+    norm = trained_norm(torch.nn.BatchNorm1d(3)).to(dtype).eval()
+    x = torch.cat([torch.linspace(-40, 40, 600), torch.tensor([6e4, -6e4, 0, torch.inf, torch.nan, 1e-3])]).to(dtype)
+    tolerances = {"rtol": torch.finfo(dtype).eps, "atol": 1e-6}
+    assert_like_pytorch(torch.nn.SiLU(), x, run=nn.compile, **tolerances)
+    assert_like_pytorch(norm, x.view(-1, 3), **tolerances)
+
+
 def test_sibling_linears_are_merged():
     parts = {"q": torch.nn.Linear(4, 3), "k": torch.nn.Linear(4, 5, bias=False), "v": torch.nn.Linear(4, 2)}
     layers, x = Layers(lambda m, x: (m.q(x), m.k(x.contiguous()).relu(), m.v(x)), **parts), torch.randn(2, 6, 4)

@@ -13,7 +13,7 @@ from typing import Any
 
 import pumice as pu
 
-from .editing import Editor, as_number, derived
+from .editing import RESHAPES, Editor, as_number, derived, reshaping
 from .graph import Operation, OperatorSchema, TensorValue
 
 _PRODUCTS = ("matmul", "bmm", "mm")
@@ -38,12 +38,38 @@ def _scaled_product(scores: Any, editor: Editor) -> tuple[Operation, float] | No
     return (product, scale) if product else None
 
 
-def _masked_product(
-    scores: TensorValue, editor: Editor
-) -> tuple[list[TensorValue], float, TensorValue | None, list[Operation]] | None:
-    """The two factors, the scale, the mask, and any operations that make the mask."""
+# The two factors, the scale, the mask, and any operations that make the mask.
+_Scores = tuple[list[TensorValue], float, TensorValue | None, list[Operation]]
+
+
+def _masked_in_windows(scores: TensorValue, editor: Editor) -> _Scores | None:
+    """Scores that are viewed with an axis of windows, so that each window gets its own mask, as Swin's are."""
+    outer = editor.private_producer(scores, *RESHAPES)
+    step = editor.private_producer(outer.first, "add") if outer else None
+    inner = editor.private_producer(step.first, *RESHAPES) if step and step.arguments["alpha"] == 1 else None
+    if step is None or inner is None or inner.first.shape != scores.shape or inner.result.shape != step.result.shape:
+        return None
+    added, found = step.arguments["other"], _masked_product(inner.first, editor)
+    if found is None or not isinstance(added, TensorValue):
+        return None
+    factors, scale, bias, steps = found
+    if any(each and each.dtype is not scores.dtype for each in (inner.first, added, bias)):
+        return None
+    spread = TensorValue(f"{step.name}_spread", scores.dtype, step.result.shape)
+    mask, both = (TensorValue(f"{step.name}_{role}", scores.dtype, scores.shape) for role in ("mask", "masks"))
+    steps.append(derived(step, "aten::expand.default", {"self": added, "size": list(spread.shape)}, spread))
+    steps.append(reshaping(step, spread, mask))
+    if bias is None:
+        return factors, scale, mask, steps
+    steps.append(derived(step, "aten::add.Tensor", {"self": bias, "other": mask, "alpha": 1}, both))
+    return factors, scale, both, steps
+
+
+def _masked_product(scores: TensorValue, editor: Editor) -> _Scores | None:
     if found := _scaled_product(scores, editor):
         return found[0].inputs, found[1], None, []
+    if in_windows := _masked_in_windows(scores, editor):
+        return in_windows
     step = editor.private_producer(scores, "baddbmm", "add", "masked_fill")
     if step is None:
         return None

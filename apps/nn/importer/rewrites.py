@@ -22,6 +22,7 @@ from .folding import merge_duplicates
 from .graph import ModelGraph, Operation, TensorValue
 from .packed_weights import Weight, recognize_packed_weight
 from .quantization import fuse_quantized
+from .shortcuts import merge_shortcut
 from .siblings import layer_weight, merge_sibling_linears
 from .spelled_out import absorb_into_layer, recognize_gelu, recognize_log_softmax, recognize_norm, recognize_softmax
 from .tied_weights import round_tied_tables
@@ -144,6 +145,7 @@ REWRITES: list[Callable[[ModelGraph], None]] = [
     _rule(drop_identities),
     merge_duplicates,
     _rule(fold_batch_norm),
+    _rule(merge_shortcut),
     _rule(recognize_attention),
     attend_to_used_keys,
 ]

@@ -42,9 +42,16 @@ relu = unary("relu", lambda x: pu.maximum(x, 0))
 unary("relu6", lambda x: pu.clamp(x, 0, 6))
 unary("hardsigmoid", _hardsigmoid)
 unary("hardswish", lambda x: x * _hardsigmoid(x))
-unary("silu", lambda x: x * pu.sigmoid(x))
 unary("mish", lambda x: x * pu.tanh(_softplus(x)))
 unary("log_sigmoid", lambda x: -_softplus(-x))
+
+
+@operator("silu")
+def silu(x: Tensor) -> Tensor:
+    """A 16-bit result can't show the error of `fast_exp2`, which takes a third of the work of `sigmoid`."""
+    if x.dtype.bits == 16:
+        return pointwise(lambda v: v / (1 + pu.fast_exp2(v * -math.log2(math.e))), x)
+    return pointwise(lambda v: v * pu.sigmoid(v), x)
 
 
 @operator("gelu")

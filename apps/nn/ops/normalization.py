@@ -5,7 +5,9 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 
+import numpy as np
 import pumice as pu
+from numpy.typing import NDArray
 
 from ..promotion import compute_type, convert, map_elements, to_dtype, widen
 from ..registry import operator
@@ -154,6 +156,24 @@ def native_group_norm(
     return [reshape(result, x.shape), *statistics]
 
 
+def _as_scale_and_shift(
+    mean: Tensor, variance: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float
+) -> tuple[Tensor, Tensor] | None:
+    """Folds a norm's constants into two, in f32. Their terms may cancel, but by less than a 16-bit result can show."""
+    if any(each is not None and each.data is None for each in (mean, variance, weight, bias)):
+        return None
+
+    def values(tensor: Tensor | None, default: float = 0) -> NDArray[np.float64]:
+        return np.asarray(default if tensor is None else tensor.data, np.float64)
+
+    with np.errstate(all="ignore"):
+        scale = values(weight, 1) / np.sqrt(values(variance) + eps)
+        folded = [each.astype(np.float32) for each in (scale, values(bias) - values(mean) * scale)]
+    if not np.isfinite(folded).all():
+        return None
+    return Tensor.constant(folded[0], "scale"), Tensor.constant(folded[1], "shift")
+
+
 @operator("batch_norm")
 def batch_norm(
     x: Tensor,
@@ -169,6 +189,9 @@ def batch_norm(
         running_mean, running_var = moments(x, [axis for axis in range(x.ndim) if axis != 1])
     elif training:
         raise pu.UnsupportedError("it would update its running statistics; call .eval() on the model")
+    elif x.dtype.bits == 16 and (folded := _as_scale_and_shift(running_mean, running_var, weight, bias, eps)):
+        scale, shift = folded
+        return define(x.shape, lambda i: convert(widen(x[i]) * scale[i[1]] + shift[i[1]], x.dtype))
     rstd = _reciprocal_std(running_var, eps)
     return _standardized(x, running_mean, rstd, lambda i: i[1:2], weight, bias, lambda i: i[1:2])
 
