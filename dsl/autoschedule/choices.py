@@ -44,8 +44,9 @@ class Decision(StrEnum):
     SPLITS = "parts"
     # About the other templates.
     MATMUL_TILE = "tile"
+    CONVOLUTION_TILE = "box"
     MATVEC_SHAPE = "matvec"
-    WINDOW_STRIP = "strip"
+    WINDOW_BLOCK = "block"
     ATTENTION_TILE = "fold rows"
     LINES_PER_WORKGROUP = "lines"
     RUN_LENGTH = "run"

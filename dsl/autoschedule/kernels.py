@@ -31,6 +31,7 @@ from .templates.local_scatters import match_local_scatter, schedule_local_scatte
 from .templates.loops import partial_results_name
 from .templates.normalizations import match_normalization, schedule_normalization
 from .templates.pointwise import schedule_pointwise
+from .templates.products.convolution import match_convolution, schedule_convolution
 from .templates.products.matmul import schedule_matmul
 from .templates.products.matvec import MatvecKernel, match_matvec, private_products, schedule_matvec, settle_prologue
 from .templates.ragged import schedule_ragged
@@ -151,5 +152,7 @@ def _match_template(context: SchedulingContext, nest: FusedNest, flow: Dataflow)
     if nest.nested or not nest.reduction_axes:
         return partial(schedule_pointwise, context, nest)
     if nest.contraction:
+        if convolution := match_convolution(context, nest):
+            return partial(schedule_convolution, context, nest, convolution)
         return partial(schedule_matmul, context, nest)
     return partial(schedule_reduction if nest.is_reduction else schedule_scatter, context, nest)

@@ -21,7 +21,7 @@ from ..ir.node import Node, Op
 from ..lower.analysis.algorithm import Axis, Function
 from ..lower.describe.tile_shapes import before_widening
 from .analysis.accesses import Access
-from .analysis.contractions import Contraction
+from .analysis.contractions import SMALL_GROUP, Contraction
 from .analysis.estimates import Stride
 from .analysis.graph import FuncGraph, is_accumulation, is_external
 from .analysis.loop_nests import FusedNest
@@ -43,7 +43,7 @@ def _likely_stride(declared: Node) -> float:
 
 class StorageLayouts:
     def __init__(self, graph: FuncGraph, nests: Sequence[FusedNest]) -> None:
-        self._sizes = graph.sizes
+        self._graph, self._sizes = graph, graph.sizes
         self._votes: dict[Function, Counter[int]] = {}
         self._orders = {func: list(order) for func, order in graph.fixed_orders.items()}
         for nest in reversed(nests):
@@ -65,6 +65,15 @@ class StorageLayouts:
                 order.append(winner)
             self._orders[func] = order
         return self._orders[func]
+
+    def is_free_constant(self, func: Function) -> bool:
+        """Whether it is a constant whose only reader may choose its layout."""
+        is_constant = not func.stages and func in self._votes  # An Input gets no votes.
+        return is_constant and func not in self._graph.fixed_orders and len(self._graph.consumers[func]) == 1
+
+    def make_contiguous(self, read: Access, axis: Axis) -> None:
+        """Overrules the vote on a free constant, and puts last the dimension that moves along `axis`."""
+        self.order(read.func).sort(key=lambda d: d in read.stride(axis).moves)
 
     def reordered(self) -> dict[Function, list[int]]:
         """The orders that differ from the written ones."""
@@ -176,9 +185,12 @@ def _vector_moves(access: Access, axis: Axis) -> dict[int, int]:
     """Its moves along an axis, if wide loads could follow them.
 
     A reduction through packed words streams as any other does. Along a pure axis, such a read is a broadcast, as in
-    upsampling, and says nothing about where the kernel's traffic is.
+    upsampling, and says nothing about where the kernel's traffic is. The exception is a read of small groups,
+    `c // 4 * 4 + k`, which goes through all the channels as c does.
     """
     moves, period = access.stride(axis)
+    if 1 < period <= SMALL_GROUP and not axis.reduction and all(1 < move <= SMALL_GROUP for move in moves.values()):
+        return dict.fromkeys(moves, 1)
     return moves if period == 1 or axis.reduction else {}
 
 

@@ -22,7 +22,7 @@ from .integers import ceil_div, round_up
 # Without matrix units, a rectangle of this many threads stands for each of a tile's subgroups.
 THREAD_PATCH = (4, 8)
 _WINDOW_PADDING = 8
-_PREFETCH_REGISTERS = 8  # For one vector: four for its data, and as many for its address and its guards.
+PREFETCH_REGISTERS = 8  # For one vector: four for its data, and as many for its address and its guards.
 
 
 class TileDimensions(Protocol):
@@ -90,17 +90,22 @@ def tile_resources(tile: TileDimensions, operands: MatmulOperands, target: Targe
         loaded_bytes += side * tile.depth * itemsize
         loaded_vectors += _vectors_in_flight(side * tile.depth * itemsize, threads) * operands.read_factors[n]
     if unit is not None:
-        # The sums leave their fragments through shared memory, at least one fragment of each subgroup at a time.
-        padding = _WINDOW_PADDING * prod(along_k) * max(down * unit.rows, across * unit.columns)
-        window = 4 * (prod(subgroups) * unit.rows * unit.columns + padding)
+        window = epilogue_bytes(subgroups, unit)
         shared_bytes = max(shared_bytes, window) if target.can_alias_shared else shared_bytes + window
 
     accumulators, prefetched = tile.rows * tile.columns * prod(along_k) // threads, ceil_div(loaded_bytes, 4 * threads)
     part = tile.rows // down, tile.columns // across, tile.depth // prod(along_k)
-    registers = accumulators * accumulator_registers(operands, target) + loaded_vectors * _PREFETCH_REGISTERS
+    registers = accumulators * accumulator_registers(operands, target) + loaded_vectors * PREFETCH_REGISTERS
     registers += multiplying_registers(*part, operands, target)
     available = available_registers(threads, unit is not None, target)
     return TileResources(threads, shared_bytes, accumulators, prefetched, registers, available)
+
+
+def epilogue_bytes(subgroups: tuple[int, ...], unit: MatrixShape) -> int:
+    """The sums leave their fragments through shared memory, at least one fragment of each subgroup at a time."""
+    down, across, *along_k = subgroups
+    padding = _WINDOW_PADDING * prod(along_k) * max(down * unit.rows, across * unit.columns)
+    return 4 * (prod(subgroups) * unit.rows * unit.columns + padding)
 
 
 def _vectors_in_flight(nbytes: int, threads: int) -> int:

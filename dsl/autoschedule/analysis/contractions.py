@@ -25,6 +25,8 @@ from .graph import accumulates
 # A thinner product gains nothing from staging its operands, and is scheduled as a plain reduction.
 _MIN_SIDE = 5
 _MIN_DEPTH = 8
+# A convolution whose groups have no more channels than this would fill too little of a tile. It is a sliding window.
+SMALL_GROUP = 8
 
 
 @dataclass(frozen=True)
@@ -70,6 +72,9 @@ def as_contraction(stage: Stage, sizes: SizeEstimates) -> Contraction | None:
         if sizes.count(columns) == 1 and (size := _group_size(axis, b, a)):
             columns, group = (*columns, axis), (axis, size)
             break
+    steps = [sizes.extent(axis) for axis in depth if sizes.extent(axis) > 1]
+    if group and len(steps) > 1 and max(group[1], *steps) <= SMALL_GROUP:
+        return None
     batch = tuple(axis for axis in pure if axis not in rows + columns)
     found = Contraction((a, b), rows, columns, batch, depth, group)
     return found if min(found.counts(sizes)[1:]) >= _MIN_SIDE and sizes.count(depth) >= _MIN_DEPTH else None

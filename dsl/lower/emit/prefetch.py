@@ -6,22 +6,25 @@
         use(shared)                          fetch(k + 1): registers = a[k + 1]
         barrier                              use(shared); barrier
 
-The loads are then in flight during `use`, which hides their latency.
+The loads are then in flight during `use`, which hides their latency. A thread would wait for a load as soon as it
+computed anything from it, so arithmetic such as `relu(a[k] * scale)` is put off until the commit.
 """
 
 from __future__ import annotations
 
-from collections.abc import Container
+from collections.abc import Container, Iterator
 from dataclasses import replace
 
 from ...ir import build
 from ...ir import index as ix
 from ...ir.buffers import Buffer, Load, Space
-from ...ir.node import Node, walk
+from ...ir.node import Node, Op, walk
 from ...ir.statements import Body, For, If, LoopKind, Statement, Store, map_expressions, walk_statements
 
 # More values than this can't stay in registers, so unrolling the loops that index them would only bloat the kernel.
 _MOST_REGISTERS = 128
+_MOST_STREAMS = 2
+_SMALLER = 4  # An array is not prefetched if another is this many times as large.
 
 
 def split_fill(fill: Body, targets: Container[Buffer], loops: tuple[For, ...] = ()) -> tuple[Body, Body]:
@@ -33,9 +36,17 @@ def split_fill(fill: Body, targets: Container[Buffer], loops: tuple[For, ...] = 
     commit: list[Statement] = []
     for statement in fill:
         if isinstance(statement, For) and (words := _packed_words(statement, targets)):
-            held = {word: _held(word.buffer, loops) for word in words}
+            held: dict[Node, tuple[Buffer, Node]] = {word: _held(word, loops) for word in words}
             fetch += [Store(*held[word], (word,)) for word in words]
             commit += map_expressions((statement,), build.substitution({w: build.load(*held[w]) for w in words}))
+        elif isinstance(statement, For) and (streams := _streams_under_arithmetic(statement, targets)):
+            held = {stream: _held(stream, (*loops, statement)) for stream in streams}
+            fetch += [
+                replace(statement, body=(Store(*held[stream], (value,), condition),))
+                for stream in streams
+                for condition, value in _writes_of(stream)
+            ]
+            commit += map_expressions((statement,), build.substitution({s: build.load(*held[s]) for s in streams}))
         elif isinstance(statement, For):
             inner_fetch, inner_commit = split_fill(statement.body, targets, (*loops, statement))
             registers = [
@@ -47,7 +58,7 @@ def split_fill(fill: Body, targets: Container[Buffer], loops: tuple[For, ...] = 
             if inner_commit:
                 commit.append(replace(statement, body=inner_commit, kind=kind))
         elif isinstance(statement, Store) and statement.buffer in targets:
-            place = _held(statement.buffer, loops)
+            place = _held(statement.values[0], loops, statement.buffer.name)
             fetch.append(Store(*place, statement.values))
             commit.append(replace(statement, values=(build.load(*place),)))
         else:
@@ -55,10 +66,11 @@ def split_fill(fill: Body, targets: Container[Buffer], loops: tuple[For, ...] = 
     return tuple(fetch), tuple(commit)
 
 
-def _held(like: Buffer, loops: tuple[For, ...]) -> tuple[Buffer, Node]:
+def _held(value: Node, loops: tuple[For, ...], name: str = "") -> tuple[Buffer, Node]:
     """New registers with a slot for each iteration of `loops`, and the current one's slot."""
     extents = [loop.extent for loop in loops]
-    registers = Buffer(f"{like.name}.next", like.dtype, Space.REGISTER, ix.product(extents), packed=True)
+    name = name or _loads_in(value)[0].buffer.name
+    registers = Buffer(f"{name}.next", value.dtype, Space.REGISTER, ix.product(extents), packed=True)
     return registers, ix.linearised([loop.var for loop in loops], extents)
 
 
@@ -73,6 +85,71 @@ def _packed_words(vector: For, targets: Container[Buffer]) -> list[Load]:
     loads = [node for node in walk(store.values) if isinstance(node, Load)]
     is_packed = all(each.buffer.is_on_device and vector.var not in each.free for each in loads)
     return loads if is_packed and any(each.dtype.is_integer for each in loads) else []
+
+
+def _loads_in(value: Node) -> list[Load]:
+    return [node for node in walk((value,)) if isinstance(node, Load)]
+
+
+def _streams_under_arithmetic(vector: For, targets: Container[Buffer]) -> list[Node]:
+    """The parts of a vector's value that are read from the largest arrays, unless it is just one load.
+
+    Smaller arrays, such as a scale for each channel, are likely to be in the cache, and are read at the commit.
+    """
+    (store, *others) = vector.body
+    if others or vector.kind is not LoopKind.VECTORIZED or not isinstance(store, Store) or store.buffer not in targets:
+        return []
+    loads = _loads_in(store.values[0])
+    if isinstance(store.values[0], Load) or not all(load.buffer.is_on_device for load in loads):
+        return []
+
+    def is_choice_of_loads(node: Node) -> bool:
+        """Whether it is a load, or a choice of one for the whole vector, as in a concatenation."""
+        if node.op is not Op.SELECT:
+            return isinstance(node, Load) or node.op is Op.CONST
+        condition, *arms = node.args
+        return not condition.is_opaque and vector.var not in condition.free and all(map(is_choice_of_loads, arms))
+
+    sizes: dict[Node, int] = {}
+
+    def is_arithmetic(node: Node) -> bool:
+        if not is_choice_of_loads(node):
+            return True
+        if vector.var in node.free:
+            sizes[node] = sum(load.buffer.size.hi for load in _loads_in(node))
+        return False
+
+    list(walk(store.values, is_arithmetic))
+    streams = [node for node, size in sizes.items() if size and _SMALLER * size > max(sizes.values())]
+    return streams if len(streams) <= _MOST_STREAMS else []
+
+
+def _writes_of(choice: Node) -> Iterator[tuple[Node, Node]]:
+    """Conditions and values which, written to one register in turn, leave a choice's value there.
+
+    Each is one load under one condition, which a driver predicates. Nested conditions would become real branches.
+    """
+    zero = build.const(choice.dtype, 0)
+    (condition, first), *others = _alternatives(choice, ix.TRUE)
+    if isinstance(first, Load):
+        yield ix.TRUE, build.load(first.buffer, first.index, build.all_of((condition, first.guard)))
+    else:
+        yield ix.TRUE, build.select(condition, first, zero)
+    for condition, value in others:
+        if isinstance(value, Load):
+            guard = build.all_of((condition, value.guard))
+            yield guard, build.load(value.buffer, value.index, guard)
+        elif value is not zero:
+            yield condition, value
+
+
+def _alternatives(choice: Node, condition: Node) -> Iterator[tuple[Node, Node]]:
+    if choice.op is not Op.SELECT:
+        yield condition, choice
+        return
+    test, if_true, if_false = choice.args
+    yield from _alternatives(if_true, build.all_of((condition, test)))
+    yield from _alternatives(if_false, build.all_of((condition, build.invert(test))))
 
 
 def fetch_for(step: Node, fetch: Body, var: Node, extent: Node) -> Body:

@@ -27,6 +27,7 @@ from .access import Iteration
 from .allocation import KernelMemory
 from .distributed import DistributedStorage
 from .loops import INNERMOST, cooperatively, for_each_held
+from .tile_halos import PatchOperand, find_patch, fused_extents
 from .tile_products import TileOperand
 
 
@@ -114,7 +115,7 @@ class OperandLoader:
     def load(self, buffers: int) -> LoadedOperand:
         if self.tile.reads_registers(self.factor):
             return self._kept_in_registers() or self._staged(buffers, from_registers=True)
-        return self._already_shared() or self._staged(buffers, from_registers=False)
+        return self._already_shared() or self._staged_as_patch(buffers) or self._staged(buffers, from_registers=False)
 
     @property
     def _name(self) -> str:
@@ -163,6 +164,34 @@ class OperandLoader:
             return None
         return LoadedOperand(TileOperand(load.buffer, base, outer_stride, depth_stride))
 
+    def _shared_storage(self, buffers: int, size: int) -> tuple[Buffer, Node]:
+        """A buffer with room for each thread group's K-tiles of this size, and where the current one starts."""
+        group, phase = self.tile.instance.group, "operands" if self.tile.can_overlap else None
+        buffer = Buffer(
+            self._name, self.factor.dtype, Space.SHARED, ix.const(group.count * buffers * size), phase=phase
+        )
+        half = ix.mod(TileLoops.of(self.tile.instance).k_tiles.var, buffers)
+        return buffer, ix.mul(ix.linearised((group.number, half), (group.count, buffers)), size)
+
+    def _staged_as_patch(self, buffers: int) -> LoadedOperand | None:
+        if (unit := self.shape.unit) is None:
+            return None
+        coordinates = list(self.tile.instance.coordinates.values())
+        outer, depth = (fused_extents(loop.var, coordinates) for loop in (self.outer, self._depth))
+        patch = find_patch(self._value, outer, depth, (unit.rows if self.is_left else unit.columns, unit.depth))
+        if patch is None:
+            return None
+        buffer, base = self._shared_storage(buffers, patch.lines * patch.line_stride)
+        operand = PatchOperand(buffer, base, int(patch.offset(ix.ONE, ix.ZERO)), 1, patch)
+
+        def fill(line: Node, position: Node, guard: Node) -> Body:
+            at = ix.add(base, ix.mul(line, patch.line_stride), position)
+            return (Store(buffer, at, (patch.element(line, position),), guard),)
+
+        chunk = CHUNK_BYTES // self.factor.dtype.itemsize
+        filled = cooperatively(self.tile.instance.group, patch.lines, patch.length, chunk, fill)
+        return LoadedOperand(operand, filled, is_staged=True)
+
     def _staged(self, buffers: int, from_registers: bool) -> LoadedOperand:
         """Shared storage for a K-tile, which the thread group fills together, along the axis that memory favours."""
         tile, dtype, group, layout = self.tile, self.factor.dtype, self.tile.instance.group, self.shape.layout
@@ -177,10 +206,7 @@ class OperandLoader:
         lines, length = (outer, depth) if depth_is_contiguous else (depth, outer)
         padding = chunk if for_fragments or reads_along_depth else 0  # It spreads a column's elements over the banks.
         stride = -(-length // chunk) * chunk + padding
-        size, phase = ix.const(group.count * buffers * lines * stride), "operands" if tile.can_overlap else None
-        buffer = Buffer(self._name, dtype, Space.SHARED, size, phase=phase)
-        half = ix.mod(TileLoops.of(tile.instance).k_tiles.var, buffers)
-        base = ix.mul(ix.linearised((group.number, half), (group.count, buffers)), lines * stride)
+        buffer, base = self._shared_storage(buffers, lines * stride)
         operand = TileOperand(buffer, base, *((stride, 1) if depth_is_contiguous else (1, stride)))
         slow, fast = (outer, depth) if reads_along_depth else (depth, outer)
 

@@ -45,7 +45,7 @@ def schedule_matmul(context: SchedulingContext, nest: FusedNest) -> None:
     for side, read in enumerate(reads):
         if read is not None and not is_k_major[side]:
             is_k_major[side] = _transpose_once(context, nest, product, read, k_axes[-1])
-    operands = _describe_operands(context, nest, product, (is_k_major[0], is_k_major[1]))
+    operands = describe_operands(context, nest, product, (is_k_major[0], is_k_major[1]))
     problem = MatmulProblem(*product.counts(sizes), sizes.count(k_axes[:-1]) * innermost, innermost, operands)
     configs = ranked_configs(problem, context.target, _CONFIGS_TO_TUNE) if context.model.has_cheap_barriers else []
     if not configs:
@@ -94,7 +94,7 @@ def _transpose_once(context: SchedulingContext, nest: FusedNest, product: Contra
     )  # fmt: skip
 
 
-def _describe_operands(
+def describe_operands(
     context: SchedulingContext, nest: FusedNest, product: Contraction, is_k_major: tuple[bool, bool]
 ) -> MatmulOperands:
     a, b = (before_widening(factor).dtype for factor in product.factors)
