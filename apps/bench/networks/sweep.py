@@ -30,11 +30,10 @@ class _Worker:
     built: Future[Any]
 
     def time(self) -> Timing | str:
-        """Its timing, or what went wrong. It then ends, and so frees its memory."""
-        with self.process:
-            timed = self.built if self.built.exception() else self.process.submit(contestants.time_built)
-            error = timed.exception()
-            return describe_error(error) if error else timed.result()
+        """Its timing, or what went wrong."""
+        timed = self.built if self.built.exception() else self.process.submit(contestants.time_built)
+        error = timed.exception()
+        return describe_error(error) if error else timed.result()
 
 
 def measure(architectures: Sequence[Architecture], batch: int, setting: SweepSetting) -> Iterator[Result]:
