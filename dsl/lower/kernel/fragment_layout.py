@@ -22,7 +22,7 @@ from ...ir import build
 from ...ir import index as ix
 from ...ir import statements as st
 from ...ir.buffers import Buffer, Fragment, Space
-from ...ir.expressions import Builtin
+from ...ir.expressions import Builtin, Shuffle
 from ...ir.node import Node, Op
 from .context import KernelContext
 
@@ -38,16 +38,18 @@ def with_layout_test(kernel: st.KernelIR, always_fail: bool) -> st.Body:
     if not moves:
         return kernel.body
     fallback = _MovesThroughShared(kernel)
-    wrong = Buffer("layout.wrong", u32, Space.SHARED, ix.ONE)
-    test: list[st.Statement] = [
-        st.Store(wrong, ix.ZERO, (build.const(u32, always_fail),), fallback.is_first),
-        st.Barrier(),
-    ]
+    wrong = Buffer("layout.wrong", u32, Space.REGISTER, ix.ONE)
+    test: list[st.Statement] = [st.Store(wrong, ix.ZERO, (build.const(u32, always_fail),))]
     kinds = {(each.fragments.fragment, each.fragments.dtype): each for each in moves}
     for move in kinds.values():
         test += fallback.test(replace(move.fragments, name="layout.sample", size=ix.ONE), wrong)
-    agrees = build.binary(Op.EQ, build.load(wrong, ix.ZERO), build.const(u32, 0))
-    return (*test, st.Barrier(), st.If(agrees, kernel.body, fallback.body(kernel.body)))
+    # A layout belongs to a type of fragment, so every subgroup comes to the same verdict, and takes the same branch.
+    verdict = build.load(wrong, ix.ZERO)
+    for bit in range(kernel.subgroup_size.bit_length() - 1):
+        other = st.Let(build.local("other", u32), Shuffle(verdict, 1 << bit))
+        test += other, st.Store(wrong, ix.ZERO, (build.binary(Op.OR, verdict, other.var),))
+    agrees = build.binary(Op.EQ, verdict, build.const(u32, 0))
+    return (*test, st.If(agrees, kernel.body, fallback.body(kernel.body)))
 
 
 def _moves_registers(statement: st.Statement) -> TypeGuard[st.FragmentMove]:
@@ -60,7 +62,6 @@ class _MovesThroughShared:
         self._subgroup = ix.hardware_id(Builtin.SUBGROUP, 0, self._subgroups)
         self._lane = ix.hardware_id(Builtin.LANE, 0, kernel.subgroup_size)
         self._staging: dict[tuple[DType, int], Buffer] = {}
-        self.is_first = ix.less(ix.add(self._subgroup, self._lane), 1)
 
     def body(self, body: st.Body) -> st.Body:
         result: list[st.Statement] = []
@@ -103,5 +104,5 @@ class _MovesThroughShared:
             *[st.Store(seen, own, (number,)) for own, number in pairs],
             *self._move(move),
             replace(move, store=True),
-            st.Atomic(wrong, ix.ZERO, Op.OR, build.const(u32, 1), differs),
+            st.Store(wrong, ix.ZERO, (build.const(u32, 1),), differs),
         )
