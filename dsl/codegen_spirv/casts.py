@@ -26,7 +26,7 @@ def cast(code: FunctionBuilder, node: Node, x: Id) -> Id:
     if not dtype.is_float:
         return _saturate(code, dtype, *((f32, convert_float(code, f32, x)) if source is f16 else (source, x)))
     if dtype.bits < source.bits:
-        return narrow(code, dtype, x)
+        return _narrow_in_a_pair(code, x) if (source, dtype) == (f32, f16) else narrow(code, dtype, x)
     return x if dtype is source else convert_float(code, dtype, x)
 
 
@@ -70,6 +70,16 @@ def narrow(code: FunctionBuilder, dtype: DType, x: Id) -> Id:
     rounded = code.pure(Opcode.Bitcast, type_, convert_float(code, dtype, x))
     hidden = code.pure(Opcode.BitwiseXor, type_, rounded, code.opaque_zero(bits))
     return code.pure(Opcode.Bitcast, code.module.scalar(dtype), hidden)
+
+
+def _narrow_in_a_pair(code: FunctionBuilder, x: Id) -> Id:
+    """`narrow`, from f32 to f16. NVIDIA converts a lone f32 in its slowest unit, but a pair at full speed."""
+    module = code.module
+    halves, word = module.vector(f16, 2), module.scalar(u32)
+    pair = code.pure(Opcode.CompositeConstruct, module.vector(f32, 2), x, module.constant(f32, 1))
+    rounded = code.pure(Opcode.Bitcast, word, code.pure(Opcode.FConvert, halves, pair))
+    hidden = code.pure(Opcode.BitwiseXor, word, rounded, code.opaque_zero(u32))
+    return code.pure(Opcode.CompositeExtract, module.scalar(f16), code.pure(Opcode.Bitcast, halves, hidden), 0)
 
 
 def _saturate(code: FunctionBuilder, dtype: DType, source: DType, x: Id) -> Id:
