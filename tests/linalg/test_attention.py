@@ -58,6 +58,23 @@ def test_on_matrix_units_whatever_their_layout(device, normal, close, quirks):
     close(Executable(program, device)(*arrays), attended(*arrays))
 
 
+def test_the_maximum_of_a_tiles_row_keeps_a_nan(device, normal):
+    values = normal(pu.f32, 8, 32)
+    values[1, 0], values[2, 31], values[3], values[4, 7] = np.nan, np.nan, -np.inf, np.inf
+    source, (i, j, block), r = pu.Input("source", pu.f32, values.shape), pu.vars("i j block"), pu.RVar("r", 32)
+    blank, k = pu.Input("blank", pu.f32, (32, 32)), pu.RVar("k", 32)
+    zeros, top, out = pu.Func("zeros"), pu.Func("top"), pu.Func("out", (8, 32))
+    zeros[i, j] = pu.sum(blank[i, k] * blank[k, j], k)
+    top[i] = pu.max_over(source[i, r] + zeros[i, r], r)
+    out[i, j] = top[i]
+    s = pu.Schedule()
+    s[out].split(i, block, i, 8).gpu_blocks(block).gpu_matrix(i, j)
+    s[zeros].compute_at(out, block).store_in("register").update(0).tensorize(i, j, k, False, (1, 1))
+    s[top].compute_at(out, block).store_in("register").update(0).gpu_matrix(i, r)
+    compiled = pu.compile(pu.Pipeline("tops", [source, blank], out), schedule=s, device=device)
+    np.testing.assert_array_equal(compiled(values, np.zeros((32, 32), np.float32))[:, 0], values.max(axis=1))
+
+
 @pytest.mark.parametrize("is_written", [True, False], ids=["written", "automatic"])
 @pytest.mark.parametrize(
     ("dtype", "head", "causal"),

@@ -25,6 +25,7 @@ from ..plan.loops import SEQUENTIAL_ROLES
 from .access import Iteration
 from .allreduce import allreduce, can_scatter, reduce_scatter
 from .factoring import factored_sum
+from .float_extrema import is_float_extremum, running_extremum
 from .load_balancing import LongRow, for_each_long_row
 from .long_sums import is_long_sum, summed_in_f32, with_bounded_error
 from .loops import assignment, loops_around
@@ -171,8 +172,14 @@ class StageEmitter:
         counts = build.all_of((at.in_reduction, lower(stage.condition)))
         if nest.factored is not None and not self.is_helping:
             loops, step, counts = loops[:-1], *self._factored_step(loops[-1], totals, counts)
-        update = assignment(registers, slot, step, counts)
-        body += with_bounded_error(enclose(loops, update), summed_in_f32(stage, registers), at.instance, at.memory)
+        reducer = stage.reducer
+        if from_identity and nest.matrix and reducer and is_float_extremum(reducer, at.memory.kernel.target):
+            extremum = running_extremum(reducer, registers[0], slot, lower(reducer.terms[0]), counts)
+            body += loops_around(pure, extremum.start) + enclose(loops, extremum.step)
+            body += loops_around(pure, extremum.finish)
+        else:
+            update = enclose(loops, assignment(registers, slot, step, counts))
+            body += with_bounded_error(update, summed_in_f32(stage, registers), at.instance, at.memory)
         if any(loop.reduction for loop in at.instance.threads):
             assert stage.reducer is not None
             lanes, count = self.subgroup_size, int(registers[0].size) if scatters else 1
