@@ -101,6 +101,9 @@ class DeviceModel:
     # Whether the driver may be left to unroll a short loop over shared memory. Intel's, for one, then does the loads of
     # all the iterations before any of their arithmetic, and spills. If not, loops of many loads stay rolled too.
     unrolls_shared_loops_safely: bool
+    # Whether the driver, to save registers, may move a product's prefetch down to where it is used. If so, a large tile
+    # fetches two K-tiles ahead, and has the driver leave those loads in place.
+    delays_prefetches: bool
 
     matrix_unit_rates: MatmulRates
     scalar_rates: MatmulRates

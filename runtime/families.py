@@ -39,6 +39,7 @@ NVIDIA = DeviceModel(
     has_cheap_barriers=True,
     unrolls_reductions=True,
     unrolls_shared_loops_safely=True,
+    delays_prefetches=True,
     matrix_unit_rates=MatmulRates(
         multiply=8.8e-06, shared_byte=0.0049, global_byte=0.00037, global_line=0.71, subgroup_step=4.7, result=0.07,
         step_latency=360.0, multiply_latency=0.00017, shared_byte_latency=0.028, global_byte_latency=0.031,
@@ -66,6 +67,7 @@ CPU = replace(
     has_fast_shared_memory=False,
     has_cheap_barriers=False,
     unrolls_reductions=False,
+    delays_prefetches=False,
 )
 
 
@@ -115,6 +117,7 @@ PORTABLE = with_speeds(
         max_unrolled_operations=600,
         max_unrolled_depth=16,
         unrolls_shared_loops_safely=False,
+        delays_prefetches=False,
     ),
     operations=100,
     memory_bytes=10,

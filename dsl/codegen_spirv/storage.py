@@ -129,6 +129,7 @@ class Storage:
         usages = {buffer: self._survey.usage[buffer] for buffer in self.bindings}
         # Once told that one buffer is read-only, NVIDIA's compiler moves loads of another past stores to it.
         promises = not any(usage.written and usage.loads for usage in usages.values())
+        promises &= not self._survey.holds_loads  # It moves loads of a read-only buffer past barriers too.
         for buffer, usage in usages.items():
             for view in self._views[buffer].values():
                 assert view.array is not None

@@ -28,7 +28,7 @@ class Usage:
 class Survey:
     def __init__(self, body: st.Body) -> None:
         self.usage: defaultdict[Buffer, Usage] = defaultdict(Usage)  # in the order of `buffers_used`
-        self.has_fragments = self.has_global_barrier = self.has_wide_integers = False
+        self.has_fragments = self.has_global_barrier = self.holds_loads = self.has_wide_integers = False
         self.rebound: set[Node] = set()  # variables that several Lets bind, because a body was copied
         negations: set[Node] = set()
         extrema: list[Node] = []
@@ -56,6 +56,7 @@ class Survey:
                     (self.rebound if statement.var in bound else bound).add(statement.var)
                 case st.Barrier():
                     self.has_global_barrier |= statement.global_memory
+                    self.holds_loads |= statement.holds_loads
                 case st.FragmentMove():
                     usage = self._access(statement.buffer, statement.index)
                     alignments = ix.alignment(statement.index), ix.alignment(statement.stride)

@@ -97,6 +97,7 @@ class Barrier:
 
     global_memory: bool = False
     subgroup: bool = False  # each subgroup waits only for itself
+    holds_loads: bool = False  # a hint that the driver shouldn't move loads of read-only memory past it
 
 
 @dataclass(frozen=True, eq=False, slots=True)

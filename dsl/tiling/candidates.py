@@ -16,6 +16,7 @@ import numpy as np
 from numpy.typing import NDArray
 from pumice.runtime.target import MatrixShape, Target
 
+from ..lower.emit.tile_occupancy import TileOccupancy
 from .resources import THREAD_PATCH, MatmulOperands, subgroup_threads, tile_resources
 
 _SPLITS = (1, 2, 3, 4, 6, 8, 16, 32, 64, 128)
@@ -38,6 +39,11 @@ class MatmulConfig(NamedTuple):
     splits: int
 
 
+# This tile has more sums than `_MAX_SUMS`, and runs well only if lowering has it fetch two K-tiles ahead. It is there
+# for results that 256 divides into too few columns of tiles, such as a transformer's 768.
+CROWDED_TILE = MatmulConfig(192, 192, 32, (2, 4), 1, 1)
+
+
 @dataclass(frozen=True)
 class ConfigTable:
     """`configs`, and an array for each of their properties."""
@@ -53,6 +59,10 @@ class ConfigTable:
     threads: NDArray[np.int64]
     shared_bytes: NDArray[np.int64]
     splits: NDArray[np.int64]
+
+    @property
+    def is_crowded(self) -> NDArray[np.bool_]:
+        return np.asarray(self.rows * self.columns * self.subgroups_along_k > _MAX_SUMS * self.threads)
 
     @staticmethod
     def of(configs: list[MatmulConfig], operands: MatmulOperands, target: Target) -> ConfigTable:
@@ -78,7 +88,15 @@ def fitting_configs(operands: MatmulOperands, target: Target) -> ConfigTable:
             tile = MatmulConfig(rows, columns, depth, subgroups, buffers, 1)
             if _fits(tile, operands, target):
                 configs += [tile._replace(splits=splits) for splits in _SPLITS]
+    if unit and operands.itemsizes == (2, 2) and _can_crowd(operands, target):
+        configs.append(CROWDED_TILE)
     return ConfigTable.of(configs, operands, target)
+
+
+def _can_crowd(operands: MatmulOperands, target: Target) -> bool:
+    needs = tile_resources(CROWDED_TILE, replace(operands, is_k_major=None), target)
+    occupancy = TileOccupancy(target, needs.threads, needs.accumulators, needs.shared_bytes)
+    return needs.is_legal(target) and occupancy.can_fetch_two_ahead(4 * needs.threads * needs.operand_registers)
 
 
 def _fits(tile: MatmulConfig, operands: MatmulOperands, target: Target) -> bool:

@@ -25,8 +25,12 @@ from pumice.runtime.device_model import MatmulRates
 from pumice.runtime.target import Target
 
 from ..lower.describe.sum_lengths import LONGEST_CHAIN
-from .candidates import ConfigTable, MatmulConfig, fitting_configs
+from ..lower.emit.tile_occupancy import MIN_K_TILES_TO_FETCH_TWO
+from .candidates import CROWDED_TILE, ConfigTable, MatmulConfig, fitting_configs
 from .resources import MatmulOperands
+
+# A tile that leaves the driver no spare register is this much slower than its size suggests.
+_CROWDING = 1.15
 
 
 @dataclass(frozen=True)
@@ -38,6 +42,8 @@ class MatmulProblem:
     # The extent of the innermost reduction axis. It is less than `depth` if there are several, as in a convolution.
     innermost_depth: int
     operands: MatmulOperands
+    # Whether K is one axis of fixed length, along which two 16-bit arrays are read as they are.
+    is_plain: bool = False
 
 
 @lru_cache(maxsize=1024)
@@ -52,6 +58,8 @@ def rank_by_rates(
 ) -> list[MatmulConfig]:
     table = fitting_configs(problem.operands, target)
     is_useful = (table.splits == 1) | (may_split & (problem.depth >= 2 * table.splits * table.depth))
+    if not problem.is_plain or problem.depth < MIN_K_TILES_TO_FETCH_TWO * CROWDED_TILE.depth:
+        is_useful &= ~table.is_crowded
     if not target.model.tolerated_spills and (is_safe := is_useful & ~_has_long_sums(problem, table)).any():
         is_useful = is_safe
     times = np.where(is_useful, estimate_nanoseconds(problem, table, target, rates), np.inf)
@@ -113,4 +121,4 @@ def estimate_nanoseconds(
     traffic = problem.batch * (problem.rows * a_size + problem.columns * b_size) * problem.depth + outputs * a_size
     main = overlapped(full_waves * wave(occupancy) + wave(last_wave), traffic * rates.memory_byte / units)
     merge = np.where(tile.splits > 1, rates.dispatch + splits * outputs * 4 * rates.split_k_byte / units, 0)
-    return np.asarray(rates.dispatch + main + merge)
+    return np.asarray(rates.dispatch + main * np.where(tile.is_crowded, _CROWDING, 1) + merge)

@@ -1,3 +1,4 @@
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -5,6 +6,8 @@ import pumice as pu
 import pytest
 from linalg.references import correlated, wide
 from pumice.apps.linalg import Convolution, Matmul, Tile
+from pumice.runtime.execution.executable import Executable
+from pumice.runtime.families import NVIDIA
 from pumice.tiling import operand_copies
 from scipy.special import erf
 
@@ -54,6 +57,25 @@ def test_only_a_large_product_copies_an_8_bit_operand(side, transpose_b, copies)
     target = pu.Target.named("nvidia-hopper")
     for schedule in (product.schedule(target), pu.autoschedule(product.out, target=target)):
         assert str(schedule).count("stage(b") == copies
+
+
+@pytest.mark.parametrize("depth", [96, pytest.param(100, marks=pytest.mark.slow)])
+def test_a_large_tile_fetches_two_ahead_and_loads_its_epilogue_early(device, normal, close, depth):
+    """The depths make an even and an odd number of K-tiles. The model is NVIDIA's, on a unit that holds few threads."""
+    arrays = normal(pu.f16, 37, depth), normal(pu.f16, depth, 40), normal(pu.f16, 40), normal(pu.f16, 37, 40)
+    a, b, bias, residual = inputs = [pu.Input(f"in{n}", pu.f16, each.shape) for n, each in enumerate(arrays)]
+    product = Matmul(a, b, epilogue=lambda total, i, j: total + bias[j] + residual[i, j])
+    target = replace(device.target, calibration=replace(NVIDIA, registers_per_unit=4096))
+    schedule = product.schedule(target, Tile(32, 32, 8, (1, 2)), splits=1)
+    program = pu.build(pu.Pipeline("layer", inputs, product.out), schedule=schedule, target=target, checked=True)
+    close(Executable(program, device)(*arrays), wide(arrays[0]) @ wide(arrays[1]) + arrays[2] + arrays[3])
+
+
+@pytest.mark.parametrize(("columns", "depth", "is_taken"), [(768, 3072, True), (768, "K", False), (4096, 3072, False)])
+def test_a_tile_of_192_is_taken_where_it_fills_the_last_wave(columns, depth, is_taken):
+    product = Matmul(pu.Input("a", pu.f16, (6304, depth)), pu.Input("b", pu.f16, (columns, depth)), transpose_b=True)
+    assert ("row, 192" in str(pu.autoschedule(product.out, target="nvidia-hopper"))) is is_taken
+    assert "row, 192" not in str(pu.autoschedule(product.out, target="amd-rdna3"))
 
 
 def test_matrix_units_are_used_only_where_there_are_some(device, swiftshader):

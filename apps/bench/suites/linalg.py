@@ -112,6 +112,12 @@ def matmul_f16_4000(target: pu.Target, **options: Any) -> Case:
     return _matmul(target, pu.f16, 4000, 4000, 4000, **options)
 
 
+@benchmark("matmul_f16_wide")
+def matmul_f16_wide(target: pu.Target, **options: Any) -> Case:
+    """The same at sizes whose tiles leave a third of the last wave idle."""
+    return _matmul(target, pu.f16, 3072, 5120, 2304, **options)
+
+
 @benchmark("matmul_f16_gelu")
 def matmul_f16_gelu(target: pu.Target, **options: Any) -> Case:
     """An f16 product with a bias and GELU in its epilogue."""

@@ -20,7 +20,8 @@ def joined(parts: Iterable[Iterable[Statement]]) -> Body:
     body: list[Statement] = []
     for statement in (statement for part in parts for statement in part):
         if isinstance(statement, Barrier) and body and isinstance(last := body[-1], Barrier):
-            body[-1] = Barrier(last.global_memory or statement.global_memory)
+            holds_loads = last.holds_loads or statement.holds_loads
+            body[-1] = Barrier(last.global_memory or statement.global_memory, holds_loads=holds_loads)
         else:
             body.append(statement)
     return tuple(body)

@@ -24,6 +24,7 @@ from ...ir.statements import (
     Barrier,
     Body,
     Break,
+    FragmentMultiply,
     If,
     KernelIR,
     buffers_used,
@@ -43,7 +44,7 @@ from .early_exit import useful_steps
 from .exchanges import expand_exchanges
 from .load_balancing import without_long_rows
 from .loops import loop_around
-from .prefetch import fetch_for, split_fill
+from .prefetch import fetch_for, fetch_next, split_fill
 from .ragged_loops import require_no_divergent_barrier, trimmed_extents, without_branches
 from .shared_reuse import reuse_shared_memory
 from .stages import StageEmitter
@@ -226,7 +227,10 @@ class _KernelEmitter:
         parts = [part for each in producers if not each.prefetch_buffers for part in self._stages_of(each)]
         body = in_sequence(parts + inner, self.memory.communal)
         if prefetched:
-            body = joined((commit, (Barrier(),), fetch_for(ix.add(loop.var, 1), fetch, loop.var, trimmed.extent), body))
+            ahead = fetch_for(ix.add(loop.var, 1), fetch, loop.var, trimmed.extent)
+            if any(isinstance(each, FragmentMultiply) for each in walk_statements(body)):
+                ahead = fetch_next(fetch, loop.var, trimmed.extent)  # Matrix units stand idle around a branch.
+            body = joined((commit, (Barrier(),), ahead, body))
         # The next iteration must not overwrite what slower threads are still reading. With two buffers it doesn't.
         single = [each.function for each in self._all_at(loop) if each.prefetch_buffers < 2]
         reused = [buffer for function in single for buffer in self.memory.communal_buffers(function)]

@@ -18,8 +18,9 @@ from dataclasses import replace
 from ...ir import build
 from ...ir import index as ix
 from ...ir.buffers import Buffer, Load, Space
+from ...ir.effects import Effect
 from ...ir.node import Node, Op, walk
-from ...ir.statements import Body, For, If, LoopKind, Statement, Store, map_expressions, walk_statements
+from ...ir.statements import Body, For, If, LoopKind, Statement, Store, expressions, map_expressions, walk_statements
 
 # More values than this can't stay in registers, so unrolling the loops that index them would only bloat the kernel.
 _MOST_REGISTERS = 128
@@ -157,3 +158,13 @@ def fetch_for(step: Node, fetch: Body, var: Node, extent: Node) -> Body:
     moved = map_expressions(fetch, build.substitution({} if var is ix.ZERO else {var: step}))
     exists = ix.less(step, extent)
     return moved if exists is ix.TRUE else () if exists is ix.FALSE else (If(exists, moved),)
+
+
+def fetch_next(fetch: Body, var: Node, extent: Node) -> Body:
+    """`fetch`, for the step after this one. The last step fetches its own tile again, unless that would print twice.
+
+    That keeps a branch out of the loop, and a driver interleaves loads with arithmetic only in straight-line code.
+    """
+    if var is ix.ZERO or any(isinstance(node, Effect) for node in walk(expressions(fetch))):
+        return fetch_for(ix.add(var, 1), fetch, var, extent)
+    return map_expressions(fetch, build.substitution({var: ix.minimum(ix.add(var, 1), ix.sub(extent, 1))}))

@@ -18,6 +18,7 @@ from ...ir.expressions import Local
 from ...ir.node import Node, Op
 from ...ir.statements import Barrier, Body, For, FragmentMove, If
 from ..describe.thread_groups import ThreadGroup
+from .epilogue_loads import hoist_loads
 from .loops import cooperatively, counter, unrolled
 from .tile_products import MatrixProduct
 
@@ -31,8 +32,12 @@ def staged_epilogue(
     phase: str | None,
     vector: int,
     finish: Callable[[Node, Node, Node, Node], Body],
+    spare_registers: int,
 ) -> Body:
-    """Runs finish(row, column, total, guard) over the tile, on `vector` neighbours at once, within `room` bytes."""
+    """Runs finish(row, column, total, guard) over the tile, on `vector` neighbours at once, within `room` bytes.
+
+    What `finish` loads from device memory is loaded ahead of time, as far as it fits `spare_registers`.
+    """
     layout, unit, dtype = product.shape.layout, product.unit, product.totals.dtype
     down, across = layout.rows.parts, layout.columns.parts
 
@@ -51,15 +56,14 @@ def staged_epilogue(
     top = ix.linearised((depth_part, row_part, i, ix.ZERO), (1, down, high, unit.rows))
     corner = ix.add(ix.mul(top, stride), ix.linearised((column_part, j, ix.ZERO), (1, wide, unit.columns)))
 
-    def store_strip(number: int) -> Body:
+    def store_strip(number: int, copies: Body) -> Body:
         """Each strip has code of its own, since fragments in registers can be selected only by constants."""
         strip_row, strip_column = map(ix.const, divmod(number, counts[1]))
         slot = ix.linearised((strip_row, i, strip_column, j), (1, high, counts[1], wide))
         move = FragmentMove(product.accumulator, slot, staging, corner, ix.const(stride), store=True)
         # Subgroups beyond the layout have only repeated its work.
-        wanted = build.all_of((build.binary(Op.EQ, current, ix.const(number)), ix.less(group.rank, layout.threads)))
-        moves = unrolled(i, unrolled(j, (move,)))
-        return moves if wanted is ix.TRUE else (If(wanted, moves),)
+        moves = _only_if(ix.less(group.rank, layout.threads), unrolled(i, unrolled(j, (move,))))
+        return _only_if(build.binary(Op.EQ, current, ix.const(number)), moves + copies)
 
     def read_back(line: Node, position: Node, guard: Node) -> Body:
         (part_row, row), (part_column, column) = ix.digits(line, (down, height)), ix.digits(position, (across, width))
@@ -73,6 +77,15 @@ def staged_epilogue(
             guard,
         )
 
-    stores = [each for number in range(counts[0] * counts[1]) for each in store_strip(number)]
-    body = (*stores, Barrier(), *cooperatively(group, down * height, across * width, gcd(vector, width), read_back))
-    return (For(current, ix.const(current.hi + 1), (*body, Barrier())),) if isinstance(current, Local) else body
+    finishing = cooperatively(group, down * height, across * width, gcd(vector, width), read_back)
+    hoisted = hoist_loads(finishing, current, spare_registers)
+    stores = [each for number, copies in enumerate(hoisted.copies) for each in store_strip(number, copies)]
+    body = (*stores, Barrier(), *hoisted.body)
+    if isinstance(current, Local):
+        body = (For(current, ix.const(current.hi + 1), (*body, Barrier())),)
+    # A staging buffer with a phase lies over the operands, which slower subgroups may still be reading.
+    return (*hoisted.loads, Barrier(), *body) if phase else hoisted.loads + body
+
+
+def _only_if(condition: Node, body: Body) -> Body:
+    return body if condition is ix.TRUE else (If(condition, body),)

@@ -221,8 +221,19 @@ class OperandLoader:
         if from_registers:
             return LoadedOperand(operand, for_each_held(layout, group.rank, slow, fast, fill_held), is_staged=True)
         is_packed = reads_along_depth and self._is_packed(chunk)
-        filled = cooperatively(group, slow, fast, chunk, fill, for_fragments, is_packed)
+        # Where vectors can't be loaded, neighbouring threads take neighbouring elements, so that their loads coalesce.
+        lanes = 1 if not for_fragments and self._is_misaligned(reads_along_depth, chunk) else chunk
+        filled = cooperatively(group, slow, fast, lanes, fill, for_fragments, is_packed)
         return LoadedOperand(operand, filled, is_staged=True)
+
+    def _is_misaligned(self, along_depth: bool, lanes: int) -> bool:
+        """Whether this is a plain matrix of 32-bit values, whose lines are known not to start on whole vectors."""
+        if self.factor.op is not Op.CALL or self.factor.dtype.itemsize != 4:
+            return False
+        line = ix.variable("at", (self.outer if along_depth else self._depth).extent, INNERMOST)
+        value = self._value(line, ix.ZERO) if along_depth else self._value(ix.ZERO, line)
+        loads = [node for node in walk((value,)) if isinstance(node, Load) and node.buffer.space is Space.GLOBAL]
+        return any((ix.coefficient_of(load.index, line) or 0) % lanes for load in loads)
 
     def _is_packed(self, lanes: int) -> bool:
         """Whether a vector along the depth is unpacked from a few words, so that its first two elements share loads."""

@@ -66,7 +66,24 @@ class ScalarProduct:
             term = build.binary(Op.MUL, *[build.cast(self.totals.dtype, factor) for factor in factors])
             return (Store(self.totals, slot, (build.binary(Op.ADD, build.load(self.totals, slot), term),)),)
 
-        return unrolled(k, self.for_each_total(step)), ()
+        # Every other row runs backwards, so that each multiplication shares an operand with the one before it.
+        rows, columns = self._held_positions()
+        steps: list[Statement] = []
+        for i, row in enumerate(rows):
+            for j in range(len(columns)) if i % 2 else reversed(range(len(columns))):
+                steps += step(row, columns[j], ix.const(i * len(columns) + j))
+        return unrolled(k, tuple(steps)), ()
+
+    def _held_positions(self) -> list[list[Node]]:
+        """The rows of the tile that this thread holds, and then its columns."""
+        layout, positions = self.shape.layout, []
+        _, *place = layout.position_of(self.rank)
+        sides = (layout.rows, self._held_rows), (layout.columns, self._held_columns)
+        for (axis, count), part, lane in zip(sides, place[:2], place[2:]):
+            radices = (1, count // axis.vector, axis.lanes, axis.vector)
+            digits = [(part, ix.const(n // axis.vector), lane, ix.const(n % axis.vector)) for n in range(count)]
+            positions.append([ix.linearised(each, radices) for each in digits])
+        return positions
 
     def end_in_totals(self) -> Body:
         return ()

@@ -7,6 +7,8 @@ for each K-tile:
     fetch the next K-tile into registers
     acc += A @ B, from shared memory
 out = epilogue(acc)
+
+A large tile may fetch two K-tiles ahead instead. `tile_occupancy.py` says when.
 """
 
 from __future__ import annotations
@@ -17,7 +19,7 @@ from pumice.runtime.format.program import CHUNK_BYTES
 
 from ...ir import build
 from ...ir import index as ix
-from ...ir.node import Node
+from ...ir.node import Node, Op
 from ...ir.statements import Barrier, Body, For, If, Store, map_expressions
 from ..describe.description import KernelLoop
 from .access import Iteration
@@ -25,8 +27,9 @@ from .barriers import joined
 from .distributed import DistributedStorage
 from .long_sums import summed_in_f32, with_bounded_error
 from .loops import INNERMOST, loop_around
-from .prefetch import fetch_for, split_fill
+from .prefetch import fetch_for, fetch_next, split_fill
 from .tile_epilogue import staged_epilogue
+from .tile_occupancy import MIN_K_TILES_TO_FETCH_TWO, TileOccupancy
 from .tile_operands import LoadedOperand, OperandLoader, PlacedTile, TileLoops, left_and_right_factors
 from .tile_products import MatrixProduct, ScalarProduct
 
@@ -54,6 +57,9 @@ def emit_tile(tile: PlacedTile) -> Body:
     buffers = instance.operand_buffers if k_tiles.repeats else 1
     left = OperandLoader(tile, shape, a, row, is_left=True).load(buffers)
     right = OperandLoader(tile, shape, b, column, is_left=False).load(buffers)
+    is_patch = (shape.layout.rows.lanes, shape.layout.columns.lanes) == (4, 8) and instance.group.size % 32 == 0
+    if is_patch and not shape.unit and not ends_in_registers:
+        rank = _lanes_in_z_order(rank, instance.group.size)
     product = (MatrixProduct if shape.unit else ScalarProduct)(shape, rank, function.name, function.dtypes[0])
 
     def begin(at_row: Node, at_column: Node, slot: Node) -> Body:
@@ -70,27 +76,56 @@ def emit_tile(tile: PlacedTile) -> Body:
     start = product.for_each_total(begin) + product.start_at_totals() if starts_at_initial else product.start_at_zero()
     staged_bytes = sum(int(each.operand.buffer.nbytes) for each in (left, right) if each.is_staged)
     uses_shared = staged_bytes > 0
+    occupancy = TileOccupancy(
+        memory.kernel.target, memory.kernel.workgroup.group.size, int(product.totals.size), staged_bytes
+    )
     if isinstance(product, MatrixProduct) and not ends_in_registers:
-        end, uses_shared = _epilogue_through_shared(tile, product, staged_bytes, finish), True
+        end, uses_shared = _epilogue_through_shared(tile, product, occupancy, finish), True
     else:
         end = product.end_in_totals() + product.for_each_total(finish_held)
     # If anything follows, it must not overwrite the shared memory that slower threads are still reading.
     is_last = not instance.outer and not any(loop.repeats for loop in TileLoops.of(instance).outer)
-    loop = _main_loop(k_tiles, left, right, product, buffers)
+    is_long = k_tiles.extent.op is Op.CONST and int(k_tiles.extent) >= MIN_K_TILES_TO_FETCH_TWO
+    is_simple = shape.unit and left.is_staged and right.is_staged and buffers == 1 and _is_plain_product(tile, a, b)
+    k_tile_bytes = (shape.rows + shape.columns) * shape.depth * a.dtype.itemsize
+    if is_long and is_simple and not tile.reads_registers(a, b) and occupancy.can_fetch_two_ahead(k_tile_bytes):
+        loop = _main_loop_two_ahead(k_tiles, left, right, product)
+    else:
+        loop = _main_loop(k_tiles, left, right, product, buffers)
     loop = with_bounded_error(loop, summed_in_f32(nest.stage, (product.accumulator,)), instance, memory)
     return joined((start, loop, end, (Barrier(),) if uses_shared and not is_last else ()))
 
 
 def _epilogue_through_shared(
-    tile: PlacedTile, product: MatrixProduct, staged_bytes: int, finish: Callable[[Node, Node, Node, Node], Body]
+    tile: PlacedTile,
+    product: MatrixProduct,
+    occupancy: TileOccupancy,
+    finish: Callable[[Node, Node, Node, Node], Body],
 ) -> Body:
     """Where shared memory can be reused, the staging buffer lies over the operands, after a barrier."""
-    room = tile.memory.spare_shared_bytes - (0 if tile.can_overlap else staged_bytes)
-    # A staging buffer larger than the operands would only crowd other workgroups out of the compute unit.
-    room = min(room, max(staged_bytes, _SMALL_STAGING_BYTES))
+    staged_bytes = occupancy.staged_bytes
+    # A staging buffer larger than the operands would only crowd other workgroups off the compute unit, if it has any.
+    is_alone = occupancy.workgroups_by_shared_memory == 1 and not tile.instance.outer
+    wanted = max(staged_bytes, 3 * occupancy.target.max_shared_bytes // 4 if is_alone else _SMALL_STAGING_BYTES)
+    room = min(wanted, tile.memory.spare_shared_bytes - (0 if tile.can_overlap else staged_bytes))
     vector = CHUNK_BYTES // min(4, *[dtype.itemsize for dtype in tile.instance.nest.destination.dtypes])
-    body = staged_epilogue(product, tile.instance.group, room, "result" if tile.can_overlap else None, vector, finish)
-    return (Barrier(), *body) if tile.can_overlap else body
+    phase = "result" if tile.can_overlap else None
+    return staged_epilogue(product, tile.instance.group, room, phase, vector, finish, occupancy.epilogue_registers)
+
+
+def _lanes_in_z_order(rank: Node, threads: int) -> Node:
+    """Renumbers each patch of 4 × 8 threads so that four neighbours make a square of 2 × 2.
+
+    Both operands' vectors are then read by pairs of neighbours, which shared memory serves as one read.
+    """
+    patch, row_pair, column, row = ix.digits(rank, (threads // 32, 2, 8, 2))
+    return ix.linearised((patch, row_pair, row, column), (1, 2, 2, 8))
+
+
+def _is_plain_product(tile: PlacedTile, a: Node, b: Node) -> bool:
+    """Whether both operands are 16-bit arrays that are read as they are, along one summed axis."""
+    summed = [axis for axis in tile.instance.nest.stage.axes if axis.reduction and axis.span.extent is not ix.ONE]
+    return len(summed) == 1 and all(each.op is Op.CALL and each.dtype.itemsize == 2 for each in (a, b))
 
 
 def _contiguous_stores(tile: PlacedTile, loop: KernelLoop) -> int:
@@ -117,7 +152,7 @@ def _main_loop(
     before_commit: Body = (Barrier(),) if buffers == 1 and k_tiles.repeats else ()
     var, extent = k_tiles.var, k_tiles.extent
     if not rest or not k_tiles.repeats:
-        first, ahead = (fetch_for(step, fetch, var, extent) for step in (ix.ZERO, ix.add(var, 1)))
+        first, ahead = fetch_for(ix.ZERO, fetch, var, extent), fetch_next(fetch, var, extent)
         return first + loop_around(k_tiles, joined((commit, after_commit, ahead, reading, rest, before_commit)))
 
     def at(step: Node, body: Body) -> Body:
@@ -133,3 +168,30 @@ def _main_loop(
     start = at(ix.ZERO, fetch + commit) + at(ix.minimum(1, last), fetch)
     body = joined((start, after_commit, (loop,), at(last, reading), rest))
     return body if last.lo >= 0 else (If(ix.nonnegative(last), body),)
+
+
+def _main_loop_two_ahead(
+    k_tiles: KernelLoop, left: LoadedOperand, right: LoadedOperand, product: ScalarProduct
+) -> Body:
+    """Like `_main_loop`, with two sets of registers that take turns. So each iteration covers two K-tiles.
+
+    Step t fetches K-tile t + 2, multiplies K-tile t, and commits K-tile t + 1, which was fetched in the step before.
+    """
+    reading, rest = product.multiply(left.operand, right.operand)
+    fill, targets = joined((left.fill, right.fill)), [left.operand.buffer, right.operand.buffer]
+    fetches, commits = zip(split_fill(fill, targets), split_fill(fill, targets))
+    last, wait = int(k_tiles.extent) - 1, (Barrier(holds_loads=True),)
+
+    def at(step: ix.Index, body: Body) -> Body:
+        return map_expressions(body, build.substitution({k_tiles.var: ix.const(step)}))
+
+    def multiply(step: Node, commit: Body) -> Body:
+        return joined((at(step, reading), wait, at(ix.add(step, 1), commit), rest, wait))
+
+    pair, steps = ix.variable(k_tiles.name, last // 2, INNERMOST - 1), Body()
+    for turn in (0, 1):
+        step = ix.add(ix.mul(pair, 2), turn)
+        steps += at(ix.minimum(ix.add(step, 2), last), fetches[turn]) + multiply(step, commits[1 - turn])
+    start = at(0, fetches[0]) + at(1, fetches[1]) + at(0, commits[0])
+    odd_step = multiply(ix.const(last - 1), commits[1]) if last % 2 else ()
+    return joined((start, wait, (For(pair, ix.const(last // 2), steps),), odd_step, at(last, reading), rest))

@@ -46,7 +46,10 @@ def schedule_matmul(context: SchedulingContext, nest: FusedNest) -> None:
         if read is not None and not is_k_major[side]:
             is_k_major[side] = _transpose_once(context, nest, product, read, k_axes[-1])
     operands = describe_operands(context, nest, product, (is_k_major[0], is_k_major[1]))
-    problem = MatmulProblem(*product.counts(sizes), sizes.count(k_axes[:-1]) * innermost, innermost, operands)
+    depth = sizes.count(k_axes[:-1]) * innermost
+    are_arrays = all(isinstance(before_widening(factor), Call) for factor in product.factors)
+    is_plain = are_arrays and [fixed_extent(axis) for axis in k_axes if fixed_extent(axis) != 1] == [depth]
+    problem = MatmulProblem(*product.counts(sizes), depth, innermost, operands, is_plain)
     configs = ranked_configs(problem, context.target, _CONFIGS_TO_TUNE) if context.model.has_cheap_barriers else []
     if not configs:
         return schedule_reduction(context, nest)

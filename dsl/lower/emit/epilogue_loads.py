@@ -1,0 +1,70 @@
+"""Load hoisting for an epilogue: issues the loads of all its strips before the first, so that it waits for them once.
+
+                                             r0 = residual[0]; r1 = residual[1]
+    for strip in 2:                          for strip in 2:
+        out[strip] = f(residual[strip])  ->      r = r0 if strip == 0 else r1
+                                                 out[strip] = f(r)
+
+A large tile has its compute unit to itself, so nothing else would run while each strip waited for device memory. The
+main loop has just ended, which frees the registers of its operands. The arithmetic stays in the loop, and isn't copied.
+"""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import NamedTuple
+
+from ...ir import build
+from ...ir import index as ix
+from ...ir import statements as st
+from ...ir.buffers import Buffer, Load, Space
+from ...ir.node import Node, Op, walk
+
+
+class HoistedLoads(NamedTuple):
+    loads: st.Body  # These go before the loop.
+    copies: list[st.Body]  # For each strip, these hand it its own values.
+    body: st.Body
+
+
+def hoist_loads(body: st.Body, strip: Node, registers: int) -> HoistedLoads:
+    """`body` is a list of vectorized loops. Loads are taken out of it for as long as they fit so many `registers`."""
+    strips = [build.substitution({} if strip is ix.ZERO else {strip: ix.const(n)}) for n in range(strip.hi + 1)]
+    written = set(map(st.written_buffer, st.walk_statements(body)))
+    hoisted: dict[Node, Buffer] = {}
+    loads: list[st.Statement] = []
+    copies: list[list[st.Statement]] = [[] for _ in strips]
+    rewritten: list[st.Statement] = []
+    for vector in body:
+        replacements: dict[Node, Node] = {}
+        for load in _movable_loads(vector, written):
+            assert isinstance(vector, st.For)
+            values = [at(load) for at in strips]
+            new = [value for value in dict.fromkeys(values) if value not in hoisted]  # Strips may share a bias.
+            current = Buffer(f"{load.buffer.name}.early", load.dtype, Space.REGISTER, vector.extent, packed=True)
+            if (needed := len(new) * -(-int(current.nbytes) // 4)) > registers:
+                continue
+            registers -= needed
+            for value in new:
+                hoisted[value] = replace(current)
+                loads.append(_copy(vector, hoisted[value], value))
+            for own, value in zip(copies, values):
+                own.append(_copy(vector, current, build.load(hoisted[value], vector.var)))
+            replacements[load] = build.load(current, vector.var)
+        rewritten += st.map_expressions((vector,), build.substitution(replacements))
+    return HoistedLoads(tuple(loads), [tuple(own) for own in copies], tuple(rewritten))
+
+
+def _movable_loads(vector: st.Statement, written: set[Buffer | None]) -> list[Load]:
+    """Its loads of device memory that doesn't change, at places that no data decides."""
+    if not isinstance(vector, st.For) or not all(isinstance(each, st.Store | st.Atomic) for each in vector.body):
+        return []
+    nodes = list(walk(st.expressions(vector.body)))
+    if any(node.op is Op.WHILE_LOOP for node in nodes):  # A load in there may use the loop's own variables.
+        return []
+    loads = [node for node in nodes if isinstance(node, Load) and not any(arg.is_opaque for arg in node.args)]
+    return [load for load in loads if load.buffer.space is Space.GLOBAL and load.buffer not in written]
+
+
+def _copy(vector: st.For, registers: Buffer, value: Node) -> st.For:
+    return replace(vector, body=(st.Store(registers, vector.var, (value,)),))
