@@ -75,6 +75,7 @@ class ModelDefinition:
         samplers = (
             sampling.top_k(model.logits),
             sampling.top_p(model.logits),
+            sampling.top_small_k(model.logits),
             sampling.sample(model.logits, model.token),
         )
         self.module, self.estimates = pu.Module(name, [*entries, *samplers]), {"T": model.chunk}

@@ -17,6 +17,7 @@ from numpy.typing import NDArray
 from .attention import EARLY_POSITIONS
 from .checkpoint import Checkpoint
 from .loading import LOGITS_ROWS, ModelDefinition
+from .sampling import SMALL_K
 from .tokenizer import Messages, TextCodec
 
 # On a GPU, this many tokens are queued ahead of the one that is being read, so that it never waits for Python.
@@ -123,10 +124,8 @@ class LanguageModel:
         _require("seed", seed, int, 0, 2**64 - 1)
 
         def sample(position: int) -> Any:
-            if temperature and 0 < top_k < self.vocabulary:
-                self._entries["top_k"].submit(top_k)
-            if temperature and top_p < 1:
-                self._entries["top_p"].submit(top_p, temperature)
+            if temperature:
+                self._truncate(top_k, top_p, temperature)
             return self._entries["sample"].submit(temperature, seed, position)
 
         stops = frozenset(self.stop_tokens if stop_tokens is None else stop_tokens)
@@ -176,6 +175,15 @@ class LanguageModel:
                     "Finish one generation before the next, or load the model twice."
                 )
         statistics.ended_by = "max_tokens" if statistics.new_tokens == max_tokens else "context"
+
+    def _truncate(self, top_k: int, top_p: float, temperature: float) -> None:
+        if 0 < top_k <= SMALL_K:
+            self._entries["top_small_k"].submit(top_k, top_p, temperature)
+            return
+        if 0 < top_k < self.vocabulary:
+            self._entries["top_k"].submit(top_k)
+        if top_p < 1:
+            self._entries["top_p"].submit(top_p, temperature)
 
     def _decode(self, position: int) -> None:
         is_early = position < EARLY_POSITIONS and "decode_early" in self._entries

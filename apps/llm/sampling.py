@@ -6,8 +6,9 @@ import math
 
 import pumice as pu
 
-v, j = pu.vars("v j")  # A token of the vocabulary, and a digit.
-_DIGIT_BITS = 4
+v, j = pu.vars("v j")  # A token, and a digit or a chunk of tokens.
+SMALL_K = 64
+_DIGIT_BITS, _CHUNK = 4, 64
 
 
 def sample(logits: pu.State, token: pu.State) -> pu.Pipeline:
@@ -41,6 +42,36 @@ def top_p(logits: pu.State) -> pu.Pipeline:
     odds[v] = pu.exp((logits[v] - largest[()]) / temperature)
     total[()] = pu.sum(odds[r], r)
     return pu.Pipeline("top_p", [p, temperature], [], updates=[_keep_likeliest(logits, odds, p * total[()])])
+
+
+def top_small_k(logits: pu.State) -> pu.Pipeline:
+    """`top_k` and then `top_p`, in far fewer dispatches, for a `k` of at most `SMALL_K`.
+
+    So few tokens are all within the `SMALL_K` chunks of the vocabulary that have the largest maxima. Those chunks are
+    short enough to compare each of their tokens with every other.
+    """
+    k, p, temperature = pu.Param("k", pu.i32), pu.Param("p", pu.f32), pu.Param("temperature", pu.f32)
+    chunks, padded = math.ceil(logits.shape[0] / _CHUNK), pu.constant_exterior(logits, -math.inf)
+    length = min(chunks, SMALL_K) * _CHUNK
+    element, chunk, r = pu.RVar("element", _CHUNK), pu.RVar("chunk", chunks), pu.RVar("r", length)
+    largest, rank, ranked = pu.Func("largest"), pu.Func("rank"), pu.Func("ranked")
+    largest[j] = pu.max_over(padded[j * _CHUNK + element], element)
+    is_ahead = (largest[chunk] > largest[j]) | ((largest[chunk] == largest[j]) & (chunk < j))
+    rank[j] = pu.sum(pu.cast(pu.i32, is_ahead), chunk)
+    ranked[j] = pu.max_over(pu.select(rank[chunk] == j, chunk, 0), chunk)
+
+    shortlist, odds, ahead, odds_ahead = map(pu.Func, ("shortlist", "odds", "ahead", "odds_ahead"))
+    shortlist[v] = padded[pu.clamp(ranked[v // _CHUNK], 0, chunks - 1) * _CHUNK + v % _CHUNK]
+    odds[v] = pu.exp((shortlist[v] - largest[pu.clamp(ranked[0], 0, chunks - 1)]) / temperature)
+    ahead[v] = pu.sum(pu.cast(pu.i32, shortlist[r] > shortlist[v]), r)
+    odds_ahead[v] = pu.sum(pu.select(shortlist[r] > shortlist[v], odds[r], 0), r)
+
+    total, threshold, truncated = pu.Func("total"), pu.Func("threshold"), pu.Func("truncated", updates=logits)
+    total[()] = pu.sum(pu.select(ahead[r] < k, odds[r], 0), r)
+    is_needed = (odds_ahead[r] < p * total[()]) | (ahead[r] == 0) | (p >= 1)
+    threshold[()] = pu.min_over(pu.select((ahead[r] < k) & is_needed, shortlist[r], math.inf), r)
+    truncated[v] = pu.select(truncated[v] < threshold[()], -math.inf, truncated[v])
+    return pu.Pipeline("top_small_k", [k, p, temperature], [], updates=[truncated])
 
 
 def _keep_likeliest(logits: pu.State, weights: pu.Func, needed: pu.Expr) -> pu.Func:

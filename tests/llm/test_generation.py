@@ -12,6 +12,7 @@ from click.testing import CliRunner
 from llm.tiny_models import random_tokens, reference_logits, tiny_model, tiny_tokenizer
 from pumice.apps.cli import main
 from pumice.apps.llm import LanguageModel
+from pumice.apps.llm.sampling import SMALL_K, top_small_k
 
 PROMPT = random_tokens(12)
 
@@ -20,17 +21,31 @@ def generated(model, tokens=PROMPT, **options):
     return list(model.generate_tokens(tokens, **{"max_tokens": 10, "stop_tokens": ()} | options))
 
 
-@pytest.mark.parametrize(("k", "p"), [(1, 1), (7, 1), (299, 1), (0, 0), (0, 0.3), (0, 0.99), (40, 0.8)])
+@pytest.mark.parametrize(
+    ("k", "p"), [(1, 1), (7, 1), (299, 1), (0, 0), (0, 0.3), (0, 0.99), (40, 0.8), (5, 0), (99, 0.8)]
+)
 def test_top_k_and_top_p_keep_the_tokens_that_transformers_keeps(tiny, k, p):
     logits = np.random.default_rng(k).normal(0, 3, tiny.vocabulary).astype(np.float32)
     tiny._entries.state["logits"], expected = logits, torch.tensor(logits[None] / 1.5)
+    tiny._truncate(k, p, 1.5)
     if k:
-        tiny._entries["top_k"](k)
         expected = transformers.TopKLogitsWarper(k)(None, expected)
     if p < 1:
-        tiny._entries["top_p"](p, 1.5)
         expected = transformers.TopPLogitsWarper(p)(None, expected)
     np.testing.assert_array_equal(tiny._entries.state["logits"].numpy(), np.where(expected[0].isinf(), -np.inf, logits))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("arrange", [np.array, np.sort, np.round])
+def test_a_small_top_k_of_a_real_vocabulary(arrange, device):
+    """Sorting puts the likeliest tokens in few chunks, the last of which is partial. Rounding makes ties."""
+    logits = arrange(np.random.default_rng(0).normal(0, 3, 151_669).astype(np.float32))
+    truncate = pu.compile(top_small_k(pu.State("logits", pu.f32, logits.shape)), device=device)
+    for k in (1, 20, SMALL_K):
+        truncate.state["logits"] = logits
+        truncate(k, 1, 0.7)
+        expected = np.where(logits >= np.sort(logits)[-k], logits, -np.inf)
+        np.testing.assert_array_equal(truncate.state["logits"].numpy(), expected)
 
 
 def test_samples_follow_the_softmax(tiny):

@@ -13,10 +13,8 @@ MESSAGES = [{"role": "user", "content": "Pumice is a rough, porous glass. Why ca
 
 @pytest.mark.slow
 def test_smollm2_gives_the_tokens_logits_and_reply_of_transformers(device):
-    model, tokenizer = (
-        llm.load(NAME, device=device, activations="f32"),
-        transformers.AutoTokenizer.from_pretrained(NAME),
-    )
+    model = llm.load(NAME, device=device, activations=None if device.target.is_cpu else "f32")
+    tokenizer = transformers.AutoTokenizer.from_pretrained(NAME)
     original = transformers.AutoModelForCausalLM.from_pretrained(NAME, dtype=torch.float32).requires_grad_(False)
     tokens = model.encode(MESSAGES)
     assert tokens == tokenizer.apply_chat_template(MESSAGES, add_generation_prompt=True)["input_ids"]
