@@ -23,6 +23,9 @@ from ..templates.loops import LoopVar, trip_count
 _KEYS, _MAX_DEPTH = range(64, 513), 256
 _THREADS, _LANES = 512, 8
 _REGISTERS_PER_VECTOR = 12
+_PARTS = (
+    4  # Where compute units would idle, this many workgroups share a query's columns. Each computes all its scores.
+)
 
 
 @dataclass
@@ -66,11 +69,15 @@ def _is_fixed_reduction(nest: FusedNest) -> bool:
 def schedule_short_attention(context: SchedulingContext, nest: FusedNest, kernel: ShortAttention) -> None:
     machine, loops, (query, column, key) = context.machine, context.loops(nest), nest.axes
     threads = min(_THREADS, machine.max_threads, machine.max_reduction_threads)
-    columns, lanes = loops.split_lanes(loops[column], min(context.vector_width(nest, column), _LANES))
+    blocks, columns, widest = [loops[query]], loops[column], _LANES
+    if _PARTS * loops[query].extent <= machine.compute_units and columns.extent % (_PARTS * _LANES) == 0:
+        part, columns = loops.split(columns, columns.extent // _PARTS, "column", "part")
+        blocks, widest = [*blocks, part], _LANES // _PARTS
+    columns, lanes = loops.split_lanes(columns, min(context.vector_width(nest, column), widest))
     width = min(ceil_power(columns.extent), threads)
     once, across = loops.split(columns, width, "across")
     steps, sharers = loops.split(loops[key], min(threads // width, floor_power(loops[key].extent)), "sharer")
-    loops.bind([loops[query]], [sharers, across], [once, steps], _if_short(context, once, steps), lanes)
+    loops.bind(blocks, [sharers, across], [once, steps], _if_short(context, once, steps), lanes)
     loops.stage.load_early()
 
     _bind_scores(context, kernel.scores, context.sizes.extent(key), sharers.extent * width)
@@ -79,7 +86,7 @@ def schedule_short_attention(context: SchedulingContext, nest: FusedNest, kernel
         steps, lane = inner.split(inner[each.axes[-1]], min(machine.subgroup_threads, threads), "lane")
         inner.bind([], [lane], [steps], _if_short(context, steps))
     for each in (kernel.scores, *kernel.statistics):
-        context.schedule[each.output.source].compute_at(loops.stage, loops[query].var).store_in("shared")
+        context.schedule[each.output.source].compute_at(loops.stage, blocks[-1].var).store_in("shared")
 
 
 def _bind_scores(context: SchedulingContext, nest: FusedNest, count: int, threads: int) -> None:

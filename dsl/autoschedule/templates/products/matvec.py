@@ -8,6 +8,10 @@ and multiplies several rows by it, and the small stages on either side join the 
     out[n] = silu(gate[n]) * up[n]                    the workgroup goes on to its own rows of this
 
 With packed weights, a thread's run is a block that has one scale, which `hoist_factors` takes out of the sum.
+
+A vector that is normalised or long costs much to prepare. Then there are only as many workgroups as the device runs at
+once. Each is persistent: it loops over its rows, and loads the next weights while it multiplies the current ones. So
+that this loop has no barrier, each subgroup leaves its own sums in shared memory, and those are added up afterwards.
 """
 
 from __future__ import annotations
@@ -42,16 +46,26 @@ _MAX_VECTORS = 4  # A product with more than this is a matrix product.
 _MAX_ROWS = 4  # More make a kernel's code so long that fetching it costs more than the rows save.
 _NORM_OPERATIONS = 24  # What an element costs in each workgroup that recomputes a norm, with its loads and barriers.
 _BINDINGS_WITH_PROLOGUE = 12
+_RESIDENT_WORKGROUPS = 2  # How many of the largest a compute unit runs at once.
+_PERSISTENT_ROWS, _MAX_ITERATIONS, _SMALLEST_SHARE = 2, 16, 0.25
 Level = tuple[StageSchedule, Var]
 
 
 class MatvecShape(NamedTuple):
-    """A workgroup has `groups` of `threads`. Each group takes `rows` rows, of which a thread takes `run` neighbours."""
+    """A workgroup has `groups` of `threads`. Each group takes `rows` rows, of which a thread takes `run` neighbours.
+
+    A persistent workgroup does all that for several `iterations`.
+    """
 
     run: int
     threads: int
     groups: int
     rows: int
+    iterations: int = 1
+
+    @property
+    def block(self) -> int:
+        return self.iterations * self.groups * self.rows
 
 
 @dataclass(frozen=True)
@@ -107,8 +121,12 @@ def match_matvec(context: SchedulingContext, root: FusedNest, flow: Dataflow) ->
     if not (own or found):
         return None
     first = own or found[0]
-    shape = _choose_shape(context, root, first, any(_statistics(context, each, flow) for each in first.vectors))
-    block = shape.groups * shape.rows
+    has_prologue = any(_statistics(context, each, flow) for each in first.vectors)
+    readers = {reader for vector in first.vectors for reader in flow.readers.get(vector, ())}
+    siblings = readers - {root, *[each.nest for each in found]}
+    sibling_rows = sum(context.sizes.count(each.pure_axes) for each in siblings)
+    shape = _choose_shape(context, root, row, first, has_prologue, sibling_rows)
+    block = shape.block
     inner = [each for each in found if not first.sharing and _stays_within(context, root, row, block, each)]
     products = [*inner, own] if own else inner
     vectors = dict.fromkeys(vector for each in products for vector in each.vectors)
@@ -174,7 +192,7 @@ def settle_prologue(
     """The nests that need no kernel, if recomputing `vector` in all its readers' workgroups is cheaper than one."""
     takers, sizes = [kernel for kernel in kernels if vector in kernel.prologues], context.sizes
     served = {each.nest for kernel in takers for each in kernel.products}
-    workgroups = sum(sizes.count(each.root.pure_axes) / (each.shape.groups * each.shape.rows) for each in takers)
+    workgroups = sum(sizes.count(each.root.pure_axes) / each.shape.block for each in takers)
     is_cheaper = _beats_a_dispatch(context, workgroups * sizes.points(vector.output))
     is_alone = all(len(kernel.prologues) == 1 for kernel in takers)
     if takers and is_cheaper and is_alone and served.issuperset(flow.readers[vector.output]):
@@ -188,7 +206,10 @@ def _beats_a_dispatch(context: SchedulingContext, recomputed_elements: float) ->
     return recomputed_elements * _NORM_OPERATIONS < context.machine.dispatch_cost
 
 
-def _choose_shape(context: SchedulingContext, root: FusedNest, first: Matvec, has_prologue: bool) -> MatvecShape:
+def _choose_shape(
+    context: SchedulingContext, root: FusedNest, row: Axis, first: Matvec, has_prologue: bool, sibling_rows: int
+) -> MatvecShape:
+    """`sibling_rows` are those of other kernels that multiply the same vector, and so run beside this one."""
     machine, sizes = context.machine, context.sizes
     depth, vectors = sizes.extent(first.depth), sizes.count(first.sharing)
     total_rows, most = sizes.count(root.pure_axes) // vectors, min(machine.max_reduction_threads, 512)
@@ -216,29 +237,69 @@ def _choose_shape(context: SchedulingContext, root: FusedNest, first: Matvec, ha
         for each, rounds, groups, rows in product(runs, (1, 2, 4, 7, 8), (1, 2, 4, 8), (1, 2, 4, 8, 16))
         if lanes <= (count := threads_for(each, rounds)) * groups <= most and rows <= 2 * most_rows
     ]
+    # A persistent thread holds the weights of two iterations, and all of its part of the vector.
+    if not first.sharing and most_rows >= 2 * _PERSISTENT_ROWS and depth <= run * threads:
+        resident, all_rows = _RESIDENT_WORKGROUPS * machine.compute_units, total_rows + sibling_rows
+        # A small sibling gets more than its share of the device, so that it isn't the last to end.
+        blocks = int(resident * max(total_rows / all_rows, _SMALLEST_SHARE) * sizes.extent(row) / total_rows)
+        iterations = min(ceil_div(sizes.extent(row), max(blocks, 1) * many * _PERSISTENT_ROWS), _MAX_ITERATIONS)
+        options.append(persistent := MatvecShape(run, threads, many, _PERSISTENT_ROWS, iterations))
+        needs_waves = all_rows * threads / most_rows > resident * most
+        saves_dispatch = has_prologue and _beats_a_dispatch(context, total_rows / persistent.block * depth)
+        is_long = threads > machine.workgroup_threads
+        if first.is_packed and iterations > 1 and needs_waves and (saves_dispatch or is_long):
+            best = persistent
     return context.choose(root, Decision.MATVEC_SHAPE, best, options)
 
 
 def schedule_matvec(context: SchedulingContext, kernel: MatvecKernel) -> None:
-    root, shape, loops = kernel.root, kernel.shape, context.loops(kernel.root)
-    block, rows = loops.split(loops[kernel.row], shape.groups * shape.rows, "row")
+    root, shape = kernel.root, kernel.shape
+    stages = {nest: context.loops(nest) for nest in (root, *[each.nest for each in kernel.products])}
+    loops, is_persistent = stages[root], shape.iterations > 1
+    # These Funcs do the multiplying.
+    products = [
+        _subgroup_sums(context, each, stages[each.nest], shape) if is_persistent else stages[each.nest].source
+        for each in kernel.products
+    ]
+    block, own_rows = loops.split(loops[kernel.row], shape.block, "row")
     sharing = [axis for each in kernel.products if each.nest is root for axis in each.sharing]
     blocks = [*loops.over(axis for axis in root.pure_axes if axis not in (kernel.row, *sharing)), block]
     level = loops.stage, block.var
-    for each in kernel.products:
-        if each.nest is root:
-            _bind_product(context, each, loops, blocks, rows, shape)
+    for each, func in zip(kernel.products, products):
+        stage = stages[each.nest]
+        outer, rows = (blocks, own_rows) if each.nest is root else ([], stage[each.row])
+        if is_persistent:
+            context.schedule[func].compute_at(*level).store_in("shared")
+            _bind_rows(stage, outer, rows, shape)
         else:
-            inner = context.loops(each.nest)
-            _bind_product(context, each, inner, [], inner[each.row], shape)
+            _bind_product(context, each, stage, outer, rows, shape)
+        if each.nest is not root:
             context.schedule[each.nest.output.source].compute_at(*level).store_in("shared")
-    if not root.reduction_axes:  # The products need more threads than it has points.
-        once, thread = loops.split(rows, max(shape.groups * shape.threads, rows.extent), "thread")
-        loops.bind(blocks, [thread], unrolled=[once])
+    if not root.reduction_axes:
+        _bind_rows(loops, blocks, own_rows, shape)
     for vector, statistics in kernel.prologues.items():
-        _schedule_prologue(context, kernel, vector, statistics, level)
-    if kernel.prologues or len(kernel.products) > 1 or not root.reduction_axes:
+        readers = [func for each, func in zip(kernel.products, products) if vector.output in each.vectors]
+        _schedule_prologue(context, shape, vector, statistics, readers, level)
+    if is_persistent or kernel.prologues or len(kernel.products) > 1 or not root.reduction_axes:
         loops.stage.load_early()
+
+
+def _bind_rows(loops: StageLoops, blocks: list[LoopVar], rows: LoopVar, shape: MatvecShape) -> None:
+    """Gives each row one thread. The products need more threads than there are rows, so the rest are idle."""
+    once, thread = loops.split(rows, max(shape.groups * shape.threads, shape.block), "thread")
+    loops.bind(blocks, [thread], unrolled=[once, *[loop for loop in loops.current if loop.reduction]])
+
+
+def _subgroup_sums(context: SchedulingContext, matvec: Matvec, merge: StageLoops, shape: MatvecShape) -> Func:
+    """Factors each subgroup's part of every row out of the product, which is left to add those up."""
+    runs, element = merge.split(merge[matvec.depth], shape.run, "element")
+    rounds, thread = merge.split(runs, shape.threads, "thread", "round")
+    subgroup, lane = merge.split(thread, min(context.machine.subgroup_threads, shape.threads), "lane", "subgroup")
+    loops, part = merge.rfactor(subgroup)
+    groups, row = loops.split(loops[matvec.row], shape.rows, "own", "group")
+    _, group = loops.split(groups, shape.groups, "group", "iteration")
+    _bind_runs(matvec, loops, [], [group, part, lane], [], [rounds, row], element)
+    return loops.source
 
 
 def _bind_product(
@@ -255,23 +316,29 @@ def _bind_product(
     # Several rounds are unrolled so that their loads are in flight together, as far as the registers allow.
     room = context.model.registers(context.target.subgroup_size) // 16
     serial, unrolled = loops.split_if_needed(rounds, min(rounds.extent, max(room // shape.rows, 1)), "burst")
-    unrolled = [*unrolled, row, *vectors]
+    _bind_runs(matvec, loops, blocks, [group, thread], serial, [*unrolled, row, *vectors], element)
+
+
+def _bind_runs(
+    matvec: Matvec, loops: StageLoops, blocks: list[LoopVar], threads: list[LoopVar], serial: list[LoopVar],
+    unrolled: list[LoopVar], element: LoopVar,
+) -> None:  # fmt: skip
     if matvec.is_packed:
-        loops.bind(blocks, [group, thread], [*serial, *unrolled, element], unrolled)
+        loops.bind(blocks, threads, [*serial, *unrolled, element], unrolled)
         loops.stage.hoist_factors(element.var)
     else:
-        loops.bind(blocks, [group, thread], serial, unrolled, [element])
+        loops.bind(blocks, threads, serial, unrolled, [element])
 
 
 def _schedule_prologue(
-    context: SchedulingContext, kernel: MatvecKernel, vector: FusedNest, statistics: list[FusedNest], level: Level
-) -> None:
-    schedule, threads = context.schedule, kernel.shape.groups * kernel.shape.threads
-    readers = [each.nest.stage.function.source for each in kernel.products if vector.output in each.vectors]
+    context: SchedulingContext, shape: MatvecShape, vector: FusedNest, statistics: list[FusedNest], readers: list[Func],
+    level: Level,
+) -> None:  # fmt: skip
+    schedule, threads = context.schedule, shape.groups * shape.threads
     clones: list[Func] = []
     for nest in (vector, *reversed(statistics)):
         source = nest.stage.function.source
-        clone = schedule.clone(source, clones or [each for each in readers if isinstance(each, Func)])
+        clone = schedule.clone(source, clones or readers)
         clones.append(clone)
         loops = StageLoops(schedule, clone, nest.stage.number, context.loops(nest).current)
         along = loops.over(context.reduction_order(nest) or nest.axes[-1:])
@@ -280,6 +347,6 @@ def _schedule_prologue(
         loops.bind([], [row.thread], row.rounds, row.unrolled, row.lanes)
         schedule[clone].compute_at(*level).store_in("shared" if nest is vector else "register")
     # Threads read runs that are a whole number of chunks apart. An odd number spreads them over all the banks.
-    chunk, run = CHUNK_BYTES // vector.output.dtypes[0].itemsize, kernel.shape.run
+    chunk, run = CHUNK_BYTES // vector.output.dtypes[0].itemsize, shape.run
     if run > chunk:
         schedule[clones[0]].pad_storage(Var(vector.output.axis_names[-1]), chunk, every=run)
