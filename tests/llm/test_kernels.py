@@ -1,8 +1,9 @@
 """What the autoscheduler makes of a model's layers."""
 
+import numpy as np
 import pumice as pu
 import pytest
-from pumice.apps.llm.attention import attend
+from pumice.apps.llm.attention import attend, attend_early
 from pumice.apps.llm.loading import ModelDefinition
 from pumice.apps.llm.random_models import random_checkpoint
 from pumice.toolkit import BarrierStep
@@ -40,3 +41,17 @@ def test_on_a_cpu_a_thread_of_attention_takes_a_whole_row():
     schedule = str(pu.autoschedule(out, target=pu.Target.named("lavapipe")))
     assert 'acc_state.compute_at(partial.first, thread).store_in("register")' in schedule
     assert "split(i, block, thread, 8)" in schedule
+
+
+@pytest.mark.slow
+def test_early_attention_shares_its_columns_among_workgroups(device):
+    inputs = pu.Input("q", pu.f16, (1, 4, 96)), pu.Input("k", pu.f16, (2, 256, 96)), pu.Input("v", pu.f16, (2, 256, 96))
+    out = attend_early(*inputs, pu.cast(pu.i32, 200), scale=0.1, window=None)
+    pipeline = pu.Pipeline("attention", inputs, out)
+    schedule = pu.autoschedule(pipeline, target=HOPPER)
+    assert "part, column, 24)" in str(schedule)
+    q, k, v = (np.random.default_rng(n).standard_normal(x.shape).astype(np.float16) for n, x in enumerate(inputs))
+    weights = np.exp(0.1 * np.einsum("he,hje->hj", np.float64(q[0]), k.repeat(2, 0)[:, :201]))
+    expected = np.einsum("hj,hje->he", weights / weights.sum(1, keepdims=True), v.repeat(2, 0)[:, :201])
+    found = pu.compile(pipeline, schedule=schedule, device=device)(q, k, v)
+    np.testing.assert_allclose(found, expected.reshape(1, -1), atol=1e-3)
