@@ -100,7 +100,9 @@ def _steps(context: SchedulingContext, blocks: ScannedBlocks, reader: FusedNest)
     followed = [step.axis for step in steps.values()]
     is_in_order = axes[-1:] == [axis for axis in followed if axis in axes][-1:]
     is_broadcast = any(axis.var not in calls[0].free for axis in axes)
-    return steps if is_in_order and not is_broadcast and len(set(followed)) == len(steps) else None
+    counter = blocks.within - 1
+    is_skewed = any(step.axis.var in calls[0].args[counter].free for d, step in steps.items() if d != counter)
+    return steps if is_in_order and not (is_broadcast or is_skewed) and len(set(followed)) == len(steps) else None
 
 
 def schedule_scan_pass(context: SchedulingContext, kernel: ScanPass) -> None:
