@@ -81,3 +81,14 @@ def test_a_dequantised_layer_multiplies_integers(operators):
     )  # fmt: skip
     assert_like_onnxruntime(layer, {"x": np.uint8(abs(floats(3, 8)) * 60)}, tolerance=1e-4)
     assert operators == {"quantized_linear": 1}
+
+
+def test_a_residual_blocks_shortcut_joins_its_last_convolution(operators):
+    block = model(
+        """(float[2, 16, 3, 4] a, float[2, 8, 5, 7] b) => (float[2, 6, 3, 4] y) {
+            last = Conv(a, v, bias)  shortcut = Conv<strides=[2, 2]>(b, w)  y = Add(last, shortcut)
+        }""",
+        v=floats(6, 16, 1, 1), w=floats(6, 8, 1, 1), bias=floats(6),
+    )  # fmt: skip
+    assert_like_onnxruntime(block, {"a": floats(2, 16, 3, 4), "b": floats(2, 8, 5, 7)})
+    assert operators["convolution"] == 1

@@ -203,6 +203,10 @@ class Operation:
     def first(self) -> Any:
         return next(iter(self.arguments.values()))
 
+    def with_first(self, value: Any) -> dict[str, Any]:
+        """Its arguments with another first one, whose name differs between PyTorch's schemas and our definitions."""
+        return self.arguments | {next(iter(self.arguments)): value}
+
     @property
     def gives_size(self) -> bool:
         """Whether its result has a size or a number that only running it can tell."""

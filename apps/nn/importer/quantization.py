@@ -91,10 +91,8 @@ def dequantize_after_views(operation: Operation, editor: Editor) -> list[Operati
         changed["axis"] = _permuted_axes(operation).index(inner.arguments["axis"] % len(result.shape))
     moved = TensorValue(f"{result.name}_integers", inner.first.dtype, result.shape)
     return [
-        replace(
-            operation, arguments=operation.arguments | {next(iter(operation.arguments)): inner.first}, result=moved
-        ),
-        replace(inner, arguments=inner.arguments | {next(iter(inner.arguments)): moved} | changed, result=result),
+        replace(operation, arguments=operation.with_first(inner.first), result=moved),
+        replace(inner, arguments=inner.with_first(moved) | changed, result=result),
     ]
 
 

@@ -69,10 +69,9 @@ def merge_shortcut(operation: Operation, editor: Editor) -> list[Operation] | No
         f"{operation.name}_inputs", result.dtype, (result.shape[0], weight.shape[1], *result.shape[2:])
     )
     steps.append(derived(operation, "aten::cat.default", {"tensors": inputs, "dim": 1}, joined))
-    merged = {
-        "input": joined,
+    merged = layers[0].with_first(joined) | {
         "weight": TensorValue.known(f"{operation.name}_weight", weight),
         "bias": TensorValue.known(f"{operation.name}_bias", bias) if biases else None,
         "stride": [1, 1],
     }
-    return [*steps, replace(layers[0], name=operation.name, arguments=layers[0].arguments | merged, result=result)]
+    return [*steps, replace(layers[0], name=operation.name, arguments=merged, result=result)]
