@@ -92,7 +92,8 @@ class VulkanBackend(base.Backend):
             [onnx.helper.make_empty_tensor_value_info(name) for name in each if name] for each in (feeds, node.output)
         ]
         graph = onnx.helper.make_graph([node], node.op_type, declared[0], declared[1])
-        opset = onnx.helper.make_opsetid(node.domain, kwargs.get("opset_version", NEWEST_OPSET))
+        newest = min(NEWEST_OPSET, onnx.defs.onnx_opset_version())
+        opset = onnx.helper.make_opsetid(node.domain, kwargs.get("opset_version", newest))
         return cls.prepare(onnx.helper.make_model(graph, opset_imports=[opset]), device, **kwargs).run(feeds)
 
 
