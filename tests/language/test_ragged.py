@@ -311,3 +311,14 @@ def test_partial_results_past_the_extent_are_still_initialised(device):
     run = pu.compile(total, schedule=schedule, device=device)
     assert run(np.full(6, 8, np.int32)).tolist() == [37] * 6  # This leaves stale partial results behind.
     assert run(np.int32([0, 1, 2, 5, 8, -1])).tolist() == [1, 2, 4, 16, 37, 1]
+
+
+def test_an_unrolled_tail_writes_no_register_that_it_lacks(check):
+    starts, data, rows = rows_of()
+    total, out, k, s = pu.Func("total"), pu.Func("out", (ROWS,)), row(), pu.Schedule()
+    total[y] = 0
+    total[y] += values[k]
+    out[y] = total[y]
+    s[out].gpu_tile(y, yo, yi, 2)
+    s[total].compute_at(out, yi).unroll(y, 4).update(0).unroll(k, 4).unroll(y, 4)
+    check(out, s, [each.sum() for each in rows], starts, data)

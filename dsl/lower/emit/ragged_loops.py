@@ -90,8 +90,11 @@ def _predicated(body: Body, is_inside: Node, steps: Set[Node]) -> Body:
     def kept(statement: Statement) -> Statement:
         if not isinstance(statement, Store):
             return map_bodies(statement, lambda inner: tuple(map(kept, inner)))
-        (value,), old = statement.values, build.load(statement.buffer, statement.index)
-        return Store(statement.buffer, statement.index, (build.select(statement.guard, value, old),))
+        (value,), registers, slot = statement.values, statement.buffer, statement.index
+        exists = build.all_of((ix.nonnegative(slot), ix.less(slot, registers.size)))  # A tail's slots may not.
+        return Store(
+            registers, slot, (build.select(statement.guard, value, build.load(registers, slot, exists)),), exists
+        )
 
     return tuple(map(kept, map_expressions(body, build.Rewriter(rule))))
 
