@@ -10,7 +10,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable
 
-from pumice.runtime.dtypes import DType, bool_, f16, f32, i32, u32
+from pumice.runtime.dtypes import bool_, f16, f32, i32, u32
 
 from ..ir.buffers import Buffer
 from ..ir.expressions import Const, NativeCall, Sum
@@ -36,7 +36,7 @@ _DIRECT = {
     Op.EQ: (Opcode.FOrdEqual, Opcode.IEqual, Opcode.IEqual, Opcode.LogicalEqual),
     Op.NE: (Opcode.FUnordNotEqual, Opcode.INotEqual, Opcode.INotEqual, Opcode.LogicalNotEqual),
 }
-_MAY_NEGATE = frozenset({Op.NEG, Op.NOT, Op.SUB, Op.MUL, Op.XOR})
+MAY_NEGATE = frozenset({Op.NEG, Op.NOT, Op.SUB, Op.MUL, Op.XOR})
 _COLUMN = {"float": 0, "int": 1, "uint": 2, "bool": 3}
 # Float arithmetic that a driver may neither reassociate nor merge with its neighbours.
 _STRICT = {"StrictAdd": Opcode.FAdd, "StrictSub": Opcode.FSub, "StrictMul": Opcode.FMul, "StrictFma": Opcode.ExtInst}
@@ -97,7 +97,7 @@ def is_negation(node: Node) -> bool:
     """Whether a driver may simplify this integer of up to 32 bits to the negation of another."""
     if isinstance(node, Sum):
         return node.constant == 0 and max(node.coefficients) < 0
-    if node.op not in _MAY_NEGATE or not _is_narrow_integer(node.dtype):
+    if node.op not in MAY_NEGATE or not node.dtype.is_integer or node.dtype.bits > 32:
         return False
     constants = [arg.value for arg in node.args if isinstance(arg, Const)]
     if node.op is Op.SUB:
@@ -106,9 +106,15 @@ def is_negation(node: Node) -> bool:
     return has_top_bit if node.op in (Op.MUL, Op.XOR) else True
 
 
-def _is_narrow_integer(dtype: DType) -> bool:
-    """A driver takes the minimum or maximum of any of these in one 32-bit register."""
-    return dtype.is_integer and dtype.bits <= 32
+def hiding_narrow_negation(code: FunctionBuilder, node: Node, *operands: Id) -> Id:
+    """Any operator that may negate, in a kernel that negates 8- or 16-bit integers. That is hidden from the driver.
+
+    NVIDIA's driver 580 folds it into the next instruction, in a wider register, where -(-128) is 128 and doesn't wrap.
+    """
+    result: Id = RULES[node.op](code, node, *operands)
+    if node.dtype.bits >= 32 or not is_negation(node):
+        return result
+    return code.pure(Opcode.BitwiseXor, code.module.scalar(node.dtype), result, code.opaque_zero(node.dtype))
 
 
 def is_absolute_value(node: Node) -> bool:
@@ -121,11 +127,11 @@ def is_absolute_value(node: Node) -> bool:
 
 
 def extremum_beside_negations(code: FunctionBuilder, node: Node, a: Id, b: Id) -> Id:
-    """NVIDIA's driver 580 loses a sign in max(max(-a, -b), -c) on narrow integers, but not if it is made of selects.
+    """NVIDIA's driver 580 loses a sign in max(max(-a, -b), -c) on 32-bit integers, but not if it is made of selects.
 
     A saved program may run on any device, so this is used for every target.
     """
-    if not _is_narrow_integer(node.dtype):
+    if node.dtype not in (i32, u32):
         return _native_extremum(code, node, a, b)
     low, high = (a, b) if node.op is Op.MIN else (b, a)
     less = Opcode.SLessThan if node.dtype.is_signed else Opcode.ULessThan

@@ -42,9 +42,10 @@ class Survey:
                 negations.add(node)
             elif node.op in (Op.MIN, Op.MAX) and node.is_opaque and node.dtype.is_integer:
                 extrema.append(node)
+        self.negates_narrow_integers = any(node.dtype.bits < 32 for node in negations)
         if all(map(is_absolute_value, extrema)):  # Then no maximum takes the result of another.
             negations -= {node.args[1] for node in extrema}
-        self.has_negations = bool(negations)
+        self.negates_words = any(node.dtype.bits == 32 for node in negations)
         bound: set[Node] = set()
         for statement in st.walk_statements(body):
             match statement:

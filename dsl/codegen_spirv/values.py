@@ -18,7 +18,7 @@ from ..ir.expressions import Builtin, HardwareId, Shuffle
 from ..ir.index import TRUE
 from ..ir.node import Node, Op
 from ..ir.statements import KernelIR
-from .arithmetic import RULES, extremum_beside_negations, mask_beside_wide_integers
+from .arithmetic import MAY_NEGATE, RULES, extremum_beside_negations, hiding_narrow_negation, mask_beside_wide_integers
 from .cells import Cell, Packed, unpack
 from .function import FunctionBuilder
 from .launch import LaunchValues
@@ -46,8 +46,10 @@ class Values:
         self._rules[Op.LOAD], self._rules[Op.TEXEL] = self._load, self._texel
         self._rules[Op.INCREMENT] = self._increment
         self._rules[Op.LANE], self._rules[Op.SHUFFLE] = _lane, self._shuffle
-        if survey.has_negations:  # A negation can reach a minimum through a variable, where only the driver sees it.
+        if survey.negates_words:  # A negation can reach a minimum through a variable, where only the driver sees it.
             self._rules[Op.MIN] = self._rules[Op.MAX] = extremum_beside_negations
+        if survey.negates_narrow_integers:
+            self._rules |= dict.fromkeys(MAY_NEGATE, hiding_narrow_negation)
         if survey.has_wide_integers:
             self._rules[Op.AND] = self._rules[Op.MOD] = mask_beside_wide_integers
         self._known: dict[Node, Any] = {}

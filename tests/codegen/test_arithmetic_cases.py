@@ -102,16 +102,19 @@ def test_extremes_of_negated_integers(device, extremum, reference, negated):
     np.testing.assert_array_equal(pu.compile(out, device=device)(data), reference(-data, 1))
 
 
-@pytest.mark.parametrize("dtype", [pu.i8, pu.i16, pu.u16, pu.u32], ids=str)
+@pytest.mark.parametrize("dtype", [pu.i8, pu.u8, pu.i16, pu.u16, pu.u32], ids=str)
 def test_extremes_of_other_negated_types(device, dtype):
-    a, out = pu.Input("a", dtype, (512, 2)), pu.Func("out", (512,))
-    out[X] = pu.maximum(a[X, 0], -a[X, 0], a[X, 1] - 3)
-    data, compiled = (
-        np.random.default_rng(0).integers(-9, 9, (512, 2)).astype(dtype.numpy),
-        pu.compile(out, device=device),
-    )
-    np.testing.assert_array_equal(compiled(data), np.max([data[:, 0], -data[:, 0], data[:, 1] - 3], 0))
-    assert "Max" not in disassemble(compiled.program.kernels[0].spirv)
+    """NVIDIA's driver loses a sign, or forgets that the negative of a narrow type's least value wraps."""
+    a, most, least = pu.Input("a", dtype, (512, 2)), pu.Func("most", (512,)), pu.Func("least", (512,))
+    most[X] = pu.maximum(a[X, 0], -a[X, 0], a[X, 1] - 3)
+    least[X] = pu.minimum(a[X, 1] % 8, -a[X, 0])
+    rng, compiled = np.random.default_rng(0), pu.compile([most, least], device=device)
+    data = (rng.integers(-9, 9, (512, 2)) + (rng.integers(0, 2, (512, 2)) << dtype.bits - 1)).astype(dtype.numpy)
+    first, second = data.T
+    expected = np.max([first, -first, second - 3], 0), np.minimum(second % 8, -first)
+    np.testing.assert_array_equal(compiled(data), expected)
+    code = disassemble(compiled.program.kernels[0].spirv)
+    assert "Max" not in code if dtype.bits == 32 else "NumWorkgroups" in code
 
 
 @pytest.mark.parametrize("wide", [pu.i64, pu.u64])

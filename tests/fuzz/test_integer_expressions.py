@@ -33,10 +33,12 @@ def drawn(rng, kind, depth):
 
 
 def numbers(dtype, rng):
-    """Small ones, so that quotients and comparisons vary, and others of every magnitude."""
+    """Small ones, so that quotients and comparisons vary, those where a type wraps, and others of every magnitude."""
     anywhere = rng.integers(dtype.min, dtype.max, LENGTH, dtype.numpy, endpoint=True)
     small = rng.integers(-9 if dtype.is_signed else 0, 10, LENGTH, dtype.numpy)
-    return np.where(rng.random(LENGTH) < 0.6, small, anywhere >> rng.integers(0, dtype.bits, LENGTH, dtype.numpy))
+    edges = ((1 << rng.choice([7, 8, 15, 16, 31, 32, 63], LENGTH)) - rng.integers(0, 2, LENGTH)).astype(dtype.numpy)
+    others = anywhere >> rng.integers(0, dtype.bits, LENGTH, dtype.numpy)
+    return np.choose(rng.choice(3, LENGTH, p=(0.5, 0.2, 0.3)), (small, edges, others))
 
 
 def check(seed, device):
