@@ -8,6 +8,7 @@ import dis
 import inspect
 import re
 import textwrap
+from enum import Enum
 from importlib import import_module
 from pathlib import Path
 
@@ -130,7 +131,8 @@ def describe(name, value):
     if inspect.isclass(value) and issubclass(value, Exception):
         yield f"{name}({', '.join(base.__name__ for base in value.__bases__)})"
     elif inspect.isclass(value):
-        yield name + ("" if value.__name__ in NOT_CONSTRUCTED_BY_USERS else signature(value))
+        is_constructed = value.__name__ not in NOT_CONSTRUCTED_BY_USERS and not issubclass(value, Enum)
+        yield name + (signature(value) if is_constructed else "")
         for member in promised_members(value):
             yield from describe(f"{name}.{member}", getattr(value, member, None))
     else:

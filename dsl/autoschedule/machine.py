@@ -21,23 +21,10 @@ SHARED_LOAD_COST = 2
 _GATHER_COST = 6  # What a read costs in addition, if its index is computed from data.
 _TYPICAL_STEPS = 64
 _MATH_COST, _MATH_INSTRUCTIONS = 16, 56  # Special cases make such a function's code longer than it is slow.
-_CHEAP_MATH = frozenset(
-    {
-        "abs",
-        "floor",
-        "ceil",
-        "trunc",
-        "round",
-        "rint",
-        "sign",
-        "isnan",
-        "isinf",
-        "fma",
-        "lerp",
-        "strict_add",
-        "strict_mul",
-    }
-)
+_CHEAP_MATH = frozenset({
+    "abs", "floor", "ceil", "trunc", "round", "rint", "sign", "isnan", "isinf", "fma", "lerp",
+    "strict_add", "strict_mul",
+})  # fmt: skip
 _FREE = frozenset({Op.CONST, Op.SIZE, Op.PARAM, Op.LOCAL, Op.BITCAST, Op.NEG})
 
 

@@ -14,7 +14,8 @@ WIDE = [np.float32, np.float64]
 
 def test_every_function_has_a_bound():
     exported = {name for name in pu.__all__ if getattr(getattr(pu, name), "__module__", "") == "pumice.frontend.math"}
-    accurate = {name for name in exported if not name.startswith("fast_")} - {"round", "fma", "lerp"}
+    tested_elsewhere = {"round", "fma", "lerp", "strict_add", "strict_mul"}  # See test_exact_results.py.
+    accurate = {name for name in exported if not name.startswith("fast_")} - tested_elsewhere
     assert accurate == BOUNDS.keys() - {"remainder", "floor_divide"}
 
 

@@ -23,9 +23,8 @@ from ..templates.loops import LoopVar, trip_count
 _KEYS, _MAX_DEPTH = range(64, 513), 256
 _THREADS, _LANES = 512, 8
 _REGISTERS_PER_VECTOR = 12
-_PARTS = (
-    4  # Where compute units would idle, this many workgroups share a query's columns. Each computes all its scores.
-)
+# Where compute units would idle, this many workgroups share a query's columns. Each computes all its scores.
+_PARTS = 4
 
 
 @dataclass
