@@ -131,7 +131,7 @@ def extremum_beside_negations(code: FunctionBuilder, node: Node, a: Id, b: Id) -
 
     A saved program may run on any device, so this is used for every target.
     """
-    if node.dtype not in (i32, u32):
+    if node.dtype.bits != 32 or not node.dtype.is_integer:
         return _native_extremum(code, node, a, b)
     low, high = (a, b) if node.op is Op.MIN else (b, a)
     less = Opcode.SLessThan if node.dtype.is_signed else Opcode.ULessThan

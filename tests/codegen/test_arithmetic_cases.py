@@ -153,3 +153,11 @@ def test_absolute_values_alone_need_no_selects(device, has_maximum):
     data, compiled = np.random.default_rng(0).integers(-9, 9, (512, 2), np.int32), pu.compile(out, device=device)
     np.testing.assert_array_equal(compiled(data), (np.max if has_maximum else np.sum)(np.abs(data), 1))
     assert ("SMax" in disassemble(compiled.program.kernels[0].spirv)) is not has_maximum
+
+
+def test_an_index_that_is_clamped_from_negated_data(device):
+    a, out = pu.Input("a", pu.i32, (512,)), pu.Func("out", (512,))
+    out[X] = pu.repeat_edge(a)[-a[X]]
+    data, compiled = np.random.default_rng(0).integers(-600, 99, 512, np.int32), pu.compile(out, device=device)
+    np.testing.assert_array_equal(compiled(data), data[np.clip(-data, 0, 511)])
+    assert "SMax" not in disassemble(compiled.program.kernels[0].spirv)
