@@ -32,7 +32,8 @@ def _cuda_mandelbrot() -> Any:
 
 def mandelbrot_case(height: int, width: int, limit: int) -> Case:
     step, counts = np.float32(2 / height), pu.Func("counts", (height, width))
-    c = pu.complex(x * step - 2, y * step - 1)
+    corner = pu.Input("corner", pu.f32, (2,))  # With an argument on the device, the result stays there, as CUDA's does.
+    c = pu.complex(x * step + corner[0], y * step + corner[1])
     counts[y, x] = pu.while_loop(
         lambda z, _: z.real * z.real + z.imag * z.imag <= 4,
         lambda z, n: (z * z + c, n + 1),
@@ -49,13 +50,14 @@ def mandelbrot_case(height: int, width: int, limit: int) -> Case:
             z, expected = np.where(is_inside, z * z + points, z), expected + is_inside
         assert np.mean(result[rows] == expected) > 0.97  # On the edge of the set, any rounding changes the count.
 
-    def peer(torch: Any) -> object:
+    def peer(torch: Any, corner: Any) -> object:
         import cupy
 
         with cupy.cuda.ExternalStream(torch.cuda.current_stream().cuda_stream):
             return _cuda_mandelbrot()(width, step, limit, size=height * width)
 
-    return Case(f"{width}x{height}", pu.Pipeline("mandelbrot", [], counts), arguments=[], check=check, peer=peer)
+    pipeline, arguments = pu.Pipeline("mandelbrot", [corner], counts), [np.array([-2, -1], np.float32)]
+    return Case(f"{width}x{height}", pipeline, arguments=arguments, check=check, peer=peer)
 
 
 def sparse_case(rows: int) -> Case:
