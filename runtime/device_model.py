@@ -104,6 +104,9 @@ class DeviceModel:
     # Whether the driver, to save registers, may move a product's prefetch down to where it is used. If so, a large tile
     # fetches two K-tiles ahead, and has the driver leave those loads in place.
     delays_prefetches: bool
+    # Whether a branch around a prefetch keeps the driver from overlapping it with arithmetic. If so, a loop's last step
+    # fetches its own tile again. Other drivers are better off with the branch: without it, Intel's spills.
+    prefetches_without_branch: bool
 
     matrix_unit_rates: MatmulRates
     scalar_rates: MatmulRates

@@ -40,6 +40,7 @@ NVIDIA = DeviceModel(
     unrolls_reductions=True,
     unrolls_shared_loops_safely=True,
     delays_prefetches=True,
+    prefetches_without_branch=True,
     matrix_unit_rates=MatmulRates(
         multiply=8.8e-06, shared_byte=0.0049, global_byte=0.00037, global_line=0.71, subgroup_step=4.7, result=0.07,
         step_latency=360.0, multiply_latency=0.00017, shared_byte_latency=0.028, global_byte_latency=0.031,
@@ -68,6 +69,7 @@ CPU = replace(
     has_cheap_barriers=False,
     unrolls_reductions=False,
     delays_prefetches=False,
+    prefetches_without_branch=False,
 )
 
 
@@ -118,6 +120,7 @@ PORTABLE = with_speeds(
         max_unrolled_depth=16,
         unrolls_shared_loops_safely=False,
         delays_prefetches=False,
+        prefetches_without_branch=False,
     ),
     operations=100,
     memory_bytes=10,

@@ -27,7 +27,7 @@ from pumice.runtime.target import Target
 from ..lower.describe.sum_lengths import LONGEST_CHAIN
 from ..lower.emit.tile_occupancy import MIN_K_TILES_TO_FETCH_TWO
 from .candidates import CROWDED_TILE, ConfigTable, MatmulConfig, fitting_configs
-from .resources import MatmulOperands
+from .resources import THREAD_PATCH, MatmulOperands
 
 # A tile that leaves the driver no spare register is this much slower than its size suggests.
 _CROWDING = 1.15
@@ -60,8 +60,10 @@ def rank_by_rates(
     is_useful = (table.splits == 1) | (may_split & (problem.depth >= 2 * table.splits * table.depth))
     if not problem.is_plain or problem.depth < MIN_K_TILES_TO_FETCH_TWO * CROWDED_TILE.depth:
         is_useful &= ~table.is_crowded
-    if not target.model.tolerated_spills and (is_safe := is_useful & ~_has_long_sums(problem, table)).any():
-        is_useful = is_safe
+    if not target.model.tolerated_spills:
+        for may_spill in _has_long_sums(problem, table), _holds_whole_k_tile(problem, table, target):
+            if (is_safe := is_useful & ~may_spill).any():
+                is_useful = is_safe
     times = np.where(is_useful, estimate_nanoseconds(problem, table, target, rates), np.inf)
     return [table.configs[n] for n in np.argsort(times, kind="stable")[:count] if is_useful[n]]
 
@@ -71,6 +73,18 @@ def _has_long_sums(problem: MatmulProblem, tile: ConfigTable) -> NDArray[np.bool
     unit = problem.operands.unit
     additions = np.ceil(problem.depth / (tile.splits * tile.depth)) * tile.depth / (unit.depth if unit else 1)
     return np.asarray((additions > LONGEST_CHAIN) & (not problem.operands.is_integer))
+
+
+def _holds_whole_k_tile(problem: MatmulProblem, tile: ConfigTable, target: Target) -> NDArray[np.bool_]:
+    """Whether a thread could end up with too many operands in registers, because the main loop has only one step.
+
+    With no loop around it, a driver may move the arithmetic into the epilogue's branch, and leave all its loads before.
+    """
+    held = tile.rows / (tile.subgroups_down * THREAD_PATCH[0]) + tile.columns / (
+        tile.subgroups_across * THREAD_PATCH[1]
+    )
+    is_one_step = (problem.depth <= tile.splits * tile.depth) & (problem.operands.unit is None)
+    return np.asarray(is_one_step & (held * tile.depth > target.model.max_loads_per_thread))
 
 
 def estimate_nanoseconds(
@@ -121,4 +135,6 @@ def estimate_nanoseconds(
     traffic = problem.batch * (problem.rows * a_size + problem.columns * b_size) * problem.depth + outputs * a_size
     main = overlapped(full_waves * wave(occupancy) + wave(last_wave), traffic * rates.memory_byte / units)
     merge = np.where(tile.splits > 1, rates.dispatch + splits * outputs * 4 * rates.split_k_byte / units, 0)
-    return np.asarray(rates.dispatch + main * np.where(tile.is_crowded, _CROWDING, 1) + merge)
+    # Without matrix units, a tile is also crowded once its sums take half of all the unit's registers.
+    fills_unit = model.delays_prefetches and problem.operands.unit is None and 2 * results >= model.registers_per_unit
+    return np.asarray(rates.dispatch + main * np.where(tile.is_crowded | fills_unit, _CROWDING, 1) + merge)

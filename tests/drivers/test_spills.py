@@ -23,6 +23,7 @@ def check(compiler, program):
     [
         ("dg2", "matmul_f32 auto_matmul_f16 auto_matmul_f32_ragged max_filter fft_rows"),
         ("navi31", "matmul_f16 auto_conv3x3"),
+        pytest.param("tgl", "matmul_f32 auto_matmul_skinny covariance", marks=SLOW),
         ("a740", "auto_attention auto_nl_means auto_covariance"),
         pytest.param("lnl", "auto_matmul_f16_4000 conv3x3 attention", marks=SLOW),
         pytest.param("m1", "auto_covariance auto_matmul_i8 fft_rows", marks=SLOW),
@@ -59,3 +60,11 @@ def test_tiles_that_threads_share_unevenly_on_lunar_lake(rows, columns, depth):
     a, b = pu.Input("a", pu.f16, (rows, depth)), pu.Input("b", pu.f16, (columns, depth))
     with Compiler("lnl") as compiler:
         check(compiler, pu.build(linalg.Matmul(a, b, transpose_b=True).out, target=compiler.target))
+
+
+def test_a_product_with_one_k_tile_and_ragged_edges_on_intel():
+    image, weights = pu.Input("image", pu.f32, (1, 56, 56, 16)), pu.Input("weights", pu.f32, (72, 1, 1, 16))
+    bias = pu.Input("bias", pu.f32, (72,))
+    layer = linalg.Convolution(image, weights, epilogue=lambda total, *index: pu.maximum(total + bias[index[-1]], 0))
+    with Compiler("dg2") as compiler:
+        check(compiler, pu.build(layer.out, target=compiler.target))

@@ -101,7 +101,7 @@ def _fitting_blocks(context: SchedulingContext, nest: FusedNest, window: Sliding
             all(map(fixed_extent, steps))
             and sizes.count(nest.pure_axes) >= prod(points.values()) * min_fill * context.machine.busy_threads
             and operations <= model.max_unrolled_operations
-            and nest.accesses.loads(unrolled) <= model.max_loads_per_thread
+            and nest.accesses.loads(unrolled) + prod(points.values()) <= model.max_loads_per_thread
         )
 
     def merit(block: WindowBlock) -> float:

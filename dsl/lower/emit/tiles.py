@@ -15,6 +15,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
+from pumice.runtime.device_model import DeviceModel
 from pumice.runtime.format.program import CHUNK_BYTES
 
 from ...ir import build
@@ -91,7 +92,7 @@ def emit_tile(tile: PlacedTile) -> Body:
     if is_long and is_simple and not tile.reads_registers(a, b) and occupancy.can_fetch_two_ahead(k_tile_bytes):
         loop = _main_loop_two_ahead(k_tiles, left, right, product)
     else:
-        loop = _main_loop(k_tiles, left, right, product, buffers)
+        loop = _main_loop(k_tiles, left, right, product, buffers, occupancy.target.model)
     loop = with_bounded_error(loop, summed_in_f32(nest.stage, (product.accumulator,)), instance, memory)
     return joined((start, loop, end, (Barrier(),) if uses_shared and not is_last else ()))
 
@@ -139,8 +140,9 @@ def _contiguous_stores(tile: PlacedTile, loop: KernelLoop) -> int:
 
 
 def _main_loop(
-    k_tiles: KernelLoop, left: LoadedOperand, right: LoadedOperand, product: ScalarProduct, buffers: int
-) -> Body:
+    k_tiles: KernelLoop, left: LoadedOperand, right: LoadedOperand, product: ScalarProduct, buffers: int,
+    model: DeviceModel,
+) -> Body:  # fmt: skip
     staged = [each for each in (left, right) if each.is_staged]
     reading, rest = product.multiply(left.operand, right.operand)
     reading = joined((*[each.fill for each in (left, right) if not each.is_staged], reading))
@@ -152,7 +154,9 @@ def _main_loop(
     before_commit: Body = (Barrier(),) if buffers == 1 and k_tiles.repeats else ()
     var, extent = k_tiles.var, k_tiles.extent
     if not rest or not k_tiles.repeats:
-        first, ahead = fetch_for(ix.ZERO, fetch, var, extent), fetch_next(fetch, var, extent)
+        first, ahead = (fetch_for(step, fetch, var, extent) for step in (ix.ZERO, ix.add(var, 1)))
+        if model.prefetches_without_branch:
+            ahead = fetch_next(fetch, var, extent)
         return first + loop_around(k_tiles, joined((commit, after_commit, ahead, reading, rest, before_commit)))
 
     def at(step: Node, body: Body) -> Body:
