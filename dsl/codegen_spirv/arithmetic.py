@@ -106,15 +106,23 @@ def is_negation(node: Node) -> bool:
     return has_top_bit if node.op in (Op.MUL, Op.XOR) else True
 
 
-def hiding_narrow_negation(code: FunctionBuilder, node: Node, *operands: Id) -> Id:
-    """Any operator that may negate, in a kernel that negates 8- or 16-bit integers. That is hidden from the driver.
+def may_negate_narrow(node: Node) -> bool:
+    """Whether a driver may make an 8- or 16-bit negation of this, as it does of `a - (a + b)` and `a * (b >> 15)`."""
+    if node.op not in MAY_NEGATE or not node.dtype.is_integer or node.dtype.bits >= 32:
+        return False
+    is_general = node.op in (Op.SUB, Op.MUL) and not isinstance(node.args[1], Const)
+    return is_negation(node) or (node.dtype.is_signed and is_general and not isinstance(node.args[0], Const))
 
-    NVIDIA's driver 580 folds it into the next instruction, in a wider register, where -(-128) is 128 and doesn't wrap.
+
+def hiding_narrow_negation(code: FunctionBuilder, node: Node, *operands: Id) -> Id:
+    """NVIDIA's driver 580 negates 8- and 16-bit integers in a wider register, where -(-128) is 128 and doesn't wrap.
+
+    It does wrap their sums, so this adds a zero that it can't see.
     """
     result: Id = RULES[node.op](code, node, *operands)
-    if node.dtype.bits >= 32 or not is_negation(node):
+    if not may_negate_narrow(node):
         return result
-    return code.pure(Opcode.BitwiseXor, code.module.scalar(node.dtype), result, code.opaque_zero(node.dtype))
+    return code.pure(Opcode.IAdd, code.module.scalar(node.dtype), result, code.opaque_zero(node.dtype))
 
 
 def is_absolute_value(node: Node) -> bool:
@@ -221,7 +229,7 @@ def mask_beside_wide_integers(code: FunctionBuilder, node: Node, a: Id, b: Id) -
     elif not _may_fold_to_one(node.args[1]):
         a, b = b, a
     # The value that is never chosen has many bits, or the driver would still know that only the lowest can be set.
-    hidden = code.select(dtype, code.opaque_true(), b, module.constant(dtype, 0x55))
+    hidden = code.select(dtype, code.opaque_true(), b, module.constant(dtype, 0x7F))
     return code.pure(Opcode.BitwiseAnd, module.scalar(dtype), a, hidden)
 
 

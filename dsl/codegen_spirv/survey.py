@@ -6,12 +6,12 @@ from collections import defaultdict
 from dataclasses import dataclass, field
 from math import gcd
 
-from pumice.runtime.dtypes import i64, u64
+from pumice.runtime.dtypes import i32, i64, u32, u64
 
 from ..ir import index as ix
 from ..ir import statements as st
 from ..ir.buffers import Buffer, BufferRead, Increment
-from ..ir.node import Node, Op, index_type, walk
+from ..ir.node import Node, Op, walk
 from .arithmetic import is_absolute_value, is_negation
 
 
@@ -38,14 +38,13 @@ class Survey:
                 self._access(node.buffer, node.args[0]).atomics.add(Op.ADD)
             elif isinstance(node, BufferRead):
                 self._access(node.buffer, node.args[0]).loads.add(node.lanes)
-            elif node.dtype is not index_type and is_negation(node):
+            elif node.dtype in (i32, u32) and is_negation(node):
                 negations.add(node)
             elif node.op in (Op.MIN, Op.MAX) and node.is_opaque and node.dtype.is_integer:
                 extrema.append(node)
-        self.negates_narrow_integers = any(node.dtype.bits < 32 for node in negations)
         if all(map(is_absolute_value, extrema)):  # Then no maximum takes the result of another.
             negations -= {node.args[1] for node in extrema}
-        self.negates_words = any(node.dtype.bits == 32 for node in negations)
+        self.negates_words = bool(negations)
         bound: set[Node] = set()
         for statement in st.walk_statements(body):
             match statement:

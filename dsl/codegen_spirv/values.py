@@ -41,6 +41,7 @@ class Values:
         }
         self._launch = LaunchValues(code, kernel)
         self._rules: dict[Op, Callable[..., Any]] = dict(RULES.items())
+        self._rules |= dict.fromkeys(MAY_NEGATE, hiding_narrow_negation)
         self._rules[Op.BUILTIN] = lambda code, node: self._launch.builtin(node)
         self._rules[Op.UNIFORM] = lambda code, node: self._launch.uniform(node.position)
         self._rules[Op.LOAD], self._rules[Op.TEXEL] = self._load, self._texel
@@ -48,8 +49,6 @@ class Values:
         self._rules[Op.LANE], self._rules[Op.SHUFFLE] = _lane, self._shuffle
         if survey.negates_words:  # A negation can reach a minimum through a variable, where only the driver sees it.
             self._rules[Op.MIN] = self._rules[Op.MAX] = extremum_beside_negations
-        if survey.negates_narrow_integers:
-            self._rules |= dict.fromkeys(MAY_NEGATE, hiding_narrow_negation)
         if survey.has_wide_integers:
             self._rules[Op.AND] = self._rules[Op.MOD] = mask_beside_wide_integers
         self._known: dict[Node, Any] = {}

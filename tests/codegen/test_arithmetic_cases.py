@@ -107,11 +107,11 @@ def test_extremes_of_other_negated_types(device, dtype):
     """NVIDIA's driver loses a sign, or forgets that the negative of a narrow type's least value wraps."""
     a, most, least = pu.Input("a", dtype, (512, 2)), pu.Func("most", (512,)), pu.Func("least", (512,))
     most[X] = pu.maximum(a[X, 0], -a[X, 0], a[X, 1] - 3)
-    least[X] = pu.minimum(a[X, 1] % 8, -a[X, 0])
+    least[X] = pu.minimum(a[X, 1] % 8, -a[X, 0]) + (-a[X, 1] >> 1)
     rng, compiled = np.random.default_rng(0), pu.compile([most, least], device=device)
     data = (rng.integers(-9, 9, (512, 2)) + (rng.integers(0, 2, (512, 2)) << dtype.bits - 1)).astype(dtype.numpy)
     first, second = data.T
-    expected = np.max([first, -first, second - 3], 0), np.minimum(second % 8, -first)
+    expected = np.max([first, -first, second - 3], 0), np.minimum(second % 8, -first) + (-second >> 1)
     np.testing.assert_array_equal(compiled(data), expected)
     code = disassemble(compiled.program.kernels[0].spirv)
     assert "Max" not in code if dtype.bits == 32 else "NumWorkgroups" in code

@@ -19,6 +19,7 @@ x, block, thread = pu.vars("x block thread")
 # Each {v} is another value, and each {c} a condition.
 VALUES = [f"({{v}} {op} {{v}})" for op in ("+", "+", "-", "*", "//", "//", "%", "&", "|", "^")]
 VALUES += [f"({{v}} {tail})" for tail in ("% 2", "& 1", "% 8", "// 8", "// 3", "% 3", ">> 1", ">> 7", "<< 2")]
+VALUES += ["({v} - 1)", "({v} + 1)", "(~{v})", "({v} * 3)"]
 VALUES += [f"({{v}} {op} pu.cast(T, {{c}}))" for op in "++-*^"]
 VALUES += ["pu.select({c}, {v}, {v})", "pu.minimum({v}, {v})", "pu.maximum({v}, {v})", "abs({v})", "(-{v})"]
 VALUES += [f"pu.cast(T, pu.cast(pu.{dtype}, {{v}}){tail})" for dtype in ("i32", "u8") for tail in ("", " & 1")]
