@@ -322,3 +322,11 @@ def test_an_unrolled_tail_writes_no_register_that_it_lacks(check):
     s[out].gpu_tile(y, yo, yi, 2)
     s[total].compute_at(out, yi).unroll(y, 4).update(0).unroll(k, 4).unroll(y, 4)
     check(out, s, [each.sum() for each in rows], starts, data)
+
+
+def test_a_tested_position_may_be_in_an_empty_array(load):
+    out, k = pu.Func("out", (ROWS,)), row()
+    out[y] = pu.sum(pu.select((k >= 0) & (k < values.shape[0]), values[k], 10), k)
+    summed, starts = load(out), np.int32([0, 1, 4])
+    assert summed(starts, np.int32([])).tolist() == [10, 30]
+    assert summed(starts, np.int32([1, 2])).tolist() == [1, 22]

@@ -91,7 +91,8 @@ def _limits(condition: Node, holds: bool) -> dict[Node, Node]:
 def _in_arm(arm: Node, limits: dict[Node, Node]) -> Node:
     """An arm whose range is empty is never chosen. Saying so tells bounds inference that it may read an empty array."""
     clamped = _in_indices(arm, limits)
-    for limit in limits.values() if clamped is not arm else ():
+    indices = set(walk(index for call in calls_in((arm,)) for index in call.args)) if limits else ()
+    for limit in [limit for data, limit in limits.items() if data in indices]:
         if limit.op is Op.MAX and limit.args[0].op is Op.MIN and is_host_expression(upper := limit.args[0].args[1]):
             has_room = build.binary(Op.LE, limit.args[1], upper)
             clamped = build.select(has_room, clamped, build.const(arm.dtype, 0))
