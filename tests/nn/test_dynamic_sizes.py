@@ -198,3 +198,12 @@ def test_no_index_fits_an_axis_that_is_empty_in_this_call():
     assert compiled(torch.zeros(3, 0), first).shape == (3, 0)
     with pytest.raises(pu.ArgumentError, match="out of bounds"):
         compiled(torch.zeros(0, 4), first)
+
+
+@pytest.mark.parametrize(("rank", "mode"), [(1, "nearest"), (2, "nearest-exact"), (3, "nearest")])
+def test_nearest_neighbours_in_a_model_that_writes_to_its_argument(rank, mode):
+    model = Wrapped(lambda x: F.interpolate(x.mul_(2), scale_factor=1.7, mode=mode))
+    compiled = nn.compile(model, (torch.randn(*[2] * (rank + 1), 6),), dynamic_shapes=({rank + 1: Dim.AUTO},))
+    for length in range(3, 60):
+        x = torch.randn(*[2] * (rank + 1), length)
+        assert torch.equal(compiled(x.clone()), model(x))

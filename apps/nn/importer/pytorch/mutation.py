@@ -28,7 +28,7 @@ from .operations import operation_of, signature, target_of
 _FRESH_COMPOSITES = frozenset({
     "conv1d", "conv2d", "conv3d", "conv_transpose1d", "conv_transpose2d", "conv_transpose3d", "linear", "matmul",
     "batch_norm", "layer_norm", "group_norm", "instance_norm", "rms_norm", "softmax", "scaled_dot_product_attention",
-    "max_pool2d", "adaptive_avg_pool2d", "upsample_nearest2d", "upsample_bilinear2d", "pad", "silu", "relu6",
+    "max_pool2d", "adaptive_avg_pool2d", "pad", "silu", "relu6",
     "avg_pool1d", "max_pool1d", "adaptive_avg_pool1d", "grid_sampler", "log_softmax", "prelu", "sym_size", "sym_numel",
 })  # fmt: skip
 # These give a view or a copy, depending on the strides of their operand.
@@ -48,7 +48,9 @@ def may_hide_a_view(target: Any) -> bool:
     if not isinstance(target, torch._ops.OpOverload) or any(each.alias_info for each in target._schema.arguments):
         return False
     is_composite = target.has_kernel_for_dispatch_key(torch._C.DispatchKey.CompositeImplicitAutograd)
-    return is_composite and target.namespace == "aten" and target._opname not in _FRESH_COMPOSITES
+    # PyTorch's rules for tracing a resize place some nearest neighbours differently from its own kernels.
+    is_fresh = target._opname in _FRESH_COMPOSITES or "upsample_" in target._opname
+    return is_composite and target.namespace == "aten" and not is_fresh
 
 
 @cache
