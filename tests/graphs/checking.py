@@ -138,8 +138,8 @@ def _require_an_error(graph, call, eager, compiled):
         return None
 
     theirs = error_of(eager)
-    if "Unsupported memory format" in str(theirs):  # The call is valid, but eager mode has no kernel for its layout.
-        return
+    if any(words in str(theirs) for words in ("Unsupported memory format", "view size is not compatible")):
+        return  # The call is valid, but eager mode can't make it with these strides.
     if theirs and not (ours := error_of(compiled)):
         raise Mismatch(f"An invalid call gives a result, where eager mode says: {theirs}")
     if theirs and graph.frontend == "nn.compile" and not isinstance(ours, pu.PumiceError):
@@ -187,6 +187,8 @@ def _compare(graph, found, expected):
             if (value.dtype, value.shape) != (right.dtype, right.shape):
                 raise Mismatch(f"{subject} is {value.dtype}{list(value.shape)}, not {right.dtype}{list(right.shape)}")
             wrong = ~_equal(value, right)
+            if graph.target == "portable":  # That target doesn't promise to preserve NaN, as in the mean of nothing.
+                wrong &= ~right.isnan()
             if wrong.any():
                 tolerance = allowed()[number][name]
                 wrong &= ~((value.double() - right.double()).abs() <= tolerance) & tolerance.isfinite()
