@@ -12,7 +12,6 @@ from collections.abc import Callable, Iterable
 
 from pumice.runtime.dtypes import bool_, f16, f32, i32, u32
 
-from ..ir.buffers import Buffer
 from ..ir.expressions import Const, NativeCall, Sum
 from ..ir.node import Node, Op
 from .casts import bitcast, cast, convert_float, narrow
@@ -106,25 +105,6 @@ def is_negation(node: Node) -> bool:
     return has_top_bit if node.op in (Op.MUL, Op.XOR) else True
 
 
-def may_negate_narrow(node: Node) -> bool:
-    """Whether a driver may make an 8- or 16-bit negation of this, as it does of `a - (a + b)` and `a * (b >> 15)`."""
-    if node.op not in MAY_NEGATE or not node.dtype.is_integer or node.dtype.bits >= 32:
-        return False
-    is_general = node.op in (Op.SUB, Op.MUL) and not isinstance(node.args[1], Const)
-    return is_negation(node) or (node.dtype.is_signed and is_general and not isinstance(node.args[0], Const))
-
-
-def hiding_narrow_negation(code: FunctionBuilder, node: Node, *operands: Id) -> Id:
-    """NVIDIA's driver 580 negates 8- and 16-bit integers in a wider register, where -(-128) is 128 and doesn't wrap.
-
-    It does wrap their sums, so this adds a zero that it can't see.
-    """
-    result: Id = RULES[node.op](code, node, *operands)
-    if not may_negate_narrow(node):
-        return result
-    return code.pure(Opcode.IAdd, code.module.scalar(node.dtype), result, code.opaque_zero(node.dtype))
-
-
 def is_absolute_value(node: Node) -> bool:
     """Whether this is max(x, 0 - x), and `x` is nothing that could make it a maximum of three."""
     if node.op is not Op.MAX or node.args[1].op is not Op.SUB:
@@ -213,29 +193,6 @@ def _floor_divide(code: FunctionBuilder, node: Node, a: Id, b: Id) -> Id:
     if node.op is Op.MOD:
         return code.pure(Opcode.ISub, type_, a, code.pure(Opcode.IMul, type_, quotient, b))
     return code.select(dtype, by_zero, module.constant(dtype, 0), quotient) if by_zero else quotient
-
-
-def mask_beside_wide_integers(code: FunctionBuilder, node: Node, a: Id, b: Id) -> Id:
-    """AND and MOD, in a kernel that has 64-bit integers. A mask that may be the constant 1 is hidden from the driver.
-
-    NVIDIA's driver 580 does `(wide + flag) & 1` in one bit, and then always takes the low bit of `wide` to be set. It
-    sees through casts, so this holds for masks of any width. As a saved program may run anywhere, no target is exempt.
-    """
-    dtype, module = node.dtype, code.module
-    if node.op is Op.MOD and node.is_opaque and node.args[1].lo == node.args[1].hi == 2:
-        b = module.constant(dtype, 1)
-    elif node.op is Op.MOD or dtype is bool_ or not any(map(_may_fold_to_one, node.args)):
-        return RULES[node.op](code, node, a, b)
-    elif not _may_fold_to_one(node.args[1]):
-        a, b = b, a
-    # The value that is never chosen has many bits, or the driver would still know that only the lowest can be set.
-    hidden = code.select(dtype, code.opaque_true(), b, module.constant(dtype, 0x7F))
-    return code.pure(Opcode.BitwiseAnd, module.scalar(dtype), a, hidden)
-
-
-def _may_fold_to_one(node: Node) -> bool:
-    """It may be the constant itself, or become that when the driver unrolls a loop."""
-    return node.lo <= 1 <= node.hi and not any(isinstance(item, Buffer) for item in node.free)
 
 
 def _quotient(code: FunctionBuilder, node: Node, a: Id, b: Id) -> Id:

@@ -71,13 +71,20 @@ class FunctionBuilder:
             self._builtins[name] = components
         return self._builtins[name]
 
-    def opaque_true(self) -> Id:
+    def opaque(self, dtype: DType, value: Id) -> Id:
+        """`value`, as an integer of which the driver can tell nothing: for all it knows, most bits may be set."""
+        decoy = int.from_bytes(b"\x7f" * dtype.itemsize)
+        return self.select(dtype, self._opaque_true(), value, self.module.constant(dtype, decoy))
+
+    def opaque_zero(self, dtype: DType, decoy: int = 1) -> Id:
+        """A zero that, for all the driver knows, may be `decoy`."""
+        always, constant = self._opaque_true(), self.module.constant
+        return self.select(dtype, always, constant(dtype, 0), constant(dtype, decoy))
+
+    def _opaque_true(self) -> Id:
         """A condition that always holds, though the driver can't see that."""
         group, groups = self.builtin(BuiltIn.WorkgroupId, 3)[0], self.builtin(BuiltIn.NumWorkgroups, 3)[0]
         return self.pure(Opcode.ULessThan, self.bool, group, groups)
-
-    def opaque_zero(self, dtype: DType) -> Id:
-        return self.select(dtype, self.opaque_true(), self.module.constant(dtype, 0), self.module.constant(dtype, 1))
 
     def glsl(self, name: str, dtype: DType, *operands: Id) -> Id:
         return self.pure(Opcode.ExtInst, self.module.scalar(dtype), self.module.glsl, GLSL[name], *operands)

@@ -18,7 +18,8 @@ from ..ir.expressions import Builtin, HardwareId, Shuffle
 from ..ir.index import TRUE
 from ..ir.node import Node, Op
 from ..ir.statements import KernelIR
-from .arithmetic import MAY_NEGATE, RULES, extremum_beside_negations, hiding_narrow_negation, mask_beside_wide_integers
+from . import hidden_values
+from .arithmetic import RULES, extremum_beside_negations
 from .cells import Cell, Packed, unpack
 from .function import FunctionBuilder
 from .launch import LaunchValues
@@ -40,8 +41,7 @@ class Values:
             if buffer.space is Space.TEXTURE
         }
         self._launch = LaunchValues(code, kernel)
-        self._rules: dict[Op, Callable[..., Any]] = dict(RULES.items())
-        self._rules |= dict.fromkeys(MAY_NEGATE, hiding_narrow_negation)
+        self._rules: dict[Op, Callable[..., Any]] = RULES | hidden_values.IN_ANY_KERNEL
         self._rules[Op.BUILTIN] = lambda code, node: self._launch.builtin(node)
         self._rules[Op.UNIFORM] = lambda code, node: self._launch.uniform(node.position)
         self._rules[Op.LOAD], self._rules[Op.TEXEL] = self._load, self._texel
@@ -50,7 +50,7 @@ class Values:
         if survey.negates_words:  # A negation can reach a minimum through a variable, where only the driver sees it.
             self._rules[Op.MIN] = self._rules[Op.MAX] = extremum_beside_negations
         if survey.has_wide_integers:
-            self._rules[Op.AND] = self._rules[Op.MOD] = mask_beside_wide_integers
+            self._rules |= hidden_values.BESIDE_WIDE_INTEGERS
         self._known: dict[Node, Any] = {}
         self._in_scope: list[Node] = []
         self._changeable = frozenset([*(b for b, usage in survey.usage.items() if usage.written), *survey.rebound])

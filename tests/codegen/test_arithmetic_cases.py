@@ -133,6 +133,24 @@ def test_the_low_bit_of_a_wide_integer_plus_a_flag(device, wide):
         assert "NumWorkgroups" in disassemble(compiled.program.kernels[0].spirv)  # It hides the mask.
 
 
+def test_a_wide_remainder_by_a_sum_of_flags(device):
+    """If NVIDIA's driver sees that the divisor is 1 or 2, it leaves the dividend's high word in the result."""
+    a, out = pu.Input("a", pu.u64, (512, 4)), pu.Func("out", (512,))
+    p, q, v, w = (a[X, k] for k in range(4))
+    out[X] = -(p % 8 - v * pu.cast(pu.u64, w <= q) // 3) % (pu.cast(pu.u64, p < q) + pu.cast(pu.u64, v < w))
+    data, compiled = np.random.default_rng(0).integers(0, 2**64, (512, 4), np.uint64), pu.compile(out, device=device)
+    p, q, v, w = data.T
+    np.testing.assert_array_equal(compiled(data), (v * (w <= q) // 3 - p % 8) % 2 * ((p < q) & (v < w)))
+    assert "NumWorkgroups" in disassemble(compiled.program.kernels[0].spirv)  # It hides the flags and the divisor.
+
+
+def test_two_hidden_negations_do_not_cancel(device):
+    a, out = pu.Input("a", pu.i8, (256,)), pu.Func("out", (256,))
+    out[X] = -(a[X] // a[X] * a[X]) >> 1
+    data = np.arange(-128, 128, dtype=np.int8)
+    np.testing.assert_array_equal(pu.compile(out, device=device)(data), -data >> 1)
+
+
 @pytest.mark.parametrize(
     "formula", [lambda x: (3 - x) / 3, lambda x: (x - 3) * 0.7, lambda x: (x + 1e8) - 1e8, lambda x: 1e-9 + (x - 3)]
 )
