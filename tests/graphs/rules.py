@@ -291,7 +291,8 @@ _REDUCTIONS = [
     *_rules(
         Rounding.MOVES,
         lambda d, x: _reduction(d, x, "amax", "amin"),
-        lambda d, x: f"{x}.{d.pick('sort', 'median')}({_sorted_axis(d, x)}).values",
+        # Eager mode's median along an expanded axis is 0, whatever the elements are.
+        lambda d, x: f"{x}.{d.pick('sort', 'contiguous().median')}({_sorted_axis(d, x)}).values",
         lambda d, x: f"{x}.cummax({d.axis(x)}).values",
         lambda d, x: f"{x}.topk({d.pick(1, 2)}, {_sorted_axis(d, x)}).values",
     ),
