@@ -85,9 +85,8 @@ class RunningSum:
         carried.split(self._later_block, iteration, lane, 16).split(iteration, iteration, thread, threads)
         carried.gpu_threads(thread).unroll(lane)
 
-        threads = min(
-            512, target.max_invocations
-        )  # With fewer, each would hold more runs than some GPUs have room for.
+        # With fewer threads, each would hold more runs than some GPUs have room for.
+        threads = min(512, target.max_invocations)
         out = s[self.out].split(x, x, lane, _RUN).split(x, block, run, _RUNS).split(run, iteration, thread, threads)
         out.reorder(thread, iteration, lane).gpu_blocks(block).gpu_threads(thread).unroll(iteration).vectorize(lane)
         runs = s[self._runs].compute_at(self.out, block).store_in("shared")

@@ -57,7 +57,7 @@ def transformers() -> Any:
         raise pu.UnsupportedError("This model needs the package transformers. Run: pip install transformers") from None
 
 
-def draw_weights(model: nn.Module) -> Any:
+def _draw_weights(model: nn.Module) -> Any:
     """Keeps the variance from layer to layer, and leaves nothing at exactly 0 or 1."""
     for layer in model.modules():
         kind = type(layer).__name__
@@ -93,12 +93,12 @@ def measure_statistics(model: nn.Module, images: int, size: int = 224) -> nn.Mod
 
 
 def _mobilenet(dtype: torch.dtype) -> Example:
-    model = measure_statistics(draw_weights(mobilenet_v3_small()), images=8)
+    model = measure_statistics(_draw_weights(mobilenet_v3_small()), images=8)
     return model.to(dtype), (noise_images(1, 224).to(dtype),)
 
 
 def _predictor() -> Example:
-    return draw_weights(Predictor()), (torch.randint(128, (1, 10)), torch.randint(1, 11, (1,)))
+    return _draw_weights(Predictor()), (torch.randint(128, (1, 10)), torch.randint(1, 11, (1,)))
 
 
 def _quantized_predictor() -> Example:
@@ -115,7 +115,7 @@ def _mask2former(third_stage_depth: int, size: int = 384, **options: int) -> Exa
     architecture = library.Mask2FormerForUniversalSegmentation
     # It insists on SciPy for the sake of its training loss.
     with mock.patch(f"{architecture.__module__}.requires_backends", create=True):
-        model = draw_weights(architecture(config))
+        model = _draw_weights(architecture(config))
     for name, parameter in model.named_parameters():
         if name.endswith("sampling_offsets.bias"):
             parameter.normal_(std=2.0)  # so that some samples fall outside the image
@@ -129,7 +129,7 @@ def _mask2former(third_stage_depth: int, size: int = 384, **options: int) -> Exa
 
 def _resnet50() -> Example:
     library = transformers()
-    model = draw_weights(library.ResNetForImageClassification(library.ResNetConfig(num_labels=1000)))
+    model = _draw_weights(library.ResNetForImageClassification(library.ResNetConfig(num_labels=1000)))
     for name, parameter in model.named_parameters():
         if name.endswith("layer.2.normalization.weight"):
             parameter *= 0.2  # with full-sized residual branches, rounding errors grow from block to block
@@ -138,14 +138,14 @@ def _resnet50() -> Example:
 
 def _vit_b16() -> Example:
     library = transformers()
-    model = draw_weights(library.ViTForImageClassification(library.ViTConfig(num_labels=1000)))
+    model = _draw_weights(library.ViTForImageClassification(library.ViTConfig(num_labels=1000)))
     return Fields(model, ["pixel_values"], ["logits"]), (noise_images(1, 224),)
 
 
 def _minilm() -> Example:
     library = transformers()
     config = library.BertConfig(hidden_size=384, num_hidden_layers=6, num_attention_heads=12, intermediate_size=1536)
-    model = draw_weights(library.BertModel(config))
+    model = _draw_weights(library.BertModel(config))
     model.embeddings.word_embeddings.weight.normal_(std=2.0)
     tokens, mask = torch.randint(config.vocab_size, (1, 128)), torch.ones(1, 128, dtype=torch.int64)
     mask[:, 100:] = 0
@@ -155,7 +155,7 @@ def _minilm() -> Example:
 def _gpt2() -> Example:
     library = transformers()
     config = library.GPT2Config()
-    model = draw_weights(library.GPT2LMHeadModel(config))
+    model = _draw_weights(library.GPT2LMHeadModel(config))
     model.transformer.wte.weight.normal_(std=0.1)
     model.transformer.wpe.weight.normal_(std=0.05)
     return Fields(model, ["input_ids"], ["logits"], use_cache=False), (torch.randint(config.vocab_size, (1, 128)),)

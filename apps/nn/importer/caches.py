@@ -34,18 +34,8 @@ from .in_place import WRITES
 
 # Each element of their result comes from one place along the keys' axis, and stays at that place.
 _VIEWS = (
-    "transpose",
-    "permute",
-    "mT",
-    "select",
-    "slice",
-    "narrow",
-    "expand",
-    "repeat",
-    "repeat_interleave",
-    "clone",
-    *CASTS,
-)
+    "transpose", "permute", "mT", "select", "slice", "narrow", "expand", "repeat", "repeat_interleave", "clone", *CASTS,
+)  # fmt: skip
 _MASK_MAKERS = (
     "arange", "ones", "zeros", "full", "tril", "triu", "eq", "ne", "lt", "le", "gt", "ge", "add", "sub", "mul", "where",
     "masked_fill", "logical_not", "bitwise_not", "logical_and", "bitwise_and", "__and__",

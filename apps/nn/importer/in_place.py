@@ -23,15 +23,8 @@ _VIEW_OF = {"aten::slice_scatter.default": "slice", "aten::select_scatter.defaul
 _PERMUTES = "permute", "transpose", "t"
 _SPLITS = "split", "split_with_sizes", "chunk"
 WRITES = (
-    "slice_scatter",
-    "select_scatter",
-    "index_copy",
-    "index_put",
-    "index_add",
-    "index_fill",
-    "scatter",
-    "scatter_add",
-)
+    "slice_scatter", "select_scatter", "index_copy", "index_put", "index_add", "index_fill", "scatter", "scatter_add",
+)  # fmt: skip
 
 
 @dataclass(frozen=True)
