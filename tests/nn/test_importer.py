@@ -237,8 +237,29 @@ def test_one_example_may_stand_for_two_arguments():
     torch.testing.assert_close(nn.interpret(lambda a, b: a - 2 * b, (x, x))(x, x * 3), x * -5)
 
 
-def test_recurrent_layers_are_spelled_out():
-    assert_like_pytorch(torch.nn.LSTM(3, 4), torch.randn(2, 2, 3))
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: torch.nn.LSTM(3, 4),
+        lambda: torch.nn.LSTM(3, 4, 2, batch_first=True, bidirectional=True),
+        lambda: torch.nn.GRU(3, 4, 2, bidirectional=True),
+        lambda: torch.nn.GRU(3, 4, bias=False, batch_first=True),
+        lambda: torch.nn.RNN(3, 4, 2, bias=False, bidirectional=True),
+        lambda: torch.nn.RNN(3, 4, nonlinearity="relu"),
+    ],
+)
+def test_recurrent_layers_are_folds(make):
+    layer, x = make(), torch.randn(5, 2, 3)
+    with torch.no_grad():
+        start = layer(x)[1]
+    assert_like_pytorch(layer, x)
+    assert_like_pytorch(layer, x, start, run=nn.compile)
+    short, long = (len(nn.pipeline(layer, (torch.randn(n, n, 3),)).sources) for n in (2, 9))
+    assert short == long
+
+
+def test_an_lstm_with_projections_is_spelled_out():
+    assert_like_pytorch(torch.nn.LSTM(3, 4, proj_size=2), torch.randn(2, 2, 3))
 
 
 def test_lstm_states_that_pytorch_traces_with_an_extra_axis(monkeypatch):
@@ -411,7 +432,7 @@ def test_an_unknown_target_is_refused(target, message):
 def test_decomposing_works_with_global_flags_frozen(monkeypatch):
     monkeypatch.setattr(torch.backends.m, "__allow_nonbracketed_mutation_flag", False)
     assert torch.backends.flags_frozen()
-    assert_like_pytorch(torch.nn.LSTM(3, 4), torch.randn(2, 2, 3))
+    assert_like_pytorch(torch.nn.LSTM(3, 4, proj_size=2), torch.randn(2, 2, 3))
     assert_like_pytorch(lambda x: x.logsumexp(0), torch.randn(2, 3))
     assert torch.backends.mkldnn.enabled
 

@@ -30,6 +30,7 @@ _FRESH_COMPOSITES = frozenset({
     "batch_norm", "layer_norm", "group_norm", "instance_norm", "rms_norm", "softmax", "scaled_dot_product_attention",
     "max_pool2d", "adaptive_avg_pool2d", "pad", "silu", "relu6",
     "avg_pool1d", "max_pool1d", "adaptive_avg_pool1d", "grid_sampler", "log_softmax", "prelu", "sym_size", "sym_numel",
+    "lstm", "gru", "rnn_tanh", "rnn_relu",
 })  # fmt: skip
 # These give a view or a copy, depending on the strides of their operand.
 _VIEWS_IF_POSSIBLE = "contiguous", "reshape", "reshape_as", "flatten", "ravel"
