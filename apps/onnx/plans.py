@@ -137,9 +137,8 @@ class Segment:
 class CallPlan:
     inputs: dict[str, Any]
     seed: TensorValue | None  # None once it is known that no step draws random numbers
-    steps: list[Callable[[CallState], bool]] = field(
-        default_factory=list
-    )  # Each gives False if the plan doesn't apply.
+    # Each step gives False if the plan doesn't apply.
+    steps: list[Callable[[CallState], bool]] = field(default_factory=list)
     outputs: list[Any] = field(default_factory=list)
 
     def started(self, feeds: Mapping[str, Any], device: pu.Device, seed: int) -> CallState | None:
