@@ -5,9 +5,6 @@
  * ends by setting an event that the host polls. */
 #include "pumice_internal.h"
 
-/* Waking from a blocking wait costs tens of microseconds, so short work is polled for. */
-#define POLL_SECONDS 2e-3
-
 void pumice_barrier(pumice_device *device, VkCommandBuffer commands, pumice_barrier_kind kind) {
     VkPipelineStageFlags before = VK_PIPELINE_STAGE_COMPUTE_SHADER_BIT;
     PUMICE_STRUCT(VkMemoryBarrier, barrier, MEMORY_BARRIER);
@@ -52,15 +49,18 @@ static pumice_status ready_fence(pumice_device *device) {
     return PUMICE_OK;
 }
 
-/* Spinning would take a core from a software driver. */
-static bool is_software(const pumice_device *device) {
-    return device->properties.deviceType == VK_PHYSICAL_DEVICE_TYPE_CPU;
+/* Waking from a blocking wait can take half a millisecond, so a wait polls first. How long depends on the kind of
+ * device: a spinning core takes power from an integrated GPU, and takes time from a software driver. */
+static double poll_seconds(const pumice_device *device) {
+    VkPhysicalDeviceType kind = device->properties.deviceType;
+    if (kind == VK_PHYSICAL_DEVICE_TYPE_CPU) return 0;
+    return kind == VK_PHYSICAL_DEVICE_TYPE_DISCRETE_GPU ? 20e-3 : 2e-3;
 }
 
-static VkResult wait_for_fence(pumice_device *device, VkFence fence, bool polls_first) {
+static VkResult wait_for_fence(pumice_device *device, VkFence fence, double polling_seconds) {
     VkResult result = VK_NOT_READY;
-    if (polls_first) {
-        double deadline = pumice_seconds() + POLL_SECONDS;
+    if (polling_seconds > 0) {
+        double deadline = pumice_seconds() + polling_seconds;
         do {
             for (int poll = 0; poll < 16 && result > 0; poll++)
                 result = device->vk.GetFenceStatus(device->handle, fence);
@@ -73,7 +73,7 @@ static VkResult wait_for_fence(pumice_device *device, VkFence fence, bool polls_
 /* Whether the event is set within the time for polling. If not, or if the device is lost, a fence will tell. */
 static bool poll_event(pumice_device *device) {
     VkResult result = VK_EVENT_RESET;
-    double deadline = pumice_seconds() + (is_software(device) ? 0 : POLL_SECONDS);
+    double deadline = pumice_seconds() + poll_seconds(device);
     do {
         for (int poll = 0; poll < 16 && result == VK_EVENT_RESET; poll++)
             result = device->vk.GetEventStatus(device->handle, device->event);
@@ -83,11 +83,11 @@ static bool poll_event(pumice_device *device) {
 
 /* Waits for a slot's fence. If the slot was submitted without it, the fence is submitted now. */
 static VkResult wait_for_slot(pumice_device *device, pumice_slot *slot) {
-    if (slot->is_fenced) return wait_for_fence(device, slot->fence, !is_software(device));
+    if (slot->is_fenced) return wait_for_fence(device, slot->fence, poll_seconds(device));
     VkResult result = device->vk.QueueSubmit(device->queue, 0, NULL, slot->fence);
     if (result < 0) return result;
     slot->is_fenced = true;
-    return wait_for_fence(device, slot->fence, false);
+    return wait_for_fence(device, slot->fence, 0);
 }
 
 /* Returns once the first `count` submissions have finished. */

@@ -27,8 +27,9 @@ from .vk import Handle, array, check, strings, struct, vk
 
 _REOPEN = "Open a new Device and load the program again."
 _MAX_IN_FLIGHT = 64
-# Waking from a blocking wait costs tens of microseconds, so short work is polled for.
-_POLL_SECONDS = 2e-3
+# Waking from a blocking wait can take half a millisecond, so a wait polls first. How long depends on the kind of
+# device: a spinning core takes power from an integrated GPU, and takes time from a software driver.
+_POLL_SECONDS = {"discrete": 20e-3, "integrated": 2e-3, "virtual": 2e-3, "other": 2e-3, "cpu": 0.0}
 # Python handles Ctrl-C between slices.
 _SLICE_NANOSECONDS = 20_000_000
 _NAP_SECONDS = 1e-4
@@ -103,8 +104,7 @@ class DeviceContext:
         self._signalled_fences: list[Handle] = []
         self._idle_fences: list[Handle] = []
         self._transient: deque[tuple[int, Handle]] = deque()  # one-time command buffers, by their last serial
-        # Spinning would take a core from a software driver.
-        self._poll_seconds = 0.0 if info.kind == "cpu" else _POLL_SECONDS
+        self._poll_seconds = _POLL_SECONDS[info.kind]
 
         family = compute_family(info.handle)
         assert family is not None

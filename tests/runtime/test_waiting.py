@@ -1,11 +1,14 @@
 """Waiting by an event instead of a fence. The validation layers check that nothing is reused or destroyed too soon."""
 
 import gc
+import itertools
 import signal
+import types
 
 import numpy as np
 import pumice as pu
 import pytest
+from pumice.runtime.vulkan import context as context_module
 from pumice.runtime.vulkan.vk import vk
 from runtime_support import Spy, live_objects, load, plus_one, random_floats, scaled
 
@@ -55,6 +58,29 @@ def test_a_long_call_gets_a_fence_and_blocks_on_it(polled_device, monkeypatch):
     submits, blocks = Spy(monkeypatch, "vkQueueSubmit"), Spy(monkeypatch, "vkWaitForFences")
     np.testing.assert_array_equal(add(a + 1), a + 2)
     assert fenced(submits) == [False, True] and blocks.calls
+
+
+@pytest.mark.parametrize(("kind", "blocks"), [("discrete", False), ("integrated", True)])
+def test_only_a_discrete_gpu_polls_through_a_call_of_some_milliseconds(monkeypatch, kind, blocks):
+    monkeypatch.setenv("PUMICE_QUIRKS", "slow_fences")
+    with pu.Device() as device:
+        add, a = load(plus_one, device), random_floats(5)
+        add(a)
+        device._context._poll_seconds = context_module._POLL_SECONDS[kind]
+        milliseconds, polls = itertools.count(), itertools.count()
+        clock = types.SimpleNamespace(perf_counter=lambda: next(milliseconds) / 1000)
+        real_status = vk.vkGetEventStatus
+
+        def set_at_the_tenth_poll(*arguments):
+            while real_status(*arguments) == vk.EVENT_RESET:
+                pass
+            return vk.EVENT_SET if next(polls) >= 10 else vk.EVENT_RESET
+
+        monkeypatch.setattr(vk, "vkGetEventStatus", set_at_the_tenth_poll)
+        monkeypatch.setattr(context_module, "time", clock)
+        submits = Spy(monkeypatch, "vkQueueSubmit")
+        np.testing.assert_array_equal(add(a + 1), a + 2)
+        assert any(fenced(submits)) == blocks
 
 
 def test_a_wait_does_not_block_on_a_later_call(polled_device, monkeypatch):
