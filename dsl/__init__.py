@@ -10,7 +10,7 @@ from types import ModuleType
 import lazy_loader
 from pumice.runtime.garbage import without_cycle_collection as _without_cycle_collection
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 _load, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)
 # An import makes enough objects to set off a full collection, which beside PyTorch takes longer than the import does.
 __getattr__ = _without_cycle_collection()(_load)
