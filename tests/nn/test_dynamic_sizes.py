@@ -207,3 +207,13 @@ def test_nearest_neighbours_in_a_model_that_writes_to_its_argument(rank, mode):
     for length in range(3, 60):
         x = torch.randn(*[2] * (rank + 1), length)
         assert torch.equal(compiled(x.clone()), model(x))
+
+
+def test_masked_scatter_from_a_selection_that_turns_out_empty():
+    def doubled_where(x, mask):
+        return x.masked_scatter(mask[..., None], x[mask] * 2)
+
+    x, some = torch.randn(2, 5, 4), torch.arange(10).view(2, 5) % 3 == 0
+    compiled = nn.compile(doubled_where, (x, some), fallback=False)
+    for mask in (some, torch.zeros_like(some), torch.ones_like(some)):
+        torch.testing.assert_close(compiled(x, mask), doubled_where(x, mask))

@@ -18,7 +18,7 @@ from ..promotion import compute_type, convert, map_elements, promote_types, requ
 from ..registry import operator
 from ..scope import current_scope
 from ..sizes import Extent, broadcast_shapes, same
-from ..tensor import Index, Scalar, Tensor, define
+from ..tensor import Index, Scalar, Tensor, define, require
 from .elementwise import scaled
 
 
@@ -94,6 +94,31 @@ operator("mm.default", "bmm.default")(lambda x, mat2: matmul(x, mat2))
 operator("_int_mm")(lambda x, mat2: matrix_product(x, mat2))
 operator("mv")(lambda x, vec: matmul(x, vec))
 operator("dot")(lambda x, tensor: matmul(x, tensor))
+
+
+@operator("_grouped_mm")
+def grouped_mm(x: Tensor, mat2: Tensor, offs: Tensor | None = None) -> Tensor:
+    """Multiplies each run of rows by a matrix of its own, as a mixture of experts does. `offs` has each run's end.
+
+    Rows past the last run give zeros.
+    """
+    if offs is None:
+        return matmul(x, mat2)
+    if (x.ndim, mat2.ndim) != (2, 3):
+        raise pu.UnsupportedError("only the rows of the first operand can be in groups")
+    groups, depth, columns = mat2.shape
+    require(offs.shape, lambda i: offs[i] >= offs[(pu.maximum(i[0] - 1, 0),)], "The groups' offsets must not decrease")
+    each, k, a, b = pu.RVar("group", groups), pu.RVar("k", depth), operand(x), operand(mat2)
+    group = define(x.shape[:1], lambda i: pu.sum(pu.cast(pu.i32, offs[(each,)] <= i[0]), each), "group")
+
+    def element(i: Index) -> pu.Expr:
+        return pu.sum(multiplied(a[i[0], k], b[pu.clamp(group[i[:1]], 0, groups - 1), k, i[1]]), k)
+
+    acc = define((x.shape[0], columns), element, "acc")
+    return define(acc.shape, lambda i: convert(pu.select(group[i[:1]] < groups, acc[i], 0), x.dtype))
+
+
+operator("transformers::grouped_mm_fallback")(lambda x, weight, offs: grouped_mm(x, weight, offs))
 
 
 @operator("addmm.default")

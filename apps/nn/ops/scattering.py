@@ -241,7 +241,9 @@ def masked_scatter(x: Tensor, mask: Tensor, source: Tensor) -> Tensor:
         old = x.broadcast_at(i, shape)
         if source.is_empty or chosen.is_empty:
             return old
-        return pu.select(chosen[i], values[pu.clamp(taken[flat_index(i, shape)] - 1, 0, source.numel - 1)], old)
+        # The position is tested and not clamped, since a source of dynamic size may be empty.
+        position = taken[flat_index(i, shape)] - 1
+        return pu.select(chosen[i] & (position >= 0) & (position < source.numel), values[position], old)
 
     return define(shape, element)
 
