@@ -202,3 +202,25 @@ def test_a_tested_index_may_be_into_an_empty_array(load):
     looked_up, wanted = load(pu.Pipeline("looked_up", [a, table], out)), np.int32([1, 0, 2, -1])
     assert looked_up(wanted, np.int32([])).tolist() == [-1] * 4
     assert looked_up(wanted, np.int32([7, 8])).tolist() == [8, 7, -1, -1]
+
+
+@pytest.mark.parametrize("walks_from_each_point", [False, True])
+def test_a_loop_that_reads_memory_inside_a_tile_operand(walks_from_each_point):
+    """A tile fetches its operands' loads early, but these depend on the loop's own values."""
+    links, right = pu.Input("links", pu.i32, (64,)), pu.Input("right", pu.f32, (32, 32))
+    k, (ko, ki), out = pu.RVar("k", 32), pu.vars("ko ki"), pu.Func("out", (32, 32))
+    start = y + k if walks_from_each_point else 63
+    end = pu.while_loop(lambda at: at > 7, lambda at: links[pu.clamp(at, 0, 63)], start, 64)
+    out[y, x] = 0.0
+    out[y, x] += pu.cast(pu.f32, end) * right[k, x]
+    s = pu.Schedule()
+    s[out].gpu_tile((y, x), (yo, xo), (yi, xi), (8, 8))
+    tiled = s[out].update(0).tile([y, x, k], [yo, xo, ko], [yi, xi, ki], [16, 16, 8]).gpu_blocks(yo, xo)
+    tiled.tensorize(yi, xi, ki, matrix_units=False)
+    rng = np.random.default_rng(0)
+    earlier, numbers = rng.integers(np.arange(64) + 1).astype(np.int32), rng.integers(-4, 4, (32, 32))
+    ends = np.add.outer(np.arange(32), np.arange(32)) if walks_from_each_point else np.full((32, 32), 63)
+    for _ in range(64):
+        ends = np.where(ends > 7, earlier[ends], ends)
+    found = pu.compile(out, schedule=s)(links=earlier, right=numbers.astype(np.float32))
+    np.testing.assert_array_equal(found, ends @ numbers)

@@ -50,7 +50,7 @@ from .shared_reuse import reuse_shared_memory
 from .stages import StageEmitter
 from .tile_operands import PlacedTile, TileLoops
 from .tiles import emit_tile
-from .while_loops import expand_while_loops, has_while_loops
+from .while_loops import expand_while_loops, needs_expansion
 
 # A kernel with less than this part of the shared memory keeps no other off its compute unit, so reuse gains nothing.
 SHARE_WORTH_REUSING = 0.25
@@ -75,7 +75,7 @@ def emit_statements(kernel: KernelDescription) -> KernelIR:
         body = (If(build.invert(build.any_of(map(emitter.value_of, kernel.skipped_if))), body),)
     if kernel.used_rows:
         body = (If(emitter.has_used_rows(), body),)
-    if has_while_loops(kernel):
+    if needs_expansion(kernel):
         body = expand_while_loops(body)
     emitted = KernelIR(
         name=kernel.name,

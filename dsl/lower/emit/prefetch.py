@@ -21,6 +21,7 @@ from ...ir.buffers import Buffer, Load, Space
 from ...ir.effects import Effect
 from ...ir.node import Node, Op, walk
 from ...ir.statements import Body, For, If, LoopKind, Statement, Store, expressions, map_expressions, walk_statements
+from .while_loops import has_while_loop
 
 # More values than this can't stay in registers, so unrolling the loops that index them would only bloat the kernel.
 _MOST_REGISTERS = 128
@@ -75,13 +76,20 @@ def _held(value: Node, loops: tuple[For, ...], name: str = "") -> tuple[Buffer, 
     return registers, ix.linearised([loop.var for loop in loops], extents)
 
 
+def _divisible_store(vector: For, targets: Container[Buffer]) -> Store | None:
+    """The one store of a vector, if its loads can run apart from its arithmetic. Those of a `while_loop` can't."""
+    (store, *others) = vector.body
+    if others or vector.kind is not LoopKind.VECTORIZED or not isinstance(store, Store) or store.buffer not in targets:
+        return None
+    return None if has_while_loop(store.values) else store
+
+
 def _packed_words(vector: For, targets: Container[Buffer]) -> list[Load]:
     """The loads of a vector that is unpacked from a few words. Those are fetched, and unpacked only at the commit.
 
     Unpacking them at once would make the thread wait for them, and would take more registers.
     """
-    (store, *others) = vector.body
-    if others or vector.kind is not LoopKind.VECTORIZED or not isinstance(store, Store) or store.buffer not in targets:
+    if (store := _divisible_store(vector, targets)) is None:
         return []
     loads = [node for node in walk(store.values) if isinstance(node, Load)]
     is_packed = all(each.buffer.is_on_device and vector.var not in each.free for each in loads)
@@ -97,8 +105,7 @@ def _streams_under_arithmetic(vector: For, targets: Container[Buffer]) -> list[N
 
     Smaller arrays, such as a scale for each channel, are likely to be in the cache, and are read at the commit.
     """
-    (store, *others) = vector.body
-    if others or vector.kind is not LoopKind.VECTORIZED or not isinstance(store, Store) or store.buffer not in targets:
+    if (store := _divisible_store(vector, targets)) is None:
         return []
     loads = _loads_in(store.values[0])
     if isinstance(store.values[0], Load) or not all(load.buffer.is_on_device for load in loads):

@@ -14,7 +14,7 @@ trial: if the condition failed at any of them, it goes back, and takes those ste
 
 from __future__ import annotations
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 
 from pumice.runtime.dtypes import bool_
 
@@ -32,9 +32,9 @@ _SMALL_BODY = 40  # nodes
 _TRIAL_STEPS = 8
 
 
-def has_while_loops(kernel: KernelDescription) -> bool:
+def needs_expansion(kernel: KernelDescription) -> bool:
     nests = [each.nest for each in kernel.stages]
-    return _has_loop(
+    return has_while_loop(
         [n for nest in nests for n in (*nest.stage.expressions, *(nest.initial or ()), *(nest.epilogue or ()))]
     )
 
@@ -43,7 +43,7 @@ def expand_while_loops(body: st.Body) -> st.Body:
     return _Expander().body(body)
 
 
-def _has_loop(roots: list[Node]) -> bool:
+def has_while_loop(roots: Sequence[Node]) -> bool:
     return any(node.op is Op.WHILE_LOOP for node in walk(roots, lambda node: node.is_opaque))
 
 
@@ -56,7 +56,7 @@ class _Expander:
 
     def body(self, body: st.Body) -> st.Body:
         for each in body:
-            guard = ix.TRUE if _has_loop([st.guard_of(each)]) else st.guard_of(each)
+            guard = ix.TRUE if has_while_loop([st.guard_of(each)]) else st.guard_of(each)
             self._statements.append(st.map_bodies(st.map_operands(each, self._rewriter(guard)), expand_while_loops))
             written = {st.written_buffer(inner) for inner in st.walk_statements((each,))}
             is_barrier = any(isinstance(inner, st.Barrier) for inner in st.walk_statements((each,)))
