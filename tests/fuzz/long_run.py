@@ -9,4 +9,6 @@ def case_count(default):
 
 
 def run_seed():
-    return os.environ.get("PUMICE_FUZZ_SEED") or secrets.token_hex(4)
+    seed = os.environ.get("PUMICE_FUZZ_SEED") or secrets.token_hex(4)
+    print(f"PUMICE_FUZZ_SEED={seed}")  # Pytest shows this beside any failure, so that it can be repeated.
+    return seed
