@@ -291,8 +291,15 @@ def _divide_by_size(a: Node, d: Node) -> tuple[Node, Node] | None:
     remainder = join_terms(rest, constant)
     if remainder.lo < 0:
         return None
-    reach = linear([(product(map(largest, factors(atom))) if c > 0 else 0, c) for atom, c in rest.items()], constant)
+    reach = linear([(_at_term_peak(atom, c), c) for atom, c in rest.items()], constant)
     return (linear(quotient), remainder) if sub(d, reach).lo > 0 else None
+
+
+def _at_term_peak(atom: Node, coefficient: int) -> Node:
+    """What to put for `atom` to bound `coefficient * atom` from above. One with a factor that may be negative stays."""
+    if any(factor.lo < 0 for factor in factors(atom)):
+        return atom
+    return product(map(largest, factors(atom))) if coefficient > 0 else ZERO
 
 
 def largest(atom: Node) -> Node:

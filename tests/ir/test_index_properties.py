@@ -149,3 +149,19 @@ def test_the_verifier_refuses_an_index_that_can_overflow():
     loop = st.For(var, ix.const(150528), (st.Store(out, remainder, (build.const(pu.i32, 1),)),))
     with pytest.raises(MalformedKernel, match="can overflow"):
         verify_index_ranges(st.KernelIR("test", (1, 1, 1), (loop,)))
+
+
+@pytest.mark.parametrize(
+    "dividend", [lambda p, q: -p, lambda p, q: -p - q, lambda p, q: p * q, lambda p, q: -2 * p + q * q]
+)
+def test_dividing_terms_that_are_negative_by_a_size(dividend):
+    x, a = pu.Var("x"), pu.Input("a", pu.i32, ("N",))
+    p, q, (size,) = pu.Param("p", pu.i32), pu.Param("q", pu.i32), a.shape
+    out, table = pu.Func("out", a.shape), pu.Func("table")
+    table[x] = x
+    value = dividend(pu.clamp(p, -100, 0), pu.clamp(q, -100, 0))
+    out[x] = a[value % pu.maximum(size, 1)] + 1000 * table[value // pu.maximum(size, 1)]
+    run, numbers = pu.compile(pu.Pipeline("case", [a, p, q], [out])), np.arange(7, dtype=np.int32)
+    for given in ((0, 0), (-3, -1), (-40, -9)):
+        quotient, remainder = divmod(dividend(*given), len(numbers))
+        np.testing.assert_array_equal(run(numbers, *given)[0], [remainder + 1000 * quotient] * len(numbers))
