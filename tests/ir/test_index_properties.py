@@ -165,3 +165,14 @@ def test_dividing_terms_that_are_negative_by_a_size(dividend):
     for given in ((0, 0), (-3, -1), (-40, -9)):
         quotient, remainder = divmod(dividend(*given), len(numbers))
         np.testing.assert_array_equal(run(numbers, *given)[0], [remainder + 1000 * quotient] * len(numbers))
+
+
+def test_sums_of_signed_products_divided_by_a_variable():
+    for seed in range(1500):
+        draw = Indices(seed)
+        choose, variables = draw.random.choice, draw.variables
+        term = "*", choose([choose(variables), ("*", choose(variables), choose(variables))]), choose([-2, -1, 1])
+        dividend = "-", term, choose([0, choose(variables)])
+        tree = choose(["//", "%"]), dividend, ("max", choose(variables), 1)
+        for point in draw.points():
+            assert node_value(simplified(tree), point) == exact_value(tree, point), (seed, tree, point)
