@@ -41,8 +41,7 @@ class Values:
             if buffer.space is Space.TEXTURE
         }
         self._launch = LaunchValues(code, kernel)
-        self._rules: dict[Op, Callable[..., Any]] = {}
-        self._rules |= RULES | hidden_values.IN_ANY_KERNEL
+        self._rules: dict[Op, Callable[..., Any]] = {**RULES, **hidden_values.IN_ANY_KERNEL}
         self._rules[Op.BUILTIN] = lambda code, node: self._launch.builtin(node)
         self._rules[Op.UNIFORM] = lambda code, node: self._launch.uniform(node.position)
         self._rules[Op.LOAD], self._rules[Op.TEXEL] = self._load, self._texel

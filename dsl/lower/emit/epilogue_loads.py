@@ -18,7 +18,8 @@ from ...ir import build
 from ...ir import index as ix
 from ...ir import statements as st
 from ...ir.buffers import Buffer, Load, Space
-from ...ir.node import Node, Op, walk
+from ...ir.node import Node, walk
+from .while_loops import has_while_loop
 
 
 class HoistedLoads(NamedTuple):
@@ -59,10 +60,10 @@ def _movable_loads(vector: st.Statement, written: set[Buffer | None]) -> list[Lo
     """Its loads of device memory that doesn't change, at places that no data decides."""
     if not isinstance(vector, st.For) or not all(isinstance(each, st.Store | st.Atomic) for each in vector.body):
         return []
-    nodes = list(walk(st.expressions(vector.body)))
-    if any(node.op is Op.WHILE_LOOP for node in nodes):  # A load in there may use the loop's own variables.
+    roots = st.expressions(vector.body)
+    if has_while_loop(roots):  # A load in there may use the loop's own variables.
         return []
-    loads = [node for node in nodes if isinstance(node, Load) and not any(arg.is_opaque for arg in node.args)]
+    loads = [node for node in walk(roots) if isinstance(node, Load) and not any(arg.is_opaque for arg in node.args)]
     return [load for load in loads if load.buffer.space is Space.GLOBAL and load.buffer not in written]
 
 

@@ -154,9 +154,11 @@ def _main_loop(
     before_commit: Body = (Barrier(),) if buffers == 1 and k_tiles.repeats else ()
     var, extent = k_tiles.var, k_tiles.extent
     if not rest or not k_tiles.repeats:
-        first, ahead = (fetch_for(step, fetch, var, extent) for step in (ix.ZERO, ix.add(var, 1)))
+        first = fetch_for(ix.ZERO, fetch, var, extent)
         if model.prefetches_without_branch:
             ahead = fetch_next(fetch, var, extent)
+        else:
+            ahead = fetch_for(ix.add(var, 1), fetch, var, extent)
         return first + loop_around(k_tiles, joined((commit, after_commit, ahead, reading, rest, before_commit)))
 
     def at(step: Node, body: Body) -> Body:
