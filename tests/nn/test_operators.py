@@ -108,6 +108,17 @@ def test_convolutions():
     assert_like_pytorch(model, rand(2, 4, 7, 6), rand(6, 4, 3, 2), rand(6), rtol=1e-4, atol=1e-5)
 
 
+@pytest.mark.parametrize(
+    "window",
+    [((3, 3), 1, 1, 2), ((4, 2), 1, 0, (4, 2)), ((2, 5), 1, (0, 2), 3), ((3, 2), (2, 1), 1, (2, 1)), (1, 1, 0, 1)],
+)
+def test_folding_patches_into_an_image(window):
+    # PyTorch rounds after each addition, so the values are ones whose sums are exact in f16.
+    columns = ints(64, *F.unfold(rand(2, 3, 9, 8), *window).shape, low=-64) / 8
+    columns[0, 1, 2] = torch.nan
+    assert_like_pytorch(lambda x: (F.fold(x, (9, 8), *window), F.fold(x[1].half(), (9, 8), *window)), columns)
+
+
 @pytest.mark.parametrize(("size", "stride"), [(3, 2), (2, 3), (4, 2)])
 def test_a_transposed_convolution_spreads_a_nan_only_under_its_taps(size, stride):
     x, w = rand(1, 2, 4, 5), rand(2, 3, size, size)

@@ -4,17 +4,20 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from functools import partial
 from typing import Any, Literal
 
 import pumice as pu
 
 from ...nn.importer.graph import TensorValue
+from ...nn.ops.patches import summed_patches
 from ...nn.ops.products import matrix_product, with_bias
 from ...nn.ops.resampling import interpolated
 from ...nn.ops.views import reshape
-from ...nn.promotion import compute_type, convert, to_dtype, widen
-from ...nn.sizes import Extent, flat_index, larger, product, unflat_index
-from ...nn.tensor import Index, Tensor, checked_indices, define, reduction_vars, require, splat
+from ...nn.ops.windows import Window
+from ...nn.promotion import compute_type, convert, widen
+from ...nn.sizes import Extent, larger, product, unflat_index
+from ...nn.tensor import Index, Tensor, checked_indices, define, require, splat
 from ..builder import GraphBuilder, shape_of
 from ..sizes import Number, floor_div
 from ..table import reads
@@ -238,24 +241,6 @@ def deformable_convolution(
     return graph.apply(_deformed, x, weight, offsets, bias, mask, steps, group, offset_group)
 
 
-def _summed_patches(
-    columns: Tensor, extents: Sequence[Extent], kernel: Numbers, counts: Sequence[Extent], steps: Sequence[Numbers]
-) -> Tensor:
-    """Each pixel gathers from the patches that cover it."""
-    taps, over = product(kernel), reduction_vars(kernel)
-
-    def element(i: Index) -> pu.Expr:
-        patch, covers = [], pu.cast(pu.bool_, True)
-        for at, k, count, (stride, dilation, margin) in zip(i[2:], over, counts, steps):
-            start = at + margin - k * dilation
-            patch.append(pu.clamp(start // stride, 0, count - 1))
-            covers &= (start >= 0) & (start % stride == 0) & (start // stride < count)
-        term = widen(columns[i[0], i[1] * taps + flat_index(over, kernel), flat_index(patch, counts)])
-        return pu.sum(pu.select(covers, term, 0), over)
-
-    return to_dtype(define((columns.shape[0], columns.shape[1] // taps, *extents), element, "total"), columns.dtype)
-
-
 @reads("Col2Im")
 def columns_to_image(
     graph: GraphBuilder,
@@ -279,5 +264,5 @@ def columns_to_image(
     if rows % math.prod(kernel) or not all(graph.facts.is_at_most(1, count) for count in counts):
         raise pu.ArgumentError(f"blocks of the shape {kernel} don't fit its image, or its {rows} rows")
     columns = graph.shaped_as(columns, [batch, rows, math.prod(counts)], "its input")
-    steps = [*zip(geometry.strides, geometry.dilations, [before for before, _ in geometry.margins])]
-    return graph.apply(_summed_patches, columns, extents, kernel, counts, steps)
+    window, margins = Window(kernel, geometry.strides, geometry.dilations), [before for before, _ in geometry.margins]
+    return graph.apply(partial(summed_patches, window=window, margins=margins), columns, extents, counts)
