@@ -22,6 +22,7 @@ from .analysis.loop_nests import Dataflow, FusedNest
 from .fusion.ragged_producers import match_ragged_producers, schedule_ragged_producers
 from .fusion.short_attention import match_short_attention, schedule_short_attention
 from .fusion.sibling_writes import match_sibling_writes, schedule_sibling_write
+from .fusion.stack_rows import match_stack_row, schedule_stack_row
 from .fusion.two_pass_scans import match_two_pass_scans, schedule_scan_pass
 from .layouts import StorageLayouts
 from .templates.attention import AttentionFold, schedule_attention
@@ -29,7 +30,12 @@ from .templates.context import SchedulingContext
 from .templates.folds import match_fold, schedule_fold
 from .templates.local_scatters import match_local_scatter, schedule_local_scatter
 from .templates.loops import partial_results_name
-from .templates.normalizations import match_normalization, schedule_normalization
+from .templates.normalizations import (
+    match_normalization,
+    match_short_normalization,
+    schedule_normalization,
+    schedule_short_normalization,
+)
 from .templates.pointwise import schedule_pointwise
 from .templates.products.convolution import match_convolution, schedule_convolution
 from .templates.products.matmul import schedule_matmul
@@ -118,7 +124,9 @@ def _form_kernels(
         recomputed.update(settle_prologue(context, matvecs, nest, flow))
         if nest.fused_into is not None or nest in kernels or nest in recomputed:
             continue
-        if matvec := match_matvec(context, nest, flow):
+        if copy := match_stack_row(nest, flow):
+            kernels[copy] = partial(schedule_stack_row, context, copy, nest)
+        elif matvec := match_matvec(context, nest, flow):
             matvecs.append(matvec)
             kernels[nest] = partial(schedule_matvec, context, matvec)
         else:
@@ -145,6 +153,8 @@ def _match_template(context: SchedulingContext, nest: FusedNest, flow: Dataflow)
             return partial(schedule_short_attention, context, nest, short)
         if normalization := match_normalization(context, nest, flow):
             return partial(schedule_normalization, context, nest, normalization)
+        if normalization := match_short_normalization(context, nest, flow):
+            return partial(schedule_short_normalization, context, nest, normalization)
     if recurrence := match_recurrence(context, nest):
         return partial(schedule_recurrence, context, nest, recurrence)
     if chain := match_row_chain(context, nest, flow):

@@ -71,6 +71,14 @@ def softmax(rows=(3, 5), length=200):
     return func("out", (b, i, j), raised[b, i, j] / mass[b, i], source.shape)
 
 
+def channel_softmax(shape=(3, 21, 50)):
+    """Its rows are short, and run across the contiguous axis."""
+    source, k = pu.Input("source", pu.f32, shape), pu.RVar("k", shape[1])
+    top = func("top", (b, j), pu.max_over(source[b, k, j], k))
+    mass = func("mass", (b, j), pu.sum(pu.exp(source[b, k, j] - top[b, j]), k))
+    return func("out", (b, j, i), pu.exp(source[b, i, j] - top[b, j]) / mass[b, j], (*source.shape[::2], shape[1]))
+
+
 def variance(rows=9, length=130):
     source, k = pu.Input("source", pu.f16, (rows, length)), pu.RVar("k", length)
     mean = func("mean", i, pu.sum(source[i, k], k) / source.shape[1])
@@ -201,6 +209,8 @@ SMALL = {
     "grouped_convolution": (grouped_convolution, {}),
     "softmax": (softmax, {}),
     "softmax_any": (lambda: softmax(("B", "R"), "L"), {"B": 2, "R": 3, "L": 1031}),
+    "short_softmax": (lambda: softmax(("B", 7), 9), {"B": 31}),
+    "channel_softmax": (channel_softmax, {}),
     "variance": (variance, {}),
     "whole_sum": (whole_sum, {}),
     "whole_sum_any": (lambda: whole_sum(("H", "W")), {"H": 13, "W": 7}),

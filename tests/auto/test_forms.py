@@ -30,6 +30,8 @@ def text(outputs, target=GPU, **estimates):
         (lambda: catalogue.dense_layer(128, 768, 768), 1),
         (lambda: catalogue.convolutions(56, 64), 3),
         (lambda: catalogue.softmax((12, 197), 197), 1),
+        (lambda: catalogue.softmax((12, 4096), 9), 1),
+        (lambda: catalogue.channel_softmax((32, 21, 4096)), 1),
         (lambda: catalogue.variance(4096, 1024), 1),
         (lambda: catalogue.whole_sum((4096, 4096)), 2),
         (lambda: catalogue.whole_sum((20, 100)), 1),

@@ -3,7 +3,7 @@
 import numpy as np
 import pumice as pu
 import pytest
-from pumice.runtime.format.program import Repeat
+from pumice.runtime.format.program import Dispatch, Repeat
 
 i, x = pu.vars("i x")
 a = pu.Input("a", pu.i32, ("T", 300))
@@ -52,3 +52,11 @@ def test_a_step_does_not_grow_with_the_stack(target):
         return [values[ref] for step in loop.steps for ref in getattr(step, "grid", ())]
 
     assert grids(100) == grids(100_000) != []
+
+
+def test_a_stacks_new_row_needs_no_kernel_of_its_own():
+    out = pu.Func("out", a.shape)
+    out[i, x] = stacked(lambda t: t)[i, x]
+    (loop,) = [step for step in pu.build(out, target="nvidia-hopper").steps if isinstance(step, Repeat)]
+    names = [step.name for step in loop.steps if isinstance(step, Dispatch)]
+    assert "row" in names and "changed" not in names

@@ -9,12 +9,16 @@
     row_sum.compute_at(out, i).store_in("register")
 
 The same threads share a row in every stage. Each pass after the first finds the row in the cache.
+
+Threads gain nothing from sharing a row that is very short, or that isn't contiguous. If such a row fits in registers,
+one thread takes all of it.
 """
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from math import prod
 
 from ...ir.expressions import Call
 from ...ir.node import Node
@@ -27,6 +31,7 @@ from .row_reductions import choose_row_shape, row_reduction_axis, split_row
 
 # If there are too few rows to fill the device, a longer row than this is better split over several workgroups.
 _MAX_UNSPLIT_ROW = 1 << 15
+_MAX_SHORT_ROW = 64
 
 
 @dataclass
@@ -42,12 +47,35 @@ def match_normalization(context: SchedulingContext, consumer: FusedNest, flow: D
         return None
     if not is_pure and not (row_reduction_axis(context, consumer) and consumer.init_and_epilogue):
         return None
+    return _take_in_statistics(context, consumer, flow, lambda nest: row_reduction_axis(context, nest) is not None)
+
+
+def match_short_normalization(
+    context: SchedulingContext, consumer: FusedNest, flow: Dataflow
+) -> NormalizationKernel | None:
+    """The same for rows that a thread can hold. The consumer has a result for each point of such a row."""
+    if consumer.output.fold or len(consumer.output.stages) > 1 or consumer.stage.number or consumer.butterfly:
+        return None
+    model, sizes = context.model, context.sizes
+
+    def is_short(nest: FusedNest) -> bool:
+        length = prod(fixed_extent(axis) or _MAX_SHORT_ROW + 1 for axis in nest.reduction_axes)
+        fits = length * max(len(nest.loop_reads), len(consumer.reads)) <= model.max_loads_per_thread
+        fits &= length * max(nest.operations, consumer.operations) <= model.max_unrolled_operations
+        return 1 < length <= _MAX_SHORT_ROW and fits and sizes.count(nest.axes) == sizes.count(consumer.axes)
+
+    return _take_in_statistics(context, consumer, flow, is_short) if model.unrolls_reductions else None
+
+
+def _take_in_statistics(
+    context: SchedulingContext, consumer: FusedNest, flow: Dataflow, suits: Callable[[FusedNest], bool]
+) -> NormalizationKernel | None:
     kernel: NormalizationKernel | None = None
     pending = [consumer]
     while pending:
         for call in pending.pop().reads:
             producer = flow.fusable.get(call.callee)
-            if producer is None or not _is_row_statistic(context, producer):
+            if producer is None or not _is_statistic(producer) or not suits(producer):
                 continue
             candidate = kernel or _start_kernel(context, consumer, call)
             rows = _rows_read_by(candidate, producer, flow) if candidate else None
@@ -58,11 +86,11 @@ def match_normalization(context: SchedulingContext, consumer: FusedNest, flow: D
     return kernel
 
 
-def _is_row_statistic(context: SchedulingContext, nest: FusedNest) -> bool:
+def _is_statistic(nest: FusedNest) -> bool:
     if nest.fused_into is not None or is_external(nest.output) or nest.output.fold or nest.contraction:
         return False
     only_permutes = set(nest.indices) == set(nest.stage.indices) and len(nest.indices) == len(nest.stage.indices)
-    return only_permutes and is_accumulation(nest.stage.function) and row_reduction_axis(context, nest) is not None
+    return only_permutes and is_accumulation(nest.stage.function)
 
 
 def _start_kernel(context: SchedulingContext, consumer: FusedNest, call: Call[Function]) -> NormalizationKernel | None:
@@ -134,6 +162,23 @@ def schedule_normalization(context: SchedulingContext, consumer: FusedNest, kern
                 threads.insert(0, outer[-1])
             loops.bind([], threads, row.rounds, row.unrolled, row.lanes)
             context.schedule[nest.output.source].compute_at(*level).store_in("register")
+
+
+def schedule_short_normalization(context: SchedulingContext, consumer: FusedNest, kernel: NormalizationKernel) -> None:
+    """Neighbouring threads take rows that are neighbours in the largest array that the consumer reads."""
+    loops, read = context.loops(consumer), consumer.accesses.largest_read
+    assert read is not None
+    *outer, innermost = _axes_along_row(context, consumer, kernel.rows)
+    vectors, lanes = loops.split_lanes(loops[innermost], context.vector_width(consumer, innermost))
+    is_few = context.sizes.count(kernel.rows) < context.machine.busy_threads
+    size = context.machine.min_workgroup_threads if is_few else context.machine.workgroup_threads
+    blocks, threads = loops.spread_over_threads(loops.over(context.layouts.sort_by_stride(read, kernel.rows)), size)
+    loops.bind(blocks, threads, unrolled=[*loops.over(outer), vectors], vectorized=lanes)
+    for nest in (each for each in kernel.members if each is not consumer):
+        own = context.loops(nest)
+        *outer_steps, last = own.over(nest.reduction_axes)
+        own.bind(unrolled=outer_steps, vectorized=[last])
+        context.schedule[nest.output.source].compute_at(loops.stage, threads[-1].var).store_in("register")
 
 
 def _axes_along_row(context: SchedulingContext, nest: FusedNest, rows: Sequence[Axis]) -> list[Axis]:
