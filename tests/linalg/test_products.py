@@ -6,6 +6,7 @@ import pumice as pu
 import pytest
 from linalg.references import correlated, wide
 from pumice.apps.linalg import Convolution, Matmul, Tile
+from pumice.lower.emit import tile_main_loops
 from pumice.runtime.execution.executable import Executable
 from pumice.runtime.families import NVIDIA
 from pumice.tiling import operand_copies
@@ -33,6 +34,16 @@ def test_a_product_at_sizes_that_no_tile_divides(run, normal, close, dtype, tran
     make = partial(Matmul, transpose_a=transpose_a, transpose_b=transpose_b)
     result = run(make, a.T if transpose_a else a, b.T if transpose_b else b, tile=tile, splits=1, kernels=1)
     close(result, wide(a) @ wide(b))
+
+
+@pytest.mark.parametrize("depth", [24, 29, 20_000])
+def test_a_main_loop_that_is_unrolled_twice(device, normal, close, depth, monkeypatch):
+    monkeypatch.setattr(tile_main_loops, "_K_TILES_TO_PAIR", 3)
+    monkeypatch.setattr(tile_main_loops, "_SUMS_TO_PAIR", 1)
+    a, b, target = normal(pu.f32, 37, depth), normal(pu.f32, depth, 40), replace(device.target, calibration=NVIDIA)
+    product = Matmul(pu.Input("a", pu.f32, a.shape), pu.Input("b", pu.f32, b.shape))
+    schedule = product.schedule(target, tile=Tile(32, 32, 8, (2, 2), 2), splits=1)
+    close(Executable(pu.build(product.out, schedule=schedule, target=target), device)(a, b), wide(a) @ wide(b))
 
 
 @pytest.fixture

@@ -25,6 +25,9 @@ from .prefetch import at_step, fetch_for, fetch_next, split_fill
 from .tile_operands import LoadedOperand
 from .tile_products import ScalarProduct
 
+# Pairing quadruples the code of a tile without matrix units, which pays only for a large tile of a long sum.
+_K_TILES_TO_PAIR, _SUMS_TO_PAIR = 128, 128
+
 
 def staged_main_loop(
     k_tiles: KernelLoop, left: LoadedOperand, right: LoadedOperand, product: ScalarProduct, buffers: int,
@@ -46,7 +49,11 @@ def staged_main_loop(
             ahead = fetch_next(fetch, var, extent)
         else:
             ahead = fetch_for(ix.add(var, 1), fetch, var, extent)
-        return first + loop_around(k_tiles, joined((commit, after_commit, ahead, reading, rest, before_commit)))
+        step = joined((commit, after_commit, ahead, reading, rest, before_commit))
+        is_large = extent.lo == extent.hi >= _K_TILES_TO_PAIR and int(product.totals.size) >= _SUMS_TO_PAIR
+        if is_large and buffers == 2 and model.prefetches_without_branch:
+            return first + _in_pairs(k_tiles, step)
+        return first + loop_around(k_tiles, step)
 
     # On matrix units the loop is rotated: once a K-tile's last fragments are read, the next is committed while they are
     # multiplied. A branch would keep the driver from interleaving the two, so the last fetch repeats the one before it,
@@ -58,6 +65,17 @@ def staged_main_loop(
     start = at(ix.ZERO, fetch + commit) + at(ix.minimum(1, last), fetch)
     body = joined((start, after_commit, (loop,), at(last, reading), rest))
     return body if last.lo >= 0 else (If(ix.nonnegative(last), body),)
+
+
+def _in_pairs(k_tiles: KernelLoop, step: Body) -> Body:
+    """The loop unrolled twice, after its first step, so that each copy has a fixed one of the two buffers.
+
+    That also halves how often the driver's copies of the sums run, which it makes at the end of each iteration.
+    """
+    at, (pairs, is_odd) = partial(at_step, k_tiles.var), divmod(int(k_tiles.extent) - 1, 2)
+    pair = ix.variable(k_tiles.name, pairs, INNERMOST - 1)
+    both = joined(at(ix.add(ix.mul(pair, 2), n), step) for n in (1, 2))
+    return (*at(0, step), For(pair, ix.const(pairs), both), *(at(2 * pairs + 1, step) if is_odd else ()))
 
 
 def staged_main_loop_two_ahead(
