@@ -25,7 +25,7 @@ from ...analysis.loop_nests import FusedNest
 from ...choices import Decision
 from ..context import SchedulingContext
 from .matmul import describe_operands
-from .streaming import StreamedFactor, match_streamed
+from .streaming import match_streamed
 
 _TILES_TO_TUNE = 12
 _MIN_OVERLAP = 2.5  # How many windows each pixel of the image must lie in.
@@ -68,40 +68,37 @@ def match_convolution(context: SchedulingContext, nest: FusedNest) -> Convolutio
         return None
     outputs = product.group[1] if product.group else sizes.extent(found.outputs)
     streamed = match_streamed(context, nest) if outputs > _FEW_OUTPUTS else None
-    if streamed and streamed.column is found.outputs and streamed.suits(context, nest, found.inputs):
-        return _match_with_streamed_weights(context, nest, found, outputs, streamed)
+    if streamed and not (streamed.column is found.outputs and streamed.suits(context, nest, found.inputs)):
+        streamed = None
+    operands = streamed.operands(operands) if streamed else operands
     problem = ConvolutionProblem(found.slides, product.counts(sizes)[0], sizes.extent(found.inputs), outputs, operands)
     tiles = ranked_tiles(problem, context.target, _TILES_TO_TUNE)
-    # A tuning record that names a tile of the matmul template was measured with that template.
-    was_tuned_as_matmul = (context.tuning_key(nest), Decision.MATMUL_TILE) in context.graph.choices.overrides
+    if not tiles:
+        return None
     # A K-tile has only a few channels of each tap, so whole cache lines of weights can be read only along the outputs.
     lays_out = found.weights is not None and not product.group and context.layouts.is_free_constant(found.weights.func)
-    # With many outputs, an implicit GEMM shares each staged pixel well enough. Only a large box beats it.
-    pays = outputs < _MANY_OUTPUTS or (lays_out and any(t.rows * t.columns >= _LARGE_TILE for t in tiles[:1]))
-    best = tiles[0] if tiles and pays and not was_tuned_as_matmul else None
-    if (tile := context.choose(nest, Decision.CONVOLUTION_TILE, best, [*tiles, None])) is None:
+    pays = _beats_implicit_gemm(context, nest, problem, tiles[0], lays_out)
+    decision = Decision.STREAMED_CONVOLUTION_TILE if streamed else Decision.CONVOLUTION_TILE
+    if (tile := context.choose(nest, decision, tiles[0] if pays else None, [*tiles, None])) is None:
         return None
-    if found.weights is not None and lays_out:
+    if streamed:
+        streamed.lay_out(context, nest, [found.inputs, *filter(None, found.taps)], found.inputs)
+    elif found.weights is not None and lays_out:
         context.layouts.make_contiguous(found.weights, found.outputs)
     return ConvolutionKernel(found, tile)
 
 
-def _match_with_streamed_weights(
-    context: SchedulingContext, nest: FusedNest, axes: _Axes, outputs: int, streamed: StreamedFactor
-) -> ConvolutionKernel | None:
-    product = nest.contraction
-    assert product is not None
-    operands = streamed.operands(describe_operands(context, nest, product, (True, True)))
-    groups, inputs = product.counts(context.sizes)[0], context.sizes.extent(axes.inputs)
-    problem = ConvolutionProblem(axes.slides, groups, inputs, outputs, operands)
-    tiles = ranked_tiles(problem, context.target, _TILES_TO_TUNE)
-    # An implicit GEMM is as fast with many outputs, and its tiles fill the device better unless the image is large.
-    is_large = context.sizes.count(nest.pure_axes) >= _MANY_RESULTS_PER_UNIT * context.machine.compute_units
-    best = tiles[0] if tiles and (outputs < _MANY_OUTPUTS or (outputs == _MANY_OUTPUTS and is_large)) else None
-    if (tile := context.choose(nest, Decision.STREAMED_CONVOLUTION_TILE, best, [*tiles, None])) is None:
-        return None
-    streamed.lay_out(context, nest, [axes.inputs, *filter(None, axes.taps)], axes.inputs)
-    return ConvolutionKernel(axes, tile)
+def _beats_implicit_gemm(
+    context: SchedulingContext, nest: FusedNest, problem: ConvolutionProblem, tile: ConvolutionTile, lays_out: bool
+) -> bool:
+    """With many outputs, an implicit GEMM shares each staged pixel well enough, and fills the device better."""
+    if problem.operands.is_streamed:
+        is_large = context.sizes.count(nest.pure_axes) >= _MANY_RESULTS_PER_UNIT * context.machine.compute_units
+        return problem.outputs < _MANY_OUTPUTS or (problem.outputs == _MANY_OUTPUTS and is_large)
+    # A tuning record that names a tile of the matmul template was measured with that template.
+    if (context.tuning_key(nest), Decision.MATMUL_TILE) in context.graph.choices.overrides:
+        return False
+    return problem.outputs < _MANY_OUTPUTS or (lays_out and tile.rows * tile.columns >= _LARGE_TILE)
 
 
 def _find_axes(context: SchedulingContext, nest: FusedNest, product: Contraction, image_side: int) -> _Axes | None:
