@@ -50,6 +50,40 @@ class MatmulRates:
 
 
 @dataclass(frozen=True)
+class StreamedRates:
+    """The constants of the model in `tiling/streamed_cost_model.py`. Times are in nanoseconds."""
+
+    # A subgroup occupies its scheduler for this long with one multiplication of fragments, with loading a right one,
+    # with the rest of a step, and with each of a lane's results.
+    multiply: float
+    fragment_load: float
+    step: float
+    result: float
+    # It waits this long at its start, for each of a lane's results, and in each step.
+    start_latency: float
+    result_latency: float
+    step_latency: float
+    # A step whose left operand misses the cache waits this much longer, and more for each register that it lacks.
+    memory_latency: float
+    crowding_latency: float
+    # The whole device, as in MatmulRates.
+    dispatch: float
+    memory_byte: float
+    split_k_byte: float
+    # How many times as long as their issue a step's instructions take, for a subgroup that runs alone.
+    exposed_issue: float
+    # The factor on a large workgroup that has a compute unit to itself, and so leaves it idle at each barrier.
+    alone: float
+    # For each compute unit, the size of a left operand of which half the reads miss the cache.
+    cache_bytes: float
+    # A thread's registers besides its sums and operands: in all, for each fragment of a K-tile's depth, and how many
+    # more it may turn out to have.
+    spare_registers: float
+    step_registers: float
+    doubtful_registers: float
+
+
+@dataclass(frozen=True)
 class DeviceModel:
     family: str
 
@@ -110,10 +144,14 @@ class DeviceModel:
     # Whether a fragment's elements are known to be in the lanes that `store_as_fragments` expects. If so, a product
     # loads its weights straight into fragments, and `streamed_rates` ranks its tiles.
     streams_fragments: bool
+    # Whether the driver copies registers in each iteration of a loop that assembles fragments from separate values.
+    scatters_fragments: bool
+    # Whether attention gains more from a second buffer of keys and values, which saves a barrier, than that costs.
+    double_buffers_attention: bool
 
     matrix_unit_rates: MatmulRates
     scalar_rates: MatmulRates
-    streamed_rates: MatmulRates
+    streamed_rates: StreamedRates
 
     def matmul_rates(self, on_matrix_units: bool) -> MatmulRates:
         return self.matrix_unit_rates if on_matrix_units else self.scalar_rates

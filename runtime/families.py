@@ -11,7 +11,7 @@ from collections.abc import Collection
 from dataclasses import replace
 from typing import Any
 
-from .device_model import DeviceModel, MatmulRates
+from .device_model import DeviceModel, MatmulRates, StreamedRates
 
 NVIDIA = DeviceModel(
     family="nvidia",
@@ -43,6 +43,8 @@ NVIDIA = DeviceModel(
     delays_prefetches=True,
     prefetches_without_branch=True,
     streams_fragments=True,
+    scatters_fragments=True,
+    double_buffers_attention=True,
     matrix_unit_rates=MatmulRates(
         multiply=8.8e-06, shared_byte=0.0049, global_byte=0.00037, global_line=0.71, subgroup_step=4.7, result=0.07,
         step_latency=360.0, multiply_latency=0.00017, shared_byte_latency=0.028, global_byte_latency=0.031,
@@ -55,11 +57,11 @@ NVIDIA = DeviceModel(
         result_latency=2.4, start_latency=44.0, dispatch=3200.0, memory_byte=0.12, split_k_byte=0.0016,
         spare_registers=23.0, double_buffering=0.62, straddling=1.5, overlap=3.0,
     ),
-    streamed_rates=MatmulRates(
-        multiply=0.00044, shared_byte=0.00018, global_byte=0.00014, global_line=0.027, subgroup_step=0.74, result=0.073,
-        step_latency=440.0, multiply_latency=0.00054, shared_byte_latency=0.0031, global_byte_latency=0.062,
-        result_latency=0.49, start_latency=420.0, dispatch=2500.0, memory_byte=0.017, split_k_byte=0.064,
-        spare_registers=36.0, double_buffering=1.0, straddling=1.2, overlap=3.7,
+    streamed_rates=StreamedRates(
+        multiply=9.2, fragment_load=14.0, step=49.0, result=3.8, start_latency=450.0, result_latency=46.0,
+        step_latency=310.0, memory_latency=440.0, crowding_latency=170.0, dispatch=3400.0, memory_byte=0.039,
+        split_k_byte=0.092, exposed_issue=1.1, alone=1.11, cache_bytes=290000.0,
+        spare_registers=8.2, step_registers=2.6, doubtful_registers=14.0,
     ),
 )  # fmt: skip
 
@@ -79,6 +81,8 @@ CPU = replace(
     delays_prefetches=False,
     prefetches_without_branch=False,
     streams_fragments=False,
+    scatters_fragments=False,
+    double_buffers_attention=False,
 )
 
 
@@ -131,6 +135,8 @@ PORTABLE = with_speeds(
         delays_prefetches=False,
         prefetches_without_branch=False,
         streams_fragments=False,
+        scatters_fragments=False,
+        double_buffers_attention=False,
     ),
     operations=100,
     memory_bytes=10,

@@ -8,7 +8,7 @@ from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any
 
-from .device_model import MODEL_VERSION, DeviceModel, MatmulRates
+from .device_model import MODEL_VERSION, DeviceModel, MatmulRates, StreamedRates
 from .dtypes import DTYPES, DType, f16, f32
 from .errors import FormatError
 from .families import FAMILIES
@@ -38,7 +38,7 @@ def _plain_fields(record: Any) -> dict[str, Any]:
 def _plain(value: Any) -> Any:
     if isinstance(value, DeviceModel):
         return {"version": MODEL_VERSION} | _plain_fields(value)
-    if isinstance(value, MatrixShape | MatmulRates):
+    if isinstance(value, MatrixShape | MatmulRates | StreamedRates):
         return _plain_fields(value)
     if isinstance(value, tuple | frozenset):
         return list(map(_plain, value)) if isinstance(value, tuple) else sorted(value)
@@ -94,7 +94,7 @@ def _read(value: Any, example: Any, path: str) -> Any:
     """`value` as the same kind of thing as `example`."""
     if example is None:  # A Target's calibration is its only optional field.
         return None if value is None else model_from_json(value, path)
-    if isinstance(example, MatmulRates):
+    if isinstance(example, MatmulRates | StreamedRates):
         return replace(example, **_read_fields(value, example, path))
     if example == ():
         wanted, shape = (

@@ -18,7 +18,7 @@ from pumice.runtime.target import MatrixShape, Target
 
 from ..lower.describe.fragment_order import FRAGMENTS_IN_BLOCK
 from ..lower.emit.tile_occupancy import TileOccupancy
-from .resources import THREAD_PATCH, MatmulOperands, subgroup_threads, tile_resources
+from .resources import RING_REGISTERS, THREAD_PATCH, MatmulOperands, subgroup_threads, tile_resources
 
 _SPLITS = (1, 2, 3, 4, 6, 8, 16, 32, 64, 128)
 _MAX_SUBGROUPS = 8
@@ -32,7 +32,7 @@ _STREAMED_GRIDS = (
     (1, 1, 4), (1, 1, 8), (1, 2, 2), (1, 2, 4), (1, 4, 2),
 )  # fmt: skip
 _MAX_STREAMED_ROWS = 256
-_RING_REGISTERS, _OTHER_REGISTERS = 32, 24
+_OTHER_REGISTERS = 24
 _MAX_STREAMED_STEP = 112 * 128  # A thread's sums times its depth. Past that, the driver runs out of registers.
 _MANY_STREAMED_SUMS, _MAX_PREFETCHED_BESIDE_MANY = 80, 32  # A tile with more of both is faster at half its depth.
 
@@ -117,8 +117,9 @@ def _streamed_tiles(operands: MatmulOperands, target: Target) -> Iterator[Matmul
         if rows > _MAX_STREAMED_ROWS or (along_k and high * blocks > 4) or prod(subgroups) > target.max_subgroups:
             continue
         needs = tile_resources(tile, replace(operands, is_k_major=None), target)
-        # Besides its sums and the left operand's prefetch, a thread has a ring for each block of columns.
-        registers = needs.accumulators + needs.operand_registers * operands.read_factors[0] + blocks * _RING_REGISTERS
+        # Besides its sums and the left operand's prefetch, a thread has a ring of the right one's fragments.
+        registers = needs.accumulators + needs.operand_registers * operands.read_factors[0]
+        registers += blocks * FRAGMENTS_IN_BLOCK * RING_REGISTERS
         available = min(target.model.registers_per_thread, target.model.registers_per_unit // needs.threads)
         is_short = needs.accumulators * steps * unit.depth <= _MAX_STREAMED_STEP
         is_short &= needs.accumulators < _MANY_STREAMED_SUMS or needs.operand_registers <= _MAX_PREFETCHED_BESIDE_MANY

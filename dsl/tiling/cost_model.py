@@ -10,66 +10,54 @@ It has the usual three parts.
 
 So a large product gets the largest tile, which loads least for each multiplication. A small one gets a tile that makes
 about one workgroup for each unit. One with a small result and a long K is split along K. The constants are the
-`MatmulRates` of the device model.
+`MatmulRates` of the device model. A product with a streamed operand has its own model, in `streamed_cost_model.py`.
 """
 
 from __future__ import annotations
 
-from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-from pumice.runtime.device_model import MatmulRates
+from pumice.runtime.device_model import MatmulRates, StreamedRates
 from pumice.runtime.target import Target
 
 from ..lower.describe.sum_lengths import LONGEST_CHAIN
 from ..lower.emit.tile_occupancy import MIN_K_TILES_TO_FETCH_TWO
 from .candidates import CROWDED_TILE, ConfigTable, MatmulConfig, fitting_configs
-from .resources import THREAD_PATCH, MatmulOperands
+from .resources import THREAD_PATCH, MatmulProblem
+from .streamed_cost_model import estimate_streamed_nanoseconds
 
 # A tile that leaves the driver no spare register is this much slower than its size suggests.
 _CROWDING = 1.15
-# A streamed tile that has a compute unit to itself leaves it idle at each barrier, so its steps cost this much more.
-_ALONE = 1.4
-
-
-@dataclass(frozen=True)
-class MatmulProblem:
-    batch: int
-    rows: int
-    columns: int
-    depth: int
-    # The extent of the innermost reduction axis. It is less than `depth` if there are several, as in a convolution.
-    innermost_depth: int
-    operands: MatmulOperands
-    # Whether K is one axis of fixed length, along which two 16-bit arrays are read as they are.
-    is_plain: bool = False
 
 
 @lru_cache(maxsize=1024)
 def ranked_configs(problem: MatmulProblem, target: Target, count: int, may_split: bool = True) -> list[MatmulConfig]:
     """The `count` most promising, with the best first. There are none if the target is too small for any tile."""
-    rates = target.model.matmul_rates(problem.operands.unit is not None)
-    rates = target.model.streamed_rates if problem.operands.is_streamed else rates
+    model, operands = target.model, problem.operands
+    rates = model.streamed_rates if operands.is_streamed else model.matmul_rates(operands.unit is not None)
     return rank_by_rates(problem, target, rates, count, may_split)
 
 
 def rank_by_rates(
-    problem: MatmulProblem, target: Target, rates: MatmulRates, count: int, may_split: bool = True
+    problem: MatmulProblem, target: Target, rates: MatmulRates | StreamedRates, count: int, may_split: bool = True
 ) -> list[MatmulConfig]:
     table = fitting_configs(problem.operands, target)
     is_useful = (table.splits == 1) | (may_split & (problem.depth >= 2 * table.splits * table.depth))
-    can_crowd = problem.is_plain and problem.depth >= MIN_K_TILES_TO_FETCH_TWO * CROWDED_TILE.depth
-    if not can_crowd and not problem.operands.is_streamed:
-        is_useful &= ~table.is_crowded
+    if isinstance(rates, StreamedRates):
+        times = estimate_streamed_nanoseconds(problem, table, target, rates)
+    else:
+        times = estimate_nanoseconds(problem, table, target, rates)
+        if not problem.is_plain or problem.depth < MIN_K_TILES_TO_FETCH_TWO * CROWDED_TILE.depth:
+            is_useful &= ~table.is_crowded
     if not target.model.tolerated_spills:
         for may_spill in _has_long_sums(problem, table), _holds_whole_k_tile(problem, table, target):
             if (is_safe := is_useful & ~may_spill).any():
                 is_useful = is_safe
-    times = np.where(is_useful, estimate_nanoseconds(problem, table, target, rates), np.inf)
-    return [table.configs[n] for n in np.argsort(times, kind="stable")[:count] if is_useful[n]]
+    order = np.argsort(np.where(is_useful, times, np.inf), kind="stable")
+    return [table.configs[n] for n in order[:count] if is_useful[n]]
 
 
 def _has_long_sums(problem: MatmulProblem, tile: ConfigTable) -> NDArray[np.bool_]:
@@ -108,10 +96,6 @@ def estimate_nanoseconds(
     shared_bytes += tile.columns * b_size * tile.subgroups_down * tile.depth
     sides = zip((tile.rows, tile.columns), problem.operands.is_k_major or (True, True))
     global_lines = sum(side if is_k_major else side * tile.depth / 64 for side, is_k_major in sides)
-    if problem.operands.is_streamed:  # Each subgroup loads its own right operand, in whole cache lines.
-        shared_bytes = tile.rows * a_size * tile.subgroups_across * tile.depth
-        global_bytes = (tile.rows * a_size + tile.columns * b_size * tile.subgroups_down) * tile.depth
-        global_lines = tile.rows * np.ceil(tile.depth / 64)
     results = tile.rows * tile.columns * tile.subgroups_along_k
 
     throughput = multiplies * rates.multiply + shared_bytes * rates.shared_byte + global_bytes * rates.global_byte
@@ -124,8 +108,6 @@ def estimate_nanoseconds(
 
     steps = np.ceil(np.ceil(problem.depth / tile.splits) / tile.depth)
     splits = np.ceil(problem.depth / (steps * tile.depth))
-    if problem.operands.is_streamed:  # The last K-tile skips the steps that lie beyond the sum.
-        steps = np.where(tile.splits > 1, steps, (steps + problem.depth / tile.depth) / 2)
     workgroups = splits * problem.batch * np.ceil(problem.rows / tile.rows) * np.ceil(problem.columns / tile.columns)
 
     def wave(resident: Any) -> Any:
@@ -137,10 +119,7 @@ def estimate_nanoseconds(
     registers = rates.spare_registers + (results + global_bytes / 4 + shared_bytes / 8) / tile.threads
     by_registers = model.registers_per_unit // (np.minimum(registers, model.registers_per_thread) * tile.threads)
     by_shared_memory = max(model.shared_bytes_per_unit, target.max_shared_bytes) // tile.shared_bytes
-    # A streamed tile stages so little that registers are always the tighter limit.
-    resident = by_registers if problem.operands.is_streamed else np.minimum(by_registers, by_shared_memory)
-    occupancy = np.clip(resident, 1, model.workgroups_per_unit)
-    throughput *= np.where(problem.operands.is_streamed & (occupancy == 1), _ALONE, 1)
+    occupancy = np.clip(np.minimum(by_registers, by_shared_memory), 1, model.workgroups_per_unit)
     full_waves, last_wave = np.divmod(np.ceil(workgroups / units), occupancy)
 
     # However it is tiled, a product must read its operands and write its result once.

@@ -14,9 +14,9 @@ from pumice.runtime.target import Target
 
 from ..frontend.directives import StageSchedule
 from ..frontend.variables import RVar, Var
-from .cost_model import MatmulProblem, ranked_configs
+from .cost_model import ranked_configs
 from .integers import ceil_div, ceil_power
-from .resources import MatmulOperands, tile_resources
+from .resources import MatmulOperands, MatmulProblem, tile_resources
 
 _TYPICAL_DEPTH = 1024
 _LARGE_SIDE = 4096

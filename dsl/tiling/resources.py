@@ -24,6 +24,7 @@ from .integers import ceil_div, round_up
 THREAD_PATCH = (4, 8)
 _WINDOW_PADDING = 8
 PREFETCH_REGISTERS = 8  # For one vector: four for its data, and as many for its address and its guards.
+RING_REGISTERS = 16  # For each column of fragments in a streamed operand, which are fetched four steps ahead.
 
 
 class TileDimensions(Protocol):
@@ -58,6 +59,19 @@ class MatmulOperands:
     @staticmethod
     def of(target: Target, a: DType, b: DType) -> MatmulOperands:
         return MatmulOperands((a.itemsize, b.itemsize), matrix_unit(a, b, target), not a.is_float)
+
+
+@dataclass(frozen=True)
+class MatmulProblem:
+    batch: int
+    rows: int
+    columns: int
+    depth: int
+    # The extent of the innermost reduction axis. It is less than `depth` if there are several, as in a convolution.
+    innermost_depth: int
+    operands: MatmulOperands
+    # Whether K is one axis of fixed length, along which two 16-bit arrays are read as they are.
+    is_plain: bool = False
 
 
 class TileResources(NamedTuple):

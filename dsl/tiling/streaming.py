@@ -22,9 +22,9 @@ from ..frontend.sources import Source
 from ..frontend.variables import Var
 from ..lower.describe.fragment_order import FragmentOrder, knows_fragment_layout
 from ..lower.describe.tile_shapes import matrix_unit
-from .cost_model import MatmulProblem, ranked_configs
+from .cost_model import ranked_configs
 from .matmul import MatmulTile
-from .resources import MatmulOperands
+from .resources import MatmulOperands, MatmulProblem
 
 # The copy pays for its dispatch and its traffic only if the product is this large, and uses each element this often.
 _MULTIPLIES_PER_UNIT_TO_COPY = 1 << 25

@@ -32,8 +32,8 @@ from ...frontend.sources import Input
 from ...frontend.variables import RVar, vars
 from ...lower.analysis.bounds_inference import infer_bounds
 from ...tiling.candidates import MatmulConfig
-from ...tiling.cost_model import MatmulProblem, rank_by_rates
-from ...tiling.resources import MatmulOperands
+from ...tiling.cost_model import rank_by_rates
+from ...tiling.resources import MatmulOperands, MatmulProblem
 from .measurements import ProductShape, ProductTime
 from .probes import Probes
 

@@ -16,10 +16,10 @@ from ....ir.node import Node
 from ....lower.analysis.algorithm import Axis
 from ....lower.describe.tile_shapes import before_widening, matrix_unit
 from ....tiling.candidates import MatmulConfig
-from ....tiling.cost_model import MatmulProblem, ranked_configs
+from ....tiling.cost_model import ranked_configs
 from ....tiling.integers import ceil_div, ceil_power, round_up
 from ....tiling.operand_copies import stage_k_major
-from ....tiling.resources import MatmulOperands
+from ....tiling.resources import MatmulOperands, MatmulProblem
 from ...analysis.accesses import Access, largest
 from ...analysis.contractions import Contraction
 from ...analysis.estimates import fixed_extent

@@ -21,8 +21,7 @@ from ....ir.node import Node
 from ....lower.analysis.algorithm import Axis
 from ....lower.describe.fragment_order import FRAGMENTS_IN_BLOCK
 from ....lower.describe.tile_shapes import before_widening, matrix_unit
-from ....tiling.cost_model import MatmulProblem
-from ....tiling.resources import MatmulOperands
+from ....tiling.resources import MatmulOperands, MatmulProblem
 from ....tiling.streaming import can_stream, pays_to_copy, stage_as_fragments
 from ...analysis.accesses import Access
 from ...analysis.estimates import fixed_extent
