@@ -157,7 +157,7 @@ class Attention:
         """Each subgroup keeps its rows of the scores and the result in registers. Keys and values are shared.
 
         On a GPU that lacks the registers or the shared memory for that, `subgroups` and `buffers` have no effect.
-        By default, keys and values have two buffers on NVIDIA's GPUs if that leaves room for the same tile.
+        By default, keys and values have two buffers where the device favours that and has room for the same tile.
         """
         s, f, (row_max, row_sum, acc) = pu.Schedule(), self._funcs, self._states
         dtype, on_matrix_units = self._value.dtype, self._value.dtype.bits == 16
@@ -169,7 +169,7 @@ class Attention:
         tile, form = chosen = choose_attention_tile(products, target, wanted, buffers or 1)
         if buffers is None:
             has_room = chosen == choose_attention_tile(products, target, wanted, 2)
-            buffers = 2 if has_room and target.model.family == "nvidia" else 1
+            buffers = 2 if has_room and target.model.double_buffers_attention else 1
         kernel = AttentionSchedule(s, self.out, (*self._batch, i, e), (row_max, self._step), tile, form)
         kernel.load_queries(f["queries"], i, e)
         kernel.keep_across_steps(acc).gpu_matrix(i, e)

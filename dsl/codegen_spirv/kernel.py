@@ -9,7 +9,6 @@ from pumice.runtime.format.program import BindingKind, Kernel
 from pumice.runtime.target import Target
 
 from ..ir import build
-from ..ir import index as ix
 from ..ir import statements as st
 from ..ir.buffers import Buffer, BufferRead, Lane, Space
 from ..ir.expressions import IntConst
@@ -187,8 +186,8 @@ class _Writer:
         if loop.kind is not st.LoopKind.SERIAL:
             # Only a tile's rarely run edge copy is still a loop. CPU drivers take seconds to compile it unrolled.
             control = LoopControl.DontUnroll if self._module.target.is_cpu else LoopControl.Unroll
-        elif not has_barrier and _switches_on_counter(loop):
-            control = LoopControl.DontUnroll  # Such a loop is there only to keep the code short.
+        elif loop.stays_rolled:
+            control = LoopControl.DontUnroll
         elif self._module.target.model.unrolls_shared_loops_safely:
             is_short = isinstance(loop.extent, IntConst) and loop.extent.value <= _SHORT_LOOP
             control = LoopControl.DontUnroll if has_barrier and not is_short else 0
@@ -208,11 +207,6 @@ class _Writer:
         scope = self._module.word(ExecutionScope.Subgroup if barrier.subgroup else ExecutionScope.Workgroup)
         self._code.effect(Opcode.ControlBarrier, scope, scope, self._module.word(semantics))
         self._values.forget(self._communicating)
-
-
-def _switches_on_counter(loop: st.For) -> bool:
-    tests = [each.condition for each in loop.body if isinstance(each, st.If)]
-    return len(tests) > 1 and tests[:2] == [build.binary(Op.EQ, loop.var, ix.const(n)) for n in range(2)]
 
 
 def _copied_load(values: tuple[Node, ...]) -> Node | None:

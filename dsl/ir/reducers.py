@@ -97,6 +97,14 @@ class Reducer:
 
 
 @dataclass(frozen=True)
+class NanlessMaximum(Reducer):
+    """A maximum of floats that may ignore NaN, which takes one instruction for each term."""
+
+    def merge(self, a: Values, b: Values) -> Values:
+        return (build.native("NMax", *a, *b),)
+
+
+@dataclass(frozen=True)
 class ArgReducer(Reducer):
     """An argmax or argmin, whose values are the best term so far and its position. Of equal terms, the first wins."""
 

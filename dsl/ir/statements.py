@@ -29,6 +29,9 @@ class For:
     extent: Node
     body: Body
     kind: LoopKind = LoopKind.SERIAL
+    stays_rolled: bool = (
+        False  # a hint that the loop is there to keep the code short, so the driver shouldn't unroll it
+    )
 
 
 @dataclass(frozen=True, eq=False, slots=True)
@@ -121,6 +124,7 @@ class FragmentMove:
     stride: Node
     column_major: bool = False
     store: bool = False
+    through_shared: bool = False  # whether a move from registers goes that way even if the fragment's layout is known
 
     def held_positions(self) -> list[Node]:
         """Where in a buffer of registers each of this lane's elements is."""
@@ -226,7 +230,7 @@ def expressions(body: Iterable[Statement]) -> list[Node]:
 
 def map_bodies(statement: Statement, change: Callable[[Body], Body]) -> Statement:
     if isinstance(statement, For):
-        return For(statement.var, statement.extent, change(statement.body), statement.kind)
+        return For(statement.var, statement.extent, change(statement.body), statement.kind, statement.stays_rolled)
     if isinstance(statement, If):
         return If(statement.condition, change(statement.body), change(statement.otherwise))
     return statement
@@ -239,7 +243,7 @@ def map_operands(old: Statement, change: Callable[[Node], Node]) -> Statement:
             values = tuple(map(change, old.values))
             return Store(old.buffer, change(old.index), values, change(old.guard))
         case For():
-            return For(old.var, change(old.extent), old.body, old.kind)
+            return For(old.var, change(old.extent), old.body, old.kind, old.stays_rolled)
         case If():
             return If(change(old.condition), old.body, old.otherwise)
         case Break():

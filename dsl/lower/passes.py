@@ -20,6 +20,7 @@ from .kernel.fragment_layout import guard_fragment_layout
 from .kernel.pair_halves import pair_halves
 from .kernel.partition_loops import partition_loops
 from .kernel.register_pressure import reduce_register_pressure
+from .kernel.resident_fragments import keep_fragments_resident
 from .kernel.subgroup_size import choose_subgroup_size
 from .kernel.textures import fetch_texels
 from .kernel.uniforms import hoist_uniforms
@@ -42,6 +43,7 @@ from .plan.kernels import assign_kernels
 from .plan.levels import resolve_levels
 from .plan.placements import Plan
 from .plan.scatters import expand_scatters
+from .plan.unobserved_nans import drop_unobserved_nan_tests
 
 
 class PlanPass(NamedTuple):
@@ -60,6 +62,7 @@ PASSES = (
     # From the algorithm and the schedule to a Plan: each stage's loops, and where it is computed.
     PlanPass(apply_directives),
     PlanPass(expand_scatters),
+    PlanPass(drop_unobserved_nan_tests),
     PlanPass(inline_functions),
     PlanPass(guard_effects),
     PlanPass(resolve_levels),
@@ -82,6 +85,7 @@ PASSES = (
     KernelPass(hoist_uniforms),
     KernelPass(unroll_loops),
     KernelPass(convert_bit_fields),
+    KernelPass(keep_fragments_resident),
     KernelPass(guard_fragment_layout),
     KernelPass(vectorize_accesses),
     KernelPass(insert_bounds_checks),

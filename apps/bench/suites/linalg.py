@@ -210,8 +210,9 @@ def _attention(target: pu.Target, causal: bool, block: tuple[int, int] = (128, 3
 
 @benchmark("attention")
 def attention(target: pu.Target, **options: Any) -> Case:
-    """Attention in f16, in one kernel."""
-    return _attention(target, False, **options)
+    """Attention in f16, in one kernel. It takes 64 keys at a time if the device has room, which suits long rows."""
+    has_room = target.model.double_buffers_attention
+    return _attention(target, False, **({"block": (128, 64 if has_room else 32)} | options))
 
 
 @benchmark("attention_causal")

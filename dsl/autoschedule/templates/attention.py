@@ -14,6 +14,7 @@ from __future__ import annotations
 
 from collections import Counter
 from dataclasses import dataclass, field
+from functools import partial
 from math import prod
 from typing import NamedTuple
 
@@ -25,7 +26,7 @@ from ...ir.node import Node
 from ...lower.analysis.algorithm import Axis, FoldLoop, Function, Stage
 from ...lower.analysis.factors import two_factors
 from ...lower.describe.tile_shapes import before_widening
-from ...tiling.attention import AttentionForm, AttentionSchedule, AttentionShape, AttentionTile
+from ...tiling.attention import AttentionForm, AttentionSchedule, AttentionShape, AttentionTile, attention_resources
 from ...tiling.attention_tiles import candidate_tiles
 from ...tiling.integers import ceil_div
 from ..analysis.contractions import is_sum_of_products
@@ -196,10 +197,13 @@ def _shape_of(graph: FuncGraph, found: AttentionFold, product: Stage) -> Attenti
     )
 
 
+def _shapes(graph: FuncGraph, found: AttentionFold) -> list[AttentionShape]:
+    return [_shape_of(graph, found, each.stages[-1]) for each in found.per_row if _is_product(each.stages[-1])]
+
+
 def _fitting_tiles(graph: FuncGraph, found: AttentionFold) -> tuple[AttentionForm, dict[AttentionTile, int]]:
-    stages = [each.stages[-1] for each in found.per_row if _is_product(each.stages[-1])]
     may_share = all(len(func.stages) == 1 for func in _left_operands(found))
-    return candidate_tiles([_shape_of(graph, found, stage) for stage in stages], graph.target, may_share)
+    return candidate_tiles(_shapes(graph, found), graph.target, may_share)
 
 
 def _left_operands(found: AttentionFold) -> list[Function]:
@@ -218,9 +222,11 @@ def schedule_attention(context: SchedulingContext, found: AttentionFold, tuning_
     kernel = AttentionSchedule(
         context.schedule, found.output.source, output_loops, key_loop, tile, form, _loop_suffix(found)
     )
+    has_room = attention_resources(tile, _shapes(graph, found), graph.target, buffers=2).fits(graph.target)
+    buffers = 2 if graph.machine.model.double_buffers_attention and has_room else 1
     for matrix in found.matrices:
         key, column = _vars(matrix.stages[0].axes[-2:])
-        kernel.load_each_step(matrix.source, key, column)
+        kernel.load_each_step(matrix.source, key, column, buffers)
     for query in found.queries:
         kernel.load_queries(query.source, *_vars(query.stages[0].axes[found.row_rank - 1 :]))
     for copy in found.copies:
@@ -228,7 +234,7 @@ def schedule_attention(context: SchedulingContext, found: AttentionFold, tuning_
         assert isinstance(product, Func)
         axes = [Var(f"d{d}") for d in range(source.ndim)]
         staged = context.schedule.stage(source, product, axes, f"{copy.product.name}_{copy.read.callee.name}")
-        load = kernel.load_queries if copy.is_query else kernel.load_each_step
+        load = kernel.load_queries if copy.is_query else partial(kernel.load_each_step, buffers=buffers)
         load(staged, axes[copy.dimensions[0]], axes[copy.dimensions[1]])
     left_operands = _left_operands(found)
     for func in found.per_row:

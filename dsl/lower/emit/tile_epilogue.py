@@ -134,7 +134,8 @@ def register_epilogue(
         return first, product.end_in_totals() + copies[0] + rest
     hoisted = hoist_loads(tuple(vectors), strip, 2 * _EARLY_REGISTERS)
     cases = [If(build.binary(Op.EQ, strip, ix.const(n)), copies[n] + hoisted.copies[n]) for n in range(strips)]
-    return hoisted.loads, (*product.end_in_totals(), For(strip, ix.const(strips), (*cases, *hoisted.body)))
+    loop = For(strip, ix.const(strips), (*cases, *hoisted.body), stays_rolled=True)
+    return hoisted.loads, (*product.end_in_totals(), loop)
 
 
 def _only_if(condition: Node, body: Body) -> Body:

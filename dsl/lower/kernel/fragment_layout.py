@@ -13,8 +13,9 @@ Afterwards the kernel is right under any layout, and fast under the expected one
 
 from __future__ import annotations
 
-from collections.abc import Container, Iterator
+from collections.abc import Callable, Container
 from dataclasses import replace
+from functools import cache
 from typing import TypeGuard
 
 from pumice.runtime.dtypes import DType, f16, u32
@@ -41,10 +42,12 @@ def guard_fragment_layout(kernel: st.KernelIR, context: KernelContext) -> st.Ker
 
 
 def with_layout_test(kernel: st.KernelIR, always_fail: bool, probed: Container[FragmentKind] = ()) -> st.Body:
-    moves = [each for each in st.walk_statements(kernel.body) if _moves_registers(each)]
-    if not moves:
+    if not any(map(_moves_registers, st.walk_statements(kernel.body))):
         return kernel.body
     fallback = _MovesThroughShared(kernel)
+    body = fallback.body(kernel.body, lambda move: move.through_shared)
+    if not (moves := [each for each in st.walk_statements(body) if _moves_registers(each)]):
+        return body
     wrong = Buffer("layout.wrong", u32, Space.REGISTER, ix.ONE)
     kinds = dict.fromkeys((each.fragments.fragment, each.fragments.dtype) for each in moves)
     test = [statement for kind in kinds for statement in fallback.test(*kind, wrong)]
@@ -56,9 +59,9 @@ def with_layout_test(kernel: st.KernelIR, always_fail: bool, probed: Container[F
     start = st.Store(wrong, ix.ZERO, (build.const(u32, always_fail),))
     agrees = build.binary(Op.EQ, verdict, build.const(u32, 0))
     if not all(kind in probed for kind in kinds):  # Both versions stay, and run fastest if they never join.
-        return (start, *test, st.If(agrees, kernel.body, fallback.body(kernel.body)))
+        return (start, *test, st.If(agrees, body, fallback.body(body)))
     unless_confirmed = st.If(ix.less(ix.hardware_id(Builtin.LAYOUT_CONFIRMED, 0, 2), 1), tuple(test))
-    return _versioned(kernel.body, (start, unless_confirmed), agrees, fallback)
+    return _versioned(body, (start, unless_confirmed), agrees, fallback)
 
 
 def layout_probe(target: Target) -> st.KernelIR | None:
@@ -123,11 +126,15 @@ class _MovesThroughShared:
         self._subgroup = ix.hardware_id(Builtin.SUBGROUP, 0, self._subgroups)
         self._lane = ix.hardware_id(Builtin.LANE, 0, kernel.subgroup_size)
         self._staging: dict[tuple[DType, int], Buffer] = {}
+        self._expected_positions = cache(self._positions_in_lane)
 
-    def body(self, body: st.Body) -> st.Body:
+    def body(self, body: st.Body, applies: Callable[[st.FragmentMove], bool] = lambda _: True) -> st.Body:
         result: list[st.Statement] = []
         for each in body:
-            result += self._move(each) if _moves_registers(each) else (st.map_bodies(each, self.body),)
+            if _moves_registers(each) and applies(each):
+                result += self._move(each)
+            else:
+                result.append(st.map_bodies(each, lambda inner: self.body(inner, applies)))
         return tuple(result)
 
     def _move(self, move: st.FragmentMove) -> st.Body:
@@ -146,14 +153,16 @@ class _MovesThroughShared:
         copies = [st.Store(staging, at, (build.load(registers, own),)) for own, at in pairs]
         return (_WAIT, *copies, _WAIT, whole)
 
-    def _expected_positions(self, kind: Fragment) -> Iterator[Node]:
+    def _positions_in_lane(self, kind: Fragment) -> list[Node]:
         assert kind.patch is not None
         (row_lanes, column_lanes, vector), (rows, columns) = kind.patch, kind.held
         row_lane, column_lane = ix.digits(self._lane, (row_lanes, column_lanes))
-        for row in range(rows):
-            for repeat, element in (divmod(column, vector) for column in range(columns)):
-                place = (ix.const(row), row_lane, ix.const(repeat), column_lane, ix.const(element))
-                yield ix.linearised(place, (rows, row_lanes, columns // vector, column_lanes, vector))
+        places = [
+            (ix.const(row), row_lane, ix.const(column // vector), column_lane, ix.const(column % vector))
+            for row in range(rows)
+            for column in range(columns)
+        ]
+        return [ix.linearised(place, (rows, row_lanes, columns // vector, column_lanes, vector)) for place in places]
 
     def test(self, kind: Fragment | None, dtype: DType, wrong: Buffer) -> st.Body:
         """Fills a fragment with each element's own position, and sets `wrong` if a lane gets others than expected."""
