@@ -73,14 +73,14 @@ class StreamedRates:
     # How many times as long as their issue a step's instructions take, for a subgroup that runs alone.
     exposed_issue: float
     # The factor on a large workgroup that has a compute unit to itself, and so leaves it idle at each barrier.
-    alone: float
+    lone_workgroup: float
     # For each compute unit, the size of a left operand of which half the reads miss the cache.
     cache_bytes: float
     # A thread's registers besides its sums and operands: in all, for each fragment of a K-tile's depth, and how many
     # more it may turn out to have.
-    spare_registers: float
+    base_registers: float
     step_registers: float
-    doubtful_registers: float
+    register_margin: float
 
 
 @dataclass(frozen=True)
@@ -145,7 +145,7 @@ class DeviceModel:
     # loads its weights straight into fragments, and `streamed_rates` ranks its tiles.
     streams_fragments: bool
     # Whether the driver copies registers in each iteration of a loop that assembles fragments from separate values.
-    scatters_fragments: bool
+    reassembles_fragments: bool
     # Whether attention gains more from a second buffer of keys and values, which saves a barrier, than that costs.
     double_buffers_attention: bool
 

@@ -43,7 +43,7 @@ NVIDIA = DeviceModel(
     delays_prefetches=True,
     prefetches_without_branch=True,
     streams_fragments=True,
-    scatters_fragments=True,
+    reassembles_fragments=True,
     double_buffers_attention=True,
     matrix_unit_rates=MatmulRates(
         multiply=8.8e-06, shared_byte=0.0049, global_byte=0.00037, global_line=0.71, subgroup_step=4.7, result=0.07,
@@ -60,8 +60,8 @@ NVIDIA = DeviceModel(
     streamed_rates=StreamedRates(
         multiply=9.2, fragment_load=14.0, step=49.0, result=3.8, start_latency=450.0, result_latency=46.0,
         step_latency=310.0, memory_latency=440.0, crowding_latency=170.0, dispatch=3400.0, memory_byte=0.039,
-        split_k_byte=0.092, exposed_issue=1.1, alone=1.11, cache_bytes=290000.0,
-        spare_registers=8.2, step_registers=2.6, doubtful_registers=14.0,
+        split_k_byte=0.092, exposed_issue=1.1, lone_workgroup=1.11, cache_bytes=290000.0,
+        base_registers=8.2, step_registers=2.6, register_margin=14.0,
     ),
 )  # fmt: skip
 
@@ -81,7 +81,7 @@ CPU = replace(
     delays_prefetches=False,
     prefetches_without_branch=False,
     streams_fragments=False,
-    scatters_fragments=False,
+    reassembles_fragments=False,
     double_buffers_attention=False,
 )
 
@@ -135,7 +135,7 @@ PORTABLE = with_speeds(
         delays_prefetches=False,
         prefetches_without_branch=False,
         streams_fragments=False,
-        scatters_fragments=False,
+        reassembles_fragments=False,
         double_buffers_attention=False,
     ),
     operations=100,

@@ -97,11 +97,15 @@ class Reducer:
 
 
 @dataclass(frozen=True)
-class NanlessMaximum(Reducer):
-    """A maximum of floats that may ignore NaN, which takes one instruction for each term."""
+class NanIgnoringMaximum(Reducer):
+    """A maximum of floats that may ignore NaN among its terms, and so takes one instruction for each."""
 
     def merge(self, a: Values, b: Values) -> Values:
         return (build.native("NMax", *a, *b),)
+
+    def append(self, earlier: Values, later: Values) -> Values:
+        """This joins the terms' maximum to the starting value, whose NaN still counts."""
+        return super().merge(earlier, later)
 
 
 @dataclass(frozen=True)

@@ -29,9 +29,8 @@ class For:
     extent: Node
     body: Body
     kind: LoopKind = LoopKind.SERIAL
-    stays_rolled: bool = (
-        False  # a hint that the loop is there to keep the code short, so the driver shouldn't unroll it
-    )
+    # A hint that the loop is there to keep the code short, so that the driver shouldn't unroll it.
+    stays_rolled: bool = False
 
 
 @dataclass(frozen=True, eq=False, slots=True)
@@ -124,7 +123,7 @@ class FragmentMove:
     stride: Node
     column_major: bool = False
     store: bool = False
-    through_shared: bool = False  # whether a move from registers goes that way even if the fragment's layout is known
+    through_shared: bool = False  # whether registers reach the fragment through shared memory under any layout
 
     def held_positions(self) -> list[Node]:
         """Where in a buffer of registers each of this lane's elements is."""

@@ -7,7 +7,7 @@ It has the waves of `cost_model.py`, but little passes through shared memory her
 - Each step waits for the left operand's next K-tile, which takes longer if that operand is too large for the cache.
   A driver that is short of registers issues those loads later, and so hides less of that.
 
-A wave takes as long as the greater of the two. The constants are the `StreamedRates` of the device model.
+A wave takes a little longer than the greater of the two. The constants are the `StreamedRates` of the device model.
 """
 
 from __future__ import annotations
@@ -40,7 +40,7 @@ def estimate_streamed_nanoseconds(
 
     sums = tile.rows * tile.columns * tile.subgroups_along_k / tile.threads
     prefetched = tile.rows * tile.depth * itemsize / (CHUNK_BYTES * tile.threads) * PREFETCH_REGISTERS
-    registers = rates.spare_registers + sums + prefetched + wide * RING_REGISTERS + deep * rates.step_registers
+    registers = rates.base_registers + sums + prefetched + wide * RING_REGISTERS + deep * rates.step_registers
     scheduler_registers = model.registers_per_unit // (_SCHEDULERS * target.subgroup_size)
     available = np.minimum(scheduler_registers // np.ceil(subgroups / _SCHEDULERS), model.registers_per_thread)
 
@@ -52,17 +52,19 @@ def estimate_streamed_nanoseconds(
 
     # A convolution reads each element of its image for several taps, but only the first read misses the cache.
     left_bytes = problem.batch * problem.rows * problem.innermost_depth * itemsize
-    missing = left_bytes**2 / (left_bytes**2 + (rates.cache_bytes * units) ** 2)
+    miss_rate = left_bytes**2 / (left_bytes**2 + (rates.cache_bytes * units) ** 2)
     memory_latency = rates.memory_latency + np.maximum(registers - available, 0) * rates.crowding_latency
     issuing_step = deep * wide * (high * rates.multiply + rates.fragment_load) + rates.step
     issuing = steps * issuing_step + sums * rates.result
-    waiting = steps * (issuing_step * rates.exposed_issue + rates.step_latency + missing * memory_latency)
+    waiting = steps * (issuing_step * rates.exposed_issue + rates.step_latency + miss_rate * memory_latency)
     waiting += rates.start_latency + sums * rates.result_latency
 
     def wave(resident: Any) -> Any:
         """The time that a compute unit takes to run this many workgroups together."""
         time = _overlapped(np.ceil(resident * subgroups / _SCHEDULERS) * issuing, waiting)
-        return np.where(resident > 0, time * np.where((resident == 1) & (subgroups > _SCHEDULERS), rates.alone, 1), 0)
+        return np.where(
+            resident > 0, time * np.where((resident == 1) & (subgroups > _SCHEDULERS), rates.lone_workgroup, 1), 0
+        )
 
     def all_waves(registers: Any) -> Any:
         on_each_scheduler = scheduler_registers // np.minimum(registers, model.registers_per_thread)
@@ -71,7 +73,7 @@ def estimate_streamed_nanoseconds(
         return full_waves * wave(occupancy) + wave(last_wave)
 
     # Only the driver knows the true count of registers, so a tile that is fast only if they just fit is a poor bet.
-    waves = (all_waves(registers) + all_waves(registers + rates.doubtful_registers)) / 2
+    waves = (all_waves(registers) + all_waves(registers + rates.register_margin)) / 2
     outputs = problem.batch * problem.rows * problem.columns
     traffic = left_bytes + (problem.batch * problem.columns * problem.depth + outputs) * itemsize
     main = _overlapped(waves, traffic * rates.memory_byte / units)

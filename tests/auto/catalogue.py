@@ -79,6 +79,12 @@ def channel_softmax(shape=(3, 21, 50)):
     return func("out", (b, j, i), pu.exp(source[b, i, j] - top[b, j]) / mass[b, j], (*source.shape[::2], shape[1]))
 
 
+def scaled_by_short_sums():
+    """The result's rows have another length than the summed ones, which is known only at the call."""
+    terms, source, k = pu.Input("terms", pu.f32, (40, 8)), pu.Input("source", pu.f32, (40, "N")), pu.RVar("k", 8)
+    return func("out", (i, j), source[i, j] * func("total", i, pu.sum(terms[i, k], k))[i], source.shape)
+
+
 def variance(rows=9, length=130):
     source, k = pu.Input("source", pu.f16, (rows, length)), pu.RVar("k", length)
     mean = func("mean", i, pu.sum(source[i, k], k) / source.shape[1])
@@ -210,6 +216,8 @@ SMALL = {
     "softmax": (softmax, {}),
     "softmax_any": (lambda: softmax(("B", "R"), "L"), {"B": 2, "R": 3, "L": 1031}),
     "short_softmax": (lambda: softmax(("B", 7), 9), {"B": 31}),
+    "one_short_softmax": (lambda: softmax((1, 1), 10), {}),
+    "scaled_by_short_sums": (scaled_by_short_sums, {"N": 13}),
     "channel_softmax": (channel_softmax, {}),
     "variance": (variance, {}),
     "whole_sum": (whole_sum, {}),

@@ -192,3 +192,7 @@ def test_a_pyramid_is_not_inlined_into_one_huge_kernel(shape):
         result = func("collapsed", (y, x), up(result)[y, x] + pu.tanh(level[y, x] - up(coarser)[y, x]))
     program = pu.build(func("out", (y, x), result[y, x], image.shape), target=GPU)
     assert max(len(kernel.spirv) for kernel in program.kernels) < 80 << 10
+
+
+def test_a_row_of_unknown_length_is_not_left_to_one_thread():
+    assert pu.build(catalogue.scaled_by_short_sums(), target=GPU, estimates={"N": 8}).kernels

@@ -55,7 +55,7 @@ def test_a_long_loop_assembles_only_its_probabilities_and_sums(keys, is_resident
     assert ("<- scores.operand" not in loop) is is_resident
 
 
-def online_softmax(scores, finish, summed):
+def online_softmax(scores, finish, summed, floor=None):
     """Walks over each row in blocks of 32, with a running maximum and a sum. `finish` makes the result of both."""
     i, j, step, r, s = *pu.vars("i j"), pu.RVar("step", 2), pu.RVar("r", 32), pu.RVar("s", summed)
     mixing, k = pu.constant(np.eye(32, dtype=np.float32)), pu.RVar("k", 8)
@@ -66,7 +66,7 @@ def online_softmax(scores, finish, summed):
     def advance(top, total):
         block[i, j] = scores[i, 32 * step + j]
         block[i, j] += mixing[i, k] * mixing[k, j]
-        new_top[i] = top[i]
+        new_top[i] = top[i] if floor is None else pu.maximum(top[i], floor[i])
         new_top[i] = pu.maximum(new_top[i], block[i, r])
         raised[i, j] = pu.exp(block[i, j] - new_top[i])
         new_total[i] = total[i] * pu.exp(top[i] - new_top[i])
@@ -101,3 +101,10 @@ def test_a_nan_test_stays_wherever_it_could_matter(
     assert np.isnan(result).tolist() == [row in (1, 2, 3) for row in range(8)]
     np.testing.assert_allclose(result, pu.interpret(out, scores), rtol=1e-5)
     assert any("IsNan" in each.read_text() for each in tmp_path.glob("*emit_kernels*")) is tests_for_nan
+
+
+def test_a_maximum_that_starts_from_nan_spoils_its_row(device, normal):
+    scores, floor = normal(pu.f32, 8, 64), normal(pu.f32, 8)
+    floor[3] = np.nan
+    out, schedule = online_softmax(pu.Input("scores", pu.f32, scores.shape), lambda _, x: x, 32, pu.constant(floor))
+    assert np.isnan(pu.compile(out, schedule=schedule, device=device)(scores)).tolist() == [n == 3 for n in range(8)]

@@ -38,8 +38,8 @@ def test_a_product_at_sizes_that_no_tile_divides(run, normal, close, dtype, tran
 
 @pytest.mark.parametrize("depth", [24, 29, 20_000])
 def test_a_main_loop_that_is_unrolled_twice(device, normal, close, depth, monkeypatch):
-    monkeypatch.setattr(tile_main_loops, "_K_TILES_TO_PAIR", 3)
-    monkeypatch.setattr(tile_main_loops, "_SUMS_TO_PAIR", 1)
+    monkeypatch.setattr(tile_main_loops, "_MIN_K_TILES_TO_PAIR", 3)
+    monkeypatch.setattr(tile_main_loops, "_MIN_SUMS_TO_PAIR", 1)
     a, b, target = normal(pu.f32, 37, depth), normal(pu.f32, depth, 40), replace(device.target, calibration=NVIDIA)
     product = Matmul(pu.Input("a", pu.f32, a.shape), pu.Input("b", pu.f32, b.shape))
     schedule = product.schedule(target, tile=Tile(32, 32, 8, (2, 2), 2), splits=1)

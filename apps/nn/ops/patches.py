@@ -20,20 +20,21 @@ def summed_patches(
 ) -> Tensor:
     """Each pixel gathers from the patches that cover it. There are `counts` patches along the axes of the image.
 
-    Without dilation, only every stride-th tap can land on a given pixel, and so the sum skips the others.
+    The first patch starts `margins` before the image. Without dilation, only every stride-th tap can land on a given
+    pixel, and so the sum skips the others.
     """
-    skips = [stride if dilation == 1 else 1 for stride, dilation in zip(window.stride, window.dilation)]
-    area, over = product(window.size), reduction_vars([-(-size // skip) for size, skip in zip(window.size, skips)])
+    tap_steps = [stride if dilation == 1 else 1 for stride, dilation in zip(window.stride, window.dilation)]
+    area, over = product(window.size), reduction_vars([-(-size // step) for size, step in zip(window.size, tap_steps)])
 
     def element(i: Index) -> pu.Expr:
         patch, taps, covers = [], [], pu.cast(pu.bool_, True)
-        for axis, (at, r, skip, stride) in enumerate(zip(i[2:], over, skips, window.stride)):
-            tap = r if skip == 1 else (at + margins[axis]) % skip + r * skip
+        for axis, (at, r, step, stride) in enumerate(zip(i[2:], over, tap_steps, window.stride)):
+            tap = r if step == 1 else (at + margins[axis]) % step + r * step
             start = at + margins[axis] - tap * window.dilation[axis]
             patch.append(pu.clamp(start // stride, 0, counts[axis] - 1))
-            taps.append(pu.minimum(tap, window.size[axis] - 1) if window.size[axis] % skip else tap)
+            taps.append(pu.minimum(tap, window.size[axis] - 1) if window.size[axis] % step else tap)
             covers &= (start >= 0) & (start % stride == 0) & (start // stride < counts[axis])
-            if window.size[axis] % skip:
+            if window.size[axis] % step:
                 covers &= tap < window.size[axis]
         term = widen(columns[i[0], i[1] * area + flat_index(taps, window.size), flat_index(patch, counts)])
         return pu.sum(pu.select(covers, term, 0), over)

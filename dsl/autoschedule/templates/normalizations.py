@@ -47,38 +47,42 @@ def match_normalization(context: SchedulingContext, consumer: FusedNest, flow: D
         return None
     if not is_pure and not (row_reduction_axis(context, consumer) and consumer.init_and_epilogue):
         return None
-    return _take_in_statistics(context, consumer, flow, lambda nest: row_reduction_axis(context, nest) is not None)
+    return _take_in_statistics(context, consumer, flow, lambda nest, _: bool(row_reduction_axis(context, nest)))
 
 
 def match_short_normalization(
     context: SchedulingContext, consumer: FusedNest, flow: Dataflow
 ) -> NormalizationKernel | None:
-    """The same for rows that a thread can hold. The consumer has a result for each point of such a row."""
+    """Like `match_normalization`, for rows that are short enough for one thread."""
     if consumer.output.fold or len(consumer.output.stages) > 1 or consumer.stage.number or consumer.butterfly:
         return None
-    model, sizes = context.model, context.sizes
+    model = context.model
 
-    def is_short(nest: FusedNest) -> bool:
+    def is_short(nest: FusedNest, kernel: NormalizationKernel) -> bool:
         length = prod(fixed_extent(axis) or _MAX_SHORT_ROW + 1 for axis in nest.reduction_axes)
         fits = length * max(len(nest.loop_reads), len(consumer.reads)) <= model.max_loads_per_thread
         fits &= length * max(nest.operations, consumer.operations) <= model.max_unrolled_operations
-        return 1 < length <= _MAX_SHORT_ROW and fits and sizes.count(nest.axes) == sizes.count(consumer.axes)
+        results = prod(fixed_extent(axis) or 0 for axis in consumer.axes if axis not in kernel.rows)
+        return 1 < length == results <= _MAX_SHORT_ROW and fits and bool(kernel.rows)
 
     return _take_in_statistics(context, consumer, flow, is_short) if model.unrolls_reductions else None
 
 
 def _take_in_statistics(
-    context: SchedulingContext, consumer: FusedNest, flow: Dataflow, suits: Callable[[FusedNest], bool]
+    context: SchedulingContext,
+    consumer: FusedNest,
+    flow: Dataflow,
+    suits: Callable[[FusedNest, NormalizationKernel], bool],
 ) -> NormalizationKernel | None:
     kernel: NormalizationKernel | None = None
     pending = [consumer]
     while pending:
         for call in pending.pop().reads:
             producer = flow.fusable.get(call.callee)
-            if producer is None or not _is_statistic(producer) or not suits(producer):
+            if producer is None or not _is_statistic(producer):
                 continue
             candidate = kernel or _start_kernel(context, consumer, call)
-            rows = _rows_read_by(candidate, producer, flow) if candidate else None
+            rows = _rows_read_by(candidate, producer, flow) if candidate and suits(producer, candidate) else None
             if candidate and rows is not None and _fills_device(context, consumer, candidate, producer):
                 kernel, producer.fused_into = candidate, consumer
                 kernel.members[producer] = list(rows)

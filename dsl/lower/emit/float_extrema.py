@@ -22,7 +22,7 @@ from ...ir import build
 from ...ir import index as ix
 from ...ir.buffers import Buffer
 from ...ir.node import Node, Op
-from ...ir.reducers import NanlessMaximum, Reducer
+from ...ir.reducers import NanIgnoringMaximum, Reducer
 from ...ir.statements import Body, Store
 
 
@@ -36,7 +36,7 @@ class RunningExtremum(NamedTuple):
 
 def is_float_extremum(reducer: Reducer, target: Target) -> bool:
     """A driver that needn't preserve NaN could drop the test for one, so it keeps the plain form."""
-    is_extremum = reducer.ops in ((Op.MAX,), (Op.MIN,)) and not isinstance(reducer, NanlessMaximum)
+    is_extremum = reducer.ops in ((Op.MAX,), (Op.MIN,)) and not isinstance(reducer, NanIgnoringMaximum)
     return is_extremum and reducer.terms[0].dtype is f32 and "preserve_nan32" in target.features
 
 

@@ -25,8 +25,8 @@ from .prefetch import at_step, fetch_for, fetch_next, split_fill
 from .tile_operands import LoadedOperand
 from .tile_products import ScalarProduct
 
-# Pairing quadruples the code of a tile without matrix units, which pays only for a large tile of a long sum.
-_K_TILES_TO_PAIR, _SUMS_TO_PAIR = 128, 128
+# Pairing writes a step out up to four times: first, twice in the loop, and last. That pays only for a large, long tile.
+_MIN_K_TILES_TO_PAIR, _MIN_SUMS_TO_PAIR = 128, 128
 
 
 def staged_main_loop(
@@ -50,7 +50,7 @@ def staged_main_loop(
         else:
             ahead = fetch_for(ix.add(var, 1), fetch, var, extent)
         step = joined((commit, after_commit, ahead, reading, rest, before_commit))
-        is_large = extent.lo == extent.hi >= _K_TILES_TO_PAIR and int(product.totals.size) >= _SUMS_TO_PAIR
+        is_large = extent.lo == extent.hi >= _MIN_K_TILES_TO_PAIR and int(product.totals.size) >= _MIN_SUMS_TO_PAIR
         if is_large and buffers == 2 and model.prefetches_without_branch:
             return first + _in_pairs(k_tiles, step)
         return first + loop_around(k_tiles, step)
@@ -70,7 +70,7 @@ def staged_main_loop(
 def _in_pairs(k_tiles: KernelLoop, step: Body) -> Body:
     """The loop unrolled twice, after its first step, so that each copy has a fixed one of the two buffers.
 
-    That also halves how often the driver's copies of the sums run, which it makes at the end of each iteration.
+    The driver moves some of the sums between registers after each iteration, and now does so half as often.
     """
     at, (pairs, is_odd) = partial(at_step, k_tiles.var), divmod(int(k_tiles.extent) - 1, 2)
     pair = ix.variable(k_tiles.name, pairs, INNERMOST - 1)

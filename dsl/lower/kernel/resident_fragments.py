@@ -4,14 +4,14 @@
     for step:                                 for step:
         Q <- queries                              acc -> state
         S += Q @ K                                S += Q @ K
-        acc <- state * rescale      ->            acc <- state * rescale
+        acc <- state * rescale    becomes         acc <- state * rescale
         acc += P @ V                              acc += P @ V
         acc -> state                          acc -> state
 
-Moving a fragment to or from a lane's registers should take no instruction. But a matrix instruction needs its operands
-in neighbouring registers. A driver that sees only separate values at the top of a loop may scatter them, and then copy
-them together in every iteration. So a fragment that never changes is loaded before the loop, and one that holds a
-fold's state is what the loop carries.
+Here `<-` assembles a fragment from a lane's registers, and `->` takes it apart. Neither should need an instruction.
+But a matrix instruction needs its operands in neighbouring registers. A driver that sees only separate values at the
+top of a loop may put them anywhere, and then copy them together in every iteration. So a fragment that never changes is
+loaded before the loop, and one that holds a fold's state is what the loop carries.
 """
 
 from __future__ import annotations
@@ -31,7 +31,7 @@ _FEWEST_STEPS = 12  # In a shorter loop, the code before it costs more than it s
 
 
 def keep_fragments_resident(kernel: st.KernelIR, context: KernelContext) -> st.KernelIR:
-    return kernel.with_body(_promoted(kernel.body)) if context.target.model.scatters_fragments else kernel
+    return kernel.with_body(_promoted(kernel.body)) if context.target.model.reassembles_fragments else kernel
 
 
 def _promoted(body: st.Body) -> st.Body:
@@ -46,7 +46,7 @@ def _promoted(body: st.Body) -> st.Body:
 
 
 def _pays(loop: st.For) -> bool:
-    """Whether it is a long loop of straight-line code. A subgroup with one row of fragments is faster as it is."""
+    """Whether it is a long loop of straight-line code. A subgroup with one row of fragments is faster without this."""
     has_tall_products = any(isinstance(each, st.FragmentMultiply) and int(each.a.size) > 1 for each in loop.body)
     is_plain = not any(isinstance(each, st.For | st.If | st.Break | st.FragmentAdd) for each in loop.body)
     return has_tall_products and is_plain and loop.extent.hi >= _FEWEST_STEPS
@@ -74,9 +74,12 @@ def _forget_written(known: dict[Place, Any], statement: st.Statement) -> None:
 
 
 def _hoist_invariant_fragments(loop: st.For) -> tuple[st.Body, st.For]:
-    """Each left operand that is made of registers which the loop leaves alone gets a fragment of its own."""
+    """Each left operand that is made of registers which the loop leaves alone gets a fragment of its own.
+
+    It is loaded through shared memory, since only a whole fragment's load makes the driver keep its elements together.
+    """
     written = set(map(st.written_buffer, loop.body))
-    invariant: dict[Place, Place] = {}  # The registers that are now copies of those.
+    invariant: dict[Place, Place] = {}  # For each register that holds a copy of an unchanging one, its source.
     resident: dict[Place, Buffer] = {}
     before: list[st.Statement] = []
     body: list[st.Statement] = []
@@ -100,9 +103,9 @@ def _hoist_invariant_fragments(loop: st.For) -> tuple[st.Body, st.For]:
 
 
 def _carry_fragments(loop: st.For) -> st.Body:
-    """Where a step ends by copying a fragment into the state, that copy moves to the start of the next step.
+    """Where a step ends by copying a fragment into the state, the next step and the loop's end repeat that copy.
 
-    The last step's is made after the loop. The old copy is then always overwritten, and so the driver removes it.
+    The first copy stays, but is now dead, so the driver removes it.
     """
     origin = _elements_of_fragments(loop.body)
     carried = {buffer for buffer in {buffer for buffer, _ in origin} if _is_read_first(buffer, loop.body)}
