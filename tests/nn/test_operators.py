@@ -285,3 +285,17 @@ def test_an_outer_product_is_elementwise_and_is_not_rounded_to_f16():
     given = torch.rand(8), torch.tensor([[3.0, 2049.0]])
     compiled = assert_like_pytorch(rotary, *given, run=nn.compile, precision="fp16", rtol=0, atol=1e-4)
     assert len(compiled.program.kernels) == 1
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_a_constant_whose_operator_the_cpu_has_only_in_f32(dtype):
+    table, x = rand(1, 3, 4, 4).to(dtype), rand(1, 3, 9, 9).to(dtype)
+
+    def resized(table):
+        return F.interpolate(table, (9, 9), mode="bicubic", antialias=True)
+
+    class Positioned(torch.nn.Module):
+        def forward(self, x):
+            return x + resized(table)
+
+    torch.testing.assert_close(nn.compile(Positioned(), (x,), fallback=False)(x), x + resized(table.float()).to(dtype))

@@ -130,10 +130,25 @@ def computed_constants(operation: Operation) -> list[Any]:
 
     with plain_inference():
         try:
-            results = call(operation, stand_in)
+            results = _called_in_any_precision(operation, stand_in)
         except Exception as problem:  # tracing saw no elements, and an operator may raise anything
             raise pu.UnsupportedError(
                 f"{operation.where}: {operation} fails on its constants: {describe(problem)}"
             ) from problem
         results = results.zero_() if operation.is_one_of(*_UNINITIALIZED) else results
     return [constant_of(each) if isinstance(each, torch.Tensor) else each for each in leaves(results)]
+
+
+def _called_in_any_precision(operation: Operation, operand: Callable[[TensorValue], torch.Tensor]) -> Any:
+    """PyTorch's CPU lacks some kernels for 16-bit floats that its GPUs have. Those are run in f32, and then rounded."""
+
+    def widened(value: TensorValue) -> torch.Tensor:
+        return operand(value).float() if value.dtype in (pu.f16, pu.bf16) else operand(value)
+
+    try:
+        return call(operation, operand)
+    except NotImplementedError:
+        pairs = zip(leaves(call(operation, widened)), leaves(operation.result))
+        return [
+            each.to(torch_type(traced.dtype)) if isinstance(traced, TensorValue) else each for each, traced in pairs
+        ]
