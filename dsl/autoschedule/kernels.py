@@ -20,6 +20,7 @@ from ..lower.analysis.algorithm import Function
 from .analysis.graph import FuncGraph, is_external
 from .analysis.loop_nests import Dataflow, FusedNest
 from .fusion.ragged_producers import match_ragged_producers, schedule_ragged_producers
+from .fusion.reduction_chains import match_reduction_chain, schedule_reduction_chain
 from .fusion.short_attention import match_short_attention, schedule_short_attention
 from .fusion.sibling_writes import match_sibling_writes, schedule_sibling_write
 from .fusion.stack_rows import match_stack_row, schedule_stack_row
@@ -40,6 +41,7 @@ from .templates.pointwise import schedule_pointwise
 from .templates.products.convolution import match_convolution, schedule_convolution
 from .templates.products.matmul import schedule_matmul
 from .templates.products.matvec import MatvecKernel, match_matvec, private_products, schedule_matvec, settle_prologue
+from .templates.products.normalizing import match_normalizing_product, schedule_normalizing_product
 from .templates.ragged import schedule_ragged
 from .templates.recurrences import match_recurrence, schedule_recurrence
 from .templates.reductions import schedule_reduction
@@ -166,5 +168,9 @@ def _match_template(context: SchedulingContext, nest: FusedNest, flow: Dataflow)
     if nest.contraction:
         if convolution := match_convolution(context, nest):
             return partial(schedule_convolution, context, nest, convolution)
+        if normalizing := match_normalizing_product(context, nest, flow):
+            return partial(schedule_normalizing_product, context, nest, normalizing)
         return partial(schedule_matmul, context, nest)
+    if producers := match_reduction_chain(context, nest, flow):
+        return partial(schedule_reduction_chain, context, nest, producers)
     return partial(schedule_reduction if nest.is_reduction else schedule_scatter, context, nest)

@@ -36,14 +36,28 @@ _CROWDING = 1.15
 @lru_cache(maxsize=1024)
 def ranked_configs(problem: MatmulProblem, target: Target, count: int, may_split: bool = True) -> list[MatmulConfig]:
     """The `count` most promising, with the best first. There are none if the target is too small for any tile."""
+    return rank_by_rates(problem, target, rates_for(problem, target), count, may_split)
+
+
+def rates_for(problem: MatmulProblem, target: Target) -> MatmulRates | StreamedRates:
     model, operands = target.model, problem.operands
-    rates = model.streamed_rates if operands.is_streamed else model.matmul_rates(operands.unit is not None)
-    return rank_by_rates(problem, target, rates, count, may_split)
+    return model.streamed_rates if operands.is_streamed else model.matmul_rates(operands.unit is not None)
 
 
 def rank_by_rates(
     problem: MatmulProblem, target: Target, rates: MatmulRates | StreamedRates, count: int, may_split: bool = True
 ) -> list[MatmulConfig]:
+    return fastest(*timed_configs(problem, target, rates, may_split), count)
+
+
+def fastest(table: ConfigTable, times: NDArray[np.float64], count: int) -> list[MatmulConfig]:
+    return [table.configs[n] for n in np.argsort(times, kind="stable")[:count] if np.isfinite(times[n])]
+
+
+def timed_configs(
+    problem: MatmulProblem, target: Target, rates: MatmulRates | StreamedRates, may_split: bool = True
+) -> tuple[ConfigTable, NDArray[np.float64]]:
+    """The tiles that fit the target, and their nanoseconds. One that doesn't suit this problem takes forever."""
     table = fitting_configs(problem.operands, target)
     is_useful = (table.splits == 1) | (may_split & (problem.depth >= 2 * table.splits * table.depth))
     if isinstance(rates, StreamedRates):
@@ -56,8 +70,7 @@ def rank_by_rates(
         for may_spill in _has_long_sums(problem, table), _holds_whole_k_tile(problem, table, target):
             if (is_safe := is_useful & ~may_spill).any():
                 is_useful = is_safe
-    order = np.argsort(np.where(is_useful, times, np.inf), kind="stable")
-    return [table.configs[n] for n in order[:count] if is_useful[n]]
+    return table, np.where(is_useful, times, np.inf)
 
 
 def _has_long_sums(problem: MatmulProblem, tile: ConfigTable) -> NDArray[np.bool_]:

@@ -14,7 +14,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from math import prod
 
-from ...frontend.directives import axis_names
+from ...frontend.directives import Tail, axis_names
 from ...frontend.func import Func
 from ...frontend.schedule import Schedule
 from ...frontend.variables import Var
@@ -70,13 +70,13 @@ class StageLoops:
         return [self[axis] for axis in axes]
 
     def split(
-        self, loop: LoopVar, factor: int, inner_name: str, outer_name: str | None = None
+        self, loop: LoopVar, factor: int, inner_name: str, outer_name: str | None = None, tail: Tail = "guard"
     ) -> tuple[LoopVar, LoopVar]:
         """Returns the outer and the inner loop. The outer keeps the old name, unless it is given another."""
         name = self._unique(outer_name) if outer_name else loop.name
         outer = LoopVar(name, ceil_div(loop.extent, factor), loop.is_fixed, loop.reduction)
         inner = LoopVar(self._unique(inner_name), factor, True, loop.reduction)
-        self.stage.split(loop.var, outer.var, inner.var, factor)
+        self.stage.split(loop.var, outer.var, inner.var, factor, tail=tail)
         position = self.current.index(loop)
         self.current[position : position + 1] = outer, inner
         return outer, inner

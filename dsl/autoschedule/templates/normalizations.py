@@ -79,7 +79,7 @@ def _take_in_statistics(
     while pending:
         for call in pending.pop().reads:
             producer = flow.fusable.get(call.callee)
-            if producer is None or not _is_statistic(producer):
+            if producer is None or not is_statistic(producer):
                 continue
             candidate = kernel or _start_kernel(context, consumer, call)
             rows = _rows_read_by(candidate, producer, flow) if candidate and suits(producer, candidate) else None
@@ -90,7 +90,7 @@ def _take_in_statistics(
     return kernel
 
 
-def _is_statistic(nest: FusedNest) -> bool:
+def is_statistic(nest: FusedNest) -> bool:
     if nest.fused_into is not None or is_external(nest.output) or nest.output.fold or nest.contraction:
         return False
     only_permutes = set(nest.indices) == set(nest.stage.indices) and len(nest.indices) == len(nest.stage.indices)
@@ -145,7 +145,7 @@ def _fills_device(
 
 def schedule_normalization(context: SchedulingContext, consumer: FusedNest, kernel: NormalizationKernel) -> None:
     sizes = context.sizes
-    along = {nest: _axes_along_row(context, nest, rows) for nest, rows in kernel.members.items()}
+    along = {nest: axes_along_row(context, nest, rows) for nest, rows in kernel.members.items()}
     lanes = {nest: context.vector_width(nest, axes[-1]) for nest, axes in along.items()}
     length = max(sizes.count(axes) for axes in along.values())
     shape = choose_row_shape(context, consumer, sizes.count(kernel.rows), length, max(lanes.values()))
@@ -172,7 +172,7 @@ def schedule_short_normalization(context: SchedulingContext, consumer: FusedNest
     """Neighbouring threads take rows that are neighbours in the largest array that the consumer reads."""
     loops, read = context.loops(consumer), consumer.accesses.largest_read
     assert read is not None
-    *outer, innermost = _axes_along_row(context, consumer, kernel.rows)
+    *outer, innermost = axes_along_row(context, consumer, kernel.rows)
     vectors, lanes = loops.split_lanes(loops[innermost], context.vector_width(consumer, innermost))
     is_few = context.sizes.count(kernel.rows) < context.machine.busy_threads
     size = context.machine.min_workgroup_threads if is_few else context.machine.workgroup_threads
@@ -185,7 +185,7 @@ def schedule_short_normalization(context: SchedulingContext, consumer: FusedNest
         context.schedule[nest.output.source].compute_at(loops.stage, threads[-1].var).store_in("register")
 
 
-def _axes_along_row(context: SchedulingContext, nest: FusedNest, rows: Sequence[Axis]) -> list[Axis]:
+def axes_along_row(context: SchedulingContext, nest: FusedNest, rows: Sequence[Axis]) -> list[Axis]:
     if nest.reduction_axes:
         return context.reduction_order(nest)
     return [axis for axis in context.layouts.output_axes(nest) if axis not in rows and fixed_extent(axis) != 1]

@@ -16,6 +16,7 @@ from pumice.runtime.format.program import CHUNK_BYTES
 
 from ...ir import build
 from ...ir import index as ix
+from ...ir.buffers import Space
 from ...ir.node import Node, Op, walk
 from ...ir.statements import Barrier, Body, Store
 from ..describe.description import KernelLoop
@@ -49,7 +50,7 @@ def emit_tile(tile: PlacedTile) -> Body:
     )
     right = None if shares_registers else StreamedOperand.of(tile, shape, b)
     left_loader = OperandLoader(tile, shape, a, TileLoops.of(instance).row, is_left=True)
-    if right and (left := left_loader.load(_operand_buffers(tile))).is_staged:
+    if right and (left := left_loader.load(_operand_buffers(tile))).operand.buffer.space is Space.SHARED:
         body, uses_shared = _streamed_tile(tile, left, right), True
     else:
         body, uses_shared = _staged_tile(tile, shape, a, b)

@@ -9,6 +9,8 @@ The axes of each kind are fused into one loop, and `tiling.cost_model` picks the
 
 from __future__ import annotations
 
+from typing import NamedTuple
+
 from ....frontend.func import Func
 from ....frontend.sources import Input
 from ....ir.expressions import Call
@@ -28,14 +30,22 @@ from ...choices import Decision
 from ..context import SchedulingContext
 from ..loops import LoopVar, StageLoops
 from ..reductions import schedule_reduction
-from .streaming import match_streamed
+from .streaming import StreamedFactor, match_streamed
 
-_CONFIGS_TO_TUNE = 40
+CONFIGS_TO_TUNE = 40
 _MAX_READ_FACTOR = 2  # Counting more would leave no tile at all on a GPU with few registers.
 
 
-def schedule_matmul(context: SchedulingContext, nest: FusedNest) -> None:
-    """Where no tile fits, or barriers are too dear for one, the product is scheduled as any other reduction."""
+class MatmulPlan(NamedTuple):
+    """What is settled before a tile is chosen."""
+
+    problem: MatmulProblem
+    k_axes: list[Axis]
+    padded: int | None  # The extent to which the last of those is rounded up, if it is.
+    streamed: StreamedFactor | None
+
+
+def plan_matmul(context: SchedulingContext, nest: FusedNest) -> MatmulPlan:
     product, sizes = nest.contraction, context.sizes
     assert product is not None
     reads = [largest(nest.accesses.reads_in(factor)) for factor in product.factors]
@@ -55,8 +65,14 @@ def schedule_matmul(context: SchedulingContext, nest: FusedNest) -> None:
     are_arrays = all(isinstance(before_widening(factor), Call) for factor in product.factors)
     is_plain = are_arrays and [fixed_extent(axis) for axis in k_axes if fixed_extent(axis) != 1] == [depth]
     problem = MatmulProblem(*product.counts(sizes), depth, innermost, operands, is_plain)
-    problem = streamed.problem(problem) if streamed else problem
-    configs = ranked_configs(problem, context.target, _CONFIGS_TO_TUNE) if context.model.has_cheap_barriers else []
+    return MatmulPlan(streamed.problem(problem) if streamed else problem, k_axes, padded, streamed)
+
+
+def schedule_matmul(context: SchedulingContext, nest: FusedNest) -> None:
+    """Where no tile fits, or barriers are too dear for one, the product is scheduled as any other reduction."""
+    product, (problem, k_axes, padded, streamed) = nest.contraction, plan_matmul(context, nest)
+    assert product is not None
+    configs = ranked_configs(problem, context.target, CONFIGS_TO_TUNE) if context.model.has_cheap_barriers else []
     if not configs:
         return schedule_reduction(context, nest)
     config = context.choose(
@@ -89,7 +105,11 @@ def schedule_matmul(context: SchedulingContext, nest: FusedNest) -> None:
         batch.append(group)
     m, n = loops.fuse(rows, "rows"), loops.fuse(columns, "columns")
     m, n = (n, m) if streamed and streamed.side == 0 else (m, n)
-    return _tensorize(loops, [*outermost, *batch], m, n, k, config, operands.unit is not None)
+    m_block, row = loops.split(m, config.rows, "row")
+    n_block, column = loops.split(n, config.columns, "column")
+    # Workgroups that run together should share a tile of the larger operand, so that it is read from memory only once.
+    blocks = [m_block, n_block] if m.extent >= n.extent else [n_block, m_block]
+    return tensorize(loops, [*outermost, *batch, *blocks], row, column, k, config, problem.operands.unit is not None)
 
 
 def _transpose_once(context: SchedulingContext, nest: FusedNest, product: Contraction, read: Access, k: Axis) -> bool:
@@ -146,15 +166,12 @@ def _padded_innermost_extent(context: SchedulingContext, k_axes: list[Axis]) -> 
     return padded if extent < padded <= 1.35 * extent else None
 
 
-def _tensorize(
-    loops: StageLoops, batch: list[LoopVar], m: LoopVar, n: LoopVar, k: LoopVar, config: MatmulConfig, on_units: bool
-) -> None:
-    m_block, row = loops.split(m, config.rows, "row")
-    n_block, column = loops.split(n, config.columns, "column")
+def tensorize(
+    loops: StageLoops, blocks: list[LoopVar], row: LoopVar, column: LoopVar, k: LoopVar, config: MatmulConfig,
+    on_units: bool,
+) -> None:  # fmt: skip
     k_block, step = loops.split(k, config.depth, "step")
-    # Workgroups that run together should share a tile of the larger operand, so that it is read from memory only once.
-    blocks = [m_block, n_block] if m.extent >= n.extent else [n_block, m_block]
-    loops.bind([*batch, *blocks], serial=[k_block, row, column, step])
+    loops.bind(blocks, serial=[k_block, row, column, step])
     loops.stage.tensorize(row.var, column.var, step.var, on_units, config.subgroups)
     if config.buffers > 1:
         loops.stage.pipeline(config.buffers)

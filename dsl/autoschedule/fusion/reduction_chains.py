@@ -1,0 +1,98 @@
+"""A chain of small reductions, such as a squeeze-and-excitation block at batch 1, as one kernel.
+
+    mean[c] = sum(x[p, c], p) / pixels
+    hidden[h] = relu(sum(down[h, c] * mean[c], c))
+    gate[c] = sigmoid(sum(up[c, h] * hidden[h], h))
+
+One compute unit gets through such a stage in less time than a dispatch takes. So each workgroup of the last stage,
+which is the root, computes the earlier ones for itself in shared memory.
+"""
+
+from __future__ import annotations
+
+from ...tiling.integers import ceil_div, ceil_power, floor_power
+from ..analysis.estimates import fixed_extent
+from ..analysis.loop_nests import Dataflow, FusedNest
+from ..choices import Decision
+from ..machine import LOAD_COST
+from ..templates.context import SchedulingContext
+from ..templates.loops import LoopVar, StageLoops
+from ..templates.normalizations import is_statistic
+from ..templates.row_reductions import MAX_UNROLLED_ROUNDS
+
+_THREADS = 512
+_USUAL_LANES = 8
+_MAX_PRODUCERS = 2
+_SHARE_OF_SHARED_MEMORY = 8  # A producer's results may take one part in so many.
+
+
+def match_reduction_chain(context: SchedulingContext, root: FusedNest, flow: Dataflow) -> list[FusedNest]:
+    """The producers that the root's kernel takes in, if there are any."""
+    sizes, machine = context.sizes, context.machine
+    if not context.model.has_cheap_barriers or not _is_fixed_reduction(root):
+        return []
+    sharers = min(ceil_power(sizes.count(root.reduction_axes) / _USUAL_LANES), machine.subgroup_threads)
+    if sizes.count(root.pure_axes) * sharers > _workgroup_threads(context) * machine.compute_units:
+        return []  # Some compute units would compute the producers twice.
+    members = [root]
+    for member in members:
+        for producer in filter(None, map(flow.fusable.get, member.producers)):
+            is_private = set(flow.readers[producer.output]) <= set(members) and producer not in (*members, *flow.heads)
+            if is_private and len(members) <= _MAX_PRODUCERS and _is_small(context, producer):
+                members.append(producer)
+    # A tuning record that is silent about this decision was measured with separate kernels.
+    if not members[1:] or not context.choose(root, Decision.CHAIN, not context.is_tuned(root), (True, False)):
+        return []
+    for producer in members[1:]:
+        producer.fused_into = root
+    if (weights := root.accesses.largest_read) and context.layouts.is_free_constant(weights.func):
+        context.layouts.make_contiguous(weights, max(root.reduction_axes, key=sizes.extent))
+    return members[1:]
+
+
+def _is_fixed_reduction(nest: FusedNest) -> bool:
+    is_plain = nest.is_reduction and not (nest.nested or nest.contraction or nest.output.fold)
+    return is_plain and bool(nest.pure_axes) and all(map(fixed_extent, nest.axes))
+
+
+def _is_small(context: SchedulingContext, nest: FusedNest) -> bool:
+    if not is_statistic(nest) or not _is_fixed_reduction(nest):
+        return False
+    fits = context.sizes.bytes(nest.output) * _SHARE_OF_SHARED_MEMORY <= context.target.max_shared_bytes
+    cost = context.sizes.count(nest.axes) * (nest.operations + LOAD_COST)
+    return fits and cost <= context.model.dispatch_cost_per_unit
+
+
+def _workgroup_threads(context: SchedulingContext) -> int:
+    return min(_THREADS, context.machine.max_threads)
+
+
+def schedule_reduction_chain(context: SchedulingContext, root: FusedNest, producers: list[FusedNest]) -> None:
+    loops = context.loops(root)
+    block = _bind_stage(context, root, loops, is_root=True)
+    loops.stage.load_early()
+    for nest in producers:
+        _bind_stage(context, nest, context.loops(nest), is_root=False)
+        context.schedule[nest.output.source].compute_at(loops.stage, block.var).store_in("shared")
+
+
+def _bind_stage(context: SchedulingContext, nest: FusedNest, loops: StageLoops, is_root: bool) -> LoopVar:
+    """Neighbouring threads share each result. Returns the loop over the groups of results that a workgroup takes.
+
+    A producer spreads all its results over the workgroup at once. The root can have many workgroups, and so gives each
+    result up to a whole subgroup.
+    """
+    threads, contiguous = _workgroup_threads(context), context.streamed_axis(nest)
+    pure = loops.over(sorted(context.layouts.output_axes(nest), key=lambda axis: axis is contiguous))
+    reduction = loops.over(context.reduction_order(nest))
+    along = reduction if contiguous and contiguous.reduction else pure
+    along[-1], lanes = loops.split_lanes(along[-1], context.vector_width(nest, contiguous) if contiguous else 1)
+    results, steps = loops.fuse(pure, "results"), loops.fuse(reduction, "steps")
+    wanted = max(floor_power(threads / results.extent), context.machine.subgroup_threads if is_root else 1)
+    sharers = min(wanted, ceil_power(steps.extent), threads)
+    group, result = loops.split(results, threads // sharers, "result", "group")
+    rounds, sharer = loops.split(steps, sharers, "sharer", "round")
+    bursts = ceil_div(rounds.extent, MAX_UNROLLED_ROUNDS)
+    serial, unrolled = loops.split_if_needed(rounds, ceil_div(rounds.extent, bursts), "burst")
+    loops.bind([group] if is_root else [], [result, sharer], serial, unrolled, lanes)
+    return group

@@ -1,0 +1,156 @@
+"""Small products with no written schedule, which normalise their own rows."""
+
+from dataclasses import replace
+from random import Random
+
+import numpy as np
+import pumice as pu
+import pytest
+from auto.test_convolutions import needs_matrix_units
+from pumice.autoschedule import choose_schedule
+from pumice.autoschedule.choices import Choices, Decision
+from pumice.lower.analysis.bounds_inference import infer_bounds
+
+HOPPER = pu.Target.named("nvidia-hopper")
+SEEDS = [0, *[pytest.param(seed, marks=pytest.mark.slow) for seed in range(1, 8)]]
+
+
+def normalized(x, rows, norm="layer"):
+    """`x` has the axes `rows`, and then the one that is normalised."""
+    depth, c = x.shape[-1], pu.Var("c")
+    r, s = pu.RVar("r", depth), pu.RVar("s", depth)
+    first, second, normed = pu.Func("first"), pu.Func("second"), pu.Func("normed", x.shape)
+
+    def wide(at):
+        return pu.cast(pu.f32, x[(*rows, at)])
+
+    if norm == "layer":
+        first[rows] = pu.sum(wide(r), r) / depth
+        second[rows] = pu.rsqrt(pu.sum((wide(s) - first[rows]) ** 2, s) / depth + 1e-5)
+        normed[(*rows, c)] = pu.cast(pu.f16, (wide(c) - first[rows]) * second[rows])
+    else:
+        first[rows] = pu.max_over(wide(r), r)
+        second[rows] = pu.sum(pu.exp(wide(s) - first[rows]), s)
+        normed[(*rows, c)] = pu.cast(pu.f16, pu.exp(wide(c) - first[rows]) / second[rows])
+    return normed
+
+
+def dense(shape, columns, norm="layer", also_returns_norm=False):
+    """The pipeline, and a reference in float64."""
+    x, rows = pu.Input("x", pu.f16, shape), tuple(pu.Var(f"i{n}") for n in range(len(shape) - 1))
+    matrix = np.random.default_rng(0).standard_normal((columns, shape[-1])).astype(np.float16)
+    weights, normed = pu.constant(matrix, name="weights"), normalized(x, rows, norm)
+    j, k, out = pu.Var("j"), pu.RVar("k", shape[-1]), pu.Func("out", (*x.shape[:-1], columns))
+    out[(*rows, j)] = pu.sum(pu.cast(pu.f32, normed[(*rows, k)]) * pu.cast(pu.f32, weights[j, k]), k)
+
+    def reference(data):
+        data = data.astype(np.float64)
+        if norm == "layer":
+            return (data - data.mean(-1, keepdims=True)) / np.sqrt(data.var(-1, keepdims=True) + 1e-5) @ matrix.T
+        exponentials = np.exp(data - data.max(-1, keepdims=True))
+        return exponentials / exponentials.sum(-1, keepdims=True) @ matrix.T
+
+    return pu.Pipeline("dense", [x], (out, normed) if also_returns_norm else out), reference
+
+
+class AnyTile(Choices):
+    """Fuses wherever that is legal, with any tile, or on a software driver with one of the smallest."""
+
+    def __init__(self, seed, is_streamed, is_cpu):
+        super().__init__()
+        self.draw, self.is_streamed, self.is_cpu = Random(seed).choice, is_streamed, is_cpu
+
+    def choose(self, subject, decision, best, others):
+        if decision == Decision.NORMALIZING_TILE:
+            tiles = sorted(others, key=lambda tile: tile.rows * tile.columns * tile.depth / np.prod(tile.subgroups))
+            return self.draw(tiles[:4] if self.is_cpu else tiles)
+        return {Decision.STREAM_WEIGHTS: self.is_streamed, Decision.NORMALIZE_IN_TILE: True}.get(decision, best)
+
+
+def run_fused(pipeline, device, seed, is_streamed, *arrays, estimates=None):
+    needs_matrix_units(device)
+    target = replace(device.target, is_cpu=False, family="nvidia", calibration=None, compute_units=16)
+    choices = AnyTile(seed, is_streamed, device.target.is_cpu)
+    schedule = choose_schedule(infer_bounds(pipeline), target, estimates, choices)
+    program = pu.build(pipeline, schedule=schedule, target=target, checked=True)
+    assert len(program.kernels) == 1 and ("store_as_fragments" in schedule.to_text(pipeline)) == is_streamed
+    return pu.Executable(program, device)(*arrays)
+
+
+def far_from_zero(*shape):
+    """Rows whose means are large, and differ, so that one row's statistics won't do for another."""
+    random = np.random.default_rng(1)
+    return (random.standard_normal(shape) + 30 * random.standard_normal((*shape[:-1], 1))).astype(np.float16)
+
+
+def assert_close(found, expected):
+    np.testing.assert_allclose(found, expected, rtol=0, atol=2e-3 * np.abs(expected).max())
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+@pytest.mark.parametrize(
+    ("shape", "columns", "norm", "is_streamed"),
+    [
+        ((37, 96), 200, "layer", False),
+        ((21, 64), 264, "layer", True),
+        ((7, 7, 64), 256, "layer", False),
+        ((2, 3, 19, 32), 256, "softmax", False),
+    ],
+)
+def test_matches_float64(device, seed, shape, columns, norm, is_streamed):
+    (pipeline, reference), data = dense(shape, columns, norm), far_from_zero(*shape)
+    assert_close(run_fused(pipeline, device, seed, is_streamed, data), reference(data))
+
+
+@pytest.mark.parametrize("rows", [1, 50])
+def test_rows_that_the_call_sizes(device, rows):
+    (pipeline, reference), data = dense(("rows", 64), 256), far_from_zero(rows, 64)
+    assert_close(run_fused(pipeline, device, 0, False, data, estimates={"rows": 100}), reference(data))
+
+
+def test_a_row_of_nan_spoils_no_other(device):
+    (pipeline, reference), data = dense((20, 64), 256), far_from_zero(20, 64)
+    data[3, 5] = np.nan
+    found = run_fused(pipeline, device, 0, False, data)
+    assert np.isnan(found[3]).all()
+    assert_close(np.delete(found, 3, 0), reference(np.delete(data, 3, 0)))
+
+
+@pytest.mark.parametrize(
+    ("shape", "columns", "also_returns_norm", "kernels"),
+    [
+        ((197, 192), 768, False, 1),
+        ((28, 28, 192), 768, False, 1),
+        ((197, 192), 768, True, 2),
+        ((32 * 197, 768), 3072, False, 2),
+        ((64, 4096), 4096, False, 2),
+    ],
+)
+def test_only_a_small_private_norm_is_fused(shape, columns, also_returns_norm, kernels):
+    pipeline, _ = dense(shape, columns, also_returns_norm=also_returns_norm)
+    assert len(pu.build(pipeline, target=HOPPER).kernels) == kernels
+
+
+def test_a_record_that_was_measured_with_two_kernels_keeps_them():
+    (pipeline, _), apart = dense((197, 192), 768), Choices()
+    choose_schedule(algorithm := infer_bounds(pipeline), HOPPER, choices=apart)
+    (key,) = [subject for subject, decision in apart.options if decision == Decision.NORMALIZE_IN_TILE]
+    record = Choices({(key, Decision.MATMUL_TILE): (32, 32, 64, (2, 2), 1, 1)})
+    assert (
+        len(pu.build(pipeline, schedule=choose_schedule(algorithm, HOPPER, choices=record), target=HOPPER).kernels) == 2
+    )
+
+
+def test_an_argument_that_is_updated_in_place(device):
+    """Every workgroup reads whole rows of the old values, of which other workgroups write parts."""
+    needs_matrix_units(device)
+    x, (i, j), k = pu.Input("x", pu.f16, (20, 128)), pu.vars("i j"), pu.RVar("k", 128)
+    matrix = np.random.default_rng(0).standard_normal((128, 128)).astype(np.float16)
+    weights, normed, total, out = pu.constant(matrix), normalized(x, (i,)), pu.Func("total"), pu.Func("out", updates=x)
+    total[i, j] = pu.sum(pu.cast(pu.f32, normed[i, k]) * pu.cast(pu.f32, weights[j, k]), k)
+    out[i, j] = pu.cast(pu.f16, x[i, j] + total[i, j])
+    pipeline, data = pu.Pipeline("residual", [x], out), far_from_zero(20, 128)
+    target = replace(device.target, is_cpu=False, family="nvidia", calibration=None, compute_units=16)
+    resident = device.array(data)
+    pu.Executable(pu.build(pipeline, target=target, checked=True), device)(resident)
+    assert_close(resident.numpy(), data + dense((20, 128), 128)[1](data))
