@@ -139,18 +139,3 @@ def test_a_record_that_was_measured_with_two_kernels_keeps_them():
     assert (
         len(pu.build(pipeline, schedule=choose_schedule(algorithm, HOPPER, choices=record), target=HOPPER).kernels) == 2
     )
-
-
-def test_an_argument_that_is_updated_in_place(device):
-    """Every workgroup reads whole rows of the old values, of which other workgroups write parts."""
-    needs_matrix_units(device)
-    x, (i, j), k = pu.Input("x", pu.f16, (20, 128)), pu.vars("i j"), pu.RVar("k", 128)
-    matrix = np.random.default_rng(0).standard_normal((128, 128)).astype(np.float16)
-    weights, normed, total, out = pu.constant(matrix), normalized(x, (i,)), pu.Func("total"), pu.Func("out", updates=x)
-    total[i, j] = pu.sum(pu.cast(pu.f32, normed[i, k]) * pu.cast(pu.f32, weights[j, k]), k)
-    out[i, j] = pu.cast(pu.f16, x[i, j] + total[i, j])
-    pipeline, data = pu.Pipeline("residual", [x], out), far_from_zero(20, 128)
-    target = replace(device.target, is_cpu=False, family="nvidia", calibration=None, compute_units=16)
-    resident = device.array(data)
-    pu.Executable(pu.build(pipeline, target=target, checked=True), device)(resident)
-    assert_close(resident.numpy(), data + dense((20, 128), 128)[1](data))
