@@ -41,7 +41,8 @@ def text(outputs, target=GPU, **estimates):
         (lambda: catalogue.escape_time((512, 512)), 1),
         (lambda: catalogue.recurrent_layer(16, 100, 256), 1),
         (lambda: catalogue.chain(50), 10),
-        (lambda: catalogue.chain(50, 512), 20),
+        (lambda: catalogue.chain(50, 512), 10),
+        (lambda: catalogue.chain(50, 1024), 20),
         (lambda: catalogue.window_average((3, 1024, 1024)), 1),
     ],
 )

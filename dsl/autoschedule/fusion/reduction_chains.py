@@ -10,6 +10,8 @@ which is the root, computes the earlier ones for itself in shared memory.
 
 from __future__ import annotations
 
+from pumice.runtime.format.program import CHUNK_BYTES
+
 from ...tiling.integers import ceil_div, ceil_power, floor_power
 from ..analysis.estimates import fixed_extent
 from ..analysis.loop_nests import Dataflow, FusedNest
@@ -21,7 +23,7 @@ from ..templates.normalizations import is_statistic
 from ..templates.row_reductions import MAX_UNROLLED_ROUNDS
 
 _THREADS = 512
-_USUAL_LANES = 8
+_MAX_ROW_BYTES = 1024  # A root with longer rows is bound by memory, and needs more workgroups than it would get here.
 _MAX_PRODUCERS = 2
 _SHARE_OF_SHARED_MEMORY = 8  # A producer's results may take one part in so many.
 
@@ -31,7 +33,10 @@ def match_reduction_chain(context: SchedulingContext, root: FusedNest, flow: Dat
     sizes, machine = context.sizes, context.machine
     if not context.model.has_cheap_barriers or not _is_fixed_reduction(root):
         return []
-    sharers = min(ceil_power(sizes.count(root.reduction_axes) / _USUAL_LANES), machine.subgroup_threads)
+    weights, depth = root.accesses.largest_read, sizes.count(root.reduction_axes)
+    if weights is None or depth * weights.itemsize > _MAX_ROW_BYTES:
+        return []
+    sharers = min(ceil_power(depth * weights.itemsize / CHUNK_BYTES), machine.subgroup_threads)
     if sizes.count(root.pure_axes) * sharers > _workgroup_threads(context) * machine.compute_units:
         return []  # Some compute units would compute the producers twice.
     members = [root]
@@ -45,7 +50,7 @@ def match_reduction_chain(context: SchedulingContext, root: FusedNest, flow: Dat
         return []
     for producer in members[1:]:
         producer.fused_into = root
-    if (weights := root.accesses.largest_read) and context.layouts.is_free_constant(weights.func):
+    if context.layouts.is_free_constant(weights.func):
         context.layouts.make_contiguous(weights, max(root.reduction_axes, key=sizes.extent))
     return members[1:]
 
