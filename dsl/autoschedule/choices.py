@@ -26,6 +26,8 @@ class Decision(StrEnum):
     # About a Func.
     STORE = "stored"
     STAGE_IN_SHARED_MEMORY = "shared"
+    NORMALIZE_IN_TILE = "normalized"
+    CHAIN_REDUCTIONS = "chain"
     # About a pointwise kernel.
     VECTOR_WIDTH = "lanes"
     THREAD_ROWS = "rows"
@@ -42,14 +44,12 @@ class Decision(StrEnum):
     THREADS_PER_COLUMN = "depth"
     RESULTS_PER_THREAD = "points"
     SPLITS = "parts"
-    CHAIN = "chain"
     # About the other templates.
     MATMUL_TILE = "tile"
     CONVOLUTION_TILE = "box"
     STREAM_WEIGHTS = "streamed"
     STREAMED_MATMUL_TILE = "streamed tile"
     STREAMED_CONVOLUTION_TILE = "streamed box"
-    NORMALIZE_IN_TILE = "normalized"
     NORMALIZING_TILE = "normalizing tile"
     MATVEC_SHAPE = "matvec"
     WINDOW_BLOCK = "block"

@@ -30,7 +30,8 @@ from .analysis.loop_nests import FusedNest
 
 _MIN_ROW = 8  # A shorter dimension is too short for vectors, so it is never moved to the end.
 _LONG_REDUCTION = 64
-_SHARED_REDUCTION = 24  # Threads can share a reduction that is this long, so it does well with its rows contiguous too.
+# Threads can cooperate on a reduction that is this long, so it runs well whichever of its axes is contiguous.
+_MIN_COOPERATIVE_LENGTH = 24
 # The weight of a vote reflects how much its kernel would lose with another layout.
 _WEAK_VOTE = 1
 _PLAIN_VOTE = 4
@@ -155,7 +156,7 @@ class StorageLayouts:
             self._vote_as_matmul(nest, nest.contraction)
             return
         longest = max(nest.reduction_axes, key=self._sizes.extent, default=None)
-        weight = _WEAK_VOTE if self._sizes.count(nest.reduction_axes) >= _SHARED_REDUCTION else _PLAIN_VOTE
+        weight = _WEAK_VOTE if self._sizes.count(nest.reduction_axes) >= _MIN_COOPERATIVE_LENGTH else _PLAIN_VOTE
         for read in nest.accesses.loop_reads:
             written = self._written_contiguous_axis(read)
             if longest is not None and self._is_matvec_matrix(read, longest):

@@ -8,7 +8,7 @@ particular compiler is known to need.
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from math import prod
 from typing import NamedTuple, Protocol
 
@@ -72,6 +72,15 @@ class MatmulProblem:
     operands: MatmulOperands
     # Whether K is one axis of fixed length, along which two 16-bit arrays are read as they are.
     is_plain: bool = False
+
+    def transposed(self) -> MatmulProblem:
+        """The product of the same staged operands in the other order."""
+        old = self.operands
+        operands = replace(
+            old, itemsizes=old.itemsizes[::-1], is_k_major=old.is_k_major and old.is_k_major[::-1],
+            read_factors=old.read_factors[::-1],
+        )  # fmt: skip
+        return replace(self, rows=self.columns, columns=self.rows, operands=operands)
 
 
 class TileResources(NamedTuple):

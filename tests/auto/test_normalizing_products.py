@@ -35,13 +35,14 @@ def normalized(x, rows, norm="layer"):
     return normed
 
 
-def dense(shape, columns, norm="layer", also_returns_norm=False):
+def dense(shape, columns, norm="layer", also_returns_norm=False, is_swapped=False):
     """The pipeline, and a reference in float64."""
     x, rows = pu.Input("x", pu.f16, shape), tuple(pu.Var(f"i{n}") for n in range(len(shape) - 1))
     matrix = np.random.default_rng(0).standard_normal((columns, shape[-1])).astype(np.float16)
     weights, normed = pu.constant(matrix, name="weights"), normalized(x, rows, norm)
     j, k, out = pu.Var("j"), pu.RVar("k", shape[-1]), pu.Func("out", (*x.shape[:-1], columns))
-    out[(*rows, j)] = pu.sum(pu.cast(pu.f32, normed[(*rows, k)]) * pu.cast(pu.f32, weights[j, k]), k)
+    a, b = pu.cast(pu.f32, normed[(*rows, k)]), pu.cast(pu.f32, weights[j, k])
+    out[(*rows, j)] = pu.sum(b * a if is_swapped else a * b, k)
 
     def reference(data):
         data = data.astype(np.float64)
@@ -134,8 +135,33 @@ def test_only_a_small_private_norm_is_fused(shape, columns, also_returns_norm, k
 def test_a_record_that_was_measured_with_two_kernels_keeps_them():
     (pipeline, _), apart = dense((197, 192), 768), Choices()
     choose_schedule(algorithm := infer_bounds(pipeline), HOPPER, choices=apart)
-    (key,) = [subject for subject, decision in apart.options if decision == Decision.NORMALIZE_IN_TILE]
+    (key,) = [subject for subject, decision in apart.options if decision == Decision.NORMALIZING_TILE]
     record = Choices({(key, Decision.MATMUL_TILE): (32, 32, 64, (2, 2), 1, 1)})
     assert (
         len(pu.build(pipeline, schedule=choose_schedule(algorithm, HOPPER, choices=record), target=HOPPER).kernels) == 2
     )
+
+
+def test_the_norm_may_be_the_second_factor(device):
+    (pipeline, reference), data = dense((37, 96), 200, is_swapped=True), far_from_zero(37, 96)
+    assert_close(run_fused(pipeline, device, 0, False, data), reference(data))
+
+
+def test_a_norm_with_two_values_keeps_its_kernel():
+    """Its rows would need three times the shared memory."""
+    x, weights = pu.Input("x", pu.f16, (37, 512)), pu.Input("weights", pu.f16, (512, 512))
+    (i, j, c), r, k = pu.vars("i j c"), pu.RVar("r", 512), pu.RVar("k", 512)
+    total, normed, out = pu.Func("total"), pu.Func("normed"), pu.Func("out", (37, 512))
+    total[i] = pu.sum(pu.exp(pu.cast(pu.f32, x[i, r])), r)
+    share = pu.exp(pu.cast(pu.f32, x[i, c])) / total[i]
+    normed[i, c] = pu.cast(pu.f16, share), share
+    out[i, j] = pu.sum(pu.cast(pu.f32, normed[i, k][0]) * pu.cast(pu.f32, weights[j, k]), k)
+    assert len(pu.build(out, target=HOPPER).kernels) == 2
+
+
+def test_the_tuner_times_the_whole_call_when_it_tries_two_kernels():
+    """It would otherwise compare the fused kernel with the product alone."""
+    choices = Choices()
+    choose_schedule(infer_bounds(dense((197, 192), 768)[0]), HOPPER, choices=choices)
+    (subject,) = [subject for subject, decision in choices.options if decision == Decision.NORMALIZE_IN_TILE]
+    assert subject not in choices.subjects.values()

@@ -5,6 +5,7 @@ from dataclasses import replace
 import numpy as np
 import pumice as pu
 import pytest
+from pumice.toolkit import Copy
 
 HOPPER = pu.Target.named("nvidia-hopper")
 
@@ -47,3 +48,21 @@ def test_matches_float64(device, batch, pixels, channels, hidden, channels_last)
 def test_only_small_private_stages_are_fused(pixels, channels, hidden, also_returns_hidden, kernels):
     pipeline, *_ = squeeze_and_excite(1, pixels, channels, hidden, also_returns_hidden=also_returns_hidden)
     assert len(pu.build(pipeline, target=HOPPER).kernels) == kernels
+
+
+def test_a_device_with_few_bindings_gets_no_copies():
+    pipeline, *_ = squeeze_and_excite(1, 16, 64, 16)
+    assert not any(isinstance(step, Copy) for step in pu.build(pipeline, target="portable").steps)
+
+
+@pytest.mark.parametrize(("rows", "channels", "results"), [(100, 8, 256), (16, 64, 32)])
+def test_searches_leave_room_to_merge_their_partial_results(device, rows, channels, results):
+    x, weights = pu.Input("x", pu.f32, (rows, channels)), pu.Input("weights", pu.f32, (channels, results))
+    (c, j), r, k = pu.vars("c j"), pu.RVar("r", rows), pu.RVar("k", channels)
+    first, second = pu.Func("first"), pu.Func("second", (results,))
+    first[c] = pu.argmax(x[r, c], r)
+    second[j] = pu.argmax(weights[k, j] * pu.cast(pu.f32, first[k]), k)
+    data, matrix = (np.random.default_rng(0).standard_normal(each.shape, np.float32) for each in (x, weights))
+    target = replace(device.target, is_cpu=False, family="nvidia", calibration=None, compute_units=132)
+    found = pu.Executable(pu.build(pu.Pipeline("searches", [x, weights], second), target=target), device)(data, matrix)
+    np.testing.assert_array_equal(found, (matrix * np.float32(data.argmax(0))[:, None]).argmax(0))

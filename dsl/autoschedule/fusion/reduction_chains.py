@@ -5,7 +5,7 @@
     gate[c] = sigmoid(sum(up[c, h] * hidden[h], h))
 
 One compute unit gets through such a stage in less time than a dispatch takes. So each workgroup of the last stage,
-which is the root, computes the earlier ones for itself in shared memory.
+which is the root, recomputes the earlier ones in shared memory.
 """
 
 from __future__ import annotations
@@ -25,34 +25,36 @@ from ..templates.row_reductions import MAX_UNROLLED_ROUNDS
 _THREADS = 512
 _MAX_ROW_BYTES = 1024  # A root with longer rows is bound by memory, and needs more workgroups than it would get here.
 _MAX_PRODUCERS = 2
-_SHARE_OF_SHARED_MEMORY = 8  # A producer's results may take one part in so many.
+_REGISTERS_PER_LANE = 4  # For each element that a thread has in flight.
+_MIN_REGISTERS_TO_LOAD_EARLY = 128
 
 
 def match_reduction_chain(context: SchedulingContext, root: FusedNest, flow: Dataflow) -> list[FusedNest]:
     """The producers that the root's kernel takes in, if there are any."""
-    sizes, machine = context.sizes, context.machine
-    if not context.model.has_cheap_barriers or not _is_fixed_reduction(root):
+    sizes, machine, weights = context.sizes, context.machine, root.accesses.largest_read
+    if not context.model.has_cheap_barriers or not _is_fixed_reduction(root) or weights is None:
         return []
-    weights, depth = root.accesses.largest_read, sizes.count(root.reduction_axes)
-    if weights is None or depth * weights.itemsize > _MAX_ROW_BYTES:
+    # Each thread of the root takes about one vector. With more threads than this, some units would run the chain twice.
+    row_bytes = sizes.count(root.reduction_axes) * weights.itemsize
+    threads = sizes.count(root.pure_axes) * min(ceil_power(row_bytes / CHUNK_BYTES), machine.subgroup_threads)
+    if row_bytes > _MAX_ROW_BYTES or threads > _workgroup_threads(context) * machine.compute_units:
         return []
-    sharers = min(ceil_power(depth * weights.itemsize / CHUNK_BYTES), machine.subgroup_threads)
-    if sizes.count(root.pure_axes) * sharers > _workgroup_threads(context) * machine.compute_units:
-        return []  # Some compute units would compute the producers twice.
     members = [root]
     for member in members:
         for producer in filter(None, map(flow.fusable.get, member.producers)):
             is_private = set(flow.readers[producer.output]) <= set(members) and producer not in (*members, *flow.heads)
-            if is_private and len(members) <= _MAX_PRODUCERS and _is_small(context, producer):
+            if is_private and _is_small(context, producer) and _fits(context, root, [*members[1:], producer]):
                 members.append(producer)
-    # A tuning record that is silent about this decision was measured with separate kernels.
-    if not members[1:] or not context.choose(root, Decision.CHAIN, not context.is_tuned(root), (True, False)):
+    producers = members[1:]
+    # A tuning record that names the root's own decisions was measured with separate kernels.
+    choose, is_new = context.graph.choices.choose, not context.is_tuned(root)
+    if not producers or not choose(root.output.name, Decision.CHAIN_REDUCTIONS, is_new, (True, False)):
         return []
-    for producer in members[1:]:
+    for producer in producers:
         producer.fused_into = root
     if context.layouts.is_free_constant(weights.func):
         context.layouts.make_contiguous(weights, max(root.reduction_axes, key=sizes.extent))
-    return members[1:]
+    return producers
 
 
 def _is_fixed_reduction(nest: FusedNest) -> bool:
@@ -61,11 +63,21 @@ def _is_fixed_reduction(nest: FusedNest) -> bool:
 
 
 def _is_small(context: SchedulingContext, nest: FusedNest) -> bool:
-    if not is_statistic(nest) or not _is_fixed_reduction(nest):
-        return False
-    fits = context.sizes.bytes(nest.output) * _SHARE_OF_SHARED_MEMORY <= context.target.max_shared_bytes
     cost = context.sizes.count(nest.axes) * (nest.operations + LOAD_COST)
-    return fits and cost <= context.model.dispatch_cost_per_unit
+    return is_statistic(nest) and _is_fixed_reduction(nest) and cost <= context.model.dispatch_cost_per_unit
+
+
+def _fits(context: SchedulingContext, root: FusedNest, producers: list[FusedNest]) -> bool:
+    """At worst, every thread of every stage passes its partial results through shared memory to be merged."""
+    shared_bytes = sum(context.sizes.bytes(each.output) for each in producers)
+    for nest in (root, *producers):
+        contiguous = context.streamed_axis(nest)
+        results = context.vector_width(nest, contiguous) if contiguous and not contiguous.reduction else 1
+        result_bytes = sum(max(dtype.itemsize, 4) for dtype in nest.stage.function.dtypes)
+        shared_bytes += _workgroup_threads(context) * results * result_bytes
+    arrays = {func for each in (root, *producers) for func in each.producers} - {each.output for each in producers}
+    has_room = shared_bytes <= context.target.max_shared_bytes and context.can_bind({root.output, *arrays})
+    return has_room and len(producers) <= _MAX_PRODUCERS
 
 
 def _workgroup_threads(context: SchedulingContext) -> int:
@@ -75,7 +87,8 @@ def _workgroup_threads(context: SchedulingContext) -> int:
 def schedule_reduction_chain(context: SchedulingContext, root: FusedNest, producers: list[FusedNest]) -> None:
     loops = context.loops(root)
     block = _bind_stage(context, root, loops, is_root=True)
-    loops.stage.load_early()
+    if context.model.registers(context.target.subgroup_size) >= _MIN_REGISTERS_TO_LOAD_EARLY:
+        loops.stage.load_early()
     for nest in producers:
         _bind_stage(context, nest, context.loops(nest), is_root=False)
         context.schedule[nest.output.source].compute_at(loops.stage, block.var).store_in("shared")
@@ -91,13 +104,16 @@ def _bind_stage(context: SchedulingContext, nest: FusedNest, loops: StageLoops, 
     pure = loops.over(sorted(context.layouts.output_axes(nest), key=lambda axis: axis is contiguous))
     reduction = loops.over(context.reduction_order(nest))
     along = reduction if contiguous and contiguous.reduction else pure
-    along[-1], lanes = loops.split_lanes(along[-1], context.vector_width(nest, contiguous) if contiguous else 1)
+    width = context.vector_width(nest, contiguous) if contiguous else 1
+    along[-1], lanes = loops.split_lanes(along[-1], width)
     results, steps = loops.fuse(pure, "results"), loops.fuse(reduction, "steps")
     wanted = max(floor_power(threads / results.extent), context.machine.subgroup_threads if is_root else 1)
     sharers = min(wanted, ceil_power(steps.extent), threads)
     group, result = loops.split(results, threads // sharers, "result", "group")
     rounds, sharer = loops.split(steps, sharers, "sharer", "round")
-    bursts = ceil_div(rounds.extent, MAX_UNROLLED_ROUNDS)
+    # The rounds run in equal bursts, whose loads are in flight together.
+    room = ceil_div(context.model.registers(context.target.subgroup_size), _REGISTERS_PER_LANE * width)
+    bursts = ceil_div(rounds.extent, min(room, MAX_UNROLLED_ROUNDS))
     serial, unrolled = loops.split_if_needed(rounds, ceil_div(rounds.extent, bursts), "burst")
     loops.bind([group] if is_root else [], [result, sharer], serial, unrolled, lanes)
     return group

@@ -18,7 +18,6 @@ from ..templates.context import SchedulingContext
 
 _MAX_SERIAL_STEPS = 128
 _MAX_SIBLINGS = 64
-_RESERVED_BINDINGS = 1  # for reporting a failed check
 
 
 def match_sibling_writes(context: SchedulingContext, nests: list[FusedNest], flow: Dataflow) -> list[list[FusedNest]]:
@@ -48,8 +47,7 @@ def _is_small_write(context: SchedulingContext, nest: FusedNest, flow: Dataflow)
 
 
 def _can_bind(context: SchedulingContext, group: list[FusedNest]) -> bool:
-    touched = {func for nest in group for func in (nest.output, *nest.producers)}
-    return sum(len(func.dtypes) for func in touched) + _RESERVED_BINDINGS <= context.target.max_storage_buffers
+    return context.can_bind({func for nest in group for func in (nest.output, *nest.producers)})
 
 
 def schedule_sibling_write(context: SchedulingContext, nest: FusedNest, leader: FusedNest) -> None:

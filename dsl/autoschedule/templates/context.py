@@ -8,7 +8,7 @@ from typing import TypeVar
 from pumice.runtime.format.program import CHUNK_BYTES
 
 from ...frontend.schedule import Schedule
-from ...lower.analysis.algorithm import Axis
+from ...lower.analysis.algorithm import Axis, Function
 from ...tiling.integers import floor_power
 from ..analysis.estimates import fixed_extent
 from ..analysis.graph import FuncGraph
@@ -18,6 +18,7 @@ from .loops import StageLoops
 
 T = TypeVar("T")
 _MAX_LANES = 8
+_RESERVED_BINDINGS = 1  # For reporting a failed check.
 
 
 class SchedulingContext:
@@ -35,9 +36,16 @@ class SchedulingContext:
     def choose(self, nest: FusedNest, decision: str, best: T, others: Iterable[T]) -> T:
         return self.graph.choices.choose(self.tuning_key(nest), decision, best, others)
 
-    def is_tuned(self, nest: FusedNest) -> bool:
-        key = self.tuning_key(nest)
-        return any(subject == key for subject, _ in self.graph.choices.overrides)
+    def is_tuned(self, nest: FusedNest, *decisions: str) -> bool:
+        """Whether a tuning record or the tuner overrides one of these decisions about it, or by default any."""
+        key, overrides = self.tuning_key(nest), self.graph.choices.overrides
+        if decisions:
+            return any((key, each) in overrides for each in decisions)
+        return any(subject == key for subject, _ in overrides)
+
+    def can_bind(self, funcs: Iterable[Function]) -> bool:
+        """Whether one kernel can bind all of these. If it can't, lowering must copy some of them into one buffer."""
+        return sum(len(func.dtypes) for func in funcs) + _RESERVED_BINDINGS <= self.target.max_storage_buffers
 
     def tuning_key(self, nest: FusedNest) -> str:
         """Kernels with the same structure and the same likely extents are tuned together."""

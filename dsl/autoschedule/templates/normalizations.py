@@ -39,15 +39,25 @@ class NormalizationKernel:
     rows: list[Axis]  # The consumer's axes that count rows.
     members: dict[FusedNest, list[Axis]]  # The consumer and then its reductions, each with its own axes for `rows`.
 
+    def fuse_into(self, head: FusedNest) -> NormalizationKernel:
+        for member in self.members.keys() - {head}:
+            member.fused_into = head
+        return self
+
 
 def match_normalization(context: SchedulingContext, consumer: FusedNest, flow: Dataflow) -> NormalizationKernel | None:
-    """Takes in each row reduction that only this kernel reads, and only for the row that it is working on."""
+    kernel = find_normalization(context, consumer, flow)
+    return kernel and kernel.fuse_into(consumer)
+
+
+def find_normalization(context: SchedulingContext, consumer: FusedNest, flow: Dataflow) -> NormalizationKernel | None:
+    """The row reductions that only this kernel reads, and only for the row that it is working on."""
     is_pure = not consumer.stage.number and len(consumer.output.stages) == 1
     if consumer.output.fold or consumer.contraction:
         return None
     if not is_pure and not (row_reduction_axis(context, consumer) and consumer.init_and_epilogue):
         return None
-    return _take_in_statistics(context, consumer, flow, lambda nest, _: bool(row_reduction_axis(context, nest)))
+    return _with_statistics(context, consumer, flow, lambda nest, _: bool(row_reduction_axis(context, nest)))
 
 
 def match_short_normalization(
@@ -65,10 +75,11 @@ def match_short_normalization(
         results = prod(fixed_extent(axis) or 0 for axis in consumer.axes if axis not in kernel.rows)
         return 1 < length == results <= _MAX_SHORT_ROW and fits and bool(kernel.rows)
 
-    return _take_in_statistics(context, consumer, flow, is_short) if model.unrolls_reductions else None
+    kernel = _with_statistics(context, consumer, flow, is_short) if model.unrolls_reductions else None
+    return kernel and kernel.fuse_into(consumer)
 
 
-def _take_in_statistics(
+def _with_statistics(
     context: SchedulingContext,
     consumer: FusedNest,
     flow: Dataflow,
@@ -79,12 +90,12 @@ def _take_in_statistics(
     while pending:
         for call in pending.pop().reads:
             producer = flow.fusable.get(call.callee)
-            if producer is None or not is_statistic(producer):
+            if producer is None or not is_statistic(producer) or (kernel and producer in kernel.members):
                 continue
             candidate = kernel or _start_kernel(context, consumer, call)
             rows = _rows_read_by(candidate, producer, flow) if candidate and suits(producer, candidate) else None
             if candidate and rows is not None and _fills_device(context, consumer, candidate, producer):
-                kernel, producer.fused_into = candidate, consumer
+                kernel = candidate
                 kernel.members[producer] = list(rows)
                 pending += kernel.members  # A producer that had a reader outside the kernel may have none now.
     return kernel

@@ -96,7 +96,7 @@ def _beats_implicit_gemm(
         is_large = context.sizes.count(nest.pure_axes) >= _MANY_RESULTS_PER_UNIT * context.machine.compute_units
         return problem.outputs < _MANY_OUTPUTS or (problem.outputs == _MANY_OUTPUTS and is_large)
     # A tuning record that names a tile of the matmul template was measured with that template.
-    if (context.tuning_key(nest), Decision.MATMUL_TILE) in context.graph.choices.overrides:
+    if context.is_tuned(nest, Decision.MATMUL_TILE):
         return False
     return problem.outputs < _MANY_OUTPUTS or (lays_out and tile.rows * tile.columns >= _LARGE_TILE)
 

@@ -48,9 +48,8 @@ class StreamedFactor:
         if not _is_index(self.read, k) or not (is_whole_sum or (fixed_extent(k) or 1) % self.unit_depth == 0):
             return False
         # A tuning record that names only a staged tile was measured with one.
-        key, overrides = context.tuning_key(nest), context.graph.choices.overrides
-        was_staged = any((key, each) in overrides for each in (Decision.MATMUL_TILE, Decision.CONVOLUTION_TILE))
-        if was_staged and (key, Decision.STREAM_WEIGHTS) not in overrides:
+        was_staged = context.is_tuned(nest, Decision.MATMUL_TILE, Decision.CONVOLUTION_TILE)
+        if was_staged and not context.is_tuned(nest, Decision.STREAM_WEIGHTS):
             return False
         is_large = context.sizes.count(nest.axes) >= _MULTIPLIES_PER_UNIT_TO_STREAM * context.machine.compute_units
         return context.choose(nest, Decision.STREAM_WEIGHTS, is_large, (True, False))
