@@ -54,6 +54,7 @@ def fastest(table: ConfigTable, times: NDArray[np.float64], count: int) -> list[
     return [table.configs[n] for n in np.argsort(times, kind="stable")[:count] if np.isfinite(times[n])]
 
 
+@lru_cache(maxsize=32)
 def timed_configs(
     problem: MatmulProblem, target: Target, rates: MatmulRates | StreamedRates, may_split: bool = True
 ) -> tuple[ConfigTable, NDArray[np.float64]]:

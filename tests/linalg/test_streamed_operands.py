@@ -140,3 +140,22 @@ def test_a_kernel_skips_its_test_of_the_layout_only_once_that_is_confirmed(devic
         program = pu.build(pipeline, schedule=schedule, target=as_nvidia(device))
     error = np.abs(pu.Executable(program, fresh)(x, residual) - expected(x, weights, residual)).max()
     assert (error > 0.1) == is_confirmed
+
+
+@pytest.mark.parametrize("buffers", [1, pytest.param(2, marks=pytest.mark.slow)])
+def test_a_left_operand_in_shared_memory_is_used_in_place(device, in_fragments, buffers):
+    tile = in_fragments(1, 4, 2, (1, 2), buffers)
+    rows, columns, depth = 2 * tile.rows + 3, tile.columns, 3 * tile.depth
+    random = np.random.default_rng(0)
+    data, weights = (random.integers(-2, 3, (count, depth)).astype(np.float16) for count in (rows, columns))
+    x, w, k = pu.Input("x", pu.f16, data.shape), pu.constant(weights), pu.RVar("k", depth)
+    doubled, total, s = pu.Func("doubled"), pu.Func("total", (rows, columns)), pu.Schedule()
+    doubled[i, j] = 2 * x[i, j]
+    total[i, j] = pu.sum(pu.cast(pu.f32, doubled[i, k]) * pu.cast(pu.f32, w[j, k]), k)
+    tile.apply(s[total].update(0), pu.f16, i, j, k)
+    s[total].update(0).gpu_blocks(row_block, column_block)
+    s[doubled].compute_at(s[total].update(0), column_block).store_in("shared")
+    s[w].store_as_fragments(d0, d1)
+    code = emitted(total, s, device.target)
+    assert ".ring" in code and "total.operand" not in code
+    np.testing.assert_array_equal(pu.compile(total, schedule=s, device=device)(data), 2 * np.float32(data) @ weights.T)
