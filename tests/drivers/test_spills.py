@@ -2,6 +2,7 @@
 
 import pumice as pu
 import pytest
+from auto.test_reduction_chains import squeeze_and_excite
 from drivers import cases
 from drivers.compilers import Compiler
 from pumice.apps import linalg
@@ -68,3 +69,12 @@ def test_a_product_with_one_k_tile_and_ragged_edges_on_intel():
     layer = linalg.Convolution(image, weights, epilogue=lambda total, *index: pu.maximum(total + bias[index[-1]], 0))
     with Compiler("dg2") as compiler:
         check(compiler, pu.build(layer.out, target=compiler.target))
+
+
+@pytest.mark.parametrize("gpu", ["dg2", pytest.param("tgl", marks=SLOW)])
+def test_chains_of_small_reductions_on_intel(gpu):
+    with Compiler(gpu) as compiler:
+        for sizes in (49, 288, 72), (196, 144, 40):
+            program = pu.build(squeeze_and_excite(1, *sizes)[0], target=compiler.target)
+            assert len(program.kernels) == 1
+            check(compiler, program)
