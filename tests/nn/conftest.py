@@ -3,9 +3,12 @@ import pytest
 
 
 @pytest.fixture(autouse=True)
-def seeded():
-    """PyTorch is optional, so these tests are skipped without it."""
-    pytest.importorskip("torch").manual_seed(0)
+def fresh_pytorch():
+    """PyTorch is optional, so these tests are skipped without it. What one test traced must not reach the next."""
+    torch = pytest.importorskip("torch")
+    torch.manual_seed(0)
+    yield
+    torch.compiler.reset()
 
 
 @pytest.fixture

@@ -9,6 +9,7 @@ from pumice.apps.nn import long_loops
 from pumice.runtime.execution.executable import Executable
 from torch._higher_order_ops import map as map_rows
 from torch._higher_order_ops import scan
+from torch.fx.experimental.proxy_tensor import make_fx
 
 ROWS = ({0: torch.export.Dim("rows")},)
 
@@ -235,6 +236,31 @@ def test_a_body_that_needs_the_cpu_takes_its_loop_there():
     x = torch.randn(4)
     with pytest.warns(nn.FallbackWarning, match="while_loop.*its body has aten.special_airy_ai"):
         assert_calls_agree(nn.interpret(model, (x,)), model, (x,))
+
+
+def branch_on_sum(x):
+    return torch.cond(x.sum() > 0, lambda x: x + x.shape[0], lambda x: x * x.shape[1], (x,))
+
+
+@pytest.mark.parametrize(
+    "model",
+    [
+        branch_on_sum,
+        lambda x: torch.cond(x.mean() < 5, branch_on_sum, lambda x: x - x.shape[1], (x,)),
+        lambda x: torch.while_loop(lambda x: x.abs().max() > 0.1, lambda x: (x / x.shape[1],), (x,)),
+        lambda x: map_rows(lambda row, whole: row * whole.sum() + whole.shape[0], x, x * 2),
+        lambda x: scan(lambda total, row: (total + row + row.shape[0], total * row), torch.zeros_like(x[0]), x),
+    ],
+    ids=["branch", "nested branch", "loop", "map", "scan"],
+)
+def test_a_graph_traced_after_runs_on_other_shapes(model):
+    model(torch.rand(3, 4))
+    model(torch.rand(5, 6))
+    x = torch.rand(2, 3)
+    traced = make_fx(model)(x)
+    passed = [node.args[-1] for node in traced.graph.nodes if isinstance(node.target, torch._ops.HigherOrderOperator)]
+    assert any(isinstance(operand, int) for operand in passed[0]), "PyTorch no longer passes sizes as numbers"
+    assert_calls_agree(nn.interpret(traced, (x,), fallback=False), model, (x,), (-x,), (x + 9,))
 
 
 @pytest.mark.slow

@@ -172,7 +172,11 @@ def test_a_child_forked_during_a_call_does_not_wait_for_it():
     assert os.waitpid(child, 0)[1] == 0
 
 
-def test_a_branch_whose_literal_export_has_lost_is_refused():
+@pytest.mark.parametrize("earlier_sizes", [(), (3, 5)])
+def test_a_branch_whose_literal_export_has_lost_is_refused(earlier_sizes):
+    for size in earlier_sizes:  # These make PyTorch trace later branches for any size.
+        torch.cond(torch.tensor(True), lambda x: x + 1, lambda x: x * 2, (torch.ones(size),))
+
     def chosen(x):
         return torch.cond(x.sum() > 0, lambda x: x + torch.tensor([1.0, 2.0]), lambda x: x * 2, (x,))
 

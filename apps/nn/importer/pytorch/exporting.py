@@ -23,6 +23,7 @@ from torch.utils import _pytree as pytree
 from ..graph import describe
 from .assigned_buffers import unshared_buffers, writing_back
 from .modes import calls_under_autocast, current_autocast, plain_inference
+from .number_operands import dropping_number_operands
 from .old_pytorch import correcting_old_rules, removing_leaked_hooks
 from .python_state import PythonStateError, keeping_buffer_values, noting_changed_attributes, refuse_python_state
 from .tensors import storage_key
@@ -91,7 +92,7 @@ def _export(
     module: torch.nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], dynamic_shapes: Any
 ) -> ExportedProgram:
     try:
-        with removing_leaked_hooks(), keeping_buffer_values(module):
+        with removing_leaked_hooks(), keeping_buffer_values(module), dropping_number_operands():
             return torch.export.export(module, args, kwargs, dynamic_shapes=dynamic_shapes, strict=False)
     except pu.PumiceError:
         raise
