@@ -15,14 +15,12 @@ from torch._export import utils as export_utils
 from torch._ops import HigherOrderOperator
 from torch.fx import GraphModule, Node
 
+from .control_flow import CONTROL_FLOW
 from .watching import replaced_attributes
-
-# Each of these passes its last argument's items to its bodies as their last parameters.
-_CONTROL_FLOW = "cond", "while_loop", "map_impl", "scan"
 
 
 def dropping_number_operands() -> AbstractContextManager[None]:
-    """Naming the bodies' parameters is export's first step that such a number would stop."""
+    """Drops them just before export names the bodies' parameters, which is its first step to fail on a number."""
     name_parameters = export_utils._name_hoo_subgraph_placeholders
 
     def drop_then_name(traced: GraphModule) -> None:
@@ -35,8 +33,9 @@ def dropping_number_operands() -> AbstractContextManager[None]:
 
 
 def _drop_number_operands(module: GraphModule) -> None:
+    """Every control flow operator passes its last argument's items to its bodies, as their last parameters."""
     for node in module.graph.nodes:
-        is_control_flow = isinstance(node.target, HigherOrderOperator) and node.target.__name__ in _CONTROL_FLOW
+        is_control_flow = isinstance(node.target, HigherOrderOperator) and node.target.__name__ in CONTROL_FLOW
         if not is_control_flow or all(isinstance(operand, Node) for operand in node.args[-1]):
             continue
         *others, operands = node.args
