@@ -52,6 +52,8 @@ class MatmulConfig(NamedTuple):
 # This tile has more sums than `_MAX_SUMS`, and runs well only if lowering has it fetch two K-tiles ahead. It is there
 # for results that 256 divides into too few columns of tiles, such as a transformer's 768.
 CROWDED_TILE = MatmulConfig(192, 192, 32, (2, 4), 1, 1)
+# The one streamed tile that gains from a second buffer. It has a compute unit to itself, which idles at each barrier.
+DOUBLE_BUFFERED_TILE = MatmulConfig(128, 256, 64, (1, 8), 2, 1)
 
 
 @dataclass(frozen=True)
@@ -88,8 +90,10 @@ class ConfigTable:
 @lru_cache(maxsize=32)
 def fitting_configs(operands: MatmulOperands, target: Target) -> ConfigTable:
     if operands.is_streamed:
-        tiles = _streamed_tiles(operands, target)
-        return ConfigTable.of([tile._replace(splits=n) for tile in tiles for n in _SPLITS], operands, target)
+        streamed = [tile._replace(splits=n) for tile in _streamed_tiles(operands, target) for n in _SPLITS]
+        if DOUBLE_BUFFERED_TILE._replace(buffers=1) in streamed and _fits(DOUBLE_BUFFERED_TILE, operands, target):
+            streamed.append(DOUBLE_BUFFERED_TILE)
+        return ConfigTable.of(streamed, operands, target)
     unit, max_depth = operands.unit, target.model.max_unrolled_depth
     sides = (16, 32, 48, 64, 96, 128, 256) if unit else (16, 32, 64, 128, 256)
     depths = (16, 32, 64, 128, 256) if unit else [n for n in (8, 16, 32, 64) if n <= max_depth]

@@ -25,6 +25,7 @@ from pumice.runtime.target import Target
 
 from ..lower.describe.sum_lengths import LONGEST_CHAIN
 from ..lower.emit.tile_occupancy import MIN_K_TILES_TO_FETCH_TWO
+from ..lower.emit.tile_streaming import MIN_K_TILES_TO_UNROLL
 from .candidates import CROWDED_TILE, ConfigTable, MatmulConfig, fitting_configs
 from .resources import THREAD_PATCH, MatmulProblem
 from .streamed_cost_model import estimate_streamed_nanoseconds
@@ -63,6 +64,7 @@ def timed_configs(
     is_useful = (table.splits == 1) | (may_split & (problem.depth >= 2 * table.splits * table.depth))
     if isinstance(rates, StreamedRates):
         times = estimate_streamed_nanoseconds(problem, table, target, rates)
+        is_useful &= (table.buffers == 1) | (problem.is_plain & (problem.depth >= MIN_K_TILES_TO_UNROLL * table.depth))
     else:
         times = estimate_nanoseconds(problem, table, target, rates)
         if not problem.is_plain or problem.depth < MIN_K_TILES_TO_FETCH_TWO * CROWDED_TILE.depth:

@@ -24,6 +24,7 @@ from .candidates import ConfigTable
 from .resources import PREFETCH_REGISTERS, RING_REGISTERS, MatmulProblem
 
 _SCHEDULERS = 4
+_DOUBLE_BUFFERING = 0.94  # The factor on a tile that has one barrier in a step, and hides that behind its products.
 _OVERLAP = 5  # Two times overlap as (a^p + b^p)^(1/p) with this p, which is a little more than the longer one.
 
 
@@ -62,9 +63,8 @@ def estimate_streamed_nanoseconds(
     def wave(resident: Any) -> Any:
         """The time that a compute unit takes to run this many workgroups together."""
         time = _overlapped(np.ceil(resident * subgroups / _SCHEDULERS) * issuing, waiting)
-        return np.where(
-            resident > 0, time * np.where((resident == 1) & (subgroups > _SCHEDULERS), rates.lone_workgroup, 1), 0
-        )
+        barriers = np.where((resident == 1) & (subgroups > _SCHEDULERS), rates.lone_workgroup, 1)
+        return np.where(resident > 0, time * np.where(tile.buffers > 1, _DOUBLE_BUFFERING, barriers), 0)
 
     def all_waves(registers: Any) -> Any:
         on_each_scheduler = scheduler_registers // np.minimum(registers, model.registers_per_thread)

@@ -81,6 +81,16 @@ def test_a_streamed_product_is_right_at_any_size(device, normal, close, in_fragm
     )
 
 
+@pytest.mark.parametrize("k_tiles", [18.5, *[pytest.param(n, marks=pytest.mark.slow) for n in (2, 16, 17, 18)]])
+def test_a_loop_with_two_buffers_is_right_however_it_unrolls(device, normal, close, in_fragments, k_tiles):
+    tile = in_fragments(1, 4, 2, (1, 2), 2)
+    depth = int(k_tiles * tile.depth)
+    x, weights, residual = (normal(pu.f16, *shape) for shape in ((21, depth), (72, depth), (21, 72)))
+    pipeline, schedule = dense_layer(weights, tile, rows=21)
+    assert ".ring" in emitted(pipeline, schedule, device.target)
+    close(pu.compile(pipeline, schedule=schedule, device=device)(x, residual), expected(x, weights, residual))
+
+
 @pytest.mark.parametrize("depth", [pytest.param(32, marks=pytest.mark.slow), 37])
 def test_weights_beyond_the_sum_or_outside_its_condition_are_ignored(device, normal, close, in_fragments, depth):
     x, weights, residual = normal(pu.f16, 20, depth), normal(pu.f16, 64, 64), normal(pu.f16, 20, 64)

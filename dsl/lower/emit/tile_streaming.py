@@ -14,12 +14,18 @@ pass through it. Each lane loads its elements into a ring of registers, a few st
 Nothing is fetched late in an iteration. A driver copies the registers that one iteration hands to the next, and so
 waits for their loads at the end of the loop.
 
+With two buffers, an iteration needs only one barrier. It comes before the last step, whose multiplications then hide
+the loads of the next K-tile's first fragments:
+
+        ...
+        commit A; barrier; multiply step 3; load the fragments of the next K-tile's step 0
+
 Only the left operand is staged, so its K-tiles can be deeper, with fewer barriers and whole cache lines in each row.
 """
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 from ...ir import build
@@ -43,6 +49,8 @@ from .tile_products import MatrixProduct
 _STEPS_AHEAD, _STEPS_CARRIED = 4, 2
 # With this many sums in a tile, the driver would delay its loads to save registers, so they are held in place.
 _SUMS_TO_HOLD_LOADS = 12288
+# A long loop with two buffers is unrolled, so that it waits less often for the loads that it hands on.
+_UNROLLING, MIN_K_TILES_TO_UNROLL = 4, 16
 
 
 @dataclass(frozen=True)
@@ -130,24 +138,45 @@ class StreamedMainLoop:
         first_steps = range(self._carried if self._k_tiles.repeats else self._ahead)
         first_loads = at(ix.ZERO, fetch) + self._fetch(ix.ZERO, first_steps)
         start, end = joined((first_loads, at(ix.ZERO, commit), wait)), before_last
+
+        def iteration(k_tile: Node) -> Body:
+            after = ix.add(k_tile, 1)
+            loads = at(after, fetch) + self._fetch(k_tile, range(self._carried, self._ahead))
+            if self._buffers == 1:
+                return joined((loads, self._steps(k_tile, wait + at(after, commit)), wait))
+            return loads + self._steps(k_tile, at(after, commit) + wait, is_first_loaded=True) + self._load(after, 0)
+
         if self._k_tiles.repeats:
-            k_tile = ix.variable(self._k_tiles.name, last, INNERMOST - 1)
-            restage = (*(wait if self._buffers == 1 else ()), *at(ix.add(k_tile, 1), commit))
-            body = at(ix.add(k_tile, 1), fetch) + self._fetch(k_tile, range(self._carried, self._ahead))
-            start += (For(k_tile, last, joined((body, self._steps(k_tile, restage), wait))),)
+            start += (self._load(ix.ZERO, 0) if self._buffers > 1 else ()) + self._all_but_last(iteration)
             end = self._fetch(last, range(self._carried, self._ahead)) + end
         end += self._steps(last, None)
         return start + end if last.lo >= 0 else (If(ix.nonnegative(last), start + end),)
 
-    def _steps(self, k_tile: Node, restage: Body | None) -> Body:
+    def _all_but_last(self, iteration: Callable[[Node], Body]) -> Body:
+        def loop(first: int, count: Node, unrolling: int = 1, stays_rolled: bool = False) -> Body:
+            var = ix.variable(self._k_tiles.name, count, INNERMOST - 1)
+            body = joined(iteration(ix.add(ix.mul(var, unrolling), first + n)) for n in range(unrolling))
+            return (For(var, count, body, stays_rolled=stays_rolled),)
+
+        extent = self._k_tiles.extent
+        if self._buffers == 1 or not extent.lo == extent.hi >= MIN_K_TILES_TO_UNROLL:
+            return loop(0, self._last)
+        rounds, rest = divmod(int(self._last), _UNROLLING)
+        remainder = loop(rounds * _UNROLLING, ix.const(rest), stays_rolled=True) if rest else ()
+        return loop(0, ix.const(rounds), _UNROLLING) + remainder
+
+    def _steps(self, k_tile: Node, restage: Body | None, is_first_loaded: bool = False) -> Body:
         """`restage` commits the left operand's next K-tile, if there is one, once this one has been read."""
         product, body = self._product, Body()
         fetched = product.steps + (0 if restage is None else self._carried)
         for step in (step for step in range(product.steps) if restage or self._is_needed(k_tile, step)):
-            body += self._at(k_tile, product.load_left(self._left.operand, step))
+            body += () if step == 0 and is_first_loaded else self._load(k_tile, step)
             body += restage if restage and step == product.steps - 1 else ()
             body += self._multiply(k_tile, step) + self._fetch(k_tile, range(step + self._ahead, fetched)[:1])
         return body
+
+    def _load(self, k_tile: Node, step: int) -> Body:
+        return self._at(k_tile, self._product.load_left(self._left.operand, step))
 
     def _at(self, k_tile: Node, body: Body) -> Body:
         return at_step(self._k_tiles.var, k_tile, body)
