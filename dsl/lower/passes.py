@@ -19,6 +19,7 @@ from .kernel.expand_math import expand_math_calls
 from .kernel.fragment_layout import guard_fragment_layout
 from .kernel.pair_halves import pair_halves
 from .kernel.partition_loops import partition_loops
+from .kernel.product_overlap import overlap_products
 from .kernel.register_pressure import reduce_register_pressure
 from .kernel.resident_fragments import keep_fragments_resident
 from .kernel.subgroup_size import choose_subgroup_size
@@ -40,6 +41,7 @@ from .plan.epilogues import fuse_epilogues
 from .plan.gpu_mapping import map_to_gpu
 from .plan.inline import inline_functions
 from .plan.kernels import assign_kernels
+from .plan.lazy_rescaling import rescale_lazily
 from .plan.levels import resolve_levels
 from .plan.placements import Plan
 from .plan.scatters import expand_scatters
@@ -63,6 +65,7 @@ PASSES = (
     PlanPass(apply_directives),
     PlanPass(expand_scatters),
     PlanPass(drop_unobserved_nan_tests),
+    PlanPass(rescale_lazily),
     PlanPass(inline_functions),
     PlanPass(guard_effects),
     PlanPass(resolve_levels),
@@ -83,6 +86,7 @@ PASSES = (
     KernelPass(partition_loops),
     KernelPass(fetch_texels),
     KernelPass(hoist_uniforms),
+    KernelPass(overlap_products),
     KernelPass(unroll_loops),
     KernelPass(convert_bit_fields),
     KernelPass(keep_fragments_resident),

@@ -67,14 +67,14 @@ class ScalarProduct:
             return (Store(self.totals, slot, (build.binary(Op.ADD, build.load(self.totals, slot), term),)),)
 
         # Every other row runs backwards, so that each multiplication shares an operand with the one before it.
-        rows, columns = self._held_positions()
+        rows, columns = self.held_positions()
         steps: list[Statement] = []
         for i, row in enumerate(rows):
             for j in range(len(columns)) if i % 2 else reversed(range(len(columns))):
                 steps += step(row, columns[j], ix.const(i * len(columns) + j))
         return unrolled(k, tuple(steps)), ()
 
-    def _held_positions(self) -> list[list[Node]]:
+    def held_positions(self) -> list[list[Node]]:
         """The rows of the tile that this thread holds, and then its columns."""
         layout, positions = self.shape.layout, []
         _, *place = layout.position_of(self.rank)

@@ -18,7 +18,7 @@ from ...ir import build
 from ...ir import index as ix
 from ...ir.buffers import Space
 from ...ir.node import Node, Op, walk
-from ...ir.statements import Barrier, Body, Store
+from ...ir.statements import Barrier, Body
 from ..describe.description import KernelLoop
 from ..describe.fragment_order import FragmentOrder, knows_fragment_layout
 from ..describe.tile_shapes import TileShape
@@ -31,6 +31,7 @@ from .tile_main_loops import staged_main_loop, staged_main_loop_two_ahead
 from .tile_occupancy import MIN_K_TILES_TO_FETCH_TWO, TileOccupancy
 from .tile_operands import LoadedOperand, OperandLoader, PlacedTile, TileLoops, left_and_right_factors
 from .tile_products import MatrixProduct, ScalarProduct
+from .tile_start import start_at_initial
 from .tile_streaming import StreamedMainLoop, StreamedOperand
 
 # The staging buffer of an epilogue may always take this much shared memory, even if the operands take less.
@@ -138,10 +139,6 @@ def _staged_tile(tile: PlacedTile, shape: TileShape, a: Node, b: Node) -> tuple[
         rank = _lanes_in_z_order(rank, instance.group.size)
     product = (MatrixProduct if shape.unit else ScalarProduct)(shape, rank, function.name, function.dtypes[0])
 
-    def begin(at_row: Node, at_column: Node, slot: Node) -> Body:
-        (initial,) = nest.initial or function.calls(nest.stage.indices)
-        return (Store(product.totals, slot, (tile.at({row: at_row, column: at_column}).lower(initial),)),)
-
     def finish(at_row: Node, at_column: Node, total: Node, guard: Node) -> Body:
         return tile.at({row: at_row, column: at_column}).store_totals((total,), guard, not starts_at_initial)
 
@@ -149,7 +146,7 @@ def _staged_tile(tile: PlacedTile, shape: TileShape, a: Node, b: Node) -> tuple[
         is_first = ix.TRUE if stays_in_registers else ix.less(rank, product.shape.layout.threads)
         return finish(at_row, at_column, build.load(product.totals, slot), is_first)
 
-    start = product.for_each_total(begin) + product.start_at_totals() if starts_at_initial else product.start_at_zero()
+    start = start_at_initial(tile, product) if starts_at_initial else product.start_at_zero()
     occupancy = _occupancy(tile, product, left, right)
     uses_shared = occupancy.staged_bytes > 0
     order = None if ends_in_registers else _order_to_stage(tile, shape, occupancy.staged_bytes)

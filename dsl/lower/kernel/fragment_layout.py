@@ -38,6 +38,9 @@ _WAIT = st.Barrier(subgroup=True)
 def guard_fragment_layout(kernel: st.KernelIR, context: KernelContext) -> st.KernelIR:
     target = context.target
     probed = _probed_kinds(target) if knows_fragment_layout(target) else []
+    if not _branches_between_products(kernel.body):
+        # Such attention keeps its test of left operands, since NVIDIA's driver schedules its loop worse without it.
+        probed = [(kind, dtype) for kind, dtype in probed if kind and kind.use != "a"]
     return kernel.with_body(with_layout_test(kernel, "hidden_fragments" in target.quirks, probed))
 
 
@@ -81,17 +84,25 @@ def layout_probe(target: Target) -> st.KernelIR | None:
 
 
 def _probed_kinds(target: Target) -> list[FragmentKind]:
-    """The fragments that a streamed product in f16 moves.
-
-    Attention also moves left operands, and so keeps its test: NVIDIA's driver schedules its loop worse without it.
-    """
+    """The fragments that streamed products and attention move, in f16."""
     if (unit := matrix_unit(f16, f16, target)) is None:
         return []
     patch = likely_patch(unit, target.subgroup_size)
     return [
+        (Fragment(unit.rows, unit.depth, "a", patch), f16),
         (Fragment(unit.depth, unit.columns, "b", patch), f16),
         (Fragment(unit.rows, unit.columns, "accumulator", patch), unit.accumulator),
     ]
+
+
+def _branches_between_products(body: st.Body) -> bool:
+    """Whether a loop both multiplies fragments and branches on its data, as one that rescales lazily does."""
+    return any(
+        any(isinstance(each, st.FragmentMultiply) for each in loop.body)
+        and any(isinstance(each, st.If) and each.condition.is_opaque for each in loop.body)
+        for loop in st.walk_statements(body)
+        if isinstance(loop, st.For)
+    )
 
 
 def _versioned(body: st.Body, test: st.Body, agrees: Node, fallback: _MovesThroughShared) -> st.Body:

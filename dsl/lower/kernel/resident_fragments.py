@@ -46,9 +46,14 @@ def _promoted(body: st.Body) -> st.Body:
 
 
 def _pays(loop: st.For) -> bool:
-    """Whether it is a long loop of straight-line code. A subgroup with one row of fragments is faster without this."""
+    """Whether it is a long loop that never branches around fragments. With one row of those, it is faster as it is."""
     has_tall_products = any(isinstance(each, st.FragmentMultiply) and int(each.a.size) > 1 for each in loop.body)
-    is_plain = not any(isinstance(each, st.For | st.If | st.Break | st.FragmentAdd) for each in loop.body)
+    is_plain = not any(isinstance(each, st.For | st.Break | st.FragmentAdd) for each in loop.body) and all(
+        isinstance(inner, st.Store) and inner.buffer.space is Space.REGISTER
+        for each in loop.body
+        if isinstance(each, st.If)
+        for inner in (*each.body, *each.otherwise)
+    )
     return has_tall_products and is_plain and loop.extent.hi >= _FEWEST_STEPS
 
 
@@ -63,7 +68,10 @@ def _copied_register(statement: st.Statement) -> Place | None:
 
 def _forget_written(known: dict[Place, Any], statement: st.Statement) -> None:
     """Removes the registers that this statement may overwrite."""
-    if isinstance(statement, st.Store) and statement.index.op is Op.CONST:
+    if isinstance(statement, st.If):
+        for each in (*statement.body, *statement.otherwise):
+            _forget_written(known, each)
+    elif isinstance(statement, st.Store) and statement.index.op is Op.CONST:
         known.pop((statement.buffer, statement.index), None)
     elif isinstance(statement, st.FragmentMove) and statement.store and statement.buffer.space is Space.REGISTER:
         for position in statement.held_positions():
@@ -78,7 +86,7 @@ def _hoist_invariant_fragments(loop: st.For) -> tuple[st.Body, st.For]:
 
     It is loaded through shared memory, since only a whole fragment's load makes the driver keep its elements together.
     """
-    written = set(map(st.written_buffer, loop.body))
+    written = set(map(st.written_buffer, st.walk_statements(loop.body)))
     invariant: dict[Place, Place] = {}  # For each register that holds a copy of an unchanging one, its source.
     resident: dict[Place, Buffer] = {}
     before: list[st.Statement] = []
@@ -134,7 +142,8 @@ def _elements_of_fragments(body: st.Body) -> dict[Place, tuple[st.FragmentMove, 
 
 
 def _is_read_first(buffer: Buffer, body: st.Body) -> bool:
-    first = next(each for each in body if buffer in st.read_buffers(each) or buffer is st.written_buffer(each))
+    statements = st.walk_statements(body)
+    first = next(each for each in statements if buffer in st.read_buffers(each) or buffer is st.written_buffer(each))
     return buffer in st.read_buffers(first)
 
 

@@ -1,0 +1,148 @@
+"""Lazy rescaling: an online softmax moves its maximum only when a logit exceeds that by a wide margin.
+
+    new_max = max(row_max, block_max)    becomes    new_max = block_max if block_max - row_max > 8 else row_max
+
+After the first block of keys that is rare. So the sums seldom need rescaling, and a tile branches around that work.
+The weights may now reach 2⁸, which f16 holds as precisely as 1. `analysis/online_softmax.py` proves that the results
+stay the same, apart from rounding.
+
+The logits must be scores times a constant. The maximum is taken of the scores, and the constant joins the subtraction:
+
+    exp2(scores * c - new_max)    becomes one fused multiply-add, and an exp2
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from pumice.runtime.dtypes import f16, f32
+
+from ...ir import build
+from ...ir import index as ix
+from ...ir.expressions import Call, Const
+from ...ir.node import Node, Op
+from ...ir.reducers import NanIgnoringMaximum, Values
+from ..analysis.algorithm import Function
+from ..analysis.factors import two_factors
+from ..analysis.online_softmax import OnlineSoftmax, match_online_softmax
+from ..describe.tile_shapes import before_widening, matrix_unit
+from .loops import LoopNest
+from .placements import Plan
+
+_HEADROOM_BITS = 8
+_FEWEST_STEPS = 4  # The first step always rescales, so a shorter loop would gain too little.
+# A subgroup with one row of fragments has nothing to do while it waits at the branch, which slows a longer loop.
+_MOST_STEPS_IF_THIN = 11
+_LARGEST_SCALE = 2.0**32  # Times any sum of f16 products, this is far from overflowing.
+_MOST_BITS = 2  # With a steeper exponential, the maximum's own rounding could use up the range of f16.
+# Below this, f32 holds every integer. So a logit that is rounded is within 1/2 of one that isn't.
+_EXACT_INTEGERS = 2.0**24
+
+
+@dataclass(frozen=True)
+class LaggingMaximum(NanIgnoringMaximum):
+    """Its terms are scores. It keeps its starting value, unless their logit is above that by more than `headroom`."""
+
+    headroom: Const
+    scale: Const
+
+    def append(self, earlier: Values, later: Values) -> Values:
+        (old,), (score,) = earlier, later
+        logit = build.binary(Op.MUL, score, self.scale_beside(build.binary(Op.MUL, score, self.scale)))
+        return (build.select(build.binary(Op.LT, self.headroom, build.binary(Op.SUB, logit, old)), logit, old),)
+
+    def scale_beside(self, logit: Node) -> Node:
+        """The scale for a row whose largest logit is this one.
+
+        The maximum is rounded, but a fused multiply-add doesn't round the logit. If that is huge, their difference
+        could make even the largest weight infinite or zero. Such a row is scaled by the next power of two instead,
+        which is exact. Its logits are too coarse to tell more than which of them are the largest.
+        """
+        is_fine = build.binary(Op.LT, build.native("FAbs", logit), build.const(f32, _EXACT_INTEGERS))
+        return build.select(is_fine, self.scale, build.const(f32, 2.0 ** math.ceil(math.log2(self.scale.value))))
+
+
+def rescale_lazily(plan: Plan) -> None:
+    nests = [nest for function, each in plan.placements.items() if function.fold for nest in each.nests]
+    for nest in nests:
+        maximum, reducer = nest.stage.function, nest.stage.reducer
+        if not isinstance(reducer, NanIgnoringMaximum) or not isinstance(term := reducer.terms[0], Call):
+            continue
+        step = [each for each in nests if each.stage.function.fold is maximum.fold]
+        if not _pays(plan, step):
+            continue
+        stages = {function: [each.stage for each in placed.nests] for function, placed in plan.placements.items()}
+        softmax = match_online_softmax(stages, maximum, term.callee)
+        if softmax and (scale := _take_out_scale(plan, step, term.callee, maximum, softmax)):
+            _let_maximum_lag(step, nest, softmax, scale)
+
+
+def _pays(plan: Plan, step: Sequence[LoopNest]) -> bool:
+    fold, products = step[0].stage.function.fold, [each for each in step if each.tile]
+    if not products or not all(_is_half_product(each, plan) for each in products):
+        return False
+    unit = matrix_unit(f16, f16, plan.target)
+    assert fold is not None and unit is not None
+    is_tall = all(_rows_of_a_subgroup(each) > unit.rows for each in products)
+    return _FEWEST_STEPS <= fold.axis.span.extent.hi <= (math.inf if is_tall else _MOST_STEPS_IF_THIN)
+
+
+def _rows_of_a_subgroup(product: LoopNest) -> int:
+    """It is 0 if the schedule leaves that to lowering."""
+    assert product.tile is not None
+    extents = product.extents({axis: axis.span.extent for axis in product.stage.axes})
+    return extents[product.tile.row].hi // product.tile.subgroups[0] if product.tile.subgroups else 0
+
+
+def _is_half_product(nest: LoopNest, plan: Plan) -> bool:
+    """Whether it multiplies f16 on matrix units. Only then is the rest of a step a large part of its time."""
+    if not nest.tile or not nest.tile.matrix_units or not nest.stage.reducer or not matrix_unit(f16, f16, plan.target):
+        return False
+    term = nest.stage.reducer.terms[0]
+    return term.op is Op.MUL and all(before_widening(each).dtype is f16 for each in two_factors(nest.stage, term))
+
+
+def _take_out_scale(
+    plan: Plan, step: Sequence[LoopNest], logits: Function, maximum: Function, softmax: OnlineSoftmax
+) -> Const | None:
+    """If the logits are scores times a constant, perhaps masked, this redefines them without it, and returns it."""
+    nest, *updates = plan.placements[logits].nests
+    without_weights = build.substitution(dict.fromkeys(softmax.weights, build.const(f32, 1)))
+    others = [root for each in step if each.stage.function is not maximum for root in each.stage.expressions]
+    if updates or softmax.bits > _MOST_BITS or any(logits in without_weights(root).free for root in others):
+        return None
+    (value,), hidden = nest.stage.values, build.const(f32, -math.inf)
+    is_seen, seen = value.args[:2] if value.op is Op.SELECT and value.args[2] is hidden else (ix.TRUE, value)
+    match seen.args if seen.op is Op.MUL else ():
+        case Call() as score, Const() as scale if 0 < scale.value < _LARGEST_SCALE and _is_bounded(score.callee, plan):
+            nest.stage = replace(nest.stage, values=(build.select(is_seen, score, hidden),))
+            return scale
+    return None
+
+
+def _is_bounded(scores: Function, plan: Plan) -> bool:
+    """Whether it is a sum of f16 products and nothing else."""
+    match plan.placements[scores].nests:
+        case [start, product]:
+            return start.stage.values == (build.const(f32, 0),) and _is_half_product(product, plan)
+    return False
+
+
+def _let_maximum_lag(step: Sequence[LoopNest], maximum: LoopNest, softmax: OnlineSoftmax, scale: Const) -> None:
+    """`scale` is what has been taken out of the logits."""
+    stage, one = maximum.stage, build.const(f32, 1)
+    assert stage.reducer is not None
+    headroom = build.const(f32, _HEADROOM_BITS / softmax.bits)
+    reducer = LaggingMaximum(stage.reducer.terms, stage.reducer.ops, headroom, scale)
+    values = reducer.append(stage.function.calls(stage.indices), reducer.terms)
+    maximum.stage = replace(stage, values=values, reducer=reducer)
+    changes: dict[Node, Node] = {
+        node: build.select(build.binary(Op.EQ, old, new), one, node) for node, (old, new, _) in softmax.rescales.items()
+    }
+    for node, (score, new, _) in softmax.weights.items():
+        exponent = build.native("Fma", score, reducer.scale_beside(new), build.negate(new))
+        changes[node] = build.substitute(node, {build.binary(Op.SUB, score, new): exponent})
+    for nest in step:
+        nest.stage = nest.stage.mapped(build.substitution(changes))
