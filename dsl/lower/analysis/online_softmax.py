@@ -57,9 +57,12 @@ class OnlineSoftmax(NamedTuple):
 
 
 def match_online_softmax(
-    stages: Mapping[Function, Sequence[Stage]], maximum: Function, logits: Function
+    stages: Mapping[Function, Sequence[Stage]], readers: Sequence[Stage], maximum: Function, logits: Function
 ) -> OnlineSoftmax | None:
-    """The caller must know that a step's Funcs read only their own rows. A fold that may skip steps doesn't match."""
+    """`readers` are the stages outside the fold that read it. A fold that may skip steps doesn't match.
+
+    The caller must know that a step's Funcs read only their own rows.
+    """
     assert maximum.fold is not None
     new_values = maximum.fold.next_values
     state, start = next((each for each in new_values if new_values[each] is maximum), None), stages[maximum][0]
@@ -76,12 +79,6 @@ def match_online_softmax(
     known = dict.fromkeys((state, maximum), Scaling.UNKNOWN) | dict.fromkeys(sums, Scaling.OLD)
     checker = _Checker(known, dict.fromkeys(weights, Scaling.WEIGHT) | dict.fromkeys(rescales, Scaling.RESCALE))
     checker.add_step([each for each in members if each not in known], stages)
-    readers = [
-        stage
-        for each in stages
-        for stage in stages[each]
-        if each.fold is not maximum.fold and any(call.callee.fold is maximum.fold for call in stage.calls)
-    ]
     holds = (
         known[logits] is Scaling.FIXED
         and not any(each.is_output for each in members)

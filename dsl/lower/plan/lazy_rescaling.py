@@ -14,8 +14,10 @@ The logits must be scores times a constant. The maximum is taken of the scores, 
 from __future__ import annotations
 
 import math
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from itertools import chain
 
 from pumice.runtime.dtypes import f16, f32
 
@@ -24,7 +26,7 @@ from ...ir import index as ix
 from ...ir.expressions import Call, Const
 from ...ir.node import Node, Op
 from ...ir.reducers import NanIgnoringMaximum, Values
-from ..analysis.algorithm import Function
+from ..analysis.algorithm import FoldLoop, Function, Stage
 from ..analysis.factors import two_factors
 from ..analysis.online_softmax import OnlineSoftmax, match_online_softmax
 from ..describe.tile_shapes import before_widening, matrix_unit
@@ -65,26 +67,31 @@ class LaggingMaximum(NanIgnoringMaximum):
 
 
 def rescale_lazily(plan: Plan) -> None:
-    nests = [nest for function, each in plan.placements.items() if function.fold for nest in each.nests]
-    for nest in nests:
-        maximum, reducer = nest.stage.function, nest.stage.reducer
-        if not isinstance(reducer, NanIgnoringMaximum) or not isinstance(term := reducer.terms[0], Call):
-            continue
-        step = [each for each in nests if each.stage.function.fold is maximum.fold]
-        if not _pays(plan, step):
-            continue
-        stages = {function: [each.stage for each in placed.nests] for function, placed in plan.placements.items()}
-        softmax = match_online_softmax(stages, maximum, term.callee)
-        if softmax and (scale := _take_out_scale(plan, step, term.callee, maximum, softmax)):
-            _let_maximum_lag(step, nest, softmax, scale)
+    steps, readers = defaultdict[FoldLoop, list[LoopNest]](list), defaultdict[FoldLoop | None, list[Stage]](list)
+    for function, placed in plan.placements.items():
+        if function.fold:
+            steps[function.fold] += placed.nests
+    if not (paying := {fold: step for fold, step in steps.items() if _pays(plan, fold, step)}):
+        return
+    stages = {function: [each.stage for each in placed.nests] for function, placed in plan.placements.items()}
+    for stage in chain.from_iterable(stages.values()):
+        for read in {call.callee.fold for call in stage.calls} - {stage.function.fold}:
+            readers[read].append(stage)
+    for fold, step in paying.items():
+        for nest in step:
+            maximum, reducer = nest.stage.function, nest.stage.reducer
+            if isinstance(reducer, NanIgnoringMaximum) and isinstance(term := reducer.terms[0], Call):
+                softmax = match_online_softmax(stages, readers[fold], maximum, term.callee)
+                if softmax and (scale := _take_out_scale(plan, step, term.callee, maximum, softmax)):
+                    _let_maximum_lag(step, nest, softmax, scale)
 
 
-def _pays(plan: Plan, step: Sequence[LoopNest]) -> bool:
-    fold, products = step[0].stage.function.fold, [each for each in step if each.tile]
+def _pays(plan: Plan, fold: FoldLoop, step: Sequence[LoopNest]) -> bool:
+    products = [each for each in step if each.tile]
     if not products or not all(_is_half_product(each, plan) for each in products):
         return False
     unit = matrix_unit(f16, f16, plan.target)
-    assert fold is not None and unit is not None
+    assert unit is not None
     is_tall = all(_rows_of_a_subgroup(each) > unit.rows for each in products)
     return _FEWEST_STEPS <= fold.axis.span.extent.hi <= (math.inf if is_tall else _MOST_STEPS_IF_THIN)
 
