@@ -30,8 +30,8 @@ def attend(device, monkeypatch, tmp_path):
 
     def attend(*arrays):
         inputs = [pu.Input(f"in{n}", pu.bool_ if n == 3 else pu.f16, each.shape) for n, each in enumerate(arrays)]
-        attention = Attention(*inputs, block=(2 * target.matrix_shapes[0].rows, 16))
-        pipeline, schedule = pu.Pipeline("test", inputs, attention.out), attention.schedule(target, subgroups=2)
+        attention = Attention(*inputs, block=(4 * target.matrix_shapes[0].rows, 16))
+        pipeline, schedule = pu.Pipeline("test", inputs, attention.out), attention.schedule(target, subgroups=4)
         assert is_lazy(pipeline, target, monkeypatch, tmp_path, schedule)
         return pu.Executable(pu.build(pipeline, schedule=schedule, target=target), device)(*arrays)
 

@@ -32,13 +32,15 @@ from ..describe.tile_shapes import matrix_unit
 from .context import KernelContext
 
 FragmentKind = tuple[Fragment | None, DType]
+_SUBGROUPS_TO_KEEP_TEST = 4
 _WAIT = st.Barrier(subgroup=True)
 
 
 def guard_fragment_layout(kernel: st.KernelIR, context: KernelContext) -> st.KernelIR:
     target = context.target
     probed = _probed_kinds(target) if knows_fragment_layout(target) else []
-    if not _branches_between_products(kernel.body):
+    is_large = kernel.workgroup_size[0] >= _SUBGROUPS_TO_KEEP_TEST * kernel.subgroup_size
+    if is_large and not _branches_between_products(kernel.body):
         # Such attention keeps its test of left operands, since NVIDIA's driver schedules its loop worse without it.
         probed = [(kind, dtype) for kind, dtype in probed if kind and kind.use != "a"]
     return kernel.with_body(with_layout_test(kernel, "hidden_fragments" in target.quirks, probed))

@@ -37,6 +37,7 @@ _HEADROOM_BITS = 8
 _FEWEST_STEPS = 4  # The first step always rescales, so a shorter loop would gain too little.
 # A subgroup with one row of fragments has nothing to do while it waits at the branch, which slows a longer loop.
 _MOST_STEPS_IF_THIN = 11
+_FEWEST_SUBGROUPS = 4  # Fewer are chosen for small problems, where latency counts and the branch adds to it.
 _LARGEST_SCALE = 2.0**32  # Times any sum of f16 products, this is far from overflowing.
 _MOST_BITS = 2  # With a steeper exponential, the maximum's own rounding could use up the range of f16.
 # Below this, f32 holds every integer. So a logit that is rounded is within 1/2 of one that isn't.
@@ -90,17 +91,12 @@ def _pays(plan: Plan, fold: FoldLoop, step: Sequence[LoopNest]) -> bool:
     products = [each for each in step if each.tile]
     if not products or not all(_is_half_product(each, plan) for each in products):
         return False
-    unit = matrix_unit(f16, f16, plan.target)
-    assert unit is not None
-    is_tall = all(_rows_of_a_subgroup(each) > unit.rows for each in products)
-    return _FEWEST_STEPS <= fold.axis.span.extent.hi <= (math.inf if is_tall else _MOST_STEPS_IF_THIN)
-
-
-def _rows_of_a_subgroup(product: LoopNest) -> int:
-    """It is 0 if the schedule leaves that to lowering."""
-    assert product.tile is not None
-    extents = product.extents({axis: axis.span.extent for axis in product.stage.axes})
-    return extents[product.tile.row].hi // product.tile.subgroups[0] if product.tile.subgroups else 0
+    first, unit = products[0], matrix_unit(f16, f16, plan.target)
+    assert first.tile is not None and unit is not None
+    subgroups = first.tile.subgroups[0] if first.tile.subgroups else 0
+    rows = first.extents({axis: axis.span.extent for axis in first.stage.axes})[first.tile.row].hi
+    most_steps = math.inf if rows > subgroups * unit.rows else _MOST_STEPS_IF_THIN
+    return subgroups >= _FEWEST_SUBGROUPS and _FEWEST_STEPS <= fold.axis.span.extent.hi <= most_steps
 
 
 def _is_half_product(nest: LoopNest, plan: Plan) -> bool:
