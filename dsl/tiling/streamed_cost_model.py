@@ -24,6 +24,7 @@ from .candidates import ConfigTable
 from .resources import PREFETCH_REGISTERS, RING_REGISTERS, MatmulProblem
 
 _SCHEDULERS = 4
+_FRAGMENT_REGISTERS = 4
 _DOUBLE_BUFFERING = 0.94  # The factor on a tile that has one barrier in a step, and hides that behind its products.
 _OVERLAP = 5  # Two times overlap as (a^p + b^p)^(1/p) with this p, which is a little more than the longer one.
 
@@ -42,6 +43,8 @@ def estimate_streamed_nanoseconds(
     sums = tile.rows * tile.columns * tile.subgroups_along_k / tile.threads
     prefetched = tile.rows * tile.depth * itemsize / (CHUNK_BYTES * tile.threads) * PREFETCH_REGISTERS
     registers = rates.base_registers + sums + prefetched + wide * RING_REGISTERS + deep * rates.step_registers
+    # A slice of K has so little else to do that the driver loads the left fragments of its further rows all at once.
+    registers += np.where(tile.subgroups_along_k > 1, (high - 1) * deep * _FRAGMENT_REGISTERS, 0)
     scheduler_registers = model.registers_per_unit // (_SCHEDULERS * target.subgroup_size)
     available = np.minimum(scheduler_registers // np.ceil(subgroups / _SCHEDULERS), model.registers_per_thread)
 

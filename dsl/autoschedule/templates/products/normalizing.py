@@ -44,7 +44,7 @@ from .matmul import CONFIGS_TO_TUNE, MatmulPlan, plan_matmul, tensorize
 
 # The next two times are counted in dispatches, and were fitted on an H200.
 _NORM_KERNEL_TIME = 0.9  # The time of a separate kernel for the norm.
-_ELEMENT_TIME = 0.0025  # A tile's extra time for each element that one of its threads normalises.
+_ELEMENT_TIME = 0.005  # A tile's extra time for each element that one of its threads normalises.
 # A larger product loses more by a tile that must have room for whole rows than it gains by saving a kernel.
 _MAX_MULTIPLIES_PER_UNIT = 2_000_000
 _REGISTERS_PER_ELEMENT = 4
