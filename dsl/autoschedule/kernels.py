@@ -90,9 +90,6 @@ def _declare_epilogue(schedule: Schedule, nest: FusedNest) -> None:
     reduction = nest.stage.function.source
     assert isinstance(reduction, Func)
     schedule[nest.output.source].epilogue_of(reduction)
-    if reduction.parent is not None and not nest.pure_axes and nest.fused_into is None:
-        # An inline reduction that has no directives of its own would be computed as a part of its parent.
-        schedule[reduction].compute_root()
 
 
 def _profile_names(nest: FusedNest) -> tuple[str, ...]:

@@ -132,3 +132,20 @@ def test_the_loop_over_keys_ends_at_a_length_from_memory(monkeypatch, tmp_path):
     pu.build(Attention(*inputs, length=pu.Input("used", pu.i32, ())[()]).out, target="nvidia-hopper")
     (dump,) = tmp_path.glob("*emit_kernels*")
     assert any("for step" in line and "used[0]" in line for line in dump.read_text().split("\n"))
+
+
+def test_the_gradient_for_the_queries_needs_no_schedule(device, normal):
+    arrays = [normal(pu.f16, 2, length, 16) for length in (20, 70, 70)]
+    inputs = [pu.Input(name, pu.f16, array.shape) for name, array in zip("qkv", arrays)]
+    out, loss = Attention(*inputs).out, pu.Func("loss", ())
+    everywhere = [pu.RVar(f"r{axis}", extent) for axis, extent in enumerate(out.shape)]
+    loss[()] = pu.sum(pu.cast(pu.f32, out[tuple(everywhere)]), *everywhere)
+    gradient = pu.Pipeline("gradient", inputs, pu.grad(loss, inputs[0]))
+
+    query, key, value = (array.astype(np.float64) for array in arrays)
+    weights = np.exp(query @ key.mT / 4)
+    weights /= weights.sum(-1, keepdims=True)
+    gains = value.sum(-1)[:, None]
+    expected = weights * (gains - (weights * gains).sum(-1, keepdims=True)) @ key / 4
+    np.testing.assert_allclose(pu.compile(gradient, device=device)(*arrays), expected, rtol=0, atol=0.01)
+    assert pu.build(gradient, target="nvidia-hopper").kernels

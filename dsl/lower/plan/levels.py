@@ -78,6 +78,9 @@ def _is_computed_at_its_use(plan: Plan, placement: Placement, readers: list[Loop
         return False
     if placement.compute is not None:
         return placement.compute.level == "inline"
+    reader = plan.placements.get(readers[0].stage.function)
+    if reader and (asked := reader.epilogue_of) and asked.reduction is function.source and not asked.is_implied:
+        return False  # Its reader is to be computed from its accumulators instead.
     parent = function.source.parent if isinstance(function.source, Func) else None
     untouched = not placement.is_placed and not any(nest.scheduled or nest.atomic for nest in placement.nests)
     return untouched and parent is not None and readers[0].stage.function is plan.functions.get(parent)
