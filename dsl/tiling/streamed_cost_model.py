@@ -43,7 +43,7 @@ def estimate_streamed_nanoseconds(
     sums = tile.rows * tile.columns * tile.subgroups_along_k / tile.threads
     prefetched = tile.rows * tile.depth * itemsize / (CHUNK_BYTES * tile.threads) * PREFETCH_REGISTERS
     registers = rates.base_registers + sums + prefetched + wide * RING_REGISTERS + deep * rates.step_registers
-    # A slice of K has so little else to do that the driver loads the left fragments of its further rows all at once.
+    # If subgroups split K, the driver loads all rows of left fragments at once, which takes more registers.
     registers += np.where(tile.subgroups_along_k > 1, (high - 1) * deep * _FRAGMENT_REGISTERS, 0)
     scheduler_registers = model.registers_per_unit // (_SCHEDULERS * target.subgroup_size)
     available = np.minimum(scheduler_registers // np.ceil(subgroups / _SCHEDULERS), model.registers_per_thread)

@@ -8,6 +8,7 @@ import pumice as pu
 import pytest
 from linalg.references import attended
 from pumice.apps.linalg import Attention
+from pumice.tiling import AttentionSchedule, AttentionTile
 
 HOPPER = pu.Target.named("nvidia-hopper")
 QUERIES, KEYS, DEPTH = 37, 90, 16
@@ -84,61 +85,97 @@ def test_a_logit_that_is_not_a_number_spoils_only_its_row(attend, operands, clos
     close(result[:, ~is_spoiled], expected[:, ~is_spoiled])
 
 
-def flash_attention(finish=lambda top, total, acc: acc / total, lowest=-1e38, bias=0, rescales_total=True):
-    q, k, v = (pu.Input(name, pu.f16, (640, 256, 64)) for name in "qkv")
-    (h, i, j, e), step, d, r = pu.vars("h i j e"), pu.RVar("step", 8), pu.RVar("d", 64), pu.RVar("r", 32)
+def flash_attention(
+    finish=lambda top, total, acc: acc / total, carry=lambda total, rescale: total * rescale, lowest=-1e38, bias=0.0,
+    steepness=1, is_capped=False, prints=False, rows=64,
+):  # fmt: skip
+    """The result, and a schedule like that of `Attention`."""
+    q, k, v = (pu.Input(name, pu.f16, (length, 16)) for name, length in zip("qkv", (rows, 64, 64)))
+    (i, j, e), step, d, r = pu.vars("i j e"), pu.RVar("step", 4), pu.RVar("d", 16), pu.RVar("r", 16)
+    f = {}
 
     def define(name, value, *axes):
-        func = pu.Func(name)
-        func[(h, i, *axes)] = value
+        func = f[name] = pu.Func(name)
+        func[axes] = value
         return func
 
     def wide(value):
         return pu.cast(pu.f32, value)
 
     def advance(top, total, acc):
-        scores = define("scores", pu.sum(wide(q[h, i, d]) * wide(k[h, 32 * step + j, d]), d), j)
-        logits, new_top = define("logits", scores[h, i, j] * 0.125, j), define("new_top", top[h, i])
-        new_top[h, i] = pu.maximum(new_top[h, i], logits[h, i, r])
-        weights, rescale = (
-            define("weights", pu.exp(logits[h, i, j] - new_top[h, i]), j),
-            pu.exp(top[h, i] - new_top[h, i]),
-        )
-        new_total = define("new_total", total[h, i] * rescale if rescales_total else total[h, i])
-        new_total[h, i] += weights[h, i, r]
-        new_acc = define("new_acc", acc[h, i, e] * rescale, e)
-        new_acc[h, i, e] += wide(pu.cast(pu.f16, weights[h, i, r])) * wide(v[h, 32 * step + r, e])
+        keys, values = define("keys", k[16 * step + j, e], j, e), define("values", v[16 * step + j, e], j, e)
+        scores = define("scores", pu.sum(wide(f["queries"][i, d]) * wide(keys[j, d]), d), i, j)
+        logits, new_top = define("logits", scores[i, j] * 0.3, i, j), define("new_top", top[i], i)
+        new_top[i] = pu.maximum(new_top[i], logits[i, r])
+        weights = define("weights", pu.exp((logits[i, j] - new_top[i]) * steepness), i, j)
+        rescale = pu.exp((top[i] - new_top[i]) * steepness)
+        kept = carry(total[i], rescale)
+        if is_capped:
+            capped = define("capped", 0.0, i)
+            capped[i] += pu.select((capped[i] < 2) & (pu.RVar("repeat", 3) != 1), kept, 0)
+            kept += capped[i]
+        new_total = define("new_total", kept, i)
+        new_total[i] += weights[i, r]
+        if prints:
+            rescale = pu.select(pu.print(new_top[i], when=i == 0) == top[i], 1, rescale)
+        new_acc = define("new_acc", acc[i, e] * rescale, i, e)
+        new_acc[i, e] += wide(pu.cast(pu.f16, weights[i, r])) * wide(values[r, e])
         return new_top, new_total, new_acc
 
-    top, total, acc = pu.fold(
-        step, (define("top", lowest), define("total", float(bias)), define("acc", 0.0, e)), advance
-    )
-    out = pu.Func("out", q.shape)
-    out[h, i, e] = finish(top[h, i], total[h, i], acc[h, i, e])
-    return out
+    define("queries", q[i, e], i, e)
+    initial = define("top", lowest, i), define("total", bias, i), define("acc", 0.0, i, e)
+    (top, total, acc), out, s = pu.fold(step, initial, advance), pu.Func("out", q.shape), pu.Schedule()
+    out[i, e] = finish(top[i], total[i], acc[i, e])
+
+    kernel = AttentionSchedule(s, out, (i, e), (top, step), AttentionTile(4, rows))
+    kernel.load_queries(f["queries"], i, e)
+    for state, column in (top, None), (total, None), (acc, e):
+        kernel.keep_across_steps(state).gpu_matrix(i, column)
+    for name in "keys", "values":
+        kernel.load_each_step(f[name], j, e, 1)
+    kernel.multiply(kernel.compute_each_step(f["scores"]).update(0), (i, j, d), 16, 16, True)
+    kernel.compute_each_step(f["logits"]).gpu_matrix(i, j)
+    kernel.compute_each_step(f["weights"], operand_column=j).gpu_matrix(i, j)
+    for name in "new_top", "new_total":
+        kernel.compute_each_step(f[name]).update(0).gpu_matrix(i, r)
+    kernel.multiply(kernel.compute_each_step(f["new_acc"]).update(0), (i, e, r), 16, 16, True)
+    if is_capped:
+        kernel.compute_each_step(f["capped"]).gpu_matrix(i).update(0).gpu_matrix(i)
+    return pu.Pipeline("attention", [q, k, v], out), s
 
 
-@pytest.mark.parametrize(
-    "change",
-    [
-        {},
-        {"finish": lambda top, total, acc: acc},
-        {"finish": lambda top, total, acc: acc / (total + 1e-6)},
-        {"finish": lambda top, total, acc: acc / pu.maximum(total, 2)},
-        {"finish": lambda top, total, acc: acc / total + top},
-        {"finish": lambda top, total, acc: acc / total / total},
-        {"lowest": 0.0},
-        {"bias": 1},
-        {"rescales_total": False},
-    ],
-    ids=["plain", "undivided", "epsilon", "clamped", "maximum", "divided twice", "floor", "bias", "never rescaled"],
-)
+CHANGES = {
+    "none": {},
+    "undivided": {"finish": lambda top, total, acc: acc},
+    "epsilon": {"finish": lambda top, total, acc: acc / (total + 1e-6)},
+    "clamped": {"finish": lambda top, total, acc: acc / pu.maximum(total, 2)},
+    "shows its maximum": {"finish": lambda top, total, acc: acc / total + top},
+    "divided twice": {"finish": lambda top, total, acc: acc / total / total},
+    "floor": {"lowest": 0.0},
+    "bias": {"bias": 1.0},
+    "never rescaled": {"carry": lambda total, rescale: total},
+    "capped in later iterations": {"is_capped": True},
+    "shallow": {"steepness": 1 / 256},
+    "steep": {"steepness": 100},
+}
+
+
+@pytest.mark.parametrize("change", CHANGES)
 def test_only_a_result_that_cannot_show_its_maximum_is_lazy(change, monkeypatch, tmp_path):
-    assert is_lazy(flash_attention(**change), HOPPER, monkeypatch, tmp_path) is not bool(change)
+    pipeline, schedule = flash_attention(**CHANGES[change])
+    assert is_lazy(pipeline, HOPPER, monkeypatch, tmp_path, schedule) is (change == "none")
+
+
+def test_a_factor_that_prints_gets_no_branch(monkeypatch, tmp_path):
+    pipeline, schedule = flash_attention(prints=True)
+    assert not is_lazy(pipeline, HOPPER, monkeypatch, tmp_path, schedule)
+    (dump,) = tmp_path.glob("*emit_kernels*")
+    assert dump.read_text().count("print(") == 1
 
 
 def test_the_branch_and_the_shuffles_leave_the_exponentials_beside_a_product(monkeypatch, tmp_path):
-    assert is_lazy(flash_attention(), HOPPER, monkeypatch, tmp_path)
+    pipeline, schedule = flash_attention()
+    assert is_lazy(pipeline, HOPPER, monkeypatch, tmp_path, schedule)
     (dump,) = tmp_path.glob("*overlap_products*")
     after_weights = dump.read_text().partition("for step")[2].partition("Fma(")[2]
     between, product, rest = after_weights.rpartition(" @ ")

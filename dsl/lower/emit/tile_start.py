@@ -9,6 +9,7 @@ If a factor is written as 1 under some condition, a thread multiplies only when 
 from __future__ import annotations
 
 from ...ir import build
+from ...ir.effects import notices_in
 from ...ir.node import Node, Op
 from ...ir.statements import Body, If, Store
 from .tile_operands import PlacedTile, TileLoops
@@ -38,9 +39,12 @@ def start_at_initial(tile: PlacedTile, product: ScalarProduct) -> Body:
 
 
 def _value_and_optional_factor(initial: Node, indices: tuple[Node, ...]) -> tuple[Node, Node] | None:
-    """The parts of `value * select(condition, 1, other)`, if the condition is the same along the last axis."""
+    """The parts of `value * select(condition, 1, other)`, if the condition is the same along the last axis.
+
+    A factor that prints or checks must run exactly as often as it is written to, so it stays whole.
+    """
     for value, factor in (initial.args, initial.args[::-1]) if initial.op is Op.MUL else ():
         is_optional = factor.op is Op.SELECT and factor.args[1] is build.const(factor.dtype, 1)
-        if is_optional and indices[-1] not in factor.args[0].free:
+        if is_optional and indices[-1] not in factor.args[0].free and not notices_in((factor,)):
             return value, factor
     return None

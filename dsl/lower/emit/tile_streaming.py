@@ -49,7 +49,7 @@ from .tile_products import MatrixProduct
 _STEPS_AHEAD, _STEPS_CARRIED = 4, 2
 # With this many sums in a tile, the driver would delay its loads to save registers, so they are held in place.
 _SUMS_TO_HOLD_LOADS = 12288
-# A long loop with two buffers is unrolled, so that it waits less often for the loads that it hands on.
+# The driver waits for prefetches at the end of each iteration, so a long loop with two buffers is unrolled.
 _UNROLLING, MIN_K_TILES_TO_UNROLL = 4, 16
 
 

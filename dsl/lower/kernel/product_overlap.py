@@ -33,8 +33,8 @@ def _scheduled(body: st.Body) -> st.Body:
     for each in body:
         each = st.map_bodies(each, _scheduled)
         if isinstance(each, st.For) and each.kind is st.LoopKind.SERIAL and _is_loop_of_products(each):
-            steps = _with_late_shuffles(_with_early_branches(list(map(_Step.of, each.body))))
-            each = replace(each, body=tuple(step.statement for step in steps))
+            items = _with_late_shuffles(_with_early_branches(list(map(_Item.of, each.body))))
+            each = replace(each, body=tuple(item.statement for item in items))
         result.append(each)
     return tuple(result)
 
@@ -50,7 +50,7 @@ def _is_shuffle(statement: st.Statement) -> bool:
 
 
 @dataclass(frozen=True)
-class _Step:
+class _Item:
     """A statement, and the buffers and variables that it uses. Fragments are left out: their statements never move."""
 
     statement: st.Statement
@@ -59,41 +59,41 @@ class _Step:
     is_movable: bool
 
     @staticmethod
-    def of(statement: st.Statement) -> _Step:
+    def of(statement: st.Statement) -> _Item:
         parts = list(st.walk_statements((statement,)))
         reads = frozenset[object]().union(*map(st.read_buffers, parts), *[x.free for x in st.expressions((statement,))])
         writes = frozenset(each.var if isinstance(each, st.Let) else st.written_buffer(each) for each in parts) - {None}
         is_plain = all(isinstance(each, st.For | st.If | st.Let | st.Store) for each in parts)
         in_registers = all(each.space is Space.REGISTER for each in reads | writes if isinstance(each, Buffer))
-        return _Step(statement, reads, writes, is_plain and in_registers)
+        return _Item(statement, reads, writes, is_plain and in_registers)
 
-    def conflicts_with(self, other: _Step) -> bool:
+    def conflicts_with(self, other: _Item) -> bool:
         return bool(self.writes & (other.reads | other.writes) or self.reads & other.writes)
 
 
-def _split_by_dependence(first: _Step, others: Iterable[_Step]) -> tuple[list[_Step], list[_Step]]:
+def _split_by_dependence(first: _Item, others: Iterable[_Item]) -> tuple[list[_Item], list[_Item]]:
     """If `first` moves past the others, these must move along with it, and these are passed."""
-    moving, passed = [first], list[_Step]()
-    for step in others:
-        (moving if any(map(step.conflicts_with, moving)) else passed).append(step)
+    moving, passed = [first], list[_Item]()
+    for item in others:
+        (moving if any(map(item.conflicts_with, moving)) else passed).append(item)
     return moving, passed
 
 
-def _with_early_branches(steps: list[_Step]) -> list[_Step]:
-    for end, step in enumerate(steps):
-        if isinstance(step.statement, st.If) and step.is_movable:
-            start, tested = end, step.statement.condition.free
-            while start and steps[start - 1].is_movable and steps[start - 1].writes.isdisjoint(tested):
+def _with_early_branches(items: list[_Item]) -> list[_Item]:
+    for end, item in enumerate(items):
+        if isinstance(item.statement, st.If) and item.is_movable:
+            start, tested = end, item.statement.condition.free
+            while start and items[start - 1].is_movable and items[start - 1].writes.isdisjoint(tested):
                 start -= 1
-            moving, passed = _split_by_dependence(step, reversed(steps[start:end]))
-            steps[start : end + 1] = moving[::-1] + passed[::-1]
-    return steps
+            moving, passed = _split_by_dependence(item, reversed(items[start:end]))
+            items[start : end + 1] = moving[::-1] + passed[::-1]
+    return items
 
 
-def _with_late_shuffles(steps: list[_Step]) -> list[_Step]:
-    for start, step in enumerate(steps):
-        if any(map(_is_shuffle, st.walk_statements((step.statement,)))):
-            moving, passed = _split_by_dependence(step, steps[start + 1 :])
+def _with_late_shuffles(items: list[_Item]) -> list[_Item]:
+    for start, item in enumerate(items):
+        if any(map(_is_shuffle, st.walk_statements((item.statement,)))):
+            moving, passed = _split_by_dependence(item, items[start + 1 :])
             if all(each.is_movable for each in moving):
-                return steps[:start] + passed + moving
-    return steps
+                return items[:start] + passed + moving
+    return items

@@ -46,7 +46,10 @@ def _promoted(body: st.Body) -> st.Body:
 
 
 def _pays(loop: st.For) -> bool:
-    """Whether it is a long loop that never branches around fragments. With one row of those, it is faster as it is."""
+    """Whether it is a long loop that never branches around fragments.
+
+    A subgroup with only one row of fragments is faster without this pass.
+    """
     has_tall_products = any(isinstance(each, st.FragmentMultiply) and int(each.a.size) > 1 for each in loop.body)
     is_plain = not any(isinstance(each, st.For | st.Break | st.FragmentAdd) for each in loop.body) and all(
         isinstance(inner, st.Store) and inner.buffer.space is Space.REGISTER
