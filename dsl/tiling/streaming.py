@@ -55,7 +55,9 @@ def stream_right_operand(
     if not can_stream(target, operand.dtypes[0]) or not pays_to_copy(target, batch * columns * depth, prod(sizes)):
         return None
     operands = replace(MatmulOperands.of(target, f16, f16), is_k_major=(True, True), is_streamed=True)
-    problem = MatmulProblem(batch, rows, columns, depth, depth, operands, is_plain=True)
+    problem = MatmulProblem(
+        batch, rows, columns, depth, depth, operands, is_plain=isinstance(operand.shape[k_axis], int)
+    )
     best = ranked_configs(problem, target, 1, may_split=False)
     if best:
         stage_as_fragments(schedule, target, product, operand, 2 * operand.ndim - 3 - k_axis, k_axis)

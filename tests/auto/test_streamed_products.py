@@ -140,9 +140,15 @@ def test_the_summed_axis_of_a_copied_operand_may_count_from_the_end():
 
 @pytest.mark.parametrize(
     ("rows", "depth", "columns", "is_double_buffered"),
-    [(4096, 4096, 4096, True), (4000, 20001, 4000, True), (4096, 512, 4096, False), (6304, 3072, 768, False)],
+    [
+        (4096, 4096, 4096, True),
+        (4000, 20001, 4000, True),
+        (4096, 512, 4096, False),
+        (6304, 3072, 768, False),
+        (4096, "K", 4096, False),
+    ],
 )
-def test_only_a_long_product_of_many_waves_has_two_buffers(rows, depth, columns, is_double_buffered):
+def test_only_a_long_fixed_sum_of_many_waves_has_two_buffers(rows, depth, columns, is_double_buffered):
     a, b = pu.Input("a", pu.f16, (rows, depth)), pu.Input("b", pu.f16, (depth, columns))
     product = linalg.Matmul(a, b)
     pipeline = pu.Pipeline("product", [a, b], product.out)
