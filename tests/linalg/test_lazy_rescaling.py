@@ -87,10 +87,10 @@ def test_a_logit_that_is_not_a_number_spoils_only_its_row(attend, operands, clos
 
 def flash_attention(
     finish=lambda top, total, acc: acc / total, carry=lambda total, rescale: total * rescale, lowest=-1e38, bias=0.0,
-    steepness=1, is_capped=False, prints=False, rows=64,
+    steepness=1, is_capped=False, prints=False,
 ):  # fmt: skip
     """The result, and a schedule like that of `Attention`."""
-    q, k, v = (pu.Input(name, pu.f16, (length, 16)) for name, length in zip("qkv", (rows, 64, 64)))
+    q, k, v = (pu.Input(name, pu.f16, (64, 16)) for name in "qkv")
     (i, j, e), step, d, r = pu.vars("i j e"), pu.RVar("step", 4), pu.RVar("d", 16), pu.RVar("r", 16)
     f = {}
 
@@ -127,7 +127,7 @@ def flash_attention(
     (top, total, acc), out, s = pu.fold(step, initial, advance), pu.Func("out", q.shape), pu.Schedule()
     out[i, e] = finish(top[i], total[i], acc[i, e])
 
-    kernel = AttentionSchedule(s, out, (i, e), (top, step), AttentionTile(4, rows))
+    kernel = AttentionSchedule(s, out, (i, e), (top, step), AttentionTile(4, 64))
     kernel.load_queries(f["queries"], i, e)
     for state, column in (top, None), (total, None), (acc, e):
         kernel.keep_across_steps(state).gpu_matrix(i, column)

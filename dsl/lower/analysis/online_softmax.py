@@ -25,7 +25,8 @@ from ...ir.expressions import Call, Const, MathCall
 from ...ir.node import Node, Op, walk
 from .algorithm import Function, Stage
 
-_BITS_PER_UNIT = {"exp2": 1.0, "fast_exp2": 1.0, "exp": math.log2(math.e), "fast_exp": math.log2(math.e)}
+# The exponential functions, each with the base-2 logarithm of its base.
+EXPONENTIALS = {"exp2": 1.0, "fast_exp2": 1.0, "exp": math.log2(math.e), "fast_exp": math.log2(math.e)}
 _BELOW_EVERY_LOGIT = -1e30
 
 
@@ -100,9 +101,9 @@ def _initial_value(state: Function, stages: Mapping[Function, Sequence[Stage]]) 
 
 
 def _as_exponential(node: Node) -> Exponential | None:
-    if not isinstance(node, MathCall) or node.name not in _BITS_PER_UNIT:
+    if not isinstance(node, MathCall) or node.name not in EXPONENTIALS:
         return None
-    (exponent,), steepness = node.args, _BITS_PER_UNIT[node.name]
+    (exponent,), steepness = node.args, EXPONENTIALS[node.name]
     if exponent.op is Op.MUL and isinstance(factor := exponent.args[1], Const) and 0 < factor.value < math.inf:
         exponent, steepness = exponent.args[0], steepness * factor.value
     match exponent.args if exponent.op is Op.SUB else ():

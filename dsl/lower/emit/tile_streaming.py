@@ -144,7 +144,7 @@ class StreamedMainLoop:
             loads = at(after, fetch) + self._fetch(k_tile, range(self._carried, self._ahead))
             if self._buffers == 1:
                 return joined((loads, self._steps(k_tile, wait + at(after, commit)), wait))
-            return loads + self._steps(k_tile, at(after, commit) + wait, is_first_loaded=True) + self._load(after, 0)
+            return loads + self._steps(k_tile, at(after, commit) + wait) + self._load(after, 0)
 
         if self._k_tiles.repeats:
             start += (self._load(ix.ZERO, 0) if self._buffers > 1 else ()) + self._all_but_last(iteration)
@@ -165,10 +165,11 @@ class StreamedMainLoop:
         remainder = loop(rounds * _UNROLLING, ix.const(rest), stays_rolled=True) if rest else ()
         return loop(0, ix.const(rounds), _UNROLLING) + remainder
 
-    def _steps(self, k_tile: Node, restage: Body | None, is_first_loaded: bool = False) -> Body:
+    def _steps(self, k_tile: Node, restage: Body | None) -> Body:
         """`restage` commits the left operand's next K-tile, if there is one, once this one has been read."""
         product, body = self._product, Body()
         fetched = product.steps + (0 if restage is None else self._carried)
+        is_first_loaded = restage is not None and self._buffers > 1  # The iteration before has loaded it.
         for step in (step for step in range(product.steps) if restage or self._is_needed(k_tile, step)):
             body += () if step == 0 and is_first_loaded else self._load(k_tile, step)
             body += restage if restage and step == product.steps - 1 else ()

@@ -39,8 +39,8 @@ _WAIT = st.Barrier(subgroup=True)
 def guard_fragment_layout(kernel: st.KernelIR, context: KernelContext) -> st.KernelIR:
     target = context.target
     probed = _probed_kinds(target) if knows_fragment_layout(target) else []
-    is_large = kernel.workgroup_size[0] >= _SUBGROUPS_TO_KEEP_TEST * kernel.subgroup_size
-    if is_large and not _branches_between_products(kernel.body):
+    is_large = 0 < _SUBGROUPS_TO_KEEP_TEST * kernel.subgroup_size <= kernel.workgroup_size[0]
+    if probed and is_large and not _branches_between_products(kernel.body):
         # Large attention without lazy rescaling keeps its own test, since NVIDIA's driver schedules it worse without.
         probed = [(kind, dtype) for kind, dtype in probed if kind and kind.use != "a"]
     return kernel.with_body(with_layout_test(kernel, "hidden_fragments" in target.quirks, probed))

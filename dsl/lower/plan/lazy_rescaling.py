@@ -17,7 +17,6 @@ import math
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from itertools import chain
 
 from pumice.runtime.dtypes import f16, f32
 
@@ -26,7 +25,7 @@ from ...ir import index as ix
 from ...ir.expressions import Call, Const
 from ...ir.node import Node, Op
 from ...ir.reducers import NanIgnoringMaximum, Values
-from ..analysis.algorithm import FoldLoop, Function, Stage
+from ..analysis.algorithm import FoldLoop, Function
 from ..analysis.factors import two_factors
 from ..analysis.online_softmax import OnlineSoftmax, match_online_softmax
 from ..describe.tile_shapes import before_widening, matrix_unit
@@ -70,24 +69,22 @@ class LaggingMaximum(NanIgnoringMaximum):
 
 
 def rescale_lazily(plan: Plan) -> None:
-    steps, readers = defaultdict[FoldLoop, list[LoopNest]](list), defaultdict[FoldLoop | None, list[Stage]](list)
+    steps = defaultdict[FoldLoop, list[LoopNest]](list)
     for function, placed in plan.placements.items():
         if function.fold:
             steps[function.fold] += placed.nests
     if not (paying := {fold: step for fold, step in steps.items() if _pays(plan, fold, step)}):
         return
     stages = {function: [each.stage for each in placed.nests] for function, placed in plan.placements.items()}
-    for stage in chain.from_iterable(stages.values()):
-        for read in {call.callee.fold for call in stage.calls} - {stage.function.fold}:
-            readers[read].append(stage)
-    for fold, step in paying.items():
+    readers = plan.find_readers()
+    for step in paying.values():
+        outside = [reader.stage for each in step for reader in readers[each.stage.function] if reader not in step]
         for nest in step:
             maximum, reducer = nest.stage.function, nest.stage.reducer
             if isinstance(reducer, NanIgnoringMaximum) and isinstance(term := reducer.terms[0], Call):
-                if any(call.callee is term.callee for stage in readers[fold] for call in stage.calls):
-                    continue  # A fold inside this one reads the logits, and needs their scale.
-                softmax = match_online_softmax(stages, readers[fold], maximum, term.callee)
-                if softmax and (scale := _take_out_scale(plan, step, term.callee, maximum, softmax)):
+                logits = term.callee
+                softmax = match_online_softmax(stages, outside, maximum, logits)
+                if softmax and (scale := _take_out_scale(plan, logits, readers[logits], maximum, softmax)):
                     _let_maximum_lag(step, nest, softmax, scale)
 
 
@@ -112,12 +109,12 @@ def _is_f16_matrix_product(nest: LoopNest, plan: Plan) -> bool:
 
 
 def _take_out_scale(
-    plan: Plan, step: Sequence[LoopNest], logits: Function, maximum: Function, softmax: OnlineSoftmax
+    plan: Plan, logits: Function, readers: Sequence[LoopNest], maximum: Function, softmax: OnlineSoftmax
 ) -> Const | None:
     """If the logits are scores times a constant, perhaps masked, this redefines them without it, and returns it."""
     nest, *updates = plan.placements[logits].nests
     without_weights = build.substitution(dict.fromkeys(softmax.weights, build.const(f32, 1)))
-    others = [root for each in step if each.stage.function is not maximum for root in each.stage.expressions]
+    others = [root for each in readers if each.stage.function is not maximum for root in each.stage.expressions]
     has_other_readers = any(logits in without_weights(root).free for root in others)
     if updates or has_other_readers or not _LEAST_STEEPNESS <= softmax.steepness <= _MOST_STEEPNESS:
         return None
@@ -126,11 +123,10 @@ def _take_out_scale(
         value.args[:2] if value.op is Op.SELECT and value.args[2] is minus_infinity else (ix.TRUE, value)
     )
     match unmasked.args if unmasked.op is Op.MUL else ():
-        case Call() as score, Const() as scale if 0 < scale.value < _LARGEST_SCALE and _is_sum_of_f16_products(
-            score.callee, plan
-        ):
-            nest.stage = replace(nest.stage, values=(build.select(is_unmasked, score, minus_infinity),))
-            return scale
+        case Call() as score, Const() as scale:
+            if 0 < scale.value < _LARGEST_SCALE and _is_sum_of_f16_products(score.callee, plan):
+                nest.stage = replace(nest.stage, values=(build.select(is_unmasked, score, minus_infinity),))
+                return scale
     return None
 
 

@@ -26,6 +26,7 @@ from ...ir.expressions import Call, MathCall, calls_in
 from ...ir.node import Node, Op
 from ...ir.reducers import NanIgnoringMaximum
 from ..analysis.algorithm import FoldLoop, Function, Stage
+from ..analysis.online_softmax import EXPONENTIALS
 from .placements import Plan
 
 
@@ -134,6 +135,6 @@ class _NanFlow:
         if isinstance(value, Call):
             is_in_column = value.callee in self._one_column and value.args[self._rank :] == column
             return value.args[: self._rank] == row and (is_in_column or value.callee in self._whole_row)
-        is_exponential = isinstance(value, MathCall) and value.name in ("exp", "exp2", "fast_exp", "fast_exp2")
+        is_exponential = isinstance(value, MathCall) and value.name in EXPONENTIALS
         keeps_nan = value.dtype.is_float and (is_exponential or value.op in (Op.ADD, Op.SUB, Op.MUL, Op.CAST))
         return keeps_nan and any(self._is_nan(arg, row, column) for arg in value.args)
