@@ -21,7 +21,7 @@ from .autoschedule import checked_estimates, choose_schedule, estimates_by_entry
 from .autoschedule.analysis.estimates import estimated_work
 from .autoschedule.choices import Choices
 from .autoschedule.records import Tuned, look_up
-from .autoschedule.serial_work import warn_of_serial_work
+from .autoschedule.serial_work import serial_work_review
 from .cache import cached_programs
 from .codegen_spirv import emit_kernel
 from .frontend.func import Func
@@ -32,9 +32,11 @@ from .layout_probe import confirms_fragment_layout
 from .lower.analysis.algorithm import Algorithm
 from .lower.analysis.bounds_inference import infer_bounds
 from .lower.describe.description import KernelDescription
+from .lower.describe.kernel_plan import KernelPlan
 from .lower.driver import lower
 from .lower.dump import dump_folder
 from .lower.launch.assemble import state_spec
+from .lower.launch.emit_launch import descriptions_of
 from .progress import waiting_for
 from .report.explanation import Explanation
 from .report.facts import Facts
@@ -123,8 +125,11 @@ class Built(NamedTuple):
     """A program, with what `explain` tells of how it was made."""
 
     program: Program
-    kernels: Sequence[KernelDescription]
+    kernels: Sequence[KernelPlan]
     schedule: Schedule
+
+    def descriptions(self) -> list[KernelDescription]:
+        return [each for kernel in self.kernels for each in descriptions_of(kernel)]
 
 
 def _build(requests: Sequence[BuildRequest], checked: bool) -> list[Built]:
@@ -165,9 +170,11 @@ def _build_one(request: BuildRequest, algorithm: Algorithm, layouts: ConstantLay
 
     def lowered(chosen: Schedule) -> Built:
         chosen = layouts.apply(chosen, pipeline)
-        built = Built(*lower(algorithm, chosen.directives, target, emit_kernel, checked), chosen)
-        warn_of_serial_work(built.kernels, algorithm, dict(scheduling.sizes) if isinstance(scheduling, Tuned) else None)
-        return built
+        review = serial_work_review(algorithm, dict(scheduling.sizes) if isinstance(scheduling, Tuned) else None)
+        result = lower(algorithm, chosen.directives, target, emit_kernel, checked, review)
+        for message in result.warnings:
+            warnings.warn(message, stacklevel=4)
+        return Built(result.program, result.kernels, chosen)
 
     if isinstance(scheduling, Schedule):
         return lowered(scheduling)
@@ -196,7 +203,8 @@ class Compiled(Executable):
         """What the schedule became. Given a call's arguments, it also times each kernel, and changes no array."""
         profile = self.profile(*args, **kwargs) if args or kwargs else None
         roofs = roofs_of(self.device, compile) if profile else None
-        return Explanation(Facts(self.program, self.pipeline, self.schedule, profile, roofs, self._built().kernels))
+        descriptions = self._built().descriptions()
+        return Explanation(Facts(self.program, self.pipeline, self.schedule, profile, roofs, descriptions))
 
     def inspect(self, func: Func | str, /, *args: Any, **kwargs: Any) -> Any:
         """The values that one of the pipeline's Funcs, or the Func of this name, has in a call. It changes no array.
@@ -307,7 +315,7 @@ def explain(
     subject = outputs if isinstance(outputs, Module) else as_pipeline(outputs)
     requests = _requests(subject, schedule, as_target(target), estimates)
     found = {
-        pipeline.name: Explanation(Facts(built.program, pipeline, built.schedule, descriptions=built.kernels))
+        pipeline.name: Explanation(Facts(built.program, pipeline, built.schedule, descriptions=built.descriptions()))
         for (pipeline, _, _), built in zip(requests, _build(requests, False))
     }
     return found if isinstance(subject, Module) else found[subject.name]

@@ -31,6 +31,6 @@ def confirms_fragment_layout(device: Device) -> bool:
     # An ordinary pipeline supplies the rest of the program: one workgroup, with a word of output for each lane.
     failures = Func("failures", (probe.subgroup_size,))
     failures[Var("lane")] = cast(u32, 1)  # This never runs, since the probe replaces its kernel.
-    program, _ = lower(infer_bounds(Pipeline("layout_probe", [], failures)), [], target, emit_kernel, False)
+    program = lower(infer_bounds(Pipeline("layout_probe", [], failures)), [], target, emit_kernel, False).program
     kernel, _ = emit_kernel(probe, target)
     return not Executable(replace(program, kernels=(kernel,)), device)().any()

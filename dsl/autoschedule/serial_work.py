@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from functools import partial
 from math import prod
 
 from ..ir.node import Node
 from ..lower.analysis.algorithm import Algorithm, ragged_axes
 from ..lower.describe.description import KernelDescription, KernelLoop, StageInstance
+from ..lower.driver import Review
 from ..lower.plan.loops import SEQUENTIAL_ROLES
 from ..lower.plan.scatters import why_not_deterministic
 from .analysis.estimates import IndexSampler, typical_sizes
@@ -19,9 +19,7 @@ LARGE_FOR_ONE_THREAD = 100_000
 LARGE_FOR_ANY_THREAD = 1_000_000_000
 
 
-def warn_of_serial_work(
-    kernels: Sequence[KernelDescription], algorithm: Algorithm, estimates: Mapping[str, int] | None
-) -> None:
+def serial_work_review(algorithm: Algorithm, estimates: Mapping[str, int] | None) -> Review:
     """A written schedule has no `estimates`. Only what is large at any size is then worth a warning."""
     sampler = IndexSampler({} if estimates is None else typical_sizes(algorithm, estimates), {})
 
@@ -32,17 +30,19 @@ def warn_of_serial_work(
         serial = [loop for loop in instance.path if loop.role in SEQUENTIAL_ROLES and loop not in end_early]
         return prod(max(likely(loop.extent), 0) for loop in serial)
 
-    for kernel in kernels:
+    def review(kernel: KernelDescription) -> str | None:
         end_early = _loops_that_data_ends(kernel)
         longest = max(kernel.stages, key=partial(steps, end_early=end_early))
         threads = prod(likely(loop.extent) for loop in longest.path if loop.role not in SEQUENTIAL_ROLES)
         stage, count = longest.nest.stage, steps(longest, end_early)
-        if count >= (LARGE_FOR_ONE_THREAD if threads == 1 else LARGE_FOR_ANY_THREAD):
-            who = "one thread takes all" if threads == 1 else "each thread takes"
-            is_exact = all(loop.extent.lo == loop.extent.hi for loop in longest.path)
-            sizes = "" if is_exact else " at the estimated sizes"
-            message = f"{stage.where}: {who} {count:,} steps of {stage.name}{sizes}, because {_reason(longest)}."
-            warnings.warn(message, stacklevel=5)
+        if count < (LARGE_FOR_ONE_THREAD if threads == 1 else LARGE_FOR_ANY_THREAD):
+            return None
+        who = "one thread takes all" if threads == 1 else "each thread takes"
+        is_exact = all(loop.extent.lo == loop.extent.hi for loop in longest.path)
+        sizes = "" if is_exact else " at the estimated sizes"
+        return f"{stage.where}: {who} {count:,} steps of {stage.name}{sizes}, because {_reason(longest)}."
+
+    return review
 
 
 def _loops_that_data_ends(kernel: KernelDescription) -> set[KernelLoop]:

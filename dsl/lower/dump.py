@@ -25,7 +25,7 @@ def dump_folder() -> Path | None:
 
 
 class Dump:
-    """The files of one build, such as `blur-07-describe_kernels.txt`. They replace those of an earlier one."""
+    """The files of one build, such as `blur-15-describe_kernels.txt`. They replace those of an earlier one."""
 
     def __init__(self, folder: Path, pipeline_name: str) -> None:
         self._folder, self._prefix = folder, re.sub(r"[^\w.]", "_", pipeline_name)[:80]
@@ -37,7 +37,7 @@ class Dump:
         return None if folder is None else Dump(folder, pipeline_name)
 
     def write(self, number: int, name: str, text: str) -> None:
-        """A pass on kernels is written once for each kernel, and they follow each other in its file."""
+        """A pass on launches or kernels is written once for each, and they follow each other in its file."""
         path, is_first = self._folder / f"{self._prefix}-{number:02}-{name}.txt", number not in self._begun
         self._begun.add(number)
         try:
@@ -99,14 +99,16 @@ def _format_task(task: Task) -> str:
     match task:
         case Launch() if task.kernels:
             return "\n".join(map(format_kernel, task.kernels))
-        case Launch():
+        case Launch() if task.descriptions:
             return "\n".join(
                 f"kernel {each.name}:\n{indent(format_loops(each, boxes=True), '  ')}" for each in task.descriptions
             )
-        case Relaunch():
-            original = (task.original.kernels or task.original.descriptions)[0]
+        case Launch():
+            return "\n".join(f"kernel {each.name}" for each in task.plans)
+        case Relaunch(original=Launch() as original):
             return f"kernel {task.name}: the same as {original.name}"
         case Transfer():
             return "\n".join(f"copy {c.nbytes} bytes from {c.source} to {c.destination}" for c in task.copies)
         case HostLoop():
             return f"repeat {task.count} times:\n{indent(format_tasks(task.tasks), '  ')}"
+    raise AssertionError("Nothing is dumped once launches have been compiled.")

@@ -5,7 +5,7 @@ PUMICE_DUMP=DIR writes the IR after each pass to a file in DIR. PUMICE_VALIDATE=
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from ..ir.statements import KernelIR
@@ -30,11 +30,12 @@ from .kernel.vectorize import vectorize_accesses
 from .kernel.widen_indices import widen_indices
 from .launch.bindings import limit_bindings
 from .launch.deduplicate import deduplicate_kernels
-from .launch.describe_tasks import describe_kernels
 from .launch.double_buffering import swap_fold_buffers
-from .launch.effects import expand_effects
-from .launch.emit_tasks import emit_kernels, store_textures
+from .launch.effects import expand_effects, make_trap_buffer
+from .launch.emit_launch import describe_kernels, emit_kernels, store_textures
+from .launch.make_tasks import make_tasks
 from .launch.program_ir import ProgramIR
+from .launch.tasks import Launch, Transfer
 from .plan.directives import apply_directives
 from .plan.effects import guard_effects
 from .plan.epilogues import fuse_epilogues
@@ -56,6 +57,10 @@ class ProgramPass(NamedTuple):
     run: Callable[[ProgramIR], None]
 
 
+class LaunchPass(NamedTuple):
+    run: Callable[[Launch, ProgramIR], Sequence[Launch | Transfer]]
+
+
 class KernelPass(NamedTuple):
     run: Callable[[KernelIR, KernelContext], KernelIR]
 
@@ -72,14 +77,17 @@ PASSES = (
     PlanPass(fuse_epilogues),
     PlanPass(map_to_gpu),
     PlanPass(assign_kernels),
-    # From the Plan to a description of each kernel, and from that to statements.
-    ProgramPass(describe_kernels),
+    # From the Plan to the tasks of a call, among which is a launch for each distinct kernel.
+    ProgramPass(make_tasks),
     ProgramPass(deduplicate_kernels),
-    ProgramPass(emit_kernels),
     ProgramPass(swap_fold_buffers),
-    ProgramPass(store_textures),
-    ProgramPass(expand_effects),
-    ProgramPass(limit_bindings),
+    ProgramPass(make_trap_buffer),
+    # From one launch's plans to a description of each of its kernels, and from that to statements.
+    LaunchPass(describe_kernels),
+    LaunchPass(emit_kernels),
+    LaunchPass(store_textures),
+    LaunchPass(expand_effects),
+    LaunchPass(limit_bindings),
     # From one kernel's statements to those that the SPIR-V writer accepts.
     KernelPass(choose_subgroup_size),
     KernelPass(expand_math_calls),

@@ -8,7 +8,7 @@ import numpy as np
 import pumice as pu
 import pytest
 from pumice import progress
-from pumice.lower.launch import emit_tasks, workers
+from pumice.lower.launch import emit_launch, workers
 from pumice.runtime.execution.executable import Executable
 from pumice.runtime.format.values import ValueEvaluator
 
@@ -31,8 +31,8 @@ def layers(scales, rows="N"):
 
 @pytest.fixture
 def lowered(monkeypatch):
-    names, emit = [], emit_tasks.emit_statements
-    monkeypatch.setattr(emit_tasks, "emit_statements", lambda kernel: names.append(kernel.name) or emit(kernel))
+    names, emit = [], emit_launch.emit_statements
+    monkeypatch.setattr(emit_launch, "emit_statements", lambda kernel: names.append(kernel.name) or emit(kernel))
     return names
 
 

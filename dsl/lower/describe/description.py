@@ -1,14 +1,12 @@
 """The description of a kernel: all that the schedule decided about it, with bounds inferred, and not yet any code.
 
-A description never changes once it is made. Emission turns it into statements, `explain` prints it, and deduplication
-compares it with others. For that last purpose, a field is marked `compare=False` if it is only for messages, or follows
-from the other fields.
+A description never changes once it is made. Emission turns it into statements, and `explain` prints it.
 """
 
 from __future__ import annotations
 
 from collections.abc import Mapping, Set
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import cached_property
 
 from pumice.runtime.target import Target
@@ -78,9 +76,9 @@ class StageInstance:
     is_sibling: bool  # whether the first loops of its nest are another stage's, at the end of `outer`
     tile: TileShape | None
     operand_buffers: int  # for a tile, 2 if its operands are double buffered
-    loop_of: Mapping[Loop, KernelLoop] = field(compare=False)  # for each loop of the nest, shared ones included
-    extents: Mapping[Loop, Node] = field(compare=False)  # of every loop that the nest has or had
-    storage_directive: Directive | None = field(compare=False)
+    loop_of: Mapping[Loop, KernelLoop]  # for each loop of the nest, shared ones included
+    extents: Mapping[Loop, Node]  # of every loop that the nest has or had
+    storage_directive: Directive | None
 
     @property
     def path(self) -> LoopPath:
@@ -183,15 +181,15 @@ class Realization:
     has_lanes: bool  # whether it is in the registers of lanes, which may read each other's
     siblings: tuple[Function, ...]  # those that share its loops
     prefetch_buffers: int  # what `pipeline` gave it, or 0
-    compute_directive: Directive | None = field(compare=False)
-    storage_directive: Directive | None = field(compare=False)
-    pipeline_directive: Directive | None = field(compare=False)
+    compute_directive: Directive | None
+    storage_directive: Directive | None
+    pipeline_directive: Directive | None
 
 
 @dataclass(frozen=True, eq=False)
 class KernelDescription:
-    name: str = field(compare=False)
-    target: Target = field(compare=False)  # which all the kernels of a program share
+    name: str
+    target: Target  # which all the kernels of a program share
     workgroup: Workgroup
     root: StageInstance
     stages: tuple[StageInstance, ...]  # all of them, the root first and consumers before producers

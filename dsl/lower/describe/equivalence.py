@@ -1,8 +1,9 @@
-"""Structural equality of kernel descriptions, which is what lets a network's repeated layers be compiled once.
+"""Structural equality of kernels' plans, which is what lets a network's repeated layers be lowered once.
 
-Two descriptions are equivalent if they differ only in names and in which Functions, loops, variables and buffers they
-speak of. So the key numbers each such object as it is met, and lists its fields. It takes every field of a dataclass
-that isn't marked `compare=False`, so one that is added later can't be forgotten.
+Two plans are equivalent if they differ only in names and in which Functions, loops, variables and buffers they speak
+of. So the key numbers each such object as it is met, and lists its fields. It takes every field of a dataclass, so one
+that is added later can't be forgotten. A field is marked `compare=False` only if it is just for messages, or if earlier
+passes have put all that it says into other fields.
 """
 
 from __future__ import annotations
@@ -19,7 +20,7 @@ from ...ir.buffers import Buffer, Space
 from ...ir.expressions import Const, HardwareId, IntConst, Local, ParamRef, SizeRef
 from ...ir.node import IndexType, Node, Op
 from ..plan.loops import Role
-from .description import KernelDescription
+from .kernel_plan import KernelPlan
 
 # These mean the same in every kernel of a program, so they stand for themselves.
 _PLAIN_TYPES = frozenset(
@@ -28,12 +29,12 @@ _PLAIN_TYPES = frozenset(
 
 
 class StructuralKey:
-    """Descriptions with equal `key`s give the same code, and their `buffers` correspond one to one."""
+    """Plans with equal `key`s give the same code, and their `buffers` correspond one to one."""
 
-    def __init__(self, descriptions: tuple[KernelDescription, ...]) -> None:
+    def __init__(self, plans: tuple[KernelPlan, ...]) -> None:
         self._numbers: dict[int | Node, tuple[type, int]] = {}
         self._objects: list[Any] = []
-        records = [self._reference(descriptions)]
+        records = [self._reference(plans)]
         for item in self._objects:  # The list grows meanwhile, so deep expressions need no recursion.
             records.append(self._record(item))
         self.key = tuple(records)
@@ -42,7 +43,7 @@ class StructuralKey:
     def _reference(self, value: Any) -> Hashable:
         if type(value) in _PLAIN_TYPES:
             return cast(Hashable, value)
-        if isinstance(value, tuple):
+        if isinstance(value, (tuple, list)):
             return tuple(map(self._reference, value))
         identity = value if isinstance(value, Node) else id(value)
         if (known := self._numbers.get(identity)) is not None:

@@ -7,7 +7,7 @@ its own stages are then instantiated over that region.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from types import MappingProxyType
 from typing import NamedTuple
@@ -17,47 +17,37 @@ from ...ir import index as ix
 from ...ir.bounds import Box, Interval
 from ...ir.buffers import Space
 from ...ir.node import Node, Op
-from ..analysis.algorithm import Axis, FoldLoop, Function
-from ..analysis.stacks import changed_row
+from ..analysis.algorithm import Axis, FoldLoop
 from ..plan.errors import schedule_error
 from ..plan.loops import THREAD_ROLES, UNROLLED_ROLES, Loop, LoopNest, Role
-from ..plan.placements import LoopLevel, Placement, Plan
+from ..plan.placements import LoopLevel, Placement
 from .compute_regions import infer_compute_region, region_covering, region_holds
 from .description import ComputeRegion, KernelDescription, KernelLoop, LoopPath, Realization, StageInstance
-from .layouts import DenseStorage, dense_layout
+from .kernel_plan import KernelPlan, functions_used
+from .layouts import dense_layout
 from .thread_groups import ThreadGroup, thread_count
 from .tile_shapes import TileShape
 from .workgroups import WorkgroupFitter, paired_loops
 
 
-def describe_kernel(
-    plan: Plan, root: Placement, nest: LoopNest, storage: Callable[[Function], DenseStorage], runs: Node,
-    assumptions: Mapping[Node, Node],
-) -> KernelDescription:  # fmt: skip
-    """The kernel of one of a root's nests. `storage` gives the device memory of what is not computed inside it."""
-    members = plan.members.get(nest, [])
-    placer = _Placer(plan, root, nest, build.substitution(assumptions))
-    placer.place_all(members)
+def describe_kernel(kernel: KernelPlan) -> KernelDescription:
+    placer = _Placer(kernel)
+    placer.place_all()
     stages = tuple(placer.instances.values())
-    realizations = tuple(placer.realization(member) for member in members if member in placer.regions)
-    inside = {member.function for member in members}
-    used = [function for each in stages for function in (each.nest.destination, *each.nest.producers())]
-    starts_fold = root.function.is_state and nest.stage.number == 0
-    around = root.function.folds[:-1] if starts_fold else root.function.folds
-    stopped = tuple(fold.stopped for fold in around if fold.stopped and fold.stopped is not root.function)
-    used += stopped
+    used = (*functions_used(each.nest for each in stages), *kernel.skipped_if)
+    storage = {function: kernel.device_storage[function] for function in used if function in kernel.device_storage}
     return KernelDescription(
-        skipped_if=stopped,
-        name=nest.destination.name if nest.initial is not None else nest.stage.name,
-        target=plan.target,
+        skipped_if=kernel.skipped_if,
+        name=kernel.name,
+        target=kernel.target,
         workgroup=placer.fitter.workgroup,
-        root=placer.instances[nest],
+        root=placer.instances[kernel.nest],
         stages=stages,
-        realizations=realizations,
+        realizations=tuple(placer.realization(member) for member in kernel.members if member in placer.regions),
         fold_paths=MappingProxyType(placer.fold_paths),
-        device_storage=MappingProxyType({function: storage(function) for function in used if function not in inside}),
-        runs=runs,
-        assumptions=MappingProxyType(dict(assumptions)),
+        device_storage=MappingProxyType(storage),
+        runs=kernel.runs,
+        assumptions=MappingProxyType(dict(kernel.assumptions)),
     )
 
 
@@ -74,21 +64,20 @@ def _by_inner_fold(members: Sequence[Placement]) -> list[tuple[FoldLoop | None, 
 class _Placer:
     """The working state of `describe_kernel`. Instances are keyed by the plan's nests, of which they hold copies."""
 
-    def __init__(self, plan: Plan, root: Placement, nest: LoopNest, assume: Callable[[Node], Node]) -> None:
-        self._readers, self._root, self._root_nest, self._assume = plan.readers, root, nest, assume
-        self.fitter = WorkgroupFitter(root, nest, plan.members.get(nest, []), assume, plan.target)
+    def __init__(self, kernel: KernelPlan) -> None:
+        self._kernel, self._readers, self._assume = kernel, kernel.readers, build.substitution(kernel.assumptions)
+        self.fitter = WorkgroupFitter(kernel.root, kernel.nest, kernel.members, self._assume, kernel.target)
         self.instances: dict[LoopNest, StageInstance] = {}
         self.regions: dict[Placement, ComputeRegion] = {}
         self.fold_paths: dict[FoldLoop, LoopPath] = {}
         self._tile_owners: dict[Placement, StageInstance] = {}
         self._unused: set[LoopNest] = set()  # Inlining can remove the last read of a fold's state.
 
-    def place_all(self, members: Sequence[Placement]) -> None:
-        root = self._root
-        box = self._root_box(root, self._root_nest)
-        sibling_boxes = {each: self._root_box(each, each.nests[0]) for each in root.siblings}
-        self._instantiate(root, self._root_nest, box, (), self.fitter.workgroup.group, sibling_boxes)
-        for fold, group in _by_inner_fold(members):
+    def place_all(self) -> None:
+        root, boxes = self._kernel.root, self._kernel.boxes
+        sibling_boxes = {each: boxes[each] for each in root.siblings}
+        self._instantiate(root, self._kernel.nest, boxes[root], (), self.fitter.workgroup.group, sibling_boxes)
+        for fold, group in _by_inner_fold(self._kernel.members):
             if fold is None:
                 self._place(group[0])
             else:
@@ -96,18 +85,6 @@ class _Placer:
             for member in group:
                 if member not in self.regions and member.fused_with is None:
                     self._unused.update(member.nests)
-
-    def _root_box(self, placement: Placement, nest: LoopNest) -> Box:
-        """All of its region, or of a stack and its next value, only the row that a step changes."""
-        function, readers = placement.function, self._readers[placement.function]
-        if function.fold is None or nest.stage.function is not function:
-            return function.region
-        if function.is_state:
-            row = changed_row(function) if nest.stage.number else None
-        else:
-            state = readers[0].stage.function if len(readers) == 1 else None
-            row = changed_row(state) if state and function.fold.next_values.get(state) is function else None
-        return row.within(function.region) if row else function.region
 
     def realization(self, placement: Placement) -> Realization:
         region, stages = self.regions[placement], tuple(self.instances[nest] for nest in placement.nests)
@@ -205,7 +182,7 @@ class _Placer:
         ]
         if not consumers:
             return None
-        root = self.instances[self._root_nest]
+        root = self.instances[self._kernel.nest]
         root_threads = root.threads if root.nest.epilogue_inside is None else ()
         placed = self.instances.values()
         return infer_compute_region(placement, path, store_path, consumers, root_threads, placed, self._assume)

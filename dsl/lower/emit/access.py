@@ -101,7 +101,7 @@ class Iteration:
     @cached_property
     def _tested_by_selects(self) -> frozenset[Any]:
         nest = self.instance.nest
-        nodes = walk((*nest.stage.expressions, *(nest.initial or ()), *(nest.epilogue or ())), lambda n: n.is_opaque)
+        nodes = walk(nest.expressions, lambda n: n.is_opaque)
         tests = [node.args[0] for node in nodes if node.op is Op.SELECT]
         if not nest.stage.only_guards_tail:
             tests.append(nest.stage.condition)

@@ -34,9 +34,7 @@ _TRIAL_STEPS = 8
 
 def needs_expansion(kernel: KernelDescription) -> bool:
     nests = [each.nest for each in kernel.stages]
-    return has_while_loop(
-        [n for nest in nests for n in (*nest.stage.expressions, *(nest.initial or ()), *(nest.epilogue or ()))]
-    )
+    return has_while_loop([n for nest in nests for n in nest.expressions])
 
 
 def expand_while_loops(body: st.Body) -> st.Body:

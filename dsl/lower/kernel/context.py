@@ -13,7 +13,7 @@ from ...ir.buffers import Buffer
 class KernelContext:
     target: Target
     checked: bool = False
-    # Kernels report a failed check and log their prints in `trap`, which `expand_effects` makes if any does.
+    # Kernels report a failed check and log their prints in `trap`, which `make_trap_buffer` makes if any does.
     trap: Buffer | None = None
     trap_messages: dict[str, int] = field(default_factory=dict)
     prints: tuple[str, ...] = ()

@@ -7,7 +7,7 @@ The result is plain data with no IR in it, which a runtime can execute without t
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import replace
 
 from pumice.runtime.format import program as pm
@@ -18,17 +18,15 @@ from ...ir import index as ix
 from ...ir.buffers import Buffer, Space
 from ...ir.expressions import SizeRef
 from ...ir.node import Node
-from ...ir.statements import KernelIR
 from ..analysis.algorithm import Function, Requirement, escaped
 from .arenas import plan_arenas
-from .compile_kernels import CompiledKernel
 from .host_values import HostValues
 from .program_ir import ProgramIR
-from .tasks import Launch, Relaunch, Task, Transfer, in_waves
+from .tasks import CompiledLaunch, HostLoop, Relaunch, Task, Transfer, in_waves
 
 
-def assemble(program: ProgramIR, code: Mapping[KernelIR, CompiledKernel], host: HostValues) -> pm.Program:
-    return _Assembler(program, code, host).program()
+def assemble(program: ProgramIR, host: HostValues) -> pm.Program:
+    return _Assembler(program, host).program()
 
 
 def state_spec(state: State) -> pm.StateSpec:
@@ -36,8 +34,8 @@ def state_spec(state: State) -> pm.StateSpec:
 
 
 class _Assembler:
-    def __init__(self, program: ProgramIR, code: Mapping[KernelIR, CompiledKernel], host: HostValues) -> None:
-        self._lowered, self._code, self._host = program, code, host
+    def __init__(self, program: ProgramIR, host: HostValues) -> None:
+        self._lowered, self._host = program, host
         self._algorithm, self._memory, self._trap = program.plan.algorithm, program.memory, program.context.trap
         # These give each buffer, image and distinct kernel its position in the Program.
         self._buffers: dict[Buffer, int] = {}
@@ -158,14 +156,14 @@ class _Assembler:
             for task in wave:
                 for buffer in task.touched:
                     self._number(buffer)
-                if isinstance(task, Launch | Relaunch):
-                    steps += self._dispatches(task)
-                elif isinstance(task, Transfer):
+                if isinstance(task, Transfer):
                     steps += [self._copy(*copy) for copy in task.copies]
-                else:
+                elif isinstance(task, HostLoop):
                     steps.append(
                         pm.Repeat(self._host(task.count), (*self._steps(in_waves(task.tasks)), pm.BarrierStep()))
                     )
+                else:
+                    steps += self._dispatches(task)
             steps.append(pm.BarrierStep())
         return tuple(steps[:-1])
 
@@ -173,15 +171,16 @@ class _Assembler:
         host = self._host
         return pm.Copy(self._number(source), host(start), self._number(destination), host(offset), host(nbytes))
 
-    def _dispatches(self, task: Launch | Relaunch) -> Iterator[pm.Dispatch]:
-        for kernel in (task.original if isinstance(task, Relaunch) else task).kernels:
-            code = self._code[kernel]
+    def _dispatches(self, task: Task) -> Iterator[pm.Dispatch]:
+        launch = task.original if isinstance(task, Relaunch) else task
+        assert isinstance(launch, CompiledLaunch)
+        for code in launch.kernels:
             number, _ = self._kernels.setdefault(code.kernel.spirv, (len(self._kernels), code.kernel))
             refs = self._host.adopt(code.values)
             uniforms = tuple(replace(u, index=refs[u.index]) if u.kind == "value" else u for u in code.uniforms)
-            x, y, z = map(self._host, kernel.grid)
+            x, y, z = map(self._host, code.grid)
             bound = tuple(self._number(task.touched[position]) for position in code.bound)
-            name = task.name if isinstance(task, Relaunch) else kernel.name
+            name = task.name if isinstance(task, Relaunch) else code.name
             yield pm.Dispatch(name, number, (x, y, z), bound, uniforms, None if code.work is None else refs[code.work])
 
 

@@ -21,29 +21,22 @@ from ...ir import statements as st
 from ...ir.buffers import Buffer, Load, Space
 from ...ir.node import Node
 from .program_ir import ProgramIR
-from .tasks import CopiedRange, Launch, Transfer, map_launches
+from .tasks import CopiedRange, Launch, Transfer
 
 # A constant or a state this large is the last to be copied, since a kernel may read only a few of its rows.
 _TABLE_BYTES = 1 << 20
 
 
-def limit_bindings(program: ProgramIR) -> None:
-    states = [function for source, function in program.plan.algorithm.functions.items() if isinstance(source, State)]
-    lasting = [*program.memory.constants, *[buffer for each in states for buffer in program.memory.argument(each)]]
-    tables = {buffer for buffer in lasting if buffer.nbytes.lo >= _TABLE_BYTES}
-    program.tasks = map_launches(program.tasks, lambda launch: _within_limits(launch, program.context.target, tables))
-
-
-def _within_limits(launch: Launch, target: Target, tables: set[Buffer]) -> list[Launch | Transfer]:
+def limit_bindings(launch: Launch, program: ProgramIR) -> list[Launch | Transfer]:
+    target = program.context.target
     _check_images(launch, target)
     buffers = [buffer for buffer in launch.touched if buffer.space is Space.GLOBAL]
     excess = len(buffers) - target.max_storage_buffers
     if excess <= 0:
         return [launch]
-    movable = [buffer for buffer in buffers if buffer not in launch.also_writes]
-    moved = sorted(movable, key=lambda buffer: (buffer in tables, buffer in launch.written, buffer.nbytes.hi))[
-        : excess + 1
-    ]
+    movable, tables = [buffer for buffer in buffers if buffer not in launch.also_writes], _tables(program)
+    movable.sort(key=lambda buffer: (buffer in tables, buffer in launch.written, buffer.nbytes.hi))
+    moved = movable[: excess + 1]
     offsets, end = {}, ix.ZERO
     for buffer in moved:
         # Even an empty buffer gets one chunk, because a load whose guard fails may read the first element instead.
@@ -59,6 +52,12 @@ def _within_limits(launch: Launch, target: Target, tables: set[Buffer]) -> list[
     after = Transfer(tuple(CopiedRange(pack, offsets[b], b, ix.ZERO, b.nbytes) for b in moved if b in launch.written))
     tasks: list[Launch | Transfer] = [before, replace(launch, kernels=kernels)]
     return [*tasks, after] if after.copies else tasks
+
+
+def _tables(program: ProgramIR) -> set[Buffer]:
+    states = [function for source, function in program.plan.algorithm.functions.items() if isinstance(source, State)]
+    lasting = [*program.memory.constants, *[buffer for each in states for buffer in program.memory.argument(each)]]
+    return {buffer for buffer in lasting if buffer.nbytes.lo >= _TABLE_BYTES}
 
 
 def _through(body: st.Body, views: dict[Buffer, Buffer], starts: dict[Buffer, Node]) -> st.Body:

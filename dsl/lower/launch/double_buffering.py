@@ -17,7 +17,7 @@ from dataclasses import replace
 
 from ...ir import index as ix
 from ...ir.buffers import Buffer, Space
-from ...ir.statements import expressions
+from ..describe.kernel_plan import KernelPlan
 from .program_ir import ProgramIR
 from .tasks import HostLoop, Launch, Relaunch, Task
 
@@ -63,14 +63,19 @@ def _swaps(loop: HostLoop, program: ProgramIR) -> dict[Buffer, Buffer]:
 
 
 def _ignores_the_step(launch: Launch) -> bool:
-    roots = [
-        (root, each.host_counters[-1:]) for each in launch.kernels for root in (*expressions(each.body), *each.grid)
-    ]
-    return not launch.textures and all(root.free.isdisjoint(counters) for root, counters in roots)
+    return not launch.textures and not any(map(_uses_the_step, launch.plans))
+
+
+def _uses_the_step(kernel: KernelPlan) -> bool:
+    """It asks of the kernel's own fold, since deduplication may have found the kernel in another one."""
+    roots = [root for nest in kernel.nests for root in (*nest.expressions, *nest.destination_indices)]
+    roots += [end for box in kernel.boxes.values() for span in box for end in span]
+    step = kernel.root.function.folds[-1].axis.var
+    return any(step in root.free for root in roots)
 
 
 def _again(task: Task, swaps: Mapping[Buffer, Buffer]) -> Relaunch:
     if isinstance(task, Relaunch):
         return replace(task, buffers={old: swaps.get(new, new) for old, new in task.buffers.items()})
     assert isinstance(task, Launch)
-    return Relaunch(task.kernels[0].name, task, {each: swaps.get(each, each) for each in task.touched})
+    return Relaunch(task.name, task, {each: swaps.get(each, each) for each in task.touched})

@@ -24,34 +24,32 @@ from ...ir.node import Node, Op, index_type
 from ...ir.path_conditions import only_if, without_effects
 from ..kernel.context import KernelContext
 from .program_ir import ProgramIR
-from .tasks import Launch, launches_in, map_launches
+from .tasks import Launch, launches_in
 
 
-def expand_effects(program: ProgramIR) -> None:
-    """A checked build gets a trap buffer too, for `insert_bounds_checks`."""
-    in_launch = {launch: _notices(launch) for launch in launches_in(program.tasks)}
-    notices = frozenset().union(*in_launch.values())
+def make_trap_buffer(program: ProgramIR) -> None:
+    """Numbers the messages of the whole program. A checked build gets the buffer too, for `insert_bounds_checks`."""
+    notices = frozenset().union(*map(_notices, launches_in(program.tasks)))
     if not notices and not program.context.checked:
         return
     prints = sorted({log.template(notice.parts) for notice in notices if notice.kind == "print"})
     trap = Buffer("trap", u32, Space.GLOBAL, ix.const(log.trap_words(prints)))
-    context = program.context = replace(program.context, trap=trap, prints=tuple(prints))
+    program.context = replace(program.context, trap=trap, prints=tuple(prints))
+    for message in sorted(str(notice.parts[0]) for notice in notices if notice.kind == "require"):
+        program.context.trap_code(message)
 
-    def expanded(launch: Launch) -> list[Launch]:
-        if not in_launch[launch] and not context.checked:
-            return [launch]
-        expander = _EffectExpander(context, trap, in_launch[launch])
-        kernels = tuple(kernel.with_body(expander.body(kernel.body)) for kernel in launch.kernels)
-        return [replace(launch, kernels=kernels, also_writes=(trap,))]
 
-    program.tasks = map_launches(program.tasks, expanded)
+def expand_effects(launch: Launch, program: ProgramIR) -> list[Launch]:
+    context, notices = program.context, _notices(launch)
+    if context.trap is None or not (notices or context.checked):
+        return [launch]
+    expander = _EffectExpander(context, context.trap, notices)
+    kernels = tuple(kernel.with_body(expander.body(kernel.body)) for kernel in launch.kernels)
+    return [replace(launch, kernels=kernels, also_writes=(context.trap,))]
 
 
 def _notices(launch: Launch) -> frozenset[Notice]:
-    nests = [each.nest for description in launch.descriptions for each in description.stages]
-    return notices_in(
-        root for nest in nests for root in (*nest.stage.expressions, *(nest.initial or ()), *(nest.epilogue or ()))
-    )
+    return notices_in(root for plan in launch.plans for nest in plan.nests for root in nest.expressions)
 
 
 class _EffectExpander:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 from ...frontend.directives import Directive
 from ..analysis.algorithm import Requirement
-from ..describe.description import KernelDescription
+from ..describe.kernel_plan import KernelPlan
 from ..kernel.context import KernelContext
 from ..plan.placements import Plan
 from .program_memory import ProgramMemory
@@ -25,4 +25,5 @@ class ProgramIR:
     context: KernelContext
     requirements: list[Requirement]
     tasks: list[Task] = field(default_factory=list)
-    descriptions: list[KernelDescription] = field(default_factory=list)  # of every dispatch, duplicates included
+    kernels: list[KernelPlan] = field(default_factory=list)  # of every dispatch, duplicates included
+    warnings: list[str] = field(default_factory=list)

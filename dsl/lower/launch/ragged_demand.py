@@ -11,7 +11,7 @@ along that axis stops where its own readers do. What is skipped holds garbage, o
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Set
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from functools import reduce
 from types import MappingProxyType
@@ -25,9 +25,9 @@ from ...ir.expressions import Local, calls_in
 from ...ir.node import Node, Op, index_type
 from ..analysis.algorithm import Function, ragged_bounds
 from ..describe.description import KernelDescription
+from ..describe.kernel_plan import KernelPlan, functions_in
 from ..plan.loops import LoopNest, Role
 from ..plan.placements import Plan
-from .program_memory import ProgramMemory
 
 # For some Functions and some of their dimensions, the last index that is read. Only the device can evaluate it.
 LastIndices: TypeAlias = Mapping[Function, Mapping[int, Node]]
@@ -49,12 +49,8 @@ def last_indices(plan: Plan) -> LastIndices:
     return found
 
 
-def _expressions(nest: LoopNest) -> tuple[Node, ...]:
-    return (*nest.stage.expressions, *(nest.initial or ()), *(nest.epilogue or ()))
-
-
 def _has_effects(nest: LoopNest) -> bool:
-    return bool(notices_in(_expressions(nest)))
+    return bool(notices_in(nest.expressions))
 
 
 def _last_reads(
@@ -62,7 +58,7 @@ def _last_reads(
 ) -> Iterator[Node | None]:
     """For each read, the last index that matters, or None if any may."""
     for nest in readers:
-        for index in [call.args[dimension] for call in calls_in(_expressions(nest)) if call.callee is function]:
+        for index in [call.args[dimension] for call in calls_in(nest.expressions) if call.callee is function]:
             if nest.destination is function and index is nest.destination_indices[dimension]:
                 continue  # An update reads the row that it writes.
             own = {nest.destination_indices[d]: last for d, last in known.get(nest.destination, {}).items()}
@@ -99,17 +95,9 @@ def _least(index: Node, bounds: Bounds) -> Node:
     return build.select(wraps, ix.ZERO, ix.mod(lo, extent)) if extent.is_host else ix.ZERO
 
 
-def functions_in(lasts: Mapping[int, Node]) -> list[Function]:
-    return [call.callee for call in calls_in(tuple(lasts.values()))]
-
-
-def skipping_unused(
-    kernel: KernelDescription, lasts: LastIndices, computed: Set[Function], memory: ProgramMemory
-) -> KernelDescription:
-    """`computed` are the Functions that earlier kernels have stored."""
-    root = kernel.root
-    own = lasts.get(root.nest.destination, {})
-    if not all(each in computed or not each.stages for each in functions_in(own)):
+def skipping_unused(kernel: KernelDescription, plan: KernelPlan) -> KernelDescription:
+    root, own = kernel.root, plan.last_indices
+    if not own:
         return kernel
     inside = Bounds(
         {
@@ -126,5 +114,5 @@ def skipping_unused(
             tests.append((first, last))
     if not tests:
         return kernel
-    storage = {each: memory[each] for each in functions_in(own)} | dict(kernel.device_storage)
+    storage = {each: plan.device_storage[each] for each in functions_in(own)} | dict(kernel.device_storage)
     return replace(kernel, used_rows=tuple(tests), device_storage=MappingProxyType(storage))

@@ -7,21 +7,25 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import NamedTuple
 
+from pumice.runtime.format import program as pm
+
 from ...ir.buffers import Buffer
 from ...ir.node import Node
 from ...ir.statements import KernelIR, buffers_used, walk_statements, written_buffer
 from ..analysis.algorithm import FoldLoop
 from ..describe.description import KernelDescription
+from ..describe.kernel_plan import KernelPlan
 
 
 @dataclass(frozen=True, eq=False)
 class Launch:
     """The dispatch of one kernel. If the kernel has several variants, each call runs at most one of them.
 
-    A launch starts with only `descriptions`, and emission adds `kernels`. A launch that the compiler adds by itself,
-    such as one that fills a texture, has only `kernels`.
+    A launch starts with only `plans`. Its passes add `descriptions`, and then `kernels`. A launch that the compiler
+    adds by itself, such as one that fills a texture, has only `kernels`.
     """
 
+    plans: tuple[KernelPlan, ...] = ()
     descriptions: tuple[KernelDescription, ...] = ()
     kernels: tuple[KernelIR, ...] = ()
     also_writes: tuple[Buffer, ...] = ()
@@ -29,9 +33,17 @@ class Launch:
     textures: Mapping[Buffer, Buffer] = field(default_factory=dict)
     may_write_texels: bool = False  # whether it alone writes them, and each point once
 
+    @property
+    def name(self) -> str:
+        return (self.plans or self.kernels)[0].name
+
     @cached_property
     def touched(self) -> list[Buffer]:
-        used = [buffer.within or buffer for kernel in self.kernels for buffer in buffers_used(kernel.body)]
+        """The device memory that its statements use, or until it has any, all that they may use."""
+        if self.kernels:
+            used = [buffer.within or buffer for kernel in self.kernels for buffer in buffers_used(kernel.body)]
+        else:
+            used = [buffer for plan in self.plans for each in plan.device_storage.values() for buffer in each.buffers]
         return list(dict.fromkeys(buffer for buffer in (*used, *self.also_writes) if buffer.is_on_device))
 
     @cached_property
@@ -40,12 +52,33 @@ class Launch:
         return {buffer.within or buffer for buffer in stored if buffer and buffer.is_on_device}.union(self.also_writes)
 
 
+@dataclass(frozen=True)
+class CompiledKernel:
+    name: str
+    kernel: pm.Kernel
+    grid: tuple[Node, ...]
+    bound: tuple[int, ...]  # for each binding, a position in its launch's `touched`
+    uniforms: tuple[pm.Uniform, ...]
+    values: tuple[pm.HostValue, ...]  # a table of its own, to which the uniforms and the work refer
+    work: pm.Ref | None
+
+
+@dataclass(frozen=True, eq=False)
+class CompiledLaunch:
+    """A launch that has SPIR-V in place of statements."""
+
+    kernels: tuple[CompiledKernel, ...]
+    touched: list[Buffer]
+    written: set[Buffer]
+    also_writes: tuple[Buffer, ...]
+
+
 @dataclass(frozen=True, eq=False)
 class Relaunch:
     """Another launch's kernels, run with each of its buffers replaced."""
 
     name: str
-    original: Launch
+    original: Launch | CompiledLaunch
     buffers: Mapping[Buffer, Buffer]
 
     @cached_property
@@ -97,7 +130,7 @@ class HostLoop:
         return set().union(*[task.written for task in self.tasks])
 
 
-Task = Launch | Relaunch | Transfer | HostLoop
+Task = Launch | CompiledLaunch | Relaunch | Transfer | HostLoop
 
 
 def launches_in(tasks: Iterable[Task]) -> Iterator[Launch]:
@@ -108,11 +141,9 @@ def launches_in(tasks: Iterable[Task]) -> Iterator[Launch]:
             yield from launches_in(task.tasks)
 
 
-def map_launches(
-    tasks: Sequence[Task], change: Callable[[Launch], Sequence[Launch | Transfer | Relaunch]]
-) -> list[Task]:
+def map_launches(tasks: Sequence[Task], change: Callable[[Launch], Sequence[Task]]) -> list[Task]:
     """Replaces each launch with the tasks that `change` gives. Its relaunches become the same, on their own buffers."""
-    results: dict[Launch, Sequence[Launch | Transfer | Relaunch]] = {}
+    results: dict[Task, Sequence[Task]] = {}
 
     def mapped(tasks: Sequence[Task]) -> Iterator[Task]:
         for task in tasks:
@@ -124,23 +155,23 @@ def map_launches(
                     yield from _on_other_buffers(results[task.original], task)
                 case HostLoop():
                     yield replace(task, tasks=tuple(mapped(task.tasks)))
-                case Transfer():
+                case _:
                     yield task
 
     return list(mapped(tasks))
 
 
-def _on_other_buffers(tasks: Sequence[Launch | Transfer | Relaunch], relaunch: Relaunch) -> Iterator[Task]:
+def _on_other_buffers(tasks: Sequence[Task], relaunch: Relaunch) -> Iterator[Task]:
     """A buffer that the relaunch has no replacement for is the tasks' scratch memory, and gets a new one."""
     new = dict(relaunch.buffers)
     for task in tasks:
-        shared = task.also_writes if isinstance(task, Launch) else ()
+        shared = task.also_writes if isinstance(task, CompiledLaunch) else ()
         new |= {old: old if old in shared else replace(old) for old in task.touched if old not in new}
     for task in tasks:
         if isinstance(task, Transfer):
             yield Transfer(tuple(c._replace(source=new[c.source], destination=new[c.destination]) for c in task.copies))
         else:
-            assert isinstance(task, Launch)
+            assert isinstance(task, CompiledLaunch)
             yield Relaunch(relaunch.name, task, new)
 
 

@@ -315,6 +315,10 @@ class LoopNest:
                 at[change.fused] = ix.add(ix.mul(at[change.outer], extents[change.inner]), at[change.inner])
         return at
 
+    @property
+    def expressions(self) -> tuple[Node, ...]:
+        return (*self.stage.expressions, *(self.initial or ()), *(self.epilogue or ()))
+
     def calls_outside_reduction(self) -> list[Call[Function]]:
         """What its initial value and its epilogue read."""
         return calls_in((*(self.initial or ()), *(self.epilogue or ())))

@@ -17,14 +17,14 @@ from .errors import schedule_error
 from .loops import Loop, LoopNest
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class NamedLoop:
     """A loop as a directive names it. Without a `definition`, it may belong to any of the Func's stages."""
 
-    source: Source
+    source: Source = field(compare=False)
     definition: int | None
-    name: str | None  # None names the whole of a stage that has no pure loops
-    directive: Directive
+    name: str | None = field(compare=False)  # None names the whole of a stage that has no pure loops
+    directive: Directive = field(compare=False)
 
 
 @dataclass(frozen=True)
@@ -69,21 +69,22 @@ class Placement:
 
     # What the directives asked for. Where one is repeated, the last counts.
     is_placed: bool = False  # whether any directive says where it is computed or stored
-    compute: ComputeRequest | None = None
+    compute: ComputeRequest | None = field(default=None, compare=False)
     store_at: NamedLoop | None = None
     compute_with: NamedLoop | None = None
-    epilogue_of: EpilogueRequest | None = None
+    epilogue_of: EpilogueRequest | None = field(default=None, compare=False)
     prefetch: PrefetchRequest | None = None
     space: Space | None = None
-    store_in: Directive | None = None  # the one that set `space`
+    store_in: Directive | None = field(default=None, compare=False)  # the one that set `space`
     order: tuple[int, ...] = ()  # dimensions from outermost to contiguous
     padding: dict[int, int] = field(default_factory=dict)
-    pad_storage: Directive | None = None  # the last one that set `padding`
+    pad_storage: Directive | None = field(default=None, compare=False)  # the last one that set `padding`
     gaps: dict[int, tuple[int, int]] = field(default_factory=dict)  # after how many elements, and how many unused
     folded: dict[int, int] = field(default_factory=dict)  # the length of each dimension that is a circular buffer
-    fold_storage: Directive | None = None  # the last one that set `folded`
+    fold_storage: Directive | None = field(default=None, compare=False)  # the last one that set `folded`
     fragment_dimensions: tuple[int, int] | None = None  # the column and the depth of `store_as_fragments`
-    redirects: dict[Function, Function] = field(default_factory=dict)  # staged copies that it reads in place of others
+    # The staged copies that it reads in place of other Functions.
+    redirects: dict[Function, Function] = field(default_factory=dict, compare=False)
 
     # What the later passes made of that.
     inline: bool = False

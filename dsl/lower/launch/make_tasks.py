@@ -1,15 +1,15 @@
-"""Kernel description: turns a plan into tasks, with a launch for each loop nest at the root.
+"""Task formation: turns a plan into tasks, with a launch for each loop nest at the root.
 
     blur_x.compute_root()                 Launch(blur_x)
     a fold at the root            ->      Launch(initial state); HostLoop(Launch(body), Launch(next state))
     out.specialize(W % 4 == 0)            Launch(out if W % 4 == 0, out otherwise)
 
-Afterwards each launch has a KernelDescription for each of its variants, but no statements yet.
+Afterwards each launch has a KernelPlan for each of its variants.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from itertools import groupby
 
@@ -17,11 +17,9 @@ from ...frontend.sources import Input
 from ...ir import build
 from ...ir import index as ix
 from ...ir.buffers import Buffer, Space
-from ...progress import with_progress
+from ...ir.node import Node
 from ..analysis.algorithm import FoldLoop, Function
-from ..describe.description import KernelDescription
-from ..describe.realize import describe_kernel
-from ..describe.sum_lengths import split_by_sum_length
+from ..describe.kernel_plan import KernelPlan, functions_in, functions_used, plan_kernel
 from ..kernel.textures import texture_filler
 from ..plan.errors import schedule_error
 from ..plan.loops import LoopNest
@@ -29,14 +27,14 @@ from ..plan.placements import Placement, Plan
 from ..plan.variants import assumptions, select_directives, variants
 from .aligned_variants import alignment_cases
 from .program_ir import ProgramIR
-from .ragged_demand import functions_in, last_indices, skipping_unused
+from .ragged_demand import last_indices
 from .tasks import CopiedRange, HostLoop, Launch, Task, Transfer, launches_in
 from .update_order import ordered_roots
 
 
-def describe_kernels(program: ProgramIR) -> None:
+def make_tasks(program: ProgramIR) -> None:
     program.tasks = _TaskMaker(program).tasks()
-    program.descriptions = [each for launch in launches_in(program.tasks) for each in launch.descriptions]
+    program.kernels = [each for launch in launches_in(program.tasks) for each in launch.plans]
 
 
 def _reads_only_what_it_writes(nest: LoopNest, function: Function) -> bool:
@@ -57,8 +55,7 @@ class _TaskMaker:
         self._kept_stand_ins: dict[Function, tuple[Buffer, ...]] = {}
 
     def tasks(self) -> list[Task]:
-        roots = self._roots
-        return self._in_order(with_progress(roots, len(roots), f"Lowering {self._plan.algorithm.pipeline.name}"), 0)
+        return self._in_order(self._roots, 0)
 
     def _in_order(self, placements: Iterable[Placement], depth: int) -> list[Task]:
         """The tasks of Funcs that are inside `depth` folds."""
@@ -95,7 +92,7 @@ class _TaskMaker:
         return [Transfer((CopiedRange(live, ix.ZERO, before, ix.ZERO, live.nbytes),))]
 
     def _tasks_of(self, placement: Placement, positions: Sequence[int]) -> list[Task]:
-        """The launches of some of its nests. Those that compute a texture are described as writing a buffer."""
+        """The launches of some of its nests. Those that compute a texture are planned as writing a buffer."""
         stored = {each.function: self._memory[each.function] for each in (placement, *placement.siblings) if each.nests}
         textures = {function: each for function, each in stored.items() if each.buffers[0].space is Space.TEXTURE}
         if textures and (source := self._input_in_texel_order(placement)):
@@ -114,7 +111,7 @@ class _TaskMaker:
             is_whole = len(launches) == 1 and placement.nests[positions[0]].stage.is_pointwise
             is_whole = is_whole and not _may_keep_its_value(placement.function)
             launches[-1] = replace(launches[-1], textures=stand_ins, may_write_texels=is_whole)
-        return [launch for launch in launches if launch.descriptions or launch.textures]
+        return [launch for launch in launches if launch.plans or launch.textures]
 
     def _input_in_texel_order(self, placement: Placement) -> Buffer | None:
         """The caller's buffer, if `placement` only copies all of it, in the same order."""
@@ -129,12 +126,12 @@ class _TaskMaker:
         is_whole = given.layout == texture.layout and given.buffers[0].size is texture.buffers[0].size
         return given.buffers[0] if is_whole else None
 
-    def _variants(self, placement: Placement, position: int) -> tuple[KernelDescription, ...]:
+    def _variants(self, placement: Placement, position: int) -> tuple[KernelPlan, ...]:
         """The kernel of one nest, under each combination of the specializations of what it computes."""
         program, nest, name = self._program, placement.nests[position], placement.function.name
         nests = [each for computed in self._plan.computed_by(placement, nest) for each in computed.nests]
         sources = [function.source for each in nests for function in (each.destination, each.stage.function)]
-        used, found = [function for each in nests for function in (each.destination, *each.producers())], []
+        used, lasts, found = functions_used(nests), self._known_last_indices(placement, nest), []
         for condition, chosen in variants(self._specializations, sources, self._plan.algorithm.host_index):
             plan, root = self._plan, placement
             if chosen:
@@ -149,11 +146,13 @@ class _TaskMaker:
             for is_case, assumed in alignment_cases(self._plan.algorithm, used):
                 if (case_runs := build.all_of((runs, is_case))) is not ix.FALSE:
                     storage, known = self._memory.__getitem__, assumed | assumptions(condition)
-                    kernel = describe_kernel(plan, root, root.nests[position], storage, case_runs, known)
-                    if self._lasts and not root.siblings:
-                        kernel = skipping_unused(kernel, self._lasts, self._computed, self._memory)
-                    found += split_by_sum_length(kernel)
+                    found.append(plan_kernel(plan, root, root.nests[position], storage, lasts, case_runs, known))
         return tuple(found)
+
+    def _known_last_indices(self, placement: Placement, nest: LoopNest) -> Mapping[int, Node]:
+        """The kernel can evaluate these only if earlier kernels have stored all that they read."""
+        lasts = {} if placement.siblings else self._lasts.get(nest.destination, {})
+        return lasts if all(each in self._computed or not each.stages for each in functions_in(lasts)) else {}
 
 
 def _may_keep_its_value(function: Function) -> bool:
