@@ -347,8 +347,10 @@ def walk(roots: Iterable[Node], enter: Callable[[Node], bool] | None = None) -> 
             if node not in seen:
                 seen.add(node)
                 if enter is None or enter(node):
-                    stack.append((node, iter(node.args)))
-                    break
+                    if node.args:
+                        stack.append((node, iter(node.args)))
+                        break
+                    yield node
         else:
             finished = stack.pop()[0]
             if stack:

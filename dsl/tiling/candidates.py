@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 from functools import cache, lru_cache
 from itertools import product
 from math import prod
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -79,18 +79,19 @@ class ConfigTable:
     @staticmethod
     def of(configs: list[MatmulConfig], operands: MatmulOperands, target: Target) -> ConfigTable:
         @cache
-        def properties(tile: MatmulConfig) -> tuple[int, ...]:
+        def properties(*fields: Any) -> tuple[int, ...]:
+            tile = MatmulConfig(*fields)
             needs, grid = tile_resources(tile, operands, target), (*tile.subgroups[:2], prod(tile.subgroups[2:]))
             return tile.rows, tile.columns, tile.depth, tile.buffers, *grid, needs.threads, needs.shared_bytes
 
-        rows = [(*properties(config._replace(splits=1)), config.splits) for config in configs]
+        rows = [(*properties(*config[:-1], 1), config.splits) for config in configs]
         return ConfigTable(configs, *np.array(rows, np.int64).reshape(-1, 10).T)
 
 
 @lru_cache(maxsize=32)
 def fitting_configs(operands: MatmulOperands, target: Target) -> ConfigTable:
     if operands.is_streamed:
-        streamed = [tile._replace(splits=n) for tile in _streamed_tiles(operands, target) for n in _SPLITS]
+        streamed = [config for tile in _streamed_tiles(operands, target) for config in _with_each_split(tile)]
         if DOUBLE_BUFFERED_TILE._replace(buffers=1) in streamed and _fits(DOUBLE_BUFFERED_TILE, operands, target):
             streamed.append(DOUBLE_BUFFERED_TILE)
         return ConfigTable.of(streamed, operands, target)
@@ -104,10 +105,14 @@ def fitting_configs(operands: MatmulOperands, target: Target) -> ConfigTable:
         for subgroups in _subgroup_grids(rows, columns, depth, unit, target):
             tile = MatmulConfig(rows, columns, depth, subgroups, buffers, 1)
             if _fits(tile, operands, target):
-                configs += [tile._replace(splits=splits) for splits in _SPLITS]
+                configs += _with_each_split(tile)
     if unit and operands.itemsizes == (2, 2) and _can_crowd(operands, target):
         configs.append(CROWDED_TILE)
     return ConfigTable.of(configs, operands, target)
+
+
+def _with_each_split(tile: MatmulConfig) -> list[MatmulConfig]:
+    return [MatmulConfig(*tile[:-1], splits) for splits in _SPLITS]
 
 
 def _streamed_tiles(operands: MatmulOperands, target: Target) -> Iterator[MatmulConfig]:

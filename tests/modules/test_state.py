@@ -157,7 +157,7 @@ def attention_in_three_passes(room, window):
 @pytest.mark.parametrize(("room", "window"), [(1000, 0), pytest.param(512, 20, marks=pytest.mark.slow)])
 def test_scores_are_computed_only_for_the_rows_in_use(device, room, window):
     step = pu.compile(attention_in_three_passes(room, window), device=device)
-    kernels = {each.name: each for each in step._built().kernels}
+    kernels = {each.name: each for each in step._built().descriptions()}
     assert kernels["score"].used_rows and ("weight" not in kernels or kernels["weight"].used_rows)
     for seed, length in enumerate([1, 2, 31, 32, 33, 64, 65, 257, room - 1, room]):
         query, keys = (np.random.default_rng(seed).random(shape, np.float32) for shape in [(3, 16), (3, room, 16)])

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Callable
+from functools import cached_property
 from typing import Any
 
 import pumice as pu
@@ -18,13 +19,20 @@ class Editor:
     """Knows each value's producer and readers. The readers are those of the graph as it was when the rewrite began."""
 
     def __init__(self, graph: ModelGraph) -> None:
-        self.producers = {value: operation for operation in graph.operations for value in operation.outputs}
-        self.readers: dict[TensorValue, list[Operation]] = defaultdict(list)
-        self._roots = set(graph.roots)
+        self._operations, self._roots = graph.operations, set(graph.roots)
         self.replacements: dict[TensorValue, TensorValue] = {}
-        for operation in graph.operations:
+
+    @cached_property
+    def producers(self) -> dict[TensorValue, Operation]:
+        return {value: operation for operation in self._operations for value in operation.outputs}
+
+    @cached_property
+    def readers(self) -> dict[TensorValue, list[Operation]]:
+        found = defaultdict(list)
+        for operation in self._operations:
             for value in operation.inputs:
-                self.readers[value].append(operation)
+                found[value].append(operation)
+        return found
 
     def producer(self, value: Any, *names: str) -> Operation | None:
         """The operation that makes `value`, if it is one of these operators."""
@@ -84,7 +92,8 @@ def apply_rule(graph: ModelGraph, rule: Rule) -> None:
     for operation in graph.operations:
         replacement = rule(operation, editor)
         rewritten += [operation] if replacement is None else replacement
-        editor.producers.update({value: each for each in replacement or () for value in each.outputs})
+        if replacement:
+            editor.producers.update({value: each for each in replacement for value in each.outputs})
     if rewritten != graph.operations:
         graph.operations = rewritten
         graph.substitute(editor.replacements)

@@ -123,6 +123,8 @@ def map_leaves(function: Callable[[Any], Any], nested: Any) -> Any:
 
 
 def values_in(nested: Any) -> list[TensorValue]:
+    if isinstance(nested, TensorValue):
+        return [nested]
     return [leaf for leaf in leaves(nested) if isinstance(leaf, TensorValue)]
 
 
