@@ -132,6 +132,11 @@ def test_only_a_small_private_norm_is_fused(shape, columns, also_returns_norm, k
     assert len(pu.build(pipeline, target=HOPPER).kernels) == kernels
 
 
+def test_a_fused_norm_prefers_wide_tiles_which_repeat_it_less():
+    pipeline, _ = dense((197, 384), 1536)
+    assert "column, 128)" in pu.autoschedule(pipeline, target=HOPPER).to_text(pipeline)
+
+
 def test_a_record_that_was_measured_with_two_kernels_keeps_them():
     (pipeline, _), apart = dense((197, 192), 768), Choices()
     choose_schedule(algorithm := infer_bounds(pipeline), HOPPER, choices=apart)

@@ -155,3 +155,11 @@ def test_only_a_long_fixed_sum_of_many_waves_has_two_buffers(rows, depth, column
     for schedule in product.schedule(HOPPER), pu.autoschedule(pipeline, target=HOPPER):
         assert ("pipeline(2)" in schedule.to_text(pipeline)) is is_double_buffered
     assert pu.build(pipeline, schedule=schedule, target=HOPPER, checked=True).kernels
+
+
+def test_a_sliced_tile_whose_fragments_would_need_a_second_wave_is_avoided():
+    """Its left fragments leave room for two workgroups on a unit, and 12 × 23 of them don't fit on 132 units."""
+    x = pu.Input("x", pu.f16, (361, 728))
+    out = linalg.Matmul(x, pu.constant(integers(728, 728)), transpose_b=True).out
+    text = pu.autoschedule(out, target=HOPPER).to_text(out)
+    assert "store_as_fragments" in text and "subgroups=(1, 1, 4)" not in text

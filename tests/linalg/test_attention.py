@@ -4,6 +4,7 @@ from functools import partial
 import numpy as np
 import pumice as pu
 import pytest
+from dumps import ir_after
 from linalg.references import attended
 from pumice.apps.linalg import Attention
 from pumice.runtime.execution.executable import Executable
@@ -126,12 +127,12 @@ def test_a_length_from_memory_hides_the_other_keys(device, normal, close, causal
         )
 
 
-def test_the_loop_over_keys_ends_at_a_length_from_memory(monkeypatch, tmp_path):
-    monkeypatch.setenv("PUMICE_DUMP", str(tmp_path))
+def test_the_loop_over_keys_ends_at_a_length_from_memory():
     inputs = [pu.Input(name, pu.f32, (length, 16)) for name, length in zip("qkv", (32, 8192, 8192))]
-    pu.build(Attention(*inputs, length=pu.Input("used", pu.i32, ())[()]).out, target="nvidia-hopper")
-    (dump,) = tmp_path.glob("*emit_kernels*")
-    assert any("for step" in line and "used[0]" in line for line in dump.read_text().split("\n"))
+    text = ir_after(
+        "emit_kernels", Attention(*inputs, length=pu.Input("used", pu.i32, ())[()]).out, target="nvidia-hopper"
+    )
+    assert any("for step" in line and "used[0]" in line for line in text.split("\n"))
 
 
 def test_the_gradient_for_the_queries_needs_no_schedule(device, normal):

@@ -5,6 +5,7 @@ from dataclasses import replace
 import numpy as np
 import pumice as pu
 import pytest
+from dumps import ir_after
 from linalg.references import attended
 from pumice.apps.linalg import Attention
 from pumice.runtime.execution.executable import Executable
@@ -16,12 +17,6 @@ def like_nvidia(device, quirks=()):
     if not device.target.matrix_shapes:
         pytest.skip("The device has no matrix units.")
     return replace(device.target, calibration=HOPPER.model, quirks=device.target.quirks | frozenset(quirks))
-
-
-def lowered(pipeline, after, monkeypatch, folder):
-    monkeypatch.setenv("PUMICE_DUMP", str(folder))
-    pu.build(pipeline, target=HOPPER)
-    return "".join(each.read_text() for each in folder.glob(f"*{after}*"))
 
 
 @pytest.mark.parametrize(
@@ -47,9 +42,9 @@ def test_any_number_of_steps_with_nan_in_some_rows(device, normal, close, causal
 
 
 @pytest.mark.parametrize(("keys", "is_resident"), [(2048, True), (197, False)])
-def test_a_long_loop_assembles_only_its_probabilities_and_sums(keys, is_resident, monkeypatch, tmp_path):
+def test_a_long_loop_assembles_only_its_probabilities_and_sums(keys, is_resident):
     inputs = [pu.Input(name, pu.f16, (640, keys, 64)) for name in "qkv"]
-    text = lowered(Attention(*inputs).out, "keep_fragments_resident", monkeypatch, tmp_path)
+    text = ir_after("keep_fragments_resident", Attention(*inputs).out, target=HOPPER)
     loop = text.partition("for step")[2]
     assert loop and "IsNan" not in loop
     assert ("<- scores.operand" not in loop) is is_resident
@@ -90,17 +85,14 @@ def online_softmax(scores, finish, summed, floor=None):
     [(lambda top, total: total, 32, False), (lambda top, total: top, 32, True), (lambda top, total: total, 16, True)],
     ids=["the sum", "the maximum itself", "a sum of fewer columns"],
 )
-def test_a_nan_test_stays_wherever_it_could_matter(
-    device, normal, finish, summed, tests_for_nan, monkeypatch, tmp_path
-):
+def test_a_nan_test_stays_wherever_it_could_matter(device, normal, finish, summed, tests_for_nan):
     scores = normal(pu.f32, 8, 64)
     scores[1, 0] = scores[2, 63] = scores[3, 28] = np.nan
     out, schedule = online_softmax(pu.Input("scores", pu.f32, scores.shape), finish, summed)
-    monkeypatch.setenv("PUMICE_DUMP", str(tmp_path))
     result = pu.compile(out, schedule=schedule, device=device)(scores)
     assert np.isnan(result).tolist() == [row in (1, 2, 3) for row in range(8)]
     np.testing.assert_allclose(result, pu.interpret(out, scores), rtol=1e-5)
-    assert any("IsNan" in each.read_text() for each in tmp_path.glob("*emit_kernels*")) is tests_for_nan
+    assert ("IsNan" in ir_after("emit_kernels", out, schedule=schedule, target=device.target)) is tests_for_nan
 
 
 def test_a_maximum_that_starts_from_nan_spoils_its_row(device, normal):

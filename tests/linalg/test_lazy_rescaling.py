@@ -6,6 +6,7 @@ from dataclasses import replace
 import numpy as np
 import pumice as pu
 import pytest
+from dumps import ir_after
 from linalg.references import attended
 from pumice.apps.linalg import Attention
 from pumice.tiling import AttentionSchedule, AttentionTile
@@ -14,16 +15,12 @@ HOPPER = pu.Target.named("nvidia-hopper")
 QUERIES, KEYS, DEPTH = 37, 90, 16
 
 
-def is_lazy(out, target, monkeypatch, folder, schedule=None):
-    with monkeypatch.context() as patch:
-        patch.setenv("PUMICE_DUMP", str(folder))
-        pu.build(out, schedule=schedule, target=target)
-    (dump,) = folder.glob("*rescale_lazily*")
-    return "Fma(" in dump.read_text()
+def is_lazy(out, target, schedule):
+    return "Fma(" in ir_after("rescale_lazily", out, schedule=schedule, target=target)
 
 
 @pytest.fixture
-def attend(device, monkeypatch, tmp_path):
+def attend(device):
     """Runs attention over six blocks of keys, as it is lowered for NVIDIA's GPUs."""
     if not device.target.matrix_shapes:
         pytest.skip("The device has no matrix units.")
@@ -33,7 +30,7 @@ def attend(device, monkeypatch, tmp_path):
         inputs = [pu.Input(f"in{n}", pu.bool_ if n == 3 else pu.f16, each.shape) for n, each in enumerate(arrays)]
         attention = Attention(*inputs, block=(4 * target.matrix_shapes[0].rows, 16))
         pipeline, schedule = pu.Pipeline("test", inputs, attention.out), attention.schedule(target, subgroups=4)
-        assert is_lazy(pipeline, target, monkeypatch, tmp_path, schedule)
+        assert is_lazy(pipeline, target, schedule)
         return pu.Executable(pu.build(pipeline, schedule=schedule, target=target), device)(*arrays)
 
     return attend
@@ -161,22 +158,22 @@ CHANGES = {
 
 
 @pytest.mark.parametrize("change", CHANGES)
-def test_only_a_result_that_cannot_show_its_maximum_is_lazy(change, monkeypatch, tmp_path):
+def test_only_a_result_that_cannot_show_its_maximum_is_lazy(change):
     pipeline, schedule = flash_attention(**CHANGES[change])
-    assert is_lazy(pipeline, HOPPER, monkeypatch, tmp_path, schedule) is (change == "none")
+    assert is_lazy(pipeline, HOPPER, schedule) is (change == "none")
 
 
-def test_a_factor_that_prints_gets_no_branch(monkeypatch, tmp_path):
+def test_a_factor_that_prints_gets_no_branch():
     pipeline, schedule = flash_attention(prints=True)
-    assert not is_lazy(pipeline, HOPPER, monkeypatch, tmp_path, schedule)
-    (dump,) = tmp_path.glob("*emit_kernels*")
-    assert dump.read_text().count("print(") == 1
+    assert not is_lazy(pipeline, HOPPER, schedule)
+    text = ir_after("emit_kernels", pipeline, schedule=schedule, target=HOPPER)
+    assert text.count("print(") == 1
 
 
-def test_the_branch_and_the_shuffles_leave_the_exponentials_beside_a_product(monkeypatch, tmp_path):
+def test_the_branch_and_the_shuffles_leave_the_exponentials_beside_a_product():
     pipeline, schedule = flash_attention()
-    assert is_lazy(pipeline, HOPPER, monkeypatch, tmp_path, schedule)
-    (dump,) = tmp_path.glob("*overlap_products*")
-    after_weights = dump.read_text().partition("for step")[2].partition("Fma(")[2]
+    assert is_lazy(pipeline, HOPPER, schedule)
+    text = ir_after("overlap_products", pipeline, schedule=schedule, target=HOPPER)
+    after_weights = text.partition("for step")[2].partition("Fma(")[2]
     between, product, rest = after_weights.rpartition(" @ ")
     assert product and "shuffle" not in between and "  if " not in between and "shuffle" in rest

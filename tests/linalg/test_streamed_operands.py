@@ -1,15 +1,13 @@
 """Products whose right operand is stored as fragments, and so is loaded without shared memory."""
 
-import os
-import tempfile
 from contextlib import ExitStack
 from dataclasses import replace
-from pathlib import Path
 from unittest import mock
 
 import numpy as np
 import pumice as pu
 import pytest
+from dumps import ir_after
 from pumice import layout_probe
 from pumice.lower.describe import fragment_order, tile_shapes
 from pumice.lower.kernel import fragment_layout
@@ -54,9 +52,7 @@ def expected(x, weights, residual, activation=abs):
 
 
 def emitted(pipeline, schedule, target):
-    with tempfile.TemporaryDirectory() as folder, mock.patch.dict(os.environ, PUMICE_DUMP=folder):
-        pu.build(pipeline, schedule=schedule, target=target)
-        return "".join(path.read_text() for path in Path(folder).rglob("*emit_kernels*"))
+    return ir_after("emit_kernels", pipeline, schedule=schedule, target=target)
 
 
 @pytest.mark.parametrize(
