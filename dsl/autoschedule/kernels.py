@@ -34,6 +34,7 @@ from .templates.loops import partial_results_name
 from .templates.normalizations import (
     match_normalization,
     match_short_normalization,
+    match_strided_normalization,
     schedule_normalization,
     schedule_short_normalization,
 )
@@ -154,6 +155,8 @@ def _match_template(context: SchedulingContext, nest: FusedNest, flow: Dataflow)
             return partial(schedule_normalization, context, nest, normalization)
         if normalization := match_short_normalization(context, nest, flow):
             return partial(schedule_short_normalization, context, nest, normalization)
+        if normalization := match_strided_normalization(context, nest, flow):
+            return partial(schedule_normalization, context, nest, normalization)
     if recurrence := match_recurrence(context, nest):
         return partial(schedule_recurrence, context, nest, recurrence)
     if chain := match_row_chain(context, nest, flow):

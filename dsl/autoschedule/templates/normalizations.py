@@ -11,7 +11,7 @@
 The same threads share a row in every stage. Each pass after the first finds the row in the cache.
 
 Threads gain nothing from sharing a row that is very short, or that isn't contiguous. If such a row fits in registers,
-one thread takes all of it.
+one thread takes all of it. But a small array costs less to read across its rows than two more dispatches would.
 """
 
 from __future__ import annotations
@@ -27,11 +27,13 @@ from ..analysis.estimates import fixed_extent
 from ..analysis.graph import is_accumulation, is_external
 from ..analysis.loop_nests import Dataflow, FusedNest
 from .context import SchedulingContext
-from .row_reductions import choose_row_shape, row_reduction_axis, split_row
+from .row_reductions import MIN_ROW_LENGTH, choose_row_shape, row_reduction_axis, split_row
 
 # If there are too few rows to fill the device, a longer row than this is better split over several workgroups.
 _MAX_UNSPLIT_ROW = 1 << 15
 _MAX_SHORT_ROW = 64
+# These limit an array whose rows aren't contiguous, so that each element takes a memory transaction of its own.
+_MAX_STRIDED_ROW, _MAX_STRIDED_POINTS_PER_UNIT = 4096, 1024
 
 
 @dataclass
@@ -79,11 +81,34 @@ def match_short_normalization(
     return kernel and kernel.fuse_into(consumer)
 
 
+def match_strided_normalization(
+    context: SchedulingContext, consumer: FusedNest, flow: Dataflow
+) -> NormalizationKernel | None:
+    """Like `match_normalization`, for a small array whose rows may run in any direction."""
+    sizes, machine = context.sizes, context.machine
+    if consumer.output.fold or len(consumer.output.stages) > 1 or consumer.stage.number or consumer.butterfly:
+        return None
+
+    def is_small(nest: FusedNest) -> bool:
+        is_fixed = all(fixed_extent(axis) for axis in nest.axes)
+        return is_fixed and sizes.count(nest.axes) <= _MAX_STRIDED_POINTS_PER_UNIT * machine.compute_units
+
+    def suits(nest: FusedNest, _: NormalizationKernel) -> bool:
+        is_row = nest.is_reduction and MIN_ROW_LENGTH <= sizes.count(nest.reduction_axes) <= _MAX_STRIDED_ROW
+        return is_row and is_small(nest)
+
+    if not context.model.has_cheap_barriers or not is_small(consumer):
+        return None
+    kernel = _with_statistics(context, consumer, flow, suits, may_cross_rows=True)
+    return kernel and kernel.fuse_into(consumer)
+
+
 def _with_statistics(
     context: SchedulingContext,
     consumer: FusedNest,
     flow: Dataflow,
     suits: Callable[[FusedNest, NormalizationKernel], bool],
+    may_cross_rows: bool = False,
 ) -> NormalizationKernel | None:
     kernel: NormalizationKernel | None = None
     pending = [consumer]
@@ -92,7 +117,7 @@ def _with_statistics(
             producer = flow.fusable.get(call.callee)
             if producer is None or not is_statistic(producer) or (kernel and producer in kernel.members):
                 continue
-            candidate = kernel or _start_kernel(context, consumer, call)
+            candidate = kernel or _start_kernel(context, consumer, call, may_cross_rows)
             rows = _rows_read_by(candidate, producer, flow) if candidate and suits(producer, candidate) else None
             if candidate and rows is not None and _fills_device(context, consumer, candidate, producer):
                 kernel = candidate
@@ -108,15 +133,17 @@ def is_statistic(nest: FusedNest) -> bool:
     return only_permutes and is_accumulation(nest.stage.function)
 
 
-def _start_kernel(context: SchedulingContext, consumer: FusedNest, call: Call[Function]) -> NormalizationKernel | None:
+def _start_kernel(
+    context: SchedulingContext, consumer: FusedNest, call: Call[Function], may_cross_rows: bool
+) -> NormalizationKernel | None:
     """The first statistic that the consumer reads shows which of its axes count rows: those that index it."""
     axes = context.layouts.output_axes(consumer)
     rows = [axis for axis in axes if axis.var in call.args and fixed_extent(axis) != 1]
     columns = [axis for axis in axes if axis not in rows and fixed_extent(axis) != 1]
     if len(axes) == len(columns):
         return None  # There would be no loop to compute the statistics at.
-    walks_along_rows = not columns if consumer.reduction_axes else bool(columns) and axes[-1] is columns[-1]
-    return NormalizationKernel(rows, {consumer: rows}) if walks_along_rows else None
+    suits = not columns if consumer.reduction_axes else bool(columns) and (may_cross_rows or axes[-1] is columns[-1])
+    return NormalizationKernel(rows, {consumer: rows}) if suits else None
 
 
 def _rows_read_by(kernel: NormalizationKernel, producer: FusedNest, flow: Dataflow) -> tuple[Axis, ...] | None:
