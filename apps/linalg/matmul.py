@@ -8,7 +8,7 @@ from __future__ import annotations
 from math import prod
 
 import pumice as pu
-from pumice.tiling import MatmulTile, stage_k_major, stream_right_operand
+from pumice.tiling import MatmulTile, stage_aligned, stage_k_major, stream_right_operand
 
 from .common import (
     VECTOR_BYTES,
@@ -64,8 +64,10 @@ class Matmul:
         if tile is None and splits is None and min(rows, columns) == 1:
             self._schedule_gemv(stage, target)
             return s
-        self._transpose_operands(s, target)
-        tile = tile or self._stream_right_operand(s, target)
+        copied = self._transpose_operands(s, target)
+        if tile is None:
+            tile = self._stream_right_operand(s, target)
+            self._align_operands(s, target, copied | {self._operands[1]} if tile else copied)
         tile = tile or MatmulTile.suiting(target, self._operand, rows, columns, batch)
         if splits is None:
             workgroups = max(batch * -(-rows // tile.rows) * -(-columns // tile.columns), 1)
@@ -79,16 +81,25 @@ class Matmul:
         stage.gpu_blocks(*blocks)
         return s
 
-    def _transpose_operands(self, s: pu.Schedule, target: pu.Target) -> None:
-        """A large product may copy an 8-bit operand whose summed axis isn't its last."""
+    def _transpose_operands(self, s: pu.Schedule, target: pu.Target) -> set[pu.Source]:
+        """A large product may copy an 8-bit operand whose summed axis isn't its last. Returns those that it does."""
         (a, b), (transpose_a, transpose_b) = self._operands, self._transposed
         is_k_major = {a: not transpose_a}
         is_k_major[b] = transpose_b or is_k_major.get(b, False)  # In `a @ a`, both factors would read the copy.
-        multiplies = prod(self._sizes)
+        multiplies, copied = prod(self._sizes), set()
         for operand in is_k_major:
             if not is_k_major[operand] and operand.dtype is self._operand:
                 k_axis, elements = operand.ndim - 2, prod(map(likely_extent, operand.shape))
-                stage_k_major(s, target, self.total, operand, k_axis, elements=elements, multiplies=multiplies)
+                if stage_k_major(s, target, self.total, operand, k_axis, elements=elements, multiplies=multiplies):
+                    copied.add(operand)
+        return copied
+
+    def _align_operands(self, s: pu.Schedule, target: pu.Target, copied: set[pu.Source]) -> None:
+        """A large product may copy an operand whose rows don't start on whole vectors, if it has no copy yet."""
+        for operand in dict.fromkeys(self._operands):
+            if operand not in copied and operand.dtype is self._operand:
+                elements = prod(map(likely_extent, operand.shape))
+                stage_aligned(s, target, self.total, operand, elements=elements, multiplies=prod(self._sizes))
 
     def _stream_right_operand(self, s: pu.Schedule, target: pu.Target) -> MatmulTile | None:
         """A large product of f16 may copy an array into the order of the matrix units' fragments."""

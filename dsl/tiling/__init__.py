@@ -10,7 +10,7 @@ The autoscheduler and `pumice.apps.linalg` both schedule with these, and so can 
 from .attention import AttentionForm, AttentionSchedule, AttentionShape, AttentionTile, attention_resources
 from .attention_tiles import choose_attention_tile
 from .matmul import MatmulTile
-from .operand_copies import stage_k_major
+from .operand_copies import stage_aligned, stage_k_major
 from .resources import MatmulOperands, TileResources, tile_resources
 from .streaming import stream_right_operand
 
@@ -24,6 +24,7 @@ __all__ = [
     "TileResources",
     "attention_resources",
     "choose_attention_tile",
+    "stage_aligned",
     "stage_k_major",
     "stream_right_operand",
     "tile_resources",

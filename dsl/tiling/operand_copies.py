@@ -1,8 +1,10 @@
-"""Transposes an 8-bit operand once, in a kernel of its own, so that a product can read it along K.
+"""Copies an operand once, in a kernel of its own, into a layout that a large product reads faster.
 
-Matrix units take each lane's elements from neighbouring steps of the sum. GPUs can transpose 16-bit elements as they
-load a fragment, but must gather 8-bit ones a byte at a time, in every tile that uses them. That halves the rate of a
-product, while a transposed copy costs one pass over the operand.
+A copy costs one pass over the operand, while a product reads it again for every tile. Two layouts repay that:
+
+- **Contiguous along K**, for 8 bits. Matrix units take each lane's elements from neighbouring steps of the sum. GPUs
+  can transpose 16-bit elements as they load a fragment, but must gather 8-bit ones a byte at a time.
+- **Rows that start on whole vectors.** Otherwise a tile must load single elements.
 """
 
 from __future__ import annotations
@@ -12,9 +14,11 @@ from pumice.runtime.target import Target
 
 from ..frontend.func import Func
 from ..frontend.schedule import Schedule
-from ..frontend.sources import Source
+from ..frontend.sources import Input, Source
 from ..frontend.variables import Var
+from ..ir.expressions import IntConst, SizeRef
 from ..lower.describe.tile_shapes import matrix_unit
+from .streaming import can_stream, pays_to_copy
 
 # A thread reads a word from each of 16 rows, and writes four vectors. A workgroup has this many threads each way.
 _WORD_BYTES = 4
@@ -22,6 +26,7 @@ _THREADS = (8, 16)
 # The copy pays for its dispatch and its traffic only if the product is this large, and uses each element this often.
 _MIN_MULTIPLIES_PER_UNIT = 1 << 22
 _MIN_USES = 128
+_ALIGNING_THREADS = 128
 
 
 def stage_k_major(
@@ -44,3 +49,35 @@ def stage_k_major(
     copy.tile((k, last), blocks, threads, _THREADS).reorder(*others, *blocks, *threads, *own[::-1])
     copy.gpu_blocks(*others, *blocks).gpu_threads(*threads).unroll(own[1]).vectorize(own[0])
     return True
+
+
+def stage_aligned(
+    schedule: Schedule, target: Target, product: Func, operand: Source, *, elements: int, multiplies: int
+) -> bool:
+    """Has `product` read a copy of an argument in which each row starts on a whole vector, if that pays.
+
+    `elements` is the operand's likely size, and `multiplies` the product's. It returns whether there is now a copy.
+    """
+    dtype = operand.dtypes[0]
+    if not isinstance(operand, Input) or operand.ndim < 2 or matrix_unit(dtype, dtype, target) is None:
+        return False
+    lanes = CHUNK_BYTES // dtype.itemsize
+    if not _has_unaligned_rows(operand, lanes, target) or not pays_to_copy(target, elements, multiplies):
+        return False
+    axes, (lane, thread) = [Var(f"d{d}") for d in range(operand.ndim)], map(Var, ("lane", "thread"))
+    copy = schedule[schedule.stage(operand, product, axes, f"{product.name}_{operand.name}")].compute_root()
+    # The rows of a Func that is computed in vectors are padded to whole ones.
+    copy.split(axes[-1], axes[-1], lane, lanes, tail="round").fuse(axes[-2], axes[-1], axes[-1])
+    copy.split(axes[-1], axes[-1], thread, _ALIGNING_THREADS)
+    copy.gpu_blocks(*axes[:-2], axes[-1]).gpu_threads(thread).vectorize(lane)
+    return True
+
+
+def _has_unaligned_rows(operand: Input, lanes: int, target: Target) -> bool:
+    if operand.stride_nodes is not None or operand.extents is None:
+        return False  # With strides, each kernel has a variant for the calls that align them.
+    if isinstance(length := operand.extents[-1], IntConst):
+        return length.value > lanes and length.value % lanes != 0
+    # A named size is only guessed to be large, so the copy is risked only beside that of a streamed operand.
+    is_whole = isinstance(length, SizeRef) and length.dimension.multiple_of % lanes == 0
+    return not is_whole and can_stream(target, operand.dtypes[0])

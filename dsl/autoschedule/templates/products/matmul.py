@@ -20,7 +20,7 @@ from ....lower.describe.tile_shapes import before_widening, matrix_unit
 from ....tiling.candidates import MatmulConfig
 from ....tiling.cost_model import ranked_configs
 from ....tiling.integers import ceil_div, ceil_power, round_up
-from ....tiling.operand_copies import stage_k_major
+from ....tiling.operand_copies import stage_aligned, stage_k_major
 from ....tiling.resources import MatmulOperands, MatmulProblem
 from ...analysis.accesses import Access, largest
 from ...analysis.contractions import Contraction
@@ -43,6 +43,7 @@ class MatmulPlan(NamedTuple):
     k_axes: list[Axis]
     padded: int | None  # The extent to which the last of those is rounded up, if it is.
     streamed: StreamedFactor | None
+    staged_reads: list[Access]  # Those of the operands that reach the tile as they lie in memory.
 
 
 def plan_matmul(context: SchedulingContext, nest: FusedNest) -> MatmulPlan:
@@ -57,20 +58,23 @@ def plan_matmul(context: SchedulingContext, nest: FusedNest) -> MatmulPlan:
     padded = _padded_innermost_extent(context, k_axes)
     innermost = padded or sizes.extent(k_axes[-1])
     is_k_major = [read is None or context.layouts.contiguous_axis(read) in product.depth for read in reads]
+    staged_reads = []
     for side, read in enumerate(reads):
-        if read is not None and not is_k_major[side]:
-            is_k_major[side] = _transpose_once(context, nest, product, read, k_axes[-1])
+        if read is not None and not is_k_major[side] and _transpose_once(context, nest, product, read, k_axes[-1]):
+            is_k_major[side] = True
+        elif read is not None and not (streamed and streamed.side == side):
+            staged_reads.append(read)
     operands = describe_operands(context, nest, product, (is_k_major[0], is_k_major[1]))
     depth = sizes.count(k_axes[:-1]) * innermost
     are_arrays = all(isinstance(before_widening(factor), Call) for factor in product.factors)
     is_plain = are_arrays and [fixed_extent(axis) for axis in k_axes if fixed_extent(axis) != 1] == [depth]
     problem = MatmulProblem(*product.counts(sizes), depth, innermost, operands, is_plain)
-    return MatmulPlan(streamed.problem(problem) if streamed else problem, k_axes, padded, streamed)
+    return MatmulPlan(streamed.problem(problem) if streamed else problem, k_axes, padded, streamed, staged_reads)
 
 
 def schedule_matmul(context: SchedulingContext, nest: FusedNest) -> None:
     """Where no tile fits, or barriers are too dear for one, the product is scheduled as any other reduction."""
-    product, (problem, k_axes, padded, streamed) = nest.contraction, plan_matmul(context, nest)
+    product, (problem, k_axes, padded, streamed, staged_reads) = nest.contraction, plan_matmul(context, nest)
     assert product is not None
     configs = ranked_configs(problem, context.target, CONFIGS_TO_TUNE) if context.model.has_cheap_barriers else []
     if not configs:
@@ -80,6 +84,8 @@ def schedule_matmul(context: SchedulingContext, nest: FusedNest) -> None:
     )
     if streamed:
         streamed.lay_out(context, nest, k_axes, k_axes[-1])
+    for read in staged_reads:
+        _align_once(context, nest, product, read)
 
     loops, output_axes = context.loops(nest), context.layouts.output_axes(nest)
     k_loops = loops.over(k_axes)
@@ -114,18 +120,36 @@ def schedule_matmul(context: SchedulingContext, nest: FusedNest) -> None:
 
 def _transpose_once(context: SchedulingContext, nest: FusedNest, product: Contraction, read: Access, k: Axis) -> bool:
     """Has the product read a K-major copy of an 8-bit argument, if that pays. Other Funcs get that layout by voting."""
-    consumer, factors = nest.stage.function, [before_widening(factor) for factor in product.factors]
-    is_plain = any(isinstance(each, Call) and each.callee is read.func for each in factors)
-    is_read_once = sum(each.func is read.func for each in nest.accesses.reads) == 1
-    is_direct = consumer in context.graph.consumers[read.func] and factors[0].dtype is factors[1].dtype
     is_strided_along_k = k.var in read.indices[:-1] and not context.layouts.is_reordered(read.func)
-    if not (is_plain and is_read_once and is_direct and is_strided_along_k and isinstance(read.func.source, Input)):
+    if not is_strided_along_k or not _is_copyable(context, nest, product, read):
         return False
-    assert isinstance(consumer.source, Func)
+    consumer = nest.stage.function.source
+    assert isinstance(consumer, Func)
     return stage_k_major(
-        context.schedule, context.target, consumer.source, read.func.source, read.indices.index(k.var),
+        context.schedule, context.target, consumer, read.func.source, read.indices.index(k.var),
         elements=read.bytes // read.itemsize, multiplies=context.sizes.count(nest.axes),
     )  # fmt: skip
+
+
+def _align_once(context: SchedulingContext, nest: FusedNest, product: Contraction, read: Access) -> None:
+    """Has the product read a copy of an argument with padded rows, if that pays. Other Funcs are padded as they are."""
+    is_matrix = {axis.var for axis in nest.axes}.issuperset(index for index in read.indices if index.free)
+    if is_matrix and _is_copyable(context, nest, product, read):
+        consumer = nest.stage.function.source
+        assert isinstance(consumer, Func)
+        stage_aligned(
+            context.schedule, context.target, consumer, read.func.source,
+            elements=read.bytes // read.itemsize, multiplies=context.sizes.count(nest.axes),
+        )  # fmt: skip
+
+
+def _is_copyable(context: SchedulingContext, nest: FusedNest, product: Contraction, read: Access) -> bool:
+    """Whether a factor is nothing but this read of an argument, so that a `stage()` copy can take its place."""
+    factors = [before_widening(factor) for factor in product.factors]
+    is_plain = any(isinstance(each, Call) and each.callee is read.func for each in factors)
+    is_read_once = sum(each.func is read.func for each in nest.accesses.reads) == 1
+    is_direct = nest.stage.function in context.graph.consumers[read.func] and factors[0].dtype is factors[1].dtype
+    return is_plain and is_read_once and is_direct and isinstance(read.func.source, Input)
 
 
 def describe_operands(
