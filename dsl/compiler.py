@@ -125,11 +125,11 @@ class Built(NamedTuple):
     """A program, with what `explain` tells of how it was made."""
 
     program: Program
-    kernels: Sequence[KernelPlan]
+    kernel_plans: Sequence[KernelPlan]
     schedule: Schedule
 
     def descriptions(self) -> list[KernelDescription]:
-        return [each for kernel in self.kernels for each in descriptions_of(kernel)]
+        return [each for kernel in self.kernel_plans for each in descriptions_of(kernel)]
 
 
 def _build(requests: Sequence[BuildRequest], checked: bool) -> list[Built]:
@@ -174,7 +174,7 @@ def _build_one(request: BuildRequest, algorithm: Algorithm, layouts: ConstantLay
         result = lower(algorithm, chosen.directives, target, emit_kernel, checked, review)
         for message in result.warnings:
             warnings.warn(message, stacklevel=4)
-        return Built(result.program, result.kernels, chosen)
+        return Built(result.program, result.kernel_plans, chosen)
 
     if isinstance(scheduling, Schedule):
         return lowered(scheduling)

@@ -39,7 +39,7 @@ Review = Callable[[KernelDescription], str | None]
 
 class Lowered(NamedTuple):
     program: Program
-    kernels: Sequence[KernelPlan]  # one for each variant of each launch, in the plan's order
+    kernel_plans: Sequence[KernelPlan]  # one for each variant of each launch, in the plan's order
     warnings: Sequence[str]
 
 
@@ -65,7 +65,7 @@ def lower(
     )
     lower_launch = partial(run_launch_passes, program=program, review=review, dump=dump)
     compile_launches(program, lower_launch, compiler, in_one_process=dump is not None)
-    return Lowered(assemble(program, HostValues(compiler.sizes, parameters)), program.kernels, program.warnings)
+    return Lowered(assemble(program, HostValues(compiler.sizes, parameters)), program.kernel_plans, program.warnings)
 
 
 def make_plan(algorithm: Algorithm, target: Target, directives: Sequence[Directive], dump: Dump | None = None) -> Plan:

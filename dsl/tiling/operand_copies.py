@@ -62,7 +62,8 @@ def stage_aligned(
     if not isinstance(operand, Input) or operand.ndim < 2 or matrix_unit(dtype, dtype, target) is None:
         return False
     lanes = CHUNK_BYTES // dtype.itemsize
-    if not _has_unaligned_rows(operand, lanes, target) or not pays_to_copy(target, elements, multiplies):
+    has_room = 2 * elements * dtype.itemsize <= target.max_buffer_bytes  # Padding never doubles a long row.
+    if not (has_room and _has_unaligned_rows(operand, lanes, target) and pays_to_copy(target, elements, multiplies)):
         return False
     axes, (lane, thread) = [Var(f"d{d}") for d in range(operand.ndim)], map(Var, ("lane", "thread"))
     copy = schedule[schedule.stage(operand, product, axes, f"{product.name}_{operand.name}")].compute_root()

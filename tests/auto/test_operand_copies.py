@@ -61,3 +61,19 @@ def test_an_argument_with_strides_is_left_to_its_aligned_variant():
     a, b = pu.Input("a", pu.f16, (4096, 2001), strides=("pitch", 1)), pu.Input("b", pu.f16, (2001, 4095))
     total, sizes = linalg.Matmul(a, b).total, {"elements": 1 << 23, "multiplies": 1 << 35}
     assert [stage_aligned(pu.Schedule(), HOPPER, total, each, **sizes) for each in (a, b)] == [False, True]
+
+
+@pytest.mark.parametrize(
+    ("shape", "index", "is_copied"),
+    [
+        ((3, 4096, 2049), lambda i, k: (1, i, k), True),
+        ((4096, 2049, 9), lambda i, k: (i, k, 5), False),
+        ((512, 512, 2049), lambda i, k: (i, i, k), False),
+    ],
+)
+def test_a_copy_is_never_much_larger_than_what_is_read(shape, index, is_copied):
+    (i, j), k = pu.vars("i j"), pu.RVar("k", 2049)
+    a, b = pu.Input("a", pu.f16, shape), pu.Input("b", pu.f16, (2049, 8192))
+    total = pu.Func("total", (shape[1] if is_copied else shape[0], 8192))
+    total[i, j] = pu.sum(pu.cast(pu.f32, a[index(i, k)]) * pu.cast(pu.f32, b[k, j]), k)
+    assert any(buffer.name.endswith("_a") for buffer in pu.build(total, target=HOPPER).buffers) is is_copied

@@ -103,3 +103,23 @@ def test_workers_keep_checks_textures_and_packed_bindings_together(device, monke
     np.testing.assert_allclose(run(100, *data), pu.interpret(pipeline, 100, *data), rtol=1e-6)
     with pytest.raises(pu.CheckError, match="layer 5 is too large"):
         np.asarray(run(100, np.full(64, 150, np.float32), *data[1:]))
+
+
+def test_both_halves_of_a_swapped_fold_share_their_scratch_memory(device):
+    start, initial, out = pu.Input("start", pu.i32, (64,)), pu.Func("initial", (64,)), pu.Func("out", (64,))
+    doubled, following = pu.Func("doubled"), pu.Func("following", (64,))
+
+    def step(state):
+        doubled[x] = 2 * state[x % 64]
+        following[x] = doubled[x] + doubled[x + 1]
+        return following
+
+    initial[x] = start[x]
+    out[x] = pu.fold(pu.RVar("t", 3), initial, step)[x]
+    schedule = pu.Schedule()
+    schedule[following].split(x, xo, xi, 16).gpu_blocks(xo).gpu_threads(xi)
+    schedule[doubled].compute_at(following, xo).store_in("buffer")
+    compiled, data = pu.compile(out, schedule=schedule, device=device), np.arange(64, dtype=np.int32)
+    assert sum(hasattr(step, "steps") for step in compiled.program.steps) == 2
+    assert [buffer.name for buffer in compiled.program.buffers].count("doubled") == 1
+    np.testing.assert_array_equal(compiled(data), pu.interpret(out, data))

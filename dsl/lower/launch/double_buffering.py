@@ -76,6 +76,7 @@ def _uses_the_step(kernel: KernelPlan) -> bool:
 
 def _again(task: Task, swaps: Mapping[Buffer, Buffer]) -> Relaunch:
     if isinstance(task, Relaunch):
-        return replace(task, buffers={old: swaps.get(new, new) for old, new in task.buffers.items()})
+        buffers = {old: swaps.get(new, new) for old, new in task.buffers.items()}
+        return replace(task, buffers=buffers, shares_scratch_with=task)
     assert isinstance(task, Launch)
-    return Relaunch(task.name, task, {each: swaps.get(each, each) for each in task.touched})
+    return Relaunch(task.name, task, {each: swaps.get(each, each) for each in task.touched}, shares_scratch_with=task)

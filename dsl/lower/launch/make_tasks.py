@@ -34,7 +34,7 @@ from .update_order import ordered_roots
 
 def make_tasks(program: ProgramIR) -> None:
     program.tasks = _TaskMaker(program).tasks()
-    program.kernels = [each for launch in launches_in(program.tasks) for each in launch.plans]
+    program.kernel_plans = [each for launch in launches_in(program.tasks) for each in launch.plans]
 
 
 def _reads_only_what_it_writes(nest: LoopNest, function: Function) -> bool:

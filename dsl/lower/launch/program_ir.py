@@ -25,5 +25,5 @@ class ProgramIR:
     context: KernelContext
     requirements: list[Requirement]
     tasks: list[Task] = field(default_factory=list)
-    kernels: list[KernelPlan] = field(default_factory=list)  # of every dispatch, duplicates included
+    kernel_plans: list[KernelPlan] = field(default_factory=list)  # of every launch, duplicates included
     warnings: list[str] = field(default_factory=list)

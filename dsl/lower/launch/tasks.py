@@ -80,6 +80,8 @@ class Relaunch:
     name: str
     original: Launch | CompiledLaunch
     buffers: Mapping[Buffer, Buffer]
+    # An earlier task that never runs beside this one, and whose scratch memory it uses. Otherwise it gets its own.
+    shares_scratch_with: Launch | Relaunch | None = None
 
     @cached_property
     def touched(self) -> list[Buffer]:
@@ -144,15 +146,18 @@ def launches_in(tasks: Iterable[Task]) -> Iterator[Launch]:
 def map_launches(tasks: Sequence[Task], change: Callable[[Launch], Sequence[Task]]) -> list[Task]:
     """Replaces each launch with the tasks that `change` gives. Its relaunches become the same, on their own buffers."""
     results: dict[Task, Sequence[Task]] = {}
+    scratch: dict[Task, Mapping[Buffer, Buffer]] = {}
 
     def mapped(tasks: Sequence[Task]) -> Iterator[Task]:
         for task in tasks:
             match task:
                 case Launch():
-                    results[task] = change(task)
+                    results[task], scratch[task] = change(task), {}
                     yield from results[task]
                 case Relaunch():
-                    yield from _on_other_buffers(results[task.original], task)
+                    result, owner = results[task.original], task.shares_scratch_with
+                    scratch[task] = scratch[owner] if owner else _new_scratch(result, task)
+                    yield from _on_other_buffers(result, task.name, {**task.buffers, **scratch[task]})
                 case HostLoop():
                     yield replace(task, tasks=tuple(mapped(task.tasks)))
                 case _:
@@ -161,18 +166,21 @@ def map_launches(tasks: Sequence[Task], change: Callable[[Launch], Sequence[Task
     return list(mapped(tasks))
 
 
-def _on_other_buffers(tasks: Sequence[Task], relaunch: Relaunch) -> Iterator[Task]:
-    """A buffer that the relaunch has no replacement for is the tasks' scratch memory, and gets a new one."""
-    new = dict(relaunch.buffers)
-    for task in tasks:
-        shared = task.also_writes if isinstance(task, CompiledLaunch) else ()
-        new |= {old: old if old in shared else replace(old) for old in task.touched if old not in new}
+def _new_scratch(tasks: Sequence[Task], relaunch: Relaunch) -> dict[Buffer, Buffer]:
+    """A buffer that the relaunch has no replacement for is the tasks' scratch memory, unless all launches share it."""
+    known = {buffer for task in tasks if isinstance(task, CompiledLaunch) for buffer in task.also_writes}
+    known.update(relaunch.buffers)
+    return {old: replace(old) for task in tasks for old in task.touched if old not in known}
+
+
+def _on_other_buffers(tasks: Sequence[Task], name: str, replacements: Mapping[Buffer, Buffer]) -> Iterator[Task]:
+    new = {old: replacements.get(old, old) for task in tasks for old in task.touched}
     for task in tasks:
         if isinstance(task, Transfer):
             yield Transfer(tuple(c._replace(source=new[c.source], destination=new[c.destination]) for c in task.copies))
         else:
             assert isinstance(task, CompiledLaunch)
-            yield Relaunch(relaunch.name, task, new)
+            yield Relaunch(name, task, new)
 
 
 def in_waves(tasks: Sequence[Task]) -> list[list[Task]]:

@@ -133,7 +133,10 @@ def _transpose_once(context: SchedulingContext, nest: FusedNest, product: Contra
 
 def _align_once(context: SchedulingContext, nest: FusedNest, product: Contraction, read: Access) -> None:
     """Has the product read a copy of an argument with padded rows, if that pays. Other Funcs are padded as they are."""
-    is_matrix = {axis.var for axis in nest.axes}.issuperset(index for index in read.indices if index.free)
+    # The copy covers the box around what is read, which is no larger only if each axis of the product is one index.
+    moving = [index for index in read.indices if index.free]
+    is_matrix = len(moving) == len({axis.var for axis in nest.axes}.intersection(moving))
+    is_matrix &= any(index.free for index in read.indices[-1:])
     if is_matrix and _is_copyable(context, nest, product, read):
         consumer = nest.stage.function.source
         assert isinstance(consumer, Func)
