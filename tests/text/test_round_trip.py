@@ -91,6 +91,24 @@ def random_case(seed):
     return namespace["pipeline"], namespace["s"]
 
 
+@pytest.mark.parametrize("is_also_summed", [False, True])
+def test_a_ragged_start_is_added_once_where_a_gradient_reads_the_reduction(is_also_summed):
+    values, starts, row = pu.Input("values", pu.f32, (12,)), pu.Input("starts", pu.i32, (2,)), pu.Var("row")
+    k, rows = pu.RVar("k", 3 + row, start=pu.clamp(starts[row], 0, 8), max=4), pu.RVar("rows", 2)
+    squashed, sums, loss = pu.Func("squashed"), pu.Func("sums", (2,)), pu.Func("loss")
+    squashed[row] = pu.tanh(pu.sum(values[k], k))
+    sums[row] = pu.sum(values[k], k)
+    loss[()] = pu.sum(squashed[rows], rows)
+    pipeline = pu.Pipeline("slopes", [values, starts], [pu.grad(loss, values), *([sums] if is_also_summed else [])])
+    data, expected = np.linspace(-0.5, 0.6, 12, dtype=np.float32), np.zeros(12)
+    for run in slice(1, 4), slice(6, 10):
+        expected[run] = 1 - np.tanh(data[run].sum()) ** 2
+    found = pu.interpret(pu.parse(pu.to_text(pipeline))[0], data, np.array([1, 6], np.int32))
+    np.testing.assert_allclose(found[0], expected, rtol=1e-5)
+    if is_also_summed:
+        np.testing.assert_allclose(found[1], [data[1:4].sum(), data[6:10].sum()], rtol=1e-5)
+
+
 def test_a_ragged_start_that_nothing_uses():
     counts, starts, y = pu.Input("counts", pu.i32, (4,)), pu.constant(np.arange(4, dtype=np.int32)), pu.Var("y")
     out = pu.Func("out", (4,))

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import partial
 
 from pumice.runtime.dtypes import i32
@@ -62,11 +62,14 @@ class _PipelineWriter:
         self._parents = {func.parent for func in self._funcs if func not in self._spelled_out}
         self._outputs = set(pipeline.outputs)
         self._folds = list(dict.fromkeys(func.fold for func in self._funcs if func.fold))
-        axes = {axis for func in self._funcs for definition in func.definitions for axis in definition.rvars}
-        ragged = ragged_rvars(node for func in self._funcs for each in func.written for node in each.expressions)
-        axes = axes.difference(rvar.counter for rvar in ragged).union(r for r in ragged if self._has_all_of(r.extent))
+        axes = _axes_of(self._funcs)
+        written = [each for func in self._funcs for each in self._written(func)]
+        ragged = ragged_rvars(node for each in written for node in each.expressions)
+        # A ragged RVar stands for its counter, except in a Func that is spelled out, whose indices add the start.
+        axes -= {rvar.counter for rvar in ragged} - _axes_of(self._spelled_out)
+        axes |= {rvar for rvar in ragged if self._has_all_of(rvar.extent)}
         self._axes = sorted(axes | {fold.axis for fold in self._folds}, key=lambda axis: axis.serial)
-        indices = [index for func in self._funcs for definition in self._written(func) for index in definition.indices]
+        indices = [index for definition in written for index in definition.indices]
         arguments = [argument.name for argument in pipeline.inputs]
         namer = Namer([*self._names.values(), *pipeline.sizes, *arguments, *self._shared_names])
         self._symbols: dict[Node, str] = {
@@ -224,3 +227,7 @@ class _PipelineWriter:
         self._add(f"yield {', '.join(spelling(self._names[func]) for func in results)}")
         self._expressions.indent = self._expressions.indent.removeprefix("    ")
         self._add("}")
+
+
+def _axes_of(funcs: Iterable[Func]) -> set[RVarRef]:
+    return {axis for func in funcs for definition in func.definitions for axis in definition.rvars}
