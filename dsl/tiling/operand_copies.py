@@ -18,7 +18,7 @@ from ..frontend.sources import Input, Source
 from ..frontend.variables import Var
 from ..ir.expressions import IntConst, SizeRef
 from ..lower.describe.tile_shapes import matrix_unit
-from .streaming import can_stream, pays_to_copy
+from .streaming import can_stream
 
 # A thread reads a word from each of 16 rows, and writes four vectors. A workgroup has this many threads each way.
 _WORD_BYTES = 4
@@ -26,6 +26,8 @@ _THREADS = (8, 16)
 # The copy pays for its dispatch and its traffic only if the product is this large, and uses each element this often.
 _MIN_MULTIPLIES_PER_UNIT = 1 << 22
 _MIN_USES = 128
+# The same limits for padding rows, which gains less.
+_MIN_MULTIPLIES_PER_UNIT_TO_ALIGN, _MIN_USES_TO_ALIGN = 1 << 23, 256
 _ALIGNING_THREADS = 128
 
 
@@ -63,7 +65,10 @@ def stage_aligned(
         return False
     lanes = CHUNK_BYTES // dtype.itemsize
     has_room = 2 * elements * dtype.itemsize <= target.max_buffer_bytes  # Padding never doubles a long row.
-    if not (has_room and _has_unaligned_rows(operand, lanes, target) and pays_to_copy(target, elements, multiplies)):
+    is_large = multiplies >= max(
+        _MIN_USES_TO_ALIGN * elements, _MIN_MULTIPLIES_PER_UNIT_TO_ALIGN * target.compute_units
+    )
+    if not (has_room and is_large and _has_unaligned_rows(operand, lanes, target)):
         return False
     axes, (lane, thread) = [Var(f"d{d}") for d in range(operand.ndim)], map(Var, ("lane", "thread"))
     copy = schedule[schedule.stage(operand, product, axes, f"{product.name}_{operand.name}")].compute_root()

@@ -7,7 +7,7 @@ import pumice as pu
 import pytest
 from auto.test_convolutions import needs_matrix_units
 from pumice.apps import linalg
-from pumice.tiling import stage_aligned, streaming
+from pumice.tiling import operand_copies, stage_aligned
 
 HOPPER, RDNA3 = pu.Target.named("nvidia-hopper"), pu.Target.named("amd-rdna3")
 WHOLE_VECTORS = pu.Size("K", multiple_of=8)
@@ -42,8 +42,8 @@ def test_only_a_large_product_on_matrix_units_pads_its_arguments(target, dtype, 
 @pytest.mark.parametrize("is_transposed", [False, True])
 def test_the_padding_never_reaches_a_sum(device, monkeypatch, is_written, is_transposed):
     needs_matrix_units(device)
-    monkeypatch.setattr(streaming, "_MULTIPLIES_PER_UNIT_TO_COPY", 0)
-    monkeypatch.setattr(streaming, "_MIN_USES", 0)
+    monkeypatch.setattr(operand_copies, "_MIN_MULTIPLIES_PER_UNIT_TO_ALIGN", 0)
+    monkeypatch.setattr(operand_copies, "_MIN_USES_TO_ALIGN", 0)
     target = replace(device.target, is_cpu=False, family="amd-rdna3", calibration=None, max_shared_bytes=4 << 10)
     random = np.random.default_rng(0)
     left, right = (random.integers(-2, 3, shape).astype(np.float16) for shape in ((2, 21, 43), (43, 27)))

@@ -26,6 +26,7 @@ from .access import Iteration
 from .barriers import joined
 from .distributed import DistributedStorage
 from .long_sums import summed_in_f32, with_bounded_error
+from .steady_state import with_steady_state
 from .tile_epilogue import register_epilogue, staged_epilogue
 from .tile_main_loops import staged_main_loop, staged_main_loop_two_ahead
 from .tile_occupancy import MIN_K_TILES_TO_FETCH_TWO, TileOccupancy
@@ -39,6 +40,9 @@ _SMALL_STAGING_BYTES = 10 << 10
 # An epilogue of this many operations and loads, such as a GELU, is not unrolled over a whole tile.
 _HEAVY_EPILOGUE_NODES = 11
 _SHORT_SUM, _LARGE_TILE_SUMS = 1024, 32  # The second is for each thread.
+
+# A steady state doubles the code of the main loop, which only a tile with this many sums in a thread repays.
+_SUMS_FOR_STEADY_STATE = 64
 
 
 def emit_tile(tile: PlacedTile) -> Body:
@@ -65,7 +69,7 @@ def _operand_buffers(tile: PlacedTile) -> int:
 
 
 def _streamed_tile(tile: PlacedTile, left: LoadedOperand, right: StreamedOperand) -> Body:
-    instance, memory, function = tile.instance, tile.memory, tile.instance.nest.stage.function
+    instance, function = tile.instance, tile.instance.nest.stage.function
     _, k_tiles, row, column, _ = TileLoops.of(instance)
     product = MatrixProduct(right.shape, instance.group.rank, function.name, function.dtypes[0])
 
@@ -82,8 +86,15 @@ def _streamed_tile(tile: PlacedTile, left: LoadedOperand, right: StreamedOperand
             _epilogue_through_shared(tile, product, _occupancy(tile, product, left), finish, right.order),
         )
     loop = StreamedMainLoop(k_tiles, left, right, product, _operand_buffers(tile)).emit(early_loads)
-    loop = with_bounded_error(loop, summed_in_f32(instance.nest.stage, (product.accumulator,)), instance, memory)
-    return joined((product.start_at_zero(), loop, end))
+    return joined((product.start_at_zero(), _for_any_length(loop, tile, product), end))
+
+
+def _for_any_length(main_loop: Body, tile: PlacedTile, product: ScalarProduct) -> Body:
+    """A very long sum gets second accumulators. In any other, a large tile gets a steady state."""
+    instance, memory = tile.instance, tile.memory
+    if memory.kernel.wide_sums_are_short and int(product.totals.size) >= _SUMS_FOR_STEADY_STATE:
+        return with_steady_state(main_loop)
+    return with_bounded_error(main_loop, summed_in_f32(instance.nest.stage, (product.accumulator,)), instance, memory)
 
 
 def _has_heavy_epilogue(tile: PlacedTile) -> bool:
@@ -163,8 +174,7 @@ def _staged_tile(tile: PlacedTile, shape: TileShape, a: Node, b: Node) -> tuple[
         loop = staged_main_loop_two_ahead(k_tiles, left, right, product)
     else:
         loop = staged_main_loop(k_tiles, left, right, product, buffers, occupancy.target.model)
-    loop = with_bounded_error(loop, summed_in_f32(nest.stage, (product.accumulator,)), instance, memory)
-    return joined((start, loop, end)), uses_shared
+    return joined((start, _for_any_length(loop, tile, product), end)), uses_shared
 
 
 def _epilogue_through_shared(
