@@ -9,6 +9,9 @@ A copy costs one pass over the operand, while a product reads it again for every
 
 from __future__ import annotations
 
+from math import gcd
+
+from pumice.runtime.dtypes import f16
 from pumice.runtime.format.program import CHUNK_BYTES
 from pumice.runtime.target import Target
 
@@ -64,11 +67,12 @@ def stage_aligned(
     if not isinstance(operand, Input) or operand.ndim < 2 or matrix_unit(dtype, dtype, target) is None:
         return False
     lanes = CHUNK_BYTES // dtype.itemsize
+    alignment = _row_alignment(operand, lanes, target)
+    # The wider the loads that the rows allow already, the less each use gains.
+    is_reused = multiplies >= _MIN_USES_TO_ALIGN * alignment * elements
+    is_large = multiplies >= _MIN_MULTIPLIES_PER_UNIT_TO_ALIGN * target.compute_units
     has_room = 2 * elements * dtype.itemsize <= target.max_buffer_bytes  # Padding never doubles a long row.
-    is_large = multiplies >= max(
-        _MIN_USES_TO_ALIGN * elements, _MIN_MULTIPLIES_PER_UNIT_TO_ALIGN * target.compute_units
-    )
-    if not (has_room and is_large and _has_unaligned_rows(operand, lanes, target)):
+    if alignment == lanes or not (is_reused and is_large and has_room):
         return False
     axes, (lane, thread) = [Var(f"d{d}") for d in range(operand.ndim)], map(Var, ("lane", "thread"))
     copy = schedule[schedule.stage(operand, product, axes, f"{product.name}_{operand.name}")].compute_root()
@@ -79,11 +83,13 @@ def stage_aligned(
     return True
 
 
-def _has_unaligned_rows(operand: Input, lanes: int, target: Target) -> bool:
+def _row_alignment(operand: Input, lanes: int, target: Target) -> int:
+    """How many elements every row's start is a multiple of. It gives `lanes` for rows that should be left alone."""
     if operand.stride_nodes is not None or operand.extents is None:
-        return False  # With strides, each kernel has a variant for the calls that align them.
+        return lanes  # With strides, each kernel has a variant for the calls that align them.
     if isinstance(length := operand.extents[-1], IntConst):
-        return length.value > lanes and length.value % lanes != 0
-    # A named size is only guessed to be large, so the copy is risked only beside that of a streamed operand.
-    is_whole = isinstance(length, SizeRef) and length.dimension.multiple_of % lanes == 0
-    return not is_whole and can_stream(target, operand.dtypes[0])
+        return gcd(length.value, lanes) if length.value > lanes else lanes
+    # A call may well align a named size. The copy is known to pay even then only on the GPUs that stream operands.
+    if not can_stream(target, f16):
+        return lanes
+    return gcd(length.dimension.multiple_of, lanes) if isinstance(length, SizeRef) else 1

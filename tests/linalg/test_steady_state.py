@@ -21,7 +21,7 @@ def main_loops(text):
     return [loop.split("\n") for loop in kernel.split("for slab")[1:]]
 
 
-@pytest.mark.parametrize("dtype", [pu.f16, pu.bf16, pu.f32, pu.i8])
+@pytest.mark.parametrize("dtype", [pu.f16, pu.f32])
 def test_the_first_loop_never_tests_its_step(dtype):
     a, b = pu.Input("a", dtype, (4096, "K")), pu.Input("b", dtype, ("K", 4096))
     product = Matmul(a, b)
@@ -37,7 +37,7 @@ def test_the_first_loop_never_tests_its_step(dtype):
 
 @pytest.mark.parametrize(
     ("dtype", "buffers", "is_streamed"),
-    [(pu.f32, 1, False), (pu.f32, 2, False), (pu.f16, 1, False), (pu.f16, 1, True), (pu.f16, 2, True)],
+    [(pu.f32, 1, False), (pu.f32, 2, False), (pu.f16, 1, True), (pu.f16, 2, True)],
 )
 @pytest.mark.parametrize("splits", [1, pytest.param(3, marks=pytest.mark.slow)])
 def test_every_depth_around_the_end_of_the_steady_state(device, monkeypatch, dtype, buffers, is_streamed, splits):

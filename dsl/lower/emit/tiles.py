@@ -86,13 +86,13 @@ def _streamed_tile(tile: PlacedTile, left: LoadedOperand, right: StreamedOperand
             _epilogue_through_shared(tile, product, _occupancy(tile, product, left), finish, right.order),
         )
     loop = StreamedMainLoop(k_tiles, left, right, product, _operand_buffers(tile)).emit(early_loads)
-    return joined((product.start_at_zero(), _for_any_length(loop, tile, product), end))
+    return joined((product.start_at_zero(), _for_any_length(loop, tile, product, wants_steady_state=True), end))
 
 
-def _for_any_length(main_loop: Body, tile: PlacedTile, product: ScalarProduct) -> Body:
-    """A very long sum gets second accumulators. In any other, a large tile gets a steady state."""
+def _for_any_length(main_loop: Body, tile: PlacedTile, product: ScalarProduct, wants_steady_state: bool) -> Body:
+    """A very long sum gets second accumulators. In any other, a large tile may get a steady state."""
     instance, memory = tile.instance, tile.memory
-    if memory.kernel.wide_sums_are_short and int(product.totals.size) >= _SUMS_FOR_STEADY_STATE:
+    if wants_steady_state and memory.kernel.wide_sums_are_short and int(product.totals.size) >= _SUMS_FOR_STEADY_STATE:
         return with_steady_state(main_loop)
     return with_bounded_error(main_loop, summed_in_f32(instance.nest.stage, (product.accumulator,)), instance, memory)
 
@@ -174,7 +174,9 @@ def _staged_tile(tile: PlacedTile, shape: TileShape, a: Node, b: Node) -> tuple[
         loop = staged_main_loop_two_ahead(k_tiles, left, right, product)
     else:
         loop = staged_main_loop(k_tiles, left, right, product, buffers, occupancy.target.model)
-    return joined((start, _for_any_length(loop, tile, product), end)), uses_shared
+    # A tile that stages both operands for matrix units gains little from a steady state, and may lose by its length.
+    loop = _for_any_length(loop, tile, product, wants_steady_state=shape.unit is None)
+    return joined((start, loop, end)), uses_shared
 
 
 def _epilogue_through_shared(
