@@ -18,11 +18,12 @@ from math import prod
 
 from pumice.runtime.format.program import CHUNK_BYTES
 
+from ...frontend.variables import Var
 from ...ir import index as ix
 from ...ir.bounds import Bounds, Interval, union
 from ...ir.node import Node
 from ...ir.prover import upper_bound
-from ...lower.analysis.algorithm import Function
+from ...lower.analysis.algorithm import Axis, Function
 from ...tiling.integers import ceil_div
 from ..analysis.estimates import point_bytes
 from ..analysis.graph import is_accumulation, is_external
@@ -130,11 +131,9 @@ def _add_producers(context: SchedulingContext, consumer: FusedNest, kernel: Sten
             if not region:
                 continue
             extents = [max(upper_bound(span.extent), 1) for span in region]
-            size = prod(extents[:-1]) * (extents[-1] + _ROW_PADDING) * point_bytes(func)
-            passes, in_use = (
-                planes * prod(extents[:-2]) / prod(sizes.shape(func)[:-2]),
-                1 - (free_bytes - size) / budget,
-            )
+            stored, whole = ([each[d] for d in context.layouts.order(func)] for each in (extents, sizes.shape(func)))
+            size = prod(stored[:-1]) * (stored[-1] + _ROW_PADDING) * point_bytes(func)
+            passes, in_use = planes * prod(stored[:-2]) / prod(whole[:-2]), 1 - (free_bytes - size) / budget
             if size <= free_bytes and _pays(context, producer, tiles * prod(extents), passes, in_use):
                 producer.fused_into, kernel.producers[producer] = consumer, extents
                 free_bytes -= size
@@ -200,19 +199,25 @@ def schedule_stencils(context: SchedulingContext, consumer: FusedNest, kernel: S
     for producer, extents in kernel.producers.items():
         own = context.loops(producer)
         own.current[: len(extents)] = [LoopVar(loop.name, extent, False) for loop, extent in zip(own.current, extents)]
-        context.schedule[producer.output.source].compute_at(loops.stage, level.var).store_in("shared")
-        tile = _choose_producer_tile(context, consumer, producer, own, prod(kernel.shape.workgroup))
+        shared = context.schedule[producer.output.source].compute_at(loops.stage, level.var).store_in("shared")
+        # Its threads and its storage follow the order that it would have in memory, such as channels last.
+        order = context.layouts.order(producer.output)
+        axes = [next(axis for axis in producer.pure_axes if axis.var is producer.indices[d]) for d in order]
+        if context.layouts.is_reordered(producer.output):
+            shared.reorder_storage(*[Var(producer.output.axis_names[d]) for d in order])
+        tile = _choose_producer_tile(context, consumer, producer, axes, own, prod(kernel.shape.workgroup))
         inner = [own.split(own[axis], n, f"{axis.name}_inner")[1] for axis, n in tile.items() if n > 1]
-        lanes = [inner.pop()] if tile[producer.pure_axes[-1]] > 1 else []
+        lanes = [inner.pop()] if tile[axes[-1]] > 1 else []
         serial, unrolled = unroll_reduction(context, producer, own, prod(tile.values()))
-        own.bind([], own.over(producer.pure_axes), serial, [*unrolled, *inner], lanes)
+        own.bind([], own.over(axes), serial, [*unrolled, *inner], lanes)
 
 
 def _choose_producer_tile(
-    context: SchedulingContext, consumer: FusedNest, producer: FusedNest, loops: StageLoops, threads: int
-) -> ThreadTile:
+    context: SchedulingContext, consumer: FusedNest, producer: FusedNest, axes: list[Axis], loops: StageLoops,
+    threads: int,
+) -> ThreadTile:  # fmt: skip
     """A thread takes one vector of a producer at a time, or several rows of it if they share many of their reads."""
-    axes, cost = producer.pure_axes, ThreadCost(context, producer)
+    cost = ThreadCost(context, producer)
     lanes = min(context.vector_width(producer, axes[-1]), 4)
     vector = {axes[-1]: lanes}
     if len(axes) == 1 or cost.loads_per_point(vector | {axes[-2]: 4}) >= 0.7 * cost.loads_per_point(vector):
