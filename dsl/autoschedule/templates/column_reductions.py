@@ -10,6 +10,8 @@ A workgroup is a rectangle. It is a few columns wide, and the threads down each 
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 from ...tiling.integers import ceil_div, ceil_power, floor_power
 from ..analysis.loop_nests import FusedNest
 from ..choices import Decision
@@ -20,9 +22,12 @@ from .row_reductions import MAX_UNROLLED_ROUNDS, choose_splits
 
 def schedule_column_reduction(
     context: SchedulingContext, nest: FusedNest, loops: StageLoops, pure: list[LoopVar], per_thread: list[LoopVar],
-    reduction: list[LoopVar], lanes: int,
+    reduction: list[LoopVar], lanes: int, runs: Sequence[LoopVar] = (),
 ) -> None:  # fmt: skip
-    """Each thread runs the `per_thread` loops in full, and takes `lanes` neighbours along the last of `pure`."""
+    """Each thread runs the `per_thread` loops in full, and takes `lanes` neighbours along the last of `pure`.
+
+    `runs` are further reduction loops, which are short and contiguous. Each thread runs those in full too.
+    """
     outer, lane = loops.split_lanes(pure[-1], lanes)
     columns, steps = loops.fuse([*pure[:-1], outer], "columns"), loops.fuse(reduction, "steps")
     height, width = _choose_workgroup(context, nest, columns.extent, steps.extent, lanes)
@@ -30,17 +35,21 @@ def schedule_column_reduction(
     splits = choose_splits(context, nest, block.extent, ceil_div(steps.extent, height))
     rounds, thread = loops.split(steps, height, "thread", "round")
 
-    def bind(stage: StageLoops, blocks: list[LoopVar], thread: LoopVar, rounds: LoopVar) -> None:
+    def bind(
+        stage: StageLoops, blocks: list[LoopVar], thread: LoopVar, rounds: LoopVar, runs: Sequence[LoopVar]
+    ) -> None:
         is_short = rounds.is_fixed and rounds.extent <= MAX_UNROLLED_ROUNDS
         serial, unrolled = ([], [rounds]) if is_short else stage.split_if_needed(rounds, 4, "burst")
-        stage.bind(blocks, [thread, column], serial, [*unrolled, *per_thread], lane)
+        inner, vectorized = (lane, runs) if runs else ([], lane)
+        stage.bind(blocks, [thread, column], serial, [*unrolled, *per_thread, *inner], vectorized)
 
     if splits > 1:
         rounds, split = loops.split(rounds, splits, "piece")
         partial, part = loops.rfactor_to_kernel(split)
-        bind(partial, [part, block], thread, rounds)
+        bind(partial, [part, block], thread, rounds, runs)
+        runs = ()
         rounds, thread = loops.split(split, min(context.machine.max_threads // width, ceil_power(splits / 4)), "merger")
-    bind(loops, [block], thread, rounds)
+    bind(loops, [block], thread, rounds, runs)
 
 
 def _choose_workgroup(

@@ -10,7 +10,11 @@ second kernel merges their partial results.
 
 from __future__ import annotations
 
+from math import gcd
+
+from ...ir import index as ix
 from ...lower.analysis.algorithm import Axis
+from ..analysis.estimates import fixed_extent
 from ..analysis.loop_nests import FusedNest
 from ..choices import Decision
 from .column_reductions import schedule_column_reduction, schedule_without_barriers
@@ -22,6 +26,9 @@ from .thread_tiles import is_unrolled_window, split_off_channels
 from .windows import match_window, schedule_window
 
 _BARRIER_OPERATIONS = 256  # A thread does this many operations in less time than a barrier takes.
+_SECTOR_BYTES = 32
+_RUN_ELEMENTS = 8  # A thread takes enough short runs to load about this many neighbours.
+_MIN_POINTS_PER_UNIT_FOR_RUNS = 8192  # In a smaller array, wasted loads cost less than a second kernel may.
 
 
 def schedule_reduction(context: SchedulingContext, nest: FusedNest) -> None:
@@ -36,6 +43,10 @@ def schedule_reduction(context: SchedulingContext, nest: FusedNest) -> None:
 
     loops, axes = context.loops(nest), context.layouts.output_axes(nest)
     reduction = loops.over(context.reduction_order(nest))
+    if row_axis is not None and (groups := _axis_of_short_runs(context, nest, row_axis)):
+        run, lanes = reduction.pop(), max(_RUN_ELEMENTS // sizes.extent(row_axis), 1)
+        pure = loops.over(sorted(axes, key=lambda axis: axis is groups))
+        return schedule_column_reduction(context, nest, loops, pure, [], reduction, gcd(lanes, pure[-1].extent), [run])
     if row_axis is None and not context.model.has_cheap_barriers:
         return schedule_without_barriers(context, loops, loops.over(axes), reduction)
     if row_axis is not None or not axes:
@@ -52,6 +63,26 @@ def schedule_reduction(context: SchedulingContext, nest: FusedNest) -> None:
     axes = sorted(axes, key=lambda axis: axis is innermost)
     pure, per_thread = _results_per_thread(context, nest, loops, axes, axes[:-1] if lanes > 1 else axes)
     return schedule_column_reduction(context, nest, loops, pure, per_thread, reduction, lanes)
+
+
+def _axis_of_short_runs(context: SchedulingContext, nest: FusedNest, row_axis: Axis) -> Axis | None:
+    """The pure axis whose results take turns along each row in memory, if each has less than a sector of it.
+
+    A group norm with its channels last is the usual case: `sum(x[pixel, 4*group + r], pixel, r)`. A workgroup that took
+    one result would use a small part of each sector that it loads.
+    """
+    sizes, read, run = context.sizes, nest.accesses.largest_read, fixed_extent(row_axis)
+    assert read is not None
+    if not run or run * read.itemsize >= _SECTOR_BYTES or context.reduction_order(nest)[-1] is not row_axis:
+        return None
+    is_long = sizes.count(nest.reduction_axes) >= run * MIN_ROW_LENGTH
+    is_large = sizes.count(nest.axes) >= _MIN_POINTS_PER_UNIT_FOR_RUNS * context.machine.compute_units
+    if not (is_long and is_large and context.model.has_cheap_barriers):
+        return None
+    if context.is_tuned(nest, Decision.THREADS_PER_ROW):  # Such a record was measured with a workgroup for each row.
+        return None
+    index = read.indices[context.layouts.order(read.func)[-1]]
+    return next((axis for axis in nest.pure_axes if ix.coefficient_of(index, axis.var) == run), None)
 
 
 def _suits_serial_loops(context: SchedulingContext, nest: FusedNest, channels: Axis | None) -> bool:
