@@ -21,6 +21,7 @@ _SUBGROUP_REGISTERS = 32 * 160  # The most that a subgroup spends on its queries
 _MATRIX_UNIT_TILES = {
     AttentionTile(4, 128): 1024,
     AttentionTile(4, 64): 32,
+    AttentionTile(3, 48): 256,
     AttentionTile(2, 32): 0,
     AttentionTile(1, 16): 0,
 }

@@ -150,3 +150,12 @@ def test_the_gradient_for_the_queries_needs_no_schedule(device, normal):
     expected = weights * (gains - (weights * gains).sum(-1, keepdims=True)) @ key / 4
     np.testing.assert_allclose(pu.compile(gradient, device=device)(*arrays), expected, rtol=0, atol=0.01)
     assert pu.build(gradient, target="nvidia-hopper").kernels
+
+
+@pytest.mark.parametrize(
+    ("batch", "queries", "causal", "rows"),
+    [(256, 257, False, 48), (256, 257, True, 64), (256, 197, False, 64), (2048, 30, False, 32), (12, 257, False, 32)],
+)
+def test_the_automatic_tile_has_48_rows_only_where_that_saves_padding(batch, queries, causal, rows):
+    out = Attention(*[pu.Input(name, pu.f16, (batch, queries, 64)) for name in "qkv"], causal=causal).out
+    assert f"({rows}, 32, 64)" in pu.autoschedule(out, target="nvidia-hopper").to_text(out)

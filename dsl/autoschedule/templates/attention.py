@@ -22,13 +22,13 @@ from ...frontend.func import Func
 from ...frontend.variables import Var
 from ...ir import index as ix
 from ...ir.expressions import Call, Const, calls_in
-from ...ir.node import Node
+from ...ir.node import Node, Op
 from ...lower.analysis.algorithm import Axis, FoldLoop, Function, Stage
 from ...lower.analysis.factors import two_factors
 from ...lower.describe.tile_shapes import before_widening
 from ...tiling.attention import AttentionForm, AttentionSchedule, AttentionShape, AttentionTile, attention_resources
 from ...tiling.attention_tiles import candidate_tiles
-from ...tiling.integers import ceil_div
+from ...tiling.integers import ceil_div, round_up
 from ..analysis.contractions import is_sum_of_products
 from ..analysis.estimates import fixed_extent
 from ..analysis.graph import FuncGraph, accumulates, is_external
@@ -39,6 +39,7 @@ _MAX_COLUMNS = 256
 _TYPICAL_TILE_ROWS = 32
 _MAX_UNDERUSE = 32
 _FEW_ROWS = 8
+_USUAL_TILE, _SHORTER_TILE, _LESS_PADDING = AttentionTile(4, 64), AttentionTile(3, 48), 0.9
 
 
 class OperandCopy(NamedTuple):
@@ -257,10 +258,23 @@ def _best_tile(graph: FuncGraph, found: AttentionFold, tiles: dict[AttentionTile
     """The largest tile that is more than half full, and that leaves every compute unit enough work."""
     *batch, rows, _ = graph.sizes.shape(found.output)
     rows_per_unit = prod(batch) * rows / graph.machine.compute_units
-    suitable = (tile for tile, needed in tiles.items() if tile.rows < 2 * rows and needed <= rows_per_unit)
+    suitable = [tile for tile, needed in tiles.items() if tile.rows < 2 * rows and needed <= rows_per_unit]
+    if _SHORTER_TILE in suitable:
+        if suitable[0] == _USUAL_TILE and _gains_by_shorter_tile(found, rows):
+            return _SHORTER_TILE
+        suitable.remove(_SHORTER_TILE)
     # A decoder's few rows leave any tile nearly empty. A second subgroup still helps to load the keys and values.
     helped = [tile for tile in tiles if tile.subgroups == 2 and rows <= _FEW_ROWS]
-    return next(suitable, (helped or list(tiles))[-1])
+    return suitable[0] if suitable else (helped or list(tiles))[-1]
+
+
+def _gains_by_shorter_tile(found: AttentionFold, rows: int) -> bool:
+    """Whether it leaves far fewer rows of padding, as it does for the 257 queries of many vision transformers.
+
+    If some rows keep their states, as in causal attention, a tile's loop ends early only if it lies in one block.
+    """
+    may_end_early = any(each.stages[-1].values[0].op is Op.SELECT for each in found.fold.next_values.values())
+    return not may_end_early and round_up(rows, _SHORTER_TILE.rows) <= _LESS_PADDING * round_up(rows, _USUAL_TILE.rows)
 
 
 def _vars(axes: tuple[Axis, ...]) -> list[Var]:
