@@ -64,7 +64,10 @@ def timed_configs(
     is_useful = (table.splits == 1) | (may_split & (problem.depth >= 2 * table.splits * table.depth))
     if isinstance(rates, StreamedRates):
         times = estimate_streamed_nanoseconds(problem, table, target, rates)
-        is_useful &= (table.buffers == 1) | (problem.is_plain & (problem.depth >= MIN_K_TILES_TO_UNROLL * table.depth))
+        # A second buffer needs an unrolled loop, and a single wave of workgroups doesn't repay fetching its long code.
+        tiles = problem.batch * np.ceil(problem.rows / table.rows) * np.ceil(problem.columns / table.columns)
+        can_unroll = problem.is_plain & (problem.depth >= MIN_K_TILES_TO_UNROLL * table.depth)
+        is_useful &= (table.buffers == 1) | (can_unroll & (tiles > target.compute_units))
     else:
         times = estimate_nanoseconds(problem, table, target, rates)
         if not problem.is_plain or problem.depth < MIN_K_TILES_TO_FETCH_TWO * CROWDED_TILE.depth:

@@ -145,6 +145,7 @@ def test_the_summed_axis_of_a_copied_operand_may_count_from_the_end():
         (4000, 20001, 4000, True),
         (4096, 512, 4096, False),
         (6304, 3072, 768, False),
+        (8320, 2048, 512, False),
         (4096, "K", 4096, False),
     ],
 )
