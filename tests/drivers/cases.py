@@ -10,6 +10,8 @@ from unittest import mock
 
 import numpy as np
 import pumice as pu
+from auto.test_channels_last import group_sums
+from auto.test_strided_normalizations import softmax_along_middle_axis
 from fuzz.cases import PRELUDE, draw_case
 from fuzz.choices import Choices
 from pumice.apps import linalg
@@ -141,6 +143,23 @@ def _build_fuzzed(number, target):
                 raise
         else:
             return Built(program, pipeline, schedule, source)
+
+
+def odd_shapes():
+    """Automatic schedules of kinds that no benchmark gets."""
+
+    def product(dtype, rows, depth, columns):
+        return linalg.Matmul(pu.Input("a", dtype, (rows, depth)), pu.Input("b", dtype, (depth, columns))).out
+
+    outputs = {
+        "attention_of_257": lambda: linalg.Attention(*[pu.Input(n, pu.f16, (256, 257, 64)) for n in "qkv"]).out,
+        "narrow_groups": lambda: group_sums((32, 12544, 64), 32),
+        "strided_softmax": lambda: softmax_along_middle_axis((1, 150, 64)),
+        "padded_product": lambda: product(pu.f16, 4096, 2001, 4099),
+        "named_product": lambda: product(pu.f32, 4096, "K", 4096),
+    }
+    for name, make in outputs.items():
+        yield Case(name, lambda target, name=name, make=make: _built(pu.Pipeline(name, None, make()), None, target))
 
 
 def regressions():

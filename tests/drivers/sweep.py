@@ -21,6 +21,7 @@ FAILURES = Path("build", "driver-failures")
 SUITES = {
     "regressions": cases.regressions,
     "benchmarks": cases.benchmarks,
+    "odd_shapes": cases.odd_shapes,
     "portable": cases.portable,
     "models": cases.models,
     "fuzz": cases.fuzzed,
