@@ -28,7 +28,8 @@ class FuncGraph:
     def __init__(self, algorithm: Algorithm, target: Target, estimates: Mapping[str, int], choices: Choices) -> None:
         self.target, self.machine, self.choices = target, MachineParams.of(target), choices
         self.sizes = SizeEstimates(typical_sizes(algorithm, estimates))
-        self.funcs = [func for func in algorithm.functions.values() if func.stages]  # Producers come first.
+        live = _live_functions(algorithm)
+        self.funcs = [func for func in algorithm.functions.values() if func.stages and func in live]  # Producers first.
         self.position = {func: position for position, func in enumerate(self.funcs)}
         # The Funcs that the attention template will place itself, so that fusion must leave them alone. Each has a
         # factor on the cost of whatever is inlined into it.
@@ -55,6 +56,17 @@ class FuncGraph:
 
     def must_store(self, func: Function) -> bool:
         return len(func.stages) != 1 or is_external(func) or is_loop_carried(func) or func in self.reserved
+
+
+def _live_functions(algorithm: Algorithm) -> set[Function]:
+    """All that a result depends on. An algorithm also has what only the unused states of a fold need."""
+    pending, live = [func for func in algorithm.functions.values() if is_external(func)], set[Function]()
+    while pending:
+        if (func := pending.pop()) not in live:
+            live.add(func)
+            pending += [call.callee for stage in func.stages for call in stage.calls]
+            pending += [fold.stopped for fold in func.folds if fold.stopped]
+    return live
 
 
 def updates_in_place(func: Function) -> bool:
