@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from pumice.runtime.dtypes import DType
 
-from ..ir.expressions import BIT_COUNTS, Call, Const, MathCall, Symbol
+from ..ir.expressions import BIT_COUNTS, Call, Const, MathCall, SizeRef, Symbol
 from ..ir.node import Node, Op, walk
 from .operations import Data, apply
 
@@ -37,6 +37,7 @@ _EXACT: dict[Op, Callable[..., Any]] = {
     Op.CAST: int,
 }
 _EXTREME_AT_CORNERS = frozenset({Op.ADD, Op.SUB, Op.MUL, Op.NEG, Op.MIN, Op.MAX})
+_TESTS = frozenset({Op.LT, Op.LE, Op.EQ, Op.NE, Op.AND, Op.OR, Op.NOT})
 _INCREASING = frozenset({"floor", "ceil", "trunc", "rint", "round", "tanh", "sigmoid", "sign", "erf"})
 
 
@@ -79,11 +80,11 @@ def intervals(roots: Iterable[Node], leaf: Callable[[Node], Interval]) -> dict[N
 def _operation(node: Node, args: list[Interval]) -> Interval | None:
     op, a, b = node.op, args[0], args[-1]
     if op is Op.SELECT:
-        return union(args[1], b)
+        return union(args[1], b) if a[0] < a[1] else args[1] if a[0] else b
     if op is Op.EFFECT:
         return a
     if node.dtype.kind == "bool":
-        return None
+        return _test_of_sizes(node, args)
     if isinstance(node, MathCall) and node.name in ("abs", "absolute"):
         return max(a[0], -a[1], 0), max(-a[0], a[1])
     if isinstance(node, MathCall) and node.name in BIT_COUNTS:
@@ -109,6 +110,15 @@ def _operation(node: Node, args: list[Interval]) -> Interval | None:
     if op in (Op.SHL, Op.SHR) and b[0] >= 0 and b[1] < node.dtype.bits:
         return _span(x << count if op is Op.SHL else x >> count for x in a for count in b)
     return None
+
+
+def _test_of_sizes(node: Node, args: list[Interval]) -> Interval | None:
+    """Its outcome is known. That of a test of data never is, since a NaN may lie outside any interval."""
+    are_points = all(lo == hi for lo, hi in args) and not any(arg.dtype.is_float for arg in node.args)
+    if not are_points or node.op not in _TESTS or not all(isinstance(each, SizeRef) for each in node.free):
+        return None
+    outcome = int(_EXACT[node.op](*[lo for lo, _ in args]))
+    return outcome, outcome
 
 
 def _float_operation(node: Node, args: list[Interval]) -> Interval | None:

@@ -109,3 +109,24 @@ def test_a_next_value_that_is_computed_in_its_states_kernel(device):
     s[stages["start_state"]].compute_root().split(i, outer, inner, 2).gpu_blocks(outer).gpu_threads(inner)
     s[stages["start_next"]].compute_at(stages["start_state"], inner)
     assert pu.compile(pipeline, schedule=s)().tolist() == [81 * n + 40 for n in range(6)]
+
+
+def test_a_fold_that_only_an_unused_state_needs(device):
+    start, out = pu.Func("start", a.shape), pu.Func("out", a.shape)
+    start[x] = a[x]
+
+    def step(used, unused):
+        return [used[x] + 1, pu.fold(pu.RVar("inner", 3), unused, lambda state: 2 * state[x])[x]]
+
+    out[x] = pu.fold(pu.RVar("outer", 2), [start, start], step)[0][x]
+    np.testing.assert_array_equal(pu.compile(out, device=device)(NUMBERS), NUMBERS + 2)
+
+
+def test_a_state_read_at_an_offset_that_the_sizes_choose():
+    """Gradients have such offsets, in which the arm that isn't taken is the largest integer."""
+    start, out, length = pu.Func("start"), pu.Func("out", (4,)), a.shape[0]
+    start[x] = x + a[0]
+    state = pu.fold(pu.RVar("t", 2), start, lambda state: 2 * state[x])
+    above, below = pu.select((length > 3) | (length < 1), 2, 1 << 30), pu.select(length < 3, -(1 << 30), 0)
+    out[x] = state[x + above] + state[below]
+    np.testing.assert_array_equal(pu.interpret(out, NUMBERS), 4 * (np.arange(4) + 3) + 4)
