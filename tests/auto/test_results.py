@@ -80,3 +80,15 @@ def test_every_option_of_the_tuner(name, seed, driver, request):
         choices = Choices({key: draw.choice(options) for key, options in choices.options.items()})
         schedule = choose_schedule(algorithm, target, choices=choices)
     check(name, pipeline, schedule, device)
+
+
+def test_a_short_reduction_that_a_sum_and_its_epilogue_both_read(device):
+    table, row = pu.Input("table", pu.i32, ("N", 2, 3)), pu.Var("row")
+    column, tap, k = pu.Var("column"), pu.RVar("tap", 3), pu.RVar("k", 2)
+    short, total, out = pu.Func("short"), pu.Func("total"), pu.Func("out", ("N",))
+    short[row, column] = pu.max_over(table[row, column, tap], tap)
+    total[row] = pu.sum(short[row, k], k)
+    out[row] = total[row] * short[row, 0]
+    data = np.random.default_rng(0).integers(-9, 9, (50, 2, 3), np.int32)
+    found = pu.compile(out, device=device, estimates={"N": 1 << 22})(data)
+    np.testing.assert_array_equal(found, data.max(2).sum(1) * data.max(2)[:, 0])

@@ -75,8 +75,11 @@ def _can_nest(graph: FuncGraph, consumer: FusedNest, producer: FusedNest) -> boo
     if len(set(used)) < len(used):
         return False
     unused = [axis for axis in consumer.axes if axis.var not in used]
-    if _is_read_in_reduction(consumer, producer) and sizes.count(axis for axis in unused if axis.reduction) > 1:
-        return False
+    if _is_read_in_reduction(consumer, producer):
+        # It would be computed inside the reduction's loop, where the initial value and the epilogue can't see it.
+        is_read_outside = any(call.callee is producer.output for call in consumer.epilogue_reads)
+        if is_read_outside or sizes.count(axis for axis in unused if axis.reduction) > 1:
+            return False
     return sizes.count(axis for axis in unused if not axis.reduction) <= _MAX_BROADCAST
 
 
