@@ -67,7 +67,8 @@ class Matmul:
         copied = self._transpose_operands(s, target)
         if tile is None:
             tile = self._stream_right_operand(s, target)
-            self._align_operands(s, target, copied | {self._operands[1]} if tile else copied)
+            streamed = {self._operands[1]} if tile else set()
+            self._align_operands(s, target, copied | streamed)
         tile = tile or MatmulTile.suiting(target, self._operand, rows, columns, batch)
         if splits is None:
             workgroups = max(batch * -(-rows // tile.rows) * -(-columns // tile.columns), 1)

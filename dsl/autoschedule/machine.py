@@ -18,6 +18,7 @@ from ..tiling.integers import floor_power
 
 LOAD_COST = 4  # A read that a cache serves.
 SHARED_LOAD_COST = 2
+SECTOR_BYTES, CACHE_LINE_BYTES = 32, 128  # A sector is the least that one memory transaction moves.
 _GATHER_COST = 6  # What a read costs in addition, if its index is computed from data.
 _TYPICAL_STEPS = 64
 _MATH_COST, _MATH_INSTRUCTIONS = 16, 56  # Special cases make such a function's code longer than it is slow.

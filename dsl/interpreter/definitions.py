@@ -83,10 +83,9 @@ class _Update:
 
     def _trim_ragged_rvars(self) -> None:
         """No step past the longest extent does anything, and `max` may be far beyond that."""
-        tests = [
-            node for node in walk((self.definition.condition,)) if node.op is Op.LT and node.args[0] in self.ranges
-        ]
-        for counter, count in (test.args for test in tests if test.args[1].op is Op.TRIP_COUNT):
+        for counter, count in [node.args for node in walk((self.definition.condition,)) if node.op is Op.LT]:
+            if counter not in self.ranges or count.op is not Op.TRIP_COUNT:
+                continue
             points = self._points([loop for loop in self.ranges if loop in count.free])
             extents = [self.machine.evaluate((count,), point)[0] for point, _ in points]
             if all(extent.fault is None for extent in extents):

@@ -113,7 +113,7 @@ def _operation(node: Node, args: list[Interval]) -> Interval | None:
 
 
 def _test_of_sizes(node: Node, args: list[Interval]) -> Interval | None:
-    """Its outcome is known. That of a test of data never is, since a NaN may lie outside any interval."""
+    """The outcome of a test that involves only sizes. Tests of data stay open, since a NaN lies in no interval."""
     are_points = all(lo == hi for lo, hi in args) and not any(arg.dtype.is_float for arg in node.args)
     if not are_points or node.op not in _TESTS or not all(isinstance(each, SizeRef) for each in node.free):
         return None

@@ -78,6 +78,7 @@ class ConfigTable:
 
     @staticmethod
     def of(configs: list[MatmulConfig], operands: MatmulOperands, target: Target) -> ConfigTable:
+        # The cache's key leaves out `splits`, the last field, so that all splits of a tile share one computation.
         @cache
         def properties(*fields: Any) -> tuple[int, ...]:
             tile = MatmulConfig(*fields)

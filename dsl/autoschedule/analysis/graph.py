@@ -59,7 +59,10 @@ class FuncGraph:
 
 
 def _live_functions(algorithm: Algorithm) -> set[Function]:
-    """All that a result depends on. An algorithm also has what only the unused states of a fold need."""
+    """All that a result depends on, judged from the simplified stages.
+
+    An algorithm also holds Funcs that only a fold's unused state reads, and Funcs whose reads were simplified away.
+    """
     pending, live = [func for func in algorithm.functions.values() if is_external(func)], set[Function]()
     while pending:
         if (func := pending.pop()) not in live:

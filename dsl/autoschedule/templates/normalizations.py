@@ -66,7 +66,7 @@ def match_short_normalization(
     context: SchedulingContext, consumer: FusedNest, flow: Dataflow
 ) -> NormalizationKernel | None:
     """Like `match_normalization`, for rows that are short enough for one thread."""
-    if consumer.output.fold or len(consumer.output.stages) > 1 or consumer.stage.number or consumer.butterfly:
+    if not _is_plain_map(consumer):
         return None
     model = context.model
 
@@ -86,7 +86,7 @@ def match_strided_normalization(
 ) -> NormalizationKernel | None:
     """Like `match_normalization`, for a small array whose rows may run in any direction."""
     sizes, machine = context.sizes, context.machine
-    if consumer.output.fold or len(consumer.output.stages) > 1 or consumer.stage.number or consumer.butterfly:
+    if not _is_plain_map(consumer):
         return None
 
     def is_small(nest: FusedNest) -> bool:
@@ -101,6 +101,11 @@ def match_strided_normalization(
         return None
     kernel = _with_statistics(context, consumer, flow, suits, may_cross_rows=True)
     return kernel and kernel.fuse_into(consumer)
+
+
+def _is_plain_map(nest: FusedNest) -> bool:
+    """Whether it is the only definition of its Func, and is neither in a fold nor a butterfly."""
+    return not (nest.output.fold or len(nest.output.stages) > 1 or nest.stage.number or nest.butterfly)
 
 
 def _with_statistics(

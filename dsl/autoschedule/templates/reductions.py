@@ -17,6 +17,7 @@ from ...lower.analysis.algorithm import Axis
 from ..analysis.estimates import fixed_extent
 from ..analysis.loop_nests import FusedNest
 from ..choices import Decision
+from ..machine import SECTOR_BYTES
 from .column_reductions import schedule_column_reduction, schedule_without_barriers
 from .context import SchedulingContext
 from .loops import LoopVar, StageLoops
@@ -26,7 +27,6 @@ from .thread_tiles import is_unrolled_window, split_off_channels
 from .windows import match_window, schedule_window
 
 _BARRIER_OPERATIONS = 256  # A thread does this many operations in less time than a barrier takes.
-_SECTOR_BYTES = 32
 _RUN_ELEMENTS = 8  # A thread takes enough short runs to load about this many neighbours.
 _MIN_POINTS_PER_UNIT_FOR_RUNS = 8192  # In a smaller array, wasted loads cost less than a second kernel may.
 
@@ -73,7 +73,7 @@ def _axis_of_short_runs(context: SchedulingContext, nest: FusedNest, row_axis: A
     """
     sizes, read, run = context.sizes, nest.accesses.largest_read, fixed_extent(row_axis)
     assert read is not None
-    if not run or run * read.itemsize >= _SECTOR_BYTES or context.reduction_order(nest)[-1] is not row_axis:
+    if not run or run * read.itemsize >= SECTOR_BYTES or context.reduction_order(nest)[-1] is not row_axis:
         return None
     is_long = sizes.count(nest.reduction_axes) >= run * MIN_ROW_LENGTH
     is_large = sizes.count(nest.axes) >= _MIN_POINTS_PER_UNIT_FOR_RUNS * context.machine.compute_units

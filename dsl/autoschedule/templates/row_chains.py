@@ -30,12 +30,10 @@ from ..analysis.graph import is_external
 from ..analysis.loop_nests import Dataflow, FusedNest
 from ..analysis.permutations import reads_permuted
 from ..choices import Decision
-from ..machine import count_instructions
+from ..machine import CACHE_LINE_BYTES, SECTOR_BYTES, count_instructions
 from .context import SchedulingContext
 from .loops import LoopVar, StageLoops
 
-# Where rows lie side by side in memory, a workgroup takes enough to fill a sector, and if it can a whole cache line.
-_SECTOR_BYTES, _CACHE_LINE_BYTES = 32, 128
 _BANK_BYTES = 128  # What shared memory delivers at once, if no two threads meet in a bank.
 _MOST_PADDING = 16
 _POINTS_PER_THREAD = 4  # In a stage that is no butterfly.
@@ -153,7 +151,8 @@ def _rows_filling(context: SchedulingContext, chain: RowAxes, nbytes: int) -> in
 
 
 def _fewest_rows(context: SchedulingContext, chain: RowAxes) -> int:
-    return _rows_filling(context, chain, _SECTOR_BYTES) if _rows_are_adjacent(context, chain) else 1
+    # Where rows lie side by side in memory, a workgroup takes enough to fill a sector, and if it can a cache line.
+    return _rows_filling(context, chain, SECTOR_BYTES) if _rows_are_adjacent(context, chain) else 1
 
 
 def _threads_per_row(chain: RowAxes) -> int:
@@ -174,7 +173,7 @@ def _rows_per_workgroup(context: SchedulingContext, chain: RowAxes) -> int:
     wanted = floor_power(max(context.machine.workgroup_threads // _threads_per_row(chain), 1))
     share = 0.25
     if _rows_are_adjacent(context, chain):
-        wanted, share = max(wanted, _rows_filling(context, chain, _CACHE_LINE_BYTES)), 0.5
+        wanted, share = max(wanted, _rows_filling(context, chain, CACHE_LINE_BYTES)), 0.5
     most = min(context.sizes.extent(chain[last][-1]), context.machine.workgroup_threads)
     counts = [fewest << doublings for doublings in range(most.bit_length())]
     options = [n for n in counts if n == fewest or (n <= most and _fits(context, chain, n))]

@@ -135,9 +135,9 @@ def _align_once(context: SchedulingContext, nest: FusedNest, product: Contractio
     """Has the product read a copy of an argument with padded rows, if that pays. Other Funcs are padded as they are."""
     # The copy covers the box around what is read, which is no larger only if each axis of the product is one index.
     moving = [index for index in read.indices if index.free]
-    is_matrix = len(moving) == len({axis.var for axis in nest.axes}.intersection(moving))
-    is_matrix &= any(index.free for index in read.indices[-1:])
-    if is_matrix and _is_copyable(context, nest, product, read):
+    are_distinct_axes = len(moving) == len({axis.var for axis in nest.axes}.intersection(moving))
+    moves_along_rows = any(index.free for index in read.indices[-1:])
+    if are_distinct_axes and moves_along_rows and _is_copyable(context, nest, product, read):
         consumer = nest.stage.function.source
         assert isinstance(consumer, Func)
         stage_aligned(
